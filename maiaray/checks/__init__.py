@@ -1,0 +1,1 @@
+"""Explanations of programs that went wrong."""

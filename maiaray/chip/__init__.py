@@ -1,0 +1,1 @@
+"""One chip: memories, control processors, semaphores and engines."""

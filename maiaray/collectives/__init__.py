@@ -1,0 +1,1 @@
+"""Collectives as chip programs."""

@@ -1,0 +1,1 @@
+"""Packets, links and the NIC transport."""

@@ -1,0 +1,1 @@
+"""Programs as data: instructions, expressions and vector programs."""

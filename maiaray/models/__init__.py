@@ -1,0 +1,1 @@
+"""Configs, checkpoints, sharding and the decoder."""

@@ -1,0 +1,1 @@
+"""Partitions, their synchronisation, and the processes that host them."""

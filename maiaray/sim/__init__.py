@@ -1,0 +1,1 @@
+"""Time, event order and shared resources."""

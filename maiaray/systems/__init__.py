@@ -1,0 +1,1 @@
+"""System descriptions: schema, provenance and overrides."""
