@@ -1,0 +1,109 @@
+"""Which values make sense.
+
+The bounds describe the emulator, not any hardware: they keep its 64-bit picosecond arithmetic
+in range and its tables small, and they catch a forgotten unit.
+"""
+
+from collections.abc import Mapping
+
+from maiaray.errors import InputError
+from maiaray.systems import units
+from maiaray.systems.keys import KEYS, Key
+from maiaray.systems.schema import System
+from maiaray.systems.settings import Setting
+from maiaray.systems.units import format_quantity, format_rate, quote
+
+MAX_RATE_BYTES_PER_S = 900 * 10**12
+_MAX_TRAY_CHIPS = 64
+
+_RANGE_BY_DIMENSION = {
+    units.SIZE: (1, 10**15),
+    units.RATE: (10**6, MAX_RATE_BYTES_PER_S),
+    units.CYCLE_RATE: (1, 10**9),
+    units.TIME: (0, units.PS_PER_S),
+    units.FREQUENCY: (10**6, units.PS_PER_S),
+    units.CYCLES: (0, 10**6),
+    units.SHARE: (1, 100 * units.PPM_PER_PERCENT),
+    units.COUNT: (1, 2**16),
+}
+_MINIMUM_BY_KEY = {
+    "fabric.header": 0,
+    # Time must pass between a cause and its effect, or events have no order and chips in
+    # separate processes no lookahead.
+    "control.issue": 1,
+    "nic.startup": 1,
+    "nic.latency": 1,
+}
+_MAXIMUM_BY_KEY = {
+    # These multiply into the number of queues on every chip.
+    "chip.clusters": 64,
+    "chip.tiles_per_cluster": 64,
+    "tile.dma_engines": 64,
+    "cluster.dma_engines": 64,
+    "nic.count": 1024,
+    "nic.channels": 4096,
+    "fabric.header": 2**16,
+}
+
+
+def check_system(system: System, settings: Mapping[str, Setting]) -> None:
+    """Raise `InputError` at the first value that makes no sense, naming where it was given."""
+    for key in KEYS.values():
+        _check_range(key, settings[key.name])
+    for key in KEYS.values():
+        if key.dimension is units.CYCLE_RATE:
+            _check_cycle_rate(system, key, settings)
+    _check_links(system, settings)
+
+
+def _check_range(key: Key, setting: Setting) -> None:
+    if not isinstance(setting.stored, int):
+        return
+    minimum, maximum = _RANGE_BY_DIMENSION[key.dimension]
+    minimum = _MINIMUM_BY_KEY.get(key.name, minimum)
+    maximum = _MAXIMUM_BY_KEY.get(key.name, maximum)
+    if setting.stored > maximum:
+        bound = f"at most {format_quantity(maximum, key.dimension)}"
+    elif setting.stored >= minimum:
+        return
+    elif setting.stored == 0:
+        bound = "above zero"
+    else:
+        bound = f"at least {format_quantity(minimum, key.dimension)}"
+    raise InputError(
+        f"{setting.origin}: {key.name} must be {bound}, not {quote(setting.parameter.text)}."
+    )
+
+
+def _check_cycle_rate(system: System, key: Key, settings: Mapping[str, Setting]) -> None:
+    rate_bytes_per_s = getattr(getattr(system, key.section), key.field) * system.clock.compute_hz
+    if rate_bytes_per_s > MAX_RATE_BYTES_PER_S:
+        setting, clock = settings[key.name], settings["clock.compute"]
+        raise InputError(
+            f"{setting.origin}: {key.name} of {setting.parameter.text} is "
+            f"{format_rate(rate_bytes_per_s)} at a clock.compute of {clock.parameter.text} "
+            f"({clock.origin}); a rate must be at most {format_rate(MAX_RATE_BYTES_PER_S)}."
+        )
+
+
+def _check_links(system: System, settings: Mapping[str, Setting]) -> None:
+    links, chips = system.tray.links, system.tray.chips
+    where = f"{settings['tray.links'].origin}: tray.links"
+    if not 1 <= chips <= _MAX_TRAY_CHIPS:
+        raise InputError(f"{where} needs a row for each of 1 to {_MAX_TRAY_CHIPS} chips.")
+    if any(len(row) != chips for row in links):
+        raise InputError(f"{where} must be square: {chips} rows need {chips} numbers each.")
+    for chip, row in enumerate(links):
+        if row[chip]:
+            raise InputError(f"{where} links chip {chip} to itself; the diagonal must be 0.")
+        for peer, count in enumerate(row):
+            if count != links[peer][chip]:
+                raise InputError(
+                    f"{where} must be symmetric: chip {chip} has {count} links to chip {peer}, "
+                    f"which has {links[peer][chip]} back."
+                )
+        if sum(row) > system.nic.count:
+            raise InputError(
+                f"{where} gives chip {chip} {sum(row)} links, but each needs a NIC and "
+                f"nic.count is {system.nic.count} ({settings['nic.count'].origin})."
+            )

@@ -1,0 +1,106 @@
+"""From a name or file, and overrides, to a checked `System`."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from maiaray.errors import InputError
+from maiaray.systems import units
+from maiaray.systems.files import Description, read_description
+from maiaray.systems.keys import KEYS, SECTIONS, Key, find_key
+from maiaray.systems.limits import check_system
+from maiaray.systems.schema import System
+from maiaray.systems.settings import USER_TAG, Setting, read_setting
+from maiaray.systems.yamltree import Node, parse_yaml
+
+Overrides = Mapping[str, object] | Sequence[str]
+
+_MISSING_KEYS_SHOWN = 6
+
+
+def load_system(
+    system: str | os.PathLike[str] | System = "maia200", overrides: Overrides = ()
+) -> System:
+    """Load a shipped system by name, a YAML file, or a `System`, and apply overrides.
+
+    Overrides are `{"hbm.bandwidth": "3.5TB/s"}` or `["hbm.bandwidth=3.5TB/s"]`; the last for a
+    key wins. Anything unusable raises `InputError`, naming the place and the cause.
+    """
+    description = _describe(system) if isinstance(system, System) else read_description(system)
+    settings = dict(description.settings)
+    for name, value in _pairs(overrides):
+        origin = f"override {units.quote(f'{name}={value}')}"
+        key = find_key(name, origin)
+        replaced = settings.get(name)
+        was = f"; was {replaced.parameter.text}" if replaced else ""
+        setting = read_setting(key, _as_node(key, value, origin), USER_TAG, f"Overridden{was}.")
+        if replaced and not setting.parameter.unit:  # A bare count keeps its noun.
+            parameter = replace(setting.parameter, unit=replaced.parameter.unit)
+            setting = replace(setting, parameter=parameter)
+        settings[name] = setting
+    return _build(replace(description, settings=settings))
+
+
+def _pairs(overrides: Overrides) -> Iterator[tuple[str, object]]:
+    if isinstance(overrides, Mapping):
+        yield from ((str(name), value) for name, value in overrides.items())
+        return
+    for override in [overrides] if isinstance(overrides, str) else overrides:
+        name, equals, value = str(override).partition("=")
+        if not equals:
+            raise InputError(
+                f"override {units.quote(name)}: expected KEY=VALUE, such as `hbm.capacity=1GB`."
+            )
+        yield name.strip(), value.strip()
+
+
+def _as_node(key: Key, value: object, origin: str) -> Node:
+    if key.is_matrix and isinstance(value, str):
+        return Node(parse_yaml(value, origin).value, origin)
+    if isinstance(value, list | tuple):
+        return Node([_as_node(replace(key, is_matrix=False), v, origin) for v in value], origin)
+    return Node(str(value), origin)
+
+
+def _describe(system: System) -> Description:
+    """Take a `System` apart again. Its fields decide, since `replace` may have changed them."""
+    origin = f"system {units.quote(system.name)}"
+    parameters = {parameter.key: parameter for parameter in system.parameters}
+    settings: dict[str, Setting] = {}
+    for key in KEYS.values():
+        value = getattr(getattr(system, key.section), key.field)
+        node = _as_node(key, value if key.is_matrix else _exact_text(value, key), origin)
+        setting = read_setting(key, node, USER_TAG, "Set in Python.")
+        known = parameters.get(key.name)
+        if known and known.value == setting.parameter.value:
+            setting = replace(setting, parameter=known)
+        settings[key.name] = setting
+    return Description(system.name, system.description, settings, origin)
+
+
+def _exact_text(stored: int, key: Key) -> str:
+    if key.dimension is units.SHARE:
+        return f"{stored / units.PPM_PER_PERCENT}%"
+    return f"{stored} {key.dimension.stored_unit}"
+
+
+def _build(description: Description) -> System:
+    settings = description.settings
+    if missing := [name for name in KEYS if name not in settings]:
+        more = len(missing) - _MISSING_KEYS_SHOWN
+        raise InputError(
+            f"{description.origin}: missing {', '.join(missing[:_MISSING_KEYS_SHOWN])}"
+            f"{f' and {more} more' if more > 0 else ''}. "
+            "Give every key, or inherit the rest with `extends: maia200`."
+        )
+    fields: dict[str, dict[str, object]] = {section: {} for section in SECTIONS}
+    for key in KEYS.values():
+        fields[key.section][key.field] = settings[key.name].stored
+    system = System(
+        name=description.name,
+        description=description.summary,
+        parameters=tuple(settings[name].parameter for name in KEYS),
+        **{section: kind(**fields[section]) for section, kind in SECTIONS.items()},
+    )
+    check_system(system, settings)
+    return system

@@ -1,0 +1,70 @@
+"""One parameter's value as a file or an override gives it, with its provenance."""
+
+from dataclasses import dataclass
+
+from maiaray.errors import InputError
+from maiaray.systems import units
+from maiaray.systems.keys import Key
+from maiaray.systems.schema import Parameter
+from maiaray.systems.yamltree import Node
+
+Matrix = tuple[tuple[int, ...], ...]
+
+USER_TAG = "U"
+TAGS = {"P": "published", "R": "reported", "D": "derived", "A": "assumed", USER_TAG: "yours"}
+
+
+@dataclass(frozen=True)
+class Setting:
+    stored: int | Matrix
+    """As the schema's field holds it."""
+    parameter: Parameter
+    origin: str
+    """Where it was given, for messages."""
+
+
+def read_setting(key: Key, node: Node, tag: str, source: str) -> Setting:
+    """Parse a value in the dimension of `key`."""
+    stored: int | Matrix
+    if key.is_matrix:
+        stored = _read_matrix(key, node)
+        text = str([list(row) for row in stored])
+        parameter = Parameter(key.name, stored, key.field, text, tag, source)
+    else:
+        stored = _read_number(key, node)
+        text = " ".join(str(node.value).split())
+        value, unit = _in_base_unit(stored, key, text)
+        parameter = Parameter(key.name, value, unit, text, tag, source)
+    return Setting(stored, parameter, node.origin)
+
+
+def _read_number(key: Key, node: Node) -> int:
+    if not isinstance(node.value, str) or not node.value:
+        raise InputError(
+            f"{node.origin}: {key.name} needs one value, such as `{key.dimension.example}`."
+        )
+    try:
+        return units.parse_quantity(node.value, key.dimension)
+    except InputError as error:
+        raise InputError(f"{node.origin}: {key.name}: {error}") from None
+
+
+def _read_matrix(key: Key, node: Node) -> Matrix:
+    def items(parent: Node) -> list[Node]:
+        if not isinstance(parent.value, list):
+            raise InputError(
+                f"{parent.origin}: {key.name} needs a list of rows, such as `[[0, 1], [1, 0]]`."
+            )
+        return parent.value
+
+    return tuple(tuple(_read_number(key, cell) for cell in items(row)) for row in items(node))
+
+
+def _in_base_unit(stored: int, key: Key, text: str) -> tuple[int | float, str]:
+    if key.dimension is units.TIME:
+        return stored / units.PS_PER_S, "s"
+    if key.dimension is units.SHARE:
+        return stored / units.PPM_PER_PERCENT, "%"
+    if key.dimension is units.COUNT:
+        return stored, units.split_quantity(text, units.COUNT)[1]
+    return stored, key.dimension.stored_unit

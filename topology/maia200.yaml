@@ -1,0 +1,247 @@
+# Tags: P published, R reported (talks and press), D derived by the arithmetic shown,
+# A assumed (unpublished, so chosen for the reason given).
+#
+# "The paper" is "Maia 200: A Software Defined Dataflow System for Large-scale AI Acceleration",
+# arXiv 2608.24664v1. It writes TiB/s and GiB in places where its arithmetic is decimal; the
+# decimal values are used here. Cycles are those of clock.compute.
+
+format: 1
+name: maia200
+description: Maia 200 at its headline rate, 40 tiles at 1.935 GHz, four chips to a tray.
+
+chip:
+  clusters:
+    value: 4 clusters
+    tag: P
+    source: The paper (arXiv 2608.24664v1), on the chip's layout.
+  tiles_per_cluster:
+    value: 10 tiles
+    tag: P
+    source: The paper gives 9 or 10 to a cluster; this is the full chip.
+
+clock:
+  compute:
+    value: 1.935 GHz
+    tag: D
+    source: The paper's 10,145 TFLOP/s of FP4 / (40 tiles x 65,536 multiply-adds x 2).
+
+tensor:
+  rows:
+    value: 32 rows
+    tag: P
+    source: The paper; a tensor unit writes or accumulates a 32x32 block.
+  columns:
+    value: 32 columns
+    tag: P
+    source: The paper; a tensor unit writes or accumulates a 32x32 block.
+  depth_bf16:
+    value: 8 elements
+    tag: P
+    source: The paper; 32x8x32, or 8,192 multiply-adds per cycle.
+  depth_fp8:
+    value: 32 elements
+    tag: P
+    source: The paper; 32x32x32, or 32,768 multiply-adds per cycle.
+  depth_fp6:
+    value: 32 elements
+    tag: P
+    source: The paper; FP6 runs at the rate of FP8.
+  depth_fp4:
+    value: 64 elements
+    tag: P
+    source: The paper; 32x64x32, or 65,536 multiply-adds per cycle.
+  startup:
+    value: 32 cycles
+    tag: A
+    source: Filling and draining the pipeline, taken as one cycle per row of a block.
+
+vector:
+  lanes_int8:
+    value: 512 lanes
+    tag: P
+    source: The paper, for 8-bit integers.
+  lanes_16bit:
+    value: 256 lanes
+    tag: P
+    source: The paper, for 16-bit types and for FP8, FP6 and FP4.
+  lanes_32bit:
+    value: 128 lanes
+    tag: P
+    source: The paper, for 32-bit types.
+  slots:
+    value: 3 slots
+    tag: D
+    source: The paper's 3.07 TFLOP/s per tile / (256 lanes x 2 GHz x 2) is 3 multiply-adds.
+  transcendental_slots:
+    value: 4 slots
+    tag: A
+    source: A table look-up and a short polynomial, so a quarter of the simple rate.
+  startup:
+    value: 24 cycles
+    tag: A
+    source: Starting a vector program and filling a pipeline of loads, arithmetic and stores.
+
+tile:
+  sram_capacity:
+    value: 3 MiB
+    tag: P
+    source: The paper, on the tile's memory.
+  sram_bandwidth:
+    value: 1024 B/cycle
+    tag: D
+    source: The chip's reported 80 TB/s / (40 tiles x 1.935 GHz) is 1,034, rounded to 2^10.
+  dma_engines:
+    value: 3 engines
+    tag: A
+    source: Enough to load both operands of a multiply while a result is stored.
+  dma_bandwidth:
+    value: 512 B/cycle
+    tag: A
+    source: Per engine; two together fill the tile SRAM's bandwidth.
+  dma_latency:
+    value: 64 cycles
+    tag: A
+    source: Setting up addresses, and a round trip over the cluster's network.
+  semaphores:
+    value: 256 semaphores
+    tag: A
+    source: An 8-bit index; ample for a few ring buffers per engine.
+
+cluster:
+  sram_capacity:
+    value: 35 MiB
+    tag: D
+    source: The paper's 35 MB read as MiB, since 40 x 3 + 4 x 35 MiB is the reported 272 MB.
+  sram_bandwidth:
+    value: 8192 B/cycle
+    tag: A
+    source: Serves the cluster's network and its global port at once, with room to spare.
+  dma_engines:
+    value: 4 engines
+    tag: A
+    source: Lets weights, activations and the KV cache move while results are written.
+  dma_bandwidth:
+    value: 2048 B/cycle
+    tag: A
+    source: Per engine; one alone fills the cluster's port on the global network.
+  dma_latency:
+    value: 128 cycles
+    tag: A
+    source: Twice a tile's, for the longer way over the global network.
+  semaphores:
+    value: 256 semaphores
+    tag: A
+    source: The same block as in a tile.
+
+device:
+  semaphores:
+    value: 1024 semaphores
+    tag: A
+    source: Four times a cluster's, as it serves all clusters and the NICs.
+
+noc:
+  cluster_bandwidth:
+    value: 4096 B/cycle
+    tag: A
+    source: Twice the global port, so that tiles can reuse data faster than it arrives.
+  port_bandwidth:
+    value: 2048 B/cycle
+    tag: A
+    source: About 4 TB/s, so that two clusters can draw all of HBM's bandwidth.
+  global_bandwidth:
+    value: 8192 B/cycle
+    tag: A
+    source: All four cluster ports at once; more than HBM and the NICs need together.
+  burst:
+    value: 64 KiB
+    tag: A
+    source: A grain of the model, about 10 ns of HBM. Smaller shares more finely and runs slower.
+
+hbm:
+  capacity:
+    value: 216 GB
+    tag: R
+    source: Press coverage; 36 GB in each of the paper's 6 stacks.
+  bandwidth:
+    value: 7 TB/s
+    tag: P
+    source: The paper, over all 6 stacks.
+  efficiency:
+    value: 88%
+    tag: A
+    source: >-
+      Long streams usually sustain 85 to 90%. The paper measures at most 51 to 56% on
+      memory-bound multiplies and blames their small size, but a true ceiling near 55% fits too.
+      Decode speed depends on this assumption more than on any other.
+  latency:
+    value: 250 ns
+    tag: A
+    source: A DRAM access and the controller's queue under load.
+
+control:
+  queue_depth:
+    value: 32 instructions
+    tag: A
+    source: Per engine; deep enough for the control processor to stay ahead.
+  issue:
+    value: 8 cycles
+    tag: A
+    source: A control processor writes the few words of one instruction into a queue.
+  local_signal:
+    value: 4 cycles
+    tag: A
+    source: An update to a semaphore block beside the engine.
+  remote_signal:
+    value: 40 cycles
+    tag: A
+    source: A few hops over the control network to another block.
+  launch:
+    value: 5 us
+    tag: A
+    source: Typical of starting a program on an accelerator over PCIe.
+
+nic:
+  count:
+    value: 28 NICs
+    tag: P
+    source: The paper; 20 serve the tray's direct links and 8 the switches.
+  channels:
+    value: 64 channels
+    tag: A
+    source: Enough for several transfers in flight to each peer.
+  startup:
+    value: 50 ns
+    tag: A
+    source: About 100 cycles to decode a command and look up its connection.
+  latency:
+    value: 250 ns
+    tag: A
+    source: >-
+      Transport, encryption and MAC. Two NICs and a cable make 600 ns, within the reported
+      1 us of a direct link.
+
+fabric:
+  link_bandwidth:
+    value: 400 Gb/s
+    tag: P
+    source: The paper; 28 such links are its 1.4 TB/s each way.
+  payload:
+    value: 4 KiB
+    tag: A
+    source: The largest payload in common RDMA transports.
+  header:
+    value: 110 B
+    tag: A
+    source: >-
+      Preamble and gap 20, Ethernet with checksum 18, IPv4 20, UDP 8, transport 20, and
+      AES-GCM's nonce 8 and tag 16.
+
+tray:
+  links:
+    value: [[0, 7, 6, 7], [7, 0, 7, 6], [6, 7, 0, 7], [7, 6, 7, 0]]
+    tag: P
+    source: The paper; each chip has 7 links east-west, 7 diagonally and 6 north-south.
+  cable_latency:
+    value: 100 ns
+    tag: A
+    source: Mostly SerDes and forward error correction; the copper adds a few ns.
