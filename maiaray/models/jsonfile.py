@@ -1,0 +1,102 @@
+"""A model's JSON files, read field by field so that every error names its file and field."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from maiaray.errors import InputError
+from maiaray.textfile import read_text
+
+LFS_POINTER = "version https://git-lfs"
+LFS_ADVICE = "is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository."
+
+# The largest published tokenizers and indexes have about a quarter of this.
+_LIMIT_BYTES = 128 * 2**20
+
+
+def read_json_text(path: Path) -> str:
+    """The text of a JSON file, for a library that parses it itself."""
+    text = read_text(path, _LIMIT_BYTES)
+    if text.startswith(LFS_POINTER):
+        raise InputError(f"{path} {LFS_ADVICE}")
+    return text
+
+
+def show(value: object) -> str:
+    """A value as its file spells it, cut short enough for a message."""
+    text = json.dumps(value)
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+@dataclass(frozen=True)
+class Fields:
+    """A JSON object. A null field counts as absent, and one without a default is required."""
+
+    values: Mapping[str, object]
+    origin: str
+    prefix: str = ""
+
+    @classmethod
+    def read(cls, path: Path, origin: str | None = None) -> Self:
+        """Errors about fields name `origin`, by default the path."""
+        try:
+            values = json.loads(read_json_text(path))
+        except (ValueError, RecursionError) as error:
+            raise InputError(
+                f"{path} is not valid JSON: {error}. Correct it or download it again."
+            ) from error
+        if not isinstance(values, dict):
+            raise InputError(f"{path} must hold a JSON object, not {show(values)}.")
+        return cls(values, origin or str(path))
+
+    def get(self, key: str, default: object = None) -> object:
+        value = self.values.get(key)
+        return default if value is None else value
+
+    def count(self, key: str, limit: int, default: int | None = None) -> int:
+        value = self.get(key, default)
+        if type(value) is not int or not 1 <= value <= limit:
+            raise self.invalid(key, f"a whole number from 1 to {limit:,}")
+        return value
+
+    def number(self, key: str, low: float, high: float, default: float | None = None) -> float:
+        value = self.get(key, default)
+        if isinstance(value, bool) or not (isinstance(value, int | float) and low <= value <= high):
+            raise self.invalid(key, f"a number from {low:g} to {high:g}")
+        return float(value)
+
+    def flag(self, key: str) -> bool:
+        value = self.get(key, False)
+        if not isinstance(value, bool):
+            raise self.invalid(key, "true or false")
+        return value
+
+    def text(self, key: str, default: str | None = None) -> str:
+        value = self.get(key, default)
+        if not isinstance(value, str):
+            raise self.invalid(key, "a string")
+        return value
+
+    def texts(self, key: str) -> list[str]:
+        value = self.get(key, [])
+        if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
+            raise self.invalid(key, "a list of strings")
+        return value
+
+    def section(self, key: str) -> "Fields":
+        value = self.get(key, {})
+        if not isinstance(value, dict):
+            raise self.invalid(key, "an object")
+        return Fields(value, self.origin, f"{self.prefix}{key}.")
+
+    def invalid(self, key: str, expected: str) -> InputError:
+        found = "missing" if self.get(key) is None else show(self.get(key))
+        return InputError(f"{self.origin}: `{self.prefix}{key}` is {found}; it must be {expected}.")
+
+    def unsupported(self, key: str, advice: str) -> InputError:
+        return InputError(
+            f"{self.origin}: `{self.prefix}{key}` is {show(self.get(key))}, "
+            f"which is not supported. {advice}"
+        )
