@@ -2,6 +2,7 @@
 
 import codecs
 import os
+from pathlib import Path
 
 from maiaray.errors import InputError
 
@@ -34,7 +35,7 @@ def read_text(path: str | os.PathLike[str], limit_bytes: int) -> str:
 
 def _read_bytes(path: str, limit_bytes: int) -> bytes:
     try:
-        with open(path, "rb") as file:
+        with Path(path).open("rb") as file:
             # Pipes report no size, so the limit is found by reading past it.
             data = file.read(limit_bytes + 1)
     except FileNotFoundError:

@@ -75,7 +75,7 @@ vector:
   transcendental_slots:
     value: 4 slots
     tag: A
-    source: A table look-up and a short polynomial, so a quarter of the simple rate.
+    source: A table look-up and a short polynomial.
   startup:
     value: 24 cycles
     tag: A
@@ -161,7 +161,7 @@ hbm:
   capacity:
     value: 216 GB
     tag: R
-    source: Press coverage; 36 GB in each of the paper's 6 stacks.
+    source: Reported outside the paper; 36 GB in each of its 6 stacks.
   bandwidth:
     value: 7 TB/s
     tag: P

@@ -40,10 +40,7 @@ def read_description(system: str | os.PathLike[str]) -> Description:
     """Read a shipped system by its name, or else a file."""
     if isinstance(system, str) and system in shipped_names():
         return _read_shipped(system)
-    path = Path(os.path.expanduser(system))
-    if not os.fspath(system) or not os.path.exists(path):
-        raise InputError(_describe_unknown(os.fspath(system), path))
-    return _read_file(path, extended_by=())
+    return _read_file(_find_file(os.fspath(system), Path(), ""), extended_by=())
 
 
 @functools.cache
@@ -60,11 +57,20 @@ def _read_shipped(name: str) -> Description:
     return _read_file(_shipped_folder() / f"{name}.yaml", extended_by=())
 
 
-def _describe_unknown(name: str, path: Path) -> str:
+def _find_file(name: str, folder: Path, message_prefix: str) -> Path:
+    path = folder / name
+    try:
+        path = folder / Path(name).expanduser()
+        if name and path.exists():
+            return path
+    except OSError as error:
+        raise InputError(f"{message_prefix}{path}: cannot be read: {error.strerror}.") from None
+    except (RuntimeError, ValueError):
+        pass  # `~nobody` has no home folder, so the file is missing like any other.
     names = shipped_names()
     missing = f"there is no file {path}" if name else "the name is empty"
     hint = f"{suggest(name, names)} The shipped systems are: {', '.join(names)}."
-    return f"Unknown system {quote(name)}: {missing}. {hint.lstrip()}"
+    raise InputError(f"{message_prefix}Unknown system {quote(name)}: {missing}. {hint.lstrip()}")
 
 
 def _read_file(path: Path, extended_by: tuple[Path, ...]) -> Description:
@@ -106,9 +112,7 @@ def _check_format(top: Mapping[str, Node], path: Path) -> None:
 def _read_base(name: str, origin: str, chain: tuple[Path, ...]) -> Description:
     if name in shipped_names():
         return _read_shipped(name)
-    path = chain[-1].parent / os.path.expanduser(name)
-    if not name or not os.path.exists(path):
-        raise InputError(f"{origin}: {_describe_unknown(name, path)}")
+    path = _find_file(name, chain[-1].parent, f"{origin}: ")
     if any(path.samefile(earlier) for earlier in chain):
         cycle = " -> ".join(file.name for file in (*chain, path))
         raise InputError(f"{origin}: `extends` forms a cycle: {cycle}.")

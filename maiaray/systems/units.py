@@ -133,8 +133,8 @@ def quote(text: str) -> str:
 
 
 def format_bytes(size_bytes: int) -> str:
-    """`216 GB` or `3 MiB`: binary only where that is exact and decimal is not."""
-    if _significant(size_bytes) != size_bytes:
+    """`216 GB` or `3 MiB`: binary for a whole number of such units, unless decimal is round."""
+    if size_bytes % 1000 or _significant(size_bytes) != size_bytes:
         for prefix, scale in _BINARY.items():
             if size_bytes % scale == 0 and abs(size_bytes) < scale * 1024:
                 return f"{size_bytes // scale} {prefix}B"

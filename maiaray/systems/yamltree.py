@@ -25,6 +25,7 @@ class Node:
 
 def parse_yaml(text: str, name: str) -> Node:
     """Parse one document. Errors are `InputError`s that start with `name` and the line."""
+    text = text.replace("\u00a0", " ")  # Text pasted from a web page has no-break spaces.
     try:
         return _TreeBuilder(yaml.parse(text, yaml.SafeLoader), name).document()
     except yaml.MarkedYAMLError as error:

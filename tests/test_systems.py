@@ -1,0 +1,315 @@
+"""System descriptions: the shipped figures, users' files, overrides and their errors."""
+
+import dataclasses
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from maiaray.api.systems import list_systems, system
+from maiaray.cli.systems import print_system, print_systems
+from maiaray.errors import InputError
+from maiaray.systems import load_system, shipped_names
+from maiaray.systems.keys import KEYS
+from maiaray.textfile import read_text
+
+ROOT = Path(__file__).parents[1]
+HEAD = "format: 1\nextends: maia200\n"
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write_file(text, name="mine.yaml", encoding="utf-8"):
+        path = tmp_path / name
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(text.encode(encoding))
+        return path
+
+    return write_file
+
+
+def refusal(*arguments):
+    with pytest.raises(InputError) as caught:
+        load_system(*arguments)
+    return str(caught.value)
+
+
+def parameter(loaded, key):
+    return next(found for found in loaded.parameters if found.key == key)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "published_tflops"),
+    [
+        ("maia200", "fp4", 10_145),
+        ("maia200", "fp8", 5_072),
+        ("maia200-paper", "fp8", 4_719),
+        ("maia200-paper", "bf16", 1_180),
+    ],
+)
+def test_peak_rates_are_the_published_ones(name, dtype, published_tflops):
+    assert round(system(name).peak_flops_per_s[dtype] / 1e12) == published_tflops
+
+
+def test_the_paper_s_ridge_points_and_vector_rate():
+    paper, peaks = load_system("maia200-paper"), system("maia200-paper").peak_flops_per_s
+    assert (paper.chip.tiles, paper.clock.compute_hz) == (36, 2 * 10**9)
+    assert round(peaks["bf16"] / paper.hbm.bandwidth_bytes_per_s) == 169
+    assert round(peaks["fp8"] / paper.hbm.bandwidth_bytes_per_s) == 674
+    lane_flops_per_s = 2 * paper.vector.slots * paper.clock.compute_hz
+    assert round(paper.vector.lanes_16bit * lane_flops_per_s / 1e12, 2) == 3.07
+    assert round(paper.vector.lanes_32bit * lane_flops_per_s / 1e12, 2) == 1.54
+
+
+def test_memories_add_up_to_the_reported_totals():
+    maia = load_system()
+    sram_bytes = (
+        maia.chip.tiles * maia.tile.sram_capacity_bytes
+        + maia.chip.clusters * maia.cluster.sram_capacity_bytes
+    )
+    assert sram_bytes // 10**6 == 272
+    sram_bytes_per_cycle = maia.chip.tiles * maia.tile.sram_bandwidth_bytes_per_cycle
+    assert sram_bytes_per_cycle * maia.clock.compute_hz == pytest.approx(80e12, rel=0.01)
+    assert maia.hbm.capacity_bytes == 216 * 10**9
+
+
+def test_the_network_adds_up_to_the_published_totals():
+    maia = load_system()
+    assert maia.nic.count * maia.fabric.link_bandwidth_bytes_per_s == 1_400 * 10**9
+    assert [sorted(row) for row in maia.tray.links] == [[0, 6, 7, 7]] * 4
+    assert 2 * maia.nic.latency_ps + maia.tray.cable_latency_ps < 10**6
+
+
+@pytest.mark.parametrize("name", shipped_names())
+def test_every_shipped_number_has_a_unit_a_tag_and_a_source(name):
+    loaded = load_system(name)
+    assert loaded.name == name
+    assert [found.key for found in loaded.parameters] == list(KEYS)
+    for found in loaded.parameters:
+        assert found.unit, found.key
+        assert found.tag in ("P", "R", "D", "A"), found.key
+        assert found.source, found.key
+
+
+def test_parameters_are_in_base_units():
+    shown = {found.key: (found.value, found.unit) for found in system().parameters}
+    assert shown["hbm.latency"] == (250e-9, "s")
+    assert shown["hbm.efficiency"] == (88, "%")
+    assert shown["fabric.link_bandwidth"] == (50 * 10**9, "B/s")
+    assert shown["chip.clusters"] == (4, "clusters")
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {"hbm.bandwidth": "3.5TB/s"},
+        {"hbm.bandwidth": 3.5e12},
+        ["hbm.bandwidth=1TB/s", "hbm.bandwidth = 3.5 TB/s"],
+        "hbm.bandwidth=3.5TB/s",
+    ],
+)
+def test_an_override_changes_its_key_and_is_tagged_as_the_user_s(overrides):
+    changed = load_system("maia200", overrides)
+    assert changed.hbm.bandwidth_bytes_per_s == 3_500 * 10**9
+    differing = set(changed.parameters) - set(load_system().parameters)
+    assert [(found.key, found.tag) for found in differing] == [("hbm.bandwidth", "U")]
+    assert load_system().hbm.bandwidth_bytes_per_s == 7 * 10**12
+
+
+@pytest.mark.parametrize("links", ["[[0, 3], [3, 0]]", [[0, 3], [3, 0]], ((0, 3), (3, 0))])
+def test_links_can_be_overridden(links):
+    assert load_system(overrides={"tray.links": links}).tray.links == ((0, 3), (3, 0))
+
+
+def test_a_loaded_system_takes_overrides():
+    paper = load_system("maia200-paper")
+    assert load_system(paper) == paper
+    changed = load_system(paper, {"chip.clusters": 2})
+    assert changed == load_system("maia200-paper", ["chip.clusters=2"])
+    assert parameter(changed, "chip.clusters").unit == "clusters"
+
+
+def test_a_system_edited_in_python_is_checked_and_retagged():
+    maia = load_system()
+
+    def with_efficiency(ppm):
+        return dataclasses.replace(maia, hbm=dataclasses.replace(maia.hbm, efficiency_ppm=ppm))
+
+    edited = load_system(with_efficiency(123_457))
+    assert edited.hbm.efficiency_ppm == 123_457
+    assert parameter(edited, "hbm.efficiency").tag == "U"
+    assert "above zero" in refusal(with_efficiency(0))
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("hbm.bandwith=1TB/s", "Did you mean `hbm.bandwidth`?"),
+        ("hbm.bandwidth_bytes_per_s=1", "Did you mean `hbm.bandwidth`?"),
+        ("efficiency=50%", "Did you mean `hbm.efficiency`?"),
+        ("hbm=1", "`hbm` has: capacity, bandwidth"),
+        ("hbm.bandwidth", "expected KEY=VALUE"),
+        ("hbm.bandwidth=", "needs one value"),
+        ("hbm.bandwidth=7TB", "is a size; expected a rate"),
+        ("hbm.bandwidth=7", "at least 1 MB/s"),
+        ("hbm.bandwidth=0", "above zero"),
+        ("hbm.capacity=0GB", "above zero"),
+        ("chip.clusters=0", "above zero"),
+        ("control.issue=0", "above zero"),
+        ("nic.startup=0ns", "above zero"),
+        ("nic.latency=0ns", "above zero"),
+        ("hbm.efficiency=101%", "at most 100%"),
+        ("hbm.bandwidth=901TB/s", "at most 900 TB/s"),
+        ("noc.port_bandwidth=1MiB/cycle", "is 2.029 PB/s at a clock.compute of 1.935 GHz"),
+        ("clock.compute=200GHz", "at most 900 TB/s"),
+        ("chip.clusters=1e9", "at most 64"),
+        ("nic.count=19", "gives chip 0 20 links"),
+        ("tray.links=[[0,1],[2,0]]", "must be symmetric"),
+        ("tray.links=[[0,1],[1]]", "must be square"),
+        ("tray.links=[[1]]", "to itself"),
+        ("tray.links=[]", "a row for each"),
+        ("tray.links=7", "needs a list of rows"),
+        ("tray.links=[[0,1]", "not valid YAML"),
+    ],
+)
+def test_a_bad_override_is_named_with_its_cause(override, message):
+    refused = refusal("maia200", [override])
+    assert f"override `{override}`" in refused
+    assert message in refused
+
+
+def test_values_at_the_limits_are_accepted():
+    overrides = ["hbm.bandwidth=900TB/s", "hbm.efficiency=100%", "hbm.latency=0", "nic.count=20"]
+    assert load_system(overrides=overrides).hbm.latency_ps == 0
+
+
+def test_a_file_extends_another_relative_to_itself(write):
+    write(HEAD + "hbm:\n  capacity: 141 GB\n  bandwidth: 1e12\nnic:\n", "bases/base.yaml")
+    path = write(
+        "format: 1\nextends: bases/base.yaml\n"
+        "hbm.capacity: {value: 80 GB, tag: R, source: &talk A talk}\n"
+        "hbm.latency: {value: 1 us, tag: R, source: *talk}\n"
+    )
+    mine = load_system(path)
+    assert (mine.name, mine.description) == ("mine", "Based on base.")
+    assert (mine.hbm.capacity_bytes, mine.hbm.bandwidth_bytes_per_s) == (80 * 10**9, 10**12)
+    assert parameter(mine, "hbm.bandwidth").tag == "U"
+    assert parameter(mine, "hbm.latency").source == "A talk"
+    assert mine.tile == load_system().tile
+
+
+def test_an_edited_file_is_read_again(write):
+    assert load_system(write(HEAD + "chip.clusters: 2\n")).chip.clusters == 2
+    assert load_system(write(HEAD + "chip.clusters: 3\n")).chip.clusters == 3
+
+
+@pytest.mark.parametrize(
+    ("text", "line", "message"),
+    [
+        (HEAD + "hbm:\n  bandwith: 1 TB/s\n", 4, "Did you mean `hbm.bandwidth`?"),
+        (HEAD + "hmb:\n  bandwidth: 1 TB/s\n", 3, "Did you mean `hbm`?"),
+        ("format: 1\nextend: maia200\n", 2, "Did you mean `extends`?"),
+        ("format: 1\nextends: maia20\n", 2, "Did you mean `maia200`?"),
+        ("format: 1\nextends: mine.yaml\n", 2, "cycle: mine.yaml -> mine.yaml"),
+        (HEAD + "hbm.latency: {valeu: 1 ns}\n", 3, "Did you mean `value`?"),
+        (HEAD + "hbm.latency: {tag: A}\n", 3, "has no `value`"),
+        (HEAD + "hbm.latency: {value: 1 ns, tag: X}\n", 3, "unknown tag `X`"),
+        (HEAD + "hbm.latency: {value: 1 ns, tag: P}\n", 3, "needs a `source`"),
+        (HEAD + "hbm:\n  latency: 1 ns\n  latency: 2 ns\n", 5, "duplicate key `latency`"),
+        (HEAD + "hbm:\n  latency: 1 ns\nhbm.latency: 2 ns\n", 5, "duplicate key `hbm.latency`"),
+        (HEAD + "hbm:\n  efficiency:\n    value: 120%\n", 5, "at most 100%"),
+        (HEAD + "hbm:\n  latency:\n", 4, "needs one value"),
+        (HEAD + "hbm: 7\n", 3, "`hbm` must hold"),
+        (HEAD + "hbm:\n\tlatency: 1 ns\n", 4, "Use spaces, not tabs"),
+        (HEAD + "name: \x1b\n", 3, "control character"),
+        (HEAD + "name: &a [*a]\n", 3, "not defined before use"),
+        (HEAD + "name: " + "[" * 100, 3, "levels deep"),
+        (HEAD + "---\n" + HEAD, 4, "second YAML document"),
+        ("optics: {}\nformat: 2\n", 2, "newer than this maiaray"),
+        ("format: one\n", 1, "unknown format"),
+        ("extends: maia200\n", 1, "`format` is missing"),
+        ("- 1\n", 1, "a system description must hold"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_line_and_cause(write, text, line, message):
+    path = write(text)
+    refused = refusal(path)
+    assert refused.startswith(f"{path}, line {line}: ")
+    assert message in refused
+
+
+def test_missing_keys_are_listed(write):
+    shipped = (ROOT / "topology/maia200.yaml").read_text(encoding="utf-8")
+    path = write(re.sub(r"\ndevice:\n(  .*\n)+", "", shipped))
+    assert refusal(path).startswith(f"{path}: missing device.semaphores. ")
+
+
+def test_a_cycle_through_two_files_is_refused(write):
+    write("format: 1\nextends: ./a.yaml\n", "b.yaml")
+    assert "a.yaml -> b.yaml -> a.yaml" in refusal(write("format: 1\nextends: b.yaml\n", "a.yaml"))
+
+
+def test_an_alias_bomb_is_refused(write):
+    levels = [f"l{n}: &l{n} [{', '.join([f'*l{n - 1}'] * 10)}]" for n in range(1, 12)]
+    assert "aliases expanded" in refusal(write(HEAD + "l0: &l0 x\n" + "\n".join(levels)))
+
+
+def test_what_is_no_description_is_refused(write, tmp_path):
+    assert "Did you mean `maia200`?" in refusal("Maia-200")
+    assert "there is no file" in refusal("~no-such-user/mine.yaml")
+    assert "is a folder" in refusal(tmp_path)
+    assert "is empty" in refusal(write("# nothing\n"))
+    assert "not a text file" in refusal(write("PK\x03\x04\0\0\0"))
+    assert "larger than the limit" in refusal(write(HEAD + "#" * 2**20))
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+)
+def test_files_read_the_same_however_they_were_saved(write, encoding, line_end):
+    text = HEAD + "control:\n  launch: 2 \u00b5s\n"
+    clean = load_system(write(text))
+    saved = write(text.replace("\n", line_end), encoding=encoding)
+    assert read_text(saved, 1000) == text
+    assert load_system(saved) == clean
+
+
+def test_no_break_spaces_are_spaces(write):
+    text = HEAD + "hbm:\n  capacity: 1 GB\n"
+    assert load_system(write(text.replace(" ", "\u00a0"))).hbm.capacity_bytes == 10**9
+
+
+def test_loading_imports_neither_numpy_nor_ray():
+    script = (
+        "import sys; from maiaray.systems import load_system; load_system(); "
+        "assert not {'numpy', 'ray'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
+
+
+def test_output_fits_80_columns_and_cuts_nothing(monkeypatch, capsys):
+    monkeypatch.setenv("COLUMNS", "80")
+    print_systems(list_systems())
+    print_system(system())
+    shown = re.sub(r"\x1b\[[0-9;]*m", "", capsys.readouterr().out)
+    assert max(map(len, shown.splitlines())) <= 80
+    assert "\u2026" not in shown
+    assert all(word in shown for word in (*KEYS, *shipped_names(), "10,145"))
+
+
+def test_users_text_is_shown_literally(write, capsys):
+    text = 'name: "[/x]"\ndescription: "[/y] \\e[2J"\nhbm.latency: {value: 1 ns, source: "[/z]"}\n'
+    info = system(write(HEAD + text))
+    print_system(info)
+    print_systems([info])
+    shown = capsys.readouterr().out
+    assert [shown.count(tag) for tag in ("[/x]", "[/y]", "[/z]", "\x1b[2J")] == [2, 2, 1, 0]
+
+
+def test_the_manual_s_example_loads(write):
+    manual = (ROOT / "docs/systems.md").read_text(encoding="utf-8")
+    (example,) = re.findall(r"```yaml\n(.*?)```", manual, re.DOTALL)
+    assert load_system(write(example)).hbm.capacity_bytes == 288 * 10**9
