@@ -1,0 +1,99 @@
+"""A model's chat template. It is a stranger's program, so it runs in Jinja's sandbox."""
+
+import json
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from maiaray.errors import InputError
+from maiaray.models.jsonfile import Fields
+from maiaray.textfile import read_text
+
+SETTINGS_FILE = "tokenizer_config.json"
+SPECIAL_TOKENS_FILE = "special_tokens_map.json"
+TEMPLATE_FILE = "chat_template.jinja"
+
+_TEMPLATE_LIMIT_BYTES = 2**20
+
+
+def render_chat(folder: Path, message: str) -> str:
+    """The text of one user message, followed by the opening of the assistant's reply."""
+    settings = _read_if_present(folder / SETTINGS_FILE)
+    source = _template_source(folder, settings)
+    special_tokens = _special_tokens(_read_if_present(folder / SPECIAL_TOKENS_FILE))
+    special_tokens |= _special_tokens(settings)
+
+    # Templates are written for the options and helpers that transformers gives them.
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+    )
+    environment.filters["tojson"] = _to_json
+    try:
+        return environment.from_string(source).render(
+            messages=[{"role": "user", "content": message}],
+            add_generation_prompt=True,
+            tools=None,
+            documents=None,
+            raise_exception=_raise_template_error,
+            strftime_now=lambda pattern: datetime.now().astimezone().strftime(pattern),
+            **special_tokens,
+        )
+    except Exception as error:  # A template's expressions can raise anything.
+        raise InputError(
+            f"The chat template in {folder} failed: {error}. "
+            "Correct it, or leave out --chat and format the prompt yourself."
+        ) from error
+
+
+def _read_if_present(path: Path) -> Fields:
+    return Fields.read(path) if path.exists() else Fields({}, str(path))
+
+
+def _template_source(folder: Path, settings: Fields) -> str:
+    if (folder / TEMPLATE_FILE).exists():
+        return read_text(folder / TEMPLATE_FILE, _TEMPLATE_LIMIT_BYTES)
+    source = settings.get("chat_template")
+    if not source:
+        raise InputError(
+            f"The model in {folder} has no chat template. "
+            "Leave out --chat, or use the model's instruction-tuned release."
+        )
+    if isinstance(source, list):
+        named = [entry for entry in source if isinstance(entry, dict)]
+        source = next((e.get("template") for e in named if e.get("name") == "default"), None)
+    if not isinstance(source, str):
+        raise settings.invalid("chat_template", 'a template, or a list with one named "default"')
+    return source
+
+
+def _special_tokens(fields: Fields) -> dict[str, str]:
+    tokens = {}
+    for key, value in fields.values.items():
+        text = value.get("content") if isinstance(value, dict) else value
+        if key.endswith("_token") and isinstance(text, str):
+            tokens[key] = text
+    return tokens
+
+
+def _raise_template_error(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    """Plain JSON, where Jinja's own filter would escape it for HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's words for training, and changes no text."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)

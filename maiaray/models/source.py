@@ -1,0 +1,89 @@
+"""What a MODEL argument means: a path that exists, else a preset, else a name on the hub."""
+
+import difflib
+import os
+import re
+from pathlib import Path
+
+from maiaray.errors import InputError
+from maiaray.models.config import ModelConfig
+from maiaray.models.config_file import read_config, read_folder_config
+from maiaray.models.presets import HUB_NAMES, PRESETS
+from maiaray.models.weight_files import weight_files
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_FILE_SUFFIXES = (".json", ".safetensors", ".bin", ".gguf")
+
+
+def load_config(model: str | os.PathLike[str]) -> ModelConfig:
+    """The config of a preset, a config file, a folder or a hub name. No weights are fetched.
+
+    Only a folder's generation config is read, so generate with `load_config(fetch_model(...))`.
+    """
+    source = _resolve(model)
+    if isinstance(source, Path):
+        if source.is_dir():
+            return read_folder_config(source)
+        if source.suffix in _FILE_SUFFIXES[1:]:
+            raise InputError(f"{source} holds weights, not a config. Give the model's folder.")
+        return read_config(source)
+    if source in PRESETS:
+        return PRESETS[source]
+    # Imported here because huggingface_hub is slow to load and most runs never need it.
+    from maiaray.models import hub
+
+    try:
+        return hub.fetch_config(source)
+    except hub.UnknownModelError as error:
+        raise InputError(f"{error} {_suggest_preset(source)}") from error
+
+
+def fetch_model(model: str | os.PathLike[str], *, progress: bool) -> Path:
+    """The folder that holds a model's weights, downloaded first if it is an uncached hub name."""
+    source = _resolve(model)
+    if isinstance(source, Path):
+        if not source.is_dir():
+            raise InputError(
+                f"{source} is a single file, but this needs a config and its weights. "
+                "Give the model's folder or its Hugging Face name."
+            )
+        weight_files(source)
+        return source
+    if source in PRESETS:
+        raise InputError(
+            f"The preset {source} has dimensions but no weights. "
+            f"Give a folder, or a Hugging Face name such as {HUB_NAMES[source]}."
+        )
+    from maiaray.models import hub
+
+    return hub.fetch_snapshot(source, progress=progress)
+
+
+def _resolve(model: str | os.PathLike[str]) -> Path | str:
+    """A path that exists, or a string that is a preset or has the form of a hub name."""
+    name = os.fspath(model)
+    if not name.strip():
+        raise InputError("The model's name is empty. Give a Hugging Face name or a folder.")
+    # These, unlike pathlib's, do not raise for an unknown user or an overlong name.
+    path = os.path.expanduser(name)  # noqa: PTH111
+    if os.path.exists(path):  # noqa: PTH110
+        return Path(path)
+    if isinstance(model, str) and not name.endswith(_FILE_SUFFIXES):
+        if name.lower() in PRESETS:
+            return name.lower()
+        if _HUB_NAME.fullmatch(name):
+            return name
+        if "://" in name:
+            raise InputError(f"{name} is a URL. Give only the model's name, as in owner/model.")
+        if "/" not in name:
+            raise InputError(
+                f"Unknown model {name!r}: it is not a preset, a file or a folder, and Hugging "
+                f"Face names have the form owner/model. {_suggest_preset(name)}"
+            )
+    raise InputError(f"{name} does not exist. Check the path.")
+
+
+def _suggest_preset(name: str) -> str:
+    if near := difflib.get_close_matches(name.rpartition("/")[2].lower(), PRESETS, n=1):
+        return f"Did you mean the preset {near[0]}, or {HUB_NAMES[near[0]]}?"
+    return f"The presets are {', '.join(PRESETS)}."

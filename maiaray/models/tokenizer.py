@@ -1,0 +1,67 @@
+"""Text to token ids and back, by a model's tokenizer.json."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
+
+from tokenizers import CompiledTokenizer, Tokenizer
+
+from maiaray.errors import InputError
+from maiaray.models.chat_template import render_chat
+from maiaray.models.jsonfile import read_json_text
+
+TOKENIZER_FILE = "tokenizer.json"
+
+
+class TextCodec:
+    """A model's tokenizer. It never truncates or pads, whatever its file asks for.
+
+    Otherwise the file is followed exactly. transformers 5 instead rebuilds some tokenizers from
+    their class, which for SmolLM2 splits a run of whitespace before a digit differently.
+    """
+
+    def __init__(self, tokenizer: CompiledTokenizer, folder: Path) -> None:
+        self._tokenizer = tokenizer
+        self._folder = folder
+
+    @staticmethod
+    def exists(folder: Path) -> bool:
+        return (folder / TOKENIZER_FILE).is_file()
+
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        if not cls.exists(folder):
+            raise InputError(
+                f"{folder} has no {TOKENIZER_FILE}, so text cannot be turned into tokens. "
+                "Add that file, or give token ids with --prompt-tokens."
+            )
+        path = folder / TOKENIZER_FILE
+        try:
+            return cls(Tokenizer.from_str(read_json_text(path)).compile(), folder)
+        except ValueError as error:
+            raise InputError(
+                f"{path} is not a usable tokenizer: {error}. Download it again."
+            ) from error
+
+    def encode(self, text: str) -> list[int]:
+        """The text as it is, with any tokens that the model always adds, such as a first one."""
+        return self._encode(text, add_special_tokens=True)
+
+    def encode_chat(self, text: str) -> list[int]:
+        """The text as one user message in the model's chat template, ready for the reply."""
+        # The template writes the first token itself; adding it here would double it.
+        return self._encode(render_chat(self._folder, text), add_special_tokens=False)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """The text of `tokens`, without special ones such as the end of a turn."""
+        return self._tokenizer.decode(tokens, skip_special_tokens=True)
+
+    def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            # Python passes on a command line's undecodable bytes as lone surrogates.
+            raise InputError("The prompt is not valid UTF-8. Convert it and try again.") from error
+        return self._tokenizer.encode(
+            text, add_special_tokens=add_special_tokens, padding=None, truncation=None
+        ).ids
