@@ -24,6 +24,12 @@ DIRECTIVES = {
 class CythonBuild(build_ext):
     """Translates to C only when compiling, so that metadata and source archives need no C."""
 
+    def run(self) -> None:
+        # pip compiles an editable install in a throwaway folder; the next build would start over.
+        if self.inplace:
+            self.build_lib = "build/inplace"
+        super().run()
+
     def build_extensions(self) -> None:
         from Cython.Build import cythonize
 

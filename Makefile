@@ -1,0 +1,75 @@
+# Needs only Python 3.11 or later, make and a C compiler. To choose the Python that the
+# environment is made from: make PYTHON=python3.12 test
+
+PYTHON ?= python3
+VENV ?= .venv
+
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+BUILT := $(VENV)/.built
+
+DECLARATIONS := $(shell find maiaray -name '*.pxd')
+COMPILED := $(wildcard $(DECLARATIONS:.pxd=.py))
+UNBUILT := $(strip $(foreach module,$(COMPILED:.py=),$(if $(wildcard $(module).*.so),,$(module))))
+# Python would import these in preference to the source that is no longer compiled.
+ORPHANS := $(filter-out $(foreach module,$(COMPILED:.py=),$(module).%),\
+	$(shell find maiaray -name '*.so'))
+
+.PHONY: help demo test test-slow lint bench build clean always
+
+help:
+	@echo 'make demo       generate text with a real model on four emulated chips'
+	@echo 'make test       run the tests'
+	@echo 'make test-slow  run the tests that take minutes'
+	@echo 'make lint       check style, types and the layering of imports'
+	@echo 'make bench      run the benchmarks'
+	@echo 'make build      set up $(VENV) and compile what has changed; the above do so too'
+	@echo 'make clean      remove what was compiled or cached, but not $(VENV)'
+
+demo: build
+	$(BIN)/maiaray generate HuggingFaceTB/SmolLM2-135M-Instruct \
+		--prompt "The planets of the solar system are Mercury, Venus," --max-new-tokens 12 --tp 4
+
+test: build
+	$(BIN)/python -m pytest -m 'not slow'
+
+# Status 5 means that no test is marked slow.
+test-slow: build
+	$(BIN)/python -m pytest -m slow || [ $$? -eq 5 ]
+
+lint: build
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict maiaray
+	$(BIN)/lint-imports
+
+bench: build
+	$(BIN)/python -m benchmarks
+
+build: $(BUILT)
+	$(if $(ORPHANS),rm -f $(ORPHANS))
+ifeq ($(origin PYTHON),command line)
+	@[ "$$($(PYTHON) -VV)" = "$$($(BIN)/python -VV)" ] || { \
+		echo "$(VENV) was made by another Python. Remove it to use $(PYTHON)." >&2; exit 2; }
+endif
+
+$(INSTALLED): pyproject.toml setup.py
+	@command -v $(PYTHON) >/dev/null || { \
+		echo "$(PYTHON) was not found. maiaray needs Python 3.11 or later;" \
+			"name one with: make PYTHON=python3.12" >&2; exit 2; }
+	@$(PYTHON) scripts/preflight.py
+	[ -x $(BIN)/pip ] || $(PYTHON) -m venv $(VENV)
+	rm -rf build/cython
+	$(BIN)/python -m pip install --disable-pip-version-check --editable '.[dev]'
+	@touch $@
+
+# The stamp dates from the start of the build, so that an edit made during it is not missed.
+$(BUILT): $(INSTALLED) $(DECLARATIONS) $(COMPILED) $(if $(UNBUILT),always)
+	@touch $@.new
+	$(BIN)/python setup.py --quiet build_ext --inplace
+	@mv $@.new $@
+
+clean:
+	rm -rf build dist *.egg-info .hypothesis .*_cache $(BUILT)
+	find maiaray -name '*.so' -delete
+	find maiaray benchmarks scripts tests workloads -name __pycache__ -prune -exec rm -rf {} +
