@@ -1,0 +1,32 @@
+"""Private temporary folders whose paths are short enough to hold Unix sockets."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from maiaray.errors import HostError
+
+# macOS allows a socket path 103 bytes. Ray adds 64 to the folder, and the folder's name 17.
+_LONGEST_PARENT_BYTES = 22
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """Make a folder that only this user can enter, and remove it afterwards."""
+    try:
+        parent = tempfile.gettempdir()
+        if len(os.fsencode(parent)) > _LONGEST_PARENT_BYTES:
+            parent = "/tmp"
+        folder = Path(tempfile.mkdtemp(prefix="maiaray-", dir=parent))
+    except OSError as error:
+        raise HostError(
+            f"Cannot make a temporary folder: {error}. Set TMPDIR to a writable folder "
+            f"whose path has at most {_LONGEST_PARENT_BYTES} characters."
+        ) from error
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
