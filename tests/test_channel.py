@@ -1,0 +1,104 @@
+"""Batches between peers. Threads stand in for actors: each has its own ZeroMQ context."""
+
+import stat
+import tempfile
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from maiaray.errors import HostError
+from maiaray.runtime.channel import ZmqChannel, channel_folder
+
+HANG_S = 120
+
+
+def start(function: Callable[..., object], *args: object) -> Future[object]:
+    """Run in a daemon thread, so that a deadlock fails the test instead of hanging it."""
+    future: Future[object] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(function(*args))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def batch(source: int, target: int, turn: int, repeats: int) -> bytes:
+    return f"{source}>{target}@{turn:04}".encode() * repeats
+
+
+def converse(channel: ZmqChannel, index: int, count: int, sizes: list[int]) -> None:
+    peers = [peer for peer in range(count) if peer != index]
+    with closing(channel):
+        for turn, size in enumerate(sizes):
+            incoming = channel.exchange({peer: batch(index, peer, turn, size) for peer in peers})
+            intact = incoming == {peer: batch(peer, index, turn, size) for peer in peers}
+            assert intact, f"actor {index}, round {turn}"
+
+
+@pytest.mark.parametrize("order", [(0,), (0, 1, 2, 3), (3, 2, 1, 0), (1, 2, 0)])
+def test_each_batch_reaches_its_peer_in_its_round(order: tuple[int, ...]) -> None:
+    count, sizes = len(order), [0, 1, 3, 20_000] * 100
+    with channel_folder() as folder:
+        actors = [
+            start(converse, ZmqChannel(index, count, folder), index, count, sizes)
+            for index in order
+        ]
+        for actor in actors:
+            actor.result(HANG_S)
+
+
+def test_large_batches_cross_without_deadlock() -> None:
+    with channel_folder() as folder:
+        actors = [
+            start(converse, ZmqChannel(index, 2, folder), index, 2, [2**24, 1]) for index in (0, 1)
+        ]
+        for actor in actors:
+            actor.result(HANG_S)
+
+
+@pytest.mark.parametrize("sender", [0, 1])
+def test_closing_at_once_still_delivers_the_last_batch(sender: int) -> None:
+    large = bytes(2**26)
+
+    def last_round(index: int, payload: bytes) -> int:
+        with closing(ZmqChannel(index, 2, folder)) as channel:
+            return len(channel.exchange({1 - index: payload})[1 - index])
+
+    with channel_folder() as folder:
+        receiving = start(last_round, 1 - sender, b"")
+        sending = start(last_round, sender, large)
+        assert (sending.result(HANG_S), receiving.result(HANG_S)) == (0, len(large))
+
+
+def test_a_round_that_leaves_out_a_peer_is_refused() -> None:
+    with (
+        channel_folder() as folder,
+        closing(ZmqChannel(1, 3, folder)) as channel,
+        pytest.raises(ValueError, match=r"each of \[0, 2\], not \[0\]"),
+    ):
+        channel.exchange({0: b""})
+
+
+def test_a_missing_folder_is_a_host_error() -> None:
+    with channel_folder() as folder, pytest.raises(HostError, match="cannot open its sockets"):
+        ZmqChannel(0, 2, folder / "missing")
+
+
+def test_the_folder_is_private_short_and_removed(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    deep = tmp_path / ("x" * 120)
+    deep.mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(deep))
+    with channel_folder() as folder:
+        ZmqChannel(0, 2, folder).close()
+        assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+    assert not folder.exists()
