@@ -60,7 +60,7 @@ $(INSTALLED): pyproject.toml setup.py
 	@$(PYTHON) scripts/preflight.py
 	[ -x $(BIN)/pip ] || $(PYTHON) -m venv $(VENV)
 	rm -rf build/cython
-	$(BIN)/python -m pip install --disable-pip-version-check --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev]'
 	@touch $@
 
 # The stamp dates from the start of the build, so that an edit made during it is not missed.
