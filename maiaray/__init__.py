@@ -1,1 +1,50 @@
-"""An emulator of Maia accelerators."""
+"""An emulator of Maia accelerators in which one instruction moves the bytes and takes the time.
+
+The names here and in `maiaray.lang` are the public interface. They load on first use, which keeps
+`maiaray --help` quick.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from maiaray.errors import HostError, InputError, MaiarayError, ProgramError
+
+if TYPE_CHECKING:
+    from maiaray.api.estimation import Estimate, estimate
+    from maiaray.api.generation import Generation, generate
+    from maiaray.api.running import KernelRun, run
+    from maiaray.api.systems import SystemInfo, list_systems, system
+    from maiaray.systems import System, load_system
+
+_MODULES = {
+    "api.estimation": ("Estimate", "estimate"),
+    "api.generation": ("Generation", "generate"),
+    "api.running": ("KernelRun", "run"),
+    "api.systems": ("SystemInfo", "list_systems", "system"),
+    "systems": ("System", "load_system"),
+}
+
+__all__ = [
+    "Estimate",
+    "Generation",
+    "HostError",
+    "InputError",
+    "KernelRun",
+    "MaiarayError",
+    "ProgramError",
+    "System",
+    "SystemInfo",
+    "estimate",
+    "generate",
+    "list_systems",
+    "load_system",
+    "run",
+    "system",
+]
+
+
+def __getattr__(name: str) -> object:
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f"maiaray.{module}"), name)
+    raise AttributeError(f"module 'maiaray' has no attribute {name!r}")

@@ -13,8 +13,17 @@ class ProgramError(MaiarayError):
     exit_status = 1
 
 
+class CapacityError(ProgramError):
+    """A program's buffers overflow a memory."""
+
+    def __init__(self, message: str, memory: str = "", needed_bytes: int = 0) -> None:
+        super().__init__(message)
+        self.memory = memory
+        self.needed_bytes = needed_bytes
+
+
 class InputError(MaiarayError):
-    """What the user gave cannot be used, including a model or kernel that does not fit."""
+    """What the user gave cannot be used, including a model that does not fit."""
 
     exit_status = 2
 

@@ -1,0 +1,3 @@
+from maiaray.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Answers drawn from what a run recorded."""

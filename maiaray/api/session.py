@@ -1,0 +1,103 @@
+"""What every emulating command shares: its chips, its trace, and the common part of its result."""
+
+import os
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, fields
+from typing import Any, TypeVar
+
+from maiaray.errors import HostError, InputError
+from maiaray.runtime.backends import open_backend
+from maiaray.runtime.orders import Setup
+from maiaray.runtime.placement import Actor, assign_owners, count_actors
+from maiaray.runtime.pod import Pod
+from maiaray.sim.clock import PS_PER_S
+from maiaray.systems import System
+from maiaray.trace.words import DETAILS, Detail
+from maiaray.trace.writer import TraceWriter
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    time_s: float
+    """Modelled."""
+    wall_s: float
+    digest: str
+    """Of what happened and when. It does not depend on where the chips ran."""
+    run_dir: str
+    actors: tuple[Actor, ...]
+    instructions: int
+    network_bytes: int
+    """Payload that crossed links."""
+    sync_rounds: int
+    """Exchanges between the actors."""
+
+    def to_json(self) -> dict[str, Any]:
+        """The fields, less any arrays, as plain data."""
+        kept = {each.name for each in fields(self) if each.metadata.get("json", True)}
+        return {name: value for name, value in asdict(self).items() if name in kept}
+
+
+R = TypeVar("R", bound=Result)
+
+
+class Session:
+    """Checks the common options at once, and starts nothing before `open`."""
+
+    def __init__(
+        self,
+        command: str,
+        actors: int | str,
+        out: str | os.PathLike[str] | None,
+        detail: Detail,
+        seed: int,
+    ) -> None:
+        self._started = time.perf_counter()
+        count_actors(actors, 1, False)
+        if detail not in DETAILS:
+            raise InputError(f"--detail takes {', '.join(DETAILS)}, not {detail!r}.")
+        if not isinstance(seed, int) or not 0 <= seed < 2**63:
+            raise InputError(f"--seed takes a whole number from 0 to 2**63 - 1, not {seed!r}.")
+        self._command, self._actors, self._out, self._detail = command, actors, out, detail
+        self._seed = seed
+
+    @contextmanager
+    def open(
+        self, system: System, chips: int, values: bool, settings: Mapping[str, object]
+    ) -> Iterator[Pod]:
+        actors = count_actors(self._actors, chips, values)
+        common = {"actors": self._actors, "detail": self._detail, "seed": self._seed}
+        self._trace = TraceWriter(
+            self._out, self._command, system, self._detail, {**settings, **common, "values": values}
+        )
+        setup = Setup(system, assign_owners(chips, actors), values, self._detail)
+        try:
+            with open_backend(setup, actors > 0) as backend:
+                self._pod = Pod(backend, self._trace)
+                yield self._pod
+        except BaseException:
+            with suppress(HostError):
+                self._trace.close(None)
+            raise
+
+    def conclude(self, kind: type[R], **particular: Any) -> R:
+        pod = self._pod
+        result = kind(
+            time_s=pod.now_ps / PS_PER_S,
+            wall_s=time.perf_counter() - self._started,
+            digest=pod.digest,
+            run_dir=str(self._trace.folder),
+            actors=pod.actors,
+            instructions=pod.instructions,
+            network_bytes=pod.network_bytes,
+            sync_rounds=pod.rounds,
+            **particular,
+        )
+        self._trace.close(result.to_json())
+        return result
+
+
+def require_count(name: str, value: int, least: int, most: int) -> None:
+    if not isinstance(value, int) or not least <= value <= most:
+        raise InputError(f"{name} takes a whole number from {least} to {most}, not {value!r}.")

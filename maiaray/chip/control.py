@@ -1,0 +1,98 @@
+"""Control processors, which walk their stream ahead of the engines, and the queues they fill."""
+
+from maiaray.chip import rows
+from maiaray.chip.registers import Registers
+from maiaray.chip.rows import Row, Slot
+from maiaray.sim.bandwidth import Route
+
+_LOOP, _END, _SET = rows.LOOP, rows.END, rows.SET
+
+
+class ControlProcessor:
+    def __init__(self, place: int, stream: list[Row], registers: Registers, queues: int) -> None:
+        self.place = place
+        self.stream = stream
+        self.registers = registers
+        self.first_queue = queues
+        self.restart(0)
+
+    def restart(self, time_ps: int) -> None:
+        self.position = 0
+        self.time_ps = time_ps
+        self.issued = 0
+        self.stalled_on = -1
+        """The queue that is full, or that holds the instruction it halted for."""
+        self.halted = False
+        self.registers.clear()
+
+    def copy_from(self, other: "ControlProcessor") -> None:
+        self.position = other.position
+        self.time_ps = other.time_ps
+        self.stalled_on = other.stalled_on
+        self.halted = other.halted
+        self.registers.copy_from(other.registers)
+
+    def upcoming(self) -> Row | None:
+        """Run loops and register writes up to the next instruction for a queue."""
+        registers = self.registers
+        while self.position < len(self.stream):
+            row = self.stream[self.position]
+            if row.action < _LOOP:
+                return row
+            register = registers.value(row.register)
+            after = self.position + 1
+            if row.action == _SET:
+                registers.write(register, row.depth, registers.value(row.work))
+            elif row.action == _END:
+                index = registers.read(register) + 1
+                if index < registers.read(register + 1):
+                    registers.write(register, row.depth, index)
+                    after = row.jump
+            else:
+                count = registers.value(row.work)
+                if count > 0:
+                    registers.write(register + 1, row.depth, count)
+                    registers.write(register, row.depth, 0)
+                else:
+                    after = row.jump
+            self.position = after
+        return None
+
+
+class EngineQueue:
+    """Instructions start in order and retire in order; moves and messages overlap in between."""
+
+    def __init__(self, index: int, processor: ControlProcessor, lane: int) -> None:
+        self.index = index
+        self.processor = processor
+        self.lane = lane
+        self.route: Route | None = None
+        self.route_source = -1
+        self.route_target = -1
+        self.restart()
+
+    def restart(self) -> None:
+        self.oldest: Slot | None = None
+        self.unstarted: Slot | None = None
+        self.newest: Slot | None = None
+        self.length = 0
+        self.busy = False
+        self.parked = False
+        """Its next instruction awaits a semaphore or its own issue time."""
+        self.next_waiter = -1
+
+    def append(self, slot: Slot) -> None:
+        slot.later = None
+        slot.queue = self.index
+        if self.newest is None:
+            self.oldest = slot
+        else:
+            self.newest.later = slot
+        self.newest = slot
+        self.length += 1
+
+    def remove_oldest(self, slot: Slot) -> None:
+        self.oldest = slot.later
+        if self.oldest is None:
+            self.newest = None
+        self.length -= 1

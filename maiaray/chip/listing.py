@@ -1,0 +1,248 @@
+"""A program decoded for one system. Chips that run the same program share its listing."""
+
+from array import array
+from bisect import bisect_right
+from collections.abc import Iterator, Mapping
+from itertools import accumulate
+
+from maiaray.chip import costs, rows
+from maiaray.chip.control import ControlProcessor
+from maiaray.chip.datapath import operand_numbers
+from maiaray.chip.interconnect import NETWORK_PLACE, place_of, unit_at
+from maiaray.chip.rows import Row
+from maiaray.isa.expr import Int, high, minimum, product, same
+from maiaray.isa.program import (
+    CLUSTER_REGISTER,
+    RANK_REGISTER,
+    TILE_REGISTER,
+    Engine,
+    Instruction,
+    Level,
+    Opcode,
+    Operand,
+    Program,
+    Queue,
+    Signal,
+    SourceLine,
+    Wait,
+)
+from maiaray.isa.table import ExpressionTable
+from maiaray.isa.verify import verify
+from maiaray.sim.clock import duration_ps
+from maiaray.systems.schema import System
+
+_ACTIONS = {
+    Opcode.SYNC: rows.PASS,
+    Opcode.COPY: rows.MOVE,
+    Opcode.GATHER: rows.MOVE,
+    Opcode.MULTIPLY: rows.COMPUTE,
+    Opcode.VECTOR: rows.COMPUTE,
+    Opcode.SEND: rows.SEND,
+    Opcode.RECEIVE: rows.RECEIVE,
+    Opcode.LOAD: rows.LOAD,
+    Opcode.LOOP: rows.LOOP,
+    Opcode.END: rows.END,
+    Opcode.SET: rows.SET,
+}
+
+
+class Listing:
+    def __init__(self, program: Program, system: System) -> None:
+        verify(program, system)
+        self.program = program
+        self.system = system
+        self.issue_ps = self._cycles_ps(system.control.issue_cycles)
+        self._expressions = ExpressionTable()
+        self._number_semaphores()
+        self.operations = program.first_operations[-1]
+        self._survey()
+        self.streams: list[list[Row]] = [[] for _ in Level]
+        self.queues: list[list[Queue]] = [[] for _ in Level]
+        self._open_loops: list[list[int]] = [[] for _ in Level]
+        for index, instruction in enumerate(program.instructions):
+            self.streams[instruction.queue.level].append(self._decode(index, instruction))
+        self.places = [
+            (high(place_of(level, unit, system.chip)), level)
+            for level in Level
+            if self.streams[level]
+            for unit in range(level.units(system.chip))
+        ]
+        # Taken now: the table is complete once it is packed.
+        self._requirements = [
+            [
+                (self._reference(each.holds), each.message, list(map(self._reference, each.values)))
+                for each in instruction.requirements
+            ]
+            for instruction in program.instructions
+        ]
+        self.table = array("q")
+        for *row, depth in self._expressions.rows:
+            self.table.extend((*row, min(depth, self.depths - 1)))
+
+    def first_registers(
+        self, place: int, rank: int, arguments: Mapping[str, int]
+    ) -> Iterator[tuple[int, int]]:
+        level, unit = unit_at(place, self.system.chip)
+        per_cluster = self.system.chip.tiles_per_cluster if level == Level.TILE else 1
+        yield RANK_REGISTER, rank
+        yield CLUSTER_REGISTER, unit // per_cluster
+        yield TILE_REGISTER, unit % per_cluster
+        for parameter in self.program.parameters:
+            yield parameter.register, arguments[parameter.name]
+
+    def semaphore_name(self, semaphore: int) -> str:
+        group = self.program.semaphores[self.semaphore_group(semaphore)]
+        element = (semaphore - self._first_semaphore[self.semaphore_group(semaphore)]) % (
+            group.count_per_unit
+        )
+        return group.name if group.count_per_unit == 1 else f"{group.name}[{element}]"
+
+    def semaphore_group(self, semaphore: int) -> int:
+        return bisect_right(self._first_semaphore, semaphore) - 1
+
+    def unit_name(self, chip: int, place: int) -> str:
+        level, unit = unit_at(place, self.system.chip)
+        return f"chip {chip}, {level.unit_name(unit, self.system.chip)}"
+
+    def source_of(self, row: Row) -> SourceLine:
+        return self.program.sources[self.program.instructions[row.index].source]
+
+    def locate(self, chip: int, processor: ControlProcessor) -> str:
+        """The source line and unit of the instruction that a processor is at."""
+        source = self.source_of(processor.stream[processor.position])
+        return f"{source} ({self.unit_name(chip, processor.place)})"
+
+    def explain_refusal(self, chip: int, processor: ControlProcessor) -> str:
+        value = processor.registers.value
+        requirements = self._requirements[processor.stream[processor.position].index]
+        message, values = next(each[1:] for each in requirements if not value(each[0]))
+        return f"{self.locate(chip, processor)}: {message.format(*map(value, values))}"
+
+    def _number_semaphores(self) -> None:
+        groups = self.program.semaphores
+        sizes = [each.count_per_unit * each.level.units(self.system.chip) for each in groups]
+        self._first_semaphore = [0, *accumulate(sizes)]
+        self.initial_counts = array("q")
+        for group, size in zip(groups, sizes, strict=True):
+            self.initial_counts.extend([group.initial] * size)
+
+    def _survey(self) -> None:
+        """Find what rows need to know of the whole program."""
+        self._written: dict[Queue, set[int]] = {}
+        self._sole_waiter: dict[int, Queue | None] = {}
+        self.depths = 2
+        for instruction in self.program.instructions:
+            queue = instruction.queue
+            self._written.setdefault(queue, set()).update(out.buffer for out in instruction.outputs)
+            for wait in instruction.waits:
+                alone = self._sole_waiter.get(wait.semaphores, queue) == queue
+                self._sole_waiter[wait.semaphores] = (
+                    queue if alone and self._is_local(wait, queue) else None
+                )
+            if instruction.opcode == Opcode.LOOP:
+                self.depths = max(self.depths, high(instruction.arguments[1]) + 2)
+
+    def _decode(self, index: int, instruction: Instruction) -> Row:
+        row = Row(index, _ACTIONS[instruction.opcode])
+        arguments = instruction.arguments
+        stream = self.streams[instruction.queue.level]
+        open_loops = self._open_loops[instruction.queue.level]
+        match instruction.opcode:
+            case Opcode.SET:
+                row.register, row.work = map(self._reference, arguments)
+                row.depth = self.depths - 1
+            case Opcode.LOOP:
+                row.register, row.work = map(self._reference, arguments[::2])
+                row.depth = high(arguments[1])
+                open_loops.append(len(stream))
+            case Opcode.END:
+                row.jump = open_loops.pop() + 1
+                loop = stream[row.jump - 1]
+                row.register, row.depth, loop.jump = loop.register, loop.depth, len(stream) + 1
+            case _:
+                self._decode_conditions(row, instruction)
+                self._decode_work(row, instruction)
+        return row
+
+    def _decode_conditions(self, row: Row, instruction: Instruction) -> None:
+        queue, waits, signals = instruction.queue, instruction.waits, instruction.signals
+        queues = self.queues[queue.level]
+        if queue not in queues:
+            queues.append(queue)
+        row.queue = queues.index(queue)
+        row.halts = queue.engine == Engine.CONTROL
+        row.valid = self._reference(product(each.holds for each in instruction.requirements))
+        row.waits, row.signals = len(waits), len(signals)
+        row.wait_semaphore = self._pair([self._semaphore(wait) for wait in waits])
+        row.wait_threshold = self._pair([wait.threshold for wait in waits])
+        row.wait_decrement = self._pair([wait.decrement for wait in waits])
+        row.wait_contested = _two([self._sole_waiter[each.semaphores] is None for each in waits])
+        row.signal_semaphore = self._pair([self._semaphore(signal) for signal in signals])
+        row.signal_increment = self._pair([signal.increment for signal in signals])
+        control = self.system.control
+        near, far = map(
+            self._cycles_ps, (control.local_signal_cycles, control.remote_signal_cycles)
+        )
+        row.signal_latency_ps = _two([near if self._is_local(s, queue) else far for s in signals])
+
+    def _decode_work(self, row: Row, instruction: Instruction) -> None:
+        inputs, outputs = instruction.inputs, instruction.outputs
+        operands = (*inputs, *outputs)
+        active: Int = int(bool(operands))
+        if row.action in (rows.SEND, rows.RECEIVE):
+            row.peer = self._reference(instruction.arguments[0])
+        else:
+            for length in dict.fromkeys(length for each in operands for length in each.shape):
+                active = minimum(active, length)
+        row.active = self._reference(active)
+        row.work = self._reference(costs.work(instruction, self.program, self.system))
+        row.operation = self._reference(
+            self.program.first_operations[instruction.label] + instruction.occurrence
+        )
+        row.on_tensor_unit = instruction.queue.engine == Engine.TENSOR
+        row.drains = any(each.buffer in self._written[instruction.queue] for each in inputs)
+        row.source_place = self._reference(self._place(inputs[0]) if inputs else NETWORK_PLACE)
+        row.target_place = self._reference(self._place(outputs[0]) if outputs else NETWORK_PLACE)
+        if row.action == rows.LOAD:
+            row.register = self._reference(instruction.arguments[0])
+            row.depth = high(instruction.arguments[1])
+        row.control_only = row.action not in (rows.SEND, rows.RECEIVE) and all(
+            self.program.buffers[each.buffer].control for each in operands
+        )
+        row.numbers = list(map(self._reference, operand_numbers(instruction)))
+        row.accesses = [
+            self._reference(word)
+            for position, operand in enumerate(operands)
+            for word in _access_words(operand, position >= len(inputs))
+        ]
+
+    def _place(self, operand: Operand) -> Int:
+        return place_of(self.program.buffers[operand.buffer].level, operand.unit, self.system.chip)
+
+    def _semaphore(self, condition: Wait | Signal) -> Int:
+        per_unit = self.program.semaphores[condition.semaphores].count_per_unit
+        first = self._first_semaphore[condition.semaphores]
+        return first + condition.unit * per_unit + condition.element
+
+    def _is_local(self, condition: Wait | Signal, queue: Queue) -> bool:
+        level = self.program.semaphores[condition.semaphores].level
+        return level == queue.level and same(condition.unit, level.own_unit(self.system.chip))
+
+    def _reference(self, value: Int) -> int:
+        return self._expressions.reference(value)
+
+    def _pair(self, values: list[Int]) -> list[int]:
+        return _two(list(map(self._reference, values)))
+
+    def _cycles_ps(self, cycles: int) -> int:
+        return duration_ps(cycles, self.system.clock.compute_hz)
+
+
+def _two(values: list[int]) -> list[int]:
+    return [*values, 0, 0][:2]
+
+
+def _access_words(operand: Operand, written: bool) -> tuple[Int, ...]:
+    steps = zip(operand.stored_shape, operand.strides_bytes, strict=True)
+    span = sum(((length - 1) * stride for length, stride in steps), operand.format.group_bytes)
+    return operand.buffer, written, operand.unit, operand.offset_bytes, span, operand.size_bytes

@@ -1,0 +1,47 @@
+"""The bytes of a chip's memories. Only buffers that are touched are ever allocated."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from maiaray.errors import HostError
+from maiaray.isa.program import Buffer, Program
+from maiaray.isa.verify import verify_capacity
+from maiaray.systems.schema import System
+from maiaray.systems.units import format_bytes
+
+Bytes = NDArray[np.uint8]
+
+
+class Memory:
+    def __init__(self, system: System) -> None:
+        self._system = system
+        self._buffers: dict[str, Buffer] = {}
+        self._contents: dict[tuple[str, int], Bytes] = {}
+
+    def admit(self, program: Program) -> None:
+        """Make room for a program's buffers beside the persistent ones of earlier programs."""
+        kept = {name: buffer for name, buffer in self._buffers.items() if buffer.persistent}
+        admitted = kept | {buffer.name: buffer for buffer in program.buffers}
+        verify_capacity(program.name, admitted.values(), self._system)
+        self._contents = {
+            key: content
+            for key, content in self._contents.items()
+            if key[0] in kept and kept[key[0]] == admitted[key[0]]
+        }
+        self._buffers = admitted
+
+    def buffer(self, name: str) -> Buffer:
+        return self._buffers[name]
+
+    def content(self, name: str, unit: int = 0) -> Bytes:
+        content = self._contents.get((name, unit))
+        if content is None:
+            size_bytes = self._buffers[name].size_bytes
+            try:
+                content = self._contents[name, unit] = np.zeros(size_bytes, np.uint8)
+            except MemoryError:
+                raise HostError(
+                    f"This machine cannot spare {format_bytes(size_bytes)} for the values of "
+                    f"{name}. A run without values needs none."
+                ) from None
+        return content

@@ -1,0 +1,27 @@
+cimport cython
+from maiaray.sim.bandwidth cimport Route
+from maiaray.sim.clock cimport i64
+
+@cython.final
+cdef class Row:
+    cdef public i64 index, action, queue, active, valid, work, source_place, target_place, peer
+    cdef public i64 operation, waits, signals, register, depth, jump
+    cdef public bint halts, drains, on_tensor_unit, control_only
+    cdef public i64[2] wait_semaphore, wait_threshold, wait_decrement, wait_contested
+    cdef public i64[2] signal_semaphore, signal_increment, signal_latency_ps
+    cdef public list numbers, accesses
+
+@cython.final
+cdef class Slot:
+    cdef readonly i64 index, queue, identity, work, peer, operation
+    cdef readonly Row row
+    cdef readonly Slot later
+    cdef readonly bint active, done
+    cdef readonly i64[2] wait_semaphore, wait_threshold, wait_decrement
+    cdef readonly i64[2] signal_semaphore, signal_increment, signal_due_ps
+    cdef readonly i64 issued_ps, start_ps, due_ps, released_by, unmoved_bytes
+    cdef readonly i64 source_place, target_place
+    cdef readonly Route route
+    cdef readonly object numbers, values
+
+    cdef object copy_timing(self, Slot other)

@@ -1,0 +1,269 @@
+"""The dataflow rule: wait on up to two semaphores, run, signal up to two.
+
+Subclasses say how long running takes: `Chip` for real, `Lookahead` at the very best.
+"""
+
+from array import array
+
+from maiaray.chip import rows
+from maiaray.chip.control import ControlProcessor, EngineQueue
+from maiaray.chip.interconnect import Interconnect
+from maiaray.chip.listing import Listing
+from maiaray.chip.registers import Registers
+from maiaray.chip.rows import Row, Slot
+from maiaray.errors import ProgramError
+from maiaray.isa.program import PLACE_BITS
+from maiaray.sim.bandwidth import Route
+from maiaray.sim.events import CHIP_PHASE, EventQueue, Handler, event_order
+
+WAKE, FINISH, FIRST_SIGNAL, SECOND_SIGNAL, RELEASE, BURST = range(6)
+"""An event's argument is a slot's or queue's index times 8, plus one of these."""
+
+_WAKE, _FINISH, _FIRST_SIGNAL, _RELEASE, _BURST = WAKE, FINISH, FIRST_SIGNAL, RELEASE, BURST
+_MOVE, _RECEIVE = rows.MOVE, rows.RECEIVE
+_PLACE_BITS = PLACE_BITS
+_NO_THRESHOLD = 1 << 62
+
+
+class Sequencer(Handler):
+    def __init__(self, chip: int, events: EventQueue, interconnect: Interconnect) -> None:
+        self.chip = chip
+        self.events = events
+        self.interconnect = interconnect
+        self.handler = events.register(self)
+        self.order = event_order(CHIP_PHASE, chip, 0)
+        self.takes_contested = True
+        self.slots: list[Slot] = []
+        self.spare: Slot | None = None
+
+    def install(self, listing: Listing) -> None:
+        """Build the processors, queues and semaphores that a program uses, and no others."""
+        self.listing = listing
+        self.queue_depth = listing.system.control.queue_depth
+        self.issue_ps = listing.issue_ps
+        self.clock_hz = listing.system.clock.compute_hz
+        self.processors: list[ControlProcessor] = []
+        self.queues: list[EngineQueue] = []
+        for place, level in listing.places:
+            registers = Registers(listing.table, listing.program.registers, listing.depths)
+            processor = ControlProcessor(place, listing.streams[level], registers, len(self.queues))
+            self.processors.append(processor)
+            for queue in listing.queues[level]:
+                self.queues.append(EngineQueue(len(self.queues), processor, queue.lane))
+        self.counts = array("q", listing.initial_counts)
+        self.first_waiter = array("q", listing.initial_counts)
+        self.last_waiter = array("q", listing.initial_counts)
+        self.least_threshold = array("q", listing.initial_counts)
+
+    def clear(self) -> None:
+        for semaphore in range(len(self.counts)):
+            self.first_waiter[semaphore] = -1
+            self.least_threshold[semaphore] = _NO_THRESHOLD
+        for queue in self.queues:
+            queue.restart()
+        self.spare = None
+        for slot in self.slots:
+            slot.signal_due_ps[0] = -1
+            slot.signal_due_ps[1] = -1
+            self.recycle(slot)
+
+    def at(self, time_ps: int, index: int, kind: int) -> None:
+        self.order += 1
+        self.events.schedule(time_ps, self.order, self.handler, (index << 3) | kind)
+
+    def fire(self, argument: int) -> None:
+        kind = argument & 7
+        if kind == _WAKE:
+            queue = self.queues[argument >> 3]
+            queue.parked = False
+            self.advance(queue)
+            return
+        if kind == _RELEASE:
+            queue = self.queues[argument >> 3]
+            queue.busy = False
+            self.advance(queue)
+            return
+        slot = self.slots[argument >> 3]
+        if kind == _FINISH:
+            queue = self.queues[slot.queue]
+            if not _MOVE <= slot.row.action <= _RECEIVE:
+                queue.busy = False
+            self.finish(queue, slot)
+            self.advance(queue)
+        elif kind == _BURST:
+            self.burst(slot)
+        else:
+            self.signal(slot, kind - _FIRST_SIGNAL)
+
+    def issue(self, processor: ControlProcessor) -> None:
+        """Run a control processor until a queue is full, it must wait, or its stream ends.
+
+        It runs ahead of the event clock: each instruction carries the time of its issue.
+        """
+        processor.stalled_on = -1
+        processor.halted = False
+        processor.time_ps = max(processor.time_ps, self.events.now_ps)
+        try:
+            row = processor.upcoming()
+            while row is not None:
+                queue = self.queues[processor.first_queue + row.queue]
+                if queue.length >= self.queue_depth:
+                    processor.stalled_on = queue.index
+                    return
+                self.enqueue(processor, row, queue)
+                processor.position += 1
+                if row.halts:
+                    processor.stalled_on = queue.index
+                    processor.halted = True
+                    return
+                row = processor.upcoming()
+        except ArithmeticError as error:
+            where = self.listing.locate(self.chip, processor)
+            raise ProgramError(f"{where}: {error} while working out an operand.") from None
+
+    def enqueue(self, processor: ControlProcessor, row: Row, queue: EngineQueue) -> None:
+        registers = processor.registers
+        processor.time_ps += self.issue_ps
+        if not registers.value(row.valid):
+            self.refuse(processor)
+            return
+        active = registers.value(row.active) != 0
+        if not (active or row.waits or row.signals or row.halts):
+            return
+        slot = self.take(row)
+        processor.issued += 1
+        slot.identity = (processor.issued << _PLACE_BITS) | processor.place
+        slot.issued_ps = processor.time_ps
+        slot.active = active
+        slot.done = False
+        slot.released_by = -1
+        slot.work = 0
+        for each in range(row.waits):
+            slot.wait_semaphore[each] = registers.value(row.wait_semaphore[each])
+            slot.wait_threshold[each] = registers.value(row.wait_threshold[each])
+            slot.wait_decrement[each] = registers.value(row.wait_decrement[each])
+        for each in range(row.signals):
+            slot.signal_semaphore[each] = registers.value(row.signal_semaphore[each])
+            slot.signal_increment[each] = registers.value(row.signal_increment[each])
+        if active:
+            slot.work = registers.value(row.work)
+            if _MOVE <= row.action <= _RECEIVE:
+                slot.source_place = registers.value(row.source_place)
+                slot.target_place = registers.value(row.target_place)
+                slot.route = self.route(queue, slot.source_place, slot.target_place)
+        self.prepare(slot, registers)
+        queue.append(slot)
+        if queue.unstarted is None:
+            queue.unstarted = slot
+            self.advance(queue)
+
+    def route(self, queue: EngineQueue, source: int, target: int) -> Route | None:
+        if source != queue.route_source or target != queue.route_target:
+            queue.route = self.interconnect.route(queue.processor.place, queue.lane, source, target)
+            queue.route_source = source
+            queue.route_target = target
+        return queue.route
+
+    def advance(self, queue: EngineQueue) -> None:
+        """Start as many of a queue's instructions as can start now."""
+        while not (queue.busy or queue.parked):
+            slot = queue.unstarted
+            if slot is None:
+                return
+            row = slot.row
+            if slot.issued_ps > self.events.now_ps:
+                queue.parked = True
+                self.at(slot.issued_ps, queue.index, _WAKE)
+                return
+            if row.drains and queue.oldest is not slot:
+                return
+            for each in range(row.waits):
+                if self.counts[slot.wait_semaphore[each]] < slot.wait_threshold[each]:
+                    self.park(queue, slot.wait_semaphore[each], slot.wait_threshold[each])
+                    return
+            for each in range(row.waits):
+                if self.takes_contested or not row.wait_contested[each]:
+                    self.counts[slot.wait_semaphore[each]] -= slot.wait_decrement[each]
+            queue.unstarted = slot.later
+            slot.start_ps = self.events.now_ps
+            slot.due_ps = slot.start_ps
+            if slot.active:
+                self.launch(queue, slot)
+            else:
+                self.finish(queue, slot)
+
+    def park(self, queue: EngineQueue, semaphore: int, threshold: int) -> None:
+        queue.parked = True
+        queue.next_waiter = -1
+        if self.first_waiter[semaphore] < 0:
+            self.first_waiter[semaphore] = queue.index
+        else:
+            self.queues[self.last_waiter[semaphore]].next_waiter = queue.index
+        self.last_waiter[semaphore] = queue.index
+        self.least_threshold[semaphore] = min(self.least_threshold[semaphore], threshold)
+
+    def finish(self, queue: EngineQueue, finished: Slot) -> None:
+        finished.done = True
+        slot = queue.oldest
+        while slot is not None and slot.done:
+            queue.remove_oldest(slot)
+            self.retire(queue, slot)
+            for each in range(slot.row.signals):
+                slot.signal_due_ps[each] = self.events.now_ps + slot.row.signal_latency_ps[each]
+                self.at(slot.signal_due_ps[each], slot.index, _FIRST_SIGNAL + each)
+            if slot.row.signals == 0:
+                self.recycle(slot)
+            slot = queue.oldest
+        processor = queue.processor
+        if processor.stalled_on == queue.index and not (processor.halted and queue.length):
+            self.issue(processor)
+
+    def signal(self, slot: Slot, which: int) -> None:
+        """Deliver a signal, and retry its waiters in the order in which they came."""
+        semaphore = slot.signal_semaphore[which]
+        signaller = slot.identity
+        self.counts[semaphore] += slot.signal_increment[which]
+        slot.signal_due_ps[which] = -1
+        if slot.signal_due_ps[1 - which] < 0:
+            self.recycle(slot)
+        if self.counts[semaphore] < self.least_threshold[semaphore]:
+            return
+        waiter = self.first_waiter[semaphore]
+        self.first_waiter[semaphore] = -1
+        self.least_threshold[semaphore] = _NO_THRESHOLD
+        while waiter >= 0:
+            queue = self.queues[waiter]
+            waiter = queue.next_waiter
+            queue.parked = False
+            if queue.unstarted is not None:
+                queue.unstarted.released_by = signaller
+            self.advance(queue)
+
+    def take(self, row: Row) -> Slot:
+        slot = self.spare
+        if slot is None:
+            slot = Slot(len(self.slots), row)
+            self.slots.append(slot)
+        else:
+            self.spare = slot.later
+            slot.row = row
+        return slot
+
+    def recycle(self, slot: Slot) -> None:
+        slot.later = self.spare
+        self.spare = slot
+
+    def refuse(self, processor: ControlProcessor) -> None:
+        """The processor's next instruction breaks a requirement."""
+
+    def prepare(self, slot: Slot, registers: Registers) -> None:
+        """A slot is being issued."""
+
+    def launch(self, queue: EngineQueue, slot: Slot) -> None:
+        """A slot starts: schedule its FINISH, and mark the queue busy if it holds the engine."""
+
+    def burst(self, slot: Slot) -> None:
+        """A move's next piece is due."""
+
+    def retire(self, queue: EngineQueue, slot: Slot) -> None:
+        """A slot and all before it in its queue are done."""

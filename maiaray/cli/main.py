@@ -1,0 +1,157 @@
+"""The `maiaray` command: a thin shell over the public functions, which it imports late."""
+
+import io
+import json
+import sys
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Annotated, Any, TypeVar, cast
+
+import typer
+from typer import Argument, Option
+
+from maiaray.cli.options import (
+    ActorsOption,
+    DetailOption,
+    JsonOption,
+    OutOption,
+    SeedOption,
+    SetOption,
+    SystemOption,
+    TpOption,
+    token_list,
+)
+from maiaray.errors import HostError, MaiarayError
+
+T = TypeVar("T")
+
+app = typer.Typer(
+    help="Emulate Maia accelerators: real values and modelled time from the same instructions.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+@app.command()
+def generate(
+    model: Annotated[str, Argument(help="A Hugging Face name or a folder.")],
+    prompt: Annotated[str | None, Option(help="The text to continue, taken as it is.")] = None,
+    max_new_tokens: Annotated[int, Option(help="Stop after this many tokens.")] = 16,
+    tp: TpOption = 1,
+    chat: Annotated[bool, Option("--chat", help="Apply the model's chat template.")] = False,
+    prompt_tokens: Annotated[
+        str | None, Option(metavar="1,2,3", help="The prompt as token ids.")
+    ] = None,
+    force_tokens: Annotated[
+        str, Option(metavar="4,5,6", help="Feed these instead of the model's own choices.")
+    ] = "",
+    top_logits: Annotated[int, Option(metavar="K", help="Report each step's K best logits.")] = 0,
+    system: SystemOption = "maia200",
+    overrides: SetOption = None,
+    actors: ActorsOption = "auto",
+    out: OutOption = None,
+    detail: DetailOption = "ops",
+    seed: SeedOption = 0,
+    as_json: JsonOption = False,
+) -> None:
+    """Generate text greedily, with a real checkpoint in the emulated chips."""
+    from maiaray.api import generation
+    from maiaray.cli.results import print_generation
+
+    result = generation.generate(
+        model,
+        prompt,
+        max_new_tokens=max_new_tokens,
+        tp=tp,
+        chat=chat,
+        prompt_tokens=None
+        if prompt_tokens is None
+        else token_list("--prompt-tokens", prompt_tokens),
+        force_tokens=token_list("--force-tokens", force_tokens),
+        top_logits=top_logits,
+        system=system,
+        overrides=overrides or (),
+        actors=actors,
+        out=out,
+        detail=cast(Any, detail),
+        seed=seed,
+        progress=sys.stderr.isatty(),
+    )
+    _show(result, as_json, result.to_json(), print_generation)
+
+
+@app.command()
+def estimate(
+    model: Annotated[str, Argument(help="A preset, a config.json, a folder or a hub name.")],
+    phase: Annotated[str, Option(metavar="prefill|decode", help="The step to time.")] = "decode",
+    batch: Annotated[int, Option(help="Sequences in the step.")] = 1,
+    context: Annotated[int, Option(help="Tokens in each sequence, the step's included.")] = 1024,
+    tp: TpOption = 1,
+    system: SystemOption = "maia200",
+    overrides: SetOption = None,
+    actors: ActorsOption = "auto",
+    out: OutOption = None,
+    detail: DetailOption = "ops",
+    seed: SeedOption = 0,
+    as_json: JsonOption = False,
+) -> None:
+    """Time one step of a model from its config alone."""
+    from maiaray.api import estimation
+    from maiaray.cli.results import print_estimate
+
+    result = estimation.estimate(
+        model,
+        phase=cast(Any, phase),
+        batch=batch,
+        context=context,
+        tp=tp,
+        system=system,
+        overrides=overrides or (),
+        actors=actors,
+        out=out,
+        detail=cast(Any, detail),
+        seed=seed,
+    )
+    _show(result, as_json, result.to_json(), print_estimate)
+
+
+@app.command("system")
+def show_system(
+    name: Annotated[str | None, Argument(help="A shipped system or a YAML file.")] = None,
+    system: Annotated[str | None, Option(metavar="NAME|FILE", help="The same as NAME.")] = None,
+    overrides: SetOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """List the systems, or show one with the source of each number."""
+    from maiaray.api import systems
+    from maiaray.cli.systems import print_system, print_systems
+
+    if name or system or overrides:
+        info = systems.system(name or system or "maia200", overrides=overrides or ())
+        _show(info, as_json, asdict(info), print_system)
+    else:
+        infos = systems.list_systems()
+        _show(infos, as_json, {"systems": [asdict(info) for info in infos]}, print_systems)
+
+
+def _show(result: T, as_json: bool, data: dict[str, Any], render: Callable[[T], None]) -> None:
+    if as_json:
+        print(json.dumps(data))
+    else:
+        render(result)
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
+    try:
+        app(prog_name="maiaray")
+    except MaiarayError as error:
+        print(error, file=sys.stderr)
+        sys.exit(error.exit_status)
+    except MemoryError:
+        print("This machine ran out of memory.", file=sys.stderr)
+        sys.exit(HostError.exit_status)

@@ -1,0 +1,36 @@
+"""The flags that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from maiaray.errors import InputError
+
+SystemOption = Annotated[
+    str, Option("--system", metavar="NAME|FILE", help="A shipped system or a YAML file.")
+]
+SetOption = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="Override a system parameter. Repeatable."),
+]
+ActorsOption = Annotated[
+    str, Option("--actors", metavar="auto|per-chip|N|none", help="Where the chips run.")
+]
+OutOption = Annotated[
+    Path | None, Option("--out", metavar="DIR", help="The run's folder; by default under runs/.")
+]
+DetailOption = Annotated[
+    str, Option("--detail", metavar="summary|ops|instructions", help="How much the trace holds.")
+]
+SeedOption = Annotated[int, Option("--seed", help="Seeds whatever is random in the run.")]
+JsonOption = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
+TpOption = Annotated[int, Option("--tp", help="Chips that share each layer.")]
+
+
+def token_list(flag: str, text: str) -> list[int]:
+    """`1,2,3`, also with spaces or in brackets as JSON has it."""
+    try:
+        return [int(word) for word in text.strip().strip("[]").replace(",", " ").split()]
+    except ValueError:
+        raise InputError(f"{flag} takes token ids such as 1,2,3, not {text!r}.") from None

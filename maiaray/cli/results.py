@@ -1,0 +1,91 @@
+"""Results as people read them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.table import Table
+
+from maiaray.systems.units import format_bytes, format_rate, format_time
+
+if TYPE_CHECKING:
+    from maiaray.api.estimation import Estimate
+    from maiaray.api.generation import Generation
+    from maiaray.api.session import Result
+
+
+def print_generation(result: Generation) -> None:
+    print(",".join(map(str, result.tokens)) if result.text is None else result.text)
+    facts = {"Time to first token": f"{seconds(result.ttft_s)}, {len(result.prompt_tokens)} in"}
+    columns = {"First token": result.ttft_by_operation_s}
+    if result.tpot_s is not None:
+        facts["Time per token"] = f"{seconds(result.tpot_s)}, {1 / result.tpot_s:,.0f} tokens/s"
+        columns["Each later token"] = result.tpot_by_operation_s
+    for step, logits in enumerate(result.top_logits):
+        facts[f"Logits {step}"] = "  ".join(
+            f"{token}: {each:.3f}" for token, each in logits.items()
+        )
+    print()
+    print_summary(result, facts, columns)
+
+
+def print_estimate(result: Estimate) -> None:
+    rate = format_rate(result.hbm_read_bytes / result.time_s)
+    facts = {
+        "Step time": f"{seconds(result.time_s)}, {result.tokens_per_s:,.0f} tokens/s",
+        "Parameters": f"{result.parameters:,}",
+        "In HBM": f"{format_bytes(result.weight_bytes)} of weights, "
+        f"{format_bytes(result.kv_bytes)} of KV cache",
+        "Read from HBM": f"{format_bytes(result.hbm_read_bytes)}, {rate}",
+    }
+    print_summary(result, facts, {"Time": result.time_by_operation_s})
+
+
+def print_summary(
+    result: Result, facts: Mapping[str, str], columns: Mapping[str, Mapping[str, float]]
+) -> None:
+    console = Console(markup=False, highlight=False, emoji=False)
+    if result.network_bytes:
+        facts = {**facts, "Between chips": format_bytes(result.network_bytes)}
+    _print_facts(facts)
+    if columns:
+        console.print()
+        console.print(_time_table(columns))
+    print()
+    pids = ", ".join(str(actor.pid) for actor in result.actors)
+    where = f"on Ray actors (pid {pids})" if pids else "in this process"
+    _print_facts(
+        {
+            "Emulated": f"{result.instructions:,} instructions in {result.wall_s:.1f} s {where}",
+            "Digest": result.digest,
+            "Trace": result.run_dir,
+        }
+    )
+
+
+def seconds(time_s: float) -> str:
+    return format_time(round(time_s * 1e12))
+
+
+def _print_facts(facts: Mapping[str, str]) -> None:
+    width = max(map(len, facts))
+    for name, fact in facts.items():
+        print(f"{name:{width}}  {fact}")
+
+
+def _time_table(columns: Mapping[str, Mapping[str, float]]) -> Table:
+    table = Table("Where the time went", box=None, pad_edge=False)
+    for title in columns:
+        table.add_column(title, justify="right")
+        table.add_column("", justify="right")
+    for label in dict.fromkeys(
+        name for times in reversed(list(columns.values())) for name in times
+    ):
+        cells = [label]
+        for times in columns.values():
+            spent = times.get(label, 0.0)
+            cells += [seconds(spent), f"{spent / (sum(times.values()) or 1):.0%}"]
+        table.add_row(*cells)
+    return table

@@ -1,0 +1,226 @@
+"""Programs: one table of instructions that every chip, cluster and tile reads its part of."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cached_property
+from itertools import accumulate
+from typing import NamedTuple
+
+from maiaray.isa.expr import Int, ceil_div, high, product, variable
+from maiaray.isa.vector import Shape, VectorProgram
+from maiaray.numerics.formats import Format
+from maiaray.systems.schema import Layout
+
+MAX_WAITS = 2
+MAX_SIGNALS = 2
+MAX_AXES = 4
+
+PLACE_BITS = 16
+"""An issued instruction's id is its processor's count of them, then this many bits of its place."""
+
+RANK_REGISTER, CLUSTER_REGISTER, TILE_REGISTER, FIRST_FREE_REGISTER = range(4)
+
+
+class Level(IntEnum):
+    """The chip's hierarchy. Each level has a memory, a control processor and semaphores."""
+
+    DEVICE = 0
+    CLUSTER = 1
+    TILE = 2
+
+    def units(self, layout: Layout) -> int:
+        return (1, layout.clusters, layout.tiles)[self]
+
+    def own_unit(self, layout: Layout) -> Int:
+        """The number, on the whole chip, of the unit of this level that holds the reader."""
+        cluster = cluster_index(layout)
+        return (0, cluster, cluster * layout.tiles_per_cluster + tile_index(layout))[self]
+
+    def unit_name(self, unit: int, layout: Layout) -> str:
+        cluster, tile = divmod(unit, layout.tiles_per_cluster)
+        return ("device", f"cluster {unit}", f"cluster {cluster}, tile {tile}")[self]
+
+    @property
+    def memory_name(self) -> str:
+        return ("HBM", "cluster SRAM", "tile SRAM")[self]
+
+
+def cluster_index(layout: Layout) -> Int:
+    return variable(CLUSTER_REGISTER, 0, layout.clusters - 1, Level.CLUSTER)
+
+
+def tile_index(layout: Layout) -> Int:
+    return variable(TILE_REGISTER, 0, layout.tiles_per_cluster - 1, Level.TILE)
+
+
+class Engine(IntEnum):
+    CONTROL = 0
+    DMA = 1
+    TENSOR = 2
+    VECTOR = 3
+    SEND = 4
+    RECEIVE = 5
+
+
+class Opcode(IntEnum):
+    """What an instruction does, with the meaning of its `arguments`."""
+
+    SYNC = 0
+    """Only waits and signals, to chain conditions."""
+    COPY = 1
+    GATHER = 2
+    """Rows of input 0 chosen by input 1. Arguments: the first row's index; fill with zeros."""
+    MULTIPLY = 3
+    """Arguments: accumulate; the right operand is transposed."""
+    VECTOR = 4
+    """Arguments: the vector program, then its scalars."""
+    SEND = 5
+    """Argument: the peer."""
+    RECEIVE = 6
+    """Argument: the peer."""
+    LOAD = 7
+    """A control buffer's element into a register. Arguments: register, depth, least, most."""
+    LOOP = 8
+    """Arguments: the index register, which the count's register follows; depth; count."""
+    END = 9
+    SET = 10
+    """Arguments: register, value."""
+
+
+class Queue(NamedTuple):
+    """A queue that every unit of a level has."""
+
+    level: Level
+    engine: Engine
+    lane: int = 0
+
+    @property
+    def name(self) -> str:
+        names = ("control", "DMA {}", "tensor unit", "vector processor", "send {}", "receive {}")
+        return names[self.engine].format(self.lane)
+
+
+class Buffer(NamedTuple):
+    """Bytes that every unit of a level has. Persistent ones outlive a launch, by name."""
+
+    name: str
+    level: Level
+    size_bytes: int
+    persistent: bool = False
+    control: bool = False
+    """Holds its values in timing-only runs too."""
+
+
+class Semaphores(NamedTuple):
+    """A run of semaphores that every unit of a level has."""
+
+    name: str
+    level: Level
+    count_per_unit: int = 1
+    initial: int = 0
+    inferred: bool = False
+
+
+class Wait(NamedTuple):
+    semaphores: int
+    unit: Int
+    element: Int
+    threshold: Int
+    decrement: Int
+
+
+class Signal(NamedTuple):
+    semaphores: int
+    unit: Int
+    element: Int
+    increment: Int
+
+
+class Operand(NamedTuple):
+    """A strided window on a buffer. The last stride steps over one group of the format."""
+
+    buffer: int
+    unit: Int
+    offset_bytes: Int
+    format: Format
+    shape: Shape
+    strides_bytes: Shape
+
+    @property
+    def stored_shape(self) -> Shape:
+        return (*self.shape[:-1], ceil_div(self.shape[-1], self.format.group))
+
+    @property
+    def size_bytes(self) -> Int:
+        return product(self.stored_shape) * self.format.group_bytes
+
+
+class Requirement(NamedTuple):
+    """Something that the builder could not prove, so the control processor checks it."""
+
+    holds: Int
+    message: str
+    """With a `{}` for each of `values`."""
+    values: tuple[Int, ...] = ()
+
+
+class Instruction(NamedTuple):
+    opcode: Opcode
+    queue: Queue
+    waits: tuple[Wait, ...] = ()
+    signals: tuple[Signal, ...] = ()
+    inputs: tuple[Operand, ...] = ()
+    outputs: tuple[Operand, ...] = ()
+    arguments: tuple[Int, ...] = ()
+    requirements: tuple[Requirement, ...] = ()
+    label: int = 0
+    occurrence: Int = 0
+    """Which instance of its label's operation this belongs to, such as the layer."""
+    source: int = 0
+
+    def integers(self) -> Iterator[Int]:
+        """Every value that a control processor evaluates to issue this."""
+        for condition in (*self.waits, *self.signals):
+            yield from condition
+        for operand in (*self.inputs, *self.outputs):
+            yield from (operand.unit, operand.offset_bytes, *operand.shape, *operand.strides_bytes)
+        for requirement in self.requirements:
+            yield from (requirement.holds, *requirement.values)
+        yield from (*self.arguments, self.occurrence)
+
+
+class RunParameter(NamedTuple):
+    name: str
+    register: int
+    least: int
+    most: int
+
+
+class SourceLine(NamedTuple):
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    name: str
+    instructions: tuple[Instruction, ...]
+    buffers: tuple[Buffer, ...]
+    semaphores: tuple[Semaphores, ...]
+    vector_programs: tuple[VectorProgram, ...]
+    parameters: tuple[RunParameter, ...]
+    registers: int
+    labels: tuple[str, ...]
+    sources: tuple[SourceLine, ...]
+
+    @cached_property
+    def first_operations(self) -> list[int]:
+        """Operations are numbered label by label. The last entry is their count."""
+        occurrences = [1] * len(self.labels)
+        for each in self.instructions:
+            occurrences[each.label] = max(occurrences[each.label], high(each.occurrence) + 1)
+        return [0, *accumulate(occurrences)]

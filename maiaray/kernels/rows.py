@@ -1,0 +1,95 @@
+"""Streams the rows of tensors in HBM through every tile's vector processor."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from maiaray.kernels.workspace import Workspace, too_small
+from maiaray.lang import Tensor, Value, ceil_div, high, maximum, minimum
+
+_LEAST_SHARE_BYTES = 4096
+"""Below this, another tile's start-up costs more than it saves."""
+
+_PADDING_BYTES = 4
+
+
+def map_rows(
+    space: Workspace,
+    function: Callable[..., Any],
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    shared: Sequence[Tensor] = (),
+    numbered: bool = False,
+) -> None:
+    """`outputs[r] = function(*inputs[r], *shared)` for every index `r` of the first axis.
+
+    With `numbered`, the function's first argument is `r`.
+    """
+    kernel = space.kernel
+    cluster, tile = kernel.cluster, kernel.tile
+    rows = inputs[0].shape[0]
+    most = rows_per_tile(space, inputs, outputs, shared)
+    if most < 1:
+        raise too_small(f"one row of {inputs[0].name}")
+    least = ceil_div(_LEAST_SHARE_BYTES, max(_row_bytes(inputs), 1))
+    share = minimum(maximum(ceil_div(rows, cluster.count * tile.count), least), most)
+    cluster_rows = share * tile.count
+    mine = slice(tile.index * share, (tile.index + 1) * share)
+    for turn in kernel.loop(ceil_div(ceil_div(rows, cluster_rows) - cluster.index, cluster.count)):
+        first = (turn * cluster.count + cluster.index) * cluster_rows
+        ours = slice(first, first + cluster_rows)
+        staged = space.activations.stage(*(tensor[ours] for tensor in inputs), *shared)
+        pieces = [block[mine] for block in staged[: len(inputs)]]
+        own_rows = pieces[0].shape[0]
+        # A tile without rows is spared the shared tensors too.
+        busy = slice(0, own_rows > 0)
+        held = space.activations.fetch(
+            *pieces, *(each[None][busy] for each in staged[len(inputs) :])
+        )
+        held[len(inputs) :] = [block[0] for block in held[len(inputs) :]]
+        results = space.results.held.next_parts(
+            [((own_rows, *tensor.shape[1:]), tensor.dtype) for tensor in outputs]
+        )
+
+        def program(*values: Value, first_row: Any = first + mine.start) -> Any:
+            number = [values[0].positions(0) + first_row] if numbered else []
+            return function(*number, *values)
+
+        tile.vector.run(program, held, results)
+        space.results.store(results, [tensor[ours] for tensor in outputs], mine)
+
+
+def map_elements(
+    space: Workspace,
+    function: Callable[..., Any],
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+) -> None:
+    """`map_rows` for an elementwise function of matrices, whose rows may be of any length."""
+    columns = high(inputs[0].shape[1])
+    fitting = rows_per_tile(space, *([each[:, :1] for each in side] for side in (inputs, outputs)))
+    pieces = ceil_div(columns, max(fitting, 1))
+    width = ceil_div(columns, pieces)
+    for piece in space.kernel.loop(pieces):
+        part = slice(piece * width, (piece + 1) * width)
+        map_rows(
+            space, function, [each[:, part] for each in inputs], [each[:, part] for each in outputs]
+        )
+
+
+def rows_per_tile(
+    space: Workspace,
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    shared: Sequence[Tensor] = (),
+) -> int:
+    tiles = space.kernel.tile.count
+    padding = _PADDING_BYTES * (len(inputs) + len(outputs) + len(shared))
+    fixed = padding + sum(high(tensor.size_bytes) for tensor in shared)
+    return min(
+        (space.activations.tile_bytes(tiles) - fixed) // max(_row_bytes(inputs), 1),
+        (space.results.tile_bytes(tiles) - padding) // max(_row_bytes(outputs), 1),
+    )
+
+
+def _row_bytes(tensors: Sequence[Tensor]) -> int:
+    return sum(high(tensor[:1].size_bytes) for tensor in tensors)

@@ -1,0 +1,158 @@
+"""The state of a kernel while it is being written."""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NoReturn
+
+from maiaray.errors import ProgramError
+from maiaray.isa.expr import Expr, Int, Variable, high, variable, variables
+from maiaray.isa.program import (
+    FIRST_FREE_REGISTER,
+    Buffer,
+    Instruction,
+    Level,
+    Requirement,
+    RunParameter,
+    Semaphores,
+    SourceLine,
+)
+from maiaray.isa.vector import VectorProgram
+from maiaray.lang.statements import Block, Issue, Loop, Node, Storage, Use
+from maiaray.systems.schema import System
+
+_LANGUAGE_FOLDER = os.path.dirname(__file__) + os.sep  # noqa: PTH120
+_INSTALL_FOLDER = str(Path(__file__).parents[2]) + os.sep
+
+
+def caller() -> SourceLine:
+    """The nearest line on the stack that is not the language's own."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and (
+        frame.f_code.co_filename.startswith(_LANGUAGE_FOLDER)
+        or frame.f_globals.get("__name__") == "contextlib"
+    ):
+        frame = frame.f_back
+    file = frame.f_code.co_filename.removeprefix(_INSTALL_FOLDER)
+    return SourceLine(file.removeprefix(f"{Path.cwd()}{os.sep}"), frame.f_lineno)
+
+
+def refuse(message: str) -> NoReturn:
+    raise ProgramError(f"{caller()}: {message}")
+
+
+def require(holds: Int, message: str, *values: Int) -> tuple[Requirement, ...]:
+    """Nothing if `holds` is proved, an error if it is disproved, or else a check for run time."""
+    if isinstance(holds, Expr):
+        return (Requirement(holds, message, values),)
+    if not holds:
+        refuse(message.format(*values))
+    return ()
+
+
+class Draft:
+    def __init__(self, name: str, system: System) -> None:
+        self.name = name
+        self.system = system
+        self.buffers: list[Buffer] = []
+        self.storages: list[Storage] = []
+        self.semaphores: list[Semaphores] = []
+        self.parameters: list[RunParameter] = []
+        self.vector_programs: dict[VectorProgram, int] = {}
+        self.labels = {name: 0}
+        self.sources: dict[SourceLine, int] = {}
+        self.register_count = FIRST_FREE_REGISTER
+        self.label = 0
+        self.occurrence: Int = 0
+        self.built = False
+        self.root = Loop(count=1, register=0, depth=0, level=Level.DEVICE, **self.origin())
+        self.open_loops = [self.root]
+        self._ended: set[Variable] = set()
+        self._issued = 0
+
+    def origin(self) -> dict[str, Any]:
+        source = self.sources.setdefault(caller(), len(self.sources))
+        return {"source": source, "label": self.label, "occurrence": self.occurrence}
+
+    def source_at(self, number: int) -> SourceLine:
+        return list(self.sources)[number]
+
+    def registers(self, count: int) -> int:
+        self.register_count += count
+        return self.register_count - count
+
+    def add_semaphores(self, semaphores: Semaphores) -> int:
+        self.semaphores.append(semaphores)
+        return len(self.semaphores) - 1
+
+    def add_storage(self, buffer: Buffer, depth: int, manual: bool) -> Storage:
+        if any(buffer.name == other.name for other in self.buffers):
+            refuse(f"there is already a buffer named {buffer.name!r}.")
+        slot_bytes = buffer.size_bytes // depth
+        self.storages.append(
+            Storage(len(self.buffers), buffer.name, buffer.level, depth, slot_bytes, manual)
+        )
+        self.buffers.append(buffer)
+        return self.storages[-1]
+
+    def append(self, node: Node) -> None:
+        if self.built:
+            refuse("this kernel has been built or run, so it cannot grow any more.")
+        self.open_loops[-1].body.append(node)
+
+    def issue(
+        self, instruction: Instruction, touched: Iterable[tuple[Block, bool, bool, Level]]
+    ) -> None:
+        """Add an instruction. `touched` has a block, whether it is read and written, its scope."""
+        queue = instruction.queue
+        level = max(self.open_loops[-1].level, self.level_of(instruction.integers()))
+        if level > queue.level:
+            refuse(
+                f"a {queue.level.name.lower()}'s {queue.name} cannot depend on a value, loop or "
+                f"condition that differs from {level.name.lower()} to {level.name.lower()}."
+            )
+        self._issued += 1
+        merged: dict[Block, Use] = {}
+        for block, reads, writes, scope in touched:
+            if not block.home.open:
+                refuse(f"this block of {block.storage.name} was taken in a loop that has ended.")
+            use = merged.get(block, Use(self._issued, queue, False, False, scope))
+            merged[block] = use._replace(
+                reads=use.reads or reads, writes=use.writes or writes, scope=min(use.scope, scope)
+            )
+        node = Issue(instruction=instruction, **self.origin())
+        self.append(node)
+        for holder in (node, *self.open_loops):
+            for block, use in merged.items():
+                holder.uses.setdefault(block, []).append(use)
+
+    def level_of(self, values: Iterable[Int]) -> Level:
+        """The coarsest level that knows all of `values`."""
+        used = frozenset().union(*map(variables, values))
+        if not used.isdisjoint(self._ended):
+            refuse("this uses a value from a loop or condition that has ended.")
+        return Level(max((each.level for each in used), default=0))
+
+    def new_variable(self, register: int, least: int, most: int, level: Level) -> Int:
+        """A value that lives until the innermost open loop ends."""
+        loop = self.open_loops[-1]
+        value = variable(register, least, most, level, loop.depth)
+        loop.variables |= variables(value)
+        return value
+
+    @contextmanager
+    def loop(self, count: Int) -> Iterator[Int]:
+        outer = self.open_loops[-1]
+        level = max(outer.level, self.level_of([count]))
+        register = self.registers(2)
+        loop = Loop(
+            count=count, register=register, depth=outer.depth + 1, level=level, **self.origin()
+        )
+        self.append(loop)
+        self.open_loops.append(loop)
+        yield self.new_variable(register, 0, max(high(count) - 1, 0), level)
+        # Not reached after a `break`, which building then reports.
+        self.open_loops.pop().open = False
+        self._ended |= loop.variables

@@ -1,0 +1,132 @@
+"""A kernel: one program for a group of chips, written by calling its units' engines."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from maiaray.isa.expr import Expr, Int, high, integer, low, variable
+from maiaray.isa.program import RANK_REGISTER, Opcode, Program, RunParameter
+from maiaray.lang.assemble import assemble
+from maiaray.lang.draft import Draft, refuse
+from maiaray.lang.host import Inputs, Output
+from maiaray.lang.tensor import Tensor, require_shape
+from maiaray.lang.units import Cluster, Device, Tile
+from maiaray.numerics.formats import Format
+from maiaray.systems import System, load_system
+
+_MOST_OCCURRENCES = 100_000
+
+
+class Kernel:
+    """Every chip, cluster and tile runs the same kernel, and knows its own place in it."""
+
+    def __init__(
+        self,
+        system: str | os.PathLike[str] | System = "maia200",
+        *,
+        chips: int = 1,
+        name: str = "kernel",
+    ) -> None:
+        self.system = system if isinstance(system, System) else load_system(system)
+        if not isinstance(chips, int) or not 1 <= chips <= self.system.tray.chips:
+            refuse(f"a kernel runs on 1 to {self.system.tray.chips} chips, not {chips!r}.")
+        self.chips = chips
+        self.rank = variable(RANK_REGISTER, 0, chips - 1)
+        self._draft = Draft(name, self.system)
+        self.device = Device(self._draft, chips)
+        self.cluster = Cluster(self._draft)
+        self.tile = Tile(self._draft)
+        self._inputs = Inputs({})
+        self._outputs: list[Output] = []
+
+    def input(
+        self,
+        name: str,
+        values: ArrayLike,
+        dtype: Format,
+        *,
+        per_chip: bool = False,
+        control: bool = False,
+        manual: bool = False,
+    ) -> Tensor:
+        """A tensor in HBM that the host fills. With `per_chip`, the first axis counts chips."""
+        array = np.asarray(values)
+        if array.dtype.kind in "OSUc" or array.ndim <= per_chip:
+            refuse(f"{name} is not an array of real numbers with at least {per_chip + 1} axes.")
+        if per_chip and len(array) != self.chips:
+            refuse(f"{name} has {len(array)} parts for {self.chips} chips.")
+        parts = list(array) if per_chip else [array]
+        tensor = self.device.buffer(parts[0].shape, dtype, name, control=control, manual=manual)
+        self._inputs.stored[name] = [np.array(dtype.encode(part)) for part in parts]
+        return tensor
+
+    def output(
+        self, name: str, shape: int | Sequence[int], dtype: Format, *, manual: bool = False
+    ) -> Tensor:
+        """A tensor in HBM that the host reads when the kernel has ended."""
+        tensor = self.device.buffer(shape, dtype, name, manual=manual)
+        self._outputs.append(Output(name, tuple(map(high, tensor.shape)), dtype))
+        return tensor
+
+    def parameter(self, name: str, least: int, most: int) -> Int:
+        """A whole number that is given with each launch."""
+        if least > most or any(name == each.name for each in self._draft.parameters):
+            refuse(f"the parameter {name!r} needs a name of its own, and least <= most.")
+        register = self._draft.registers(1)
+        self._draft.parameters.append(RunParameter(name, register, least, most))
+        return variable(register, least, most)
+
+    def load(self, element: Tensor, least: int, most: int) -> Int:
+        """An element of a control buffer. Control processors wait here until it is written."""
+        draft = self._draft
+        self.tile.control._own(element)
+        single = require_shape(element.shape, (1,), "the element")
+        operand = element._operand()
+        level = max(
+            element._block.storage.level,
+            draft.open_loops[-1].level,
+            draft.level_of([operand.offset_bytes]),
+        )
+        register = draft.registers(1)
+        arguments = (register, draft.open_loops[-1].depth, least, most)
+        for unit in (self.device, self.cluster, self.tile)[level:]:
+            unit.control._issue(Opcode.LOAD, [element], [], arguments, single, {})
+        return draft.new_variable(register, least, most, level)
+
+    def loop(self, count: Int) -> Iterator[Int]:
+        """`for index in kernel.loop(count)` records its body once, for control processors to repeat."""
+        count = integer(count)
+        if not isinstance(count, Expr) and count == 1:
+            yield 0
+        elif high(count) > 0:
+            with self._draft.loop(count) as index:
+                yield index
+
+    @contextmanager
+    def when(self, condition: Int) -> Iterator[None]:
+        """Only units and turns for which `condition` holds run the body."""
+        with self._draft.loop(
+            int(condition != 0) if isinstance(condition, int) else condition != 0
+        ):
+            yield
+
+    @contextmanager
+    def operation(self, label: str, occurrence: Int = 0) -> Iterator[None]:
+        """Name the body in results and traces. `occurrence` tells repeats, such as layers, apart."""
+        draft = self._draft
+        if low(occurrence) < 0 or high(occurrence) >= _MOST_OCCURRENCES:
+            refuse(f"an occurrence must lie from 0 to {_MOST_OCCURRENCES - 1}.")
+        outer = draft.label, draft.occurrence
+        draft.label = draft.labels.setdefault(label, len(draft.labels))
+        draft.occurrence = occurrence
+        try:
+            yield
+        finally:
+            draft.label, draft.occurrence = outer
+
+    def build(self) -> Program:
+        """The verified program. The kernel cannot grow afterwards."""
+        return assemble(self._draft)

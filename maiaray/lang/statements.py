@@ -1,0 +1,78 @@
+"""A kernel as written: a tree of loops and instructions, before waits are inferred."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from maiaray.isa.expr import Int, Variable
+from maiaray.isa.program import Instruction, Level, Queue, Signal, Wait
+
+
+@dataclass(eq=False)
+class Storage:
+    """A buffer or a ring: `depth` slots in every unit of a level."""
+
+    number: int
+    name: str
+    level: Level
+    depth: int
+    slot_bytes: int
+    manual: bool
+    blocks: list["Block"] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Block:
+    """One use of a slot: what a `ring.next()` gives, or the whole life of a plain buffer."""
+
+    storage: Storage
+    slot: Int
+    register: int | None
+    """Holds `slot`, in a ring of several."""
+    home: "Loop"
+    taken: "Take | None" = None
+
+
+class Use(NamedTuple):
+    instruction: int
+    """Tells the kernel's instructions apart."""
+    queue: Queue
+    reads: bool
+    writes: bool
+    scope: Level
+    """The smallest unit that holds both the queue and the memory that it touches."""
+
+
+@dataclass(eq=False, kw_only=True)
+class Node:
+    source: int
+    label: int
+    occurrence: Int
+    uses: dict[Block, list[Use]] = field(default_factory=dict)
+    waits: list[tuple[Queue, Wait]] = field(default_factory=list)
+    signals: list[tuple[Queue, Signal]] = field(default_factory=list)
+    afterwards: list[tuple[Level, Int, Int]] = field(default_factory=list)
+    """Register writes that follow: the control processors' level, the register, the value."""
+
+
+@dataclass(eq=False, kw_only=True)
+class Issue(Node):
+    instruction: Instruction
+
+
+@dataclass(eq=False, kw_only=True)
+class Take(Node):
+    """A `ring.next()`."""
+
+    storage: Storage
+
+
+@dataclass(eq=False, kw_only=True)
+class Loop(Node):
+    count: Int
+    register: int
+    depth: int
+    level: Level
+    """The coarsest level whose units know this count and those of all the loops around it."""
+    body: list[Node] = field(default_factory=list)
+    variables: frozenset[Variable] = frozenset()
+    open: bool = True

@@ -1,0 +1,117 @@
+"""Buffers, rings and semaphores."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from maiaray.isa.expr import VOLATILE, Int, integer, round_up, variable
+from maiaray.isa.program import Requirement, Signal, Wait
+from maiaray.lang.draft import Draft, require
+from maiaray.lang.places import other_unit
+from maiaray.lang.statements import Block, Storage, Take
+from maiaray.lang.tensor import Tensor, as_shape, packed_strides
+from maiaray.numerics.formats import Format
+
+ALIGNMENT_BYTES = 4
+"""Lets a block of any format follow one of any other."""
+
+
+def window(
+    draft: Draft, block: Block, offset_bytes: Int, shape: Int | Sequence[Int], dtype: Format
+) -> Tensor:
+    level, lengths = block.storage.level, as_shape(shape)
+    sized = tuple(
+        each for length in lengths for each in require(length >= 0, "a length is {}.", length)
+    )
+    strides = packed_strides(lengths, dtype)[1]
+    unit = level.own_unit(draft.system.chip)
+    return Tensor(lengths, dtype, draft, block, unit, level, offset_bytes, strides, sized)
+
+
+class Ring:
+    """Slots that are used in turn, so that one block is filled while another is worked on."""
+
+    def __init__(self, draft: Draft, storage: Storage, shape: Sequence[Int], dtype: Format) -> None:
+        self._draft = draft
+        self._storage = storage
+        self._shape = shape
+        self._dtype = dtype
+
+    @property
+    def slot_bytes(self) -> int:
+        return self._storage.slot_bytes
+
+    def next(self, shape: Sequence[Int] | None = None, dtype: Format | None = None) -> Tensor:
+        """The next slot, as the ring's own kind of block or any other that fits."""
+        return self.next_parts([(self._shape if shape is None else shape, dtype or self._dtype)])[0]
+
+    def next_parts(self, parts: Sequence[tuple[Sequence[Int], Format]]) -> list[Tensor]:
+        """The next slot, divided into tensors of these shapes and formats."""
+        draft, storage = self._draft, self._storage
+        register = draft.registers(1) if storage.depth > 1 else None
+        slot = variable(register or 0, 0, storage.depth - 1, depth=VOLATILE)
+        taken = Take(storage=storage, **draft.origin())
+        draft.append(taken)
+        block = Block(storage, slot, register, draft.open_loops[-1], taken)
+        storage.blocks.append(block)
+        tensors = []
+        used: Int = 0
+        for shape, dtype in parts:
+            used = round_up(used, ALIGNMENT_BYTES)
+            tensor = window(draft, block, slot * storage.slot_bytes + used, shape, dtype)
+            used = used + tensor.size_bytes
+            message = f"a block of {{}} B does not fit the {{}} B slots of {tensor._quoted_name}."
+            fits = require(used <= storage.slot_bytes, message, used, storage.slot_bytes)
+            tensors.append(replace(tensor, _requirements=tensor._requirements + fits))
+        return tensors
+
+
+@dataclass(frozen=True, eq=False)
+class Condition:
+    """A wait or a signal, with an amount."""
+
+    _condition: Wait | Signal
+    _requirements: tuple[Requirement, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Semaphore:
+    """A counter in every unit of a level. Given as a wait or a signal, it counts by 1."""
+
+    _draft: Draft
+    _number: int
+    _unit: Int
+    _element: Int = 0
+    _requirements: tuple[Requirement, ...] = ()
+
+    def __getitem__(self, element: Int) -> "Semaphore":
+        count = self._draft.semaphores[self._number].count_per_unit
+        element = integer(element)
+        within = require(
+            (element >= 0) * (element < count), "there is no semaphore {} of {}.", element, count
+        )
+        return replace(self, _element=element, _requirements=self._requirements + within)
+
+    def at(self, *, cluster: Int | None = None, tile: Int | None = None) -> "Semaphore":
+        """The same semaphore in another cluster or tile."""
+        level = self._draft.semaphores[self._number].level
+        unit, _, within = other_unit(self._draft.system.chip, level, cluster, tile)
+        return replace(self, _unit=unit, _requirements=self._requirements + within)
+
+    def take(self, amount: Int = 1) -> Condition:
+        """Wait until the count reaches `amount`, and subtract that."""
+        return self.reach(amount, take=amount)
+
+    def reach(self, threshold: Int, *, take: Int = 0) -> Condition:
+        """Wait until the count reaches `threshold`, and subtract `take`."""
+        threshold, take = integer(threshold), integer(take)
+        message = "a wait for {} cannot subtract {}."
+        sound = require((take >= 0) * (take <= threshold), message, threshold, take)
+        wait = Wait(self._number, self._unit, self._element, threshold, take)
+        return Condition(wait, self._requirements + sound)
+
+    def give(self, amount: Int = 1) -> Condition:
+        """Add `amount` when the instruction ends."""
+        amount = integer(amount)
+        sound = require(amount >= 0, "a signal cannot add {}.", amount)
+        signal = Signal(self._number, self._unit, self._element, amount)
+        return Condition(signal, self._requirements + sound)

@@ -1,0 +1,113 @@
+"""The device, its clusters and their tiles. What is written for one is done by all of its level."""
+
+from collections.abc import Sequence
+
+from maiaray.isa.expr import Int, high, round_up
+from maiaray.isa.program import Buffer, Engine, Level, Queue, Semaphores, cluster_index, tile_index
+from maiaray.isa.vector import Shape
+from maiaray.isa.verify import capacity_bytes, lanes
+from maiaray.lang.draft import Draft, caller, refuse
+from maiaray.lang.engines import Dma, EngineQueue, Network, TensorUnit, VectorProcessor
+from maiaray.lang.statements import Block
+from maiaray.lang.storage import ALIGNMENT_BYTES, Ring, Semaphore, window
+from maiaray.lang.tensor import Tensor, as_shape, packed_strides
+from maiaray.numerics.formats import Format, int32
+
+
+class Unit:
+    def __init__(self, draft: Draft, level: Level) -> None:
+        self._draft = draft
+        self._level = level
+        self.capacity_bytes = capacity_bytes(level, draft.system)
+        self.control = EngineQueue(draft, Queue(level, Engine.CONTROL))
+        """A `sync` here holds up the control processor itself."""
+
+    def buffer(
+        self,
+        shape: int | Sequence[int],
+        dtype: Format,
+        name: str | None = None,
+        *,
+        manual: bool = False,
+        control: bool = False,
+        persistent: bool = False,
+    ) -> Tensor:
+        """A tensor in this level's memory.
+
+        With `manual`, no waits are inferred for it. A `control` buffer holds int32 values even in
+        a run without values. A `persistent` one keeps its bytes from launch to launch.
+        """
+        if control and dtype is not int32:
+            refuse(f"a control buffer holds int32, not {dtype}.")
+        size_bytes = self._size_bytes(as_shape(shape), dtype)
+        buffer = Buffer(self._name(name, "buffer"), self._level, size_bytes, persistent, control)
+        storage = self._draft.add_storage(buffer, 1, manual)
+        storage.blocks.append(Block(storage, 0, None, self._draft.root))
+        return window(self._draft, storage.blocks[0], 0, shape, dtype)
+
+    def ring(
+        self, shape: int | Sequence[int], dtype: Format, name: str | None = None, *, depth: int = 2
+    ) -> Ring:
+        """`depth` slots, each large enough for a block of this shape and format."""
+        if not isinstance(depth, int) or depth < 1:
+            refuse(f"a ring's depth is a whole number from 1, not {depth!r}.")
+        slot_bytes = high(round_up(self._size_bytes(as_shape(shape), dtype), ALIGNMENT_BYTES))
+        buffer = Buffer(self._name(name, "ring"), self._level, slot_bytes * depth)
+        storage = self._draft.add_storage(buffer, depth, manual=False)
+        return Ring(self._draft, storage, as_shape(shape), dtype)
+
+    def semaphore(self, name: str | None = None, *, initial: int = 0, count: int = 1) -> Semaphore:
+        """A semaphore in every unit of this level, or `count` of them to index."""
+        if not (isinstance(initial, int) and isinstance(count, int) and initial >= 0 < count):
+            refuse(f"there cannot be {count!r} semaphores that start at {initial!r}.")
+        group = Semaphores(name or f"semaphore at {caller()}", self._level, count, initial)
+        own = self._level.own_unit(self._draft.system.chip)
+        return Semaphore(self._draft, self._draft.add_semaphores(group), own)
+
+    def _name(self, name: str | None, kind: str) -> str:
+        if name is not None:
+            return name
+        name = f"{kind} at {caller()}"
+        earlier = sum(buffer.name.partition(" #")[0] == name for buffer in self._draft.buffers)
+        return f"{name} #{earlier + 1}" if earlier else name
+
+    @staticmethod
+    def _size_bytes(shape: Shape, dtype: Format) -> int:
+        if not isinstance(dtype, Format):
+            refuse(f"{dtype!r} is not one of the formats in maiaray.lang, such as bf16.")
+        if not shape or not all(isinstance(length, int) and length >= 0 for length in shape):
+            refuse(f"memory is set aside for a fixed shape, not for {shape}.")
+        return high(packed_strides(shape, dtype)[0])
+
+
+class Device(Unit):
+    """The chip as a whole. Its memory is HBM."""
+
+    def __init__(self, draft: Draft, chips: int) -> None:
+        super().__init__(draft, Level.DEVICE)
+        self.network = Network(draft, chips, Queue(Level.DEVICE, Engine.SEND))
+
+
+class _Replicated(Unit):
+    def __init__(self, draft: Draft, level: Level, index: Int, count: int) -> None:
+        super().__init__(draft, level)
+        self.index = index
+        """A cluster's place on the chip, or a tile's in its cluster."""
+        self.count = count
+        """Clusters on the chip, or tiles in a cluster."""
+        self.dma = Dma(draft, Queue(level, Engine.DMA))
+        self.dma_engines = lanes(level, Engine.DMA, draft.system)
+
+
+class Cluster(_Replicated):
+    def __init__(self, draft: Draft) -> None:
+        layout = draft.system.chip
+        super().__init__(draft, Level.CLUSTER, cluster_index(layout), layout.clusters)
+
+
+class Tile(_Replicated):
+    def __init__(self, draft: Draft) -> None:
+        layout = draft.system.chip
+        super().__init__(draft, Level.TILE, tile_index(layout), layout.tiles_per_cluster)
+        self.tensor = TensorUnit(draft, Queue(Level.TILE, Engine.TENSOR))
+        self.vector = VectorProcessor(draft, Queue(Level.TILE, Engine.VECTOR))

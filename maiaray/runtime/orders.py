@@ -1,0 +1,62 @@
+"""What the driver tells a partition, and what it hears back."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from maiaray.checks.deadlock import Stall
+from maiaray.isa.program import Program
+from maiaray.numerics.formats import Array
+from maiaray.systems.schema import System
+from maiaray.trace.words import Chunk, Detail
+
+
+class HostWrite(NamedTuple):
+    buffer: str
+    offset_bytes: int
+    content: Array
+
+
+Loader = Callable[[int], Iterable[HostWrite]]
+"""What the host writes into a chip's HBM before a launch. It is called in that chip's process."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    system: System
+    owners: tuple[int, ...]
+    """Each chip's partition."""
+    values: bool
+    detail: Detail
+
+
+@dataclass(frozen=True)
+class Launch:
+    new_programs: Mapping[int, Program]
+    """By number. A partition is sent each program once."""
+    programs: tuple[int, ...]
+    """Each chip's."""
+    arguments: Mapping[str, int]
+    loaders: tuple[Loader, ...]
+    reads: tuple[str, ...]
+    start_ps: int
+
+
+@dataclass(frozen=True)
+class Ending:
+    """A partition's account of a finished launch. Its digest and counts cover the run so far."""
+
+    end_ps: int
+    digest: int
+    rounds: int
+    network_bytes: int
+    instructions: int
+    stalls: tuple[Stall, ...]
+    contents: Mapping[tuple[int, str], bytes]
+
+
+@dataclass(frozen=True)
+class Reply:
+    chunk: Chunk
+    ending: Ending | None
+    """None if the partition only stopped to hand over trace records."""

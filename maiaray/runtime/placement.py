@@ -1,0 +1,35 @@
+"""Which process each chip runs in."""
+
+from dataclasses import dataclass
+
+import psutil
+
+from maiaray.errors import InputError
+
+_ACTOR_BYTES = 200_000_000
+"""What an actor takes before it holds any tensor, with room to spare."""
+
+
+@dataclass(frozen=True)
+class Actor:
+    pid: int
+    node: str
+    chips: tuple[int, ...]
+
+
+def count_actors(choice: int | str, chips: int, values: bool) -> int:
+    """How many actors `--actors` asks for; 0 means the calling process."""
+    text = str(choice).strip().lower()
+    if text == "auto":
+        affordable = psutil.virtual_memory().available // 2 // _ACTOR_BYTES
+        return min(chips, int(affordable)) if values else 0
+    if text in ("per-chip", "none"):
+        return chips if text == "per-chip" else 0
+    if text.isdecimal() and len(text) < 10 and int(text) > 0:
+        return min(int(text), chips)
+    raise InputError(f"--actors takes auto, per-chip, none or a number from 1, not {choice!r}.")
+
+
+def assign_owners(chips: int, actors: int) -> tuple[int, ...]:
+    """Each chip's partition: runs of neighbours, as even as they can be."""
+    return tuple(chip * max(actors, 1) // chips for chip in range(chips))

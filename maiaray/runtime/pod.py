@@ -1,0 +1,107 @@
+"""The driver's view of a group of chips: launch programs on them, one after another."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from maiaray.checks.deadlock import deadlock_error
+from maiaray.errors import InputError
+from maiaray.isa.program import Program
+from maiaray.runtime.backends import Backend
+from maiaray.runtime.orders import Ending, Launch, Loader
+from maiaray.trace.digest import digest_text
+from maiaray.trace.words import Columns, operation_columns
+from maiaray.trace.writer import TraceWriter
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One launch."""
+
+    programs: Sequence[Program]
+    start_ps: int
+    end_ps: int
+    operations: Columns
+    contents: Mapping[tuple[int, str], bytes]
+    """The buffers that were asked for, by chip and name."""
+
+
+class Pod:
+    """A launch begins on every chip when the last chip has ended the one before."""
+
+    def __init__(self, backend: Backend, trace: TraceWriter) -> None:
+        self.actors = backend.actors
+        self.now_ps = 0
+        self._backend = backend
+        self._trace = trace
+        self._numbers: dict[Program, int] = {}
+        self._endings: list[Ending] = []
+
+    def launch(
+        self,
+        programs: Sequence[Program],
+        arguments: Mapping[str, int],
+        loaders: Sequence[Loader] = (),
+        reads: Sequence[str] = (),
+    ) -> Outcome:
+        """Run `programs[chip]` on each chip to its end."""
+        start_ps = self.now_ps
+        fresh = [program for program in dict.fromkeys(programs) if program not in self._numbers]
+        for program in fresh:
+            self._numbers[program] = len(self._numbers)
+        for program in dict.fromkeys(programs):
+            check_arguments(program, arguments)
+        launch = Launch(
+            {self._numbers[program]: program for program in fresh},
+            tuple(self._numbers[program] for program in programs),
+            dict(arguments),
+            tuple(loaders),
+            tuple(reads),
+            start_ps,
+        )
+        self._trace.begin_launch(programs, arguments, start_ps)
+        self._endings = []
+        operations: dict[int, bytes] = {}
+        for reply in self._backend.run(launch):
+            self._trace.write(reply.chunk)
+            operations |= reply.chunk.operations
+            if reply.ending is not None:
+                self._endings.append(reply.ending)
+        self.now_ps = max(ending.end_ps for ending in self._endings)
+        if stalls := [stall for ending in self._endings for stall in ending.stalls]:
+            raise deadlock_error(self.now_ps, stalls)
+        self._trace.end_launch(self.now_ps)
+        return Outcome(
+            programs,
+            start_ps,
+            self.now_ps,
+            operation_columns(dict(sorted(operations.items()))),
+            {key: value for ending in self._endings for key, value in ending.contents.items()},
+        )
+
+    @property
+    def digest(self) -> str:
+        return digest_text([ending.digest for ending in self._endings])
+
+    @property
+    def network_bytes(self) -> int:
+        return sum(ending.network_bytes for ending in self._endings)
+
+    @property
+    def instructions(self) -> int:
+        return sum(ending.instructions for ending in self._endings)
+
+    @property
+    def rounds(self) -> int:
+        return max(ending.rounds for ending in self._endings)
+
+
+def check_arguments(program: Program, arguments: Mapping[str, int]) -> None:
+    declared = {parameter.name: parameter for parameter in program.parameters}
+    if arguments.keys() != declared.keys():
+        raise InputError(
+            f"{program.name} takes the parameters {sorted(declared)}, not {sorted(arguments)}."
+        )
+    for name, value in arguments.items():
+        least, most = declared[name].least, declared[name].most
+        if not hasattr(value, "__index__") or not least <= value <= most:
+            raise InputError(f"{name} is {value!r}, not a whole number from {least} to {most}.")

@@ -1,0 +1,38 @@
+"""The batch that one partition sends another in each round, as msgpack."""
+
+from typing import NamedTuple
+
+import msgpack
+
+from maiaray.errors import HostError
+from maiaray.fabric.packets import Packet
+
+WIRE_VERSION = 1
+
+
+class Report(NamedTuple):
+    """Lower bounds on what a partition does next. Every other partition gets the same report."""
+
+    next_ps: int
+    horizon_ps: int
+    """No packet that it awaits arrives earlier."""
+    send_ps: int
+    receive_ps: int
+    arrivals_ps: list[int]
+    """For each partition, the first arrival among this round's packets for it."""
+    open_sends: list[tuple[int, int, int, int]]
+
+
+def encode_batch(report: Report, packets: list[Packet]) -> bytes:
+    batch: bytes = msgpack.packb((WIRE_VERSION, report, [each.fields() for each in packets]))
+    return batch
+
+
+def decode_batch(batch: bytes) -> tuple[Report, list[Packet]]:
+    try:
+        version, report, packets = msgpack.unpackb(batch)
+        if version != WIRE_VERSION:
+            raise ValueError(f"its version is {version!r}, not {WIRE_VERSION}")
+        return Report(*report), [Packet(*fields) for fields in packets]
+    except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
+        raise HostError(f"A batch of packets from another actor is damaged: {error}") from error

@@ -1,0 +1,27 @@
+cimport cython
+from maiaray.sim.clock cimport i64
+
+cdef i64 _NEVER_PS, _SOURCE_LIMIT, _COUNTER_LIMIT
+
+cpdef i64 event_order(i64 phase, i64 source, i64 counter) except? -1
+
+cdef class Handler:
+    cdef object fire(self, i64 argument)
+
+@cython.final
+cdef class EventQueue:
+    cdef public i64 now_ps, horizon_ps
+    cdef list[Handler] _handlers
+    cdef i64[::1] _heap
+    cdef i64 _size
+
+    cpdef i64 register(self, Handler handler) except -1
+    cpdef object restart(self, i64 now_ps)
+    cpdef i64 next_ps(self) except -1
+    cpdef object stop_before(self, i64 time_ps)
+    cpdef object schedule(self, i64 time_ps, i64 order, i64 handler, i64 argument)
+    cpdef bint run(self, i64 most_events) except -1
+    cdef object _remove_first(self)
+    cdef object _settle(self, i64 hole, i64 time_ps, i64 order, i64 handler, i64 argument)
+    cdef bint _precedes(self, i64 time_ps, i64 order, i64 at) except -1
+    cdef object _move(self, i64 source, i64 target)

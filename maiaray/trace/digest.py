@@ -1,0 +1,25 @@
+# cython: overflowcheck=False
+# Hashing wraps on purpose.
+"""The digest of a run: a sum of record hashes, so it cannot depend on who adds which record."""
+
+_MASK = 0xFFFF_FFFF_FFFF_FFFF
+_ODD = 0x9E37_79B9_7F4A_7C15
+
+
+def _mix(state: int, word: int) -> int:
+    state = ((state ^ word) * _ODD) & _MASK
+    state = ((state ^ (state >> 32)) * _ODD) & _MASK
+    return state ^ (state >> 29)
+
+
+class Digest:
+    def __init__(self) -> None:
+        self.total = 0
+
+    def add(self, chip: int, identity: int, what: int, size: int, start: int, end: int) -> None:
+        state = _mix(_mix(_mix(_ODD, chip), identity), what)
+        self.total = (self.total + _mix(_mix(_mix(state, size), start), end)) & _MASK
+
+
+def digest_text(totals: list[int]) -> str:
+    return f"{sum(totals) % 2**64:016x}"

@@ -1,0 +1,64 @@
+"""Turns one program's integer records into columns that people can read."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from maiaray.isa.program import PLACE_BITS, Engine, Program
+from maiaray.systems.schema import Layout
+from maiaray.trace.words import Columns
+
+_COUNTS_CYCLES = (Engine.TENSOR, Engine.VECTOR, Engine.CONTROL)
+
+
+class Glossary:
+    def __init__(self, program: Program, layout: Layout) -> None:
+        self._program = program
+        rows = program.instructions
+        sources = [program.sources[each.source] for each in rows]
+        self._by_row = {
+            "level": pa.array([each.queue.level.name.lower() for each in rows]),
+            "queue": pa.array([each.queue.name for each in rows]),
+            "opcode": pa.array([each.opcode.name.lower() for each in rows]),
+            "file": pa.array([source.file for source in sources]),
+            "line": pa.array([source.line for source in sources]),
+        }
+        self._counts_cycles = np.array([each.queue.engine in _COUNTS_CYCLES for each in rows])
+        self._unit_by_place = np.array([0, *range(layout.clusters), *range(layout.tiles)])
+
+    def operations(self, words: Columns) -> dict[str, Any]:
+        return words | self._operation(words["operation"])
+
+    messages = operations
+
+    def instructions(self, words: Columns) -> dict[str, Any]:
+        rows, work = words["row"], words["work"]
+        in_cycles = self._counts_cycles[rows]
+        return (
+            words
+            | self._operation(words["operation"])
+            | {name: column.take(rows) for name, column in self._by_row.items()}
+            | {
+                "unit": self._unit_by_place[words["instruction"] % (1 << PLACE_BITS)],
+                "cycles": np.where(in_cycles, work, 0),
+                "size_bytes": np.where(in_cycles, 0, work),
+                "released_by": pa.array(words["released_by"], mask=words["released_by"] < 0),
+            }
+        )
+
+    def operands(self, words: Columns) -> dict[str, Any]:
+        buffers = self._program.buffers
+        return words | {
+            "buffer": pa.array([each.name for each in buffers]).take(words["buffer"]),
+            "memory": pa.array([each.level.memory_name for each in buffers]).take(words["buffer"]),
+            "written": words["written"] != 0,
+        }
+
+    def _operation(self, numbers: np.ndarray) -> dict[str, Any]:
+        firsts = np.array(self._program.first_operations)
+        labels = np.searchsorted(firsts, numbers, side="right") - 1
+        return {
+            "operation": pa.array(self._program.labels).take(labels),
+            "occurrence": numbers - firsts[labels],
+        }

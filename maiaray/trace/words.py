@@ -1,0 +1,52 @@
+"""The integer records that partitions send to the trace writer, word by word."""
+
+from dataclasses import dataclass, field
+from typing import Literal, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+Detail = Literal["summary", "ops", "instructions"]
+DETAILS: tuple[Detail, ...] = get_args(Detail)
+
+INSTRUCTION_WORDS = (
+    *("chip", "instruction", "row", "operation"),
+    *("issued_ps", "start_ps", "end_ps", "work", "released_by"),
+)
+OPERAND_WORDS = (
+    *("chip", "instruction", "buffer", "written"),
+    *("unit", "offset_bytes", "span_bytes", "size_bytes"),
+)
+MESSAGE_WORDS = (
+    *("chip", "target", "channel", "sequence", "instruction", "operation", "size_bytes"),
+    *("packets", "start_ps", "addressed_ps", "delivered_ps", "end_ps"),
+)
+OPERATION_WORDS = (
+    *("instructions", "start_ps", "end_ps"),
+    *("tensor_cycles", "vector_cycles", "hbm_read_bytes", "hbm_written_bytes"),
+)
+
+Columns = dict[str, NDArray[np.int64]]
+
+
+@dataclass(frozen=True)
+class Chunk:
+    instructions: bytes = b""
+    operands: bytes = b""
+    messages: bytes = b""
+    operations: dict[int, bytes] = field(default_factory=dict)
+    """By chip, once a launch has ended: a record for every operation of its program."""
+
+
+def columns(records: bytes, words: tuple[str, ...]) -> Columns:
+    table = np.frombuffer(records, np.int64).reshape(-1, len(words))
+    return dict(zip(words, table.T, strict=True))
+
+
+def operation_columns(by_chip: dict[int, bytes]) -> Columns:
+    """The operations that ran, with `chip` and the `operation`'s number added."""
+    found = columns(b"".join(by_chip.values()), OPERATION_WORDS)
+    counts = [len(records) // (8 * len(OPERATION_WORDS)) for records in by_chip.values()]
+    found["chip"] = np.repeat(list(by_chip), counts)
+    found["operation"] = np.concatenate([np.arange(count) for count in counts])
+    return {name: column[found["instructions"] > 0] for name, column in found.items()}

@@ -1,0 +1,137 @@
+"""Streams a run into its folder: run.json and one Arrow IPC file per table."""
+
+import json
+import os
+import secrets
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from maiaray.errors import HostError, InputError
+from maiaray.isa.program import Program
+from maiaray.systems.schema import System
+from maiaray.trace import words
+from maiaray.trace.schemas import FORMAT_VERSION, SCHEMAS
+from maiaray.trace.tables import Glossary
+from maiaray.trace.words import Chunk, Columns, Detail
+
+
+class TraceWriter:
+    """run.json says `partial` until `close` is given a result, so a cut run cannot pass as whole."""
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str] | None,
+        command: str,
+        system: System,
+        detail: Detail,
+        settings: Mapping[str, object],
+    ) -> None:
+        self.folder = _claim_folder(folder, command)
+        self._system = system
+        self._detail = detail
+        self._glossaries: dict[Program, Glossary] = {}
+        self._programs: Sequence[Program] = ()
+        self._launches: list[dict[str, object]] = []
+        self._description = {
+            "format": FORMAT_VERSION,
+            "maiaray": version("maiaray"),
+            "command": command,
+            "settings": dict(settings),
+            "system": {
+                "name": system.name,
+                "description": system.description,
+                "parameters": [asdict(parameter) for parameter in system.parameters],
+            },
+            "launches": self._launches,
+        }
+        options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
+        with self._writing():
+            self._describe(None)
+            self._files = {
+                name: pa.ipc.new_file(str(self.folder / f"{name}.arrow"), schema, options=options)
+                for name, schema in SCHEMAS.items()
+            }
+
+    def begin_launch(
+        self, programs: Sequence[Program], arguments: Mapping[str, int], start_ps: int
+    ) -> None:
+        self._programs = programs
+        name = programs[0].name
+        self._launches.append({"program": name, "arguments": dict(arguments), "start_ps": start_ps})
+
+    def end_launch(self, end_ps: int) -> None:
+        self._launches[-1]["end_ps"] = end_ps
+
+    def write(self, chunk: Chunk) -> None:
+        self._append("instructions", words.columns(chunk.instructions, words.INSTRUCTION_WORDS))
+        self._append("operands", words.columns(chunk.operands, words.OPERAND_WORDS))
+        self._append("messages", words.columns(chunk.messages, words.MESSAGE_WORDS))
+        if chunk.operations and self._detail != "summary":
+            self._append("operations", words.operation_columns(chunk.operations))
+
+    def close(self, result: Mapping[str, object] | None) -> None:
+        with self._writing():
+            for file in self._files.values():
+                file.close()
+            self._describe(result)
+
+    def _append(self, table: str, records: Columns) -> None:
+        if not len(records["chip"]):
+            return
+        schema = SCHEMAS[table]
+        for program in dict.fromkeys(self._programs):
+            theirs = np.array([each is program for each in self._programs])[records["chip"]]
+            if not theirs.any():
+                continue
+            if program not in self._glossaries:
+                self._glossaries[program] = Glossary(program, self._system.chip)
+            chosen = {name: column[theirs] for name, column in records.items()}
+            chosen["launch"] = np.full(len(chosen["chip"]), len(self._launches) - 1)
+            named = getattr(self._glossaries[program], table)(chosen)
+            arrays = [pa.array(named[field.name]).cast(field.type) for field in schema]
+            with self._writing():
+                self._files[table].write_batch(pa.record_batch(arrays, schema=schema))
+
+    def _describe(self, result: Mapping[str, object] | None) -> None:
+        status = "partial" if result is None else "complete"
+        draft = self.folder / "run.json.new"
+        content = self._description | {"status": status, "result": result}
+        draft.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+        draft.replace(self.folder / "run.json")
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise HostError(
+                f"Cannot write the trace in {self.folder}: {error.strerror or error}. "
+                "Free some space, or choose another --out or a lower --detail."
+            ) from error
+
+
+def _claim_folder(chosen: str | os.PathLike[str] | None, command: str) -> Path:
+    fresh = f"{time.strftime('%Y%m%d-%H%M%S')}-{command}-{secrets.token_hex(2)}"
+    folder = Path("runs", fresh) if chosen is None else Path(chosen)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if any(folder.iterdir()):
+            raise FileExistsError
+        (folder / "run.json").touch(exist_ok=False)
+    except FileExistsError:
+        raise InputError(
+            f"{folder} already holds something, and a run never overwrites. "
+            "Give --out a new or empty folder."
+        ) from None
+    except OSError as error:
+        raise InputError(
+            f"Cannot make the run's folder {folder}: {error.strerror}. Choose another with --out."
+        ) from error
+    return folder
