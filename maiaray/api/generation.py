@@ -89,8 +89,14 @@ def generate(
     decode = deployment.programs("decode", Step(1, 1, positions))
 
     settings = {
-        "model": str(model), "prompt": prompt, "chat": chat, "prompt_tokens": fed, "tp": tp,
-        "max_new_tokens": max_new_tokens, "force_tokens": forced, "top_logits": top_logits,
+        "model": str(model),
+        "prompt": prompt,
+        "chat": chat,
+        "prompt_tokens": fed,
+        "tp": tp,
+        "max_new_tokens": max_new_tokens,
+        "force_tokens": forced,
+        "top_logits": top_logits,
     }
     reads = [NEXT_TOKENS, LOGITS] if top_logits else [NEXT_TOKENS]
     tokens: list[int] = []

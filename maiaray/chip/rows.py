@@ -9,7 +9,7 @@ PASS, COMPUTE, MOVE, SEND, RECEIVE, LOAD, LOOP, END, SET = range(9)
 
 
 class Row:
-    """One instruction of a control processor's stream. Fields marked * are expression references."""
+    """One instruction of a control processor's stream. A * marks an expression reference."""
 
     def __init__(self, index: int, action: int) -> None:
         self.index = index

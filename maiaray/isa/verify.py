@@ -107,7 +107,6 @@ def _fault(instruction: Instruction, program: Program, system: System) -> str | 
         ends = (instruction.inputs[0], instruction.outputs[0])
         if all(program.buffers[end.buffer].level != Level.TILE for end in ends):
             return "a tile's DMA moves to or from that tile's SRAM."
-    elif queue.engine == Engine.DMA and operands:
-        if instruction.inputs[0].format is not instruction.outputs[0].format:
-            return "only a tile's DMA converts between formats."
+    elif queue.engine == Engine.DMA and operands and operands[0].format is not operands[-1].format:
+        return "only a tile's DMA converts between formats."
     return None

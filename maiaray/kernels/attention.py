@@ -46,8 +46,9 @@ class _RunningSoftmax:
         self.state = space.sums.next((tokens, heads, head_dim + 2), fp32)
         space.kernel.tile.vector.run(lambda: (0.0, float("-inf"), 0.0), [], self._parts())
 
-    def attend(self, keys: Tensor, values: Tensor, visible: Int | None = None) -> None:
-        """Take in a block of keys. Token t sees those up to `visible + t`, or all."""
+    def attend(self, block: Sequence[Tensor], visible: Int | None = None) -> None:
+        """Take in a block's keys and values. Token t sees those up to `visible + t`, or all."""
+        keys, values = block
         tile, head_dim = self._space.kernel.tile, self.head_dim
         shape = (*self._queries.shape[:2], keys.shape[0])
         scores, weights = self._space.results.held.next_parts(
@@ -120,7 +121,7 @@ def prefill_attention(
                 cached = (sequence, group.first_kv + head, slice(start, minimum(start + step, end)))
                 staged_kv = space.weights.stage(keys[cached], values[cached])
                 held_kv = space.weights.fetch(*(each[: my_end - start] for each in staged_kv))
-                softmax.attend(*held_kv, visible=my_first - start)
+                softmax.attend(held_kv, visible=my_first - start)
             result = space.results.held.next(held.shape, out.dtype)
             softmax.normalise(result)
             space.results.store([result], [out[ours]], mine)
@@ -173,7 +174,7 @@ def decode_attention(
             for block in kernel.loop(ceil_div(our_keys.shape[0], step * tile.count)):
                 ours = slice(block * step * tile.count, (block + 1) * step * tile.count)
                 staged_kv = space.weights.stage(our_keys[ours], our_values[ours])
-                softmax.attend(*space.weights.fetch(*(each[mine] for each in staged_kv)))
+                softmax.attend(space.weights.fetch(*(each[mine] for each in staged_kv)))
             first = part * tile.count
             target = partials[sequence, group.queries(head), first : first + tiles].permute(1, 0, 2)
             space.results.store([softmax.state], [target], slice(tile.index, tile.index + 1))

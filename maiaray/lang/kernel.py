@@ -97,7 +97,7 @@ class Kernel:
         return draft.new_variable(register, least, most, level)
 
     def loop(self, count: Int) -> Iterator[Int]:
-        """`for index in kernel.loop(count)` records its body once, for control processors to repeat."""
+        """`for index in kernel.loop(count)` records its body once; the chip repeats it."""
         count = integer(count)
         if not isinstance(count, Expr) and count == 1:
             yield 0
@@ -115,7 +115,7 @@ class Kernel:
 
     @contextmanager
     def operation(self, label: str, occurrence: Int = 0) -> Iterator[None]:
-        """Name the body in results and traces. `occurrence` tells repeats, such as layers, apart."""
+        """Name the body in results and traces. `occurrence` tells its repeats apart."""
         draft = self._draft
         if low(occurrence) < 0 or high(occurrence) >= _MOST_OCCURRENCES:
             refuse(f"an occurrence must lie from 0 to {_MOST_OCCURRENCES - 1}.")

@@ -70,6 +70,7 @@ class Value:
     """
 
     __array_ufunc__ = None
+    __hash__ = None  # type: ignore[assignment]
 
     def __init__(self, recording: Recording, position: int) -> None:
         self._recording = recording
@@ -116,7 +117,7 @@ class Value:
             )
         return self._recording.add("concatenate", (self, *others))
 
-    def __bool__(self) -> bool:
+    def __bool__(self) -> bool:  # noqa: PLE0304
         refuse("Python cannot branch on a vector value. Use condition.choose(a, b).")
 
     def _from_end(self, axis: int) -> int:

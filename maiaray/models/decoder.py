@@ -53,7 +53,9 @@ class Decoder:
     def write(self) -> None:
         kernel, config = self._kernel, self._config
         residuals = [self._activation(f"residual {side}", config.width, fp32) for side in "ab"]
-        tokens = kernel.device.buffer(self._normed.shape[:1], int32, TOKENS, control=True)
+        tokens = kernel.device.buffer(
+            self._step.batch * self._step.tokens, int32, TOKENS, control=True
+        )
         with kernel.operation("embedding"):
             embed(self._space, self._stored["embedding"], self._first_token, tokens, self._partial)
         self._reduce_and_norm(0, [], residuals[0])

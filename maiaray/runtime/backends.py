@@ -49,7 +49,7 @@ class ChipActor:
     def locate(self) -> tuple[int, str]:
         import ray
 
-        return os.getpid(), ray.util.get_node_ip_address()
+        return os.getpid(), ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
 
     def advance(self, launch: Launch | None) -> Reply | MaiarayError:
         try:

@@ -29,7 +29,7 @@ class Resource:
 
 
 class Route:
-    """The resources that a transfer crosses. They work as a pipeline, so the slowest sets the pace."""
+    """The resources that a transfer crosses. They form a pipeline, paced by the slowest."""
 
     def __init__(self, resources: list[Resource], latency_ps: int) -> None:
         self.resources = resources

@@ -23,7 +23,7 @@ from maiaray.trace.words import Chunk, Columns, Detail
 
 
 class TraceWriter:
-    """run.json says `partial` until `close` is given a result, so a cut run cannot pass as whole."""
+    """run.json says `partial` until `close` is given a result."""
 
     def __init__(
         self,
