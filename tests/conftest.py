@@ -1,0 +1,26 @@
+"""What every test shares."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+
+import pytest
+from hypothesis import settings
+
+from maiaray.runtime.embedded import embedded_ray
+
+settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
+settings.load_profile("repeatable")
+
+
+@pytest.fixture(autouse=True)
+def _work_in_tmp_path(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    """Keeps the runs/ folders of tests out of the checkout."""
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def shared_ray() -> Iterator[ModuleType]:
+    """One embedded Ray for all tests that need actors, since each start costs seconds."""
+    with embedded_ray() as ray:
+        yield ray
