@@ -53,7 +53,7 @@ def compiled_modules() -> list[Extension]:
         Extension(
             ".".join(source.with_suffix("").parts),
             [source.as_posix()],
-            extra_compile_args=["-O2", "-g0"],
+            extra_compile_args=["-O3", "-g0"],
         )
         for source in sources
         if source.exists()

@@ -16,13 +16,13 @@ Execute = Callable[[list[Array], list[Array], list[int]], int | None]
 
 
 def executor(instruction: Instruction, program: Program) -> Execute | None:
-    """None for sends and receives, whose bytes the NIC moves."""
+    """None where bytes only move."""
     reads = [operand.format for operand in instruction.inputs]
     writes = [operand.format for operand in instruction.outputs]
     source = program.sources[instruction.source]
     match instruction.opcode:
         case Opcode.COPY:
-            return _copy if reads[0] is writes[0] else partial(_convert, reads[0], writes[0])
+            return None if reads[0] is writes[0] else partial(_convert, reads[0], writes[0])
         case Opcode.GATHER:
             return partial(_gather, source)
         case Opcode.MULTIPLY:
@@ -33,10 +33,6 @@ def executor(instruction: Instruction, program: Program) -> Execute | None:
         case Opcode.LOAD:
             return partial(_load, source)
     return None
-
-
-def _copy(inputs: list[Array], outputs: list[Array], _: list[int]) -> None:
-    outputs[0][...] = inputs[0]
 
 
 def _convert(

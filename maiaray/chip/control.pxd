@@ -19,7 +19,7 @@ cdef class ControlProcessor:
 
 @cython.final
 cdef class EngineQueue:
-    cdef readonly i64 index, lane, length, next_waiter, route_source, route_target
+    cdef readonly i64 index, lane, length, free_ps, next_waiter, route_source, route_target
     cdef readonly ControlProcessor processor
     cdef readonly Slot oldest, unstarted, newest
     cdef readonly bint busy, parked

@@ -77,8 +77,9 @@ class EngineQueue:
         self.newest: Slot | None = None
         self.length = 0
         self.busy = False
+        self.free_ps = 0
         self.parked = False
-        """Its next instruction awaits a semaphore or its own issue time."""
+        """Its next instruction awaits a semaphore, its own issue or `free_ps`."""
         self.next_waiter = -1
 
     def append(self, slot: Slot) -> None:

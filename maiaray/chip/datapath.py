@@ -11,6 +11,8 @@ import numpy as np
 
 from maiaray.chip.arithmetic import Execute, executor
 from maiaray.chip.memory import Memory
+from maiaray.chip.registers import Registers
+from maiaray.chip.windows import Content, Window
 from maiaray.isa.expr import Int
 from maiaray.isa.program import Instruction, Opcode, Program
 from maiaray.numerics.formats import Array
@@ -18,31 +20,40 @@ from maiaray.systems.schema import System
 
 
 def operand_numbers(instruction: Instruction) -> Iterator[Int]:
-    """What `Datapath.start` needs evaluated, in order."""
+    """What `Datapath.bind` has evaluated, in order."""
     for operand in (*instruction.inputs, *instruction.outputs):
         yield from (operand.unit, operand.offset_bytes)
-        yield from (*operand.stored_shape, *operand.strides_bytes)
+        for pair in zip(operand.stored_shape, operand.strides_bytes, strict=True):
+            yield from pair
     yield from instruction.arguments
 
 
+class Recipe:
+    """What all runs of one instruction share."""
+
+    def __init__(self, instruction: Instruction, program: Program) -> None:
+        operands = (*instruction.inputs, *instruction.outputs)
+        self.reads = len(instruction.inputs)
+        self.buffers = [operand.buffer for operand in operands]
+        self.axes = [len(operand.shape) for operand in operands]
+        self.dtypes = [operand.format.storage for operand in operands]
+        self.receives = instruction.opcode == Opcode.RECEIVE
+        self.execute: Execute | None = executor(instruction, program)
+
+
 class Running:
-    """An instruction between its start and its end."""
+    """An instruction between its issue and its end."""
 
-    __slots__ = ("arguments", "execute", "inputs", "message", "outputs", "read", "written")
-
-    def __init__(self, execute: Execute | None) -> None:
-        self.execute = execute
-        self.inputs: list[Array] = []
-        self.outputs: list[Array] = []
-        self.read: list[set[Running]] = []
-        self.written: list[set[Running]] = []
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+        self.windows: list[Window] = []
         self.arguments: list[int] = []
-        self.message = bytearray()
+        self.message: bytearray | None = None
         """A receive's bytes, which the NIC fills."""
 
     def outgoing(self) -> bytes:
         """A send's bytes."""
-        return self.inputs[0].tobytes()
+        return self.windows[0].array().tobytes()
 
 
 class Datapath:
@@ -50,15 +61,15 @@ class Datapath:
         self.memory = Memory(system)
         self._values = values
         self._program: Program | None = None
-        self._executors: dict[int, Execute | None] = {}
-        self._readers: dict[tuple[int, int], set[Running]] = {}
+        self._recipes: list[Recipe | None] = []
+        self._contents: dict[int, Content] = {}
 
     def admit(self, program: Program) -> None:
         if program is not self._program:
             self.memory.admit(program)
             self._program = program
-            self._executors = {}
-        self._readers = {}
+            self._recipes = [None] * len(program.instructions)
+        self._contents = {}
 
     def write(self, name: str, offset_bytes: int, content: Array) -> None:
         """The host writes into HBM. Without values, only control buffers keep it."""
@@ -66,49 +77,61 @@ class Datapath:
             target = self.memory.content(name)[offset_bytes : offset_bytes + content.nbytes]
             target.view(content.dtype).reshape(content.shape)[...] = content
 
-    def start(self, index: int, numbers: list[int]) -> Running:
-        program = self._program
-        assert program is not None
-        instruction = program.instructions[index]
-        if index not in self._executors:
-            self._executors[index] = executor(instruction, program)
-        running = Running(self._executors[index])
+    def bind(self, index: int, references: list[int], registers: Registers) -> Running:
+        """Work out an instruction's windows, at its issue."""
+        recipe = self._recipes[index] or self._recipe(index)
+        running = Running(recipe)
         at = 0
-        for operands, windows, readers in (
-            (instruction.inputs, running.inputs, running.read),
-            (instruction.outputs, running.outputs, running.written),
-        ):
-            for operand in operands:
-                unit, axes = numbers[at], len(operand.shape)
-                shape = numbers[at + 2 : at + 2 + axes]
-                content = self.memory.content(program.buffers[operand.buffer].name, unit)
-                if 0 in shape:
-                    windows.append(np.empty(shape, operand.format.storage))
-                else:
-                    strides = numbers[at + 2 + axes : at + 2 + 2 * axes]
-                    windows.append(
-                        np.ndarray(shape, operand.format.storage, content, numbers[at + 1], strides)
-                    )
-                readers.append(self._readers.setdefault((operand.buffer, unit), set()))
-                at += 2 + 2 * axes
-        running.arguments = numbers[at:]
-        for others in running.read:
-            others.add(running)
-        if instruction.opcode == Opcode.RECEIVE:
-            running.message = bytearray(running.outputs[0].nbytes)
+        for operand in range(len(recipe.buffers)):
+            content = self._content(recipe.buffers[operand], registers.value(references[at]))
+            window = Window.__new__(Window)
+            window.place(content, recipe.dtypes[operand], registers.value(references[at + 1]))
+            at += 2
+            for _ in range(recipe.axes[operand]):
+                window.add_axis(
+                    registers.value(references[at]), registers.value(references[at + 1])
+                )
+                at += 2
+            running.windows.append(window)
+        for argument in range(at, len(references)):
+            running.arguments.append(registers.value(references[argument]))
         return running
 
-    def finish(self, running: Running) -> int | None:
+    def start(self, running: Running) -> None:
+        for operand in range(running.recipe.reads):
+            running.windows[operand].begin_reading()
+        if running.recipe.receives:
+            running.message = bytearray(running.windows[0].array().nbytes)
+
+    def finish(self, running: Running) -> int:
         """Write the results. A load gives its value instead."""
-        for others in running.read:
-            others.discard(running)
-        for window, others in zip(running.outputs, running.written, strict=True):
-            for other in others:
-                for position, read in enumerate(other.inputs):
-                    if np.may_share_memory(window, read):
-                        other.inputs[position] = read.copy()
-        if running.execute is not None:
-            return running.execute(running.inputs, running.outputs, running.arguments)
-        for window in running.outputs:
-            window[...] = np.frombuffer(running.message, window.dtype).reshape(window.shape)
-        return None
+        recipe, windows = running.recipe, running.windows
+        for operand in range(recipe.reads):
+            windows[operand].end_reading()
+        for operand in range(recipe.reads, len(windows)):
+            windows[operand].prepare_writing()
+        if recipe.execute is not None:
+            arrays = [window.array() for window in windows]
+            inputs, outputs = arrays[: recipe.reads], arrays[recipe.reads :]
+            return recipe.execute(inputs, outputs, running.arguments) or 0
+        if running.message is not None:
+            target = windows[0].array()
+            target[...] = np.frombuffer(running.message, target.dtype).reshape(target.shape)
+        elif len(windows) == 2:
+            windows[1].copy_from(windows[0])
+        return 0
+
+    def _recipe(self, index: int) -> Recipe:
+        assert self._program is not None
+        recipe = Recipe(self._program.instructions[index], self._program)
+        self._recipes[index] = recipe
+        return recipe
+
+    def _content(self, buffer: int, unit: int) -> Content:
+        key = (buffer << 16) | unit
+        content = self._contents.get(key)
+        if content is None:
+            assert self._program is not None
+            content = Content(self.memory.content(self._program.buffers[buffer].name, unit))
+            self._contents[key] = content
+        return content

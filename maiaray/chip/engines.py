@@ -25,7 +25,7 @@ _COMPUTE, _MOVE, _SEND, _RECEIVE, _LOAD = (
     rows.RECEIVE,
     rows.LOAD,
 )
-_FINISH, _RELEASE, _BURST = sequencer.FINISH, sequencer.RELEASE, sequencer.BURST
+_FINISH, _BURST = sequencer.FINISH, sequencer.BURST
 _HBM_PLACE = HBM_PLACE
 _OPERATION_WIDTH = len(OPERATION_WORDS)
 
@@ -77,7 +77,7 @@ class Chip(Sequencer):
             return
         slot.peer = registers.value(row.peer)
         if self.values or row.control_only:
-            slot.numbers = [registers.value(reference) for reference in row.numbers]
+            slot.values = self.datapath.bind(row.index, row.numbers, registers)
         if self.recorder.keeps_instructions:
             for first in range(0, len(row.accesses), 6):
                 self.recorder.operands.put(self.chip)
@@ -87,20 +87,19 @@ class Chip(Sequencer):
 
     def launch(self, queue: EngineQueue, slot: Slot) -> None:
         action = slot.row.action
-        if slot.numbers is not None:
-            slot.values = self.datapath.start(slot.row.index, slot.numbers)
-            slot.numbers = None
+        if slot.values is not None:
+            self.datapath.start(slot.values)
         if _SEND <= action <= _RECEIVE:
             self.port.post(slot, queue.lane, action == _SEND)
             return
         queue.busy = True
         if action == _MOVE:
             slot.unmoved_bytes = slot.work
-            self.burst(slot)
+            self.burst(queue, slot)
         else:
             self.complete(slot, slot.start_ps + duration_ps(slot.work, self.clock_hz))
 
-    def burst(self, slot: Slot) -> None:
+    def burst(self, queue: EngineQueue, slot: Slot) -> None:
         route = slot.route
         assert route is not None
         size_bytes = min(slot.unmoved_bytes, self.burst_bytes)
@@ -110,7 +109,8 @@ class Chip(Sequencer):
             self.at(slot.due_ps, slot.index, _BURST)
         else:
             # The engine is free for its next move while this one's last bytes are on their way.
-            self.at(slot.due_ps, slot.queue, _RELEASE)
+            queue.busy = False
+            queue.free_ps = slot.due_ps
             self.complete(slot, slot.due_ps + route.latency_ps)
 
     def retire(self, queue: EngineQueue, slot: Slot) -> None:

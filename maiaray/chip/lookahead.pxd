@@ -3,7 +3,7 @@ from maiaray.chip.rows cimport Slot
 from maiaray.chip.sequencer cimport Sequencer
 from maiaray.sim.clock cimport duration_ps, i64
 
-cdef i64 _MOVE, _SEND, _RECEIVE, _FINISH, _RELEASE, _FIRST_SIGNAL, _MOST_EVENTS
+cdef i64 _MOVE, _SEND, _RECEIVE, _FINISH, _FIRST_SIGNAL, _MOST_EVENTS
 
 cdef class Lookahead(Sequencer):
     cdef Sequencer real

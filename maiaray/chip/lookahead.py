@@ -15,7 +15,7 @@ from maiaray.sim.clock import duration_ps
 from maiaray.sim.events import NEVER_PS, EventQueue
 
 _MOVE, _SEND, _RECEIVE = rows.MOVE, rows.SEND, rows.RECEIVE
-_FINISH, _RELEASE, _FIRST_SIGNAL = sequencer.FINISH, sequencer.RELEASE, sequencer.FIRST_SIGNAL
+_FINISH, _FIRST_SIGNAL = sequencer.FINISH, sequencer.FIRST_SIGNAL
 
 _MOST_EVENTS = 50_000
 """Beyond this much work, a round of synchronisation is cheaper than looking further."""
@@ -65,6 +65,7 @@ class Lookahead(Sequencer):
             self._copy_queue(queue, real.queues[queue.index], from_ps)
 
     def _copy_queue(self, queue: EngineQueue, real: EngineQueue, from_ps: int) -> None:
+        queue.free_ps = real.free_ps
         original = real.oldest
         while original is not None:
             slot = self._copy(original)
@@ -92,8 +93,7 @@ class Lookahead(Sequencer):
         route = slot.route
         assert route is not None
         through_ps = from_ps + duration_ps(size_bytes, route.slowest_bytes_per_s)
-        queue.busy = True
-        self.at(through_ps, queue.index, _RELEASE)
+        queue.free_ps = through_ps
         self.at(through_ps + route.latency_ps, slot.index, _FINISH)
 
     def _give_up(self) -> None:

@@ -22,6 +22,6 @@ cdef class Slot:
     cdef readonly i64 issued_ps, start_ps, due_ps, released_by, unmoved_bytes
     cdef readonly i64 source_place, target_place
     cdef readonly Route route
-    cdef readonly object numbers, values
+    cdef readonly object values
 
     cdef object copy_timing(self, Slot other)

@@ -74,7 +74,6 @@ class Slot:
         self.route: Route | None = None
         self.source_place = 0
         self.target_place = 0
-        self.numbers: Any = None
         self.values: Any = None
 
     def copy_timing(self, other: "Slot") -> None:

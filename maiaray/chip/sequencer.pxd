@@ -5,7 +5,7 @@ from maiaray.sim.bandwidth cimport Route
 from maiaray.sim.clock cimport i64
 from maiaray.sim.events cimport EventQueue, Handler, event_order
 
-cdef i64 _WAKE, _FINISH, _FIRST_SIGNAL, _RELEASE, _BURST, _MOVE, _RECEIVE, _NO_THRESHOLD, _PLACE_BITS
+cdef i64 _WAKE, _FINISH, _FIRST_SIGNAL, _BURST, _MOVE, _RECEIVE, _NO_THRESHOLD, _PLACE_BITS
 
 cdef class Sequencer(Handler):
     cdef readonly i64 chip
@@ -36,5 +36,5 @@ cdef class Sequencer(Handler):
     cdef object refuse(self, ControlProcessor processor)
     cdef object prepare(self, Slot slot, Registers registers)
     cdef object launch(self, EngineQueue queue, Slot slot)
-    cdef object burst(self, Slot slot)
+    cdef object burst(self, EngineQueue queue, Slot slot)
     cdef object retire(self, EngineQueue queue, Slot slot)

@@ -16,10 +16,10 @@ from maiaray.isa.program import PLACE_BITS
 from maiaray.sim.bandwidth import Route
 from maiaray.sim.events import CHIP_PHASE, EventQueue, Handler, event_order
 
-WAKE, FINISH, FIRST_SIGNAL, SECOND_SIGNAL, RELEASE, BURST = range(6)
+WAKE, FINISH, FIRST_SIGNAL, SECOND_SIGNAL, BURST = range(5)
 """An event's argument is a slot's or queue's index times 8, plus one of these."""
 
-_WAKE, _FINISH, _FIRST_SIGNAL, _RELEASE, _BURST = WAKE, FINISH, FIRST_SIGNAL, RELEASE, BURST
+_WAKE, _FINISH, _FIRST_SIGNAL, _BURST = WAKE, FINISH, FIRST_SIGNAL, BURST
 _MOVE, _RECEIVE = rows.MOVE, rows.RECEIVE
 _PLACE_BITS = PLACE_BITS
 _NO_THRESHOLD = 1 << 62
@@ -78,11 +78,6 @@ class Sequencer(Handler):
             queue.parked = False
             self.advance(queue)
             return
-        if kind == _RELEASE:
-            queue = self.queues[argument >> 3]
-            queue.busy = False
-            self.advance(queue)
-            return
         slot = self.slots[argument >> 3]
         if kind == _FINISH:
             queue = self.queues[slot.queue]
@@ -91,7 +86,9 @@ class Sequencer(Handler):
             self.finish(queue, slot)
             self.advance(queue)
         elif kind == _BURST:
-            self.burst(slot)
+            queue = self.queues[slot.queue]
+            self.burst(queue, slot)
+            self.advance(queue)
         else:
             self.signal(slot, kind - _FIRST_SIGNAL)
 
@@ -171,16 +168,18 @@ class Sequencer(Handler):
             if slot is None:
                 return
             row = slot.row
-            if slot.issued_ps > self.events.now_ps:
-                queue.parked = True
-                self.at(slot.issued_ps, queue.index, _WAKE)
-                return
             if row.drains and queue.oldest is not slot:
                 return
             for each in range(row.waits):
                 if self.counts[slot.wait_semaphore[each]] < slot.wait_threshold[each]:
                     self.park(queue, slot.wait_semaphore[each], slot.wait_threshold[each])
                     return
+            earliest_ps = max(slot.issued_ps, queue.free_ps)
+            if earliest_ps > self.events.now_ps:
+                queue.parked = True
+                slot.released_by = -1
+                self.at(earliest_ps, queue.index, _WAKE)
+                return
             for each in range(row.waits):
                 if self.takes_contested or not row.wait_contested[each]:
                     self.counts[slot.wait_semaphore[each]] -= slot.wait_decrement[each]
@@ -262,7 +261,7 @@ class Sequencer(Handler):
     def launch(self, queue: EngineQueue, slot: Slot) -> None:
         """A slot starts: schedule its FINISH, and mark the queue busy if it holds the engine."""
 
-    def burst(self, slot: Slot) -> None:
+    def burst(self, queue: EngineQueue, slot: Slot) -> None:
         """A move's next piece is due."""
 
     def retire(self, queue: EngineQueue, slot: Slot) -> None:

@@ -1,6 +1,8 @@
 """A set of chips with one event queue. The calling process and Ray actors drive the same class."""
 
+import gc
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -19,6 +21,18 @@ from maiaray.trace.words import Chunk
 
 _EVENTS_BETWEEN_PAUSES = 100_000
 _CHUNK_WORDS = 1 << 20
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Instructions leave no cycles behind, and looking for them took a fifth of a run."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Partition:
@@ -45,7 +59,7 @@ class Partition:
 
     def resume(self) -> Reply:
         # Hardware neither warns nor stops at an infinity or a NaN.
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), _collector_paused():
             return next(self._replies)
 
     def _run(self, launch: Launch) -> Iterator[Reply]:

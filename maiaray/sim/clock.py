@@ -1,6 +1,7 @@
 """Time is integer picoseconds."""
 
 PS_PER_S = 10**12
+_PS_PER_S = PS_PER_S  # the same as a C integer
 
 _DIRECT_LIMIT = 9_000_000
 
@@ -12,7 +13,7 @@ def duration_ps(amount: int, per_second: int) -> int:
     which holds for rates up to 9e14.
     """
     if amount < _DIRECT_LIMIT:
-        return (amount * 1_000_000_000_000 + per_second - 1) // per_second
+        return (amount * _PS_PER_S + per_second - 1) // per_second
     whole = amount // per_second
     rest = amount % per_second
     for _ in range(3):

@@ -13,7 +13,8 @@ cdef class EventQueue:
     cdef public i64 now_ps, horizon_ps
     cdef list[Handler] _handlers
     cdef i64[::1] _heap
-    cdef i64 _size
+    cdef i64 _end
+    cdef bint _vacant
 
     cpdef i64 register(self, Handler handler) except -1
     cpdef object restart(self, i64 now_ps)
@@ -21,7 +22,9 @@ cdef class EventQueue:
     cpdef object stop_before(self, i64 time_ps)
     cpdef object schedule(self, i64 time_ps, i64 order, i64 handler, i64 argument)
     cpdef bint run(self, i64 most_events) except -1
-    cdef object _remove_first(self)
-    cdef object _settle(self, i64 hole, i64 time_ps, i64 order, i64 handler, i64 argument)
-    cdef bint _precedes(self, i64 time_ps, i64 order, i64 at) except -1
-    cdef object _move(self, i64 source, i64 target)
+    cdef void _fill_root(self) noexcept
+    cdef i64 _sink(self, i64 time_ps, i64 order) noexcept
+    cdef i64 _rise(self, i64 time_ps, i64 order) noexcept
+    @cython.locals(tied=bint)
+    cdef bint _precedes(self, i64 time_ps, i64 order, i64 at) noexcept
+    cdef void _move(self, i64 source, i64 target) noexcept

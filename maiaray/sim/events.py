@@ -1,3 +1,5 @@
+# cython: boundscheck=False, overflowcheck=False
+# The only sums here are heap positions below the array's length, and times are checked on entry.
 """The event queue, and the only place that says in which order things happen.
 
 Events go by (time, phase, source, that source's own counter). None of the four depends on which
@@ -20,6 +22,8 @@ _COUNTER_LIMIT = 1 << 44
 
 def event_order(phase: int, source: int, counter: int) -> int:
     """The rank of an event among those of its instant. A counter may simply be added to it."""
+    if not (0 <= source < _SOURCE_LIMIT and 0 <= counter < _COUNTER_LIMIT):
+        raise OverflowError(f"source {source} or its counter {counter} is out of range")
     return (phase * _SOURCE_LIMIT + source) * _COUNTER_LIMIT + counter
 
 
@@ -29,88 +33,100 @@ class Handler:
 
 
 class EventQueue:
-    """A binary heap of (time, order, handler, argument) in one flat array."""
+    """A binary heap of (time, order, handler, argument) in one flat array.
+
+    The root stays vacant while its event fires. Most events schedule another soon after, which
+    then takes the root's place and sinks only a little way.
+    """
 
     def __init__(self) -> None:
         self.now_ps = 0
         self.horizon_ps = _NEVER_PS
         self._handlers: list[Handler] = []
         self._heap = array("q", bytes(8 * 4 * 64))
-        self._size = 0
+        self._end = 0
+        self._vacant = False
 
     def register(self, handler: Handler) -> int:
         self._handlers.append(handler)
         return len(self._handlers) - 1
 
     def restart(self, now_ps: int) -> None:
-        self._size = 0
+        self._end = 0
+        self._vacant = False
         self.now_ps = now_ps
         self.horizon_ps = _NEVER_PS
 
     def next_ps(self) -> int:
-        return self._heap[0] if self._size else _NEVER_PS
+        self._fill_root()
+        return self._heap[0] if self._end else _NEVER_PS
 
     def stop_before(self, time_ps: int) -> None:
         self.horizon_ps = min(self.horizon_ps, time_ps)
 
     def schedule(self, time_ps: int, order: int, handler: int, argument: int) -> None:
-        if time_ps < self.now_ps:
-            raise AssertionError(f"an event for {time_ps} ps came at {self.now_ps} ps")
-        if 4 * self._size == len(self._heap):
-            self._heap = array("q", bytes(memoryview(self._heap)) * 2)
-        self._size += 1
-        self._settle(self._size - 1, time_ps, order, handler, argument)
-
-    def run(self, most_events: int) -> bool:
-        """Fire events before the horizon. False if `most_events` ended the run early."""
-        for _ in range(most_events):
-            if self._size == 0 or self._heap[0] >= self.horizon_ps:
-                return True
-            self.now_ps = self._heap[0]
-            handler = self._handlers[self._heap[2]]
-            argument = self._heap[3]
-            self._remove_first()
-            handler.fire(argument)
-        return False
-
-    def _remove_first(self) -> None:
-        self._size -= 1
-        last = 4 * self._size
-        hole = 0
-        child = 4
-        while child < last:
-            if child + 4 < last and self._precedes(
-                self._heap[child + 4], self._heap[child + 5], child
-            ):
-                child += 4
-            self._move(child, hole)
-            hole = child
-            child = 2 * hole + 4
-        self._settle(
-            hole >> 2,
-            self._heap[last],
-            self._heap[last + 1],
-            self._heap[last + 2],
-            self._heap[last + 3],
-        )
-
-    def _settle(self, hole: int, time_ps: int, order: int, handler: int, argument: int) -> None:
-        while hole > 0:
-            parent = (hole - 1) >> 1
-            if not self._precedes(time_ps, order, 4 * parent):
-                break
-            self._move(4 * parent, 4 * hole)
-            hole = parent
-        at = 4 * hole
+        if time_ps < self.now_ps or time_ps >= _NEVER_PS:
+            raise OverflowError(f"an event for {time_ps} ps came at {self.now_ps} ps")
+        if not 0 <= handler < len(self._handlers):
+            raise IndexError(f"there is no handler {handler}")
+        if self._vacant:
+            self._vacant = False
+            at = self._sink(time_ps, order)
+        else:
+            if self._end == len(self._heap):
+                self._heap = array("q", bytes(memoryview(self._heap)) * 2)
+            self._end += 4
+            at = self._rise(time_ps, order)
         self._heap[at] = time_ps
         self._heap[at + 1] = order
         self._heap[at + 2] = handler
         self._heap[at + 3] = argument
 
+    def run(self, most_events: int) -> bool:
+        """Fire events before the horizon. False if `most_events` ended the run early."""
+        for _ in range(most_events):
+            if self.next_ps() >= self.horizon_ps:
+                return True
+            self.now_ps = self._heap[0]
+            self._vacant = True
+            self._handlers[self._heap[2]].fire(self._heap[3])
+        return False
+
+    def _fill_root(self) -> None:
+        if self._vacant:
+            self._vacant = False
+            self._end -= 4
+            self._move(self._end, self._sink(self._heap[self._end], self._heap[self._end + 1]))
+
+    def _sink(self, time_ps: int, order: int) -> int:
+        """Move the hole at the root down to where an event belongs."""
+        hole = 0
+        child = 4
+        while child < self._end:
+            if child + 4 < self._end:
+                child += 4 * self._precedes(self._heap[child + 4], self._heap[child + 5], child)
+            if self._precedes(time_ps, order, child):
+                break
+            self._move(child, hole)
+            hole = child
+            child = 2 * hole + 4
+        return hole
+
+    def _rise(self, time_ps: int, order: int) -> int:
+        """Move the hole at the end up to where an event belongs."""
+        hole = self._end - 4
+        while hole > 0:
+            parent = ((hole - 4) >> 3) << 2
+            if not self._precedes(time_ps, order, parent):
+                break
+            self._move(parent, hole)
+            hole = parent
+        return hole
+
     def _precedes(self, time_ps: int, order: int, at: int) -> bool:
-        return time_ps < self._heap[at] or (
-            time_ps == self._heap[at] and order < self._heap[at + 1]
-        )
+        # Without short cuts, since a branch here could not be predicted.
+        tied = (time_ps == self._heap[at]) & (order < self._heap[at + 1])
+        return (time_ps < self._heap[at]) | tied
 
     def _move(self, source: int, target: int) -> None:
         for word in range(4):

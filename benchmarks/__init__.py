@@ -1,0 +1,1 @@
+"""Speed and memory against their targets. `make bench` runs them all."""
