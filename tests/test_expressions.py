@@ -1,0 +1,161 @@
+"""Run-time integers mean what the same Python on plain integers means."""
+
+import operator
+import pickle
+import random
+from array import array
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import pytest
+
+from maiaray import ProgramError
+from maiaray.chip.registers import Registers
+from maiaray.isa.expr import (
+    Expr,
+    Int,
+    ceil_div,
+    high,
+    low,
+    maximum,
+    minimum,
+    register_at,
+    round_up,
+    same,
+    variable,
+)
+from maiaray.isa.table import ExpressionTable
+
+RANGES = [(0, 9), (-7, 12), (1, 5), (-6, -1), (0, 1), (0, 200)]
+"""Register n has the n-th of these, and changes at loop depth n % DEPTHS."""
+DEPTHS = 3
+VARIABLES = [variable(n, *ends, depth=n % DEPTHS) for n, ends in enumerate(RANGES)]
+
+COMPARISONS = [operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne]
+ARITHMETIC = [operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod]
+OPERATIONS: list[tuple[Callable[..., Any], Callable[..., Any]]] = [
+    *((each, each) for each in ARITHMETIC * 3 + COMPARISONS),
+    *[(minimum, min), (maximum, max)] * 2,
+    (lambda a, _: -a, lambda a, _: -a),
+]
+"""Each as it is written in a kernel, and on plain integers."""
+
+Formula = Callable[[Sequence[int]], int]
+
+
+def random_tree(rng: random.Random, height: int) -> tuple[Int, Formula]:
+    if height == 0 or rng.random() < 0.1:
+        if rng.random() < 0.4:
+            constant = rng.randint(-5, 8)
+            return constant, lambda _: constant
+        register = rng.randrange(len(RANGES))
+        return VARIABLES[register], lambda values: values[register]
+    (a, first), (b, second) = random_tree(rng, height - 1), random_tree(rng, height - 1)
+    symbolic, plain = rng.choice(OPERATIONS)
+    try:
+        return symbolic(a, b), lambda values: plain(first(values), second(values))
+    except ZeroDivisionError:
+        return a, first
+
+
+def load(expressions: Sequence[Int], count: int = len(RANGES)) -> tuple[Registers, list[int]]:
+    table = ExpressionTable()
+    references = [table.reference(each) for each in expressions]
+    words = [word for *row, depth in table.rows for word in (*row, min(depth, DEPTHS - 1))]
+    return Registers(array("q", words), count, DEPTHS), references
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_random_trees_evaluate_as_python_does_and_stay_within_their_bounds(seed: int) -> None:
+    rng = random.Random(seed)
+    trees = [random_tree(rng, rng.randint(1, 4)) for _ in range(200)]
+    registers, references = load([tree for tree, _ in trees])
+    values = [least for least, _ in RANGES]
+    for register, value in enumerate(values):
+        registers.write(register, 0, value)
+    compared = 0
+    for _ in range(60):
+        # One register at a time, so that a result which is kept too long shows.
+        register = rng.randrange(len(RANGES))
+        values[register] = rng.choice([*RANGES[register], rng.randint(*RANGES[register])])
+        registers.write(register, register % DEPTHS, values[register])
+        for (tree, formula), reference in zip(trees, references, strict=True):
+            try:
+                expected = formula(values)
+            except ZeroDivisionError:
+                continue
+            assert registers.value(reference) == expected, (tree, values)
+            assert low(tree) <= expected <= high(tree), (tree, values)
+            compared += isinstance(tree, Expr)
+    assert compared > 4000
+
+
+def test_pickling_gives_back_the_same_object_or_rebuilds_it() -> None:
+    def forest() -> list[Int]:
+        rng = random.Random(0)
+        return [random_tree(rng, 4)[0] for _ in range(300)]
+
+    trees = forest()
+    pickled = pickle.dumps(trees)
+    assert all(map(same, pickle.loads(pickled), trees))
+    described = [(repr(tree), low(tree), high(tree)) for tree in trees]
+    del trees
+    rebuilt = pickle.loads(pickled)
+    assert [(repr(tree), low(tree), high(tree)) for tree in rebuilt] == described
+    assert all(map(same, rebuilt, forest()))
+
+
+def test_what_can_be_known_early_is_a_plain_integer() -> None:
+    index, other = VARIABLES[:2]
+    start = index * other
+    known = [
+        (start + 64) - start,
+        index < 10,
+        index >= 10,
+        8 * other % 4,
+        index // 10,
+        index - index,
+    ]
+    assert not any(isinstance(each, Expr) for each in known)
+    assert known == [64, 1, 0, 0, 0, 0]
+    assert minimum(index, 9) is maximum(index, 0) is index % 10 is (4 * index + 3) // 4 is index
+    assert (4 * index) * other is other * (index * 4)
+
+
+def test_rounding_up() -> None:
+    registers, references = load([ceil_div(VARIABLES[1], 4), round_up(VARIABLES[1], 4)])
+    for value, quotient in [(-4, -1), (-3, 0), (0, 0), (1, 1), (4, 1), (5, 2)]:
+        registers.write(1, 0, value)
+        assert [registers.value(each) for each in references] == [quotient, 4 * quotient]
+
+
+def test_a_register_can_be_chosen_at_run_time() -> None:
+    registers, (chosen,) = load([register_at(2, VARIABLES[0]) + 1], count=12)
+    registers.write(0, 0, 3)
+    for value in (40, 50):
+        registers.write(5, DEPTHS - 1, value)
+        assert registers.value(chosen) == value + 1
+
+
+@pytest.mark.parametrize("operation", [*ARITHMETIC, *COMPARISONS, minimum, maximum])
+def test_numpy_integers_work_on_either_side(operation: Callable[..., Any]) -> None:
+    index = VARIABLES[5]
+    for number in (np.int64(3), np.uint8(3)):
+        assert operation(number, index) is operation(3, index)
+        assert operation(index, number) is operation(index, 3)
+
+
+def test_a_result_beyond_64_bits_raises() -> None:
+    big = variable(0, 0, 2**40)
+    registers, (square,) = load([big * big])
+    registers.write(0, 0, 2**31)
+    assert registers.value(square) == 2**62
+    registers.write(0, 0, 2**32)
+    with pytest.raises(OverflowError):
+        registers.value(square)
+
+
+def test_python_cannot_branch_on_a_run_time_integer() -> None:
+    with pytest.raises(ProgramError, match=r"cannot branch on it. Use kernel.when\("):
+        min(VARIABLES[0], 3)
