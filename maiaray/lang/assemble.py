@@ -21,14 +21,15 @@ from maiaray.lang.statements import Issue, Loop, Node
 
 
 def assemble(draft: Draft) -> Program:
-    if len(draft.open_loops) > 1:
-        raise ProgramError(
-            f"{draft.source_at(draft.open_loops[-1].source)}: this loop was left early. Its body "
-            "is recorded once for all turns, so `break` and `return` cannot end it."
-        )
+    draft.require_innermost(draft.root)
     if not draft.built:
         draft.built = True
-        infer_waits(draft)
+        try:
+            infer_waits(draft)
+        except ProgramError as error:
+            draft.failure = error
+    if draft.failure is not None:
+        raise draft.failure
     program = Program(
         draft.name,
         tuple(row for node in draft.root.body for row in _rows(node)),

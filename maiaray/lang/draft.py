@@ -1,11 +1,14 @@
 """The state of a kernel while it is being written."""
 
+import operator
 import os
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
+
+import numpy as np
 
 from maiaray.errors import ProgramError
 from maiaray.isa.expr import Expr, Int, Variable, high, variable, variables
@@ -43,6 +46,25 @@ def refuse(message: str) -> NoReturn:
     raise ProgramError(f"{caller()}: {message}")
 
 
+def whole(value: Any) -> Int:
+    """`value` as an int or a run-time integer."""
+    if isinstance(value, Expr):
+        return value
+    try:
+        return operator.index(bool(value) if isinstance(value, np.bool_) else value)
+    except TypeError:
+        pass
+    refuse(f"expected a whole number, not {value!r}.")
+
+
+def fixed(value: Any, what: str) -> int:
+    """`value` as an int."""
+    number = whole(value)
+    if isinstance(number, Expr):
+        refuse(f"{what} cannot be a value that is known only when the kernel runs.")
+    return number
+
+
 def require(holds: Int, message: str, *values: Int) -> tuple[Requirement, ...]:
     """Nothing if `holds` is proved, an error if it is disproved, or else a check for run time."""
     if isinstance(holds, Expr):
@@ -67,6 +89,8 @@ class Draft:
         self.label = 0
         self.occurrence: Int = 0
         self.built = False
+        self.failure: ProgramError | None = None
+        """Why waits could not be inferred. The tree is left half done, so this is final."""
         self.root = Loop(count=1, register=0, depth=0, level=Level.DEVICE, **self.origin())
         self.open_loops = [self.root]
         self._ended: set[Variable] = set()
@@ -142,6 +166,13 @@ class Draft:
         loop.variables |= variables(value)
         return value
 
+    def require_innermost(self, loop: Loop) -> None:
+        if self.open_loops[-1] is not loop:
+            raise ProgramError(
+                f"{self.source_at(self.open_loops[-1].source)}: this loop was left early. Its body "
+                "is recorded once for all turns, so `break` and `return` cannot end it."
+            )
+
     @contextmanager
     def loop(self, count: Int) -> Iterator[Int]:
         outer = self.open_loops[-1]
@@ -153,6 +184,7 @@ class Draft:
         self.append(loop)
         self.open_loops.append(loop)
         yield self.new_variable(register, 0, max(high(count) - 1, 0), level)
-        # Not reached after a `break`, which building then reports.
+        # Not reached after a `break`, which the loop around it or building then reports.
+        self.require_innermost(loop)
         self.open_loops.pop().open = False
         self._ended |= loop.variables

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Self, TypedDict, Unpack
 
-from maiaray.isa.expr import Int, high, integer, maximum, minimum
+from maiaray.isa.expr import Int, maximum, minimum, same
 from maiaray.isa.program import Engine, Instruction, Opcode, Queue, Requirement, Signal, Wait
-from maiaray.lang.draft import Draft, refuse, require
+from maiaray.lang.draft import Draft, fixed, refuse, require, whole
 from maiaray.lang.storage import Condition, Semaphore
 from maiaray.lang.tensor import Tensor, require_shape
 from maiaray.lang.values import Recording
@@ -46,6 +46,8 @@ class EngineQueue:
         signals = _conditions(options.get("signal", ()), Signal)
         tensors = (*inputs, *outputs)
         for condition in (*waits, *signals):
+            if condition._draft is not self._draft:
+                refuse("this semaphore belongs to another kernel.")
             requirements += condition._requirements
         # An instruction with an empty operand touches nothing, so its windows may lie anywhere.
         filled: Int = 1
@@ -63,7 +65,7 @@ class EngineQueue:
             tuple(each._condition for each in signals if isinstance(each._condition, Signal)),
             tuple(tensor._operand() for tensor in inputs),
             tuple(tensor._operand() for tensor in outputs),
-            tuple(map(integer, arguments)),
+            tuple(map(whole, arguments)),
             requirements,
             occurrence=self._draft.occurrence,
         )
@@ -82,8 +84,10 @@ class EngineQueue:
 
     def _own(self, *tensors: object) -> None:
         for tensor in tensors:
-            if not isinstance(tensor, Tensor) or tensor._draft is not self._draft:
-                refuse(f"an operand is a tensor of this kernel, not {type(tensor).__name__}.")
+            if not isinstance(tensor, Tensor):
+                refuse(f"an operand is a tensor, not {type(tensor).__name__}.")
+            if tensor._draft is not self._draft:
+                refuse(f"{tensor.name} belongs to another kernel.")
             level = tensor._block.storage.level
             if tensor._scope < level <= self._queue.level:
                 refuse(f"the {self._queue.name} cannot reach {tensor.name} in another unit.")
@@ -106,7 +110,7 @@ class Dma(EngineQueue):
     """A unit's first DMA engine. `dma[1]` is the second."""
 
     def __getitem__(self, lane: int) -> Self:
-        return type(self)(self._draft, self._queue._replace(lane=lane))
+        return type(self)(self._draft, self._queue._replace(lane=fixed(lane, "a DMA engine")))
 
     def copy(self, source: Tensor, target: Tensor, **options: Unpack[Options]) -> None:
         """Move a tensor of up to four axes. A tile's DMA also converts its format."""
@@ -152,8 +156,8 @@ class TensorUnit(EngineQueue):
         needed = (left.shape[1], out.shape[1])
         shapes = require_shape(right.shape, needed[::-1] if transposed else needed, "`right`")
         shapes += require_shape(out.shape, (left.shape[0], out.shape[1]), "`out`")
-        arguments = (accumulate, transposed)
-        reads_out = high(accumulate) > 0
+        arguments = (whole(accumulate), transposed)
+        reads_out = not same(arguments[0], 0)
         self._issue(Opcode.MULTIPLY, [left, right], [out], arguments, shapes, options, reads_out)
 
 
@@ -197,7 +201,9 @@ class Network:
         self.receives = EngineQueue(draft, queue._replace(engine=Engine.RECEIVE))
 
     def __getitem__(self, channel: int) -> "Network":
-        return Network(self._draft, self._chips, self._queue._replace(lane=channel))
+        return Network(
+            self._draft, self._chips, self._queue._replace(lane=fixed(channel, "a channel"))
+        )
 
     def send(self, source: Tensor, peer: Int, **options: Unpack[Options]) -> None:
         self.sends._own(source)
@@ -208,5 +214,5 @@ class Network:
         self.receives._issue(Opcode.RECEIVE, [], [target], [peer], self._known(peer), options)
 
     def _known(self, peer: Int) -> tuple[Requirement, ...]:
-        message = "there is no chip {} among the kernel's {}."
+        peer, message = whole(peer), "there is no chip {} among the kernel's {}."
         return require((peer >= 0) * (peer < self._chips), message, peer, self._chips)

@@ -7,14 +7,14 @@ from contextlib import contextmanager
 import numpy as np
 from numpy.typing import ArrayLike
 
-from maiaray.isa.expr import Expr, Int, high, integer, low, variable
+from maiaray.isa.expr import Expr, Int, high, low, variable
 from maiaray.isa.program import RANK_REGISTER, Opcode, Program, RunParameter
 from maiaray.lang.assemble import assemble
-from maiaray.lang.draft import Draft, refuse
+from maiaray.lang.draft import Draft, fixed, refuse, whole
 from maiaray.lang.host import Inputs, Output
 from maiaray.lang.tensor import Tensor, require_shape
 from maiaray.lang.units import Cluster, Device, Tile
-from maiaray.numerics.formats import Format
+from maiaray.numerics.formats import Format, int32
 from maiaray.systems import System, load_system
 
 _MOST_OCCURRENCES = 100_000
@@ -58,6 +58,11 @@ class Kernel:
             refuse(f"{name} is not an array of real numbers with at least {per_chip + 1} axes.")
         if per_chip and len(array) != self.chips:
             refuse(f"{name} has {len(array)} parts for {self.chips} chips.")
+        if dtype is int32:
+            with np.errstate(invalid="ignore"):
+                lost = array[dtype.encode(array) != array]
+            if lost.size:
+                refuse(f"{name} has the value {lost[0]}, which int32 cannot hold.")
         parts = list(array) if per_chip else [array]
         tensor = self.device.buffer(parts[0].shape, dtype, name, control=control, manual=manual)
         self._inputs.stored[name] = [np.array(dtype.encode(part)) for part in parts]
@@ -73,8 +78,9 @@ class Kernel:
 
     def parameter(self, name: str, least: int, most: int) -> Int:
         """A whole number that is given with each launch."""
-        if least > most or any(name == each.name for each in self._draft.parameters):
-            refuse(f"the parameter {name!r} needs a name of its own, and least <= most.")
+        least, most = _bounds(least, most)
+        if any(name == each.name for each in self._draft.parameters):
+            refuse(f"there is already a parameter named {name!r}.")
         register = self._draft.registers(1)
         self._draft.parameters.append(RunParameter(name, register, least, most))
         return variable(register, least, most)
@@ -82,6 +88,7 @@ class Kernel:
     def load(self, element: Tensor, least: int, most: int) -> Int:
         """An element of a control buffer. Control processors wait here until it is written."""
         draft = self._draft
+        least, most = _bounds(least, most)
         self.tile.control._own(element)
         single = require_shape(element.shape, (1,), "the element")
         operand = element._operand()
@@ -98,7 +105,7 @@ class Kernel:
 
     def loop(self, count: Int) -> Iterator[Int]:
         """`for index in kernel.loop(count)` records its body once; the chip repeats it."""
-        count = integer(count)
+        count = whole(count)
         if not isinstance(count, Expr) and count == 1:
             yield 0
         elif high(count) > 0:
@@ -108,15 +115,13 @@ class Kernel:
     @contextmanager
     def when(self, condition: Int) -> Iterator[None]:
         """Only units and turns for which `condition` holds run the body."""
-        with self._draft.loop(
-            int(condition != 0) if isinstance(condition, int) else condition != 0
-        ):
+        with self._draft.loop(whole(whole(condition) != 0)):
             yield
 
     @contextmanager
     def operation(self, label: str, occurrence: Int = 0) -> Iterator[None]:
         """Name the body in results and traces. `occurrence` tells its repeats apart."""
-        draft = self._draft
+        draft, occurrence = self._draft, whole(occurrence)
         if low(occurrence) < 0 or high(occurrence) >= _MOST_OCCURRENCES:
             refuse(f"an occurrence must lie from 0 to {_MOST_OCCURRENCES - 1}.")
         outer = draft.label, draft.occurrence
@@ -130,3 +135,10 @@ class Kernel:
     def build(self) -> Program:
         """The verified program. The kernel cannot grow afterwards."""
         return assemble(self._draft)
+
+
+def _bounds(least: int, most: int) -> tuple[int, int]:
+    least, most = fixed(least, "a bound"), fixed(most, "a bound")
+    if least > most:
+        refuse(f"there is no number from {least} to {most}.")
+    return least, most

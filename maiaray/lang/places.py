@@ -1,8 +1,8 @@
 """Naming a cluster or tile other than the one that runs the instruction."""
 
-from maiaray.isa.expr import Int, integer
+from maiaray.isa.expr import Int
 from maiaray.isa.program import Level, Requirement
-from maiaray.lang.draft import refuse, require
+from maiaray.lang.draft import refuse, require, whole
 from maiaray.systems.schema import Layout
 
 
@@ -13,12 +13,12 @@ def other_unit(
     if level == Level.DEVICE or (tile is not None and level != Level.TILE):
         refuse(f"this belongs to the {level.name.lower()}, so there is no other of it there.")
     own_cluster = Level.CLUSTER.own_unit(layout)
-    unit = own_cluster if cluster is None else integer(cluster)
+    unit = own_cluster if cluster is None else whole(cluster)
     within = require((unit >= 0) * (unit < layout.clusters), "there is no cluster {}.", unit)
     if level == Level.TILE:
         per_cluster = layout.tiles_per_cluster
         own_tile = level.own_unit(layout) - own_cluster * per_cluster
-        index = own_tile if tile is None else integer(tile)
+        index = own_tile if tile is None else whole(tile)
         within += require((index >= 0) * (index < per_cluster), "there is no tile {}.", index)
         unit = unit * per_cluster + index
     return unit, Level.CLUSTER if cluster is None else Level.DEVICE, within

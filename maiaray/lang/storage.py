@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from maiaray.isa.expr import VOLATILE, Int, integer, round_up, variable
+from maiaray.isa.expr import VOLATILE, Int, round_up, variable
 from maiaray.isa.program import Requirement, Signal, Wait
-from maiaray.lang.draft import Draft, require
+from maiaray.lang.draft import Draft, require, whole
 from maiaray.lang.places import other_unit
 from maiaray.lang.statements import Block, Storage, Take
 from maiaray.lang.tensor import Tensor, as_shape, packed_strides
@@ -69,6 +69,7 @@ class Ring:
 class Condition:
     """A wait or a signal, with an amount."""
 
+    _draft: Draft
     _condition: Wait | Signal
     _requirements: tuple[Requirement, ...]
 
@@ -85,7 +86,7 @@ class Semaphore:
 
     def __getitem__(self, element: Int) -> "Semaphore":
         count = self._draft.semaphores[self._number].count_per_unit
-        element = integer(element)
+        element = whole(element)
         within = require(
             (element >= 0) * (element < count), "there is no semaphore {} of {}.", element, count
         )
@@ -103,15 +104,15 @@ class Semaphore:
 
     def reach(self, threshold: Int, *, take: Int = 0) -> Condition:
         """Wait until the count reaches `threshold`, and subtract `take`."""
-        threshold, take = integer(threshold), integer(take)
+        threshold, take = whole(threshold), whole(take)
         message = "a wait for {} cannot subtract {}."
         sound = require((take >= 0) * (take <= threshold), message, threshold, take)
         wait = Wait(self._number, self._unit, self._element, threshold, take)
-        return Condition(wait, self._requirements + sound)
+        return Condition(self._draft, wait, self._requirements + sound)
 
     def give(self, amount: Int = 1) -> Condition:
         """Add `amount` when the instruction ends."""
-        amount = integer(amount)
+        amount = whole(amount)
         sound = require(amount >= 0, "a signal cannot add {}.", amount)
         signal = Signal(self._number, self._unit, self._element, amount)
-        return Condition(signal, self._requirements + sound)
+        return Condition(self._draft, signal, self._requirements + sound)

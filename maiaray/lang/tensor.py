@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from types import EllipsisType
 
-from maiaray.isa.expr import Expr, Int, ceil_div, integer, maximum, minimum, product, same
+from maiaray.isa.expr import Expr, Int, ceil_div, maximum, minimum, product, same
 from maiaray.isa.program import Level, Operand, Requirement
 from maiaray.isa.vector import Shape
-from maiaray.lang.draft import Draft, refuse, require
+from maiaray.lang.draft import Draft, refuse, require, whole
 from maiaray.lang.places import other_unit
 from maiaray.lang.statements import Block
 from maiaray.numerics.formats import Format
@@ -16,7 +16,7 @@ Index = Int | slice | EllipsisType | None
 
 
 def as_shape(shape: Int | Sequence[Int]) -> Shape:
-    return tuple(map(integer, shape if isinstance(shape, Sequence) else [shape]))
+    return tuple(map(whole, shape if isinstance(shape, Sequence) else [shape]))
 
 
 def packed_strides(shape: Shape, dtype: Format) -> tuple[Int, Shape]:
@@ -86,10 +86,13 @@ class Tensor:
                 continue
             length, stride = self.shape[axis], self._strides_bytes[axis]
             group = self.dtype.group if axis == len(self.shape) - 1 else 1
-            start = self._position(index.start if isinstance(index, slice) else index, length, 0)
+            given = index.start if isinstance(index, slice) else index
+            start = self._position(given, length, 0)
             where = f"axis {axis} of {self._quoted_name}"
             if isinstance(index, slice):
-                step = 1 if index.step is None else index.step
+                step = 1 if index.step is None else whole(index.step)
+                if not isinstance(given, Expr):
+                    start = maximum(start, 0)
                 if not isinstance(step, int) or step < 1 or (group > 1 and step > 1):
                     refuse(f"cannot take steps of {step} along {where}.")
                 stop = self._position(index.stop, length, length)
@@ -98,11 +101,13 @@ class Tensor:
                 requirements += require(start >= 0, f"a slice of {where} starts at {{}}.", start)
             else:
                 message = f"index {{}} is out of bounds for {where}, of length {{}}."
-                requirements += require((start >= 0) * (start < length), message, start, length)
+                requirements += require(
+                    (start >= 0) * (start < length), message, whole(given), length
+                )
             if group > 1:
-                whole = isinstance(index, slice) and start % group == 0
+                aligned = isinstance(index, slice) and start % group == 0
                 message = f"{self.dtype} is sliced in whole groups of {group}, not from {{}}."
-                requirements += require(whole, message, start)
+                requirements += require(aligned, message, start)
             offset = offset + start // group * stride
             axis += 1
         return replace(
@@ -116,6 +121,7 @@ class Tensor:
     def reshape(self, *shape: Int) -> "Tensor":
         """The same elements in another shape. The axes that change must have no gaps."""
         new = as_shape(shape)
+        possible = product(length >= 0 for length in new) if new else 0
         kept = 0
         while kept < min(len(new), len(self.shape)) - 1 and same(new[kept], self.shape[kept]):
             kept += 1
@@ -129,7 +135,7 @@ class Tensor:
             shape=new,
             _strides_bytes=self._strides_bytes[:kept] + new_strides,
             _requirements=self._requirements
-            + require(size == new_size, f"{message}.", *self.shape, *new)
+            + require(possible * (size == new_size), f"{message}.", *self.shape, *new)
             + require(packed, f"{message}: it has gaps.", *self.shape, *new),
         )
 
@@ -178,5 +184,5 @@ class Tensor:
             return default
         if not isinstance(index, Expr) and not hasattr(index, "__index__"):
             refuse(f"an index is a whole number or a slice, not {index!r}.")
-        position = integer(index)
+        position = whole(index)
         return position if isinstance(position, Expr) or position >= 0 else length + position

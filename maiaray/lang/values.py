@@ -8,7 +8,7 @@ from maiaray.isa import vector
 from maiaray.isa.expr import Expr, Int, same
 from maiaray.isa.program import Requirement
 from maiaray.isa.vector import Shape, Step
-from maiaray.lang.draft import refuse
+from maiaray.lang.draft import fixed, refuse
 from maiaray.lang.tensor import require_shape
 
 Number: TypeAlias = "Value | float | Expr"
@@ -95,6 +95,9 @@ class Value:
     sum, max, min = _reduction("sum"), _reduction("max"), _reduction("min")
     argmax = _reduction("argmax")
 
+    def __ne__(self, other: Number) -> "Value":  # type: ignore[override]
+        return 1 - (self == other)
+
     def choose(self, if_true: Number, if_false: Number) -> "Value":
         return self._recording.add("where", (self, if_true, if_false))
 
@@ -104,7 +107,7 @@ class Value:
 
     def columns(self, start: int, stop: int) -> "Value":
         """A slice of the last axis."""
-        width = self.shape[-1] if self.shape else 0
+        start, stop, width = fixed(start, "a column"), fixed(stop, "a column"), self.shape[-1]
         if isinstance(width, Expr) or not 0 <= start < stop <= width:
             refuse(f"columns {start} to {stop} are not within a fixed width of {width}.")
         return self._recording.add("slice", [self], start, stop)
@@ -112,6 +115,8 @@ class Value:
     def join(self, *others: "Value") -> "Value":
         """This and `others` side by side along the last axis."""
         for other in others:
+            if not isinstance(other, Value):
+                refuse(f"only values are joined, not {other!r}.")
             self._recording.requirements += require_shape(
                 other.shape[:-1], self.shape[:-1], "the rest of a joined value"
             )
