@@ -96,8 +96,8 @@ def prefill_attention(
     kernel = space.kernel
     cluster, tile = kernel.cluster, kernel.tile
     batch, tokens = map(high, queries.shape[:2])
+    rows = min(_PREFILL_ROWS, _most_rows(space, groups, queries))
     for group in groups:
-        rows = min(_PREFILL_ROWS, _most_rows(space, queries))
         fair = max(ceil_div(tokens, tile.count), kernel.system.tensor.rows // group.size)
         share = max(min(fair, rows // group.size, tokens), 1)
         step = _most_keys(space, keys, share * group.size, 1)
@@ -140,8 +140,7 @@ def decode_attention(
     kernel = space.kernel
     cluster, tile = kernel.cluster, kernel.tile
     batch, heads, head_dim = map(high, queries.shape)
-    if max(group.size for group in groups) > _most_rows(space, queries):
-        raise too_small("one group of queries")
+    _most_rows(space, groups, queries)
     ranges = max(cluster.count // (batch * sum(group.kv_heads for group in groups)), 1)
     granule = kernel.system.tensor.columns
     share = maximum(round_up(ceil_div(context, ranges * tile.count), granule), _LEAST_KEYS)
@@ -193,13 +192,17 @@ def decode_attention(
     map_rows(space, merge, [by_query[:, :filled]], [out.reshape(batch * heads, 1, head_dim)])
 
 
-def _most_rows(space: Workspace, queries: Tensor) -> int:
+def _most_rows(space: Workspace, groups: Sequence[HeadGroups], queries: Tensor) -> int:
+    """How many queries a tile can hold. An error if that is less than a group."""
     tiles, head_dim = space.kernel.tile.count, high(queries.shape[-1])
     state_bytes = (head_dim + 2) * fp32.group_bytes
-    return min(
+    most = min(
         min(space.sums.slot_bytes, space.results.tile_bytes(tiles)) // state_bytes,
         space.activations.tile_bytes(tiles) // (head_dim * queries.dtype.group_bytes),
     )
+    if most < max(group.size for group in groups):
+        raise too_small("one group of queries")
+    return most
 
 
 def _most_keys(space: Workspace, keys: Tensor, rows: int, sharing_tiles: int) -> int:

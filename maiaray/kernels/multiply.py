@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
+from maiaray.errors import ProgramError
 from maiaray.kernels.workspace import Workspace, too_small
 from maiaray.lang import Int, Tensor, ceil_div, fp32, high, minimum, round_up
 
@@ -49,6 +50,10 @@ def multiply(space: Workspace, left: Tensor, right: Tensor, out: Tensor) -> None
     """`out = left @ right.T`: `right` has a row for each output, as checkpoints store weights."""
     kernel = space.kernel
     cluster, tile = kernel.cluster.index, kernel.tile.index
+    if not _may_match(left, right, out):
+        raise ProgramError(f"Cannot multiply {left!r} by the transpose of {right!r} into {out!r}.")
+    if not high(out.size):
+        return
     (height, depth), width = left.shape, right.shape[0]
     tiling = choose_tiling(space, left, right, out)
     across = tiling.columns
@@ -74,6 +79,14 @@ def multiply(space: Workspace, left: Tensor, right: Tensor, out: Tensor) -> None
             space.results.store([sums], [target], my_rows, my_columns)
 
 
+def _may_match(left: Tensor, right: Tensor, out: Tensor) -> bool:
+    if any(len(tensor.shape) != 2 for tensor in (left, right, out)):
+        return False
+    (height, depth), (width, right_depth) = left.shape, right.shape
+    needs = (depth > 0, right_depth == depth, out.shape[0] == height, out.shape[1] == width)
+    return all(map(high, needs))
+
+
 def _if_used(operand: Tensor, result: Tensor) -> Tensor:
     """Nothing of `operand`, for a unit whose part of the result is empty."""
     return operand[:, : operand.shape[1] * (minimum(*result.shape) > 0)]
@@ -95,23 +108,19 @@ def _tilings(space: Workspace, left: Tensor, right: Tensor, out: Tensor) -> Iter
         space.sums.slot_bytes // fp32.group_bytes,
         space.results.staged.slot_bytes // tiles // out.dtype.group_bytes,
     )
+    tallest, shallowest = most_sums // min(width, unit.columns), min(depth, unit.depth_bf16)
     for row_clusters, column_clusters in _factor_pairs(kernel.cluster.count):
         for row_tiles, column_tiles in _factor_pairs(tiles):
-            for rows in _splits(
-                height, row_clusters, row_tiles, unit.rows, most_sums // unit.columns
-            ):
-                widest = most_sums // rows.block
+            left_elements = space.activations.tile_bytes(row_tiles) // left.dtype.group_bytes
+            right_elements = space.weights.tile_bytes(column_tiles) // right.dtype.group_bytes
+            for rows in _splits(height, row_clusters, row_tiles, unit.rows, tallest):
+                widest = min(most_sums // rows.block, right_elements // shallowest)
                 columns = next(
                     _splits(width, column_clusters, column_tiles, unit.columns, widest), None
                 )
                 if columns is None:
                     continue
-                deepest = min(
-                    space.activations.tile_bytes(row_tiles) // rows.block // left.dtype.group_bytes,
-                    space.weights.tile_bytes(column_tiles)
-                    // columns.block
-                    // right.dtype.group_bytes,
-                )
+                deepest = min(left_elements // rows.block, right_elements // columns.block)
                 if step := _even_block(depth, 1, unit.depth_bf16, deepest):
                     yield Tiling(rows, columns, step)
 
