@@ -1,0 +1,56 @@
+"""The example kernels and the manual's code do what they say."""
+
+import re
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import maiaray
+
+ROOT = Path(__file__).parents[1]
+EXAMPLES = ROOT / "workloads" / "kernels"
+EXPLICIT = EXAMPLES / "double_buffer_explicit.py"
+EXPECTED = {
+    "scale_rows.py": lambda source: source / 2,
+    EXPLICIT.name: lambda source: np.sqrt(source).sum(0),
+}
+
+
+def is_correct(path: Path, system: str | maiaray.System = "maia200") -> bool:
+    example = runpy.run_path(str(path))
+    target = maiaray.run(example["build"](system)).outputs["target"]
+    return np.allclose(target, EXPECTED[path.name](example["SOURCE"]))
+
+
+@pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.name)
+def test_an_example_runs_as_a_script(path: Path, capsys: pytest.CaptureFixture[str]) -> None:
+    runpy.run_path(str(path), run_name="__main__")
+    assert capsys.readouterr().out.startswith("correct: True")
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+@pytest.mark.parametrize(("clusters", "tiles"), [(1, 1), (3, 7)])
+def test_an_example_suits_any_layout(name: str, clusters: int, tiles: int) -> None:
+    layout = {"chip.clusters": clusters, "chip.tiles_per_cluster": tiles}
+    assert is_correct(EXAMPLES / name, maiaray.load_system("maia200", layout))
+
+
+@pytest.mark.parametrize("semaphore", ["arrived", "free", "loaded", "summed", "returned"])
+def test_the_explicit_example_needs_every_wait(semaphore: str, tmp_path: Path) -> None:
+    racy = tmp_path / EXPLICIT.name
+    racy.write_text(EXPLICIT.read_text().replace(f"wait={semaphore}", "wait=[]"))
+    assert not is_correct(racy)
+
+
+def test_the_manuals_code_runs() -> None:
+    """Its blocks form one script. Blank lines stand for the prose, so line numbers are true."""
+    manual = ROOT / "docs" / "kernels.md"
+    text = manual.read_text(encoding="utf-8")
+    blocks = list(re.finditer(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE))
+    assert len(blocks) >= 6
+    names: dict[str, object] = {}
+    for block in blocks:
+        code = "\n" * text.count("\n", 0, block.start(1)) + block[1]
+        exec(compile(code, str(manual), "exec"), names)
