@@ -162,7 +162,8 @@ def test_a_system_edited_in_python_is_checked_and_retagged():
         ("nic.latency=0ns", "above zero"),
         ("hbm.efficiency=101%", "at most 100%"),
         ("hbm.bandwidth=901TB/s", "at most 900 TB/s"),
-        ("noc.port_bandwidth=1MiB/cycle", "is 2.029 PB/s at a clock.compute of 1.935 GHz"),
+        ("noc.port_bandwidth=1MiB/cycle", "is 2.097 PB/s at a clock.network of 2 GHz"),
+        ("noc.mesh_bandwidth=1MiB/cycle", "is 2.029 PB/s at a clock.compute of 1.935 GHz"),
         ("clock.compute=200GHz", "at most 900 TB/s"),
         ("chip.clusters=1e9", "at most 64"),
         ("nic.count=19", "gives chip 0 20 links"),
@@ -242,8 +243,8 @@ def test_a_bad_file_is_named_with_its_line_and_cause(write, text, line, message)
 
 def test_missing_keys_are_listed(write):
     shipped = (ROOT / "topology/maia200.yaml").read_text(encoding="utf-8")
-    path = write(re.sub(r"\ndevice:\n(  .*\n)+", "", shipped))
-    assert refusal(path).startswith(f"{path}: missing device.semaphores. ")
+    path = write(re.sub(r"\nhost:\n(  .*\n)+", "", shipped))
+    assert refusal(path).startswith(f"{path}: missing host.bandwidth, host.latency, ")
 
 
 def test_a_cycle_through_two_files_is_refused(write):

@@ -3,7 +3,8 @@
 #
 # "The paper" is "Maia 200: A Software Defined Dataflow System for Large-scale AI Acceleration",
 # arXiv 2608.24664v1. It writes TiB/s and GiB in places where its arithmetic is decimal; the
-# decimal values are used here. Cycles are those of clock.compute.
+# decimal values are used here. Cycles are those of clock.compute, except that the device's DMA,
+# noc.port_bandwidth and noc.global_bandwidth count those of clock.network.
 
 format: 1
 name: maia200
@@ -24,6 +25,24 @@ clock:
     value: 1.935 GHz
     tag: D
     source: The paper's 10,145 TFLOP/s of FP4 / (40 tiles x 65,536 multiply-adds x 2).
+  network:
+    value: 2 GHz
+    tag: A
+    source: >-
+      The paper gives the global network a domain of its own but no rate; close to the compute
+      clock.
+  memory:
+    value: 100%
+    tag: A
+    source: HBM at the clock that gives hbm.bandwidth, in both profiles.
+  cluster_percent:
+    value: []
+    tag: A
+    source: The paper gives each cluster a domain of its own; all run at clock.compute here.
+  decode_compute:
+    value: 70%
+    tag: A
+    source: The paper lowers the compute clock for decode, by an amount that it does not give.
 
 tensor:
   rows:
@@ -54,6 +73,18 @@ tensor:
     value: 32 cycles
     tag: A
     source: Filling and draining the pipeline, taken as one cycle per row of a block.
+  input_bandwidth:
+    value: 1024 B/cycle
+    tag: D
+    source: For each input; the paper's 32x32 block of FP8, or 32x64 of FP4, every cycle.
+  output_bandwidth:
+    value: 2048 B/cycle
+    tag: D
+    source: A 32x32 block of 16-bit results every cycle.
+  accumulate_bandwidth:
+    value: 2048 B/cycle
+    tag: D
+    source: Reads a block as fast as the output port writes it.
 
 vector:
   lanes_int8:
@@ -134,12 +165,28 @@ cluster:
     source: The same block as in a tile.
 
 device:
+  dma_engines:
+    value: 2 engines
+    tag: A
+    source: One for each direction of the host link.
+  dma_bandwidth:
+    value: 4096 B/cycle
+    tag: A
+    source: Per engine; about 8 TB/s, so that one alone keeps up with HBM.
+  dma_latency:
+    value: 128 cycles
+    tag: A
+    source: The same way over the global network as a cluster's DMA takes.
   semaphores:
     value: 1024 semaphores
     tag: A
     source: Four times a cluster's, as it serves all clusters and the NICs.
 
 noc:
+  mesh_bandwidth:
+    value: 512 B/cycle
+    tag: A
+    source: Each way between neighbouring tiles; the rate of one tile DMA engine.
   cluster_bandwidth:
     value: 4096 B/cycle
     tag: A
@@ -152,6 +199,10 @@ noc:
     value: 8192 B/cycle
     tag: A
     source: All four cluster ports at once; more than HBM and the NICs need together.
+  priorities:
+    value: 4 levels
+    tag: A
+    source: The paper gives each command a priority; two bits are assumed for it.
   burst:
     value: 64 KiB
     tag: A
@@ -177,6 +228,36 @@ hbm:
     value: 250 ns
     tag: A
     source: A DRAM access and the controller's queue under load.
+  stacks:
+    value: 6 stacks
+    tag: P
+    source: The paper, on the chip's memory.
+  regions:
+    value: 1 region
+    tag: A
+    source: The paper tells of no near and far memory, so all stacks are alike.
+  far_bandwidth:
+    value: 7 TB/s
+    tag: A
+    source: Unused with one region; all of HBM's rate, so that it sets no limit.
+  far_latency:
+    value: 0 ns
+    tag: A
+    source: Unused with one region.
+
+host:
+  bandwidth:
+    value: 64 GB/s
+    tag: P
+    source: The paper's PCIe link, read as the rate each way.
+  latency:
+    value: 1 us
+    tag: A
+    source: Typical of a read over PCIe.
+  capacity:
+    value: 512 GB
+    tag: A
+    source: Per chip; a host with 2 TB for a tray of four.
 
 control:
   queue_depth:
@@ -245,3 +326,79 @@ tray:
     value: 100 ns
     tag: A
     source: Mostly SerDes and forward error correction; the copper adds a few ns.
+
+# None of these is published. The assumed ones are typical figures for the process, and the
+# multiply-adds are scaled to the rated power, so peak power is a fit and not a prediction.
+energy:
+  mac_bf16:
+    value: 640 fJ
+    tag: A
+    source: >-
+      Scaled so that a chip at peak draws about its rated power. That makes peak power a fit, not a
+      prediction.
+  mac_fp8:
+    value: 145 fJ
+    tag: A
+    source: Fitted to the rated power, like mac_bf16.
+  mac_fp6:
+    value: 110 fJ
+    tag: A
+    source: About halfway between the fitted figures for FP8 and FP4.
+  mac_fp4:
+    value: 72 fJ
+    tag: A
+    source: Fitted to the rated power, like mac_bf16.
+  vector_slot:
+    value: 1 pJ
+    tag: A
+    source: Typical of a 32-bit operation with its registers, for the process.
+  instruction:
+    value: 20 pJ
+    tag: A
+    source: Typical of the few instructions that a small core spends to issue one.
+  tile_sram:
+    value: 0.5 pJ/B
+    tag: A
+    source: Typical of wide accesses to a few MiB of SRAM, for the process.
+  cluster_sram:
+    value: 1.5 pJ/B
+    tag: A
+    source: Three times a tile's, for the longer wires of a larger array.
+  cluster_network:
+    value: 1.5 pJ/B
+    tag: A
+    source: Typical of a few mm of wire; also used for the mesh between tiles.
+  global_network:
+    value: 5 pJ/B
+    tag: A
+    source: Typical of wires and routers across half a large die.
+  hbm:
+    value: 32 pJ/B
+    tag: A
+    source: 4 pJ/bit, typical of HBM with its interface.
+  host:
+    value: 50 pJ/B
+    tag: A
+    source: About 6 pJ/bit, typical of PCIe.
+  link:
+    value: 8 pJ/bit
+    tag: R
+    source: Reported as under 8 pJ/bit; this is the upper bound.
+
+power:
+  rated:
+    value: 750 W
+    tag: P
+    source: The paper, with its headline rates.
+  static:
+    value: 150 W
+    tag: A
+    source: A fifth of the rated power, for leakage, clocks and idle interfaces.
+  nominal_clock:
+    value: 1.935 GHz
+    tag: D
+    source: The clock behind the headline rates, with which the rated power is given.
+  voltage_floor:
+    value: 50%
+    tag: A
+    source: Half the clock then needs three quarters of the voltage, as is typical.

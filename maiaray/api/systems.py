@@ -13,6 +13,7 @@ _FLOPS_PER_MULTIPLY_ADD = 2
 class SystemInfo:
     name: str
     description: str
+    profile: str
     chips: int
     peak_flops_per_s: dict[str, int]
     """Of one chip's tensor units, by dtype."""
@@ -20,13 +21,17 @@ class SystemInfo:
 
 
 def system(
-    name: str | os.PathLike[str] | System = "maia200", *, overrides: Overrides = ()
+    name: str | os.PathLike[str] | System = "maia200",
+    *,
+    overrides: Overrides = (),
+    profile: str | None = None,
 ) -> SystemInfo:
-    """Describe a shipped system or a YAML file, after any overrides."""
-    loaded = load_system(name, overrides)
+    """Describe a shipped system or a YAML file, after any overrides and clock profile."""
+    loaded = load_system(name, overrides, profile)
     return SystemInfo(
         name=loaded.name,
         description=loaded.description,
+        profile=loaded.profile,
         chips=loaded.tray.chips,
         peak_flops_per_s=_peak_flops_per_s(loaded),
         parameters=loaded.parameters,
@@ -40,7 +45,9 @@ def list_systems() -> list[SystemInfo]:
 
 def _peak_flops_per_s(loaded: System) -> dict[str, int]:
     tensor = loaded.tensor
-    outputs_per_s = loaded.chip.tiles * tensor.rows * tensor.columns * loaded.clock.compute_hz
+    cluster_cycles_per_s = sum(map(loaded.clock.cluster_hz, range(loaded.chip.clusters)))
+    tile_cycles_per_s = loaded.chip.tiles_per_cluster * cluster_cycles_per_s
+    outputs_per_s = tile_cycles_per_s * tensor.rows * tensor.columns
     return {
         field.removeprefix("depth_"): outputs_per_s * depth * _FLOPS_PER_MULTIPLY_ADD
         for field, depth in dataclasses.asdict(tensor).items()

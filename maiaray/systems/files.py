@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from maiaray.errors import HostError, InputError
@@ -86,9 +86,15 @@ def _read_file(path: Path, extended_by: tuple[Path, ...]) -> Description:
     if "extends" not in top:
         return Description(name, summary, own, str(path))
     base = _read_base(_text(top, "extends"), top["extends"].origin, (*extended_by, path))
-    return Description(
-        name, summary or f"Based on {base.name}.", {**base.settings, **own}, str(path)
-    )
+    inherited = {key: _inherit(setting, base.name) for key, setting in base.settings.items()}
+    return Description(name, summary or f"Based on {base.name}.", inherited | own, str(path))
+
+
+def _inherit(setting: Setting, base_name: str) -> Setting:
+    """What was published for one chip was not published for those that extend it."""
+    if setting.parameter.inherited_from:
+        return setting
+    return replace(setting, parameter=replace(setting.parameter, inherited_from=base_name))
 
 
 def _check_format(top: Mapping[str, Node], path: Path) -> None:

@@ -4,11 +4,11 @@ import dataclasses
 import difflib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, get_type_hints
+from typing import Any, get_args, get_origin, get_type_hints
 
 from maiaray.errors import InputError
 from maiaray.systems import units
-from maiaray.systems.schema import System
+from maiaray.systems.schema import Parameter, PerByte, System
 from maiaray.systems.units import Dimension, quote
 
 _SUFFIXES = {
@@ -16,9 +16,11 @@ _SUFFIXES = {
     "_bytes_per_s": units.RATE,
     "_bytes": units.SIZE,
     "_cycles": units.CYCLES,
+    "_fj": units.ENERGY,
     "_hz": units.FREQUENCY,
     "_ppm": units.SHARE,
     "_ps": units.TIME,
+    "_watts": units.POWER,
 }
 
 
@@ -28,20 +30,35 @@ class Key:
     section: str
     field: str
     dimension: Dimension
-    is_matrix: bool
+    rank: int
+    """0 for one value, 1 for a list, 2 for a list of rows."""
 
 
 SECTIONS: dict[str, Any] = {
-    name: kind for name, kind in get_type_hints(System).items() if dataclasses.is_dataclass(kind)
+    name: kind
+    for name, kind in get_type_hints(System).items()
+    if dataclasses.is_dataclass(kind) and kind is not Parameter
 }
 
 
 def _derive_keys() -> Iterator[Key]:
     for section, section_type in SECTIONS.items():
-        for field, kind in get_type_hints(section_type).items():
+        for field, kind in get_type_hints(section_type, include_extras=True).items():
             suffix = next((suffix for suffix in _SUFFIXES if field.endswith(suffix)), "")
             name = f"{section}.{field.removesuffix(suffix)}"
-            yield Key(name, section, field, _SUFFIXES.get(suffix, units.COUNT), kind is not int)
+            yield Key(name, section, field, _dimension(field, suffix, kind), _rank(kind))
+
+
+def _dimension(field: str, suffix: str, kind: object) -> Dimension:
+    if kind == PerByte:
+        return units.BYTE_ENERGY
+    if field.endswith("_percent"):  # It stays in the key, as the numbers may be bare.
+        return units.WHOLE_PERCENT
+    return _SUFFIXES.get(suffix, units.COUNT)
+
+
+def _rank(kind: object) -> int:
+    return 1 + _rank(get_args(kind)[0]) if get_origin(kind) is tuple else 0
 
 
 KEYS = {key.name: key for key in _derive_keys()}

@@ -23,11 +23,17 @@ _RANGE_BY_DIMENSION = {
     units.TIME: (0, units.PS_PER_S),
     units.FREQUENCY: (10**6, units.PS_PER_S),
     units.CYCLES: (0, 10**6),
-    units.SHARE: (1, 100 * units.PPM_PER_PERCENT),
+    units.SHARE: (1, units.PPM),
     units.COUNT: (1, 2**16),
+    units.WHOLE_PERCENT: (1, 100),
+    units.ENERGY: (0, 10**9),
+    units.BYTE_ENERGY: (0, 10**9),
+    units.POWER: (1, 10**6),
 }
 _MINIMUM_BY_KEY = {
     "fabric.header": 0,
+    "power.static": 0,
+    "power.voltage_floor": 0,
     # Time must pass between a cause and its effect, or events have no order and chips in
     # separate processes no lookahead.
     "control.issue": 1,
@@ -40,10 +46,14 @@ _MAXIMUM_BY_KEY = {
     "chip.tiles_per_cluster": 64,
     "tile.dma_engines": 64,
     "cluster.dma_engines": 64,
+    "device.dma_engines": 64,
+    "noc.priorities": 8,
+    "hbm.stacks": 64,
     "nic.count": 1024,
     "nic.channels": 4096,
     "fabric.header": 2**16,
 }
+_NETWORK_CLOCK_KEYS = ("noc.port_bandwidth", "noc.global_bandwidth", "device.dma_bandwidth")
 
 
 def check_system(system: System, settings: Mapping[str, Setting]) -> None:
@@ -53,6 +63,9 @@ def check_system(system: System, settings: Mapping[str, Setting]) -> None:
     for key in KEYS.values():
         if key.dimension is units.CYCLE_RATE:
             _check_cycle_rate(system, key, settings)
+    _check_cluster_clocks(system, settings)
+    _check_memory_clock(system, settings)
+    _check_regions(system, settings)
     _check_links(system, settings)
 
 
@@ -76,14 +89,55 @@ def _check_range(key: Key, setting: Setting) -> None:
 
 
 def _check_cycle_rate(system: System, key: Key, settings: Mapping[str, Setting]) -> None:
-    rate_bytes_per_s = getattr(getattr(system, key.section), key.field) * system.clock.compute_hz
+    if key.name in _NETWORK_CLOCK_KEYS:
+        clock_name, clock_hz = "clock.network", system.clock.network_hz
+    else:
+        clock_name, clock_hz = "clock.compute", system.clock.compute_hz
+    rate_bytes_per_s = getattr(getattr(system, key.section), key.field) * clock_hz
     if rate_bytes_per_s > MAX_RATE_BYTES_PER_S:
-        setting, clock = settings[key.name], settings["clock.compute"]
+        setting, clock = settings[key.name], settings[clock_name]
         raise InputError(
             f"{setting.origin}: {key.name} of {setting.parameter.text} is "
-            f"{format_rate(rate_bytes_per_s)} at a clock.compute of {clock.parameter.text} "
+            f"{format_rate(rate_bytes_per_s)} at a {clock_name} of {clock.parameter.text} "
             f"({clock.origin}); a rate must be at most {format_rate(MAX_RATE_BYTES_PER_S)}."
         )
+
+
+def _check_cluster_clocks(system: System, settings: Mapping[str, Setting]) -> None:
+    percents = system.clock.cluster_percent
+    where = f"{settings['clock.cluster_percent'].origin}: clock.cluster_percent"
+    if percents and len(percents) != system.chip.clusters:
+        raise InputError(
+            f"{where} needs an entry for each cluster, or none: it has {len(percents)} and "
+            f"chip.clusters is {system.chip.clusters} ({settings['chip.clusters'].origin})."
+        )
+    minimum, maximum = _RANGE_BY_DIMENSION[units.WHOLE_PERCENT]
+    for cluster, percent in enumerate(percents):
+        if not minimum <= percent <= maximum:
+            raise InputError(
+                f"{where} gives cluster {cluster} {percent}%; it must be {minimum} to {maximum}."
+            )
+
+
+def _check_memory_clock(system: System, settings: Mapping[str, Setting]) -> None:
+    rate_bytes_per_s = system.hbm.bandwidth_bytes_per_s * system.clock.memory_ppm // units.PPM
+    minimum = _RANGE_BY_DIMENSION[units.RATE][0]
+    if rate_bytes_per_s < minimum:
+        clock, bandwidth = settings["clock.memory"], settings["hbm.bandwidth"]
+        raise InputError(
+            f"{clock.origin}: clock.memory of {clock.parameter.text} leaves "
+            f"{format_rate(rate_bytes_per_s)} of an hbm.bandwidth of {bandwidth.parameter.text} "
+            f"({bandwidth.origin}); a rate must be at least {format_rate(minimum)}."
+        )
+
+
+def _check_regions(system: System, settings: Mapping[str, Setting]) -> None:
+    for name, count in (("hbm.stacks", system.hbm.stacks), ("chip.clusters", system.chip.clusters)):
+        if count % system.hbm.regions:
+            raise InputError(
+                f"{settings['hbm.regions'].origin}: hbm.regions of {system.hbm.regions} must "
+                f"divide {name}, which is {count} ({settings[name].origin})."
+            )
 
 
 def _check_links(system: System, settings: Mapping[str, Setting]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from maiaray.errors import InputError
-from maiaray.systems import units
+from maiaray.systems import profiles, units
 from maiaray.systems.files import Description, read_description
 from maiaray.systems.keys import KEYS, SECTIONS, Key, find_key
 from maiaray.systems.limits import check_system
@@ -19,13 +19,20 @@ _MISSING_KEYS_SHOWN = 6
 
 
 def load_system(
-    system: str | os.PathLike[str] | System = "maia200", overrides: Overrides = ()
+    system: str | os.PathLike[str] | System = "maia200",
+    overrides: Overrides = (),
+    profile: str | None = None,
 ) -> System:
     """Load a shipped system by name, a YAML file, or a `System`, and apply overrides.
 
     Overrides are `{"hbm.bandwidth": "3.5TB/s"}` or `["hbm.bandwidth=3.5TB/s"]`; the last for a
-    key wins. Anything unusable raises `InputError`, naming the place and the cause.
+    key wins. `profile` is "prefill" or "decode", and acts on the clock after the overrides; by
+    default a `System` keeps its own. Anything unusable raises `InputError`, naming the place and
+    the cause.
     """
+    if profile is None:
+        profile = system.profile if isinstance(system, System) else profiles.PREFILL
+    profiles.check_profile(profile)
     description = _describe(system) if isinstance(system, System) else read_description(system)
     settings = dict(description.settings)
     for name, value in _pairs(overrides):
@@ -38,7 +45,12 @@ def load_system(
             parameter = replace(setting.parameter, unit=replaced.parameter.unit)
             setting = replace(setting, parameter=parameter)
         settings[name] = setting
-    return _build(replace(description, settings=settings))
+    prefill = _build(replace(description, settings=settings))
+    if profile == profiles.PREFILL:
+        return prefill
+    lowered = profiles.decode_clock(prefill, settings["clock.decode_compute"])
+    decode = _build(replace(description, settings={**settings, profiles.COMPUTE_CLOCK: lowered}))
+    return replace(decode, profile=profile, prefill_clock=prefill.prefill_clock)
 
 
 def _pairs(overrides: Overrides) -> Iterator[tuple[str, object]]:
@@ -55,10 +67,10 @@ def _pairs(overrides: Overrides) -> Iterator[tuple[str, object]]:
 
 
 def _as_node(key: Key, value: object, origin: str) -> Node:
-    if key.is_matrix and isinstance(value, str):
+    if key.rank and isinstance(value, str) and value:
         return Node(parse_yaml(value, origin).value, origin)
     if isinstance(value, list | tuple):
-        return Node([_as_node(replace(key, is_matrix=False), v, origin) for v in value], origin)
+        return Node([_as_node(replace(key, rank=0), v, origin) for v in value], origin)
     return Node(str(value), origin)
 
 
@@ -69,12 +81,14 @@ def _describe(system: System) -> Description:
     settings: dict[str, Setting] = {}
     for key in KEYS.values():
         value = getattr(getattr(system, key.section), key.field)
-        node = _as_node(key, value if key.is_matrix else _exact_text(value, key), origin)
+        node = _as_node(key, value if key.rank else _exact_text(value, key), origin)
         setting = read_setting(key, node, USER_TAG, "Set in Python.")
         known = parameters.get(key.name)
         if known and known.value == setting.parameter.value:
             setting = replace(setting, parameter=known)
         settings[key.name] = setting
+    clock = profiles.COMPUTE_CLOCK
+    settings[clock] = profiles.prefill_clock(system, settings[clock])
     return Description(system.name, system.description, settings, origin)
 
 
@@ -100,6 +114,7 @@ def _build(description: Description) -> System:
         name=description.name,
         description=description.summary,
         parameters=tuple(settings[name].parameter for name in KEYS),
+        prefill_clock=settings[profiles.COMPUTE_CLOCK].parameter,
         **{section: kind(**fields[section]) for section, kind in SECTIONS.items()},
     )
     check_system(system, settings)

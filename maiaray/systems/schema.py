@@ -1,10 +1,15 @@
 """What a system description holds.
 
 A parameter's key is `section.field` without the field's unit suffix, so
-`Hbm.bandwidth_bytes_per_s` is `hbm.bandwidth`. Cycles are those of `clock.compute`.
+`Hbm.bandwidth_bytes_per_s` is `hbm.bandwidth`. Cycles are those of `clock.compute`, unless
+a field says otherwise.
 """
 
 from dataclasses import dataclass
+from typing import Annotated
+
+PerByte = Annotated[int, "per byte"]
+"""An energy that is spent on each byte moved."""
 
 
 @dataclass(frozen=True)
@@ -20,6 +25,21 @@ class Layout:
 @dataclass(frozen=True)
 class Clock:
     compute_hz: int
+    """In the system's profile, so already lowered for decode."""
+    network_hz: int
+    """The global network, the clusters' ports on it, and the device's DMA."""
+    memory_ppm: int
+    """Scales HBM's clock, and so its bandwidth."""
+    cluster_percent: tuple[int, ...]
+    """Each cluster's clock as a percentage of `compute_hz`; empty if all are at 100."""
+    decode_compute_ppm: int
+    """The share of the compute clock that the decode profile keeps."""
+
+    def cluster_hz(self, cluster: int) -> int:
+        """The clock of one cluster and its tiles."""
+        if not self.cluster_percent:
+            return self.compute_hz
+        return self.compute_hz * self.cluster_percent[cluster] // 100
 
 
 @dataclass(frozen=True)
@@ -33,6 +53,11 @@ class TensorUnit:
     depth_fp6: int
     depth_fp4: int
     startup_cycles: int
+    input_bandwidth_bytes_per_cycle: int
+    """For each of the two inputs."""
+    output_bandwidth_bytes_per_cycle: int
+    accumulate_bandwidth_bytes_per_cycle: int
+    """Reading the block that a product is added to."""
 
 
 @dataclass(frozen=True)
@@ -61,16 +86,25 @@ class Unit:
 
 @dataclass(frozen=True)
 class Device:
+    """Its cycles are those of `clock.network`."""
+
+    dma_engines: int
+    dma_bandwidth_bytes_per_cycle: int
+    dma_latency_cycles: int
     semaphores: int
 
 
 @dataclass(frozen=True)
 class Noc:
+    mesh_bandwidth_bytes_per_cycle: int
+    """Each way between neighbouring tiles."""
     cluster_bandwidth_bytes_per_cycle: int
     """One cluster's network, between its SRAM and its tiles."""
     port_bandwidth_bytes_per_cycle: int
-    """One cluster's port on the global network."""
+    """One cluster's port on the global network, in cycles of `clock.network`."""
     global_bandwidth_bytes_per_cycle: int
+    """In cycles of `clock.network`."""
+    priorities: int
     burst_bytes: int
     """Transfers take turns on a shared resource in pieces of this size."""
 
@@ -82,6 +116,22 @@ class Hbm:
     efficiency_ppm: int
     """The share of `bandwidth` that long streams sustain, in millionths."""
     latency_ps: int
+    stacks: int
+    regions: int
+    """Each has an equal share of the stacks, and is near an equal share of the clusters."""
+    far_bandwidth_bytes_per_s: int
+    """One cluster's way to regions other than its own."""
+    far_latency_ps: int
+    """Added to `latency_ps` on that way."""
+
+
+@dataclass(frozen=True)
+class Host:
+    bandwidth_bytes_per_s: int
+    """Each way, for each chip."""
+    latency_ps: int
+    capacity_bytes: int
+    """The host's memory, for each chip."""
 
 
 @dataclass(frozen=True)
@@ -123,16 +173,49 @@ class Tray:
 
 
 @dataclass(frozen=True)
+class Energy:
+    """Per event, at the voltage of `power.nominal_clock`."""
+
+    mac_bf16_fj: int
+    mac_fp8_fj: int
+    mac_fp6_fj: int
+    mac_fp4_fj: int
+    vector_slot_fj: int
+    """One 32-bit lane's simple operation."""
+    instruction_fj: int
+    tile_sram_fj: PerByte
+    cluster_sram_fj: PerByte
+    cluster_network_fj: PerByte
+    """Also the mesh between tiles."""
+    global_network_fj: PerByte
+    hbm_fj: PerByte
+    host_fj: PerByte
+    link_fj: PerByte
+
+
+@dataclass(frozen=True)
+class Power:
+    rated_watts: int
+    static_watts: int
+    nominal_clock_hz: int
+    """The compute clock at which the energies hold."""
+    voltage_floor_ppm: int
+    """A cluster's voltage is floor + (1 - floor) x clock / nominal; energy goes with its square."""
+
+
+@dataclass(frozen=True)
 class Parameter:
     """One number of a description, with where it came from."""
 
     key: str
-    value: int | float | tuple[tuple[int, ...], ...]
+    value: int | float | tuple[int, ...] | tuple[tuple[int, ...], ...]
     """In `unit`, which is a base unit: B, B/s, s, Hz, cycles and so on."""
     unit: str
     text: str
     tag: str
     source: str
+    inherited_from: str = ""
+    """The system that the tag and source are about, if it came through `extends`."""
 
 
 @dataclass(frozen=True)
@@ -148,8 +231,14 @@ class System:
     device: Device
     noc: Noc
     hbm: Hbm
+    host: Host
     control: Control
     nic: Nic
     fabric: Fabric
     tray: Tray
+    energy: Energy
+    power: Power
     parameters: tuple[Parameter, ...]
+    prefill_clock: Parameter
+    """`clock.compute` before the profile lowered it, from which another profile starts."""
+    profile: str = "prefill"

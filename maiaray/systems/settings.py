@@ -16,7 +16,7 @@ TAGS = {"P": "published", "R": "reported", "D": "derived", "A": "assumed", USER_
 
 @dataclass(frozen=True)
 class Setting:
-    stored: int | Matrix
+    stored: int | tuple[int, ...] | Matrix
     """As the schema's field holds it."""
     parameter: Parameter
     origin: str
@@ -25,11 +25,15 @@ class Setting:
 
 def read_setting(key: Key, node: Node, tag: str, source: str) -> Setting:
     """Parse a value in the dimension of `key`."""
-    stored: int | Matrix
-    if key.is_matrix:
+    stored: int | tuple[int, ...] | Matrix
+    if key.rank == 2:
         stored = _read_matrix(key, node)
         text = str([list(row) for row in stored])
         parameter = Parameter(key.name, stored, key.field, text, tag, source)
+    elif key.rank == 1:
+        stored = _read_list(key, node)
+        unit = key.dimension.stored_unit
+        parameter = Parameter(key.name, stored, unit, str(list(stored)), tag, source)
     else:
         stored = _read_number(key, node)
         text = " ".join(str(node.value).split())
@@ -49,6 +53,15 @@ def _read_number(key: Key, node: Node) -> int:
         raise InputError(f"{node.origin}: {key.name}: {error}") from None
 
 
+def _read_list(key: Key, node: Node) -> tuple[int, ...]:
+    if not isinstance(node.value, list) or not all(isinstance(n.value, str) for n in node.value):
+        example = key.dimension.example
+        raise InputError(
+            f"{node.origin}: {key.name} needs a list of values, such as `[{example}, {example}]`."
+        )
+    return tuple(_read_number(key, item) for item in node.value)
+
+
 def _read_matrix(key: Key, node: Node) -> Matrix:
     def items(parent: Node) -> list[Node]:
         if not isinstance(parent.value, list):
@@ -65,6 +78,8 @@ def _in_base_unit(stored: int, key: Key, text: str) -> tuple[int | float, str]:
         return stored / units.PS_PER_S, "s"
     if key.dimension is units.SHARE:
         return stored / units.PPM_PER_PERCENT, "%"
+    if key.dimension in (units.ENERGY, units.BYTE_ENERGY):
+        return stored / units.FJ_PER_J, key.dimension.stored_unit.removeprefix("f")
     if key.dimension is units.COUNT:
         return stored, units.split_quantity(text, units.COUNT)[1]
     return stored, key.dimension.stored_unit

@@ -9,12 +9,15 @@ from fractions import Fraction
 from maiaray.errors import InputError
 
 PS_PER_S = 10**12
+FJ_PER_J = 10**15
+PPM = 10**6
 PPM_PER_PERCENT = 10**4
 
 _DECIMAL = {"": 1, "k": 10**3, "M": 10**6, "G": 10**9, "T": 10**12, "P": 10**15}
 _BINARY = {"Ki": 2**10, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40, "Pi": 2**50}
 _PREFIXES = {**_DECIMAL, "K": 10**3, **_BINARY}
 _TIMES_PS = {"ps": 1, "ns": 10**3, "us": 10**6, "ms": 10**9, "s": PS_PER_S}
+_ENERGIES_FJ = {"fJ": 1, "pJ": 10**3, "nJ": 10**6, "uJ": 10**9, "mJ": 10**12, "J": FJ_PER_J}
 
 # Digits are bounded so that `1e999999999` is refused instead of computed. Commas are refused
 # because `1,935` is a thousand times larger in some countries than in others.
@@ -70,8 +73,21 @@ CYCLES = Dimension(
 )
 SHARE = Dimension("a percentage", "88%", "ppm", {"%": PPM_PER_PERCENT})
 COUNT = Dimension("a count", "4", "", {"": 1}, rounds=False)
+WHOLE_PERCENT = Dimension("a whole percentage", "50", "%", {"": 1, "%": 1}, rounds=False)
+ENERGY = Dimension("an energy", "20 pJ", "fJ", _ENERGIES_FJ)
+BYTE_ENERGY = Dimension(
+    "an energy per byte",
+    "32 pJ/B",
+    "fJ/B",
+    {
+        unit + per: scale * per_byte
+        for unit, scale in _ENERGIES_FJ.items()
+        for per, per_byte in {"": 1, "/byte": 1, "/B": 1, "/bit": 8, "/b": 8}.items()
+    },
+)
+POWER = Dimension("a power", "750 W", "W", {"": 1, "W": 1, "kW": 10**3})
 
-_DIMENSIONS = (SIZE, RATE, CYCLE_RATE, TIME, FREQUENCY, CYCLES, SHARE, COUNT)
+_DIMENSIONS = (SIZE, RATE, CYCLE_RATE, TIME, FREQUENCY, CYCLES, SHARE, ENERGY, BYTE_ENERGY, POWER)
 
 
 def parse_quantity(text: str, dimension: Dimension) -> int:
@@ -159,6 +175,12 @@ def format_quantity(value: int, dimension: Dimension) -> str:
         return format_time(value)
     if dimension is SHARE:
         return f"{value / PPM_PER_PERCENT:g}%"
+    if dimension is ENERGY:
+        return _format_scaled(value, _ENERGIES_FJ)
+    if dimension is BYTE_ENERGY:
+        return _format_scaled(value, _ENERGIES_FJ) + "/B"
+    if dimension is WHOLE_PERCENT:
+        return f"{value}%"
     if dimension in (RATE, FREQUENCY):
         return _format_decimal(value, dimension.stored_unit)
     return f"{value} {dimension.stored_unit}".rstrip()
