@@ -2,16 +2,25 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import ml_dtypes
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, DTypeLike
 
 from maiaray.errors import InputError
+from maiaray.numerics import mx, sparsity
+from maiaray.numerics.codes import Coding, FixedCoding, FloatCoding
+from maiaray.numerics.packing import codes_per_group
+from maiaray.numerics.rounding import Array as Array
+from maiaray.numerics.rounding import Random, as_floats, to_integers
 from maiaray.numerics.widen import widen_bf16
 
-Array = NDArray[Any]
+TensorClass = Literal["bf16", "fp8", "fp6", "fp4"]
+
+_FLOAT32 = np.dtype(np.float32)
+# Overflow and NaN have defined results in every format.
+_quietly = np.errstate(all="ignore")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -20,21 +29,86 @@ class Format:
 
     name: str
     storage: np.dtype[Any]
-    group: int = 1
+    group: int
+    # Of one element, without its share of a scale or mask.
+    element_bits: int
+    # The rate at which the tensor unit multiplies it; None if the unit cannot read it.
+    tensor_class: TensorClass | None
+    is_integer: bool
+    is_sparse: bool
 
     @property
     def group_bytes(self) -> int:
         return self.storage.itemsize
 
-    def decode(self, stored: Array) -> Array:
-        """The values of stored items, as FP32."""
-        if self is bf16:
-            return widen_bf16(stored)
-        return stored.astype(np.float32, copy=False)
+    def decode(self, stored: Array, length: int | None = None) -> Array:
+        """The values of stored items as FP32, the last axis expanded and cut to `length`."""
+        values = self.exact(stored, length)
+        return values.astype(np.float32) if self.is_integer else values
 
-    def encode(self, values: Array) -> Array:
-        """Values as stored items, rounded to nearest, ties to even."""
-        return values.astype(self.storage, copy=False)
+    def exact(self, stored: Array, length: int | None = None) -> Array:
+        """As `decode`, but integer formats keep their integer dtype."""
+        if stored.dtype != self.storage:
+            raise InputError(f"{self} is stored as {self.storage}, not as {stored.dtype}.")
+        values = self._values(stored)
+        if length is None:
+            return values
+        held = values.shape[-1] if values.ndim else 1
+        if not 0 <= length <= held:
+            raise InputError(f"Cannot take {length} elements from rows of {held} in {self}.")
+        return values if length == held else np.atleast_1d(values)[..., :length]
+
+    def encode(
+        self, values: ArrayLike, *, saturate: bool | None = None, random: Random = None
+    ) -> Array:
+        """Values as stored items, the last axis padded with zeros to whole groups.
+
+        Rounds to nearest, ties to even, or stochastically if `random` is given. By default bf16,
+        fp16 and fp32 overflow to infinity and all others saturate. Values that need no
+        conversion are returned without a copy.
+        """
+        return self._stored(np.asarray(values), saturate, random)
+
+    def rounded(
+        self, values: ArrayLike, *, saturate: bool | None = None, random: Random = None
+    ) -> Array:
+        """What values become when stored in this format, as FP32 of the same shape."""
+        given = np.asarray(values)
+        stored = self.encode(given, saturate=saturate, random=random)
+        return self.decode(stored, given.shape[-1] if given.ndim else 1).reshape(given.shape)
+
+    @_quietly
+    def _stored(self, values: Array, saturate: bool | None, random: Random) -> Array:
+        if values.dtype.kind not in "iuf" and not np.can_cast(values.dtype, np.float32):
+            raise InputError(f"{self} holds real numbers, and cannot encode {values.dtype} values.")
+        if not values.dtype.isnative:
+            values = values.astype(values.dtype.newbyteorder("="))
+        *leading, length = values.shape or (1,)
+        groups = -(-length // self.group)
+        if length % self.group:
+            padded = np.zeros((*leading, groups * self.group), values.dtype)
+            padded[..., :length] = values
+            values = padded
+        packed = self._pack(values.reshape(-1, self.group), saturate, random)
+        stored = np.ascontiguousarray(packed).reshape(-1).view(self.storage)
+        return stored.reshape((*leading, groups) if values.ndim else ())
+
+    @_quietly
+    def _values(self, stored: Array) -> Array:
+        packed = np.ascontiguousarray(stored).reshape(-1).view(np.uint8)
+        values = self._unpack(packed.reshape(-1, self.group_bytes))
+        if self.group == 1:
+            return values.reshape(stored.shape)
+        *leading, groups = stored.shape or (1,)
+        return values.reshape(*leading, groups * self.group)
+
+    def _pack(self, groups: Array, saturate: bool | None, random: Random) -> Array:
+        """One row of stored bits for each row of `group` values."""
+        raise NotImplementedError
+
+    def _unpack(self, packed: Array) -> Array:
+        """One row of `group` values for each row of bytes."""
+        raise NotImplementedError
 
     def __repr__(self) -> str:
         return self.name
@@ -43,15 +117,185 @@ class Format:
         return format_named, (self.name,)
 
 
-bf16 = Format("bf16", np.dtype(ml_dtypes.bfloat16))
-fp16 = Format("fp16", np.dtype(np.float16))
-fp32 = Format("fp32", np.dtype(np.float32))
-int32 = Format("int32", np.dtype(np.int32))
+class _Wide(Format):
+    """A float that NumPy converts itself, on the paths where it rounds only once."""
 
-FORMATS = {each.name: each for each in (bf16, fp16, fp32, int32)}
+    def __init__(
+        self, name: str, coding: FloatCoding, dtype: DTypeLike, tensor_class: TensorClass | None
+    ) -> None:
+        super().__init__(name, np.dtype(dtype), 1, coding.bits, tensor_class, False, False)
+        self._coding = coding
+
+    def _stored(self, values: Array, saturate: bool | None, random: Random) -> Array:
+        if not saturate:
+            if values.dtype == self.storage:
+                return values
+            if random is None and values.dtype == _FLOAT32:
+                return _cast(values, self.storage)
+            # ml_dtypes reaches BF16 by way of FP32.
+            if random is None and values.dtype == np.float64 and self is not bf16:
+                return _cast(values, self.storage)
+        return super()._stored(values, saturate, random)
+
+    def _pack(self, groups: Array, saturate: bool | None, random: Random) -> Array:
+        return self._coding.codes(as_floats(groups), bool(saturate), random)
+
+    def _values(self, stored: Array) -> Array:
+        if self is bf16:
+            return widen_bf16(stored)
+        return stored if self is fp32 else _cast(stored, _FLOAT32)
+
+
+class _Integer(Format):
+    def __init__(self, dtype: DTypeLike) -> None:
+        storage = np.dtype(dtype)
+        super().__init__(storage.name, storage, 1, 8 * storage.itemsize, None, True, False)
+
+    def _stored(self, values: Array, saturate: bool | None, random: Random) -> Array:
+        if values.dtype == self.storage:
+            return values
+        return super()._stored(values, saturate, random)
+
+    def _pack(self, groups: Array, saturate: bool | None, random: Random) -> Array:
+        return to_integers(groups, self.storage, saturate is None or saturate, random)
+
+    def _values(self, stored: Array) -> Array:
+        return stored
+
+
+class _Narrow(Format):
+    """A float of at most 8 bits."""
+
+    def __init__(
+        self, tensor_class: TensorClass, coding: FloatCoding, dtype: DTypeLike | None = None
+    ) -> None:
+        name = f"{tensor_class}_e{coding.exponent_bits}m{coding.mantissa_bits}"
+        group = codes_per_group(coding.bits)
+        storage = _opaque(group * coding.bits // 8) if dtype is None else np.dtype(dtype)
+        super().__init__(name, storage, group, coding.bits, tensor_class, False, False)
+        self._coding = coding
+
+    def _pack(self, groups: Array, saturate: bool | None, random: Random) -> Array:
+        return self._coding.to_bytes(as_floats(groups), saturate is None or saturate, random)
+
+    def _unpack(self, packed: Array) -> Array:
+        return self._coding.from_bytes(packed)
+
+
+class _Scaled(Format):
+    """An MX block."""
+
+    def __init__(self, name: str, coding: Coding, tensor_class: TensorClass | None) -> None:
+        storage = _opaque(mx.SCALE_BYTES + mx.BLOCK_ELEMENTS * coding.bits // 8)
+        super().__init__(name, storage, mx.BLOCK_ELEMENTS, coding.bits, tensor_class, False, False)
+        self._coding = coding
+
+    def _pack(self, groups: Array, saturate: bool | None, random: Random) -> Array:
+        saturating = saturate is None or saturate
+        return mx.encode_blocks(as_floats(groups), self._coding, saturating, random)
+
+    def _unpack(self, packed: Array) -> Array:
+        return mx.decode_blocks(packed, self._coding)
+
+
+class _Sparse(Format):
+    """A mask, then the elements that it keeps."""
+
+    def __init__(self, element: Format, kept: int) -> None:
+        group, bits = sparsity.GROUP_ELEMENTS, element.element_bits
+        storage = _opaque(sparsity.MASK_BYTES + kept * bits // 8)
+        name = f"{element}_{kept}of{group}"
+        super().__init__(name, storage, group, bits, None, element.is_integer, True)
+        self._element, self._kept = element, kept
+
+    def _pack(self, groups: Array, saturate: bool | None, random: Random) -> Array:
+        masks, kept = sparsity.compress(groups, self._kept)
+        stored = self._element.encode(kept, saturate=saturate, random=random)
+        return np.concatenate([masks, stored.view(np.uint8)], axis=1)
+
+    def _unpack(self, packed: Array) -> Array:
+        stored = packed[:, sparsity.MASK_BYTES :].copy().view(self._element.storage)
+        return sparsity.expand(packed[:, : sparsity.MASK_BYTES], self._element.exact(stored))
+
+
+@_quietly
+def _cast(values: Array, dtype: np.dtype[Any]) -> Array:
+    return values.astype(dtype)
+
+
+def _opaque(size_bytes: int) -> np.dtype[Any]:
+    return np.dtype((np.void, size_bytes))
+
+
+def _scaled(element: Format) -> Format:
+    assert isinstance(element, _Narrow)
+    return _Scaled(f"mx{element}", element._coding, element.tensor_class)
+
+
+bf16: Format = _Wide("bf16", FloatCoding(8, 7, "ieee"), ml_dtypes.bfloat16, "bf16")
+fp16: Format = _Wide("fp16", FloatCoding(5, 10, "ieee"), np.float16, None)
+fp32: Format = _Wide("fp32", FloatCoding(8, 23, "ieee"), np.float32, None)
+
+int8: Format = _Integer(np.int8)
+uint8: Format = _Integer(np.uint8)
+int16: Format = _Integer(np.int16)
+uint16: Format = _Integer(np.uint16)
+int32: Format = _Integer(np.int32)
+uint32: Format = _Integer(np.uint32)
+
+fp8_e4m3: Format = _Narrow("fp8", FloatCoding(4, 3, "nan"), ml_dtypes.float8_e4m3fn)
+fp8_e5m2: Format = _Narrow("fp8", FloatCoding(5, 2, "ieee"), ml_dtypes.float8_e5m2)
+fp6_e2m3: Format = _Narrow("fp6", FloatCoding(2, 3, "none"))
+fp6_e3m2: Format = _Narrow("fp6", FloatCoding(3, 2, "none"))
+fp4_e2m1: Format = _Narrow("fp4", FloatCoding(2, 1, "none"))
+fp4_e1m2: Format = _Narrow("fp4", FloatCoding(1, 2, "none"))
+
+mxfp8_e4m3 = _scaled(fp8_e4m3)
+mxfp8_e5m2 = _scaled(fp8_e5m2)
+mxfp6_e2m3 = _scaled(fp6_e2m3)
+mxfp6_e3m2 = _scaled(fp6_e3m2)
+mxfp4_e2m1 = _scaled(fp4_e2m1)
+mxfp4_e1m2 = _scaled(fp4_e1m2)
+mxint8: Format = _Scaled("mxint8", FixedCoding(), None)
+
+fp8, fp6, fp4 = fp8_e4m3, fp6_e2m3, fp4_e2m1
+mxfp8, mxfp6, mxfp4 = mxfp8_e4m3, mxfp6_e2m3, mxfp4_e2m1
+
+_UNSCALED = (
+    *(bf16, fp16, fp32, int8, uint8, int16, uint16, int32, uint32),
+    *(fp8_e4m3, fp8_e5m2, fp6_e2m3, fp6_e3m2, fp4_e2m1, fp4_e1m2),
+)
+_SCALED = (mxfp8_e4m3, mxfp8_e5m2, mxfp6_e2m3, mxfp6_e3m2, mxfp4_e2m1, mxfp4_e1m2, mxint8)
+_ALIASES = {"fp8": fp8, "fp6": fp6, "fp4": fp4, "mxfp8": mxfp8, "mxfp6": mxfp6, "mxfp4": mxfp4}
+_SPARSE: dict[tuple[Format, int], Format] = {
+    (element, kept): _Sparse(element, kept)
+    for element in _UNSCALED
+    for kept in sparsity.KEPT_CHOICES
+}
+
+FORMATS = {each.name: each for each in (*_UNSCALED, *_SCALED)}
+_NAMED = FORMATS | _ALIASES | {each.name: each for each in _SPARSE.values()}
+
+
+def sparse(element: Format, kept: int) -> Format:
+    """The format that keeps the `kept` largest magnitudes of every 16 elements."""
+    if not isinstance(element, Format) or element not in _UNSCALED:
+        raise InputError(
+            f"Sparse elements need a format without a scale or mask, such as bf16, not {element!r}."
+        )
+    if kept not in sparsity.KEPT_CHOICES:
+        choices = " or ".join(map(str, sparsity.KEPT_CHOICES))
+        raise InputError(
+            f"A sparse format keeps {choices} of {sparsity.GROUP_ELEMENTS} elements, not {kept!r}."
+        )
+    return _SPARSE[element, kept]
 
 
 def format_named(name: str) -> Format:
-    if name not in FORMATS:
-        raise InputError(f"Unknown format {name!r}. The formats are {', '.join(FORMATS)}.")
-    return FORMATS[name]
+    """The format with this name or alias. Sparse formats have names such as bf16_8of16."""
+    if name not in _NAMED:
+        raise InputError(
+            f"Unknown format {name!r}. The formats are {', '.join(FORMATS)}; "
+            f"the short names are {', '.join(_ALIASES)}."
+        )
+    return _NAMED[name]
