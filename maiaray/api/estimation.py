@@ -15,6 +15,7 @@ from maiaray.systems import Overrides, System, load_system
 from maiaray.trace.words import Detail
 
 _MOST_SEQUENCES = 1 << 16
+_USUAL_CONTEXT = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +33,7 @@ def estimate(
     *,
     phase: Literal["prefill", "decode"] = "decode",
     batch: int = 1,
-    context: int = 1024,
+    context: int | None = None,
     tp: int = 1,
     system: str | os.PathLike[str] | System = "maia200",
     overrides: Overrides = (),
@@ -41,15 +42,21 @@ def estimate(
     detail: Detail = "ops",
     seed: int = 0,
 ) -> Estimate:
-    """Time a prefill of `context` tokens, or the decode of the last of `context` tokens."""
+    """Time a prefill of `context` tokens, or the decode of the last of `context` tokens.
+
+    By default that is 1,024, or the model's whole context if it is shorter.
+    """
     session = Session("estimate", actors, out, detail, seed)
     hardware = load_system(system, overrides)
     if phase not in ("prefill", "decode"):
         raise InputError(f"--phase takes prefill or decode, not {phase!r}.")
-    require_count("--batch", batch, 1, _MOST_SEQUENCES)
+    batch = require_count("--batch", batch, 1, _MOST_SEQUENCES)
     config = load_config(model)
-    require_count("For this model, --context", context, 1, config.max_context)
+    if context is None:
+        context = min(_USUAL_CONTEXT, config.max_context)
+    context = require_count("For this model, --context", context, 1, config.max_context)
     deployment = Deployment(config, hardware, tp)
+    tp = deployment.tp
     step = Step(batch, context if phase == "prefill" else 1, context)
     programs = deployment.programs(phase, step)
     settings = {"model": str(model), "phase": phase, "batch": batch, "context": context, "tp": tp}

@@ -3,9 +3,11 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from maiaray.analysis.breakdown import time_by_operation
 from maiaray.api.progress import progress_bar
@@ -13,7 +15,7 @@ from maiaray.api.session import Result, Session, require_count
 from maiaray.errors import InputError, ProgramError
 from maiaray.models.checkpoint import Checkpoint
 from maiaray.models.config import ModelConfig
-from maiaray.models.decoder import LOGITS, NEXT_TOKENS, POSITION, Step
+from maiaray.models.decoder import BEST_LOGITS, LOGITS, NEXT_TOKENS, POSITION, Step
 from maiaray.models.deployment import Deployment, TokenLoader
 from maiaray.models.source import fetch_model, load_config
 from maiaray.models.tokenizer import TextCodec
@@ -68,10 +70,12 @@ def generate(
     _require_one_prompt(prompt, prompt_tokens, chat)
     # All that the config alone can refuse is refused before the weights are downloaded.
     config = load_config(model)
-    require_count("--max-new-tokens", max_new_tokens, 1, config.max_context)
-    require_count("--top-logits", top_logits, 0, config.vocabulary)
-    Deployment(config, hardware, tp).programs("decode", Step(1, 1, max_new_tokens))
-    folder = fetch_model(model, progress=progress)
+    max_new_tokens = require_count("--max-new-tokens", max_new_tokens, 1, config.max_context)
+    top_logits = require_count("--top-logits", top_logits, 0, config.vocabulary)
+    deployment = Deployment(config, hardware, tp)
+    tp = deployment.tp
+    require_fit = partial(deployment.programs, "decode", Step(1, 1, max_new_tokens))
+    folder = fetch_model(model, progress=progress, before_download=require_fit)
     config = load_config(folder)
     weights = WeightLoader(Checkpoint.open(folder, config), config, tp)
     codec = TextCodec.open(folder) if prompt is not None or TextCodec.exists(folder) else None
@@ -84,7 +88,6 @@ def generate(
             f"A prompt of {len(fed)} tokens and {max_new_tokens} new ones pass the model's "
             f"context of {config.max_context}."
         )
-    deployment = Deployment(config, hardware, tp)
     prefill = deployment.programs("prefill", Step(1, len(fed), positions))
     decode = deployment.programs("decode", Step(1, 1, positions))
 
@@ -98,7 +101,7 @@ def generate(
         "force_tokens": forced,
         "top_logits": top_logits,
     }
-    reads = [NEXT_TOKENS, LOGITS] if top_logits else [NEXT_TOKENS]
+    reads = [NEXT_TOKENS, LOGITS if top_logits else BEST_LOGITS]
     tokens: list[int] = []
     logits: list[dict[int, float]] = []
     outcomes: list[Outcome] = []
@@ -110,9 +113,11 @@ def generate(
         loaders: list[Loader] = [weights, TokenLoader(fed)]
         for step in range(max_new_tokens):
             outcome = pod.launch(programs, {POSITION: position}, loaders, reads)
-            tokens.append(_chosen_token(outcome, config))
+            step_logits = _finite_values(outcome, reads[1])
+            tokens.append(int(np.frombuffer(outcome.contents[0, NEXT_TOKENS], np.int32)[0]))
             if top_logits:
-                logits.append(_best_logits(outcome, top_logits))
+                best = np.argsort(-step_logits, kind="stable")[:top_logits]
+                logits.append({int(token): float(step_logits[token]) for token in best})
             outcomes.append(replace(outcome, contents={}))
             advance()
             if step >= len(forced) and tokens[-1] in config.end_tokens:
@@ -137,6 +142,8 @@ def generate(
 def _require_one_prompt(prompt: str | None, tokens: Sequence[int] | None, chat: bool) -> None:
     if (prompt is None) == (tokens is None):
         raise InputError("Give either --prompt or --prompt-tokens.")
+    if not isinstance(prompt, str | None):
+        raise InputError(f"The prompt is text, not {prompt!r}. Give token ids as prompt_tokens.")
     if not len(prompt if tokens is None else tokens):  # type: ignore[arg-type]
         raise InputError("The prompt is empty. The model needs at least one token to continue.")
     if chat and prompt is None:
@@ -167,16 +174,10 @@ def _valid_tokens(what: str, tokens: Sequence[int], config: ModelConfig) -> list
     return [int(token) for token in tokens]
 
 
-def _chosen_token(outcome: Outcome, config: ModelConfig) -> int:
-    token = int(np.frombuffer(outcome.contents[0, NEXT_TOKENS], np.int32)[0])
-    if not 0 <= token < config.vocabulary:
-        raise ProgramError("The logits are not numbers. Check the checkpoint for NaN or infinity.")
-    return token
-
-
-def _best_logits(outcome: Outcome, count: int) -> dict[int, float]:
-    shards = (outcome.contents[chip, LOGITS] for chip in range(len(outcome.programs)))
-    logits = np.frombuffer(b"".join(shards), np.float32)
-    return {
-        int(token): float(logits[token]) for token in np.argsort(-logits, kind="stable")[:count]
-    }
+def _finite_values(outcome: Outcome, buffer: str) -> NDArray[np.float32]:
+    """Every chip's part of a buffer of logits, side by side."""
+    shards = (outcome.contents[chip, buffer] for chip in range(len(outcome.programs)))
+    values = np.frombuffer(b"".join(shards), np.float32)
+    if not np.isfinite(values).all():
+        raise ProgramError("The logits are not finite. Check the checkpoint for NaN or infinity.")
+    return values

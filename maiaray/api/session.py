@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, fields
+from numbers import Integral
 from typing import Any, TypeVar
 
 from maiaray.errors import HostError, InputError
@@ -57,10 +58,8 @@ class Session:
         count_actors(actors, 1, False)
         if detail not in DETAILS:
             raise InputError(f"--detail takes {', '.join(DETAILS)}, not {detail!r}.")
-        if not isinstance(seed, int) or not 0 <= seed < 2**63:
-            raise InputError(f"--seed takes a whole number from 0 to 2**63 - 1, not {seed!r}.")
         self._command, self._actors, self._out, self._detail = command, actors, out, detail
-        self._seed = seed
+        self._seed = require_count("--seed", seed, 0, 2**63 - 1)
 
     @contextmanager
     def open(
@@ -98,6 +97,8 @@ class Session:
         return result
 
 
-def require_count(name: str, value: int, least: int, most: int) -> None:
-    if not isinstance(value, int) or not least <= value <= most:
+def require_count(name: str, value: int, least: int, most: int) -> int:
+    """`value` as a plain integer, which NumPy's are not."""
+    if not isinstance(value, Integral) or not least <= value <= most:
         raise InputError(f"{name} takes a whole number from {least} to {most}, not {value!r}.")
+    return int(value)

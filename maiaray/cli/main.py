@@ -2,10 +2,12 @@
 
 import io
 import json
+import os
 import sys
+import traceback
 from collections.abc import Callable
 from dataclasses import asdict
-from typing import Annotated, Any, TypeVar, cast
+from typing import Annotated, Any, NoReturn, TypeVar, cast
 
 import typer
 from typer import Argument, Option
@@ -87,7 +89,10 @@ def estimate(
     model: Annotated[str, Argument(help="A preset, a config.json, a folder or a hub name.")],
     phase: Annotated[str, Option(metavar="prefill|decode", help="The step to time.")] = "decode",
     batch: Annotated[int, Option(help="Sequences in the step.")] = 1,
-    context: Annotated[int, Option(help="Tokens in each sequence, the step's included.")] = 1024,
+    context: Annotated[
+        int | None,
+        Option(help="Tokens in each sequence, the step's included; by default at most 1024."),
+    ] = None,
     tp: TpOption = 1,
     system: SystemOption = "maia200",
     overrides: SetOption = None,
@@ -137,10 +142,18 @@ def show_system(
 
 
 def _show(result: T, as_json: bool, data: dict[str, Any], render: Callable[[T], None]) -> None:
-    if as_json:
-        print(json.dumps(data))
-    else:
-        render(result)
+    try:
+        if as_json:
+            print(json.dumps(data))
+        else:
+            render(result)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        raise  # Typer ends quietly when a reader such as `head` has had enough.
+    except OSError as error:
+        # Otherwise Python would try again as it exits, and complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise HostError(f"Cannot write to standard output: {error.strerror}.") from error
 
 
 def main() -> None:
@@ -150,8 +163,20 @@ def main() -> None:
     try:
         app(prog_name="maiaray")
     except MaiarayError as error:
-        print(error, file=sys.stderr)
-        sys.exit(error.exit_status)
+        _fail(error)
     except MemoryError:
-        print("This machine ran out of memory.", file=sys.stderr)
-        sys.exit(HostError.exit_status)
+        _fail(HostError("This machine ran out of memory."))
+    except Exception as error:
+        origin = traceback.extract_tb(error.__traceback__)[-1]
+        _fail(
+            HostError(
+                f"maiaray failed unexpectedly at {origin.filename}:{origin.lineno}, with "
+                f"{type(error).__name__}: {error}. For the whole stack, call the command's "
+                "Python function."
+            )
+        )
+
+
+def _fail(error: MaiarayError) -> NoReturn:
+    print(error, file=sys.stderr)
+    sys.exit(error.exit_status)

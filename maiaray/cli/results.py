@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 
 def print_generation(result: Generation) -> None:
     print(",".join(map(str, result.tokens)) if result.text is None else result.text)
-    facts = {"Time to first token": f"{seconds(result.ttft_s)}, {len(result.prompt_tokens)} in"}
+    prompt = f"after a {len(result.prompt_tokens):,}-token prompt"
+    facts = {"Time to first token": f"{seconds(result.ttft_s)}, {prompt}"}
     columns = {"First token": result.ttft_by_operation_s}
     if result.tpot_s is not None:
         facts["Time per token"] = f"{seconds(result.tpot_s)}, {1 / result.tpot_s:,.0f} tokens/s"

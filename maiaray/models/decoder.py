@@ -13,7 +13,7 @@ from maiaray.models.config import ModelConfig
 from maiaray.models.sharding import Shape
 from maiaray.models.weights import cache_layout, weight_layout
 
-TOKENS, LOGITS, NEXT_TOKENS = "tokens", "logits", "next tokens"
+TOKENS, LOGITS, BEST_LOGITS, NEXT_TOKENS = "tokens", "logits", "best logits", "next tokens"
 """The buffers that the host writes and reads."""
 
 POSITION = "position"
@@ -138,7 +138,7 @@ class Decoder:
         with kernel.operation("logits"):
             multiply(space, last, head, logits)
         with kernel.operation("next token"):
-            best = device.buffer((step.batch, 2), fp32, "best logits")
+            best = device.buffer((step.batch, 2), fp32, BEST_LOGITS)
             best_of_logits(space, logits, self._first_token, best)
             candidates = best[None]
             if kernel.chips > 1:

@@ -27,9 +27,9 @@ class TokenLoader:
 
 class Deployment:
     def __init__(self, config: ModelConfig, system: System, tp: int) -> None:
-        require_possible(tp, config, system)
-        self._config, self._system, self._tp = config, system, tp
-        self._shapes = [shard(config, tp, rank).shape for rank in range(tp)]
+        self._config, self._system = config, system
+        self.tp = require_possible(tp, config, system)
+        self._shapes = [shard(config, self.tp, rank).shape for rank in range(self.tp)]
 
     def programs(self, name: str, step: Step) -> list[Program]:
         """One for each chip. Raises InputError if the model does not fit."""
@@ -44,7 +44,7 @@ class Deployment:
 
     def _program(self, name: str, shape: Shape, step: Step) -> Program:
         try:
-            kernel = Kernel(self._system, chips=self._tp, name=name)
+            kernel = Kernel(self._system, chips=self.tp, name=name)
             Decoder(kernel, self._config, shape, step).write()
             return kernel.build()
         except ProgramError as error:
@@ -55,7 +55,7 @@ class Deployment:
     def _misfit(self, shape: Shape, step: Step, needed: int) -> InputError:
         capacity = self._system.hbm.capacity_bytes
         weights, kv = size_bytes(weight_layout(self._config, shape)), self._kv_bytes(shape, step)
-        wider = "a higher --tp, " * (self._tp < max(possible_widths(self._config, self._system)))
+        wider = "a higher --tp, " * (self.tp < max(possible_widths(self._config, self._system)))
         return InputError(
             f"The model does not fit, by {format_bytes(needed - capacity)} on chip "
             f"{self._shapes.index(shape)}: {format_bytes(weights)} of weights, "

@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from logging import CRITICAL
 from pathlib import Path
@@ -49,12 +49,15 @@ def fetch_config(name: str) -> ModelConfig:
     return read_config(Path(path), origin=name)
 
 
-def fetch_snapshot(name: str, *, progress: bool) -> Path:
+def fetch_snapshot(
+    name: str, *, progress: bool, before_download: Callable[[], object] = lambda: None
+) -> Path:
     """The cache's folder for a model, with its config, tokenizer and safetensors weights."""
     with _hub_calls(name):
         cached = _cached_weights(name)
         if cached and _has_small_files(name, cached):
             return cached
+    before_download()
     try:
         with _hub_calls(name):
             return _download(name, progress)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import combinations, groupby
+from numbers import Integral
 
 from maiaray.errors import InputError
 from maiaray.kernels.attention import HeadGroups
@@ -70,11 +71,12 @@ def possible_widths(config: ModelConfig, system: System) -> list[int]:
     ]
 
 
-def require_possible(tp: int, config: ModelConfig, system: System) -> None:
+def require_possible(tp: int, config: ModelConfig, system: System) -> int:
     possible = possible_widths(config, system)
-    if not isinstance(tp, int) or tp not in possible:
+    if not isinstance(tp, Integral) or tp not in possible:
         raise InputError(
             f"--tp {tp} is not possible. Each chip needs one of the model's {config.heads} heads, "
             f"and a direct link to the others in {system.name}'s tray of {system.tray.chips}. "
             f"Choose from {', '.join(map(str, possible))}."
         )
+    return int(tp)

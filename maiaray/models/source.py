@@ -3,6 +3,7 @@
 import difflib
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from maiaray.errors import InputError
@@ -38,8 +39,16 @@ def load_config(model: str | os.PathLike[str]) -> ModelConfig:
         raise InputError(f"{error} {_suggest_preset(source)}") from error
 
 
-def fetch_model(model: str | os.PathLike[str], *, progress: bool) -> Path:
-    """The folder that holds a model's weights, downloaded first if it is an uncached hub name."""
+def fetch_model(
+    model: str | os.PathLike[str],
+    *,
+    progress: bool,
+    before_download: Callable[[], object] = lambda: None,
+) -> Path:
+    """The folder that holds a model's weights, downloaded first if it is an uncached hub name.
+
+    `before_download` can refuse the model by raising.
+    """
     source = _resolve(model)
     if isinstance(source, Path):
         if not source.is_dir():
@@ -56,7 +65,7 @@ def fetch_model(model: str | os.PathLike[str], *, progress: bool) -> Path:
         )
     from maiaray.models import hub
 
-    return hub.fetch_snapshot(source, progress=progress)
+    return hub.fetch_snapshot(source, progress=progress, before_download=before_download)
 
 
 def _resolve(model: str | os.PathLike[str]) -> Path | str:

@@ -1,6 +1,7 @@
 """Streams a run into its folder: run.json and one Arrow IPC file per table."""
 
 import json
+import operator
 import os
 import secrets
 import time
@@ -103,7 +104,9 @@ class TraceWriter:
         status = "partial" if result is None else "complete"
         draft = self.folder / "run.json.new"
         content = self._description | {"status": status, "result": result}
-        draft.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+        # Settings and arguments may be NumPy's integers.
+        text = json.dumps(content, indent=1, default=operator.index)
+        draft.write_text(text + "\n", encoding="utf-8")
         draft.replace(self.folder / "run.json")
 
     @contextmanager
@@ -119,7 +122,8 @@ class TraceWriter:
 
 def _claim_folder(chosen: str | os.PathLike[str] | None, command: str) -> Path:
     fresh = f"{time.strftime('%Y%m%d-%H%M%S')}-{command}-{secrets.token_hex(2)}"
-    folder = Path("runs", fresh) if chosen is None else Path(chosen)
+    # Arrow expands ~ in any case. Unlike pathlib's, this does not raise for an unknown user.
+    folder = Path("runs", fresh) if chosen is None else Path(os.path.expanduser(chosen))  # noqa: PTH111
     try:
         folder.mkdir(parents=True, exist_ok=True)
         if any(folder.iterdir()):
