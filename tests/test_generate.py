@@ -1,0 +1,186 @@
+"""Generation: the same wherever the chips run, and carried by the modelled packets and waits."""
+
+import os
+import shutil
+from dataclasses import replace
+from functools import cache
+
+import msgpack
+import numpy as np
+import pytest
+from harness import SMALL_CHIP, TABLES, TINY, on_threads, picoseconds, read_json, sorted_table
+from safetensors.numpy import load_file, save_file
+
+import maiaray
+from maiaray import InputError, ProgramError
+from maiaray.fabric.packets import DATA, Packet
+from maiaray.isa.program import Engine
+from maiaray.models import hub
+from maiaray.models.deployment import Deployment
+from maiaray.models.presets import PRESETS
+
+PROMPT = [14, 53, 74, 107, 58, 97, 197]
+ANSWER = (202, 0, 67)
+SYSTEM = maiaray.load_system("maia200", SMALL_CHIP)
+
+
+def generate(model=TINY, **options):
+    usual = {"prompt_tokens": PROMPT, "max_new_tokens": 3, "top_logits": 5, "actors": "none"}
+    return maiaray.generate(model, system=SYSTEM, **usual | options)
+
+
+@pytest.fixture(scope="module")
+def in_process(tmp_path_factory):
+    return cache(
+        lambda tp: generate(tp=tp, detail="instructions", out=tmp_path_factory.mktemp("run"))
+    )
+
+
+def answer(result):
+    return result.digest, result.time_s, result.tokens, result.top_logits
+
+
+@pytest.mark.parametrize(
+    ("actors", "chips"),
+    [
+        ("none", []),
+        (2, [(0, 1), (2, 3)]),
+        (3, [(0, 1), (2,), (3,)]),
+        ("per-chip", [(0,), (1,), (2,), (3,)]),
+    ],
+)
+def test_the_run_is_the_same_wherever_the_chips_are(shared_ray, in_process, actors, chips):
+    expected, result = in_process(4), generate(tp=4, detail="instructions", actors=actors)
+    assert result.tokens == ANSWER
+    assert answer(result) == answer(expected)
+    assert result.ttft_by_operation_s == expected.ttft_by_operation_s
+    assert result.tpot_by_operation_s == expected.tpot_by_operation_s
+    for table in TABLES:
+        rows = sorted_table(result.run_dir, table)
+        assert len(rows) > 0
+        assert rows.equals(sorted_table(expected.run_dir, table)), table
+    assert [actor.chips for actor in result.actors] == chips
+    assert len({actor.pid for actor in result.actors} - {os.getpid()}) == len(chips)
+    assert (result.sync_rounds > 0) == bool(chips)
+
+
+def test_the_digest_follows_the_system_but_not_the_trace_or_the_values(in_process):
+    expected = in_process(1)
+    other = generate(prompt_tokens=PROMPT[::-1], top_logits=0, detail="summary")
+    assert other.tokens != expected.tokens
+    assert other.digest == expected.digest
+    assert generate(overrides=["hbm.latency=250001ps"]).digest != expected.digest
+
+
+def test_one_corrupted_packet_changes_the_logits_and_nothing_else(in_process):
+    corrupted = []
+
+    def corrupt(sender, receiver, batch):
+        version, report, fields = msgpack.unpackb(batch)
+        packets = [Packet(*each) for each in fields]
+        for packet in packets:
+            if packet.kind == DATA and sender == 1 and not corrupted:
+                packet.payload = bytes(byte ^ 0x80 for byte in packet.payload)
+                corrupted.append(packet)
+        return msgpack.packb((version, report, [packet.fields() for packet in packets]))
+
+    with on_threads((0, 1), tamper=corrupt):
+        result = generate(tp=2)
+        assert len(corrupted) == 1
+        # The channel has spent its one corruption, and now only decodes and encodes.
+        assert answer(generate(tp=2)) == answer(in_process(2))
+    assert result.digest == in_process(2).digest
+    assert result.top_logits[0] != in_process(2).top_logits[0]
+
+
+def test_a_send_that_does_not_wait_for_its_data_changes_the_logits(in_process, monkeypatch):
+    def without_wait(program):
+        rows = list(program.instructions)
+        index, wait = [
+            (index, wait)
+            for index, row in enumerate(rows)
+            for wait in row.waits
+            if row.queue.engine == Engine.SEND
+            and program.semaphores[wait.semaphores].name == "partial sums"
+        ][-1]
+        kept = tuple(each for each in rows[index].waits if each is not wait)
+        rows[index] = rows[index]._replace(waits=kept)
+        return replace(program, instructions=tuple(rows))
+
+    expected, programs = in_process(2), Deployment.programs
+    monkeypatch.setattr(
+        Deployment, "programs", lambda *given: [*map(without_wait, programs(*given))]
+    )
+    assert generate(tp=2).top_logits[0] != expected.top_logits[0]
+
+
+def test_times_are_identical_without_values():
+    result = generate(tp=2, max_new_tokens=2)
+    prefill, decode = (
+        maiaray.estimate(TINY, phase=phase, context=context, tp=2, system=SYSTEM)
+        for phase, context in (("prefill", len(PROMPT)), ("decode", len(PROMPT) + 1))
+    )
+    assert result.ttft_s == prefill.time_s
+    assert picoseconds(result.tpot_s) == picoseconds(decode.time_s)
+    assert result.ttft_by_operation_s == prefill.time_by_operation_s
+    assert result.tpot_by_operation_s == decode.time_by_operation_s
+    assert result.instructions == prefill.instructions + decode.instructions
+
+
+def test_the_times_add_up(in_process):
+    result = in_process(4)
+    assert result.ttft_s + 2 * result.tpot_s == pytest.approx(result.time_s)
+    assert sum(result.ttft_by_operation_s.values()) == pytest.approx(result.ttft_s)
+    assert sum(result.tpot_by_operation_s.values()) == pytest.approx(result.tpot_s)
+    assert min(result.tpot_by_operation_s.values()) > 0
+    assert result.tpot_by_operation_s["launch"] == pytest.approx(5e-6)
+
+
+def test_the_network_carries_the_partial_sums_and_the_best_logits(in_process):
+    all_reduces, row_bytes, pairs = 1 + 2 * 2, 72 * 2, 4 * 3
+    rows, steps = len(PROMPT) + 2, 3
+    assert in_process(4).network_bytes == pairs * (all_reduces * rows * row_bytes + steps * 8)
+    assert in_process(1).network_bytes == 0
+
+
+@pytest.fixture
+def copy(tmp_path):
+    return shutil.copytree(TINY, tmp_path / "model")
+
+
+def test_an_end_token_stops_a_free_run_but_not_a_forced_one(copy):
+    (copy / "generation_config.json").write_text(f'{{"eos_token_id": {ANSWER[0]}}}')
+    free = generate(copy)
+    assert (free.tokens, free.tpot_s, free.text) == (ANSWER[:1], None, None)
+    forced = generate(copy, force_tokens=[5], max_new_tokens=2)
+    assert forced.tokens[0] == ANSWER[0]
+    assert forced.tokens[1] != ANSWER[1]
+
+
+@pytest.mark.parametrize(("weight", "top_logits"), [(np.nan, 0), (np.inf, 0), (np.inf, 2)])
+def test_logits_that_are_not_finite_are_an_error(copy, weight, top_logits):
+    weights = load_file(copy / "model.safetensors")
+    weights["model.norm.weight"][0] = weight
+    save_file(weights, copy / "model.safetensors")
+    with pytest.raises(ProgramError, match="not finite"):
+        generate(copy, top_logits=top_logits)
+
+
+def test_numpy_integers_are_whole_numbers_too(in_process):
+    one, three, five = np.array([1, 3, 5])
+    counts = {"tp": one, "max_new_tokens": three, "top_logits": five, "seed": one}
+    result = generate(prompt_tokens=np.array(PROMPT), **counts)
+    assert answer(result) == answer(in_process(1))
+    assert counts.items() <= read_json(f"{result.run_dir}/run.json")["settings"].items()
+
+
+def test_token_ids_are_not_a_prompt():
+    with pytest.raises(InputError, match="Give token ids as prompt_tokens"):
+        maiaray.generate(TINY, PROMPT)
+
+
+def test_a_model_that_does_not_fit_is_not_downloaded(monkeypatch):
+    monkeypatch.setattr(hub, "fetch_config", lambda name: PRESETS["llama-3.1-405b"])
+    monkeypatch.setattr(hub, "_download", lambda *_: pytest.fail("it was downloaded"))
+    with pytest.raises(InputError, match=r"does not fit, by 59\d\.\d GB"):
+        maiaray.generate("someone/large", "Hello")
