@@ -1,5 +1,6 @@
 """Storage formats: how elements become bytes and back."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -19,12 +20,13 @@ from maiaray.numerics.widen import widen_bf16
 TensorClass = Literal["bf16", "fp8", "fp6", "fp4"]
 
 _FLOAT32 = np.dtype(np.float32)
+_FLOAT32_MANTISSA_BITS = np.finfo(np.float32).nmant
 # Overflow and NaN have defined results in every format.
 _quietly = np.errstate(all="ignore")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Format:
+class Format(ABC):
     """A format stores `group` neighbours of the last axis in one item of `storage`."""
 
     name: str
@@ -93,22 +95,13 @@ class Format:
         stored = np.ascontiguousarray(packed).reshape(-1).view(self.storage)
         return stored.reshape((*leading, groups) if values.ndim else ())
 
-    @_quietly
-    def _values(self, stored: Array) -> Array:
-        packed = np.ascontiguousarray(stored).reshape(-1).view(np.uint8)
-        values = self._unpack(packed.reshape(-1, self.group_bytes))
-        if self.group == 1:
-            return values.reshape(stored.shape)
-        *leading, groups = stored.shape or (1,)
-        return values.reshape(*leading, groups * self.group)
-
+    @abstractmethod
     def _pack(self, groups: Array, saturate: bool | None, random: Random) -> Array:
         """One row of stored bits for each row of `group` values."""
-        raise NotImplementedError
 
-    def _unpack(self, packed: Array) -> Array:
-        """One row of `group` values for each row of bytes."""
-        raise NotImplementedError
+    @abstractmethod
+    def _values(self, stored: Array) -> Array:
+        """Every value that stored items hold, padding included."""
 
     def __repr__(self) -> str:
         return self.name
@@ -118,7 +111,7 @@ class Format:
 
 
 class _Wide(Format):
-    """A float that NumPy converts itself, on the paths where it rounds only once."""
+    """A float of 16 or 32 bits, which NumPy converts to and from FP32."""
 
     def __init__(
         self, name: str, coding: FloatCoding, dtype: DTypeLike, tensor_class: TensorClass | None
@@ -132,13 +125,21 @@ class _Wide(Format):
                 return values
             if random is None and values.dtype == _FLOAT32:
                 return _cast(values, self.storage)
-            # ml_dtypes reaches BF16 by way of FP32.
-            if random is None and values.dtype == np.float64 and self is not bf16:
-                return _cast(values, self.storage)
         return super()._stored(values, saturate, random)
 
     def _pack(self, groups: Array, saturate: bool | None, random: Random) -> Array:
-        return self._coding.codes(as_floats(groups), bool(saturate), random)
+        floats = as_floats(groups)
+        if saturate or random is not None:
+            return self._coding.codes(floats, bool(saturate), random)
+        singles = floats.astype(np.float32, copy=False)
+        stored = singles.astype(self.storage, copy=False)
+        if self is not fp32 and floats is not singles:
+            # Going through FP32 is quick, and wrong only where it lands on a tie. A tie has one
+            # bit more than the format keeps.
+            below_tie = (1 << (_FLOAT32_MANTISSA_BITS - self._coding.mantissa_bits - 1)) - 1
+            doubtful = (singles.view(np.uint32) & below_tie == 0) & (singles != floats)
+            stored.view(np.uint16)[doubtful] = self._coding.codes(floats[doubtful], False, None)
+        return stored
 
     def _values(self, stored: Array) -> Array:
         if self is bf16:
@@ -163,7 +164,24 @@ class _Integer(Format):
         return stored
 
 
-class _Narrow(Format):
+class _Packed(Format):
+    """A format that is decoded from its bytes."""
+
+    @_quietly
+    def _values(self, stored: Array) -> Array:
+        packed = np.ascontiguousarray(stored).reshape(-1).view(np.uint8)
+        values = self._unpack(packed.reshape(-1, self.group_bytes))
+        if self.group == 1:
+            return values.reshape(stored.shape)
+        *leading, groups = stored.shape or (1,)
+        return values.reshape(*leading, groups * self.group)
+
+    @abstractmethod
+    def _unpack(self, packed: Array) -> Array:
+        """One row of `group` values for each row of bytes."""
+
+
+class _Narrow(_Packed):
     """A float of at most 8 bits."""
 
     def __init__(
@@ -182,7 +200,7 @@ class _Narrow(Format):
         return self._coding.from_bytes(packed)
 
 
-class _Scaled(Format):
+class _Scaled(_Packed):
     """An MX block."""
 
     def __init__(self, name: str, coding: Coding, tensor_class: TensorClass | None) -> None:
@@ -198,7 +216,7 @@ class _Scaled(Format):
         return mx.decode_blocks(packed, self._coding)
 
 
-class _Sparse(Format):
+class _Sparse(_Packed):
     """A mask, then the elements that it keeps."""
 
     def __init__(self, element: Format, kept: int) -> None:
