@@ -123,7 +123,8 @@ class _Wide(Format):
         if not saturate:
             if values.dtype == self.storage:
                 return values
-            if random is None and values.dtype == _FLOAT32:
+            direct = values.dtype == _FLOAT32 or (self is fp32 and values.dtype.kind == "f")
+            if direct and random is None:
                 return _cast(values, self.storage)
         return super()._stored(values, saturate, random)
 
@@ -138,7 +139,8 @@ class _Wide(Format):
             # bit more than the format keeps.
             below_tie = (1 << (_FLOAT32_MANTISSA_BITS - self._coding.mantissa_bits - 1)) - 1
             doubtful = (singles.view(np.uint32) & below_tie == 0) & (singles != floats)
-            stored.view(np.uint16)[doubtful] = self._coding.codes(floats[doubtful], False, None)
+            if doubtful.any():
+                stored.view(np.uint16)[doubtful] = self._coding.codes(floats[doubtful], False, None)
         return stored
 
     def _values(self, stored: Array) -> Array:
