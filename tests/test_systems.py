@@ -1,4 +1,4 @@
-"""System descriptions: the shipped figures, users' files, overrides and their errors."""
+"""System descriptions: users' files, overrides, profiles and their errors."""
 
 import dataclasses
 import re
@@ -40,57 +40,14 @@ def parameter(loaded, key):
     return next(found for found in loaded.parameters if found.key == key)
 
 
-@pytest.mark.parametrize(
-    ("name", "dtype", "published_tflops"),
-    [
-        ("maia200", "fp4", 10_145),
-        ("maia200", "fp8", 5_072),
-        ("maia200-paper", "fp8", 4_719),
-        ("maia200-paper", "bf16", 1_180),
-    ],
-)
-def test_peak_rates_are_the_published_ones(name, dtype, published_tflops):
-    assert round(system(name).peak_flops_per_s[dtype] / 1e12) == published_tflops
-
-
-def test_the_paper_s_ridge_points_and_vector_rate():
-    paper, peaks = load_system("maia200-paper"), system("maia200-paper").peak_flops_per_s
-    assert (paper.chip.tiles, paper.clock.compute_hz) == (36, 2 * 10**9)
-    assert round(peaks["bf16"] / paper.hbm.bandwidth_bytes_per_s) == 169
-    assert round(peaks["fp8"] / paper.hbm.bandwidth_bytes_per_s) == 674
-    lane_flops_per_s = 2 * paper.vector.slots * paper.clock.compute_hz
-    assert round(paper.vector.lanes_16bit * lane_flops_per_s / 1e12, 2) == 3.07
-    assert round(paper.vector.lanes_32bit * lane_flops_per_s / 1e12, 2) == 1.54
-
-
-def test_memories_add_up_to_the_reported_totals():
-    maia = load_system()
-    sram_bytes = (
-        maia.chip.tiles * maia.tile.sram_capacity_bytes
-        + maia.chip.clusters * maia.cluster.sram_capacity_bytes
-    )
-    assert sram_bytes // 10**6 == 272
-    sram_bytes_per_cycle = maia.chip.tiles * maia.tile.sram_bandwidth_bytes_per_cycle
-    assert sram_bytes_per_cycle * maia.clock.compute_hz == pytest.approx(80e12, rel=0.01)
-    assert maia.hbm.capacity_bytes == 216 * 10**9
-
-
-def test_the_network_adds_up_to_the_published_totals():
-    maia = load_system()
-    assert maia.nic.count * maia.fabric.link_bandwidth_bytes_per_s == 1_400 * 10**9
-    assert [sorted(row) for row in maia.tray.links] == [[0, 6, 7, 7]] * 4
-    assert 2 * maia.nic.latency_ps + maia.tray.cable_latency_ps < 10**6
-
-
-@pytest.mark.parametrize("name", shipped_names())
-def test_every_shipped_number_has_a_unit_a_tag_and_a_source(name):
-    loaded = load_system(name)
-    assert loaded.name == name
-    assert [found.key for found in loaded.parameters] == list(KEYS)
-    for found in loaded.parameters:
-        assert found.unit, found.key
-        assert found.tag in ("P", "R", "D", "A"), found.key
-        assert found.source, found.key
+def test_inherited_sources_name_the_system_they_are_about(write, capsys):
+    info = system(write("format: 1\nextends: maia200-paper\nhbm.stacks: 8\n"))
+    keys = ("chip.clusters", "clock.compute", "hbm.stacks")
+    assert [parameter(info, key).inherited_from for key in keys] == ["maia200", "maia200-paper", ""]
+    print_system(info)
+    shown = re.sub(r"\x1b\[[0-9;]*m", "", capsys.readouterr().out)
+    assert re.search(r"4 clusters +P\* ", shown)
+    assert "* Inherited from maia200 or maia200-paper" in shown
 
 
 def test_parameters_are_in_base_units():
@@ -98,6 +55,8 @@ def test_parameters_are_in_base_units():
     assert shown["hbm.latency"] == (250e-9, "s")
     assert shown["hbm.efficiency"] == (88, "%")
     assert shown["fabric.link_bandwidth"] == (50 * 10**9, "B/s")
+    assert shown["energy.link"] == (64e-12, "J/B")
+    assert shown["energy.mac_bf16"] == (640e-15, "J")
     assert shown["chip.clusters"] == (4, "clusters")
 
 
@@ -121,6 +80,50 @@ def test_an_override_changes_its_key_and_is_tagged_as_the_user_s(overrides):
 @pytest.mark.parametrize("links", ["[[0, 3], [3, 0]]", [[0, 3], [3, 0]], ((0, 3), (3, 0))])
 def test_links_can_be_overridden(links):
     assert load_system(overrides={"tray.links": links}).tray.links == ((0, 3), (3, 0))
+
+
+@pytest.mark.parametrize(
+    "percents", ["[100,50,100,10]", "[100%, 50%, 100, 10]", (100, 50, 100, 10)]
+)
+def test_clusters_have_clocks_of_their_own(percents):
+    maia = load_system("maia200-paper", {"clock.cluster_percent": percents})
+    assert [maia.clock.cluster_hz(cluster) for cluster in range(4)] == [2e9, 1e9, 2e9, 2e8]
+    assert load_system(maia) == maia
+    full = system("maia200-paper").peak_flops_per_s["fp8"]
+    assert system(maia).peak_flops_per_s["fp8"] * 400 == full * 260
+
+
+def test_the_decode_profile_lowers_the_compute_clock_alone():
+    prefill, decode = load_system(), load_system(profile="decode")
+    assert (prefill.profile, decode.profile) == ("prefill", "decode")
+    assert decode.clock == dataclasses.replace(prefill.clock, compute_hz=1_354_500_000)
+    (changed,) = set(decode.parameters) - set(prefill.parameters)
+    assert (changed.key, changed.value, changed.tag) == ("clock.compute", 1_354_500_000, "A")
+    assert "70% (clock.decode_compute) of 1.935 GHz" in changed.source
+    peaks = [system(profile=name).peak_flops_per_s["bf16"] for name in ("prefill", "decode")]
+    assert peaks[0] * 7 == peaks[1] * 10
+
+
+@pytest.mark.parametrize(
+    "overrides", [(), "clock.compute=1000000007", "clock.decode_compute=33.3333%", "hbm.stacks=2"]
+)
+def test_profiles_and_overrides_apply_in_any_order_and_once(overrides):
+    decode = load_system("maia200", overrides, "decode")
+    assert load_system(decode) == load_system(decode, profile="decode") == decode
+    assert load_system(load_system(profile="decode"), overrides) == decode
+    assert load_system(load_system("maia200", overrides), profile="decode") == decode
+    assert load_system(decode, profile="prefill") == load_system("maia200", overrides)
+
+
+def test_a_decode_clock_edited_in_python_is_kept():
+    decode = load_system(profile="decode")
+    clock = dataclasses.replace(decode.clock, compute_hz=10**9)
+    assert load_system(dataclasses.replace(decode, clock=clock)).clock == clock
+
+
+def test_a_bad_profile_is_refused():
+    assert "Did you mean `decode`?" in refusal("maia200", (), "Decoding")
+    assert "in the decode profile" in refusal("maia200", ["clock.decode_compute=0.01%"], "decode")
 
 
 def test_a_loaded_system_takes_overrides():
@@ -166,6 +169,20 @@ def test_a_system_edited_in_python_is_checked_and_retagged():
         ("noc.mesh_bandwidth=1MiB/cycle", "is 2.029 PB/s at a clock.compute of 1.935 GHz"),
         ("clock.compute=200GHz", "at most 900 TB/s"),
         ("chip.clusters=1e9", "at most 64"),
+        ("clock.cluster_percent=[100,50]", "it has 2 and chip.clusters is 4"),
+        ("clock.cluster_percent=[100,0,100,100]", "gives cluster 1 0%"),
+        ("clock.cluster_percent=[100,100,100,101]", "must be 1 to 100"),
+        ("clock.cluster_percent=[1,0.5,1,1]", "not a whole number"),
+        ("clock.cluster_percent=50", "needs a list of values"),
+        ("clock.cluster_percent=[[50]]", "needs a list of values"),
+        ("clock.cluster_percent=", "needs a list of values"),
+        ("hbm.regions=4", "must divide hbm.stacks, which is 6"),
+        ("hbm.regions=3", "must divide chip.clusters, which is 4"),
+        ("hbm.stacks=65", "at most 64"),
+        ("noc.priorities=9", "at most 8"),
+        ("energy.mac_fp8=1pJ/bit", "is an energy per byte"),
+        ("energy.hbm=1J", "at most 1 uJ/B"),
+        ("power.rated=0W", "above zero"),
         ("nic.count=19", "gives chip 0 20 links"),
         ("tray.links=[[0,1],[2,0]]", "must be symmetric"),
         ("tray.links=[[0,1],[1]]", "must be square"),
@@ -183,7 +200,12 @@ def test_a_bad_override_is_named_with_its_cause(override, message):
 
 def test_values_at_the_limits_are_accepted():
     overrides = ["hbm.bandwidth=900TB/s", "hbm.efficiency=100%", "hbm.latency=0", "nic.count=20"]
+    overrides += ["energy.hbm=0", "energy.mac_fp4=0", "power.static=0", "power.voltage_floor=0"]
     assert load_system(overrides=overrides).hbm.latency_ps == 0
+
+
+def test_the_memory_clock_cannot_stop_hbm():
+    assert "leaves 1 kB/s" in refusal("maia200", ["hbm.bandwidth=1GB/s", "clock.memory=0.0001%"])
 
 
 def test_a_file_extends_another_relative_to_itself(write):

@@ -6,14 +6,18 @@ from hypothesis import strategies as st
 
 from maiaray.errors import InputError
 from maiaray.systems.units import (
+    BYTE_ENERGY,
     COUNT,
     CYCLE_RATE,
     CYCLES,
+    ENERGY,
     FREQUENCY,
+    POWER,
     RATE,
     SHARE,
     SIZE,
     TIME,
+    WHOLE_PERCENT,
     format_bytes,
     format_quantity,
     format_rate,
@@ -22,7 +26,22 @@ from maiaray.systems.units import (
 )
 
 seeded = settings(derandomize=True, database=None, max_examples=100, deadline=None)
-dimensions = st.sampled_from([SIZE, RATE, CYCLE_RATE, TIME, FREQUENCY, CYCLES, SHARE, COUNT])
+dimensions = st.sampled_from(
+    [
+        SIZE,
+        RATE,
+        CYCLE_RATE,
+        TIME,
+        FREQUENCY,
+        CYCLES,
+        SHARE,
+        COUNT,
+        WHOLE_PERCENT,
+        ENERGY,
+        BYTE_ENERGY,
+        POWER,
+    ]
+)
 
 
 @pytest.mark.parametrize(
@@ -49,6 +68,16 @@ dimensions = st.sampled_from([SIZE, RATE, CYCLE_RATE, TIME, FREQUENCY, CYCLES, S
         ("32", CYCLES, 32),
         ("4 clusters", COUNT, 4),
         ("010", COUNT, 10),
+        ("640 fJ", ENERGY, 640),
+        ("0.02 nJ", ENERGY, 20_000),
+        ("1e-12 J", ENERGY, 1000),
+        ("0", ENERGY, 0),
+        ("4 pJ/bit", BYTE_ENERGY, 32_000),
+        ("4 pJ/b", BYTE_ENERGY, 32_000),
+        ("4 pJ/B", BYTE_ENERGY, 4000),
+        ("4 pJ", BYTE_ENERGY, 4000),
+        ("1.2 kW", POWER, 1200),
+        ("50%", WHOLE_PERCENT, 50),
     ],
 )
 def test_quantities_are_read_exactly(text, dimension, expected):
@@ -61,6 +90,11 @@ def test_quantities_are_read_exactly(text, dimension, expected):
         ("7 TB", RATE, "`7 TB` is a size; expected a rate, such as `7 TB/s`"),
         ("5 ns", CYCLES, "is a time; expected a number of cycles"),
         ("4 cycles", COUNT, "is a number of cycles; expected a count"),
+        ("4 pJ/bit", ENERGY, "is an energy per byte; expected an energy"),
+        ("750 W", ENERGY, "is a power"),
+        ("640", ENERGY, "has no unit"),
+        ("4 pj", ENERGY, "Did you mean pJ?"),
+        ("0.4 fJ", ENERGY, "not a whole number of fJ"),
         ("20", TIME, "has no unit"),
         ("0.88", SHARE, "has no unit; expected a percentage"),
         ("400 gb/s", RATE, "Did you mean GB/s or Gb/s?"),

@@ -1,6 +1,7 @@
 """Showing systems on a terminal."""
 
 from collections.abc import Sequence
+from itertools import groupby
 
 from rich import box
 from rich.console import Console
@@ -21,24 +22,32 @@ def print_system(info: SystemInfo) -> None:
     console.print(_literal(info.name, "bold"))
     if info.description:
         console.print(_literal(info.description))
-    console.print(_literal(f"Chips: {info.chips}. Peak TFLOP/s per chip: {peaks}."))
+    console.print(f"Chips: {info.chips}. Clock profile: {info.profile}.")
+    console.print(f"Peak TFLOP/s per chip: {peaks}.")
 
     table = _table()
     table.add_column("Key", no_wrap=True)
     table.add_column("Value", max_width=15, overflow="fold")
     table.add_column("Tag", no_wrap=True)
     table.add_column("Source or reason", overflow="fold")
-    for parameter in info.parameters:
-        table.add_row(
-            _literal(parameter.key),
-            _literal(parameter.text),
-            _literal(parameter.tag, _TAG_STYLES.get(parameter.tag, "")),
-            _literal(parameter.source),
-        )
+    for _, section in groupby(info.parameters, lambda parameter: parameter.key.partition(".")[0]):
+        if table.rows:
+            table.add_row()
+        for parameter in section:
+            mark = "*" if parameter.inherited_from else ""
+            table.add_row(
+                _literal(parameter.key),
+                _literal(parameter.text),
+                _literal(parameter.tag + mark, _TAG_STYLES.get(parameter.tag, "")),
+                _literal(parameter.source),
+            )
     console.print()
     console.print(table)
     console.print()
     console.print("Tags: " + ", ".join(f"{tag} {meaning}" for tag, meaning in TAGS.items()) + ".")
+    if bases := sorted({parameter.inherited_from for parameter in info.parameters} - {""}):
+        names = " or ".join(bases)
+        console.print(_literal(f"* Inherited from {names}, which the tag and source are about."))
     console.print("Change a value with --set KEY=VALUE.")
 
 

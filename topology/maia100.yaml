@@ -1,0 +1,391 @@
+# Tags and cycles are explained in maia200.yaml. The chip's own 6-bit format stands for FP6 and
+# FP4 here, and its 9-bit format for FP8: their rates are the chip's, their values and sizes not.
+# It does not extend maia200, since what is published for that chip is only assumed for this one.
+
+format: 1
+name: maia100
+description: Maia 100, 64 tiles. Its 6-bit rate stands for FP6 and FP4, and its 9-bit for FP8.
+
+chip:
+  clusters:
+    value: 16 clusters
+    tag: R
+    source: Reported as 16 clusters of 4 tiles.
+  tiles_per_cluster:
+    value: 4 tiles
+    tag: R
+    source: Reported as 16 clusters of 4 tiles.
+
+clock:
+  compute:
+    value: 1.526 GHz
+    tag: A
+    source: Gives the reported 0.8 POP/s of BF16 with 64 tiles of 16x16x16 multiply-adds.
+  network:
+    value: 1.5 GHz
+    tag: A
+    source: Close to the compute clock.
+  memory:
+    value: 100%
+    tag: A
+    source: As assumed for Maia 200.
+  cluster_percent:
+    value: []
+    tag: A
+    source: As assumed for Maia 200.
+  decode_compute:
+    value: 70%
+    tag: A
+    source: As assumed for Maia 200.
+
+tensor:
+  rows:
+    value: 16 rows
+    tag: A
+    source: A 16x16 block, with which whole depths fit all three reported rates.
+  columns:
+    value: 16 columns
+    tag: A
+    source: A 16x16 block, with which whole depths fit all three reported rates.
+  depth_bf16:
+    value: 16 elements
+    tag: A
+    source: Fitted, with the clock, to the reported 0.8 POP/s of BF16.
+  depth_fp8:
+    value: 30 elements
+    tag: A
+    source: Fitted to the reported 1.5 POP/s at 9 bits, which stands for FP8.
+  depth_fp6:
+    value: 60 elements
+    tag: A
+    source: Fitted to the reported 3 POP/s at 6 bits, which stands for FP6.
+  depth_fp4:
+    value: 60 elements
+    tag: A
+    source: No 4-bit rate is reported, so FP4 runs at the 6-bit rate.
+  startup:
+    value: 16 cycles
+    tag: A
+    source: Filling and draining the pipeline, taken as one cycle per row of a block.
+  input_bandwidth:
+    value: 1024 B/cycle
+    tag: A
+    source: For each input; above the 720 B of a 16x60 block of FP6, so never the limit.
+  output_bandwidth:
+    value: 1024 B/cycle
+    tag: A
+    source: A 16x16 block of FP32 every cycle, so never the limit.
+  accumulate_bandwidth:
+    value: 1024 B/cycle
+    tag: A
+    source: Reads a block as fast as the output port writes it.
+
+vector:
+  lanes_int8:
+    value: 256 lanes
+    tag: A
+    source: Half of Maia 200's, for an older chip with more and smaller tiles.
+  lanes_16bit:
+    value: 128 lanes
+    tag: A
+    source: Half of Maia 200's, for an older chip with more and smaller tiles.
+  lanes_32bit:
+    value: 64 lanes
+    tag: A
+    source: Half of Maia 200's, for an older chip with more and smaller tiles.
+  slots:
+    value: 3 slots
+    tag: A
+    source: Taken over from Maia 200, for which it is derived.
+  transcendental_slots:
+    value: 4 slots
+    tag: A
+    source: As assumed for Maia 200.
+  startup:
+    value: 24 cycles
+    tag: A
+    source: As assumed for Maia 200.
+
+tile:
+  sram_capacity:
+    value: 3 MiB
+    tag: A
+    source: As on Maia 200; only the chip's total of about 500 MB is reported.
+  sram_bandwidth:
+    value: 1024 B/cycle
+    tag: A
+    source: Taken over from Maia 200, for which it is derived.
+  dma_engines:
+    value: 3 engines
+    tag: A
+    source: As assumed for Maia 200.
+  dma_bandwidth:
+    value: 512 B/cycle
+    tag: A
+    source: As assumed for Maia 200.
+  dma_latency:
+    value: 64 cycles
+    tag: A
+    source: As assumed for Maia 200.
+  semaphores:
+    value: 256 semaphores
+    tag: A
+    source: As assumed for Maia 200.
+
+cluster:
+  sram_capacity:
+    value: 18 MiB
+    tag: A
+    source: What the tiles leave of the reported 500 MB; 64 x 3 + 16 x 18 MiB is 503 MB.
+  sram_bandwidth:
+    value: 4096 B/cycle
+    tag: A
+    source: Serves the cluster's network and its global port at once, with room to spare.
+  dma_engines:
+    value: 4 engines
+    tag: A
+    source: As assumed for Maia 200.
+  dma_bandwidth:
+    value: 1024 B/cycle
+    tag: A
+    source: Per engine; one alone fills the cluster's port on the global network.
+  dma_latency:
+    value: 128 cycles
+    tag: A
+    source: As assumed for Maia 200.
+  semaphores:
+    value: 256 semaphores
+    tag: A
+    source: As assumed for Maia 200.
+
+device:
+  dma_engines:
+    value: 2 engines
+    tag: A
+    source: As assumed for Maia 200.
+  dma_bandwidth:
+    value: 2048 B/cycle
+    tag: A
+    source: Per engine; about 3 TB/s, so that one alone keeps up with HBM.
+  dma_latency:
+    value: 128 cycles
+    tag: A
+    source: As assumed for Maia 200.
+  semaphores:
+    value: 1024 semaphores
+    tag: A
+    source: As assumed for Maia 200.
+
+noc:
+  mesh_bandwidth:
+    value: 512 B/cycle
+    tag: A
+    source: As assumed for Maia 200.
+  cluster_bandwidth:
+    value: 2048 B/cycle
+    tag: A
+    source: Twice the global port, so that tiles can reuse data faster than it arrives.
+  port_bandwidth:
+    value: 1024 B/cycle
+    tag: A
+    source: About 1.5 TB/s, so that two clusters can draw all of HBM's bandwidth.
+  global_bandwidth:
+    value: 4096 B/cycle
+    tag: A
+    source: About 6 TB/s; more than HBM and the NICs need together.
+  priorities:
+    value: 4 levels
+    tag: A
+    source: As assumed for Maia 200.
+  burst:
+    value: 64 KiB
+    tag: A
+    source: As assumed for Maia 200.
+
+hbm:
+  capacity:
+    value: 64 GB
+    tag: R
+    source: Reported in talks and the press.
+  bandwidth:
+    value: 1.8 TB/s
+    tag: R
+    source: Reported in talks and the press.
+  efficiency:
+    value: 88%
+    tag: A
+    source: >-
+      Long streams usually sustain 85 to 90%. Decode speed depends on this assumption more than on
+      any other.
+  latency:
+    value: 250 ns
+    tag: A
+    source: As assumed for Maia 200.
+  stacks:
+    value: 4 stacks
+    tag: A
+    source: 16 GB and 450 GB/s each, typical of HBM2E.
+  regions:
+    value: 1 region
+    tag: A
+    source: No near and far memory is reported, so all stacks are alike.
+  far_bandwidth:
+    value: 1.8 TB/s
+    tag: A
+    source: Unused with one region; all of HBM's rate, so that it sets no limit.
+  far_latency:
+    value: 0 ns
+    tag: A
+    source: Unused with one region.
+
+host:
+  bandwidth:
+    value: 32 GB/s
+    tag: A
+    source: Half of Maia 200's, for one generation of PCIe earlier.
+  latency:
+    value: 1 us
+    tag: A
+    source: As assumed for Maia 200.
+  capacity:
+    value: 512 GB
+    tag: A
+    source: As assumed for Maia 200.
+
+control:
+  queue_depth:
+    value: 32 instructions
+    tag: A
+    source: As assumed for Maia 200.
+  issue:
+    value: 8 cycles
+    tag: A
+    source: As assumed for Maia 200.
+  local_signal:
+    value: 4 cycles
+    tag: A
+    source: As assumed for Maia 200.
+  remote_signal:
+    value: 40 cycles
+    tag: A
+    source: As assumed for Maia 200.
+  launch:
+    value: 5 us
+    tag: A
+    source: As assumed for Maia 200.
+
+nic:
+  count:
+    value: 12 NICs
+    tag: R
+    source: Reported as 12 x 400 Gb/s, of which 9 are direct and 3 switched.
+  channels:
+    value: 64 channels
+    tag: A
+    source: As assumed for Maia 200.
+  startup:
+    value: 50 ns
+    tag: A
+    source: As assumed for Maia 200.
+  latency:
+    value: 250 ns
+    tag: A
+    source: As assumed for Maia 200.
+
+fabric:
+  link_bandwidth:
+    value: 400 Gb/s
+    tag: R
+    source: Reported as 12 x 400 Gb/s.
+  payload:
+    value: 4 KiB
+    tag: A
+    source: As assumed for Maia 200.
+  header:
+    value: 110 B
+    tag: A
+    source: As assumed for Maia 200.
+
+tray:
+  links:
+    value: [[0, 3, 3, 3], [3, 0, 3, 3], [3, 3, 0, 3], [3, 3, 3, 0]]
+    tag: R
+    source: Reported as 3 links to each of a chip's three peers.
+  cable_latency:
+    value: 100 ns
+    tag: A
+    source: As assumed for Maia 200.
+
+energy:
+  mac_bf16:
+    value: 740 fJ
+    tag: A
+    source: >-
+      Scaled so that a chip at peak draws about its rated power. That makes peak power a fit, not a
+      prediction.
+  mac_fp8:
+    value: 400 fJ
+    tag: A
+    source: Fitted to the rated power, like mac_bf16.
+  mac_fp6:
+    value: 200 fJ
+    tag: A
+    source: Fitted to the rated power, like mac_bf16.
+  mac_fp4:
+    value: 200 fJ
+    tag: A
+    source: The same as FP6, whose multipliers it uses.
+  vector_slot:
+    value: 1.2 pJ
+    tag: A
+    source: A fifth above Maia 200's, for an older process.
+  instruction:
+    value: 24 pJ
+    tag: A
+    source: A fifth above Maia 200's, for an older process.
+  tile_sram:
+    value: 0.6 pJ/B
+    tag: A
+    source: A fifth above Maia 200's, for an older process.
+  cluster_sram:
+    value: 1.8 pJ/B
+    tag: A
+    source: A fifth above Maia 200's, for an older process.
+  cluster_network:
+    value: 1.8 pJ/B
+    tag: A
+    source: A fifth above Maia 200's, for an older process.
+  global_network:
+    value: 6 pJ/B
+    tag: A
+    source: A fifth above Maia 200's, for an older process.
+  hbm:
+    value: 40 pJ/B
+    tag: A
+    source: 5 pJ/bit, typical of older HBM with its interface.
+  host:
+    value: 50 pJ/B
+    tag: A
+    source: As assumed for Maia 200.
+  link:
+    value: 8 pJ/bit
+    tag: A
+    source: Taken over from Maia 200, for which it is reported.
+
+power:
+  rated:
+    value: 500 W
+    tag: R
+    source: Reported as the power it is provisioned at.
+  static:
+    value: 100 W
+    tag: A
+    source: A fifth of the rated power, for leakage, clocks and idle interfaces.
+  nominal_clock:
+    value: 1.526 GHz
+    tag: A
+    source: The clock fitted to the reported peak rates.
+  voltage_floor:
+    value: 50%
+    tag: A
+    source: As assumed for Maia 200.

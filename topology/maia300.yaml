@@ -1,0 +1,394 @@
+# Tags and cycles are explained in maia200.yaml. Little is known of this chip's insides.
+# It does not extend maia200, since what is published for that chip is only assumed for this one.
+
+format: 1
+name: maia300
+description: Maia 300, 48 tiles at 2.19 GHz, four chips to a tray in two linked pairs.
+
+chip:
+  clusters:
+    value: 4 clusters
+    tag: R
+    source: Reported as 4 clusters of 12 tiles.
+  tiles_per_cluster:
+    value: 12 tiles
+    tag: R
+    source: Reported as 4 clusters of 12 tiles.
+
+clock:
+  compute:
+    value: 2.19 GHz
+    tag: D
+    source: >-
+      The reported 13.8 PFLOP/s of FP4 / (48 tiles x 65,536 multiply-adds x 2), if the tensor unit
+      is Maia 200's.
+  network:
+    value: 2 GHz
+    tag: A
+    source: As assumed for Maia 200.
+  memory:
+    value: 100%
+    tag: A
+    source: As assumed for Maia 200.
+  cluster_percent:
+    value: []
+    tag: A
+    source: As assumed for Maia 200.
+  decode_compute:
+    value: 70%
+    tag: A
+    source: As assumed for Maia 200.
+
+tensor:
+  rows:
+    value: 32 rows
+    tag: A
+    source: Taken over from Maia 200, for which it is published.
+  columns:
+    value: 32 columns
+    tag: A
+    source: Taken over from Maia 200, for which it is published.
+  depth_bf16:
+    value: 8 elements
+    tag: A
+    source: Taken over from Maia 200, for which it is published.
+  depth_fp8:
+    value: 32 elements
+    tag: A
+    source: As on Maia 200; half of FP4's, as the reported 6.9 PFLOP/s requires.
+  depth_fp6:
+    value: 32 elements
+    tag: A
+    source: Taken over from Maia 200, for which it is published.
+  depth_fp4:
+    value: 64 elements
+    tag: A
+    source: Taken over from Maia 200, for which it is published.
+  startup:
+    value: 32 cycles
+    tag: A
+    source: As assumed for Maia 200.
+  input_bandwidth:
+    value: 1024 B/cycle
+    tag: A
+    source: Taken over from Maia 200, for which it is derived.
+  output_bandwidth:
+    value: 2048 B/cycle
+    tag: A
+    source: Taken over from Maia 200, for which it is derived.
+  accumulate_bandwidth:
+    value: 2048 B/cycle
+    tag: A
+    source: Taken over from Maia 200, for which it is derived.
+
+vector:
+  lanes_int8:
+    value: 512 lanes
+    tag: A
+    source: Taken over from Maia 200, for which it is published.
+  lanes_16bit:
+    value: 256 lanes
+    tag: A
+    source: Taken over from Maia 200, for which it is published.
+  lanes_32bit:
+    value: 128 lanes
+    tag: A
+    source: Taken over from Maia 200, for which it is published.
+  slots:
+    value: 3 slots
+    tag: A
+    source: Taken over from Maia 200, for which it is derived.
+  transcendental_slots:
+    value: 4 slots
+    tag: A
+    source: As assumed for Maia 200.
+  startup:
+    value: 24 cycles
+    tag: A
+    source: As assumed for Maia 200.
+
+tile:
+  sram_capacity:
+    value: 3 MiB
+    tag: A
+    source: Taken over from Maia 200, for which it is published.
+  sram_bandwidth:
+    value: 1024 B/cycle
+    tag: A
+    source: Taken over from Maia 200, for which it is derived.
+  dma_engines:
+    value: 3 engines
+    tag: A
+    source: As assumed for Maia 200.
+  dma_bandwidth:
+    value: 512 B/cycle
+    tag: A
+    source: As assumed for Maia 200.
+  dma_latency:
+    value: 64 cycles
+    tag: A
+    source: As assumed for Maia 200.
+  semaphores:
+    value: 256 semaphores
+    tag: A
+    source: As assumed for Maia 200.
+
+cluster:
+  sram_capacity:
+    value: 35 MiB
+    tag: A
+    source: Taken over from Maia 200, for which it is derived.
+  sram_bandwidth:
+    value: 16384 B/cycle
+    tag: A
+    source: Serves the cluster's network and its global port at once, with room to spare.
+  dma_engines:
+    value: 4 engines
+    tag: A
+    source: As assumed for Maia 200.
+  dma_bandwidth:
+    value: 4096 B/cycle
+    tag: A
+    source: Per engine; one alone fills the cluster's port on the global network.
+  dma_latency:
+    value: 128 cycles
+    tag: A
+    source: As assumed for Maia 200.
+  semaphores:
+    value: 256 semaphores
+    tag: A
+    source: As assumed for Maia 200.
+
+device:
+  dma_engines:
+    value: 2 engines
+    tag: A
+    source: As assumed for Maia 200.
+  dma_bandwidth:
+    value: 8192 B/cycle
+    tag: A
+    source: Per engine; about 16 TB/s, so that one alone keeps up with what HBM sustains.
+  dma_latency:
+    value: 128 cycles
+    tag: A
+    source: As assumed for Maia 200.
+  semaphores:
+    value: 1024 semaphores
+    tag: A
+    source: As assumed for Maia 200.
+
+noc:
+  mesh_bandwidth:
+    value: 512 B/cycle
+    tag: A
+    source: As assumed for Maia 200.
+  cluster_bandwidth:
+    value: 8192 B/cycle
+    tag: A
+    source: Twice the global port, so that tiles can reuse data faster than it arrives.
+  port_bandwidth:
+    value: 4096 B/cycle
+    tag: A
+    source: About 8 TB/s; a cluster can draw its own region and the far path at once.
+  global_bandwidth:
+    value: 16384 B/cycle
+    tag: A
+    source: All four cluster ports at once; more than HBM and the NICs need together.
+  priorities:
+    value: 4 levels
+    tag: A
+    source: As assumed for Maia 200.
+  burst:
+    value: 64 KiB
+    tag: A
+    source: As assumed for Maia 200.
+
+hbm:
+  capacity:
+    value: 288 GB
+    tag: P
+    source: Microsoft's Azure blog, on the chip's HBM4.
+  bandwidth:
+    value: 18 TB/s
+    tag: P
+    source: Microsoft's Azure blog, on the chip's HBM4.
+  efficiency:
+    value: 88%
+    tag: A
+    source: >-
+      Long streams usually sustain 85 to 90%. Decode speed depends on this assumption more than on
+      any other.
+  latency:
+    value: 250 ns
+    tag: A
+    source: As assumed for Maia 200.
+  stacks:
+    value: 8 stacks
+    tag: R
+    source: Reported as 8 stacks on two memory dies.
+  regions:
+    value: 4 regions
+    tag: R
+    source: Reported as 4; Microsoft's Azure blog says only that access is non-uniform.
+  far_bandwidth:
+    value: 2.25 TB/s
+    tag: A
+    source: Half of a region's 4.5 TB/s, for a narrower way between chiplets.
+  far_latency:
+    value: 50 ns
+    tag: A
+    source: A crossing between chiplets and a few more routers, there and back.
+
+host:
+  bandwidth:
+    value: 64 GB/s
+    tag: A
+    source: Taken over from Maia 200, for which it is published.
+  latency:
+    value: 1 us
+    tag: A
+    source: As assumed for Maia 200.
+  capacity:
+    value: 512 GB
+    tag: A
+    source: As assumed for Maia 200.
+
+control:
+  queue_depth:
+    value: 32 instructions
+    tag: A
+    source: As assumed for Maia 200.
+  issue:
+    value: 8 cycles
+    tag: A
+    source: As assumed for Maia 200.
+  local_signal:
+    value: 4 cycles
+    tag: A
+    source: As assumed for Maia 200.
+  remote_signal:
+    value: 40 cycles
+    tag: A
+    source: As assumed for Maia 200.
+  launch:
+    value: 5 us
+    tag: A
+    source: As assumed for Maia 200.
+
+nic:
+  count:
+    value: 32 NICs
+    tag: R
+    source: Reported as 32 x 400 Gb/s.
+  channels:
+    value: 64 channels
+    tag: A
+    source: As assumed for Maia 200.
+  startup:
+    value: 50 ns
+    tag: A
+    source: As assumed for Maia 200.
+  latency:
+    value: 250 ns
+    tag: A
+    source: As assumed for Maia 200.
+
+fabric:
+  link_bandwidth:
+    value: 400 Gb/s
+    tag: R
+    source: Reported as 32 x 400 Gb/s.
+  payload:
+    value: 4 KiB
+    tag: A
+    source: As assumed for Maia 200.
+  header:
+    value: 110 B
+    tag: A
+    source: As assumed for Maia 200.
+
+tray:
+  links:
+    value: [[0, 17, 0, 0], [17, 0, 0, 0], [0, 0, 0, 17], [0, 0, 17, 0]]
+    tag: A
+    source: >-
+      About half the bandwidth reportedly stays between pairs of chips. The reported 750 GB/s to the
+      switches takes 15 of the 32 NICs, which leaves 17.
+  cable_latency:
+    value: 100 ns
+    tag: A
+    source: As assumed for Maia 200.
+
+energy:
+  mac_bf16:
+    value: 640 fJ
+    tag: A
+    source: >-
+      Scaled so that a chip at peak draws about its rated power. That makes peak power a fit, not a
+      prediction.
+  mac_fp8:
+    value: 145 fJ
+    tag: A
+    source: Fitted to the rated power, like mac_bf16.
+  mac_fp6:
+    value: 110 fJ
+    tag: A
+    source: About halfway between the fitted figures for FP8 and FP4.
+  mac_fp4:
+    value: 72 fJ
+    tag: A
+    source: Fitted to the rated power, like mac_bf16.
+  vector_slot:
+    value: 1 pJ
+    tag: A
+    source: As assumed for Maia 200.
+  instruction:
+    value: 20 pJ
+    tag: A
+    source: As assumed for Maia 200.
+  tile_sram:
+    value: 0.5 pJ/B
+    tag: A
+    source: As assumed for Maia 200.
+  cluster_sram:
+    value: 1.5 pJ/B
+    tag: A
+    source: As assumed for Maia 200.
+  cluster_network:
+    value: 1.5 pJ/B
+    tag: A
+    source: As assumed for Maia 200.
+  global_network:
+    value: 5 pJ/B
+    tag: A
+    source: As assumed for Maia 200.
+  hbm:
+    value: 24 pJ/B
+    tag: A
+    source: 3 pJ/bit, a quarter below Maia 200's for HBM4's wider interface.
+  host:
+    value: 50 pJ/B
+    tag: A
+    source: As assumed for Maia 200.
+  link:
+    value: 8 pJ/bit
+    tag: A
+    source: Taken over from Maia 200, for which it is reported.
+
+power:
+  rated:
+    value: 950 W
+    tag: R
+    source: Reported in talks and the press.
+  static:
+    value: 190 W
+    tag: A
+    source: A fifth of the rated power, for leakage, clocks and idle interfaces.
+  nominal_clock:
+    value: 2.19 GHz
+    tag: D
+    source: The clock behind the reported peak rates.
+  voltage_floor:
+    value: 50%
+    tag: A
+    source: As assumed for Maia 200.
