@@ -1,4 +1,4 @@
-"""Synchronisation rounds per small direct all-reduce, on four actors with uneven compute between."""
+"""Synchronisation rounds per small direct all-reduce, on four actors with uneven compute."""
 
 import tempfile
 from collections.abc import Iterator

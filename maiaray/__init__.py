@@ -7,7 +7,7 @@ The names here and in `maiaray.lang` are the public interface. They load on firs
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from maiaray.errors import HostError, InputError, MaiarayError, ProgramError
+from maiaray.errors import Finding, HostError, InputError, MaiarayError, ProgramError
 
 if TYPE_CHECKING:
     from maiaray.api.estimation import Estimate, estimate
@@ -26,6 +26,7 @@ _MODULES = {
 
 __all__ = [
     "Estimate",
+    "Finding",
     "Generation",
     "HostError",
     "InputError",

@@ -1,5 +1,20 @@
 """The failures that users see. Each names its cause and maps to an exit status."""
 
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Something wrong with a kernel. docs/checks.md lists the kinds."""
+
+    kind: str
+    message: str
+    file: str | None = None
+    line: int | None = None
+
+    def __str__(self) -> str:
+        return self.message
+
 
 class MaiarayError(Exception):
     """Base of every failure that is reported as a message instead of a traceback."""
@@ -12,12 +27,24 @@ class ProgramError(MaiarayError):
 
     exit_status = 1
 
+    def __init__(
+        self, message: str = "", *, kind: str = "invalid", source: tuple[str, int] | None = None
+    ) -> None:
+        super().__init__(message)
+        self.finding = Finding(kind, message, *(source or ()))
+
 
 class CapacityError(ProgramError):
     """A program's buffers overflow a memory."""
 
-    def __init__(self, message: str, memory: str = "", needed_bytes: int = 0) -> None:
-        super().__init__(message)
+    def __init__(
+        self,
+        message: str,
+        memory: str = "",
+        needed_bytes: int = 0,
+        source: tuple[str, int] | None = None,
+    ) -> None:
+        super().__init__(message, kind="overflow", source=source)
         self.memory = memory
         self.needed_bytes = needed_bytes
 

@@ -37,6 +37,7 @@ def estimate(
     tp: int = 1,
     system: str | os.PathLike[str] | System = "maia200",
     overrides: Overrides = (),
+    profile: str | None = None,
     actors: int | str = "auto",
     out: str | os.PathLike[str] | None = None,
     detail: Detail = "ops",
@@ -47,7 +48,7 @@ def estimate(
     By default that is 1,024, or the model's whole context if it is shorter.
     """
     session = Session("estimate", actors, out, detail, seed)
-    hardware = load_system(system, overrides)
+    hardware = load_system(system, overrides, profile)
     if phase not in ("prefill", "decode"):
         raise InputError(f"--phase takes prefill or decode, not {phase!r}.")
     batch = require_count("--batch", batch, 1, _MOST_SEQUENCES)

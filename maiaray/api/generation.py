@@ -55,6 +55,7 @@ def generate(
     top_logits: int = 0,
     system: str | os.PathLike[str] | System = "maia200",
     overrides: Overrides = (),
+    profile: str | None = None,
     actors: int | str = "auto",
     out: str | os.PathLike[str] | None = None,
     detail: Detail = "ops",
@@ -66,7 +67,7 @@ def generate(
     Each of `force_tokens` is fed to the next step in place of the model's own choice.
     """
     session = Session("generate", actors, out, detail, seed)
-    hardware = load_system(system, overrides)
+    hardware = load_system(system, overrides, profile)
     _require_one_prompt(prompt, prompt_tokens, chat)
     # All that the config alone can refuse is refused before the weights are downloaded.
     config = load_config(model)

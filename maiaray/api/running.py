@@ -1,45 +1,163 @@
-"""Runs a user's kernel."""
+"""Runs a user's kernel, and says whether it is right, how fast it is, and why."""
 
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, cast
 
 from maiaray.analysis.breakdown import time_by_operation
+from maiaray.api.kernel_file import build_from_file
 from maiaray.api.session import Result, Session
+from maiaray.api.systems import peak_flops_per_s
+from maiaray.chip.probes import Snapshot
+from maiaray.errors import Finding, InputError, ProgramError
+from maiaray.isa.program import Opcode, Program
 from maiaray.lang import Kernel
 from maiaray.numerics.formats import Array
-from maiaray.runtime.pod import check_arguments
+from maiaray.runtime.pod import Outcome, Pod, check_arguments
+from maiaray.sim.clock import PS_PER_S
+from maiaray.systems import Overrides, System, load_system
 from maiaray.trace.words import Detail
+
+_FLOPS_PER_MULTIPLY_ADD = 2
 
 
 @dataclass(frozen=True, kw_only=True)
 class KernelRun(Result):
+    findings: tuple[Finding, ...]
+    finished: bool
+    """False if a finding stopped the kernel. It then has no outputs."""
+    correct: bool | None
+    """None without values, or if the kernel gives no reference."""
     outputs: dict[str, Array] = field(metadata={"json": False})
-    """Empty without values."""
+    snapshots: tuple[Snapshot, ...] = field(metadata={"json": False})
+    flops_per_s: float
+    """Of the tensor units, padding left out."""
+    peak_flops_per_s: float
+    """For the formats that were multiplied, on all of the kernel's chips; 0 if none were."""
+    hbm_bytes: int
+    """Read and written."""
     time_by_operation_s: dict[str, float]
 
 
 def run(
-    kernel: Kernel,
-    arguments: Mapping[str, int] | None = None,
+    kernel: Kernel | str | os.PathLike[str],
+    arguments: Mapping[str, object] | None = None,
     *,
     values: bool = True,
+    checks: bool = True,
+    stop_at_nan: bool = False,
+    system: str | os.PathLike[str] | System | None = None,
+    overrides: Overrides = (),
+    profile: str | None = None,
     actors: int | str = "none",
     out: str | os.PathLike[str] | None = None,
     detail: Detail = "instructions",
     seed: int = 0,
 ) -> KernelRun:
-    """Launch a kernel once, with `arguments` for its parameters."""
+    """Launch a kernel, or the one that a Python file's `build(system)` returns.
+
+    `arguments` are for `build` and for the kernel's parameters. What is wrong with the kernel
+    comes back in `findings`; only bad input and a failing host raise.
+    """
     session = Session("run", actors, out, detail, seed)
-    program, given = kernel.build(), dict(arguments or {})
-    check_arguments(program, given)
-    outputs = kernel._outputs if values else []
-    settings = {"kernel": program.name, "chips": kernel.chips}
-    with session.open(kernel.system, kernel.chips, values, settings) as pod:
-        reads = [output.name for output in outputs]
-        outcome = pod.launch([program] * kernel.chips, given, [kernel._inputs], reads)
-    return session.conclude(
-        KernelRun,
-        outputs={each.name: each.collect(outcome.contents, kernel.chips) for each in outputs},
-        time_by_operation_s=time_by_operation([outcome], kernel.system),
-    )
+    if stop_at_nan and not values:
+        raise InputError("A run without values has no NaN to stop at.")
+    given = dict(arguments or {})
+    settings = {"arguments": {name: str(value) for name, value in given.items()}, "checks": checks}
+    if isinstance(kernel, Kernel):
+        if system is not None or overrides or profile is not None:
+            raise InputError("A Kernel is written for its own system: give that to Kernel(...).")
+        hardware, name = kernel.system, kernel._draft.name
+    else:
+        hardware, name = load_system(system or "maia200", overrides, profile), str(kernel)
+    try:
+        if not isinstance(kernel, Kernel):
+            kernel, given = build_from_file(Path(kernel), hardware, given)
+        program = kernel.build()
+    except ProgramError as error:
+        with session.open(hardware, 0, values, settings | {"kernel": name}) as pod:
+            particulars = _particulars(pod, hardware, None, [error.finding], {}, None)
+        return session.conclude(KernelRun, **particulars)
+    launch_arguments = cast(dict[str, int], given)
+    check_arguments(program, launch_arguments)
+    if not values:
+        _require_timing_without_values(kernel, program)
+    settings |= {"kernel": name, "chips": kernel.chips}
+    with session.open(
+        kernel.system, kernel.chips, values, settings, checked=checks, stops_at_nan=stop_at_nan
+    ) as pod:
+        particulars = _launch(pod, kernel, program, launch_arguments, values)
+    return session.conclude(KernelRun, **particulars)
+
+
+def _launch(
+    pod: Pod, kernel: Kernel, program: Program, arguments: dict[str, int], values: bool
+) -> dict[str, Any]:
+    wanted = kernel._outputs if values else {}
+    try:
+        outcome = pod.launch([program] * kernel.chips, arguments, [kernel._inputs], list(wanted))
+    except ProgramError as error:
+        correct = False if values and kernel._expectations else None
+        return _particulars(pod, kernel.system, None, [error.finding], {}, correct)
+    outputs = {name: each.collect(outcome.contents, kernel.chips) for name, each in wanted.items()}
+    verdicts = [each.check(outputs[each.output.name]) for each in kernel._expectations if values]
+    findings = [finding for finding in verdicts if finding is not None]
+    correct = not any(verdicts) if verdicts else None
+    return _particulars(pod, kernel.system, outcome, findings, outputs, correct)
+
+
+def _particulars(
+    pod: Pod,
+    system: System,
+    outcome: Outcome | None,
+    findings: list[Finding],
+    outputs: dict[str, Array],
+    correct: bool | None,
+) -> dict[str, Any]:
+    peaks = peak_flops_per_s(system)
+    flops = [
+        (count * _FLOPS_PER_MULTIPLY_ADD, peaks[dtype] * len(pod.usages))
+        for usage in pod.usages
+        for dtype, count in usage.multiply_adds.items()
+        if outcome is not None
+    ]
+    total = sum(count for count, _ in flops)
+    traffic = ("hbm_read_bytes", "hbm_written_bytes")
+    return {
+        "findings": tuple(findings),
+        "finished": outcome is not None,
+        "correct": correct,
+        "outputs": outputs,
+        "snapshots": () if outcome is None else outcome.snapshots,
+        "flops_per_s": total * PS_PER_S / pod.now_ps if total else 0.0,
+        "peak_flops_per_s": total / sum(count / peak for count, peak in flops) if total else 0.0,
+        "hbm_bytes": sum(int(outcome.operations[way].sum()) for way in traffic) if outcome else 0,
+        "time_by_operation_s": time_by_operation([outcome], system) if outcome else {},
+    }
+
+
+def _require_timing_without_values(kernel: Kernel, program: Program) -> None:
+    """Refuse a kernel whose control processors would be steered by values that nobody computed."""
+    buffers = program.buffers
+    steering = {
+        each.inputs[0].buffer for each in program.instructions if each.opcode == Opcode.LOAD
+    }
+    pending = list(steering)
+    while pending:
+        number = pending.pop()
+        for each in program.instructions:
+            if all(output.buffer != number for output in each.outputs):
+                continue
+            operands = (*each.inputs, *each.outputs)
+            if each.opcode != Opcode.RECEIVE and all(buffers[o.buffer].control for o in operands):
+                sources = {operand.buffer for operand in each.inputs} - steering
+                steering |= sources
+                pending += sources
+            elif buffers[number].name not in kernel._inputs.stored:
+                raise InputError(
+                    f"{program.sources[each.source]}: the kernel's timing depends on what this "
+                    f"writes to {buffers[number].name}. Run it with values, or make that buffer "
+                    "a control input that holds the choices to replay."
+                )

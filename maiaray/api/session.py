@@ -4,10 +4,11 @@ import os
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from numbers import Integral
 from typing import Any, TypeVar
 
+from maiaray.analysis.resources import energy_by_part, utilisation
 from maiaray.errors import HostError, InputError
 from maiaray.runtime.backends import open_backend
 from maiaray.runtime.orders import Setup
@@ -33,11 +34,18 @@ class Result:
     """Payload that crossed links."""
     sync_rounds: int
     """Exchanges between the actors."""
+    energy_j: float
+    energy_by_part_j: dict[str, float]
+    power_w: float
+    """Of one chip, on average."""
+    utilisation: dict[str, float]
+    """For each sort of engine or resource, the share of the time that its busiest member worked."""
 
     def to_json(self) -> dict[str, Any]:
         """The fields, less any arrays, as plain data."""
-        kept = {each.name for each in fields(self) if each.metadata.get("json", True)}
-        return {name: value for name, value in asdict(self).items() if name in kept}
+        hidden = {each.name: None for each in fields(self) if not each.metadata.get("json", True)}
+        plain = asdict(replace(self, **hidden))  # type: ignore[arg-type]
+        return {name: value for name, value in plain.items() if name not in hidden}
 
 
 R = TypeVar("R", bound=Result)
@@ -63,14 +71,31 @@ class Session:
 
     @contextmanager
     def open(
-        self, system: System, chips: int, values: bool, settings: Mapping[str, object]
+        self,
+        system: System,
+        chips: int,
+        values: bool,
+        settings: Mapping[str, object],
+        *,
+        checked: bool = False,
+        stops_at_nan: bool = False,
     ) -> Iterator[Pod]:
+        """No chips is a run that launches nothing, and starts no actor."""
         actors = count_actors(self._actors, chips, values)
         common = {"actors": self._actors, "detail": self._detail, "seed": self._seed}
         self._trace = TraceWriter(
             self._out, self._command, system, self._detail, {**settings, **common, "values": values}
         )
-        setup = Setup(system, assign_owners(chips, actors), values, self._detail)
+        setup = Setup(
+            system,
+            assign_owners(max(chips, 1), actors),
+            values,
+            self._detail,
+            self._seed,
+            checked,
+            stops_at_nan,
+        )
+        self._system, self._chips = system, chips
         try:
             with open_backend(setup, actors > 0) as backend:
                 self._pod = Pod(backend, self._trace)
@@ -82,8 +107,10 @@ class Session:
 
     def conclude(self, kind: type[R], **particular: Any) -> R:
         pod = self._pod
+        time_s = pod.now_ps / PS_PER_S
+        energies = energy_by_part(pod.usages, self._system, time_s)
         result = kind(
-            time_s=pod.now_ps / PS_PER_S,
+            time_s=time_s,
             wall_s=time.perf_counter() - self._started,
             digest=pod.digest,
             run_dir=str(self._trace.folder),
@@ -91,6 +118,10 @@ class Session:
             instructions=pod.instructions,
             network_bytes=pod.network_bytes,
             sync_rounds=pod.rounds,
+            energy_j=sum(energies.values()),
+            energy_by_part_j=energies,
+            power_w=sum(energies.values()) / time_s / self._chips if time_s else 0.0,
+            utilisation=utilisation(pod.usages, time_s) if time_s else {},
             **particular,
         )
         self._trace.close(result.to_json())

@@ -33,7 +33,7 @@ def system(
         description=loaded.description,
         profile=loaded.profile,
         chips=loaded.tray.chips,
-        peak_flops_per_s=_peak_flops_per_s(loaded),
+        peak_flops_per_s=peak_flops_per_s(loaded),
         parameters=loaded.parameters,
     )
 
@@ -43,7 +43,7 @@ def list_systems() -> list[SystemInfo]:
     return [system(name) for name in shipped_names()]
 
 
-def _peak_flops_per_s(loaded: System) -> dict[str, int]:
+def peak_flops_per_s(loaded: System) -> dict[str, int]:
     tensor = loaded.tensor
     cluster_cycles_per_s = sum(map(loaded.clock.cluster_hz, range(loaded.chip.clusters)))
     tile_cycles_per_s = loaded.chip.tiles_per_cluster * cluster_cycles_per_s

@@ -90,4 +90,4 @@ def deadlock_error(time_ps: int, found: Sequence[Stall]) -> ProgramError:
     if len(alike) > len(shown):
         lines.append(f"  ... and {len(alike) - len(shown)} more such rows")
     lines += dict.fromkeys(group[0].remedy for group in shown if group[0].remedy)
-    return ProgramError("\n".join(lines))
+    return ProgramError("\n".join(lines), kind="deadlock")

@@ -2,13 +2,15 @@ cimport cython
 from maiaray.chip.registers cimport Registers
 from maiaray.chip.rows cimport Row, Slot
 from maiaray.sim.bandwidth cimport Route
-from maiaray.sim.clock cimport i64
+from maiaray.sim.clock cimport duration_ps, i64
 
 cdef i64 _LOOP, _END, _SET
 
 @cython.final
 cdef class ControlProcessor:
-    cdef readonly i64 place, first_queue, position, time_ps, issued, stalled_on
+    cdef readonly i64 place, first_queue, position, time_ps, decoded, issued, stalled_on
+    cdef readonly i64 clock_hz, issue_ps
+    cdef i64[2] signal_ps
     cdef readonly bint halted
     cdef readonly list[Row] stream
     cdef readonly Registers registers

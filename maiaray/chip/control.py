@@ -1,16 +1,28 @@
 """Control processors, which walk their stream ahead of the engines, and the queues they fill."""
 
 from maiaray.chip import rows
+from maiaray.chip.places import clock_hz_at
 from maiaray.chip.registers import Registers
 from maiaray.chip.rows import Row, Slot
 from maiaray.sim.bandwidth import Route
+from maiaray.sim.clock import duration_ps
+from maiaray.systems.schema import System
 
 _LOOP, _END, _SET = rows.LOOP, rows.END, rows.SET
 
 
 class ControlProcessor:
-    def __init__(self, place: int, stream: list[Row], registers: Registers, queues: int) -> None:
+    def __init__(
+        self, place: int, stream: list[Row], registers: Registers, queues: int, system: System
+    ) -> None:
         self.place = place
+        self.clock_hz = clock_hz_at(place, system)
+        self.issue_ps = duration_ps(system.control.issue_cycles, self.clock_hz)
+        self.signal_ps = [
+            duration_ps(system.control.local_signal_cycles, self.clock_hz),
+            duration_ps(system.control.remote_signal_cycles, self.clock_hz),
+        ]
+        """To its own semaphores, and over the control network, which carries no data."""
         self.stream = stream
         self.registers = registers
         self.first_queue = queues
@@ -19,7 +31,9 @@ class ControlProcessor:
     def restart(self, time_ps: int) -> None:
         self.position = 0
         self.time_ps = time_ps
+        self.decoded = 0
         self.issued = 0
+        """Those of the decoded instructions that had anything to do."""
         self.stalled_on = -1
         """The queue that is full, or that holds the instruction it halted for."""
         self.halted = False

@@ -11,18 +11,25 @@ import numpy as np
 
 from maiaray.chip.arithmetic import Execute, executor
 from maiaray.chip.memory import Memory
+from maiaray.chip.probes import Probes
 from maiaray.chip.registers import Registers
+from maiaray.chip.running import Running
 from maiaray.chip.windows import Content, Window
 from maiaray.isa.expr import Int
-from maiaray.isa.program import Instruction, Opcode, Program
+from maiaray.isa.program import Instruction, Opcode, Operand, Program
 from maiaray.numerics.formats import Array
 from maiaray.systems.schema import System
 
 
+def _bound_operands(instruction: Instruction) -> tuple[Operand, ...]:
+    watched = [watch.operand for watch in instruction.watches]
+    return (*instruction.inputs, *instruction.outputs, *watched)
+
+
 def operand_numbers(instruction: Instruction) -> Iterator[Int]:
     """What `Datapath.bind` has evaluated, in order."""
-    for operand in (*instruction.inputs, *instruction.outputs):
-        yield from (operand.unit, operand.offset_bytes)
+    for operand in _bound_operands(instruction):
+        yield from (operand.unit, operand.offset_bytes, operand.row_length)
         for pair in zip(operand.stored_shape, operand.strides_bytes, strict=True):
             yield from pair
     yield from instruction.arguments
@@ -32,61 +39,56 @@ class Recipe:
     """What all runs of one instruction share."""
 
     def __init__(self, instruction: Instruction, program: Program) -> None:
-        operands = (*instruction.inputs, *instruction.outputs)
+        operands = _bound_operands(instruction)
         self.reads = len(instruction.inputs)
+        self.touches = self.reads + len(instruction.outputs)
         self.buffers = [operand.buffer for operand in operands]
         self.axes = [len(operand.shape) for operand in operands]
+        self.formats = [operand.format for operand in operands]
         self.dtypes = [operand.format.storage for operand in operands]
         self.receives = instruction.opcode == Opcode.RECEIVE
         self.execute: Execute | None = executor(instruction, program)
 
 
-class Running:
-    """An instruction between its issue and its end."""
-
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe = recipe
-        self.windows: list[Window] = []
-        self.arguments: list[int] = []
-        self.message: bytearray | None = None
-        """A receive's bytes, which the NIC fills."""
-
-    def outgoing(self) -> bytes:
-        """A send's bytes."""
-        return self.windows[0].array().tobytes()
-
-
 class Datapath:
-    def __init__(self, system: System, values: bool) -> None:
+    def __init__(self, system: System, values: bool, seed: tuple[int, int], probes: Probes) -> None:
+        """`seed` is the run's and the chip's."""
         self.memory = Memory(system)
-        self._values = values
+        self.values = values
+        self.probes = probes
+        self._stops_at_nan = probes.stops_at_nan
+        self._seed = (*seed, 0)
         self._program: Program | None = None
         self._recipes: list[Recipe | None] = []
         self._contents: dict[int, Content] = {}
 
     def admit(self, program: Program) -> None:
+        """A launch begins."""
         if program is not self._program:
             self.memory.admit(program)
             self._program = program
             self._recipes = [None] * len(program.instructions)
         self._contents = {}
+        self._seed = (self._seed[0], self._seed[1], self._seed[2] + 1)
 
     def write(self, name: str, offset_bytes: int, content: Array) -> None:
-        """The host writes into HBM. Without values, only control buffers keep it."""
-        if self._values or self.memory.buffer(name).control:
+        """The host fills a buffer. Without values, only control buffers keep it."""
+        if self.values or self.memory.buffer(name).control:
             target = self.memory.content(name)[offset_bytes : offset_bytes + content.nbytes]
             target.view(content.dtype).reshape(content.shape)[...] = content
 
-    def bind(self, index: int, references: list[int], registers: Registers) -> Running:
+    def bind(self, row: int, identity: int, references: list[int], registers: Registers) -> Running:
         """Work out an instruction's windows, at its issue."""
-        recipe = self._recipes[index] or self._recipe(index)
-        running = Running(recipe)
+        recipe = self._recipes[row] or self._recipe(row)
+        running = Running.__new__(Running)
+        running.begin(row, identity, recipe.reads, recipe.formats, self._seed)
         at = 0
         for operand in range(len(recipe.buffers)):
             content = self._content(recipe.buffers[operand], registers.value(references[at]))
             window = Window.__new__(Window)
             window.place(content, recipe.dtypes[operand], registers.value(references[at + 1]))
-            at += 2
+            window.length = registers.value(references[at + 2])
+            at += 3
             for _ in range(recipe.axes[operand]):
                 window.add_axis(
                     registers.value(references[at]), registers.value(references[at + 1])
@@ -98,33 +100,39 @@ class Datapath:
         return running
 
     def start(self, running: Running) -> None:
-        for operand in range(running.recipe.reads):
+        recipe = self._recipes[running.row]
+        assert recipe is not None
+        for operand in range(recipe.reads):
             running.windows[operand].begin_reading()
-        if running.recipe.receives:
+        if recipe.receives:
             running.message = bytearray(running.windows[0].array().nbytes)
 
-    def finish(self, running: Running) -> int:
+    def finish(self, running: Running, now_ps: int) -> int:
         """Write the results. A load gives its value instead."""
-        recipe, windows = running.recipe, running.windows
+        recipe, windows = self._recipes[running.row], running.windows
+        assert recipe is not None
         for operand in range(recipe.reads):
             windows[operand].end_reading()
-        for operand in range(recipe.reads, len(windows)):
+        for operand in range(recipe.reads, recipe.touches):
             windows[operand].prepare_writing()
+        loaded = 0
         if recipe.execute is not None:
-            arrays = [window.array() for window in windows]
-            inputs, outputs = arrays[: recipe.reads], arrays[recipe.reads :]
-            return recipe.execute(inputs, outputs, running.arguments) or 0
-        if running.message is not None:
+            loaded = recipe.execute(running) or 0
+        elif running.message is not None:
             target = windows[0].array()
             target[...] = np.frombuffer(running.message, target.dtype).reshape(target.shape)
-        elif len(windows) == 2:
-            windows[1].copy_from(windows[0])
-        return 0
+        else:
+            for operand in range(1, recipe.touches):
+                windows[operand].copy_from(windows[0])
+        if self._stops_at_nan or len(windows) > recipe.touches:
+            assert self._program is not None
+            self.probes.inspect(self._program, running, now_ps)
+        return loaded
 
-    def _recipe(self, index: int) -> Recipe:
+    def _recipe(self, row: int) -> Recipe:
         assert self._program is not None
-        recipe = Recipe(self._program.instructions[index], self._program)
-        self._recipes[index] = recipe
+        recipe = Recipe(self._program.instructions[row], self._program)
+        self._recipes[row] = recipe
         return recipe
 
     def _content(self, buffer: int, unit: int) -> Content:

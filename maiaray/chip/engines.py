@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from maiaray.chip import rows, sequencer
 from maiaray.chip.control import ControlProcessor, EngineQueue
 from maiaray.chip.datapath import Datapath
-from maiaray.chip.interconnect import HBM_PLACE, Interconnect
+from maiaray.chip.interconnect import Interconnect
 from maiaray.chip.listing import Listing
-from maiaray.chip.registers import Registers
+from maiaray.chip.meters import Meter
+from maiaray.chip.recording import record_indexed, record_instruction, record_operands
 from maiaray.chip.rows import Slot
 from maiaray.chip.sequencer import Sequencer
-from maiaray.errors import ProgramError
 from maiaray.sim.clock import duration_ps
 from maiaray.sim.events import EventQueue, Handler
 from maiaray.systems.schema import System
@@ -26,7 +26,8 @@ _COMPUTE, _MOVE, _SEND, _RECEIVE, _LOAD = (
     rows.LOAD,
 )
 _FINISH, _BURST = sequencer.FINISH, sequencer.BURST
-_HBM_PLACE = HBM_PLACE
+_METERS, _ISSUES, _OPERAND_BYTES = len(Meter), int(Meter.ISSUES), int(Meter.OPERAND_BYTES)
+_TENSOR_CYCLES, _VECTOR_CYCLES = int(Meter.TENSOR_CYCLES), int(Meter.VECTOR_CYCLES)
 _OPERATION_WIDTH = len(OPERATION_WORDS)
 
 
@@ -39,15 +40,17 @@ class NetworkPort(Handler):
 
 class Chip(Sequencer):
     def __init__(
-        self, chip: int, system: System, events: EventQueue, recorder: Recorder, values: bool
+        self, chip: int, system: System, events: EventQueue, recorder: Recorder, datapath: Datapath
     ) -> None:
         Sequencer.__init__(self, chip, events, Interconnect(system))
         self.recorder = recorder
-        self.values = values
-        self.datapath = Datapath(system, values)
+        self.datapath = datapath
         self.port = NetworkPort()
         self.burst_bytes = system.noc.burst_bytes
         self.retired = 0
+        self.meters = array(
+            "q", bytes(8 * _METERS * (1 + system.chip.clusters + system.chip.tiles))
+        )
 
     def begin(self, listing: Listing, rank: int, arguments: Mapping[str, int], at_ps: int) -> None:
         """Start the control processors on a program."""
@@ -57,68 +60,98 @@ class Chip(Sequencer):
         self.counts = array("q", listing.initial_counts)
         self.operations = array("q", bytes(8 * _OPERATION_WIDTH * listing.operations))
         self.end_ps = at_ps
+        self.prioritised = listing.prioritised
         for processor in self.processors:
             processor.restart(at_ps)
             for register, value in listing.first_registers(processor.place, rank, arguments):
                 processor.registers.write(register, 0, value)
             self.issue(processor)
 
+    def end(self) -> None:
+        """The launch is over."""
+        for processor in self.processors:
+            self.meters[processor.place * _METERS + _ISSUES] += processor.decoded
+
     def complete(self, slot: Slot, at_ps: int) -> None:
         slot.due_ps = at_ps
         self.at(at_ps, slot.index, _FINISH)
 
     def refuse(self, processor: ControlProcessor) -> None:
-        raise ProgramError(self.listing.explain_refusal(self.chip, processor))
+        raise self.listing.refusal(self.chip, processor)
 
-    def prepare(self, slot: Slot, registers: Registers) -> None:
-        row = slot.row
+    def prepare(self, slot: Slot, processor: ControlProcessor) -> None:
+        row, registers = slot.row, processor.registers
         slot.operation = registers.value(row.operation)
+        slot.peer = registers.value(row.peer)
         if not slot.active:
             return
-        slot.peer = registers.value(row.peer)
-        if self.values or row.control_only:
-            slot.values = self.datapath.bind(row.index, row.numbers, registers)
+        if row.action == _COMPUTE:
+            at = processor.place * _METERS
+            self.meters[at + row.meter] += registers.value(row.effort)
+            self.meters[at + _OPERAND_BYTES] += registers.value(row.local_bytes)
+            self.meters[at + (_TENSOR_CYCLES if row.on_tensor_unit else _VECTOR_CYCLES)] += (
+                slot.work
+            )
+        else:
+            slot.unmoved_local_bytes = registers.value(row.local_bytes)
+        if self.datapath.values or row.control_only:
+            slot.values = self.datapath.bind(row.index, slot.identity, row.numbers, registers)
         if self.recorder.keeps_instructions:
-            for first in range(0, len(row.accesses), 6):
-                self.recorder.operands.put(self.chip)
-                self.recorder.operands.put(slot.identity)
-                for word in range(first, first + 6):
-                    self.recorder.operands.put(registers.value(row.accesses[word]))
+            record_operands(self.recorder.operands, self.chip, slot, registers)
 
     def launch(self, queue: EngineQueue, slot: Slot) -> None:
         action = slot.row.action
         if slot.values is not None:
             self.datapath.start(slot.values)
+        if slot.indexed is not None:
+            record_indexed(self.recorder.operands, self.chip, slot)
         if _SEND <= action <= _RECEIVE:
             self.port.post(slot, queue.lane, action == _SEND)
             return
         queue.busy = True
-        if action == _MOVE:
-            slot.unmoved_bytes = slot.work
-            self.burst(queue, slot)
-        else:
-            self.complete(slot, slot.start_ps + duration_ps(slot.work, self.clock_hz))
+        if action != _MOVE:
+            self.complete(slot, slot.start_ps + duration_ps(slot.work, queue.processor.clock_hz))
+            return
+        slot.unmoved_bytes = slot.work
+        if slot.row.priority and slot.route is not None:
+            slot.route.contend(slot.row.priority, 1)
+        self.burst(queue, slot)
 
     def burst(self, queue: EngineQueue, slot: Slot) -> None:
         route = slot.route
         assert route is not None
+        now_ps = self.events.now_ps
+        if self.prioritised:
+            until_ps = route.yield_until_ps(slot.row.priority)
+            if until_ps > now_ps:
+                slot.due_ps = until_ps
+                self.at(until_ps, slot.index, _BURST)
+                return
         size_bytes = min(slot.unmoved_bytes, self.burst_bytes)
+        local_bytes = slot.unmoved_local_bytes
+        if local_bytes == slot.unmoved_bytes:
+            local_bytes = size_bytes
+        elif size_bytes < slot.unmoved_bytes:
+            local_bytes = local_bytes * size_bytes // slot.unmoved_bytes
         slot.unmoved_bytes -= size_bytes
-        slot.due_ps = route.book(self.events.now_ps, size_bytes)
+        slot.unmoved_local_bytes -= local_bytes
+        slot.due_ps = route.book(now_ps, size_bytes, local_bytes)
         if slot.unmoved_bytes:
             self.at(slot.due_ps, slot.index, _BURST)
-        else:
-            # The engine is free for its next move while this one's last bytes are on their way.
-            queue.busy = False
-            queue.free_ps = slot.due_ps
-            self.complete(slot, slot.due_ps + route.latency_ps)
+            return
+        if slot.row.priority:
+            route.contend(slot.row.priority, -1)
+        # The engine is free for its next move while this one's last bytes are on their way.
+        queue.busy = False
+        queue.free_ps = slot.due_ps
+        self.complete(slot, slot.due_ps + route.latency_ps)
 
     def retire(self, queue: EngineQueue, slot: Slot) -> None:
         self.end_ps = self.events.now_ps
         self.retired += 1
         row = slot.row
         if slot.values is not None:
-            loaded = self.datapath.finish(slot.values)
+            loaded = self.datapath.finish(slot.values, self.end_ps)
             slot.values = None
             if row.action == _LOAD:
                 registers = queue.processor.registers
@@ -129,16 +162,7 @@ class Chip(Sequencer):
         if slot.active:
             self._count(slot)
         if self.recorder.keeps_instructions:
-            words = self.recorder.instructions
-            words.put(self.chip)
-            words.put(slot.identity)
-            words.put(row.index)
-            words.put(slot.operation)
-            words.put(slot.issued_ps)
-            words.put(slot.start_ps)
-            words.put(self.end_ps)
-            words.put(slot.work)
-            words.put(slot.released_by)
+            record_instruction(self.recorder.instructions, self.chip, slot, self.end_ps)
 
     def _count(self, slot: Slot) -> None:
         """Add to the words of the slot's operation."""
@@ -149,8 +173,7 @@ class Chip(Sequencer):
         self.operations[at + 2] = self.end_ps
         if slot.row.action == _COMPUTE:
             self.operations[at + (3 if slot.row.on_tensor_unit else 4)] += slot.work
-        elif slot.row.action != _LOAD:
-            if slot.source_place == _HBM_PLACE:
-                self.operations[at + 5] += slot.work
-            if slot.target_place == _HBM_PLACE:
-                self.operations[at + 6] += slot.work
+        if slot.row.reads_hbm:
+            self.operations[at + 5] += slot.work
+        if slot.row.writes_hbm:
+            self.operations[at + 6] += slot.work

@@ -1,27 +1,32 @@
-"""The chip's shared resources, and which of them a move crosses.
+"""The chip's shared resources, and which of them a move crosses."""
 
-A place numbers a unit and its memory: 0 is the device with HBM, then come clusters, then tiles.
-"""
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from maiaray.isa.expr import Int
+from maiaray.chip.places import (
+    EVERY_CLUSTER_PLACE,
+    HOST_PLACE,
+    clock_hz_at,
+    cluster_at,
+    place_of,
+    stacks_at,
+    unit_at,
+)
+from maiaray.isa.expr import high
 from maiaray.isa.program import Level
-from maiaray.sim.bandwidth import Resource, Route
+from maiaray.sim.bandwidth import Hop, Resource, Route
 from maiaray.sim.clock import duration_ps
-from maiaray.systems.schema import Layout, System
+from maiaray.systems.schema import System
 
-HBM_PLACE = 0
-NETWORK_PLACE = -2
-"""The far end of a send or a receive."""
+_PPM = 10**6
 
 
-def place_of(level: Level, unit: Int, layout: Layout) -> Int:
-    return (0, 1, 1 + layout.clusters)[level] + unit
-
-
-def unit_at(place: int, layout: Layout) -> tuple[Level, int]:
-    if place > layout.clusters:
-        return Level.TILE, place - 1 - layout.clusters
-    return (Level.CLUSTER, place - 1) if place else (Level.DEVICE, 0)
+class Metered(NamedTuple):
+    resource: Resource
+    kind: str
+    """What resources of its sort are called together."""
+    place: int
+    """The unit in whose clock domain it lies."""
 
 
 class Interconnect:
@@ -30,52 +35,94 @@ class Interconnect:
     def __init__(self, system: System) -> None:
         self._system = system
         self._routes: dict[tuple[int, int, int, int], Route] = {}
-        self.resources: dict[str, Resource] = {}
+        self.resources: dict[str, Metered] = {}
 
     def route(self, mover: int, lane: int, source: int, target: int) -> Route:
-        """The route of a move by the engine `lane` of the unit at the place `mover`."""
+        """The route of a move by DMA engine `lane` of the unit at `mover`; by a NIC if negative."""
         key = (mover, lane, source, target)
         if key not in self._routes:
             self._routes[key] = self._build(*key)
         return self._routes[key]
 
     def _build(self, mover: int, lane: int, source: int, target: int) -> Route:
-        system, layout = self._system, self._system.chip
-        ends = [unit_at(end, layout) for end in (source, target) if end != NETWORK_PLACE]
-        level, unit = unit_at(mover, layout)
-        crossed = [self._memory(*end) for end in ends]
-        clusters = [index for end_level, index in ends if end_level == Level.CLUSTER]
+        system = self._system
+        level, _ = unit_at(mover, system.chip)
+        engine = (system.device, system.cluster, system.tile)[level]
+        latency_ps = duration_ps(engine.dma_latency_cycles, clock_hz_at(mover, system))
+        hops = []
+        if lane >= 0:
+            kind, rate = f"{level.name.lower()} DMA", engine.dma_bandwidth_bytes_per_cycle
+            hops.append(Hop(self._clocked(kind, mover, rate, f" {lane}")))
         if level == Level.TILE:
-            if clusters:
-                rate = system.noc.cluster_bandwidth_bytes_per_cycle
-                crossed.append(self._clocked(f"cluster {clusters[0]} network", rate))
-        elif len(clusters) < 2 or clusters[0] != clusters[1]:
-            rate = system.noc.port_bandwidth_bytes_per_cycle
-            crossed += [self._clocked(f"cluster {index} port", rate) for index in clusters]
-            rate = system.noc.global_bandwidth_bytes_per_cycle
-            crossed.append(self._clocked("global network", rate))
-        engine = system.tile if level == Level.TILE else system.cluster
-        if level != Level.DEVICE:
-            name = f"{level.unit_name(unit, layout)} DMA {lane}"
-            crossed.append(self._clocked(name, engine.dma_bandwidth_bytes_per_cycle))
-        latency_ps = duration_ps(engine.dma_latency_cycles, system.clock.compute_hz)
-        return Route(
-            crossed, latency_ps + system.hbm.latency_ps * (source, target).count(HBM_PLACE)
+            return Route([*hops, *self._tile_hops(mover, source, target)], latency_ps)
+        ends = [source, target]
+        if target == EVERY_CLUSTER_PLACE:
+            ends[1:] = [self._cluster_place(cluster) for cluster in range(system.chip.clusters)]
+        clusters = [end for end in ends if end > 0]
+        hops += [Hop(self._sram(end)) for end in clusters]
+        if not source == target == mover:
+            rate = system.noc.port_bandwidth_bytes_per_cycle * system.clock.network_hz
+            hops += [Hop(self._resource("cluster port", end, rate)) for end in clusters]
+            hops.append(
+                Hop(self._clocked("global network", 0, system.noc.global_bandwidth_bytes_per_cycle))
+            )
+        for end, way in ((source, " to the chip"), (target, " from the chip")):
+            if end == HOST_PLACE:
+                hops.append(
+                    Hop(self._resource("host link", 0, system.host.bandwidth_bytes_per_s, way))
+                )
+                latency_ps += system.host.latency_ps
+            elif stacks := stacks_at(end, system):
+                far = list(self._far_hops(stacks, clusters))
+                hops += [*(Hop(self._stack(stack), 1, len(stacks)) for stack in stacks), *far]
+                latency_ps += system.hbm.latency_ps + system.hbm.far_latency_ps * bool(far)
+        return Route(hops, latency_ps)
+
+    def _tile_hops(self, mover: int, source: int, target: int) -> Iterator[Hop]:
+        noc = self._system.noc
+        other = target if source == mover else source
+        yield Hop(self._sram(mover), reshaped=True)
+        yield Hop(self._sram(other))
+        if unit_at(other, self._system.chip)[0] == Level.CLUSTER:
+            yield Hop(
+                self._clocked("cluster network", other, noc.cluster_bandwidth_bytes_per_cycle)
+            )
+        elif other != mover:
+            way = " up" if target > source else " down"
+            yield Hop(self._clocked("tile mesh", source, noc.mesh_bandwidth_bytes_per_cycle, way))
+
+    def _far_hops(self, stacks: range, clusters: list[int]) -> Iterator[Hop]:
+        """Each cluster's way to the part of `stacks` that lies outside its own region."""
+        hbm, layout = self._system.hbm, self._system.chip
+        for place in clusters:
+            region = (cluster_at(place, layout) or 0) * hbm.regions // layout.clusters
+            if far := sum(stack * hbm.regions // hbm.stacks != region for stack in stacks):
+                path = self._resource("far HBM path", place, hbm.far_bandwidth_bytes_per_s)
+                yield Hop(path, far, len(stacks))
+
+    def _stack(self, stack: int) -> Resource:
+        hbm = self._system.hbm
+        sustained = hbm.bandwidth_bytes_per_s * hbm.efficiency_ppm * self._system.clock.memory_ppm
+        return self._resource(
+            "HBM", 0, max(sustained // _PPM**2 // hbm.stacks, 1), f" stack {stack}"
         )
 
-    def _memory(self, level: Level, unit: int) -> Resource:
-        system = self._system
-        if level == Level.DEVICE:
-            sustained = system.hbm.bandwidth_bytes_per_s * system.hbm.efficiency_ppm // 10**6
-            return self._resource("HBM", max(sustained, 1))
-        sram = system.tile if level == Level.TILE else system.cluster
-        name = f"{level.unit_name(unit, system.chip)} SRAM"
-        return self._clocked(name, sram.sram_bandwidth_bytes_per_cycle)
+    def _sram(self, place: int) -> Resource:
+        level, _ = unit_at(place, self._system.chip)
+        sram = self._system.tile if level == Level.TILE else self._system.cluster
+        return self._clocked(level.memory_name, place, sram.sram_bandwidth_bytes_per_cycle)
 
-    def _clocked(self, name: str, bytes_per_cycle: int) -> Resource:
-        return self._resource(name, bytes_per_cycle * self._system.clock.compute_hz)
+    def _cluster_place(self, cluster: int) -> int:
+        return high(place_of(Level.CLUSTER, cluster, self._system.chip))
 
-    def _resource(self, name: str, bytes_per_s: int) -> Resource:
+    def _clocked(self, kind: str, place: int, bytes_per_cycle: int, which: str = "") -> Resource:
+        return self._resource(
+            kind, place, bytes_per_cycle * clock_hz_at(place, self._system), which
+        )
+
+    def _resource(self, kind: str, place: int, bytes_per_s: int, which: str = "") -> Resource:
+        level, unit = unit_at(place, self._system.chip)
+        name = kind + which + f" of {level.unit_name(unit, self._system.chip)}" * (place > 0)
         if name not in self.resources:
-            self.resources[name] = Resource(name, bytes_per_s)
-        return self.resources[name]
+            self.resources[name] = Metered(Resource(name, bytes_per_s), kind, place)
+        return self.resources[name].resource

@@ -8,11 +8,13 @@ from itertools import accumulate
 from maiaray.chip import costs, rows
 from maiaray.chip.control import ControlProcessor
 from maiaray.chip.datapath import operand_numbers
-from maiaray.chip.interconnect import NETWORK_PLACE, place_of, unit_at
+from maiaray.chip.places import EVERY_CLUSTER_PLACE, NETWORK_PLACE, operand_place, place_of, unit_at
 from maiaray.chip.rows import Row
+from maiaray.errors import ProgramError
 from maiaray.isa.expr import Int, high, minimum, product, same
 from maiaray.isa.program import (
     CLUSTER_REGISTER,
+    MAX_AXES,
     RANK_REGISTER,
     TILE_REGISTER,
     Engine,
@@ -28,13 +30,15 @@ from maiaray.isa.program import (
 )
 from maiaray.isa.table import ExpressionTable
 from maiaray.isa.verify import verify
-from maiaray.sim.clock import duration_ps
 from maiaray.systems.schema import System
+from maiaray.trace.words import READS, WRITES
 
 _ACTIONS = {
     Opcode.SYNC: rows.PASS,
     Opcode.COPY: rows.MOVE,
     Opcode.GATHER: rows.MOVE,
+    Opcode.SCATTER: rows.MOVE,
+    Opcode.CONVOLVE: rows.COMPUTE,
     Opcode.MULTIPLY: rows.COMPUTE,
     Opcode.VECTOR: rows.COMPUTE,
     Opcode.SEND: rows.SEND,
@@ -51,7 +55,7 @@ class Listing:
         verify(program, system)
         self.program = program
         self.system = system
-        self.issue_ps = self._cycles_ps(system.control.issue_cycles)
+        self.prioritised = any(each.priority for each in program.instructions)
         self._expressions = ExpressionTable()
         self._number_semaphores()
         self.operations = program.first_operations[-1]
@@ -70,7 +74,7 @@ class Listing:
         # Taken now: the table is complete once it is packed.
         self._requirements = [
             [
-                (self._reference(each.holds), each.message, list(map(self._reference, each.values)))
+                (self._reference(each.holds), each, list(map(self._reference, each.values)))
                 for each in instruction.requirements
             ]
             for instruction in program.instructions
@@ -107,16 +111,20 @@ class Listing:
     def source_of(self, row: Row) -> SourceLine:
         return self.program.sources[self.program.instructions[row.index].source]
 
-    def locate(self, chip: int, processor: ControlProcessor) -> str:
-        """The source line and unit of the instruction that a processor is at."""
+    def failure(
+        self, chip: int, processor: ControlProcessor, message: str, kind: str = "invalid"
+    ) -> ProgramError:
+        """An error at the instruction that a processor is about to issue."""
         source = self.source_of(processor.stream[processor.position])
-        return f"{source} ({self.unit_name(chip, processor.place)})"
+        return source.error(message, kind, self.unit_name(chip, processor.place))
 
-    def explain_refusal(self, chip: int, processor: ControlProcessor) -> str:
+    def refusal(self, chip: int, processor: ControlProcessor) -> ProgramError:
         value = processor.registers.value
         requirements = self._requirements[processor.stream[processor.position].index]
-        message, values = next(each[1:] for each in requirements if not value(each[0]))
-        return f"{self.locate(chip, processor)}: {message.format(*map(value, values))}"
+        _, broken, values = next(each for each in requirements if not value(each[0]))
+        return self.failure(
+            chip, processor, broken.message.format(*map(value, values)), broken.kind
+        )
 
     def _number_semaphores(self) -> None:
         groups = self.program.semaphores
@@ -179,11 +187,7 @@ class Listing:
         row.wait_contested = _two([self._sole_waiter[each.semaphores] is None for each in waits])
         row.signal_semaphore = self._pair([self._semaphore(signal) for signal in signals])
         row.signal_increment = self._pair([signal.increment for signal in signals])
-        control = self.system.control
-        near, far = map(
-            self._cycles_ps, (control.local_signal_cycles, control.remote_signal_cycles)
-        )
-        row.signal_latency_ps = _two([near if self._is_local(s, queue) else far for s in signals])
+        row.signal_remote = _two([not self._is_local(signal, queue) for signal in signals])
 
     def _decode_work(self, row: Row, instruction: Instruction) -> None:
         inputs, outputs = instruction.inputs, instruction.outputs
@@ -195,14 +199,16 @@ class Listing:
             for length in dict.fromkeys(length for each in operands for length in each.shape):
                 active = minimum(active, length)
         row.active = self._reference(active)
-        row.work = self._reference(costs.work(instruction, self.program, self.system))
+        cost = costs.cost(instruction, self.program, self.system)
+        row.work, row.local_bytes = self._reference(cost.work), self._reference(cost.local_bytes)
+        row.meter, row.effort = cost.meter, self._reference(cost.effort)
         row.operation = self._reference(
             self.program.first_operations[instruction.label] + instruction.occurrence
         )
         row.on_tensor_unit = instruction.queue.engine == Engine.TENSOR
         row.drains = any(each.buffer in self._written[instruction.queue] for each in inputs)
-        row.source_place = self._reference(self._place(inputs[0]) if inputs else NETWORK_PLACE)
-        row.target_place = self._reference(self._place(outputs[0]) if outputs else NETWORK_PLACE)
+        if row.action in (rows.MOVE, rows.SEND, rows.RECEIVE):
+            self._decode_ends(row, instruction)
         if row.action == rows.LOAD:
             row.register = self._reference(instruction.arguments[0])
             row.depth = high(instruction.arguments[1])
@@ -210,14 +216,43 @@ class Listing:
             self.program.buffers[each.buffer].control for each in operands
         )
         row.numbers = list(map(self._reference, operand_numbers(instruction)))
-        row.accesses = [
-            self._reference(word)
-            for position, operand in enumerate(operands)
-            for word in _access_words(operand, position >= len(inputs))
-        ]
+        accumulates: Int = 0
+        if instruction.opcode in (Opcode.MULTIPLY, Opcode.CONVOLVE):
+            accumulates = instruction.arguments[0] != 0
+        accesses = [self._access(each, READS) for each in inputs]
+        accesses += [self._access(each, WRITES + READS * accumulates) for each in outputs]
+        if instruction.opcode in (Opcode.GATHER, Opcode.SCATTER):
+            row.indexed = accesses.pop(0 if instruction.opcode == Opcode.GATHER else -1)
+        row.accesses = [word for access in accesses for word in access]
 
-    def _place(self, operand: Operand) -> Int:
-        return place_of(self.program.buffers[operand.buffer].level, operand.unit, self.system.chip)
+    def _decode_ends(self, row: Row, instruction: Instruction) -> None:
+        places: list[Int] = [NETWORK_PLACE, NETWORK_PLACE]
+        in_hbm = [False, False]
+        for side, operands in enumerate((instruction.inputs, instruction.outputs)):
+            if operands:
+                buffer = self.program.buffers[operands[0].buffer]
+                places[side] = operand_place(operands[0], buffer, self.system)
+                in_hbm[side] = buffer.level == Level.DEVICE and not buffer.host
+        if len(instruction.outputs) > 1:
+            places[1] = EVERY_CLUSTER_PLACE
+        row.source_place, row.target_place = map(self._reference, places)
+        row.reads_hbm, row.writes_hbm = in_hbm
+        row.priority = instruction.priority
+
+    def _access(self, operand: Operand, mode: Int) -> list[int]:
+        axes = [
+            *zip(operand.stored_shape, operand.strides_bytes, strict=True),
+            *[(1, 0)] * MAX_AXES,
+        ]
+        words = [
+            operand.buffer,
+            mode,
+            operand.unit,
+            operand.offset_bytes,
+            operand.format.group_bytes,
+        ]
+        words += [word for axis in axes[:MAX_AXES] for word in axis]
+        return list(map(self._reference, words))
 
     def _semaphore(self, condition: Wait | Signal) -> Int:
         per_unit = self.program.semaphores[condition.semaphores].count_per_unit
@@ -234,15 +269,6 @@ class Listing:
     def _pair(self, values: list[Int]) -> list[int]:
         return _two(list(map(self._reference, values)))
 
-    def _cycles_ps(self, cycles: int) -> int:
-        return duration_ps(cycles, self.system.clock.compute_hz)
-
 
 def _two(values: list[int]) -> list[int]:
     return [*values, 0, 0][:2]
-
-
-def _access_words(operand: Operand, written: bool) -> tuple[Int, ...]:
-    steps = zip(operand.stored_shape, operand.strides_bytes, strict=True)
-    span = sum(((length - 1) * stride for length, stride in steps), operand.format.group_bytes)
-    return operand.buffer, written, operand.unit, operand.offset_bytes, span, operand.size_bytes

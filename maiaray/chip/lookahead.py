@@ -117,7 +117,7 @@ class Lookahead(Sequencer):
             self.at(now_ps, slot.index, _FINISH)
         else:
             queue.busy = True
-            self.at(now_ps + duration_ps(slot.work, self.clock_hz), slot.index, _FINISH)
+            self.at(now_ps + duration_ps(slot.work, queue.processor.clock_hz), slot.index, _FINISH)
 
     def retire(self, queue: EngineQueue, slot: Slot) -> None:
         if slot.row.halts and slot.active:

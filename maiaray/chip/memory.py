@@ -26,7 +26,7 @@ class Memory:
         self._contents = {
             key: content
             for key, content in self._contents.items()
-            if key[0] in kept and kept[key[0]] == admitted[key[0]]
+            if key[0] in kept and kept[key[0]].size_bytes == admitted[key[0]].size_bytes
         }
         self._buffers = admitted
 

@@ -5,11 +5,11 @@ from maiaray.sim.clock cimport i64
 @cython.final
 cdef class Row:
     cdef public i64 index, action, queue, active, valid, work, source_place, target_place, peer
-    cdef public i64 operation, waits, signals, register, depth, jump
-    cdef public bint halts, drains, on_tensor_unit, control_only
+    cdef public i64 operation, waits, signals, register, depth, jump, priority, local_bytes, effort, meter
+    cdef public bint halts, reads_hbm, writes_hbm, drains, on_tensor_unit, control_only
     cdef public i64[2] wait_semaphore, wait_threshold, wait_decrement, wait_contested
-    cdef public i64[2] signal_semaphore, signal_increment, signal_latency_ps
-    cdef public list numbers, accesses
+    cdef public i64[2] signal_semaphore, signal_increment, signal_remote
+    cdef public list numbers, accesses, indexed
 
 @cython.final
 cdef class Slot:
@@ -20,7 +20,8 @@ cdef class Slot:
     cdef readonly i64[2] wait_semaphore, wait_threshold, wait_decrement
     cdef readonly i64[2] signal_semaphore, signal_increment, signal_due_ps
     cdef readonly i64 issued_ps, start_ps, due_ps, released_by, unmoved_bytes
-    cdef readonly i64 source_place, target_place
+    cdef readonly i64 unmoved_local_bytes
+    cdef list indexed
     cdef readonly Route route
     cdef readonly object values
 

@@ -17,12 +17,18 @@ class Row:
         self.queue = 0
         self.halts = False
         """The control processor issues nothing more until this is done."""
+        self.reads_hbm = False
+        self.writes_hbm = False
+        self.priority = 0
         self.on_tensor_unit = False
         self.drains = False
         """It may read what an earlier move of its queue writes, so it cannot overlap one."""
         self.active = -1  # *
         self.valid = -1  # *
         self.work = -1  # * cycles or bytes
+        self.local_bytes = -1  # *
+        self.effort = -1  # *
+        self.meter = 0
         self.source_place = -1  # *
         self.target_place = -1  # *
         self.peer = -1  # *
@@ -35,12 +41,13 @@ class Row:
         self.signals = 0
         self.signal_semaphore = [0, 0]  # *
         self.signal_increment = [0, 0]  # *
-        self.signal_latency_ps = [0, 0]
+        self.signal_remote = [0, 0]
         self.register = -1  # *
         self.depth = 0
         self.jump = 0
         self.numbers: list[int] = []  # * what the datapath needs
         self.accesses: list[int] = []  # * what the trace holds of each operand
+        self.indexed: list[int] = []  # * the same of the table of a gather or scatter
         self.control_only = False
         """Every operand is a control buffer, so it has values even in a timing-only run."""
 
@@ -71,9 +78,9 @@ class Slot:
         self.done = False
         self.released_by = -1
         self.unmoved_bytes = 0
+        self.unmoved_local_bytes = 0
         self.route: Route | None = None
-        self.source_place = 0
-        self.target_place = 0
+        self.indexed: list[int] | None = None
         self.values: Any = None
 
     def copy_timing(self, other: "Slot") -> None:

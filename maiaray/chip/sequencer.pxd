@@ -11,7 +11,7 @@ cdef class Sequencer(Handler):
     cdef readonly i64 chip
     cdef readonly EventQueue events
     cdef readonly object interconnect, listing
-    cdef i64 handler, order, queue_depth, issue_ps, clock_hz
+    cdef i64 handler, order, queue_depth
     cdef bint takes_contested
     cdef list[Slot] slots
     cdef Slot spare
@@ -26,7 +26,7 @@ cdef class Sequencer(Handler):
     cdef object fire(self, i64 argument)
     cdef object issue(self, ControlProcessor processor)
     cdef object enqueue(self, ControlProcessor processor, Row row, EngineQueue queue)
-    cdef Route route(self, EngineQueue queue, i64 source, i64 target)
+    cdef Route route(self, EngineQueue queue, Row row)
     cdef object advance(self, EngineQueue queue)
     cdef object park(self, EngineQueue queue, i64 semaphore, i64 threshold)
     cdef object finish(self, EngineQueue queue, Slot finished)
@@ -34,7 +34,7 @@ cdef class Sequencer(Handler):
     cdef Slot take(self, Row row)
     cdef object recycle(self, Slot slot)
     cdef object refuse(self, ControlProcessor processor)
-    cdef object prepare(self, Slot slot, Registers registers)
+    cdef object prepare(self, Slot slot, ControlProcessor processor)
     cdef object launch(self, EngineQueue queue, Slot slot)
     cdef object burst(self, EngineQueue queue, Slot slot)
     cdef object retire(self, EngineQueue queue, Slot slot)

@@ -11,7 +11,6 @@ from maiaray.chip.interconnect import Interconnect
 from maiaray.chip.listing import Listing
 from maiaray.chip.registers import Registers
 from maiaray.chip.rows import Row, Slot
-from maiaray.errors import ProgramError
 from maiaray.isa.program import PLACE_BITS
 from maiaray.sim.bandwidth import Route
 from maiaray.sim.events import CHIP_PHASE, EventQueue, Handler, event_order
@@ -40,13 +39,12 @@ class Sequencer(Handler):
         """Build the processors, queues and semaphores that a program uses, and no others."""
         self.listing = listing
         self.queue_depth = listing.system.control.queue_depth
-        self.issue_ps = listing.issue_ps
-        self.clock_hz = listing.system.clock.compute_hz
         self.processors: list[ControlProcessor] = []
         self.queues: list[EngineQueue] = []
         for place, level in listing.places:
             registers = Registers(listing.table, listing.program.registers, listing.depths)
-            processor = ControlProcessor(place, listing.streams[level], registers, len(self.queues))
+            stream = listing.streams[level]
+            processor = ControlProcessor(place, stream, registers, len(self.queues), listing.system)
             self.processors.append(processor)
             for queue in listing.queues[level]:
                 self.queues.append(EngineQueue(len(self.queues), processor, queue.lane))
@@ -115,12 +113,13 @@ class Sequencer(Handler):
                     return
                 row = processor.upcoming()
         except ArithmeticError as error:
-            where = self.listing.locate(self.chip, processor)
-            raise ProgramError(f"{where}: {error} while working out an operand.") from None
+            message = f"{error} while working out an operand."
+            raise self.listing.failure(self.chip, processor, message) from None
 
     def enqueue(self, processor: ControlProcessor, row: Row, queue: EngineQueue) -> None:
         registers = processor.registers
-        processor.time_ps += self.issue_ps
+        processor.time_ps += processor.issue_ps
+        processor.decoded += 1
         if not registers.value(row.valid):
             self.refuse(processor)
             return
@@ -145,18 +144,19 @@ class Sequencer(Handler):
         if active:
             slot.work = registers.value(row.work)
             if _MOVE <= row.action <= _RECEIVE:
-                slot.source_place = registers.value(row.source_place)
-                slot.target_place = registers.value(row.target_place)
-                slot.route = self.route(queue, slot.source_place, slot.target_place)
-        self.prepare(slot, registers)
+                slot.route = self.route(queue, row)
+        self.prepare(slot, processor)
         queue.append(slot)
         if queue.unstarted is None:
             queue.unstarted = slot
             self.advance(queue)
 
-    def route(self, queue: EngineQueue, source: int, target: int) -> Route | None:
+    def route(self, queue: EngineQueue, row: Row) -> Route | None:
+        source = queue.processor.registers.value(row.source_place)
+        target = queue.processor.registers.value(row.target_place)
         if source != queue.route_source or target != queue.route_target:
-            queue.route = self.interconnect.route(queue.processor.place, queue.lane, source, target)
+            lane = queue.lane if row.action == _MOVE else -1
+            queue.route = self.interconnect.route(queue.processor.place, lane, source, target)
             queue.route_source = source
             queue.route_target = target
         return queue.route
@@ -208,7 +208,8 @@ class Sequencer(Handler):
             queue.remove_oldest(slot)
             self.retire(queue, slot)
             for each in range(slot.row.signals):
-                slot.signal_due_ps[each] = self.events.now_ps + slot.row.signal_latency_ps[each]
+                latency_ps = queue.processor.signal_ps[slot.row.signal_remote[each]]
+                slot.signal_due_ps[each] = self.events.now_ps + latency_ps
                 self.at(slot.signal_due_ps[each], slot.index, _FIRST_SIGNAL + each)
             if slot.row.signals == 0:
                 self.recycle(slot)
@@ -255,7 +256,7 @@ class Sequencer(Handler):
     def refuse(self, processor: ControlProcessor) -> None:
         """The processor's next instruction breaks a requirement."""
 
-    def prepare(self, slot: Slot, registers: Registers) -> None:
+    def prepare(self, slot: Slot, processor: ControlProcessor) -> None:
         """A slot is being issued."""
 
     def launch(self, queue: EngineQueue, slot: Slot) -> None:

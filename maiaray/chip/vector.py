@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from maiaray.chip.running import Running
 from maiaray.isa.vector import VectorProgram
-from maiaray.numerics.formats import Array, Format
 
 _ONE = np.float32(1)
 
@@ -39,14 +39,7 @@ _REDUCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def run_vector_program(
-    steps: VectorProgram,
-    reads: list[Format],
-    writes: list[Format],
-    inputs: list[Array],
-    outputs: list[Array],
-    arguments: list[int],
-) -> None:
+def run_vector_program(steps: VectorProgram, running: Running) -> None:
     results: list[Any] = []
     stores = []
     for code, sources, immediates in steps:
@@ -55,16 +48,16 @@ def run_vector_program(
         if code in _ELEMENTWISE:
             result = _ELEMENTWISE[code](*operands)
         elif code == "load":
-            result = reads[index].decode(inputs[index])
+            result = running.read(index)
         elif code == "constant":
             result = np.float32(immediates[0])
         elif code == "store":
-            result = writes[index].encode(np.array(operands[0]))
-            stores.append((outputs[index], result))
+            result = np.array(operands[0])
+            stores.append((index, result))
         elif code in _REDUCTIONS:
             result = _REDUCTIONS[code](operands[0], index, keepdims=True)
         elif code == "scalar":
-            result = np.float32(arguments[1 + index])
+            result = np.float32(running.arguments[1 + index])
         elif code == "iota":
             count = np.arange(operands[0].shape[index], dtype=np.float32)
             result = count.reshape(-1, *[1] * (-index - 1))
@@ -74,5 +67,5 @@ def run_vector_program(
             result = np.concatenate(operands, axis=-1)
         results.append(result)
     # Last, since an output may be the window that a later step still reads.
-    for window, result in stores:
-        window[...] = result
+    for output, result in stores:
+        running.write(output, result)

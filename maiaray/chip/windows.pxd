@@ -14,7 +14,7 @@ cdef class Content:
 cdef class Window:
     cdef Content content
     cdef object dtype, snapshot
-    cdef i64 first_byte, last_byte, axes
+    cdef i64 first_byte, last_byte, axes, length
     cdef bint empty
     cdef i64[4] shape, strides
 

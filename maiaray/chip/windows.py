@@ -26,6 +26,8 @@ class Window:
         self.first_byte = offset_bytes
         self.last_byte = offset_bytes
         """Where its last item begins."""
+        self.length = 0
+        """Of the last axis, in elements."""
         self.empty = False
         self.axes = 0
         self.shape = [0, 0, 0, 0]

@@ -7,6 +7,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated, Any, NoReturn, TypeVar, cast
 
 import typer
@@ -17,13 +18,15 @@ from maiaray.cli.options import (
     DetailOption,
     JsonOption,
     OutOption,
+    ProfileOption,
     SeedOption,
     SetOption,
     SystemOption,
     TpOption,
+    named_values,
     token_list,
 )
-from maiaray.errors import HostError, MaiarayError
+from maiaray.errors import HostError, MaiarayError, ProgramError
 
 T = TypeVar("T")
 
@@ -52,6 +55,7 @@ def generate(
     top_logits: Annotated[int, Option(metavar="K", help="Report each step's K best logits.")] = 0,
     system: SystemOption = "maia200",
     overrides: SetOption = None,
+    profile: ProfileOption = None,
     actors: ActorsOption = "auto",
     out: OutOption = None,
     detail: DetailOption = "ops",
@@ -75,6 +79,7 @@ def generate(
         top_logits=top_logits,
         system=system,
         overrides=overrides or (),
+        profile=profile,
         actors=actors,
         out=out,
         detail=cast(Any, detail),
@@ -96,6 +101,7 @@ def estimate(
     tp: TpOption = 1,
     system: SystemOption = "maia200",
     overrides: SetOption = None,
+    profile: ProfileOption = None,
     actors: ActorsOption = "auto",
     out: OutOption = None,
     detail: DetailOption = "ops",
@@ -114,6 +120,7 @@ def estimate(
         tp=tp,
         system=system,
         overrides=overrides or (),
+        profile=profile,
         actors=actors,
         out=out,
         detail=cast(Any, detail),
@@ -122,26 +129,78 @@ def estimate(
     _show(result, as_json, result.to_json(), print_estimate)
 
 
+@app.command()
+def run(
+    file: Annotated[str, Argument(help="A Python file whose build(system) returns a Kernel.")],
+    arguments: Annotated[
+        list[str] | None,
+        Option("--arg", metavar="NAME=VALUE", help="For build() or a parameter. Repeatable."),
+    ] = None,
+    values: Annotated[bool, Option(help="Compute values as well as time.")] = True,
+    checks: Annotated[bool, Option(help="Look for races, unwritten reads and the like.")] = True,
+    stop_at_nan: Annotated[bool, Option("--stop-at-nan", help="Stop at the first NaN.")] = False,
+    assembly: Annotated[bool, Option("--assembly", help="Print the program instead.")] = False,
+    system: SystemOption = "maia200",
+    overrides: SetOption = None,
+    profile: ProfileOption = None,
+    actors: ActorsOption = "none",
+    out: OutOption = None,
+    detail: DetailOption = "instructions",
+    seed: SeedOption = 0,
+    as_json: JsonOption = False,
+) -> None:
+    """Run a kernel: whether it is right, how fast it is, and why."""
+    from maiaray.api import running
+    from maiaray.api.kernel_file import build_from_file
+    from maiaray.cli.results import print_kernel_run
+    from maiaray.systems import load_system
+
+    given = named_values("--arg", arguments or [])
+    hardware = load_system(system, overrides or (), profile)
+    if assembly:
+        text = build_from_file(Path(file), hardware, given)[0].assembly()
+        _show(text, as_json, {"assembly": text}, sys.stdout.write)
+        return
+    result = running.run(
+        file,
+        given,
+        values=values,
+        checks=checks,
+        stop_at_nan=stop_at_nan,
+        system=hardware,
+        actors=actors,
+        out=out,
+        detail=cast(Any, detail),
+        seed=seed,
+    )
+    _show(result, as_json, result.to_json(), print_kernel_run)
+    if result.findings:
+        raise ProgramError("\n\n".join(map(str, result.findings)))
+
+
 @app.command("system")
 def show_system(
     name: Annotated[str | None, Argument(help="A shipped system or a YAML file.")] = None,
     system: Annotated[str | None, Option(metavar="NAME|FILE", help="The same as NAME.")] = None,
     overrides: SetOption = None,
+    profile: ProfileOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """List the systems, or show one with the source of each number."""
     from maiaray.api import systems
     from maiaray.cli.systems import print_system, print_systems
 
-    if name or system or overrides:
-        info = systems.system(name or system or "maia200", overrides=overrides or ())
+    if name or system or overrides or profile:
+        info = systems.system(
+            name or system or "maia200", overrides=overrides or (), profile=profile
+        )
         _show(info, as_json, asdict(info), print_system)
     else:
         infos = systems.list_systems()
         _show(infos, as_json, {"systems": [asdict(info) for info in infos]}, print_systems)
 
 
-def _show(result: T, as_json: bool, data: dict[str, Any], render: Callable[[T], None]) -> None:
+def _show(result: T, as_json: bool, data: dict[str, Any], render: Callable[[T], object]) -> None:
     try:
         if as_json:
             print(json.dumps(data))

@@ -1,5 +1,6 @@
 """The flags that several commands share."""
 
+import ast
 from pathlib import Path
 from typing import Annotated
 
@@ -13,6 +14,9 @@ SystemOption = Annotated[
 SetOption = Annotated[
     list[str] | None,
     Option("--set", metavar="KEY=VALUE", help="Override a system parameter. Repeatable."),
+]
+ProfileOption = Annotated[
+    str | None, Option("--profile", metavar="prefill|decode", help="The clock profile.")
 ]
 ActorsOption = Annotated[
     str, Option("--actors", metavar="auto|per-chip|N|none", help="Where the chips run.")
@@ -34,3 +38,17 @@ def token_list(flag: str, text: str) -> list[int]:
         return [int(word) for word in text.strip().strip("[]").replace(",", " ").split()]
     except ValueError:
         raise InputError(f"{flag} takes token ids such as 1,2,3, not {text!r}.") from None
+
+
+def named_values(flag: str, texts: list[str]) -> dict[str, object]:
+    """Each NAME=VALUE, the value as a Python literal if it is one and otherwise as text."""
+    values: dict[str, object] = {}
+    for text in texts:
+        name, equals, value = (part.strip() for part in text.partition("="))
+        if not (name and equals):
+            raise InputError(f"{flag} takes NAME=VALUE, not {text!r}.")
+        try:
+            values[name] = ast.literal_eval(value)
+        except (ValueError, SyntaxError, RecursionError):
+            values[name] = value
+    return values

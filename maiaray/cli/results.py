@@ -13,7 +13,12 @@ from maiaray.systems.units import format_bytes, format_rate, format_time
 if TYPE_CHECKING:
     from maiaray.api.estimation import Estimate
     from maiaray.api.generation import Generation
+    from maiaray.api.running import KernelRun
     from maiaray.api.session import Result
+
+_MOST_SNAPSHOTS = 8
+_MOST_SHARES = 4
+_SATURATED = 0.8
 
 
 def print_generation(result: Generation) -> None:
@@ -44,12 +49,63 @@ def print_estimate(result: Estimate) -> None:
     print_summary(result, facts, {"Time": result.time_by_operation_s})
 
 
+def print_kernel_run(result: KernelRun) -> None:
+    count = len(result.findings)
+    problems = f"{count} problem{'s' * (count > 1)} found" if count else "no problem found"
+    if not result.finished:
+        _print_facts({"Result": f"did not finish; {problems}", "Trace": result.run_dir})
+        return
+    verdict = {True: "matches the reference", False: "WRONG", None: "not compared with a reference"}
+    facts = {"Result": f"{verdict[result.correct]}; {problems}", **speed_facts(result)}
+    times = result.time_by_operation_s
+    print_summary(result, facts, {"Time": times} if len(times) > 2 else {})
+    for each in result.snapshots[:_MOST_SNAPSHOTS]:
+        print(f"\n{each.name} on chip {each.chip}, {each.unit}, at {seconds(each.time_s)}:")
+        print(each.values)
+    if len(result.snapshots) > _MOST_SNAPSHOTS:
+        print(
+            f"\n{len(result.snapshots) - _MOST_SNAPSHOTS} more are in maiaray.run(...).snapshots."
+        )
+
+
+def speed_facts(result: KernelRun) -> dict[str, str]:
+    launch_s = result.time_by_operation_s["launch"]
+    facts = {"Time": f"{seconds(result.time_s)}, of which {seconds(launch_s)} is the launch"}
+    if result.flops_per_s:
+        share = result.flops_per_s / result.peak_flops_per_s
+        facts["Tensor units"] = f"{result.flops_per_s / 1e12:,.4g} TFLOP/s, {share:.1%} of peak"
+    if result.hbm_bytes:
+        rate = format_rate(result.hbm_bytes / result.time_s)
+        facts["HBM"] = f"{format_bytes(result.hbm_bytes)} read and written, {rate}"
+    return facts | {"Limit": _limit(result, launch_s)}
+
+
+def _limit(result: Result, launch_s: float) -> str:
+    kind, share = next(iter(result.utilisation.items()), ("", 0.0))
+    if launch_s > result.time_s / 2:
+        return "the launch: there is too little work to time the chip"
+    if share * result.time_s > _SATURATED * (result.time_s - launch_s):
+        return f"the {kind}"
+    return "waiting: nothing is kept busy, so overlap more with deeper rings or larger blocks"
+
+
 def print_summary(
     result: Result, facts: Mapping[str, str], columns: Mapping[str, Mapping[str, float]]
 ) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     if result.network_bytes:
         facts = {**facts, "Between chips": format_bytes(result.network_bytes)}
+    busy = [f"{kind} {share:.0%}" for kind, share in result.utilisation.items()]
+    parts = sorted(result.energy_by_part_j.items(), key=lambda item: -item[1])
+    shares = [
+        f"{part.replace('_', ' ')} {each / (result.energy_j or 1):.0%}" for part, each in parts
+    ]
+    facts = {
+        **facts,
+        "Busiest": ", ".join(busy[:_MOST_SHARES]),
+        "Energy": f"{result.energy_j:.3g} J at {result.power_w:.0f} W a chip: "
+        + ", ".join(shares[:_MOST_SHARES]),
+    }
     _print_facts(facts)
     if columns:
         console.print()

@@ -7,11 +7,11 @@ from one chip to another on a channel meets the n-th receive there from that chi
 
 from maiaray.chip.engines import Chip, NetworkPort
 from maiaray.chip.rows import Slot
-from maiaray.errors import ProgramError
 from maiaray.fabric import packets
 from maiaray.fabric.links import Bundle
 from maiaray.fabric.outlook import Outlook
 from maiaray.fabric.packets import Packet
+from maiaray.sim.bandwidth import Resource
 from maiaray.sim.events import ARRIVAL_PHASE, NEVER_PS, TRANSMIT_PHASE, event_order
 from maiaray.systems.schema import System
 
@@ -119,6 +119,9 @@ class Nic(NetworkPort):
             if transfer.sending and transfer.handled < transfer.packets
         ]
 
+    def links(self) -> list[Resource]:
+        return [link for _, bundle in sorted(self.bundles.items()) for link in bundle.links]
+
     def fire(self, argument: int) -> None:
         if argument & 1:
             self._write(self.transfers[argument >> 1])
@@ -127,11 +130,11 @@ class Nic(NetworkPort):
 
     def _addressed(self, send: Transfer, address: Packet) -> None:
         if address.size_bytes != send.slot.work:
-            raise ProgramError(
-                f"{self.chip.listing.source_of(send.slot.row)}: chip {self.chip.chip} sends "
-                f"{send.slot.work} B to chip {address.source} on channel "
-                f"{send.message % self.channels}, but the receive there is for "
-                f"{address.size_bytes} B."
+            raise self.chip.listing.source_of(send.slot.row).error(
+                f"chip {self.chip.chip} sends {send.slot.work} B to chip {address.source} on "
+                f"channel {send.message % self.channels}, but the receive there is for "
+                f"{address.size_bytes} B.",
+                "mismatch",
             )
         send.addressed_ps = address.arrival_ps
         self._write_at(send, max(send.next_write_ps, address.arrival_ps))
@@ -151,7 +154,7 @@ class Nic(NetworkPort):
         count = min(send.packets - send.handled, len(bundle.links) or self.loopback_width)
         offset = send.handled * self.payload_bytes
         read_ps = route.book(
-            self.events.now_ps, min(slot.work - offset, count * self.payload_bytes)
+            self.events.now_ps, min(slot.work - offset, count * self.payload_bytes), 0
         )
         ready_ps = read_ps + route.latency_ps
         leaves_ps = ready_ps
@@ -185,7 +188,7 @@ class Nic(NetworkPort):
             return
         route = slot.route
         assert route is not None
-        landed_ps = route.book(now_ps, packet.size_bytes) + route.latency_ps
+        landed_ps = route.book(now_ps, packet.size_bytes, 0) + route.latency_ps
         transfer.delivered_ps = max(transfer.delivered_ps, landed_ps)
         if packet.payload is not None:
             end = packet.offset_bytes + packet.size_bytes
@@ -280,9 +283,8 @@ class Nic(NetworkPort):
             self.bundles[slot.peer] = Bundle(self.system, self.chip.chip, slot.peer)
         bundle = self.bundles[slot.peer]
         if len(bundle.links) == 0 and slot.peer != self.chip.chip:
-            raise ProgramError(
-                f"{self.chip.listing.source_of(slot.row)}: no direct link joins chip "
-                f"{self.chip.chip} and chip {slot.peer}."
+            raise self.chip.listing.source_of(slot.row).error(
+                f"no direct link joins chip {self.chip.chip} and chip {slot.peer}."
             )
         return bundle
 

@@ -155,13 +155,18 @@ class Expr:
         return _node, (self.op, self.args, self.low, self.high)
 
     def __repr__(self) -> str:
-        if self.op == Op.VARIABLE:
-            return f"r{self.args[0].register}"
-        if self.op == Op.SUM:
-            constant, terms = linear_form(self)
-            parts = [f"{term}" if by == 1 else f"{by}*{term}" for term, by in terms.items()]
-            return f"({' + '.join(parts + [str(constant)] * bool(constant))})"
-        return _SPELLINGS[self.op].format(*self.args)
+        return f"r{self.args[0].register}" if self.op == Op.VARIABLE else self.spelled(repr)
+
+    def spelled(self, spell: Callable[[Int], str]) -> str:
+        """The operation as text, with `spell` for its operands."""
+        if self.op != Op.SUM:
+            return _SPELLINGS[self.op].format(*map(spell, self.args))
+        constant, terms = linear_form(self)
+        parts = [
+            {1: "", -1: "-"}.get(by, f"{by}*") + spell(term)
+            for term, by in sorted(terms.items(), key=lambda item: item[1] < 0)
+        ]
+        return f"({' + '.join(parts + [str(constant)] * bool(constant))})".replace("+ -", "- ")
 
 
 Int: TypeAlias = int | Expr
@@ -279,12 +284,14 @@ def _node(op: Op, args: tuple[Any, ...], least: int, most: int) -> Int:
     key = (op, *[(id(arg),) if isinstance(arg, Expr) else arg for arg in args])
     node = _interned.get(key)
     if node is None:
-        node = _interned[key] = Expr()
+        node = Expr()
         node.op, node.args, node.low, node.high = op, args, least, most
         node.fingerprint = hash((int(op), *map(_fingerprint, args)))
         node.variables = (
             frozenset(args) if op == Op.VARIABLE else frozenset().union(*map(variables, args))
         )
+        # Only now, so that another thread never finds it half made.
+        node = _interned.setdefault(key, node)
     return node
 
 

@@ -7,6 +7,7 @@ from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
+from maiaray.errors import ProgramError
 from maiaray.isa.expr import Int, ceil_div, high, product, variable
 from maiaray.isa.vector import Shape, VectorProgram
 from maiaray.numerics.formats import Format
@@ -69,6 +70,7 @@ class Opcode(IntEnum):
     SYNC = 0
     """Only waits and signals, to chain conditions."""
     COPY = 1
+    """To every output. Arguments, for the reshaper only: transpose; stochastic; saturate or -1."""
     GATHER = 2
     """Rows of input 0 chosen by input 1. Arguments: the first row's index; fill with zeros."""
     MULTIPLY = 3
@@ -86,6 +88,10 @@ class Opcode(IntEnum):
     END = 9
     SET = 10
     """Arguments: register, value."""
+    SCATTER = 11
+    """Input 0 into the rows that input 1 chooses. Arguments as for a gather."""
+    CONVOLVE = 12
+    """Arguments: accumulate; then stride, dilation and leading padding, for rows and columns."""
 
 
 class Queue(NamedTuple):
@@ -101,6 +107,19 @@ class Queue(NamedTuple):
         return names[self.engine].format(self.lane)
 
 
+class SourceLine(NamedTuple):
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+    def error(self, message: str, kind: str = "invalid", where: str = "") -> ProgramError:
+        return ProgramError(
+            f"{self}{f' ({where})' if where else ''}: {message}", kind=kind, source=self
+        )
+
+
 class Buffer(NamedTuple):
     """Bytes that every unit of a level has. Persistent ones outlive a launch, by name."""
 
@@ -110,6 +129,17 @@ class Buffer(NamedTuple):
     persistent: bool = False
     control: bool = False
     """Holds its values in timing-only runs too."""
+    host: bool = False
+    """In the host's memory instead of HBM."""
+    stacks: range | None = None
+    """The HBM stacks that it is interleaved over, if not all."""
+    split: bool = False
+    """In equal parts, each in one HBM region."""
+    source: SourceLine | None = None
+
+    @property
+    def memory_name(self) -> str:
+        return "host memory" if self.host else self.level.memory_name
 
 
 class Semaphores(NamedTuple):
@@ -120,6 +150,7 @@ class Semaphores(NamedTuple):
     count_per_unit: int = 1
     initial: int = 0
     inferred: bool = False
+    source: SourceLine | None = None
 
 
 class Wait(NamedTuple):
@@ -148,12 +179,29 @@ class Operand(NamedTuple):
     strides_bytes: Shape
 
     @property
+    def row_length(self) -> Int:
+        return self.shape[-1]
+
+    @property
     def stored_shape(self) -> Shape:
         return (*self.shape[:-1], ceil_div(self.shape[-1], self.format.group))
 
     @property
     def size_bytes(self) -> Int:
         return product(self.stored_shape) * self.format.group_bytes
+
+    @property
+    def span_bytes(self) -> Int:
+        steps = zip(self.stored_shape, self.strides_bytes, strict=True)
+        return sum(((length - 1) * stride for length, stride in steps), self.format.group_bytes)
+
+
+class Watch(NamedTuple):
+    """A window whose values are kept when an instruction ends. It takes no modelled time."""
+
+    name: str
+    operand: Operand
+    most: int
 
 
 class Requirement(NamedTuple):
@@ -163,6 +211,7 @@ class Requirement(NamedTuple):
     message: str
     """With a `{}` for each of `values`."""
     values: tuple[Int, ...] = ()
+    kind: str = "invalid"
 
 
 class Instruction(NamedTuple):
@@ -178,12 +227,14 @@ class Instruction(NamedTuple):
     occurrence: Int = 0
     """Which instance of its label's operation this belongs to, such as the layer."""
     source: int = 0
+    priority: int = 0
+    watches: tuple[Watch, ...] = ()
 
     def integers(self) -> Iterator[Int]:
         """Every value that a control processor evaluates to issue this."""
         for condition in (*self.waits, *self.signals):
             yield from condition
-        for operand in (*self.inputs, *self.outputs):
+        for operand in (*self.inputs, *self.outputs, *(each.operand for each in self.watches)):
             yield from (operand.unit, operand.offset_bytes, *operand.shape, *operand.strides_bytes)
         for requirement in self.requirements:
             yield from (requirement.holds, *requirement.values)
@@ -195,14 +246,6 @@ class RunParameter(NamedTuple):
     register: int
     least: int
     most: int
-
-
-class SourceLine(NamedTuple):
-    file: str
-    line: int
-
-    def __str__(self) -> str:
-        return f"{self.file}:{self.line}"
 
 
 @dataclass(frozen=True, eq=False)

@@ -30,11 +30,12 @@ def verify(program: Program, system: System) -> None:
             name = level.name.lower()
             raise ProgramError(
                 f"{program.name} needs {used} semaphores in a {name}, which has {limit} "
-                f"({name}.semaphores)."
+                f"({name}.semaphores).",
+                kind="overflow",
             )
     for instruction in program.instructions:
         if fault := _fault(instruction, program, system):
-            raise ProgramError(f"{program.sources[instruction.source]}: {fault}")
+            raise program.sources[instruction.source].error(fault)
 
 
 def capacity_bytes(level: Level, system: System) -> int:
@@ -45,25 +46,52 @@ def capacity_bytes(level: Level, system: System) -> int:
 def verify_capacity(owner: str, buffers: Iterable[Buffer], system: System) -> None:
     ordered = sorted(buffers, key=lambda buffer: -buffer.size_bytes)
     for level in Level:
-        held = [buffer for buffer in ordered if buffer.level == level]
-        needed, capacity = sum(each.size_bytes for each in held), capacity_bytes(level, system)
-        if needed > capacity:
-            largest = ", ".join(
-                f"{each.name} {format_bytes(each.size_bytes)}" for each in held[:_LARGEST_SHOWN]
-            )
-            raise CapacityError(
-                f"{owner} does not fit in {level.memory_name}: it needs {format_bytes(needed)} "
-                f"of {format_bytes(capacity)}, which is {format_bytes(needed - capacity)} too "
-                f"much. The largest buffers are {largest}.",
-                level.memory_name,
-                needed,
-            )
+        held = {each: each.size_bytes for each in ordered if each.level == level and not each.host}
+        _require_room(owner, level.memory_name, held, capacity_bytes(level, system))
+    on_host = {each: each.size_bytes for each in ordered if each.host}
+    _require_room(owner, "host memory", on_host, system.host.capacity_bytes)
+    every_stack = range(system.hbm.stacks)
+    for stack in every_stack if any(each.stacks for each in ordered) else ():
+        held = {
+            each: each.size_bytes // len(each.stacks or every_stack)
+            for each in ordered
+            if each.level == Level.DEVICE
+            and not each.host
+            and stack in (each.stacks or every_stack)
+        }
+        _require_room(
+            owner, f"HBM stack {stack}", held, system.hbm.capacity_bytes // len(every_stack)
+        )
+
+
+def _require_room(owner: str, memory: str, sizes_bytes: dict[Buffer, int], capacity: int) -> None:
+    needed = sum(sizes_bytes.values())
+    if needed > capacity:
+        largest = list(sizes_bytes.items())[:_LARGEST_SHOWN]
+        lines = [f"  {format_bytes(size):>10}  {_named(buffer)}" for buffer, size in largest]
+        if len(sizes_bytes) > len(largest):
+            rest = needed - sum(size for _, size in largest)
+            lines.append(f"  {format_bytes(rest):>10}  {len(sizes_bytes) - len(largest)} others")
+        raise CapacityError(
+            f"{owner} does not fit in {memory}: it needs {format_bytes(needed)} of "
+            f"{format_bytes(capacity)}, which is {format_bytes(needed - capacity)} too much.\n"
+            + "\n".join(lines),
+            memory,
+            needed,
+            largest[0][0].source,
+        )
+
+
+def _named(buffer: Buffer) -> str:
+    placed = buffer.source is None or str(buffer.source) in buffer.name
+    return buffer.name if placed else f"{buffer.name}, from {buffer.source}"
 
 
 def lanes(level: Level, engine: Engine, system: System) -> int:
     """How many queues of an engine a unit has."""
     return {
         (level, Engine.CONTROL): 1,
+        (Level.DEVICE, Engine.DMA): system.device.dma_engines,
         (Level.DEVICE, Engine.SEND): system.nic.channels,
         (Level.DEVICE, Engine.RECEIVE): system.nic.channels,
         (Level.CLUSTER, Engine.DMA): system.cluster.dma_engines,
@@ -91,6 +119,8 @@ def _fault(instruction: Instruction, program: Program, system: System) -> str | 
             f"an instruction takes at most {MAX_WAITS} waits and {MAX_SIGNALS} signals. "
             "Chain further ones with the queue's sync()."
         )
+    if not 0 <= instruction.priority < system.noc.priorities:
+        return f"priorities go from 0 to {system.noc.priorities - 1}, not {instruction.priority}."
     operands = (*instruction.inputs, *instruction.outputs)
     for operand in operands:
         buffer = program.buffers[operand.buffer]
@@ -98,15 +128,17 @@ def _fault(instruction: Instruction, program: Program, system: System) -> str | 
             return f"an operand has 1 to {MAX_AXES} axes, not {len(operand.shape)}."
         if buffer.level not in _reach(queue):
             reached = " and ".join(level.memory_name for level in _reach(queue))
-            return (
-                f"{engine} reaches {reached}, but {buffer.name} is in {buffer.level.memory_name}."
-            )
+            return f"{engine} reaches {reached}, but {buffer.name} is in {buffer.memory_name}."
+        if buffer.host and (queue.level, queue.engine) != (Level.DEVICE, Engine.DMA):
+            return f"{buffer.name} is in the host's memory, which only the device's DMA reaches."
         if instruction.opcode == Opcode.LOAD and not buffer.control:
             return f"{buffer.name} is not a control buffer, so a control processor cannot read it."
     if queue.engine == Engine.DMA and operands and queue.level == Level.TILE:
         ends = (instruction.inputs[0], instruction.outputs[0])
         if all(program.buffers[end.buffer].level != Level.TILE for end in ends):
             return "a tile's DMA moves to or from that tile's SRAM."
-    elif queue.engine == Engine.DMA and operands and operands[0].format is not operands[-1].format:
-        return "only a tile's DMA converts between formats."
+    elif queue.engine == Engine.DMA and operands:
+        reshapes = instruction.opcode == Opcode.COPY and instruction.arguments
+        if reshapes or operands[0].format is not operands[-1].format:
+            return "only a tile's DMA has a reshaper, to convert formats and to transpose."
     return None

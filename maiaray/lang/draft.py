@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -21,6 +22,7 @@ from maiaray.isa.program import (
     RunParameter,
     Semaphores,
     SourceLine,
+    Watch,
 )
 from maiaray.isa.vector import VectorProgram
 from maiaray.lang.statements import Block, Issue, Loop, Node, Storage, Use
@@ -42,8 +44,8 @@ def caller() -> SourceLine:
     return SourceLine(file.removeprefix(f"{Path.cwd()}{os.sep}"), frame.f_lineno)
 
 
-def refuse(message: str) -> NoReturn:
-    raise ProgramError(f"{caller()}: {message}")
+def refuse(message: str, kind: str = "invalid") -> NoReturn:
+    raise caller().error(message, kind)
 
 
 def whole(value: Any) -> Int:
@@ -65,13 +67,18 @@ def fixed(value: Any, what: str) -> int:
     return number
 
 
-def require(holds: Int, message: str, *values: Int) -> tuple[Requirement, ...]:
+def require(
+    holds: Int, message: str, *values: Int, kind: str = "invalid"
+) -> tuple[Requirement, ...]:
     """Nothing if `holds` is proved, an error if it is disproved, or else a check for run time."""
     if isinstance(holds, Expr):
-        return (Requirement(holds, message, values),)
+        return (Requirement(holds, message, values, kind),)
     if not holds:
-        refuse(message.format(*values))
+        refuse(message.format(*values), kind)
     return ()
+
+
+require_within = partial(require, kind="out-of-bounds")
 
 
 class Draft:
@@ -152,6 +159,21 @@ class Draft:
             for block, use in merged.items():
                 holder.uses.setdefault(block, []).append(use)
 
+    def watch(self, watch: Watch, block: Block, requirements: tuple[Requirement, ...]) -> None:
+        node = self.open_loops[-1].body[-1] if self.open_loops[-1].body else None
+        if self.built or not isinstance(node, Issue) or not node.instruction.outputs:
+            refuse("a watch comes right after an instruction that writes, in the same loop.")
+        node.instruction = node.instruction._replace(
+            watches=(*node.instruction.watches, watch),
+            requirements=node.instruction.requirements + requirements,
+        )
+        level = node.instruction.queue.level
+        if self.level_of(node.instruction.integers()) > level:
+            refuse(f"after a {level.name.lower()}'s instruction, say whose {watch.name} with at().")
+        if not block.home.open:
+            refuse(f"this block of {block.storage.name} was taken in a loop that has ended.")
+        block.storage.watchers.add(level)
+
     def level_of(self, values: Iterable[Int]) -> Level:
         """The coarsest level that knows all of `values`."""
         used = frozenset().union(*map(variables, values))
@@ -168,8 +190,8 @@ class Draft:
 
     def require_innermost(self, loop: Loop) -> None:
         if self.open_loops[-1] is not loop:
-            raise ProgramError(
-                f"{self.source_at(self.open_loops[-1].source)}: this loop was left early. Its body "
+            raise self.source_at(self.open_loops[-1].source).error(
+                "this loop was left early. Its body "
                 "is recorded once for all turns, so `break` and `return` cannot end it."
             )
 

@@ -5,8 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from maiaray.errors import Finding
+from maiaray.isa.expr import ceil_div
+from maiaray.isa.program import SourceLine
 from maiaray.numerics.formats import Array, Format
 from maiaray.runtime.orders import HostWrite
+
+_DEFAULT_SHARE = 0.01
+"""A few roundings to BF16 stay within this share of the largest value."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,35 @@ class Output:
     def collect(self, contents: Mapping[tuple[int, str], bytes], chips: int) -> Array:
         """Integers as they are, other formats as FP32; with a first axis of chips, if several."""
         joined = b"".join(contents[chip, self.name] for chip in range(chips))
-        stored = np.frombuffer(joined, self.dtype.storage).reshape(chips, *self.shape)
-        values = np.array(stored if stored.dtype.kind in "iu" else self.dtype.decode(stored))
+        items = (*self.shape[:-1], ceil_div(self.shape[-1], self.dtype.group))
+        stored = np.frombuffer(joined, self.dtype.storage).reshape(chips, *items)
+        values = np.array(self.dtype.exact(stored, self.shape[-1]))
         return values if chips > 1 else values[0]
+
+
+@dataclass(frozen=True)
+class Expectation:
+    output: Output
+    reference: Array
+    rtol: float | None
+    atol: float | None
+    source: SourceLine
+
+    def check(self, values: Array) -> Finding | None:
+        got, wanted = np.broadcast_arrays(
+            values.astype(np.float64), self.reference.astype(np.float64)
+        )
+        atol = self.atol or 0.0
+        if self.rtol is None and self.atol is None and not self.output.dtype.is_integer:
+            atol = _DEFAULT_SHARE * np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+        wrong = ~np.isclose(got, wanted, self.rtol or 0.0, atol, equal_nan=True)
+        if not wrong.any():
+            return None
+        with np.errstate(invalid="ignore"):
+            errors = np.where(wrong, np.nan_to_num(np.abs(got - wanted), nan=np.inf), -1)
+        worst = tuple(map(int, np.unravel_index(errors.argmax(), errors.shape)))
+        return self.source.error(
+            f"{wrong.sum():,} of the {wrong.size:,} values of {self.output.name} differ from the "
+            f"reference. The worst, at {worst}, is {got[worst]:.6g}, not {wanted[worst]:.6g}.",
+            "wrong-result",
+        ).finding

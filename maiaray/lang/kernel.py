@@ -3,18 +3,21 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from maiaray.isa.assembly import disassemble
 from maiaray.isa.expr import Expr, Int, high, low, variable
-from maiaray.isa.program import RANK_REGISTER, Opcode, Program, RunParameter
+from maiaray.isa.program import MAX_AXES, RANK_REGISTER, Opcode, Program, RunParameter, Watch
 from maiaray.lang.assemble import assemble
-from maiaray.lang.draft import Draft, fixed, refuse, whole
-from maiaray.lang.host import Inputs, Output
+from maiaray.lang.draft import Draft, caller, fixed, refuse, whole
+from maiaray.lang.host import Expectation, Inputs, Output
+from maiaray.lang.placement import Placement
 from maiaray.lang.tensor import Tensor, require_shape
 from maiaray.lang.units import Cluster, Device, Tile
-from maiaray.numerics.formats import Format, int32
+from maiaray.numerics.formats import Format
 from maiaray.systems import System, load_system
 
 _MOST_OCCURRENCES = 100_000
@@ -40,7 +43,8 @@ class Kernel:
         self.cluster = Cluster(self._draft)
         self.tile = Tile(self._draft)
         self._inputs = Inputs({})
-        self._outputs: list[Output] = []
+        self._outputs: dict[str, Output] = {}
+        self._expectations: list[Expectation] = []
 
     def input(
         self,
@@ -51,6 +55,7 @@ class Kernel:
         per_chip: bool = False,
         control: bool = False,
         manual: bool = False,
+        **placement: Unpack[Placement],
     ) -> Tensor:
         """A tensor in HBM that the host fills. With `per_chip`, the first axis counts chips."""
         array = np.asarray(values)
@@ -58,23 +63,67 @@ class Kernel:
             refuse(f"{name} is not an array of real numbers with at least {per_chip + 1} axes.")
         if per_chip and len(array) != self.chips:
             refuse(f"{name} has {len(array)} parts for {self.chips} chips.")
-        if dtype is int32:
-            with np.errstate(invalid="ignore"):
-                lost = array[dtype.encode(array) != array]
+        if isinstance(dtype, Format) and dtype.is_integer and not dtype.is_sparse:
+            lost = array[dtype.encode(array) != array]
             if lost.size:
-                refuse(f"{name} has the value {lost[0]}, which int32 cannot hold.")
+                refuse(f"{name} has the value {lost[0]}, which {dtype} cannot hold.")
         parts = list(array) if per_chip else [array]
-        tensor = self.device.buffer(parts[0].shape, dtype, name, control=control, manual=manual)
+        tensor = self.device.buffer(
+            parts[0].shape, dtype, name, control=control, manual=manual, **placement
+        )
         self._inputs.stored[name] = [np.array(dtype.encode(part)) for part in parts]
         return tensor
 
     def output(
-        self, name: str, shape: int | Sequence[int], dtype: Format, *, manual: bool = False
+        self,
+        name: str,
+        shape: int | Sequence[int],
+        dtype: Format,
+        *,
+        manual: bool = False,
+        **placement: Unpack[Placement],
     ) -> Tensor:
         """A tensor in HBM that the host reads when the kernel has ended."""
-        tensor = self.device.buffer(shape, dtype, name, manual=manual)
-        self._outputs.append(Output(name, tuple(map(high, tensor.shape)), dtype))
+        tensor = self.device.buffer(shape, dtype, name, manual=manual, **placement)
+        self._outputs[name] = Output(name, tuple(map(high, tensor.shape)), dtype)
         return tensor
+
+    def expect(
+        self,
+        output: Tensor,
+        reference: ArrayLike,
+        *,
+        rtol: float | None = None,
+        atol: float | None = None,
+    ) -> None:
+        """Have a run compare a whole output with `reference`, as `numpy.allclose` does.
+
+        By default integers must be equal, and floats within 1% of the reference's largest value.
+        With several chips, the reference is the same for all or has a first axis of chips.
+        """
+        self.tile.control._own(output)
+        known = self._outputs.get(output.name)
+        if known is None or known.shape != tuple(map(high, output.shape)):
+            refuse(f"only a whole output can be compared, which {output!r} is not.")
+        values = np.asarray(reference)
+        if values.dtype.kind in "OSUc" or values.shape not in (
+            known.shape,
+            (self.chips, *known.shape),
+        ):
+            refuse(f"the reference must be numbers of shape {known.shape}, not {values.shape}.")
+        self._expectations.append(Expectation(known, values.copy(), rtol, atol, caller()))
+
+    def watch(self, tensor: Tensor, name: str | None = None, *, most: int = 16) -> None:
+        """Keep the values that `tensor` has when the instruction written last ends.
+
+        Each unit keeps them the first `most` times. They are in the result's `snapshots`.
+        """
+        if not isinstance(tensor, Tensor) or tensor._draft is not self._draft:
+            refuse("only a tensor of this kernel can be watched.")
+        if not 1 <= len(tensor.shape) <= MAX_AXES:
+            refuse(f"a watched tensor has 1 to {MAX_AXES} axes, not {len(tensor.shape)}.")
+        watch = Watch(name or tensor.name, tensor._operand(), fixed(most, "`most`"))
+        self._draft.watch(watch, tensor._block, tensor._requirements)
 
     def parameter(self, name: str, least: int, most: int) -> Int:
         """A whole number that is given with each launch."""
@@ -131,6 +180,10 @@ class Kernel:
             yield
         finally:
             draft.label, draft.occurrence = outer
+
+    def assembly(self) -> str:
+        """The program as text, inferred waits included."""
+        return disassemble(self.build(), self.system.chip)
 
     def build(self) -> Program:
         """The verified program. The kernel cannot grow afterwards."""

@@ -10,7 +10,6 @@ stages never mix, however many queues and units take part.
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from maiaray.errors import ProgramError
 from maiaray.isa.expr import VOLATILE, high, register_at, variable
 from maiaray.isa.program import Level, Queue, Semaphores, Signal, Wait
 from maiaray.lang.draft import Draft
@@ -24,7 +23,7 @@ def infer_waits(draft: Draft) -> None:
             continue
         scope = min(use.scope for use in uses)
         levels = sorted({use.queue.level for use in uses})
-        _advance_ring(draft, storage, scope, levels)
+        _advance_ring(draft, storage, scope, sorted({*levels, *storage.watchers}))
         if not storage.manual and _disturb(uses, uses):
             counter = Semaphores(storage.name, scope, storage.depth, inferred=True)
             tickets = _Tickets(
@@ -109,8 +108,8 @@ def _require_agreement(
 ) -> None:
     if loop.level > scope:
         differing = loop.level.name.lower()
-        raise ProgramError(
-            f"{draft.source_at(node.source)}: {storage.name} is shared between {differing}s, so "
+        raise draft.source_at(node.source).error(
+            f"{storage.name} is shared between {differing}s, so "
             f"they must all hand it on equally often, but this loop or condition differs from "
             f"{differing} to {differing}. Give them one count, and empty slices where there is "
             "no work."
@@ -124,8 +123,8 @@ def _require_unspent(draft: Draft, block: Block, taken: Take) -> None:
     for node in body[body.index(taken) + 1 :]:
         later_takes += _takes(node, block.storage)
         if block in node.uses and later_takes >= block.storage.depth:
-            raise ProgramError(
-                f"{draft.source_at(node.source)}: the block that {draft.source_at(taken.source)} "
+            raise draft.source_at(node.source).error(
+                f"the block that {draft.source_at(taken.source)} "
                 f"took from {block.storage.name} has been given out again by now. Make the ring "
                 f"deeper than {later_takes}."
             )

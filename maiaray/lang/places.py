@@ -2,7 +2,7 @@
 
 from maiaray.isa.expr import Int
 from maiaray.isa.program import Level, Requirement
-from maiaray.lang.draft import refuse, require, whole
+from maiaray.lang.draft import refuse, require_within, whole
 from maiaray.systems.schema import Layout
 
 
@@ -14,11 +14,13 @@ def other_unit(
         refuse(f"this belongs to the {level.name.lower()}, so there is no other of it there.")
     own_cluster = Level.CLUSTER.own_unit(layout)
     unit = own_cluster if cluster is None else whole(cluster)
-    within = require((unit >= 0) * (unit < layout.clusters), "there is no cluster {}.", unit)
+    within = require_within((unit >= 0) * (unit < layout.clusters), "there is no cluster {}.", unit)
     if level == Level.TILE:
         per_cluster = layout.tiles_per_cluster
         own_tile = level.own_unit(layout) - own_cluster * per_cluster
         index = own_tile if tile is None else whole(tile)
-        within += require((index >= 0) * (index < per_cluster), "there is no tile {}.", index)
+        within += require_within(
+            (index >= 0) * (index < per_cluster), "there is no tile {}.", index
+        )
         unit = unit * per_cluster + index
     return unit, Level.CLUSTER if cluster is None else Level.DEVICE, within

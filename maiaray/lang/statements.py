@@ -18,6 +18,8 @@ class Storage:
     slot_bytes: int
     manual: bool
     blocks: list["Block"] = field(default_factory=list)
+    watchers: set[Level] = field(default_factory=set)
+    """Levels that must know a block's slot only in order to watch it."""
 
 
 @dataclass(eq=False)

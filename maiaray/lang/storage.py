@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from maiaray.isa.expr import VOLATILE, Int, round_up, variable
 from maiaray.isa.program import Requirement, Signal, Wait
-from maiaray.lang.draft import Draft, require, whole
+from maiaray.lang.draft import Draft, require, require_within, whole
 from maiaray.lang.places import other_unit
 from maiaray.lang.statements import Block, Storage, Take
 from maiaray.lang.tensor import Tensor, as_shape, packed_strides
@@ -60,7 +60,7 @@ class Ring:
             tensor = window(draft, block, slot * storage.slot_bytes + used, shape, dtype)
             used = used + tensor.size_bytes
             message = f"a block of {{}} B does not fit the {{}} B slots of {tensor._quoted_name}."
-            fits = require(used <= storage.slot_bytes, message, used, storage.slot_bytes)
+            fits = require_within(used <= storage.slot_bytes, message, used, storage.slot_bytes)
             tensors.append(replace(tensor, _requirements=tensor._requirements + fits))
         return tensors
 
@@ -87,7 +87,7 @@ class Semaphore:
     def __getitem__(self, element: Int) -> "Semaphore":
         count = self._draft.semaphores[self._number].count_per_unit
         element = whole(element)
-        within = require(
+        within = require_within(
             (element >= 0) * (element < count), "there is no semaphore {} of {}.", element, count
         )
         return replace(self, _element=element, _requirements=self._requirements + within)

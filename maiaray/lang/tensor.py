@@ -7,7 +7,7 @@ from types import EllipsisType
 from maiaray.isa.expr import Expr, Int, ceil_div, maximum, minimum, product, same
 from maiaray.isa.program import Level, Operand, Requirement
 from maiaray.isa.vector import Shape
-from maiaray.lang.draft import Draft, refuse, require, whole
+from maiaray.lang.draft import Draft, refuse, require, require_within, whole
 from maiaray.lang.places import other_unit
 from maiaray.lang.statements import Block
 from maiaray.numerics.formats import Format
@@ -68,7 +68,7 @@ class Tensor:
         return packed_strides(self.shape, self.dtype)[0]
 
     def __repr__(self) -> str:
-        memory = self._block.storage.level.memory_name
+        memory = self._draft.buffers[self._block.storage.number].memory_name
         return f"<{self.name} {self.shape} {self.dtype} in {memory}>"
 
     def __iter__(self) -> None:
@@ -98,16 +98,22 @@ class Tensor:
                 stop = self._position(index.stop, length, length)
                 shape.append(ceil_div(maximum(minimum(stop - start, length - start), 0), step))
                 strides.append(stride * step)
-                requirements += require(start >= 0, f"a slice of {where} starts at {{}}.", start)
+                requirements += require_within(
+                    start >= 0, f"a slice of {where} starts at {{}}.", start
+                )
             else:
                 message = f"index {{}} is out of bounds for {where}, of length {{}}."
-                requirements += require(
+                requirements += require_within(
                     (start >= 0) * (start < length), message, whole(given), length
                 )
             if group > 1:
                 aligned = isinstance(index, slice) and start % group == 0
                 message = f"{self.dtype} is sliced in whole groups of {group}, not from {{}}."
                 requirements += require(aligned, message, start)
+                # A shorter last group would share its bytes with the elements after it.
+                end = start + shape[-1]
+                message = f"{self.dtype} is sliced in whole groups of {group}, not up to {{}}."
+                requirements += require(maximum(end % group == 0, end >= length), message, end)
             offset = offset + start // group * stride
             axis += 1
         return replace(
@@ -130,6 +136,9 @@ class Tensor:
         packed = product(maximum(length <= 1, actual == ideal) for length, actual, ideal in gaps)
         new_size, new_strides = packed_strides(new[kept:], self.dtype)
         message = f"cannot reshape {self._quoted_name} from {_blanks(self.shape)} to {_blanks(new)}"
+        if self.dtype.group > 1:
+            regrouped = (self.shape[-1] % self.dtype.group == 0) * (new[-1] % self.dtype.group == 0)
+            possible = possible * maximum(regrouped, new[-1] == self.shape[-1])
         return replace(
             self,
             shape=new,

@@ -1,16 +1,22 @@
 """The device, its clusters and their tiles. What is written for one is done by all of its level."""
 
 from collections.abc import Sequence
+from typing import Unpack
 
 from maiaray.isa.expr import Int, high, round_up
 from maiaray.isa.program import Buffer, Engine, Level, Queue, Semaphores, cluster_index, tile_index
 from maiaray.isa.vector import Shape
 from maiaray.isa.verify import capacity_bytes, lanes
+from maiaray.lang.dma import DeviceDma, Dma
 from maiaray.lang.draft import Draft, caller, refuse
-from maiaray.lang.engines import Dma, EngineQueue, Network, TensorUnit, VectorProcessor
+from maiaray.lang.engines import EngineQueue
+from maiaray.lang.network import Network
+from maiaray.lang.placement import Placement, placed
 from maiaray.lang.statements import Block
 from maiaray.lang.storage import ALIGNMENT_BYTES, Ring, Semaphore, window
 from maiaray.lang.tensor import Tensor, as_shape, packed_strides
+from maiaray.lang.tensor_unit import TensorUnit
+from maiaray.lang.vector_processor import VectorProcessor
 from maiaray.numerics.formats import Format, int32
 
 
@@ -19,8 +25,15 @@ class Unit:
         self._draft = draft
         self._level = level
         self.capacity_bytes = capacity_bytes(level, draft.system)
+        self.dma_engines = lanes(level, Engine.DMA, draft.system)
         self.control = EngineQueue(draft, Queue(level, Engine.CONTROL))
         """A `sync` here holds up the control processor itself."""
+
+    @property
+    def free_bytes(self) -> int:
+        """What the kernel's buffers and rings so far leave of this level's memory."""
+        held = [each for each in self._draft.buffers if each.level == self._level and not each.host]
+        return self.capacity_bytes - sum(each.size_bytes for each in held)
 
     def buffer(
         self,
@@ -31,28 +44,36 @@ class Unit:
         manual: bool = False,
         control: bool = False,
         persistent: bool = False,
+        **placement: Unpack[Placement],
     ) -> Tensor:
         """A tensor in this level's memory.
 
         With `manual`, no waits are inferred for it. A `control` buffer holds int32 values even in
         a run without values. A `persistent` one keeps its bytes from launch to launch.
+        The device's buffers also take a `Placement`.
         """
-        if control and dtype is not int32:
-            refuse(f"a control buffer holds int32, not {dtype}.")
-        size_bytes = self._size_bytes(as_shape(shape), dtype)
-        buffer = Buffer(self._name(name, "buffer"), self._level, size_bytes, persistent, control)
+        buffer = self._described(
+            name, "buffer", self._size_bytes(as_shape(shape), dtype), dtype, control
+        )
+        buffer = placed(buffer._replace(persistent=persistent), placement, self._draft.system.hbm)
         storage = self._draft.add_storage(buffer, 1, manual)
         storage.blocks.append(Block(storage, 0, None, self._draft.root))
         return window(self._draft, storage.blocks[0], 0, shape, dtype)
 
     def ring(
-        self, shape: int | Sequence[int], dtype: Format, name: str | None = None, *, depth: int = 2
+        self,
+        shape: int | Sequence[int],
+        dtype: Format,
+        name: str | None = None,
+        *,
+        depth: int = 2,
+        control: bool = False,
     ) -> Ring:
         """`depth` slots, each large enough for a block of this shape and format."""
         if not isinstance(depth, int) or depth < 1:
             refuse(f"a ring's depth is a whole number from 1, not {depth!r}.")
         slot_bytes = high(round_up(self._size_bytes(as_shape(shape), dtype), ALIGNMENT_BYTES))
-        buffer = Buffer(self._name(name, "ring"), self._level, slot_bytes * depth)
+        buffer = self._described(name, "ring", slot_bytes * depth, dtype, control)
         storage = self._draft.add_storage(buffer, depth, manual=False)
         return Ring(self._draft, storage, as_shape(shape), dtype)
 
@@ -60,9 +81,20 @@ class Unit:
         """A semaphore in every unit of this level, or `count` of them to index."""
         if not (isinstance(initial, int) and isinstance(count, int) and initial >= 0 < count):
             refuse(f"there cannot be {count!r} semaphores that start at {initial!r}.")
-        group = Semaphores(name or f"semaphore at {caller()}", self._level, count, initial)
+        group = Semaphores(
+            name or f"semaphore at {caller()}", self._level, count, initial, source=caller()
+        )
         own = self._level.own_unit(self._draft.system.chip)
         return Semaphore(self._draft, self._draft.add_semaphores(group), own)
+
+    def _described(
+        self, name: str | None, kind: str, size_bytes: int, dtype: Format, control: bool
+    ) -> Buffer:
+        if control and dtype is not int32:
+            refuse(f"a control buffer holds int32, not {dtype}.")
+        return Buffer(
+            self._name(name, kind), self._level, size_bytes, control=control, source=caller()
+        )
 
     def _name(self, name: str | None, kind: str) -> str:
         if name is not None:
@@ -85,6 +117,7 @@ class Device(Unit):
 
     def __init__(self, draft: Draft, chips: int) -> None:
         super().__init__(draft, Level.DEVICE)
+        self.dma = DeviceDma(draft, Queue(Level.DEVICE, Engine.DMA))
         self.network = Network(draft, chips, Queue(Level.DEVICE, Engine.SEND))
 
 
@@ -96,7 +129,6 @@ class _Replicated(Unit):
         self.count = count
         """Clusters on the chip, or tiles in a cluster."""
         self.dma = Dma(draft, Queue(level, Engine.DMA))
-        self.dma_engines = lanes(level, Engine.DMA, draft.system)
 
 
 class Cluster(_Replicated):

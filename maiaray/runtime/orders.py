@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from maiaray.checks.deadlock import Stall
+from maiaray.chip.probes import Snapshot
+from maiaray.chip.usage import Usage
 from maiaray.isa.program import Program
 from maiaray.numerics.formats import Array
 from maiaray.systems.schema import System
@@ -28,6 +30,10 @@ class Setup:
     """Each chip's partition."""
     values: bool
     detail: Detail
+    seed: int = 0
+    checked: bool = False
+    """The checks want the record of every instruction, whatever the trace keeps."""
+    stops_at_nan: bool = False
 
 
 @dataclass(frozen=True)
@@ -53,6 +59,8 @@ class Ending:
     instructions: int
     stalls: tuple[Stall, ...]
     contents: Mapping[tuple[int, str], bytes]
+    snapshots: tuple[Snapshot, ...]
+    usages: Mapping[int, Usage]
 
 
 @dataclass(frozen=True)

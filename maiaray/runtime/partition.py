@@ -7,11 +7,15 @@ from contextlib import contextmanager
 import numpy as np
 
 from maiaray.checks.deadlock import stalls
+from maiaray.chip.datapath import Datapath
 from maiaray.chip.engines import Chip
 from maiaray.chip.listing import Listing
+from maiaray.chip.probes import Probes
+from maiaray.chip.usage import measure_usage
 from maiaray.fabric.links import flight_ps
 from maiaray.fabric.outlook import Outlook
 from maiaray.fabric.transport import Nic
+from maiaray.isa.program import Program
 from maiaray.runtime.channel import Channel
 from maiaray.runtime.orders import Ending, Launch, Reply, Setup
 from maiaray.runtime.synchronise import Synchroniser
@@ -40,16 +44,21 @@ class Partition:
         self._setup = setup
         system = setup.system
         self._events = EventQueue()
-        self._recorder = Recorder(setup.detail == "instructions", setup.detail != "summary")
+        self._recorder = Recorder(
+            setup.checked or setup.detail == "instructions", setup.detail != "summary"
+        )
         outlook = Outlook(setup.owners, index, flight_ps(system), system.nic.startup_ps)
         self._nics: dict[int, Nic] = {}
         for number, owner in enumerate(setup.owners):
             if owner == index:
-                chip = Chip(number, system, self._events, self._recorder, setup.values)
+                probes = Probes(number, system.chip, setup.stops_at_nan)
+                datapath = Datapath(system, setup.values, (setup.seed, number), probes)
+                chip = Chip(number, system, self._events, self._recorder, datapath)
                 self._nics[number] = Nic(chip, system, outlook, self._nics)
         self._synchroniser = (
             None if channel is None else Synchroniser(self._events, self._nics, outlook, channel)
         )
+        self._programs: dict[int, Program] = {}
         self._listings: dict[int, Listing] = {}
         self._replies: Iterator[Reply] = iter(())
 
@@ -76,8 +85,9 @@ class Partition:
 
     def _begin(self, launch: Launch) -> None:
         system = self._setup.system
-        for number, program in launch.new_programs.items():
-            self._listings[number] = Listing(program, system)
+        self._programs |= launch.new_programs
+        for number in {launch.programs[chip] for chip in self._nics} - self._listings.keys():
+            self._listings[number] = Listing(self._programs[number], system)
         running_ps = launch.start_ps + system.control.launch_ps
         self._events.restart(running_ps)
         for number, nic in self._nics.items():
@@ -96,6 +106,8 @@ class Partition:
 
     def _ending(self, launch: Launch) -> Ending:
         nics = self._nics.values()
+        for nic in nics:
+            nic.chip.end()
         return Ending(
             end_ps=max(nic.chip.end_ps for nic in nics),
             digest=self._recorder.digest.total,
@@ -103,6 +115,11 @@ class Partition:
             network_bytes=sum(nic.sent_bytes for nic in nics),
             instructions=sum(nic.chip.retired for nic in nics),
             stalls=tuple(stall for nic in nics for stall in stalls(nic.chip, nic)),
+            snapshots=tuple(each for nic in nics for each in nic.chip.datapath.probes.drain()),
+            usages={
+                number: measure_usage(nic.chip, nic.links(), self._setup.system)
+                for number, nic in self._nics.items()
+            },
             contents={
                 (number, name): nic.chip.datapath.memory.content(name).tobytes()
                 for number, nic in self._nics.items()

@@ -1,15 +1,17 @@
 """The driver's view of a group of chips: launch programs on them, one after another."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from maiaray.checks.deadlock import deadlock_error
+from maiaray.chip.probes import Snapshot
+from maiaray.chip.usage import Usage
 from maiaray.errors import InputError
 from maiaray.isa.program import Program
 from maiaray.runtime.backends import Backend
 from maiaray.runtime.orders import Ending, Launch, Loader
 from maiaray.trace.digest import digest_text
-from maiaray.trace.words import Columns, operation_columns
+from maiaray.trace.words import Chunk, Columns, operation_columns
 from maiaray.trace.writer import TraceWriter
 
 
@@ -23,6 +25,7 @@ class Outcome:
     operations: Columns
     contents: Mapping[tuple[int, str], bytes]
     """The buffers that were asked for, by chip and name."""
+    snapshots: tuple[Snapshot, ...]
 
 
 class Pod:
@@ -42,8 +45,9 @@ class Pod:
         arguments: Mapping[str, int],
         loaders: Sequence[Loader] = (),
         reads: Sequence[str] = (),
+        observe: Callable[[Chunk], None] | None = None,
     ) -> Outcome:
-        """Run `programs[chip]` on each chip to its end."""
+        """Run `programs[chip]` on each chip to its end. `observe` sees the records as they come."""
         start_ps = self.now_ps
         fresh = [program for program in dict.fromkeys(programs) if program not in self._numbers]
         for program in fresh:
@@ -63,6 +67,8 @@ class Pod:
         operations: dict[int, bytes] = {}
         for reply in self._backend.run(launch):
             self._trace.write(reply.chunk)
+            if observe is not None:
+                observe(reply.chunk)
             operations |= reply.chunk.operations
             if reply.ending is not None:
                 self._endings.append(reply.ending)
@@ -70,12 +76,14 @@ class Pod:
         if stalls := [stall for ending in self._endings for stall in ending.stalls]:
             raise deadlock_error(self.now_ps, stalls)
         self._trace.end_launch(self.now_ps)
+        snapshots = [each for ending in self._endings for each in ending.snapshots]
         return Outcome(
             programs,
             start_ps,
             self.now_ps,
             operation_columns(dict(sorted(operations.items()))),
             {key: value for ending in self._endings for key, value in ending.contents.items()},
+            tuple(sorted(snapshots, key=lambda each: (each.time_s, each.chip, each.instruction))),
         )
 
     @property
@@ -92,7 +100,12 @@ class Pod:
 
     @property
     def rounds(self) -> int:
-        return max(ending.rounds for ending in self._endings)
+        return max((ending.rounds for ending in self._endings), default=0)
+
+    @property
+    def usages(self) -> list[Usage]:
+        by_chip = {chip: each for ending in self._endings for chip, each in ending.usages.items()}
+        return [by_chip[chip] for chip in sorted(by_chip)]
 
 
 def check_arguments(program: Program, arguments: Mapping[str, int]) -> None:

@@ -55,7 +55,7 @@ class Synchroniser:
     def _report(self, outgoing: list[list[Packet]]) -> Report:
         next_ps, horizon_ps = self._events.next_ps(), self._events.horizon_ps
         resumes_ps = min(next_ps, horizon_ps)
-        for lookahead in self._lookaheads:
+        for lookahead in self._lookaheads if resumes_ps < NEVER_PS else ():
             # A prediction stays true, so it is renewed only when it is about to hold others back.
             if min(lookahead.send_ps, lookahead.receive_ps) <= resumes_ps + self._outlook.flight_ps:
                 lookahead.predict(resumes_ps)

@@ -5,14 +5,26 @@ from maiaray.sim.clock cimport duration_ps, i64
 cdef class Resource:
     cdef readonly str name
     cdef readonly i64 bytes_per_s, free_ps, carried_bytes
+    cdef i64[8] contenders
     cdef i64 _last_bytes, _last_ps
 
     cpdef i64 carry_ps(self, i64 size_bytes) except -1
     cpdef i64 book(self, i64 earliest_ps, i64 size_bytes) except -1
 
 @cython.final
+cdef class Hop:
+    cdef readonly Resource resource
+    cdef readonly i64 parts, whole
+    cdef readonly bint reshaped
+    cdef i64 _last_bytes, _last_share
+
+    cdef i64 share(self, i64 size_bytes) except -1
+
+@cython.final
 cdef class Route:
-    cdef readonly list[Resource] resources
+    cdef readonly list[Hop] hops
     cdef readonly i64 latency_ps, slowest_bytes_per_s
 
-    cpdef i64 book(self, i64 earliest_ps, i64 size_bytes) except -1
+    cpdef i64 book(self, i64 earliest_ps, i64 size_bytes, i64 reshaped_bytes) except -1
+    cdef object contend(self, i64 priority, i64 change)
+    cdef i64 yield_until_ps(self, i64 priority) except -1

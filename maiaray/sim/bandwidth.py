@@ -11,6 +11,8 @@ class Resource:
         self.bytes_per_s = bytes_per_s
         self.free_ps = 0
         self.carried_bytes = 0
+        self.contenders = [0, 0, 0, 0, 0, 0, 0, 0]
+        """Unfinished transfers of each priority above the lowest."""
         self._last_bytes = 0
         self._last_ps = 0
 
@@ -28,16 +30,59 @@ class Resource:
         return self.free_ps
 
 
+class Hop:
+    """A resource on a route, which carries `parts` in `whole` of the route's bytes."""
+
+    def __init__(
+        self, resource: Resource, parts: int = 1, whole: int = 1, reshaped: bool = False
+    ) -> None:
+        self.resource = resource
+        self.parts = parts
+        self.whole = whole
+        self.reshaped = reshaped
+        """It lies beyond a reshaper, where the same elements may be more bytes or fewer."""
+        self._last_bytes = 0
+        self._last_share = 0
+
+    def share(self, size_bytes: int) -> int:
+        if size_bytes != self._last_bytes:
+            self._last_bytes = size_bytes
+            self._last_share = (size_bytes * self.parts + self.whole - 1) // self.whole
+        return self._last_share
+
+
 class Route:
     """The resources that a transfer crosses. They form a pipeline, paced by the slowest."""
 
-    def __init__(self, resources: list[Resource], latency_ps: int) -> None:
-        self.resources = resources
+    def __init__(self, hops: list[Hop], latency_ps: int) -> None:
+        self.hops = hops
         self.latency_ps = latency_ps
-        self.slowest_bytes_per_s = min([resource.bytes_per_s for resource in resources])
+        self.slowest_bytes_per_s = min(
+            [
+                -(-hop.resource.bytes_per_s * hop.whole // hop.parts)
+                for hop in hops
+                if not hop.reshaped
+            ]
+        )
 
-    def book(self, earliest_ps: int, size_bytes: int) -> int:
+    def book(self, earliest_ps: int, size_bytes: int, reshaped_bytes: int) -> int:
         through_ps = earliest_ps
-        for resource in self.resources:
-            through_ps = max(through_ps, resource.book(earliest_ps, size_bytes))
+        for hop in self.hops:
+            share = reshaped_bytes if hop.reshaped else hop.share(size_bytes)
+            through_ps = max(through_ps, hop.resource.book(earliest_ps, share))
         return through_ps
+
+    def contend(self, priority: int, change: int) -> None:
+        if not 0 <= priority < 8:
+            raise IndexError(f"there is no priority {priority}")
+        for hop in self.hops:
+            hop.resource.contenders[priority] += change
+
+    def yield_until_ps(self, priority: int) -> int:
+        """A burst keeps off a busy resource that a more urgent transfer still needs."""
+        until_ps = 0
+        for hop in self.hops:
+            for higher in range(priority + 1, 8):
+                if hop.resource.contenders[higher]:
+                    until_ps = max(until_ps, hop.resource.free_ps)
+        return until_ps

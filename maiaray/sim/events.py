@@ -8,6 +8,8 @@ chips share a queue, so neither does the order that any one chip sees.
 
 from array import array
 
+from maiaray.errors import ProgramError
+
 NEVER_PS = 1 << 62
 _NEVER_PS = NEVER_PS  # the same as a C integer
 
@@ -65,7 +67,11 @@ class EventQueue:
         self.horizon_ps = min(self.horizon_ps, time_ps)
 
     def schedule(self, time_ps: int, order: int, handler: int, argument: int) -> None:
-        if time_ps < self.now_ps or time_ps >= _NEVER_PS:
+        if time_ps >= _NEVER_PS:
+            raise ProgramError(
+                "The modelled time passes 53 days, which is all that the clock holds."
+            )
+        if time_ps < self.now_ps:
             raise OverflowError(f"an event for {time_ps} ps came at {self.now_ps} ps")
         if not 0 <= handler < len(self._handlers):
             raise IndexError(f"there is no handler {handler}")

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from maiaray.isa.program import PLACE_BITS, Engine, Program
+from maiaray.isa.program import MAX_AXES, PLACE_BITS, Engine, Program
 from maiaray.systems.schema import Layout
-from maiaray.trace.words import Columns
+from maiaray.trace.words import WRITES, Columns
 
 _COUNTS_CYCLES = (Engine.TENSOR, Engine.VECTOR, Engine.CONTROL)
 
@@ -49,10 +49,16 @@ class Glossary:
 
     def operands(self, words: Columns) -> dict[str, Any]:
         buffers = self._program.buffers
+        counts, strides = (
+            np.stack([words[f"{name}{axis}"] for axis in range(MAX_AXES)])
+            for name in ("count", "stride")
+        )
         return words | {
             "buffer": pa.array([each.name for each in buffers]).take(words["buffer"]),
-            "memory": pa.array([each.level.memory_name for each in buffers]).take(words["buffer"]),
-            "written": words["written"] != 0,
+            "memory": pa.array([each.memory_name for each in buffers]).take(words["buffer"]),
+            "written": words["mode"] & WRITES != 0,
+            "span_bytes": ((counts - 1) * strides).sum(axis=0) + words["item_bytes"],
+            "size_bytes": counts.prod(axis=0) * words["item_bytes"],
         }
 
     def _operation(self, numbers: np.ndarray) -> dict[str, Any]:

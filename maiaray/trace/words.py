@@ -11,12 +11,21 @@ DETAILS: tuple[Detail, ...] = get_args(Detail)
 
 INSTRUCTION_WORDS = (
     *("chip", "instruction", "row", "operation"),
-    *("issued_ps", "start_ps", "end_ps", "work", "released_by"),
+    *("issued_ps", "start_ps", "end_ps", "work", "released_by", "peer"),
+    *("wait0", "threshold0", "decrement0", "wait1", "threshold1", "decrement1"),
+    *("signal0", "increment0", "signal1", "increment1"),
 )
+"""A chip's come in the order in which they retire. A wait or signal is a semaphore, or -1."""
+
 OPERAND_WORDS = (
-    *("chip", "instruction", "buffer", "written"),
-    *("unit", "offset_bytes", "span_bytes", "size_bytes"),
+    *("chip", "instruction", "buffer", "mode", "unit", "offset_bytes", "item_bytes"),
+    *("count0", "stride0", "count1", "stride1", "count2", "stride2", "count3", "stride3"),
 )
+"""Axes go from the outermost, in bytes and stored items. Unused ones have a count of 1."""
+
+READS, WRITES, INEXACT = 1, 2, 4
+"""The bits of an operand's mode. An inexact one touched some unknown part of its window."""
+
 MESSAGE_WORDS = (
     *("chip", "target", "channel", "sequence", "instruction", "operation", "size_bytes"),
     *("packets", "start_ps", "addressed_ps", "delivered_ps", "end_ps"),

@@ -48,6 +48,7 @@ class TraceWriter:
             "system": {
                 "name": system.name,
                 "description": system.description,
+                "profile": system.profile,
                 "parameters": [asdict(parameter) for parameter in system.parameters],
             },
             "launches": self._launches,
@@ -71,8 +72,9 @@ class TraceWriter:
         self._launches[-1]["end_ps"] = end_ps
 
     def write(self, chunk: Chunk) -> None:
-        self._append("instructions", words.columns(chunk.instructions, words.INSTRUCTION_WORDS))
-        self._append("operands", words.columns(chunk.operands, words.OPERAND_WORDS))
+        if self._detail == "instructions":
+            self._append("instructions", words.columns(chunk.instructions, words.INSTRUCTION_WORDS))
+            self._append("operands", words.columns(chunk.operands, words.OPERAND_WORDS))
         self._append("messages", words.columns(chunk.messages, words.MESSAGE_WORDS))
         if chunk.operations and self._detail != "summary":
             self._append("operations", words.operation_columns(chunk.operations))

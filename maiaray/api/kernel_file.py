@@ -1,0 +1,77 @@
+"""Builds the kernel in a user's Python file."""
+
+import inspect
+import runpy
+import sys
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+
+from maiaray.errors import InputError, MaiarayError, ProgramError
+from maiaray.lang import Kernel
+from maiaray.systems import System
+
+_EXAMPLE_FOLDERS = (Path(__file__).parents[1], Path(__file__).parents[2])
+"""Where workloads/ lies in a wheel, and in a checkout."""
+
+
+def build_from_file(
+    file: Path, system: System, arguments: Mapping[str, object]
+) -> tuple[Kernel, dict[str, object]]:
+    """Call the file's `build` with those arguments that it names, and return the others too."""
+    path = _find(file)
+    with _as_script(path):
+        build = runpy.run_path(str(path), run_name="__kernel__").get("build")
+        if not callable(build):
+            raise InputError(f"{file} has no function build(system) that returns a Kernel.")
+        named = list(inspect.signature(build).parameters)[1:]
+        kernel = build(system, **{name: arguments[name] for name in named if name in arguments})
+    if not isinstance(kernel, Kernel):
+        raise InputError(f"build() in {file} returns {type(kernel).__name__}, not a Kernel.")
+    return kernel, {name: value for name, value in arguments.items() if name not in named}
+
+
+def _find(file: Path) -> Path:
+    shipped = [folder / file for folder in _EXAMPLE_FOLDERS if file.parts[:1] == ("workloads",)]
+    path = next((each for each in (file.expanduser(), *shipped) if each.is_file()), None)
+    if path is None:
+        raise InputError(f"There is no file {file}.")
+    if path.suffix != ".py":
+        raise InputError(f"{file} is not a kernel: those are Python files that end in .py.")
+    return path
+
+
+@contextmanager
+def _as_script(path: Path) -> Iterator[None]:
+    """Its neighbours can be imported, and what it prints stays out of a JSON result."""
+    folder = str(path.absolute().parent)
+    sys.path.insert(0, folder)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    except ProgramError as error:
+        if error.finding.file is not None:
+            raise
+        file, line = _origin(error, folder) or (str(path), 1)
+        raise ProgramError(
+            f"{file}:{line}: {error}", kind=error.finding.kind, source=(file, line)
+        ) from error
+    except MaiarayError:
+        raise
+    except (Exception, SystemExit) as error:
+        where = ":".join(map(str, _origin(error, folder) or [path]))
+        cause = error.msg if isinstance(error, SyntaxError) else error
+        raise InputError(f"{where}: {type(error).__name__}: {cause}") from error
+    finally:
+        sys.path.remove(folder)
+
+
+def _origin(error: BaseException, folder: str) -> tuple[str, int] | None:
+    """The user's own line that is nearest to where an error arose."""
+    if isinstance(error, SyntaxError) and error.filename and error.lineno:
+        return error.filename, error.lineno
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if str(Path(frame.filename).absolute().parent) == folder and frame.lineno:
+            return frame.filename, frame.lineno
+    return None

@@ -1,0 +1,58 @@
+"""An instruction's operands, between its issue and its end."""
+
+from typing import Any
+
+import numpy as np
+
+from maiaray.chip.windows import Window
+from maiaray.numerics.formats import Array, Format
+
+
+class Running:
+    """Operands are numbered inputs first, then outputs, then watched windows."""
+
+    def begin(
+        self, row: int, identity: int, reads: int, formats: list[Format], seed: tuple[int, ...]
+    ) -> None:
+        self.row = row
+        self.identity = identity
+        self.reads = reads
+        self.formats = formats
+        self.seed = seed
+        self.windows: list[Window] = []
+        self.arguments: list[int] = []
+        self.message: bytearray | None = None
+        """A receive's bytes, which the NIC fills."""
+
+    def stored(self, operand: int) -> Array:
+        return self.windows[operand].array()
+
+    def read(self, operand: int) -> Array:
+        """As FP32. It may be the memory itself."""
+        return self.formats[operand].decode(self.stored(operand), self.windows[operand].length)
+
+    def read_exact(self, operand: int) -> Array:
+        """As `read`, but integers stay integers."""
+        return self.formats[operand].exact(self.stored(operand), self.windows[operand].length)
+
+    def write(self, output: int, values: Array, **rounding: Any) -> None:
+        """Axes of length 1 stretch over the output."""
+        window, dtype = self.windows[self.reads + output], self.formats[self.reads + output]
+        target = window.array()
+        if dtype.group > 1 or rounding:
+            values = np.broadcast_to(values, (*target.shape[:-1], window.length))
+        target[...] = dtype.encode(values, **rounding)
+
+    def random(self) -> np.random.Generator:
+        """A stream of this instruction's own, the same wherever the chip runs."""
+        return np.random.default_rng((*self.seed, self.identity))
+
+    def outgoing(self) -> bytes:
+        """A send's bytes."""
+        return self.stored(0).tobytes()
+
+    def chosen_rows(self, table_rows: int) -> list[int]:
+        """The distinct rows of its table that a gather or scatter touches."""
+        rows = np.unique(self.stored(1)).astype(np.int64) - self.arguments[0]
+        chosen: list[int] = rows[(rows >= 0) & (rows < table_rows)].tolist()
+        return chosen

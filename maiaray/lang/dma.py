@@ -1,0 +1,145 @@
+"""The DMA engines of the device, the clusters and the tiles."""
+
+from typing import Literal, Self, Unpack
+
+from maiaray.isa.expr import Int, maximum
+from maiaray.isa.program import Level, Opcode, Requirement
+from maiaray.lang.draft import fixed, refuse, require
+from maiaray.lang.engines import EngineQueue, Options
+from maiaray.lang.tensor import Tensor, require_shape
+from maiaray.numerics.formats import int32
+
+
+class Dma(EngineQueue):
+    """A unit's first DMA engine. `dma[1]` is the second.
+
+    Where moves meet, the one of higher `priority` goes first.
+    """
+
+    def __getitem__(self, lane: int) -> Self:
+        return type(self)(self._draft, self._queue._replace(lane=fixed(lane, "a DMA engine")))
+
+    def copy(
+        self,
+        source: Tensor,
+        target: Tensor,
+        *,
+        transpose: bool = False,
+        rounding: Literal["nearest", "stochastic"] = "nearest",
+        saturate: bool | None = None,
+        priority: int = 0,
+        **options: Unpack[Options],
+    ) -> None:
+        """Move a tensor of up to four axes.
+
+        A tile's DMA also reaches a neighbouring tile, converts to the target's format, and with
+        `transpose` swaps the last two axes.
+        """
+        self._own(source, target, neighbours=True)
+        if rounding not in ("nearest", "stochastic"):
+            refuse(f"rounding is 'nearest' or 'stochastic', not {rounding!r}.")
+        shape = source.shape
+        if transpose:
+            if len(shape) < 2:
+                refuse("a transpose needs at least two axes.")
+            shape = (*shape[:-2], shape[-1], shape[-2])
+        requirements = require_shape(target.shape, shape, "the target") + self._adjacent(
+            source, target
+        )
+        reshaping = (
+            bool(transpose),
+            rounding == "stochastic",
+            -1 if saturate is None else saturate,
+        )
+        arguments = () if reshaping == (False, False, -1) else reshaping
+        self._issue(
+            Opcode.COPY, [source], [target], arguments, requirements, options, priority=priority
+        )
+
+    def gather(
+        self,
+        table: Tensor,
+        indices: Tensor,
+        target: Tensor,
+        *,
+        first_row: Int = 0,
+        fill: bool = False,
+        priority: int = 0,
+        **options: Unpack[Options],
+    ) -> None:
+        """`target[i] = table[indices[i] - first_row]`. With `fill`, missing rows are zeros."""
+        fitting = self._indexed(table, indices, target, "the target")
+        arguments = (first_row, fill)
+        self._issue(
+            Opcode.GATHER,
+            [table, indices],
+            [target],
+            arguments,
+            fitting,
+            options,
+            priority=priority,
+        )
+
+    def scatter(
+        self,
+        source: Tensor,
+        indices: Tensor,
+        table: Tensor,
+        *,
+        first_row: Int = 0,
+        skip: bool = False,
+        priority: int = 0,
+        **options: Unpack[Options],
+    ) -> None:
+        """`table[indices[i] - first_row] = source[i]`. With `skip`, missing rows are left out."""
+        fitting = self._indexed(table, indices, source, "the source")
+        arguments = (first_row, skip)
+        self._issue(
+            Opcode.SCATTER,
+            [source, indices],
+            [table],
+            arguments,
+            fitting,
+            options,
+            priority=priority,
+        )
+
+    def _indexed(
+        self, table: Tensor, indices: Tensor, rows: Tensor, what: str
+    ) -> tuple[Requirement, ...]:
+        self._own(table, indices, rows)
+        if indices.dtype is not int32 or len(indices.shape) != 1 or table.dtype is not rows.dtype:
+            refuse(
+                "a gather or scatter takes one axis of int32 indices, and keeps the table's format."
+            )
+        if len(table.shape) == 1 and table.dtype.group > 1:
+            refuse(f"single elements of {table.dtype} cannot be chosen, only rows.")
+        return require_shape(rows.shape, (indices.shape[0], *table.shape[1:]), what)
+
+    def _adjacent(self, source: Tensor, target: Tensor) -> tuple[Requirement, ...]:
+        if self._queue.level != Level.TILE:
+            return ()
+        in_tiles = [each for each in (source, target) if each._block.storage.level == Level.TILE]
+        others = [each for each in in_tiles if each._scope < Level.TILE]
+        if others and len(others) == len(in_tiles):
+            refuse("a tile's DMA moves to or from that tile's SRAM.")
+        if not others:
+            return ()
+        distance = others[0]._unit - Level.TILE.own_unit(self._draft.system.chip)
+        message = "a tile's DMA reaches only its neighbours, not a tile {} away."
+        return require(maximum(distance, -distance) <= 1, message, distance)
+
+
+class DeviceDma(Dma):
+    """Moves between HBM, the host's memory, and any cluster's SRAM, named with `at`."""
+
+    def multicast(
+        self, source: Tensor, target: Tensor, *, priority: int = 0, **options: Unpack[Options]
+    ) -> None:
+        """Read `source` once, and write it to `target` in every cluster's SRAM."""
+        self._own(source, target)
+        if target._block.storage.level != Level.CLUSTER or target._scope != Level.CLUSTER:
+            refuse("a multicast's target is in cluster SRAM, and names no one cluster.")
+        alike = require_shape(target.shape, source.shape, "the target")
+        targets = [target.at(cluster=each) for each in range(self._draft.system.chip.clusters)]
+        self._issue(Opcode.COPY, [source], targets, (), alike, options, priority=priority)
