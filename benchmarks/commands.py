@@ -48,3 +48,7 @@ def measure() -> Iterator[Figure]:
     note = f"{result['instructions']:,} instructions"
     yield Figure("Qwen 2.5 7B decode estimate: time", seconds, "s", at_most=5, note=note)
     yield Figure("Qwen 2.5 7B decode estimate: memory", peak_bytes / 1e6, "MB", at_most=500)
+    seconds, peak_bytes, result = run_command("gemm", "16384", "16384", "16384")
+    note = f"{result['flops_per_s'] / result['peak_flops_per_s']:.1%} of peak"
+    yield Figure("A 16384-cubed multiply: time", seconds, "s", at_most=5, note=note)
+    yield Figure("A 16384-cubed multiply: memory", peak_bytes / 1e6, "MB", at_most=1000)

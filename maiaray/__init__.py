@@ -12,6 +12,7 @@ from maiaray.errors import Finding, HostError, InputError, MaiarayError, Program
 if TYPE_CHECKING:
     from maiaray.api.estimation import Estimate, estimate
     from maiaray.api.generation import Generation, generate
+    from maiaray.api.multiplication import gemm
     from maiaray.api.running import KernelRun, run
     from maiaray.api.systems import SystemInfo, list_systems, system
     from maiaray.systems import System, load_system
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 _MODULES = {
     "api.estimation": ("Estimate", "estimate"),
     "api.generation": ("Generation", "generate"),
+    "api.multiplication": ("gemm",),
     "api.running": ("KernelRun", "run"),
     "api.systems": ("SystemInfo", "list_systems", "system"),
     "systems": ("System", "load_system"),
@@ -36,6 +38,7 @@ __all__ = [
     "System",
     "SystemInfo",
     "estimate",
+    "gemm",
     "generate",
     "list_systems",
     "load_system",

@@ -277,9 +277,11 @@ control:
     tag: A
     source: A few hops over the control network to another block.
   launch:
-    value: 5 us
+    value: 12 us
     tag: A
-    source: Typical of starting a program on an accelerator over PCIe.
+    source: >-
+      Starting a program over PCIe, and hearing that it has ended. Fitted, not predicted: with it,
+      memory-bound multiplies of 113.5 MiB reach the half of HBM's bandwidth that the paper measures.
 
 nic:
   count:

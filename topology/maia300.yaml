@@ -271,9 +271,9 @@ control:
     tag: A
     source: As assumed for Maia 200.
   launch:
-    value: 5 us
+    value: 12 us
     tag: A
-    source: As assumed for Maia 200.
+    source: As fitted for Maia 200.
 
 nic:
   count:

@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any, NoReturn, TypeVar, cast
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn, TypeVar, cast
 
 import typer
 from typer import Argument, Option
@@ -27,6 +27,9 @@ from maiaray.cli.options import (
     token_list,
 )
 from maiaray.errors import HostError, MaiarayError, ProgramError
+
+if TYPE_CHECKING:
+    from maiaray.api.running import KernelRun
 
 T = TypeVar("T")
 
@@ -152,7 +155,6 @@ def run(
     """Run a kernel: whether it is right, how fast it is, and why."""
     from maiaray.api import running
     from maiaray.api.kernel_file import build_from_file
-    from maiaray.cli.results import print_kernel_run
     from maiaray.systems import load_system
 
     given = named_values("--arg", arguments or [])
@@ -173,9 +175,45 @@ def run(
         detail=cast(Any, detail),
         seed=seed,
     )
-    _show(result, as_json, result.to_json(), print_kernel_run)
-    if result.findings:
-        raise ProgramError("\n\n".join(map(str, result.findings)))
+    _show_kernel_run(result, as_json)
+
+
+@app.command()
+def gemm(
+    m: Annotated[int, Argument(help="Rows of the result.")],
+    n: Annotated[int, Argument(help="Columns of the result.")],
+    k: Annotated[int, Argument(help="The summed length.")],
+    dtype: Annotated[
+        str, Option(metavar="bf16|fp8|fp6|fp4|mxfp4|...", help="The operands' format.")
+    ] = "bf16",
+    values: Annotated[bool, Option("--values", help="Multiply random numbers, and check.")] = False,
+    system: SystemOption = "maia200",
+    overrides: SetOption = None,
+    profile: ProfileOption = None,
+    actors: ActorsOption = "auto",
+    out: OutOption = None,
+    detail: DetailOption = "ops",
+    seed: SeedOption = 0,
+    as_json: JsonOption = False,
+) -> None:
+    """Time (M x K)(K x N) from HBM to HBM, with a BF16 result."""
+    from maiaray.api import multiplication
+
+    result = multiplication.gemm(
+        m,
+        n,
+        k,
+        dtype=dtype,
+        values=values,
+        system=system,
+        overrides=overrides or (),
+        profile=profile,
+        actors=actors,
+        out=out,
+        detail=cast(Any, detail),
+        seed=seed,
+    )
+    _show_kernel_run(result, as_json)
 
 
 @app.command("system")
@@ -198,6 +236,14 @@ def show_system(
     else:
         infos = systems.list_systems()
         _show(infos, as_json, {"systems": [asdict(info) for info in infos]}, print_systems)
+
+
+def _show_kernel_run(result: "KernelRun", as_json: bool) -> None:
+    from maiaray.cli.results import print_kernel_run
+
+    _show(result, as_json, result.to_json(), print_kernel_run)
+    if result.findings:
+        raise ProgramError("\n\n".join(map(str, result.findings)))
 
 
 def _show(result: T, as_json: bool, data: dict[str, Any], render: Callable[[T], object]) -> None:

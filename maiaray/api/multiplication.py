@@ -1,0 +1,75 @@
+"""One matrix multiply, launched by itself."""
+
+import os
+
+import numpy as np
+
+from maiaray.api.running import KernelRun, run
+from maiaray.api.session import require_count
+from maiaray.errors import InputError, ProgramError
+from maiaray.kernels.multiply import multiply
+from maiaray.kernels.workspace import Workspace
+from maiaray.lang import Format, Kernel, bf16, format_named
+from maiaray.systems import Overrides, System, load_system
+from maiaray.trace.words import Detail
+
+_LONGEST_SIDE = 1 << 24
+_MOST_VALUES = 1 << 28
+"""In the three matrices of a run with values, which the host holds several times over."""
+
+
+def gemm(
+    m: int,
+    n: int,
+    k: int,
+    *,
+    dtype: str = "bf16",
+    values: bool = False,
+    system: str | os.PathLike[str] | System = "maia200",
+    overrides: Overrides = (),
+    profile: str | None = None,
+    actors: int | str = "auto",
+    out: str | os.PathLike[str] | None = None,
+    detail: Detail = "ops",
+    seed: int = 0,
+) -> KernelRun:
+    """(m x k)(k x n) from HBM to HBM, with a BF16 result.
+
+    With `values` the operands are seeded random numbers, and the result is compared with NumPy's.
+    """
+    hardware, operands = load_system(system, overrides, profile), format_named(dtype)
+    if operands.tensor_class is None:
+        raise InputError(f"--dtype takes bf16, fp8, fp6, fp4 or their MX blocks, not {dtype}.")
+    m, n, k = (
+        require_count(name, side, 1, _LONGEST_SIDE)
+        for name, side in zip("MNK", (m, n, k), strict=True)
+    )
+    if values and (m + n) * k + m * n > _MOST_VALUES:
+        raise InputError(f"With values, the matrices may hold {_MOST_VALUES:,} numbers in all.")
+    seed = require_count("--seed", seed, 0, 2**63 - 1)
+    kernel = Kernel(hardware, name=f"gemm {m} {n} {k} {operands}")
+    try:
+        _write(kernel, m, n, k, operands, np.random.default_rng(seed) if values else None)
+        kernel.build()
+    except ProgramError as error:
+        raise InputError(str(error)) from None
+    return run(
+        kernel, values=values, checks=False, actors=actors, out=out, detail=detail, seed=seed
+    )
+
+
+def _write(
+    kernel: Kernel, m: int, n: int, k: int, dtype: Format, random: np.random.Generator | None
+) -> None:
+    product = kernel.output("product", (m, n), bf16)
+    if random is None:
+        left, right = (
+            kernel.device.buffer((m, k), dtype, "left"),
+            kernel.device.buffer((n, k), dtype, "right"),
+        )
+    else:
+        a, b = (dtype.rounded(random.standard_normal((rows, k), np.float32)) for rows in (m, n))
+        left, right = kernel.input("left", a, dtype), kernel.input("right", b, dtype)
+        kernel.expect(product, a @ b.T)
+    with kernel.operation("multiply"):
+        multiply(Workspace(kernel), left, right, product)
