@@ -153,10 +153,10 @@ def test_a_multiply_takes_a_cycle_for_each_padded_block(
         (lambda x: x, 100, 100, 1),
         (lambda x: x, 101, 101, 2),
         (lambda x: x * 2, 100, 100, 2),
-        (lambda x: x * x + 1, 1000, 1000, 10 * 4 // 2),
+        (lambda x: x * x + 1, 1000, 1000, 10 * 3 // 2),
         (lambda x: x.exp(), 2000, 2000, 20 * 7 // 2),
         (lambda x: 1 / x, 2000, 2000, 20 * 7 // 2),
-        (lambda x: x.sum().sqrt(), 1000, 1, (10 * 2 + 5 + 1) // 2),
+        (lambda x: x.sum().sqrt(), 1000, 1, (10 * 2 + 1 + 5 + 1 + 1) // 2 + 7),
     ],
 )
 def test_a_vector_program_takes_its_slots(

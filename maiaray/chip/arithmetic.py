@@ -7,7 +7,7 @@ from itertools import product
 import numpy as np
 
 from maiaray.chip.running import Running
-from maiaray.chip.vector import run_vector_program
+from maiaray.chip.vector import PreparedProgram
 from maiaray.isa.expr import high
 from maiaray.isa.program import Instruction, Opcode, Program, SourceLine
 from maiaray.numerics.formats import Array
@@ -31,9 +31,8 @@ def executor(instruction: Instruction, program: Program) -> Execute | None:
         case Opcode.CONVOLVE:
             return _convolve
         case Opcode.VECTOR:
-            return partial(
-                run_vector_program, program.vector_programs[high(instruction.arguments[0])]
-            )
+            steps = program.vector_programs[high(instruction.arguments[0])]
+            return PreparedProgram(steps, instruction, source)
         case Opcode.LOAD:
             return partial(_load, source)
     return None

@@ -69,9 +69,11 @@ class _Printer:
                 f"semaphore s{number}: {group.count_per_unit} per {group.level.name.lower()}, "
                 f"from {group.initial}  ; {'inferred for ' * group.inferred}{group.name}"
             )
-        for number, steps in enumerate(program.vector_programs):
-            yield f"vector v{number}:"
-            for position, step in enumerate(steps):
+        for number, vector in enumerate(program.vector_programs):
+            stores = ", stochastic" * vector.stochastic
+            stores += "" if vector.saturate is None else f", saturate={vector.saturate}"
+            yield f"vector v{number}: {vector.precision}{stores}"
+            for position, step in enumerate(vector.steps):
                 words = [*(f"%{source}" for source in step.sources), *map(str, step.immediates)]
                 yield f"    %{position} = {step.code} {', '.join(words)}"
         for level in Level:

@@ -1,34 +1,61 @@
 """Vector programs: small tables of operations that one instruction runs as a whole."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from maiaray.isa.expr import Int, same
+from maiaray.numerics import formats
+from maiaray.numerics.formats import Format
 
 Shape = tuple[Int, ...]
 
-SIMPLE = frozenset(
-    {"add", "subtract", "multiply", "negative", "absolute", "maximum", "minimum"}
-    | {"less", "less_equal", "equal", "where"}
+PRECISIONS = (
+    *(formats.fp32, formats.bf16, formats.fp16),
+    *(formats.int8, formats.uint8, formats.int16, formats.uint16, formats.int32, formats.uint32),
 )
-TRANSCENDENTAL = frozenset({"divide", "sqrt", "rsqrt", "exp", "log", "sin", "cos", "tanh"})
-REDUCTIONS = frozenset({"sum", "max", "min", "argmax"})
+
+BITWISE = frozenset({"and", "or", "xor", "invert", "shift_left", "shift_right"})
+SIMPLE = BITWISE | {
+    *("add", "subtract", "multiply", "negative", "absolute", "maximum", "minimum", "floor"),
+    *("less", "less_equal", "equal", "not_equal", "where", "rounded"),
+}
+TRANSCENDENTAL = frozenset(
+    {"divide", "sqrt", "rsqrt", "exp", "log", "sin", "cos", "tanh", "sigmoid", "erf", "power"}
+)
+SLOW = TRANSCENDENTAL | {"floor_divide", "remainder"}
+REDUCTIONS = frozenset({"sum", "mean", "max", "min", "argmax"})
+VIEWS = frozenset({"slice", "reshape"})
 
 
 class Step(NamedTuple):
     """One operation. Its result is known by the step's position in the program.
 
-    Beside the sets above there are `load` and `store` (immediate: the operand), `constant`,
-    `scalar` (the instruction's argument), `iota` (an axis), `slice` (bounds on the last axis)
-    and `concatenate`. Axes count from the end, and reductions keep theirs with length 1.
+    Axes count from the end, and reductions keep theirs with length 1. The immediates are:
+
+        load, store          the operand
+        constant             its text, which tells 0.0 from -0.0 and lets NaN equal itself
+        scalar               which of the instruction's scalars
+        iota                 the axis, and the scalar that holds its length
+        reshape              the scalars that hold the lengths
+        slice                bounds on the last axis
+        reductions, cumsum   the axis
+        top_k                how many indices it gives
+        rounded              the format
+
+    `take` and `concatenate` work on the last axis, and have none.
     """
 
     code: str
     sources: tuple[int, ...] = ()
-    immediates: tuple[float, ...] = ()
+    immediates: tuple[Any, ...] = ()
 
 
-VectorProgram = tuple[Step, ...]
+class VectorProgram(NamedTuple):
+    steps: tuple[Step, ...]
+    precision: Format
+    stochastic: bool
+    """How its stores round."""
+    saturate: bool | None
 
 
 def broadcast(shapes: Sequence[Shape]) -> Shape:
@@ -41,22 +68,43 @@ def broadcast(shapes: Sequence[Shape]) -> Shape:
     return tuple(result)
 
 
-def step_shape(step: Step, earlier: Sequence[Shape], inputs: Sequence[Shape]) -> Shape:
+def step_shape(
+    step: Step, earlier: Sequence[Shape], inputs: Sequence[Shape], scalars: Sequence[Int]
+) -> Shape:
     """The shape of a step's result, given those of the earlier steps and of the inputs."""
-    if step.code == "load":
-        return inputs[int(step.immediates[0])]
-    if not step.sources:
-        return ()
-    first = earlier[step.sources[0]]
-    if step.code == "iota":
-        axis = int(step.immediates[0])
-        return (first[axis], *[1] * (-axis - 1))
-    if step.code == "slice":
-        return (*first[:-1], int(step.immediates[1] - step.immediates[0]))
-    if step.code == "concatenate":
-        return (*first[:-1], sum(earlier[source][-1] for source in step.sources))
-    if step.code in REDUCTIONS:
-        kept = list(first)
-        kept[int(step.immediates[0])] = 1
-        return tuple(kept)
-    return broadcast([earlier[source] for source in step.sources])
+    shapes, immediates = [earlier[source] for source in step.sources], step.immediates
+    match step.code:
+        case "load":
+            return inputs[int(immediates[0])]
+        case "constant" | "scalar":
+            return ()
+        case "iota":
+            return (scalars[immediates[1]], *[1] * (-immediates[0] - 1))
+        case "reshape":
+            return tuple(scalars[each] for each in immediates)
+        case "slice":
+            return (*shapes[0][:-1], immediates[1] - immediates[0])
+        case "concatenate":
+            return (*shapes[0][:-1], sum(shape[-1] for shape in shapes))
+        case "top_k":
+            return (*shapes[0][:-1], immediates[0])
+        case "take":
+            return broadcast([(*shapes[0][:-1], 1), shapes[1]])
+        case code if code in REDUCTIONS:
+            kept = list(shapes[0])
+            kept[immediates[0]] = 1
+            return tuple(kept)
+    return broadcast(shapes)
+
+
+def live_steps(steps: Sequence[Step]) -> tuple[Step, ...]:
+    """Only the steps that some store depends on, numbered anew."""
+    needed: set[int] = set()
+    for position, step in reversed(list(enumerate(steps))):
+        if step.code == "store" or position in needed:
+            needed.update((position, *step.sources))
+    numbers = {old: new for new, old in enumerate(sorted(needed))}
+    return tuple(
+        steps[old]._replace(sources=tuple(numbers[source] for source in steps[old].sources))
+        for old in numbers
+    )

@@ -4,33 +4,51 @@ from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any, TypeAlias
 
+import ml_dtypes
+import numpy as np
+
 from maiaray.isa import vector
-from maiaray.isa.expr import Expr, Int, same
+from maiaray.isa.expr import Expr, Int, product, same
 from maiaray.isa.program import Requirement
 from maiaray.isa.vector import Shape, Step
-from maiaray.lang.draft import fixed, refuse
-from maiaray.lang.tensor import require_shape
+from maiaray.lang.draft import fixed, refuse, require
+from maiaray.lang.tensor import as_shape, require_shape
+from maiaray.numerics.formats import Format
 
 Number: TypeAlias = "Value | float | Expr"
 
 
 class Recording:
-    def __init__(self, inputs: Sequence[Shape]) -> None:
+    def __init__(self, inputs: Sequence[Shape], precision: Format) -> None:
         self.inputs = inputs
+        self.precision = precision
         self.steps: list[Step] = []
         self.shapes: list[Shape] = []
         self.scalars: list[Int] = []
         self.requirements: tuple[Requirement, ...] = ()
 
-    def add(self, code: str, operands: Sequence[Any] = (), *immediates: float) -> "Value":
+    def add(self, code: str, operands: Sequence[Any] = (), *immediates: Any) -> "Value":
+        if self.precision.is_integer and (code in vector.TRANSCENDENTAL or code == "mean"):
+            hint = " Integers divide with //." * (code in ("divide", "mean"))
+            refuse(f"`{code}` needs a floating-point precision, not {self.precision}.{hint}")
+        if code in vector.BITWISE and not self.precision.is_integer:
+            refuse(f"`{code}` needs an integer precision, not {self.precision}.")
         step = Step(code, tuple(self._position(each) for each in operands), immediates)
-        shape = vector.step_shape(step, self.shapes, self.inputs)
-        if code in vector.SIMPLE or code in vector.TRANSCENDENTAL:
+        shape = vector.step_shape(step, self.shapes, self.inputs, self.scalars)
+        if code in vector.SIMPLE or code in vector.SLOW:
             for source in step.sources:
                 self.require_stretch(self.shapes[source], shape, f"an operand of `{code}`")
         self.steps.append(step)
         self.shapes.append(shape)
         return Value(self, len(self.steps) - 1)
+
+    def scalar(self, value: Int) -> int:
+        """Pass a number to the instruction, and say which of its scalars that is."""
+        for index, earlier in enumerate(self.scalars):
+            if same(earlier, value):
+                return index
+        self.scalars.append(value)
+        return len(self.scalars) - 1
 
     def require_stretch(self, shape: Shape, target: Shape, what: str) -> None:
         pairs = zip(reversed(shape), reversed(target), strict=False)
@@ -38,25 +56,55 @@ class Recording:
         padded = (*shape[: -len(target) or None], *target[: -len(shape) or None], *stretched)
         self.requirements += require_shape(padded, target, what)
 
+    def require_countable(self, length: Int) -> None:
+        """Positions along an axis are values like any other, so the lanes must hold them."""
+        if self.precision.is_integer:
+            most = int(np.iinfo(self.precision.storage).max)
+        else:
+            limits = ml_dtypes.finfo(self.precision.storage)  # type: ignore[no-untyped-call]
+            most = 2 << int(limits.nmant)
+        message = f"{self.precision} counts exactly only to {most}, but this axis has length {{}}."
+        self.requirements += require(length - 1 <= most, message, length)
+
     def _position(self, operand: Any) -> int:
         if isinstance(operand, Expr):
-            self.scalars.append(operand)
-            operand = self.add("scalar", (), len(self.scalars) - 1)
+            operand = self.add("scalar", (), self.scalar(self._held(operand)))
         elif isinstance(operand, Real):
-            operand = self.add("constant", (), float(operand))
+            operand = self.add("constant", (), self._text(float(operand)))
         if not isinstance(operand, Value) or operand._recording is not self:
             refuse(f"a vector program works on its own inputs and on numbers, not on {operand!r}.")
         return operand._position
 
+    def _text(self, constant: float) -> str:
+        if not self.precision.is_integer:
+            return repr(constant)
+        if not constant.is_integer():
+            refuse(f"{self.precision} cannot hold {constant}.")
+        return repr(self._held(int(constant)))
 
-def _operation(code: str, swapped: bool = False) -> Callable[..., "Value"]:
-    def method(self: "Value", *others: Number) -> "Value":
-        return self._recording.add(code, (*others, self) if swapped else (self, *others))
+    def _held(self, number: Int) -> Int:
+        if self.precision.is_integer:
+            limits = np.iinfo(self.precision.storage)
+            within = (number >= limits.min) * (number <= limits.max)
+            self.requirements += require(within, f"{self.precision} cannot hold {{}}.", number)
+        return number
+
+
+def _unary(code: str) -> Callable[["Value"], "Value"]:
+    def method(self: "Value") -> "Value":
+        return self._recording.add(code, [self])
 
     return method
 
 
-def _reduction(code: str) -> Callable[..., "Value"]:
+def _binary(code: str, swapped: bool = False) -> Callable[["Value", Number], "Value"]:
+    def method(self: "Value", other: Number) -> "Value":
+        return self._recording.add(code, (other, self) if swapped else (self, other))
+
+    return method
+
+
+def _along(code: str) -> Callable[..., "Value"]:
     def method(self: "Value", axis: int = -1) -> "Value":
         return self._recording.add(code, [self], self._from_end(axis))
 
@@ -80,30 +128,93 @@ class Value:
     def shape(self) -> Shape:
         return self._recording.shapes[self._position]
 
-    __add__ = __radd__ = _operation("add")
-    __sub__, __rsub__ = _operation("subtract"), _operation("subtract", swapped=True)
-    __mul__ = __rmul__ = _operation("multiply")
-    __truediv__, __rtruediv__ = _operation("divide"), _operation("divide", swapped=True)
-    __lt__, __gt__ = _operation("less"), _operation("less", swapped=True)
-    __le__, __ge__ = _operation("less_equal"), _operation("less_equal", swapped=True)
-    __eq__ = _operation("equal")  # type: ignore[assignment]
-    __neg__, __abs__ = _operation("negative"), _operation("absolute")
-    maximum, minimum = _operation("maximum"), _operation("minimum")
-    sqrt, rsqrt = _operation("sqrt"), _operation("rsqrt")
-    exp, log, tanh = _operation("exp"), _operation("log"), _operation("tanh")
-    sin, cos = _operation("sin"), _operation("cos")
-    sum, max, min = _reduction("sum"), _reduction("max"), _reduction("min")
-    argmax = _reduction("argmax")
+    __add__ = __radd__ = _binary("add")
+    __sub__, __rsub__ = _binary("subtract"), _binary("subtract", swapped=True)
+    __mul__ = __rmul__ = _binary("multiply")
+    __truediv__, __rtruediv__ = _binary("divide"), _binary("divide", swapped=True)
+    __floordiv__, __rfloordiv__ = _binary("floor_divide"), _binary("floor_divide", swapped=True)
+    __mod__, __rmod__ = _binary("remainder"), _binary("remainder", swapped=True)
+    __rpow__ = _binary("power", swapped=True)
+    __lt__, __gt__ = _binary("less"), _binary("less", swapped=True)
+    __le__, __ge__ = _binary("less_equal"), _binary("less_equal", swapped=True)
+    __eq__, __ne__ = _binary("equal"), _binary("not_equal")  # type: ignore[assignment]
+    __and__ = __rand__ = _binary("and")
+    __or__ = __ror__ = _binary("or")
+    __xor__ = __rxor__ = _binary("xor")
+    __lshift__, __rlshift__ = _binary("shift_left"), _binary("shift_left", swapped=True)
+    __rshift__, __rrshift__ = _binary("shift_right"), _binary("shift_right", swapped=True)
+    __neg__, __abs__, __invert__ = _unary("negative"), _unary("absolute"), _unary("invert")
+    maximum, minimum = _binary("maximum"), _binary("minimum")
+    sqrt, rsqrt = _unary("sqrt"), _unary("rsqrt")
+    exp, log, tanh = _unary("exp"), _unary("log"), _unary("tanh")
+    sin, cos = _unary("sin"), _unary("cos")
+    sigmoid, erf = _unary("sigmoid"), _unary("erf")
+    sum, mean, cumsum = _along("sum"), _along("mean"), _along("cumsum")
+    max, min = _along("max"), _along("min")
 
-    def __ne__(self, other: Number) -> "Value":  # type: ignore[override]
-        return 1 - (self == other)
+    def __pow__(self, exponent: Number) -> "Value":
+        """A square is a multiply, and so is every power of an integer."""
+        if self._recording.precision.is_integer:
+            if not isinstance(exponent, int) or exponent < 1:
+                refuse("an integer's exponent is a fixed whole number from 1.")
+            if exponent == 1:
+                return self
+            root = self ** (exponent // 2)
+            return root * root * self if exponent % 2 else root * root
+        if isinstance(exponent, int | float) and exponent == 2:
+            return self * self
+        return self._recording.add("power", (self, exponent))
+
+    def floor(self) -> "Value":
+        return (
+            self if self._recording.precision.is_integer else self._recording.add("floor", [self])
+        )
+
+    def clip(self, least: Number, most: Number) -> "Value":
+        return self.maximum(least).minimum(most)
 
     def choose(self, if_true: Number, if_false: Number) -> "Value":
         return self._recording.add("where", (self, if_true, if_false))
 
+    def rounded(self, dtype: Format) -> "Value":
+        """What storing this in `dtype` and loading it again would give."""
+        if not isinstance(dtype, Format):
+            refuse(f"{dtype!r} is not one of the formats in maiaray.lang, such as bf16.")
+        return self._recording.add("rounded", [self], dtype)
+
+    def argmax(self, axis: int = -1) -> "Value":
+        """Where the largest value is; the lowest position among equals."""
+        axis = self._from_end(axis)
+        self._recording.require_countable(self.shape[axis])
+        return self._recording.add("argmax", [self], axis)
+
+    def top_k(self, k: int) -> tuple["Value", "Value"]:
+        """The `k` largest along the last axis, largest first, and their positions.
+
+        Among equals the lowest position comes first. NaN ranks above every number.
+        """
+        k, width = fixed(k, "`k`"), self.shape[-1]
+        message = "there are no top {} of {} values."
+        self._recording.requirements += require((k >= 1) * (k <= width), message, k, width)
+        self._recording.require_countable(width)
+        indices = self._recording.add("top_k", [self], k)
+        return self.take(indices), indices
+
+    def take(self, indices: "Value") -> "Value":
+        """The elements at `indices` along the last axis. The other axes stretch."""
+        if not isinstance(indices, Value):
+            refuse(f"`take` needs a value of positions, not {indices!r}. `columns` takes numbers.")
+        self._recording.require_countable(self.shape[-1])
+        taken = self._recording.add("take", (self, indices))
+        for shape in ((*self.shape[:-1], 1), indices.shape):
+            self._recording.require_stretch(shape, taken.shape, "an operand of `take`")
+        return taken
+
     def positions(self, axis: int = -1) -> "Value":
         """0, 1, 2, ... along one of this value's axes."""
-        return self._recording.add("iota", [self], self._from_end(axis))
+        axis = self._from_end(axis)
+        self._recording.require_countable(self.shape[axis])
+        return self._recording.add("iota", (), axis, self._recording.scalar(self.shape[axis]))
 
     def columns(self, start: int, stop: int) -> "Value":
         """A slice of the last axis."""
@@ -122,10 +233,23 @@ class Value:
             )
         return self._recording.add("concatenate", (self, *others))
 
+    def reshape(self, *shape: Int) -> "Value":
+        """The same elements in another shape. A first `*value.shape[:-1]` keeps the rows."""
+        recording, new = self._recording, as_shape(shape)
+        possible = product(length >= 0 for length in new) if new else 0
+        blanks = (", ".join(["{}"] * len(each)) for each in (self.shape, new))
+        recording.requirements += require(
+            possible * (product(new) == product(self.shape)),
+            "cannot reshape a value from ({}) to ({}).".format(*blanks),
+            *self.shape,
+            *new,
+        )
+        return recording.add("reshape", [self], *map(recording.scalar, new))
+
     def __bool__(self) -> bool:  # noqa: PLE0304
         refuse("Python cannot branch on a vector value. Use condition.choose(a, b).")
 
     def _from_end(self, axis: int) -> int:
-        if not -len(self.shape) <= axis < len(self.shape):
+        if not -len(self.shape) <= fixed(axis, "an axis") < len(self.shape):
             refuse(f"a value of shape {self.shape} has no axis {axis}.")
-        return axis % len(self.shape) - len(self.shape)
+        return int(axis) % len(self.shape) - len(self.shape)

@@ -1,13 +1,15 @@
 """The vector processor's queue."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Unpack
+from typing import Any, Literal, Unpack
 
 from maiaray.isa.program import Opcode
+from maiaray.isa.vector import PRECISIONS, VectorProgram, live_steps
 from maiaray.lang.draft import refuse
 from maiaray.lang.engines import EngineQueue, Options
 from maiaray.lang.tensor import Tensor
 from maiaray.lang.values import Recording
+from maiaray.numerics.formats import Format, fp32
 
 
 class VectorProcessor(EngineQueue):
@@ -16,13 +18,29 @@ class VectorProcessor(EngineQueue):
         function: Callable[..., Any],
         inputs: Tensor | Sequence[Tensor],
         outputs: Tensor | Sequence[Tensor],
+        *,
+        precision: Format = fp32,
+        rounding: Literal["nearest", "stochastic"] = "nearest",
+        saturate: bool | None = None,
         **options: Unpack[Options],
     ) -> None:
-        """Run `function` of one `Value` per input as a single instruction; store its results."""
+        """Run `function` of one `Value` per input as a single instruction; store its results.
+
+        Every step computes in `precision`. `rounding` and `saturate` apply to the stores.
+        """
+        if not callable(function):
+            refuse(f"a vector program is a function, not {function!r}.")
+        if not any(precision is each for each in PRECISIONS):
+            names = ", ".join(map(str, PRECISIONS))
+            refuse(f"the vector processor computes in {names}; not in {precision!r}.")
+        if rounding not in ("nearest", "stochastic"):
+            refuse(f"rounding is 'nearest' or 'stochastic', not {rounding!r}.")
+        if saturate not in (None, True, False):
+            refuse(f"`saturate` is True, False or None, not {saturate!r}.")
         reads = inputs if isinstance(inputs, Sequence) else [inputs]
         writes = outputs if isinstance(outputs, Sequence) else [outputs]
         self._own(*reads, *writes)
-        recording = Recording([tensor.shape for tensor in reads])
+        recording = Recording([tensor.shape for tensor in reads], precision)
         returned = function(*[recording.add("load", (), index) for index in range(len(reads))])
         results = returned if isinstance(returned, Sequence) else [returned]
         if len(results) != len(writes):
@@ -30,7 +48,9 @@ class VectorProcessor(EngineQueue):
         for index, (result, tensor) in enumerate(zip(results, writes, strict=True)):
             stored = recording.add("store", [result], index)
             recording.require_stretch(stored.shape, tensor.shape, f"result {index}")
+        steps = live_steps(recording.steps)
+        program = VectorProgram(steps, precision, rounding == "stochastic", saturate)
         programs = self._draft.vector_programs
-        number = programs.setdefault(tuple(recording.steps), len(programs))
+        number = programs.setdefault(program, len(programs))
         arguments = (number, *recording.scalars)
         self._issue(Opcode.VECTOR, reads, writes, arguments, recording.requirements, options)
