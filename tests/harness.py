@@ -11,6 +11,7 @@ from threading import Lock
 import pyarrow as pa
 import pytest
 
+import maiaray
 from maiaray.runtime.partition import Partition
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -18,6 +19,22 @@ TINY = FIXTURES / "llama-tied"
 SMALL_CHIP = ("chip.clusters=2", "chip.tiles_per_cluster=2")
 TABLES = ("operations", "instructions", "operands", "messages")
 HANG_S = 180
+
+
+def run_clean(kernel, arguments=None, **options):
+    """`maiaray.run`, for a kernel in which nothing may be found wrong."""
+    result = maiaray.run(kernel, arguments, **options)
+    assert result.finished, result.findings
+    assert not result.findings
+    return result
+
+
+def fatal_finding(kernel, arguments=None, **options):
+    """The one thing that stopped a kernel."""
+    result = maiaray.run(kernel, arguments, **options)
+    assert (result.finished, result.outputs) == (False, {})
+    (finding,) = result.findings
+    return finding
 
 
 def read_json(path):

@@ -1,10 +1,10 @@
 """A chip of one tile with round numbers, on which a cycle is 1 ns, and its trace in ns."""
 
 from collections.abc import Mapping
-from pathlib import Path
+from operator import itemgetter
 from typing import Any, NamedTuple
 
-import pyarrow as pa
+from harness import read_rows, run_clean
 
 import maiaray
 from maiaray.lang import Kernel, bf16, fp32
@@ -19,14 +19,17 @@ ROUND = maiaray.load_system(
         "chip.clusters": 1,
         "chip.tiles_per_cluster": 1,
         "clock.compute": "1GHz",
+        "clock.network": "1GHz",
         "control.launch": f"{LAUNCH}ns",
         "control.issue": f"{ISSUE} cycles",
         "control.local_signal": f"{LOCAL_SIGNAL} cycles",
         "control.remote_signal": f"{REMOTE_SIGNAL} cycles",
+        "hbm.stacks": 4,
         "hbm.efficiency": "100%",
         "hbm.latency": f"{HBM_LATENCY}ns",
         "tile.dma_latency": "0 cycles",
         "cluster.dma_latency": "0 cycles",
+        "device.dma_latency": "0 cycles",
         "tensor.startup": f"{TENSOR_STARTUP} cycles",
         "vector.startup": f"{VECTOR_STARTUP} cycles",
     },
@@ -56,14 +59,13 @@ def busy(kernel: Kernel, cycles: int, **conditions: Any) -> None:
 
 def timeline(kernel: Kernel, **arguments: int) -> list[Ran]:
     """What a run without values did: by line of the program, then by unit, then by turn."""
-    folder = maiaray.run(kernel, arguments, values=False).run_dir
-    table = pa.ipc.open_file(str(Path(folder, "instructions.arrow"))).read_all()
-    rows = table.sort_by([(key, "ascending") for key in ("row", "unit", "instruction")])
+    folder = run_clean(kernel, arguments, values=False, checks=False).run_dir
+    rows = read_rows(folder, "instructions")
     return [
         Ran(
             *(row[key] / 1000 for key in ("issued_ps", "start_ps", "end_ps")),
             (row["end_ps"] - row["start_ps"]) / 1000,
             *(row[key] for key in ("size_bytes", "opcode", "unit")),
         )
-        for row in rows.to_pylist()
+        for row in sorted(rows, key=itemgetter("row", "unit", "instruction"))
     ]

@@ -5,6 +5,7 @@ from itertools import pairwise
 from typing import Any
 
 import pytest
+from harness import run_clean
 from round_chip import (
     HBM_LATENCY,
     ISSUE,
@@ -18,7 +19,6 @@ from round_chip import (
     timeline,
 )
 
-import maiaray
 from maiaray.lang import Kernel, bf16, fp32
 
 MB = 10**6
@@ -41,7 +41,8 @@ def load_tiles(kernel: Kernel, size_bytes: int, lane: int = 0) -> None:
 def test_a_run_is_the_launch_then_the_issue_then_the_work() -> None:
     kernel = round_kernel()
     busy(kernel, 500)
-    assert maiaray.run(kernel).time_s == pytest.approx((LAUNCH + ISSUE + 500) * 1e-9, abs=1e-13)
+    time_s = run_clean(kernel, checks=False).time_s
+    assert time_s == pytest.approx((LAUNCH + ISSUE + 500) * 1e-9, abs=1e-13)
 
 
 @pytest.mark.parametrize("size_bytes", [100, 65_600, 20 * MB])

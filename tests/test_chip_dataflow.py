@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 import pytest
+from harness import fatal_finding, run_clean
 from numpy.testing import assert_array_equal
 from round_chip import ISSUE, LAUNCH, LOCAL_SIGNAL, REMOTE_SIGNAL, busy, round_kernel, timeline
 
 import maiaray
-from maiaray import InputError, ProgramError
-from maiaray.errors import CapacityError
+from maiaray import InputError
 from maiaray.lang import Kernel, fp32, int32
 
 SIX_TILES = {"chip.clusters": 2, "chip.tiles_per_cluster": 3}
@@ -23,9 +23,8 @@ def next_line() -> str:
 
 def failure(kernel: Kernel, **arguments: int) -> str:
     """The message, without the folder of this file and the padding of its columns."""
-    with pytest.raises(ProgramError) as caught:
-        maiaray.run(kernel, arguments)
-    return re.sub(r"(?<=\S) {3,}", " | ", re.sub(r"\S*/(?=test_)", "", str(caught.value)))
+    message = fatal_finding(kernel, arguments, checks=False).message
+    return re.sub(r"(?<=\S) {3,}", " | ", re.sub(r"\S*/(?=test_)", "", message))
 
 
 def test_reach_leaves_the_count_and_take_subtracts() -> None:
@@ -131,7 +130,7 @@ def test_the_vector_processor_steers_a_move_and_a_loop_with_or_without_values(
     scores: list[int], row: int, count: int
 ) -> None:
     kernel = steered(scores)
-    full, timed = maiaray.run(kernel), maiaray.run(kernel, values=False)
+    full, timed = run_clean(kernel, checks=False), run_clean(kernel, values=False, checks=False)
     assert full.outputs["out"].tolist() == [10 * row + i if i < count else 0 for i in range(10)]
     assert (timed.time_s, timed.digest, timed.outputs) == (full.time_s, full.digest, {})
     ran = timeline(kernel)
@@ -168,9 +167,10 @@ def test_a_memory_holds_its_capacity_and_no_more(unit: str, key: str, memory: st
         getattr(kernel, unit).buffer(words, fp32, "rest")
         return kernel
 
-    maiaray.run(filled(100))
-    with pytest.raises(CapacityError, match=f"fit in {memory}: .* 4 B too much.* blocks 600 B"):
-        maiaray.run(filled(101), values=False)
+    run_clean(filled(100))
+    finding = fatal_finding(filled(101), values=False)
+    assert finding.kind == "overflow"
+    assert re.search(f"(?s)fit in {memory}: .* 4 B too much.* 600 B  blocks", finding.message)
 
 
 @pytest.mark.parametrize("unit", ["device", "cluster", "tile"])
@@ -193,7 +193,7 @@ def test_operands_are_read_at_the_start_and_results_appear_at_the_end(
     busy(kernel, delay, signal=go)
     dma[1].copy(kernel.input("other", [7], fp32), source[-1:], wait=go.reach(1))
     dma[2].copy(target[:1], kernel.output("glimpse", 1, fp32), wait=go.reach(1))
-    outputs = maiaray.run(kernel).outputs
+    outputs = run_clean(kernel, checks=False).outputs
     assert_array_equal(outputs["target"], 1)
     assert outputs["glimpse"] == seen
 
@@ -226,14 +226,17 @@ RELAY = ["staged", "held", "doubled", "returned", "stored"]
 def test_removing_a_needed_wait_changes_the_values_and_runs_without_them_take_as_long(
     omitted: str | None,
 ) -> None:
-    full, timed = (maiaray.run(relay(omitted), values=values) for values in (True, False))
+    full, timed = (
+        run_clean(relay(omitted), values=values, checks=False) for values in (True, False)
+    )
     right = np.array_equal(full.outputs["target"].ravel(), 2 * np.arange(1, 4001))
     assert right == (omitted is None)
     assert (timed.time_s, timed.digest) == (full.time_s, full.digest)
 
 
 def test_the_digest_tells_schedules_apart() -> None:
-    assert len({maiaray.run(relay(omitted)).digest for omitted in [None, *RELAY]}) == 6
+    digests = {run_clean(relay(omitted), checks=False).digest for omitted in [None, *RELAY]}
+    assert len(digests) == 6
 
 
 def test_a_deadlock_names_who_waits_for_what_and_who_could_signal() -> None:
@@ -276,6 +279,6 @@ def test_a_signal_that_is_stuck_behind_a_full_queue_is_a_deadlock() -> None:
         kernel.tile.dma.sync(signal=go.give(3))
         return kernel, line
 
-    maiaray.run(waiters_first(3)[0])
+    run_clean(waiters_first(3)[0])
     kernel, line = waiters_first(2)
     assert f"control | waits for room in the queue of vector processor | {line}" in failure(kernel)

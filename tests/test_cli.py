@@ -291,8 +291,10 @@ def test_ctrl_c_on_actors_gives_130_and_leaves_no_process(tmp_path):
 def test_the_manual_names_every_flag_and_key():
     commands = typer.main.get_command(app).commands
     parameters = [each for command in commands.values() for each in command.params]
-    flags = {flag for each in parameters for flag in each.opts if flag.startswith("--")}
+    flags = {
+        flag for each in parameters for flag in each.opts + each.secondary_opts if "--" in flag
+    }
     assert flags == set(re.findall(r"--[a-z][a-z-]*", MANUAL))
-    results = (maiaray.Generation, maiaray.Estimate, maiaray.SystemInfo)
+    results = (maiaray.Generation, maiaray.Estimate, maiaray.KernelRun, maiaray.SystemInfo)
     keys = {each.name for result in results for each in fields(result)}
     assert keys | commands.keys() <= set(re.findall(r"`(\w+)`", MANUAL))

@@ -20,7 +20,7 @@ EXPECTED = {
 
 def is_correct(path: Path, system: str | maiaray.System = "maia200") -> bool:
     example = runpy.run_path(str(path))
-    target = maiaray.run(example["build"](system)).outputs["target"]
+    target = maiaray.run(example["build"](system), checks=False).outputs["target"]
     return np.allclose(target, EXPECTED[path.name](example["SOURCE"]))
 
 

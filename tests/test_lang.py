@@ -8,17 +8,17 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 import pytest
+from harness import run_clean
 from numpy.testing import assert_allclose, assert_array_equal
 from round_chip import busy, round_kernel, timeline
 
-import maiaray
 from maiaray.lang import Format, Kernel, Tensor, bf16, fp16, fp32, int32
 
 COUNTING = np.arange(3 * 5 * 7).reshape(3, 5, 7)
 
 
 def outputs(kernel: Kernel, **arguments: int) -> dict[str, np.ndarray]:
-    return maiaray.run(kernel, arguments, detail="summary").outputs
+    return run_clean(kernel, arguments, detail="summary", checks=False).outputs
 
 
 def into_tile(kernel: Kernel, values: Any, dtype: Format = fp32) -> Tensor:
@@ -261,7 +261,7 @@ def test_operations_name_where_the_time_went() -> None:
             busy(kernel, 3000)
         with kernel.operation("short", turn):
             busy(kernel, 500)
-    spent = maiaray.run(kernel).time_by_operation_s
+    spent = run_clean(kernel, checks=False).time_by_operation_s
     assert (spent["long"], spent["short"]) == pytest.approx((6e-6, 1e-6), rel=0.01)
 
 

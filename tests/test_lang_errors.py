@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 import pytest
+from harness import fatal_finding
 from round_chip import round_kernel
 
-import maiaray
 from maiaray import ProgramError
 from maiaray.lang import Kernel, bf16, fp32, int32
 
@@ -80,11 +80,11 @@ MISTAKES: dict[str, Callable[[Bench], object]] = {
     "shape (4, 6), where (3, 6) is needed": lambda k: k.tile.dma.copy(k.staged[1:], k.held),
     "an operand is a tensor, not ndarray": lambda k: k.tile.dma.copy(np.ones(3), k.held),
     "held belongs to another kernel": lambda k: k.tile.dma.copy(k.staged, Bench().held),
-    "cannot reach held in another unit": lambda k: k.tile.dma.copy(k.held.at(tile=0), k.held),
+    "reach held in another unit": lambda k: k.tile.dma.copy(k.held.at(cluster=0), k.held),
     "and tile SRAM, but hbm is in HBM": lambda k: k.tile.dma.copy(k.hbm, k.held),
     "reaches tile SRAM, but hbm is in HBM": lambda k: k.tile.vector.run(abs, k.hbm, k.held),
     "moves to or from that tile's SRAM": lambda k: k.tile.dma.copy(k.staged, k.staged),
-    "only a tile's DMA converts": lambda k: k.cluster.dma.copy(k.ids, k.staged[0, :2]),
+    "tile's DMA has a reshaper": lambda k: k.cluster.dma.copy(k.ids, k.staged[0, :2]),
     "1 to 4 axes, not 5": lambda k: k.tile.dma.copy(*[k.held[None, None, None]] * 2),
     "no such queue as a tile's DMA 3": lambda k: k.tile.dma[3].sync(),
     "a DMA engine cannot be a value that is known only": lambda k: k.tile.dma[k.n],
@@ -92,7 +92,7 @@ MISTAKES: dict[str, Callable[[Bench], object]] = {
     "there is no option 'waits'": lambda k: k.tile.dma.sync(waits=k.pair),
     "one axis of int32 indices": lambda k: k.gather(k.hbm, k.hbm[0], k.staged),
     "tensors of two axes": lambda k: k.multiply(k.half[0], k.half, k.held),
-    "multiplies bf16 operands": lambda k: k.multiply(k.held, k.half, k.held),
+    "MX blocks, but held is fp32": lambda k: k.multiply(k.held, k.half, k.held),
     "`right` has shape (5, 6), where (6, 6)": lambda k: k.multiply(k.half, k.half[1:], k.half),
     "`out` has shape (4, 6), where (6, 6)": lambda k: k.multiply(k.half, k.half, k.held),
     "no chip 1 among the kernel's 1": lambda k: k.device.network.send(k.hbm, 1),
@@ -135,13 +135,14 @@ MISTAKES: dict[str, Callable[[Bench], object]] = {
 
 
 def message_of(mistake: Callable[[Bench], object]) -> str:
-    def attempt() -> None:
+    try:
         mistake(kernel := Bench())
-        maiaray.run(kernel, {"n": 5})
-
-    with pytest.raises(ProgramError) as caught:
-        attempt()
-    return re.sub(r"\S*/(?=test_)", "", str(caught.value))
+    except ProgramError as error:
+        finding = error.finding
+    else:
+        finding = fatal_finding(kernel, {"n": 5}, checks=False)
+    assert finding.message.startswith(f"{finding.file}:{finding.line}")
+    return re.sub(r"\S*/(?=test_)", "", finding.message)
 
 
 @pytest.mark.parametrize("expected", MISTAKES)

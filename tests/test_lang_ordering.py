@@ -315,7 +315,9 @@ def agrees_with_program_order(seed: int) -> bool:
     recorder = Recorder(system, plain, start)
     recorder.record(script, recorder.top)
     recorder.finish()
-    got = maiaray.run(recorder.kernel, {"argument": argument}, detail="summary").outputs
+    got = maiaray.run(
+        recorder.kernel, {"argument": argument}, detail="summary", checks=False
+    ).outputs
 
     player = Player(layout, plain, start)
     tiles = product(range(layout.clusters), range(layout.tiles_per_cluster))

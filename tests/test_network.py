@@ -1,13 +1,13 @@
 """Messages and collectives, against arithmetic and NumPy."""
 
 import math
+import re
 
 import numpy as np
 import pytest
-from harness import SMALL_CHIP, on_threads, read_rows
+from harness import SMALL_CHIP, fatal_finding, on_threads, read_rows, run_clean
 
 import maiaray
-from maiaray import ProgramError
 from maiaray.collectives.direct import all_gather, all_reduce
 from maiaray.kernels.workspace import Workspace
 from maiaray.lang import Kernel, bf16, fp32, int32
@@ -16,10 +16,10 @@ SYSTEM = maiaray.load_system("maia200", SMALL_CHIP)
 
 # maia200's figures, written out so that the expected times share nothing with the emulator.
 LINK_BYTES_PER_PS = 0.05
-HBM_BYTES_PER_PS = 7 * 0.88
+HBM_STACKS, STACK_BYTES_PER_PS = 6, 7 * 0.88 / 6
 PAYLOAD, HEADER = 4096, 110
 STARTUP_PS, FLIGHT_PS = 50_000, 2 * 250_000 + 100_000
-HBM_LATENCY_PS = 250_000 + 128 / 1.935e-3
+HBM_LATENCY_PS = 250_000 + 128 / 2e-3
 
 
 def one_message(sent, received=None, *, source=0, target=1, system=SYSTEM, channels=(0, 0)):
@@ -36,7 +36,7 @@ def one_message(sent, received=None, *, source=0, target=1, system=SYSTEM, chann
 
 
 def message_row(kernel):
-    (row,) = read_rows(maiaray.run(kernel, values=False).run_dir, "messages")
+    (row,) = read_rows(run_clean(kernel, values=False).run_dir, "messages")
     return row
 
 
@@ -49,7 +49,7 @@ def streaming_ps(kernel):
 def test_a_one_packet_message_takes_an_address_the_data_and_an_acknowledgement(size):
     row = message_row(one_message(size // 4))
     control_ps = HEADER / LINK_BYTES_PER_PS + FLIGHT_PS
-    memory_ps = size / HBM_BYTES_PER_PS + HBM_LATENCY_PS
+    memory_ps = math.ceil(size / HBM_STACKS) / STACK_BYTES_PER_PS + HBM_LATENCY_PS
     data_ps = (HEADER + size) / LINK_BYTES_PER_PS + FLIGHT_PS
     steps = [STARTUP_PS + control_ps, memory_ps + data_ps, memory_ps + control_ps]
     times = [row[name] for name in ("start_ps", "addressed_ps", "delivered_ps", "end_ps")]
@@ -74,7 +74,7 @@ def test_links_of_half_the_speed_take_twice_as_long():
 
 @pytest.mark.parametrize("length", [1, 1023, 1024, 1025, 7 * 1024 + 1])
 def test_a_message_is_cut_into_packets_and_put_together_again(length):
-    result = maiaray.run(one_message(length))
+    result = run_clean(one_message(length))
     (row,) = read_rows(result.run_dir, "messages")
     assert (row["size_bytes"], row["packets"]) == (4 * length, math.ceil(4 * length / PAYLOAD))
     assert result.network_bytes == 4 * length
@@ -83,12 +83,12 @@ def test_a_message_is_cut_into_packets_and_put_together_again(length):
 
 
 def test_a_send_to_self_crosses_no_link():
-    result = maiaray.run(one_message(3000, source=2, target=2))
+    result = run_clean(one_message(3000, source=2, target=2))
     assert result.outputs["incoming"][2, :-1].tolist() == list(range(3000))
     assert result.network_bytes == 0
 
 
-STALLED = [(0, 0, 0, 0)]
+STALLED = [(0, 0, 0, 0), (0, 1, 2, 3)]
 
 
 @pytest.mark.parametrize("owners", STALLED)
@@ -97,8 +97,8 @@ def test_a_send_that_nobody_receives(owners):
     with kernel.when(kernel.rank == 3):
         kernel.device.network[2].send(kernel.device.buffer(8, fp32), 1)
     expected = r"chip 3, send 2 +waits for chip 1 to start the matching receive .*test_network"
-    with on_threads(owners), pytest.raises(ProgramError, match=expected):
-        maiaray.run(kernel)
+    with on_threads(owners):
+        assert re.search(expected, fatal_finding(kernel).message)
 
 
 @pytest.mark.parametrize("owners", STALLED)
@@ -107,8 +107,8 @@ def test_channels_that_differ(owners):
         r"(?s)2 queues wait.*chip 0, send 1 +waits for chip 1.*"
         "chip 1, receive 2 +waits for chip 0 to start the matching send"
     )
-    with on_threads(owners), pytest.raises(ProgramError, match=expected):
-        maiaray.run(one_message(10, channels=(1, 2)))
+    with on_threads(owners):
+        assert re.search(expected, fatal_finding(one_message(10, channels=(1, 2))).message)
 
 
 @pytest.mark.parametrize("owners", [(0, 0, 0, 0), (0, 1, 2, 3)], ids=["together", "apart"])
@@ -118,14 +118,14 @@ class TestBadMessages:
             r"test_network.py:\d+: chip 0 sends 40 B to chip 1 on channel 0, "
             "but the receive there is for 44 B"
         )
-        with on_threads(owners), pytest.raises(ProgramError, match=expected):
-            maiaray.run(one_message(10, 11))
+        with on_threads(owners):
+            assert re.search(expected, fatal_finding(one_message(10, 11)).message)
 
     def test_chips_without_a_link(self, owners):
         ring = "tray.links=[[0,7,0,7],[7,0,7,0],[0,7,0,7],[7,0,7,0]]"
         kernel = one_message(10, target=2, system=maiaray.load_system(SYSTEM, [ring]))
-        with on_threads(owners), pytest.raises(ProgramError, match="no direct link joins chip"):
-            maiaray.run(kernel)
+        with on_threads(owners):
+            assert re.search("no direct link joins chip", fatal_finding(kernel).message)
 
 
 @pytest.mark.parametrize("chips", [1, 2, 3, 4])
@@ -140,7 +140,7 @@ def test_all_reduce_gives_every_chip_the_sum(chips, shape, dtype):
     kernel = Kernel(SYSTEM, chips=chips)
     source = kernel.input("parts", parts, dtype, per_chip=True)
     all_reduce(Workspace(kernel), source, kernel.output("total", shape, dtype))
-    result = maiaray.run(kernel)
+    result = run_clean(kernel)
     # Added in FP32, in the chips' order, and rounded once.
     expected = dtype.decode(dtype.encode(sum(parts[1:], parts[0])))
     for total in result.outputs["total"].reshape(chips, *shape):
@@ -157,7 +157,7 @@ def test_all_gather_gives_every_chip_all_parts_in_order(chips):
     kernel = Kernel(SYSTEM, chips=chips)
     source = kernel.input("parts", parts, int32, per_chip=True)
     all_gather(kernel, source, kernel.output("all", parts.shape, int32))
-    result = maiaray.run(kernel)
+    result = run_clean(kernel)
     for gathered in result.outputs["all"].reshape(chips, *parts.shape):
         np.testing.assert_array_equal(gathered, parts)
     assert result.network_bytes == (chips - 1) * parts.nbytes

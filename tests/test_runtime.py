@@ -12,10 +12,10 @@ import msgpack
 import numpy as np
 import psutil
 import pytest
-from harness import SMALL_CHIP, Threads, on_threads, read_json
+from harness import SMALL_CHIP, Threads, fatal_finding, on_threads, read_json
 
 import maiaray
-from maiaray import HostError, InputError, ProgramError
+from maiaray import HostError, InputError
 from maiaray.lang import Kernel, fp32, int32
 from maiaray.runtime.orders import Setup
 from maiaray.runtime.placement import assign_owners, count_actors
@@ -252,10 +252,10 @@ def ring_kernel(chips, *, circular=False):
 def test_a_deadlock_across_actors_reads_as_it_does_in_one_process(shared_ray):
     errors = []
     for actors in ("none", "per-chip"):
-        with pytest.raises(ProgramError) as caught:
-            maiaray.run(ring_kernel(2, circular=True), actors=actors, out=actors)
-        errors.append(str(caught.value))
-        assert read_json(f"{actors}/run.json")["status"] == "partial"
+        errors.append(
+            fatal_finding(ring_kernel(2, circular=True), actors=actors, out=actors).message
+        )
+        assert read_json(f"{actors}/run.json")["result"]["finished"] is False
     assert errors[0] == errors[1]
     rows = [" ".join(line.split()) for line in errors[1].splitlines()]
     assert rows[0].startswith("Deadlock at 5 us: 4 queues wait")

@@ -12,7 +12,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import maiaray
-from maiaray.sim.bandwidth import Resource, Route
+from maiaray.sim.bandwidth import Hop, Resource, Route
 from maiaray.sim.clock import duration_ps
 from maiaray.sim.events import (
     ARRIVAL_PHASE,
@@ -74,8 +74,8 @@ def test_a_resource_does_not_wrap_at_the_end_of_time() -> None:
 
 def test_a_route_goes_at_the_pace_of_its_slowest_resource_and_loads_them_all() -> None:
     fast, slow = Resource("fast", 10**12), Resource("slow", 10**11)
-    assert Route([fast, slow], 0).book(0, 100) == 1000
-    assert Route([fast], 0).book(0, 100) == 200
+    assert Route([Hop(fast), Hop(slow)], 0).book(0, 100, 100) == 1000
+    assert Route([Hop(fast)], 0).book(0, 100, 100) == 200
 
 
 def test_an_instants_events_go_by_phase_then_source_then_counter() -> None:
@@ -121,9 +121,14 @@ def test_a_run_stops_before_the_nearest_horizon() -> None:
     assert (queue.now_ps, queue.next_ps()) == (0, 100)
 
 
-@pytest.mark.parametrize("time_ps", [49, NEVER_PS])
-def test_neither_the_past_nor_never_can_be_scheduled(time_ps: int) -> None:
+@pytest.mark.parametrize(
+    ("time_ps", "error", "message"),
+    [(49, OverflowError, "for 49 ps came at 50 ps"), (NEVER_PS, maiaray.ProgramError, "53 days")],
+)
+def test_neither_the_past_nor_never_can_be_scheduled(
+    time_ps: int, error: type[Exception], message: str
+) -> None:
     queue = EventQueue()
     queue.restart(50)
-    with pytest.raises(OverflowError, match=f"for {time_ps} ps came at 50 ps"):
+    with pytest.raises(error, match=message):
         queue.schedule(time_ps, 0, queue.register(Handler()), 0)

@@ -10,10 +10,19 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pytest
-from harness import SMALL_CHIP, TABLES, TINY, picoseconds, read_json, read_rows, sorted_table
+from harness import (
+    SMALL_CHIP,
+    TABLES,
+    TINY,
+    fatal_finding,
+    picoseconds,
+    read_json,
+    read_rows,
+    sorted_table,
+)
 
 import maiaray
-from maiaray import HostError, InputError, ProgramError
+from maiaray import HostError, InputError
 from maiaray.lang import Kernel, fp32
 from maiaray.runtime import partition
 from maiaray.trace.schemas import FORMAT_VERSION, SCHEMAS
@@ -202,13 +211,14 @@ def test_a_long_run_is_streamed_in_batches(monkeypatch):
         assert batches > 5 or name == "operations"
 
 
-def test_a_failed_run_is_partial_and_keeps_what_ran():
+def test_a_stopped_kernel_has_no_end_and_keeps_what_ran():
     kernel = swap_kernel()
     kernel.device.control.sync(wait=kernel.device.semaphore("never"))
-    with pytest.raises(ProgramError, match="never"):
-        maiaray.run(kernel, {"turns": np.int64(3)}, out="run")
+    finding = fatal_finding(kernel, {"turns": np.int64(3)}, out="run")
+    assert "never" in finding.message
     described = read_json("run/run.json")
-    assert (described["status"], described["result"]) == ("partial", None)
+    assert (described["status"], described["result"]["finished"]) == ("complete", False)
+    assert described["result"]["findings"] == [asdict(finding)]
     assert described["launches"] == [{"program": "swap", "arguments": {"turns": 3}, "start_ps": 0}]
     assert len(read_rows("run", "messages")) == 2 * 3
 
