@@ -20,6 +20,7 @@ def build(system: str | maiaray.System = "maia200") -> Kernel:
     cluster, tile = kernel.cluster, kernel.tile
     source = kernel.input("source", SOURCE, fp32, manual=True)
     target = kernel.output("target", LENGTH, fp32, manual=True)
+    kernel.expect(target, np.sqrt(SOURCE).sum(0), rtol=1e-5, atol=0)
 
     staged = cluster.buffer((BLOCKS, LENGTH), fp32, manual=True)
     buffers = tile.buffer((2, LENGTH), fp32, manual=True)

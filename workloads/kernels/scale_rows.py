@@ -15,6 +15,7 @@ def build(system: str | maiaray.System = "maia200") -> Kernel:
     cluster, tile = kernel.cluster, kernel.tile
     source = kernel.input("source", SOURCE, bf16)
     target = kernel.output("target", SOURCE.shape, bf16)
+    kernel.expect(target, SOURCE * FACTOR, rtol=0, atol=0)
 
     cluster_rows = TILE_ROWS * tile.count
     staging = cluster.ring((cluster_rows, COLUMNS), bf16, depth=3)
