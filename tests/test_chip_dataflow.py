@@ -248,12 +248,11 @@ def test_a_deadlock_names_who_waits_for_what_and_who_could_signal() -> None:
     second = next_line()
     tile.tensor.sync(wait=loaded.take(2), signal=free[1])
     headline, *rest = failure(kernel).splitlines()
-    assert re.fullmatch(r"Deadlock at 1[.\d]* us: 2 queues wait and nothing is running.", headline)
+    assert re.fullmatch(r"Deadlock at 1[.\d]* us: 2 queues wait for each other.", headline)
     assert rest == [
         f"  chip 0, cluster 0, tile 0, DMA 0 | waits for `free[1]` >= 1, has 0 | {first}",
         f"  chip 0, cluster 0, tile 0, tensor unit | waits for `loaded` >= 2, has 1 | {second}",
-        f"`free` is signalled by {second}.",
-        f"`loaded` is signalled by {first}.",
+        f"`free[1]` is signalled next by {second}; `loaded` by {first}.",
     ]
 
 
@@ -263,10 +262,9 @@ def test_a_deadlock_puts_units_that_wait_alike_in_one_row() -> None:
         line = next_line()
         kernel.tile.vector.sync(wait=kernel.device.semaphore("never"))
     who = "chip 0, cluster 1, tile 0, vector processor (and 2 more)"
-    assert failure(kernel).splitlines()[1:] == [
-        f"  {who} | waits for `never` >= 1, has 0 | {line}",
-        "`never` is signalled by nothing.",
-    ]
+    headline, *rest = failure(kernel).splitlines()
+    assert headline.endswith(": nothing is left to signal `never`.")
+    assert rest == [f"  {who} | waits for `never` >= 1, has 0 | {line}"]
 
 
 def test_a_signal_that_is_stuck_behind_a_full_queue_is_a_deadlock() -> None:

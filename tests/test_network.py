@@ -104,7 +104,7 @@ def test_a_send_that_nobody_receives(owners):
 @pytest.mark.parametrize("owners", STALLED)
 def test_channels_that_differ(owners):
     expected = (
-        r"(?s)2 queues wait.*chip 0, send 1 +waits for chip 1.*"
+        r"(?s)channel 1 has no matching receive.*chip 0, send 1 +waits for chip 1.*"
         "chip 1, receive 2 +waits for chip 0 to start the matching send"
     )
     with on_threads(owners):

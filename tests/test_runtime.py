@@ -258,11 +258,11 @@ def test_a_deadlock_across_actors_reads_as_it_does_in_one_process(shared_ray):
         assert read_json(f"{actors}/run.json")["result"]["finished"] is False
     assert errors[0] == errors[1]
     rows = [" ".join(line.split()) for line in errors[1].splitlines()]
-    assert rows[0].startswith("Deadlock at 5 us: 4 queues wait")
+    assert rows[0].endswith(" us: 4 queues wait for each other.")
     for expected in (
         "chip 0, receive 0 waits for chip 1 to start the matching send",
         "chip 1, receive 0 waits for chip 0 to start the matching send",
-        "send 0 (and 1 more) waits for `turn` >= 1, has 0",
+        "chip 1, send 0 waits for `turn` >= 1, has 0",
     ):
         assert any(expected in row and "test_runtime.py:" in row for row in rows), expected
 

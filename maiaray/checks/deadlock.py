@@ -1,93 +1,102 @@
-"""Says who waits for what when nothing can happen any more."""
+"""Says why nothing can happen any more: a wait that nothing will end, or a cycle of waits."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 
-from maiaray.chip.engines import Chip
+from maiaray.checks.layout import table
+from maiaray.checks.stalls import Need, Stall
 from maiaray.errors import ProgramError
-from maiaray.fabric.transport import Nic
 from maiaray.systems.units import format_time
 
-_MOST_LINES = 12
-
-
-@dataclass(frozen=True)
-class Stall:
-    """A queue that cannot go on."""
-
-    chip: int
-    queue: str
-    reason: str
-    source: str
-    remedy: str = ""
-    """Who could have ended the wait."""
-    inferred: bool = False
-
-
-def stalls(chip: Chip, nic: Nic) -> Iterator[Stall]:
-    listing = chip.listing
-    program = listing.program
-    for transfer in nic.transfers.values():
-        slot = transfer.slot
-        other = "receive" if transfer.sending else "send"
-        yield Stall(
-            chip.chip,
-            f"chip {chip.chip}, {program.instructions[slot.row.index].queue.name}",
-            f"waits for chip {slot.peer} to start the matching {other}",
-            str(listing.source_of(slot.row)),
-        )
-    for queue in chip.queues:
-        waiting = queue.unstarted
-        if waiting is None or not queue.parked:
-            continue
-        instruction = program.instructions[waiting.row.index]
-        for position, wait in enumerate(instruction.waits):
-            semaphore, needed = waiting.wait_semaphore[position], waiting.wait_threshold[position]
-            if chip.counts[semaphore] >= needed:
-                continue
-            group = program.semaphores[wait.semaphores]
-            signallers = {
-                str(program.sources[each.source]): None
-                for each in program.instructions
-                if any(signal.semaphores == wait.semaphores for signal in each.signals)
-            }
-            remedy = f"is signalled by {', '.join(signallers) or 'nothing'}"
-            yield Stall(
-                chip.chip,
-                f"{listing.unit_name(chip.chip, queue.processor.place)}, {instruction.queue.name}",
-                f"waits for `{listing.semaphore_name(semaphore)}` >= {needed}, "
-                f"has {chip.counts[semaphore]}",
-                str(listing.source_of(waiting.row)),
-                "" if group.inferred else f"`{group.name}` {remedy}.",
-                group.inferred,
-            )
-    for processor in chip.processors:
-        if processor.stalled_on >= 0 and not processor.halted:
-            row = processor.stream[processor.position]
-            yield Stall(
-                chip.chip,
-                f"{listing.unit_name(chip.chip, processor.place)}, control",
-                f"waits for room in the queue of {program.instructions[row.index].queue.name}",
-                str(listing.source_of(row)),
-            )
+_MOST_ROWS = 12
 
 
 def deadlock_error(time_ps: int, found: Sequence[Stall]) -> ProgramError:
-    """Queues stalled on the same line for the same reason share a row."""
-    alike: dict[tuple[str, str], list[Stall]] = {}
-    for stall in sorted(found, key=lambda stall: (stall.inferred, stall.chip)):
-        alike.setdefault((stall.source, stall.reason), []).append(stall)
-    shown = list(alike.values())[:_MOST_LINES]
-    names = [
-        group[0].queue + (f" (and {len(group) - 1} more)" if len(group) > 1 else "")
-        for group in shown
-    ]
-    name_width, reason_width = max(map(len, names)), max(len(group[0].reason) for group in shown)
-    count = "1 queue waits" if len(found) == 1 else f"{len(found)} queues wait"
-    lines = [f"Deadlock at {format_time(time_ps)}: {count} and nothing is running."]
-    for name, (stall, *_) in zip(names, shown, strict=True):
-        lines.append(f"  {name:{name_width}}   {stall.reason:{reason_width}}   {stall.source}")
-    if len(alike) > len(shown):
-        lines.append(f"  ... and {len(alike) - len(shown)} more such rows")
-    lines += dict.fromkeys(group[0].remedy for group in shown if group[0].remedy)
-    return ProgramError("\n".join(lines), kind="deadlock")
+    ordered = sorted(found, key=lambda stall: (stall.inferred, stall.chip))
+    awaited = _awaited(ordered)
+    unsure = {stall.chip for stall in ordered if not stall.foreseen}
+    stranded = [stall for stall in ordered if stall not in awaited]
+    causes = [stall for stall in stranded if stall.need.chip not in unsure]
+    if not causes and (causes := _cycle(ordered, awaited)):
+        queues = len({stall.queue for stall in causes})
+        headline = f"{queues} queues wait for each other" if queues > 1 else "a queue awaits itself"
+        note = _next_steps(causes, awaited)
+    else:
+        causes = [group[0] for group in _alike(causes or stranded).values()]
+        headline, note = _dead_end(causes[0], causes[0].need.chip not in unsure), ""
+    others = _alike(stall for stall in ordered if stall not in causes)
+    groups = [[stall, *others.pop(_likeness(stall), [])] for stall in causes]
+    lines = [f"Deadlock at {format_time(time_ps)}: {headline}.", *_rows(groups)]
+    lines += [note] if note else []
+    if others:
+        lines += ["Also waiting:", *_rows(list(others.values()))]
+    blamed = min(causes, key=lambda stall: (stall.inferred, stall.need.kind == "retire"))
+    return ProgramError("\n".join(lines), kind="deadlock", source=blamed.source.own)
+
+
+def _awaited(stalls: Sequence[Stall]) -> dict[Stall, Stall]:
+    """For each stall, the one that holds what it needs soonest."""
+    holders: dict[Need, Stall] = {}
+    for stall in sorted(stalls, key=lambda stall: stall.need.kind == "retire"):
+        for need, offer in stall.offers.items():
+            if need not in holders or offer.behind < holders[need].offers[need].behind:
+                holders[need] = stall
+    return {stall: holders[stall.need] for stall in stalls if stall.need in holders}
+
+
+def _cycle(stalls: Sequence[Stall], awaited: dict[Stall, Stall]) -> list[Stall]:
+    """Each waits for the next. Empty if there is none."""
+    seen: dict[Stall, Stall] = {}
+    for start in stalls:
+        path, stall = [], start
+        while stall in awaited and stall not in seen:
+            seen[stall] = start
+            path.append(stall)
+            stall = awaited[stall]
+        if seen.get(stall) is start:
+            return path[path.index(stall) :]
+    return []
+
+
+def _dead_end(stall: Stall, certain: bool) -> str:
+    need = stall.need
+    sight = "" if certain else " in sight"
+    if need.kind == "signal":
+        return f"nothing{sight} is left to signal {stall.semaphore}"
+    own = "send to" if need.kind == "receive" else "receive from"
+    return f"a {own} chip {need.chip} on channel {need.number} has no matching {need.kind}{sight}"
+
+
+def _next_steps(cycle: Sequence[Stall], awaited: dict[Stall, Stall]) -> str:
+    signals: dict[str, None] = {}
+    sentences: dict[str, None] = {}
+    for stall in cycle:
+        source = awaited[stall].offers[stall.need].source
+        if stall.need.kind == "signal":
+            signals[f"{stall.semaphore} by {source}"] = None
+        elif stall.need.kind != "retire":
+            sentences[f"The matching {stall.need.kind} is at {source}."] = None
+    signalled = "; ".join(list(signals)[:_MOST_ROWS]).replace("` by ", "` is signalled next by ", 1)
+    return " ".join([f"{signalled}."] * bool(signals) + list(sentences))
+
+
+def _likeness(stall: Stall) -> tuple[str, str]:
+    return str(stall.source), stall.reason
+
+
+def _alike(stalls: Iterable[Stall]) -> dict[tuple[str, str], list[Stall]]:
+    groups: dict[tuple[str, str], list[Stall]] = {}
+    for stall in stalls:
+        groups.setdefault(_likeness(stall), []).append(stall)
+    return groups
+
+
+def _rows(groups: Sequence[Sequence[Stall]]) -> list[str]:
+    lines = table(
+        [
+            (first.queue + f" (and {len(rest)} more)" * bool(rest), first.reason, str(first.source))
+            for first, *rest in groups[:_MOST_ROWS]
+        ]
+    )
+    if len(groups) > _MOST_ROWS:
+        lines.append(f"  ... and {len(groups) - _MOST_ROWS} more such rows")
+    return lines

@@ -110,13 +110,21 @@ class Queue(NamedTuple):
 class SourceLine(NamedTuple):
     file: str
     line: int
+    called_from: tuple[str, int] | None = None
+    """The user's line, if this one is in a shipped kernel."""
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}"
+        origin = " (from {}:{})".format(*self.called_from) if self.called_from else ""
+        return f"{self.file}:{self.line}{origin}"
+
+    @property
+    def own(self) -> tuple[str, int]:
+        """The nearest line that the user wrote."""
+        return self.called_from or (self.file, self.line)
 
     def error(self, message: str, kind: str = "invalid", where: str = "") -> ProgramError:
         return ProgramError(
-            f"{self}{f' ({where})' if where else ''}: {message}", kind=kind, source=self
+            f"{self}{f' ({where})' if where else ''}: {message}", kind=kind, source=self.own
         )
 
 

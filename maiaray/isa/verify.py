@@ -78,7 +78,7 @@ def _require_room(owner: str, memory: str, sizes_bytes: dict[Buffer, int], capac
             + "\n".join(lines),
             memory,
             needed,
-            largest[0][0].source,
+            largest[0][0].source and largest[0][0].source.own,
         )
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from types import FrameType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -30,6 +31,10 @@ from maiaray.systems.schema import System
 
 _LANGUAGE_FOLDER = os.path.dirname(__file__) + os.sep  # noqa: PTH120
 _INSTALL_FOLDER = str(Path(__file__).parents[2]) + os.sep
+_LIBRARY_FOLDERS, _PRODUCT_FOLDERS = (
+    tuple(str(Path(__file__).parents[1] / name) + os.sep for name in names)
+    for names in (("lang", "kernels", "collectives"), ("models", "api"))
+)
 
 
 def caller() -> SourceLine:
@@ -40,8 +45,16 @@ def caller() -> SourceLine:
         or frame.f_globals.get("__name__") == "contextlib"
     ):
         frame = frame.f_back
+    outer = frame
+    while outer.f_back is not None and outer.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
+        outer = outer.f_back
+    by_user = outer is not frame and not outer.f_code.co_filename.startswith(_PRODUCT_FOLDERS)
+    return SourceLine(*_line_of(frame), _line_of(outer) if by_user else None)
+
+
+def _line_of(frame: FrameType) -> tuple[str, int]:
     file = frame.f_code.co_filename.removeprefix(_INSTALL_FOLDER)
-    return SourceLine(file.removeprefix(f"{Path.cwd()}{os.sep}"), frame.f_lineno)
+    return file.removeprefix(f"{Path.cwd()}{os.sep}"), frame.f_lineno
 
 
 def refuse(message: str, kind: str = "invalid") -> NoReturn:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from maiaray.checks.deadlock import Stall
+from maiaray.checks.stalls import Stall
 from maiaray.chip.probes import Snapshot
 from maiaray.chip.usage import Usage
 from maiaray.isa.program import Program

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from maiaray.checks.deadlock import stalls
+from maiaray.checks.stalls import stalls
 from maiaray.chip.datapath import Datapath
 from maiaray.chip.engines import Chip
 from maiaray.chip.listing import Listing
@@ -114,7 +114,7 @@ class Partition:
             rounds=0 if self._synchroniser is None else self._synchroniser.rounds,
             network_bytes=sum(nic.sent_bytes for nic in nics),
             instructions=sum(nic.chip.retired for nic in nics),
-            stalls=tuple(stall for nic in nics for stall in stalls(nic.chip, nic)),
+            stalls=tuple(stall for nic in nics for stall in stalls(nic.chip)),
             snapshots=tuple(each for nic in nics for each in nic.chip.datapath.probes.drain()),
             usages={
                 number: measure_usage(nic.chip, nic.links(), self._setup.system)
