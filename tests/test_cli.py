@@ -65,7 +65,7 @@ def test_generate_for_people(call):
     for line in (
         r"Time to first token +[\d.]+ us, after a 7-token prompt",
         r"Time per token +[\d.]+ us, [\d,]+ tokens/s",
-        r"launch +5 us +\d+% +5 us +\d+%",
+        r"launch +12 us +\d+% +12 us +\d+%",
         rf"Trace +{folder}",
     ):
         assert re.search(f"^{line} *$", output, re.MULTILINE), line

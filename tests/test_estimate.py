@@ -36,10 +36,10 @@ def test_qwen_stays_within_the_bound_of_memory(qwen):
 
 def test_half_the_hbm_bandwidth_adds_the_time_of_the_reads(qwen):
     slow = maiaray.estimate("qwen2.5-7b", context=16_384, overrides=["hbm.bandwidth=3.5TB/s"])
-    assert slow.hbm_read_bytes == qwen.hbm_read_bytes
+    # The tiling follows the bandwidth, which changes the reads and their overlap a little.
+    assert slow.hbm_read_bytes == pytest.approx(qwen.hbm_read_bytes, rel=1e-3)
     reads_s = qwen.hbm_read_bytes / SUSTAINED_BYTES_PER_S
-    # A little of it hides behind the small operations, during which weights load.
-    assert 0.95 * reads_s < slow.time_s - qwen.time_s <= reads_s
+    assert slow.time_s - qwen.time_s == pytest.approx(reads_s, rel=0.02)
 
 
 def test_half_the_link_speed_adds_the_time_of_the_messages():

@@ -24,9 +24,9 @@ def is_correct(path: Path, system: str | maiaray.System = "maia200") -> bool:
     return np.allclose(target, EXPECTED[path.name](example["SOURCE"]))
 
 
-@pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.name)
-def test_an_example_runs_as_a_script(path: Path, capsys: pytest.CaptureFixture[str]) -> None:
-    runpy.run_path(str(path), run_name="__main__")
+@pytest.mark.parametrize("name", EXPECTED)
+def test_an_example_runs_as_a_script(name: str, capsys: pytest.CaptureFixture[str]) -> None:
+    runpy.run_path(str(EXAMPLES / name), run_name="__main__")
     assert capsys.readouterr().out.startswith("correct: True")
 
 

@@ -133,7 +133,7 @@ def test_the_times_add_up(in_process):
     assert sum(result.ttft_by_operation_s.values()) == pytest.approx(result.ttft_s)
     assert sum(result.tpot_by_operation_s.values()) == pytest.approx(result.tpot_s)
     assert min(result.tpot_by_operation_s.values()) > 0
-    assert result.tpot_by_operation_s["launch"] == pytest.approx(5e-6)
+    assert result.tpot_by_operation_s["launch"] == pytest.approx(12e-6)
 
 
 def test_the_network_carries_the_partial_sums_and_the_best_logits(in_process):

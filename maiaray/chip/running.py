@@ -40,7 +40,7 @@ class Running:
         window, dtype = self.windows[self.reads + output], self.formats[self.reads + output]
         target = window.array()
         if dtype.group > 1 or rounding:
-            values = np.broadcast_to(values, (*target.shape[:-1], window.length))
+            values = np.broadcast_to(values, (*target.shape[: window.axes - 1], window.length))
         target[...] = dtype.encode(values, **rounding)
 
     def random(self) -> np.random.Generator:
