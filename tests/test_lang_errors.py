@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,9 @@ class Bench(Kernel):
         self.pair = self.tile.semaphore("pair", count=2)
         self.ring = self.tile.ring(4, fp32, "ring")
         self.multiply, self.gather = self.tile.tensor.multiply, self.cluster.dma.gather
+        self.hosted = partial(self.device.buffer, (4, 6), fp32, host=True)
+        image, filters = self.half[None], self.half[None, None]
+        self.convolve = partial(self.tile.tensor.convolve, image, filters, self.held[None])
 
     def vector(self, function: Callable[..., Any]) -> None:
         self.tile.vector.run(function, self.held, self.held)
@@ -101,6 +105,30 @@ MISTAKES: dict[str, Callable[[Bench], object]] = {
     "differs from tile to tile": lambda k: k.cluster.dma.copy(k.hbm[k.tile.index], k.staged[0]),
     "differs from cluster to cluster": lambda k: k.device.network.send(k.staged, 0),
     "has been built or run": lambda k: (k.build(), k.tile.dma.sync()),
+    "at least two axes": lambda k: k.tile.dma.copy(k.held[0], k.held[1], transpose=True),
+    "`transpose` cannot be a value": lambda k: k.tile.dma.copy(k.staged, k.held, transpose=k.n),
+    "`transposed` cannot be a value": lambda k: k.multiply(k.half, k.half, k.half, transposed=k.n),
+    "or 'stochastic', not 'up'": lambda k: k.tile.dma.copy(k.staged, k.held, rounding="up"),
+    "True, False or None, not -1": lambda k: k.tile.dma.copy(k.staged, k.held, saturate=-1),
+    "go from 0 to 3, not 4": lambda k: k.tile.dma.copy(k.staged, k.held, priority=4),
+    "a multicast's target is in cluster SRAM": lambda k: k.device.dma.multicast(k.hbm, k.hbm),
+    "only the device's DMA reaches": lambda k: k.cluster.dma.copy(k.hosted(), k.staged),
+    "by one of host, region and stack": lambda k: k.hosted(stack=0),
+    "only the device's buffers are placed": lambda k: k.tile.buffer(1, fp32, region=0),
+    "no HBM stack 4 among 4": lambda k: k.device.buffer(1, fp32, stack=4, region=None, host=None),
+    "a number or 'split', not 'near'": lambda k: k.device.buffer(1, fp32, region="near"),
+    "an image of 3 axes and filters of 4": lambda k: k.tile.tensor.convolve(*[k.half] * 3),
+    "`filters` has shape (1, 1, 6, 6), where (6, 1, 6, 6)": lambda k: k.convolve(),
+    "are at least 1, not 0": lambda k: k.convolve(stride=(1, 0)),
+    "one for rows and one for columns": lambda k: k.convolve(dilation=(1, 1, 1)),
+    # References and watches.
+    "only a whole output can be compared": lambda k: k.expect(k.hbm, np.ones((4, 6))),
+    "numbers of shape (2,), not (3,)": lambda k: k.expect(k.output("y", 2, fp32), [1, 2, 3]),
+    "a number from 0, not -1": lambda k: k.expect(k.output("y", 1, fp32), [1], atol=-1),
+    "right after an instruction that writes": lambda k: k.watch(k.held),
+    "only a tensor of this kernel can be watched": lambda k: k.watch(Bench().held),
+    "`most` is at least 1, not 0": lambda k: k.watch(k.held, most=0),
+    "say whose held with at()": lambda k: (k.cluster.dma.copy(k.hbm, k.staged), k.watch(k.held)),
     # Semaphores.
     "there is no semaphore 2 of 2": lambda k: k.pair[2],
     "there is no tile 3": lambda k: k.pair.at(tile=3),

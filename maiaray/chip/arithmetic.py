@@ -39,11 +39,17 @@ def executor(instruction: Instruction, program: Program) -> Execute | None:
 
 
 def _reshape(running: Running) -> None:
-    values = running.read_exact(0)
     if not running.arguments:
-        running.write(0, values)
+        running.write(0, running.read_exact(0))
         return
     transpose, stochastic, saturate = running.arguments
+    source, target = running.formats[:2]
+    if source is target and saturate < 0 and not (transpose and source.group > 1):
+        # Nothing is converted, so an infinity stays one even in a format that saturates.
+        stored = running.stored(0)
+        running.stored(1)[...] = stored.swapaxes(-1, -2) if transpose else stored
+        return
+    values = running.read_exact(0)
     running.write(
         0,
         values.swapaxes(-1, -2) if transpose else values,

@@ -122,8 +122,9 @@ class Datapath:
             target = windows[0].array()
             target[...] = np.frombuffer(running.message, target.dtype).reshape(target.shape)
         else:
+            # Each target of a multicast copies the one before, which may have covered the source.
             for operand in range(1, recipe.touches):
-                windows[operand].copy_from(windows[0])
+                windows[operand].copy_from(windows[operand - 1])
         if self._stops_at_nan or len(windows) > recipe.touches:
             assert self._program is not None
             self.probes.inspect(self._program, running, now_ps)

@@ -26,7 +26,7 @@ from maiaray.cli.options import (
     named_values,
     token_list,
 )
-from maiaray.errors import HostError, MaiarayError, ProgramError
+from maiaray.errors import HostError, InputError, MaiarayError, ProgramError
 
 if TYPE_CHECKING:
     from maiaray.api.running import KernelRun
@@ -160,7 +160,10 @@ def run(
     given = named_values("--arg", arguments or [])
     hardware = load_system(system, overrides or (), profile)
     if assembly:
-        text = build_from_file(Path(file), hardware, given)[0].assembly()
+        kernel, others = build_from_file(Path(file), hardware, given)
+        if unknown := others.keys() - {each.name for each in kernel.build().parameters}:
+            raise InputError(f"{file} has no argument or parameter named {min(unknown)!r}.")
+        text = kernel.assembly()
         _show(text, as_json, {"assembly": text}, sys.stdout.write)
         return
     result = running.run(

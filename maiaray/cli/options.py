@@ -49,6 +49,6 @@ def named_values(flag: str, texts: list[str]) -> dict[str, object]:
             raise InputError(f"{flag} takes NAME=VALUE, not {text!r}.")
         try:
             values[name] = ast.literal_eval(value)
-        except (ValueError, SyntaxError, RecursionError):
+        except (ValueError, TypeError, SyntaxError, RecursionError):
             values[name] = value
     return values

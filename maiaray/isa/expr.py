@@ -42,6 +42,8 @@ class Variable(NamedTuple):
     """The coarsest level of unit that knows the value: a cluster has no tile index."""
     depth: int
     """The loop depth at which the value changes."""
+    owner: int = 0
+    """Tells one kernel's registers from another's; 0 where no user can mix them up."""
 
 
 def _with_integers(method: Callable[[Expr, Int], Int]) -> Callable[[Expr, Int], Int]:
@@ -194,8 +196,10 @@ def integer(value: Any) -> Int:
         raise ProgramError(f"Expected a whole number, not {value!r}.") from None
 
 
-def variable(register: int, low: int, high: int, level: int = 0, depth: int = 0) -> Int:
-    return _node(Op.VARIABLE, (Variable(register, low, high, int(level), depth),), low, high)
+def variable(
+    register: int, low: int, high: int, level: int = 0, depth: int = 0, owner: int = 0
+) -> Int:
+    return _node(Op.VARIABLE, (Variable(register, low, high, int(level), depth, owner),), low, high)
 
 
 def register_at(first: int, index: Int) -> Int:
@@ -271,6 +275,9 @@ def linear_form(value: Int) -> tuple[int, dict[Expr, int]]:
 
 
 def _fingerprint(value: Any) -> int:
+    if isinstance(value, Variable):
+        # Terms are ordered by this, so a program must not depend on the kernels before it.
+        return hash(value._replace(owner=0))
     return value.fingerprint if isinstance(value, Expr) else hash(value)
 
 

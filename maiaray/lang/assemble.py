@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 
 from maiaray.errors import ProgramError
-from maiaray.isa.expr import Int
+from maiaray.isa.expr import Int, variables
 from maiaray.isa.program import (
+    CLUSTER_REGISTER,
     MAX_SIGNALS,
     MAX_WAITS,
+    TILE_REGISTER,
     Engine,
     Instruction,
     Level,
@@ -41,8 +43,21 @@ def assemble(draft: Draft) -> Program:
         tuple(draft.labels),
         tuple(draft.sources),
     )
+    _require_own_integers(draft, program)
     verify(program, draft.system)
     return program
+
+
+def _require_own_integers(draft: Draft, program: Program) -> None:
+    """Another kernel's register would read as whatever this one keeps under that number."""
+    places = variables(Level.TILE.own_unit(draft.system.chip))
+    for instruction in program.instructions:
+        for each in frozenset().union(*map(variables, instruction.integers())) - places:
+            a_place = each.register in (CLUSTER_REGISTER, TILE_REGISTER)
+            if a_place or each.owner not in (0, draft.root.serial):
+                raise program.sources[instruction.source].error(
+                    "this uses a run-time integer that belongs to another kernel."
+                )
 
 
 def _rows(node: Node) -> Iterator[Instruction]:

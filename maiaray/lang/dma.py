@@ -1,8 +1,9 @@
 """The DMA engines of the device, the clusters and the tiles."""
 
+from dataclasses import replace
 from typing import Literal, Self, Unpack
 
-from maiaray.isa.expr import Int, maximum
+from maiaray.isa.expr import Expr, Int, maximum
 from maiaray.isa.program import Level, Opcode, Requirement
 from maiaray.lang.draft import fixed, refuse, require
 from maiaray.lang.engines import EngineQueue, Options
@@ -38,13 +39,17 @@ class Dma(EngineQueue):
         self._own(source, target, neighbours=True)
         if rounding not in ("nearest", "stochastic"):
             refuse(f"rounding is 'nearest' or 'stochastic', not {rounding!r}.")
+        if isinstance(saturate, Expr) or saturate not in (None, True, False):
+            refuse(f"`saturate` is True, False or None, not {saturate!r}.")
         shape = source.shape
-        if transpose:
+        if fixed(transpose, "`transpose`"):
             if len(shape) < 2:
                 refuse("a transpose needs at least two axes.")
             shape = (*shape[:-2], shape[-1], shape[-2])
-        requirements = require_shape(target.shape, shape, "the target") + self._adjacent(
-            source, target
+        requirements = require_shape(target.shape, shape, "the target")
+        # As the target's own, this need not hold for an empty move, such as the last tile's.
+        target = replace(
+            target, _requirements=target._requirements + self._adjacent(source, target)
         )
         reshaping = (
             bool(transpose),

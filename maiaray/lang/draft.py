@@ -197,7 +197,7 @@ class Draft:
     def new_variable(self, register: int, least: int, most: int, level: Level) -> Int:
         """A value that lives until the innermost open loop ends."""
         loop = self.open_loops[-1]
-        value = variable(register, least, most, level, loop.depth)
+        value = variable(register, least, most, level, loop.depth, self.root.serial)
         loop.variables |= variables(value)
         return value
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from numbers import Real
 from typing import Unpack
 
 import numpy as np
@@ -37,8 +38,8 @@ class Kernel:
         if not isinstance(chips, int) or not 1 <= chips <= self.system.tray.chips:
             refuse(f"a kernel runs on 1 to {self.system.tray.chips} chips, not {chips!r}.")
         self.chips = chips
-        self.rank = variable(RANK_REGISTER, 0, chips - 1)
         self._draft = Draft(name, self.system)
+        self.rank = variable(RANK_REGISTER, 0, chips - 1, owner=self._draft.root.serial)
         self.device = Device(self._draft, chips)
         self.cluster = Cluster(self._draft)
         self.tile = Tile(self._draft)
@@ -111,6 +112,9 @@ class Kernel:
             (self.chips, *known.shape),
         ):
             refuse(f"the reference must be numbers of shape {known.shape}, not {values.shape}.")
+        for tolerance in (rtol, atol):
+            if tolerance is not None and not (isinstance(tolerance, Real) and tolerance >= 0):
+                refuse(f"a tolerance is a number from 0, not {tolerance!r}.")
         self._expectations.append(Expectation(known, values.copy(), rtol, atol, caller()))
 
     def watch(self, tensor: Tensor, name: str | None = None, *, most: int = 16) -> None:
@@ -122,7 +126,9 @@ class Kernel:
             refuse("only a tensor of this kernel can be watched.")
         if not 1 <= len(tensor.shape) <= MAX_AXES:
             refuse(f"a watched tensor has 1 to {MAX_AXES} axes, not {len(tensor.shape)}.")
-        watch = Watch(name or tensor.name, tensor._operand(), fixed(most, "`most`"))
+        if fixed(most, "`most`") < 1:
+            refuse(f"`most` is at least 1, not {most}.")
+        watch = Watch(name or tensor.name, tensor._operand(), int(most))
         self._draft.watch(watch, tensor._block, tensor._requirements)
 
     def parameter(self, name: str, least: int, most: int) -> Int:
@@ -132,7 +138,7 @@ class Kernel:
             refuse(f"there is already a parameter named {name!r}.")
         register = self._draft.registers(1)
         self._draft.parameters.append(RunParameter(name, register, least, most))
-        return variable(register, least, most)
+        return variable(register, least, most, owner=self._draft.root.serial)
 
     def load(self, element: Tensor, least: int, most: int) -> Int:
         """An element of a control buffer. Control processors wait here until it is written."""

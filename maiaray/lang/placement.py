@@ -19,7 +19,8 @@ class Placement(TypedDict, total=False):
 def placed(buffer: Buffer, placement: Placement, hbm: Hbm) -> Buffer:
     if unknown := placement.keys() - Placement.__optional_keys__:
         refuse(f"there is no option {unknown.pop()!r}.")
-    chosen = [key for key, value in placement.items() if value is not False]
+    chosen = ["host"] if placement.get("host") else []
+    chosen += [key for key in ("region", "stack") if placement.get(key) is not None]
     if not chosen:
         return buffer
     if len(chosen) > 1 or buffer.level != Level.DEVICE:
@@ -28,8 +29,10 @@ def placed(buffer: Buffer, placement: Placement, hbm: Hbm) -> Buffer:
         return buffer._replace(host=True)
     if placement.get("region") == "split":
         return buffer._replace(split=True)
+    if isinstance(placement.get("region"), str):
+        refuse(f"a region is a number or 'split', not {placement['region']!r}.")
     count = hbm.stacks if chosen == ["stack"] else hbm.regions
-    index = fixed(placement.get("stack", placement.get("region")), f"a {chosen[0]}")
+    index = fixed(placement.get(chosen[0]), f"a {chosen[0]}")
     if not 0 <= index < count:
         refuse(f"there is no HBM {chosen[0]} {index} among {count}.")
     width = hbm.stacks // count

@@ -1,5 +1,6 @@
 """A kernel as written: a tree of loops and instructions, before waits are inferred."""
 
+import itertools
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -78,3 +79,5 @@ class Loop(Node):
     body: list[Node] = field(default_factory=list)
     variables: frozenset[Variable] = frozenset()
     open: bool = True
+    serial: int = field(default_factory=itertools.count(1).__next__)
+    """That of a kernel's outermost loop marks the run-time integers that the kernel owns."""

@@ -30,6 +30,7 @@ class TensorUnit(EngineQueue):
         self._readable(left, right, out)
         if any(len(tensor.shape) != 2 for tensor in (left, right, out)):
             refuse("the tensor unit multiplies tensors of two axes.")
+        transposed = bool(fixed(transposed, "`transposed`"))
         if right.dtype.name.startswith("mx") and not transposed:
             refuse("MX blocks must run along the summed axis, so `right` must be `transposed`.")
         needed = (left.shape[1], out.shape[1])
