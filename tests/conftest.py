@@ -1,5 +1,6 @@
 """What every test shares."""
 
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
@@ -7,6 +8,7 @@ from types import ModuleType
 import pytest
 from hypothesis import settings
 
+from maiaray.cli.main import main
 from maiaray.runtime.embedded import embedded_ray
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
@@ -24,3 +26,17 @@ def shared_ray() -> Iterator[ModuleType]:
     """One embedded Ray for all tests that need actors, since each start costs seconds."""
     with embedded_ray() as ray:
         yield ray
+
+
+@pytest.fixture
+def call(monkeypatch, capfd):
+    """Runs the command in this process, and gives its status, output and error output."""
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["maiaray", *arguments])
+        monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # Typer replaces it.
+        with pytest.raises(SystemExit) as caught:
+            main()
+        return caught.value.code, *capfd.readouterr()
+
+    return call

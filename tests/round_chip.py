@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from operator import itemgetter
 from typing import Any, NamedTuple
 
+import numpy as np
 from harness import read_rows, run_clean
 
 import maiaray
-from maiaray.lang import Kernel, bf16, fp32
+from maiaray.lang import Format, Kernel, Tensor, bf16, fp32
 
 LAUNCH, HBM_LATENCY = 1000, 200
 ISSUE, LOCAL_SIGNAL, REMOTE_SIGNAL = 2, 5, 40
@@ -55,6 +56,23 @@ def busy(kernel: Kernel, cycles: int, **conditions: Any) -> None:
     tile = kernel.tile
     row = tile.buffer((1, (cycles - TENSOR_STARTUP) * kernel.system.tensor.depth_bf16), bf16)
     tile.tensor.multiply(row, row, tile.buffer((1, 1), fp32), transposed=True, **conditions)
+
+
+def load_tile(kernel: Kernel, name: str, values: Any, dtype: Format) -> Tensor:
+    """The input `name`, brought into the tile."""
+    staged, held = (unit.buffer(np.shape(values), dtype) for unit in (kernel.cluster, kernel.tile))
+    kernel.cluster.dma.copy(kernel.input(name, values, dtype), staged)
+    kernel.tile.dma.copy(staged, held)
+    return held
+
+
+def store_tile(kernel: Kernel, held: Tensor) -> Tensor:
+    """The output `out`, which gets the tile's bytes unchanged."""
+    staged = kernel.cluster.buffer(held.shape, held.dtype)
+    out = kernel.output("out", held.shape, held.dtype)
+    kernel.tile.dma.copy(held, staged)
+    kernel.cluster.dma.copy(staged, out)
+    return out
 
 
 def timeline(kernel: Kernel, **arguments: int) -> list[Ran]:

@@ -19,27 +19,13 @@ from harness import HANG_S, TINY, read_json, read_rows
 
 import maiaray
 from maiaray import HostError, ProgramError
-from maiaray.cli.main import app, main
+from maiaray.cli.main import app
 
 MANUAL = (Path(__file__).parents[1] / "docs" / "commands.md").read_text(encoding="utf-8")
 COMMAND = (sys.executable, "-m", "maiaray")
 SMALL = ("--set", "chip.clusters=1", "--set", "chip.tiles_per_cluster=2")
 GENERATE = ("generate", str(TINY), "--prompt-tokens", "14,53,74,107,58,97,197", *SMALL)
 COMMON_KEYS = {"time_s", "wall_s", "digest", "run_dir", "actors"}
-
-
-@pytest.fixture
-def call(monkeypatch, capfd):
-    """Runs the command in this process, and gives its status, output and error output."""
-
-    def call(*arguments):
-        monkeypatch.setattr(sys, "argv", ["maiaray", *arguments])
-        monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # Typer replaces it.
-        with pytest.raises(SystemExit) as caught:
-            main()
-        return caught.value.code, *capfd.readouterr()
-
-    return call
 
 
 def only_json(status, output, errors):
