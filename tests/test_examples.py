@@ -44,12 +44,13 @@ def test_the_explicit_example_needs_every_wait(semaphore: str, tmp_path: Path) -
     assert not is_correct(racy)
 
 
-def test_the_manuals_code_runs() -> None:
+@pytest.mark.parametrize(("page", "least_blocks"), [("kernels.md", 6), ("engines.md", 3)])
+def test_the_manuals_code_runs(page: str, least_blocks: int) -> None:
     """Its blocks form one script. Blank lines stand for the prose, so line numbers are true."""
-    manual = ROOT / "docs" / "kernels.md"
+    manual = ROOT / "docs" / page
     text = manual.read_text(encoding="utf-8")
     blocks = list(re.finditer(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE))
-    assert len(blocks) >= 6
+    assert len(blocks) >= least_blocks
     names: dict[str, object] = {}
     for block in blocks:
         code = "\n" * text.count("\n", 0, block.start(1)) + block[1]
