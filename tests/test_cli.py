@@ -78,7 +78,7 @@ def test_estimate_for_people(call):
 
 def test_system_as_json(call):
     data = only_json(*call("system", "maia200-paper", "--json"))
-    assert (data["chips"], data["peak_flops_per_s"]["bf16"]) == (4, 36 * 8192 * 2 * 2 * 10**9)
+    assert (data["chips"], data["peak_flops_per_s"]["bf16"]) == (6144, 36 * 8192 * 2 * 2 * 10**9)
     assert "hbm.bandwidth" in {each["key"] for each in data["parameters"]}
     assert only_json(*call("system", "--system", "maia200-paper", "--json")) == data
     assert data in only_json(*call("system", "--json"))["systems"]

@@ -41,7 +41,7 @@ class Bench(Kernel):
 
 MISTAKES: dict[str, Callable[[Bench], object]] = {
     # Declarations.
-    "runs on 1 to 4 chips, not 5": lambda k: Kernel(SYSTEM, chips=5),
+    "takes 1 to 6144 chips, not 6145": lambda k: Kernel(SYSTEM, chips=6145),
     "x is not an array of real numbers": lambda k: k.input("x", ["a"], fp32),
     "with at least 2 axes": lambda k: k.input("x", [1], fp32, per_chip=True),
     "x has 2 parts for 1 chips": lambda k: k.input("x", [[1], [2]], fp32, per_chip=True),

@@ -199,7 +199,7 @@ def test_a_bad_override_is_named_with_its_cause(override, message):
 
 
 def test_values_at_the_limits_are_accepted():
-    overrides = ["hbm.bandwidth=900TB/s", "hbm.efficiency=100%", "hbm.latency=0", "nic.count=20"]
+    overrides = ["hbm.bandwidth=900TB/s", "hbm.efficiency=100%", "hbm.latency=0", "nic.count=28"]
     overrides += ["energy.hbm=0", "energy.mac_fp4=0", "power.static=0", "power.voltage_floor=0"]
     assert load_system(overrides=overrides).hbm.latency_ps == 0
 

@@ -305,6 +305,26 @@ fabric:
     value: 110 B
     tag: A
     source: As assumed for Maia 200.
+  train_packets:
+    value: 32 packets
+    tag: A
+    source: The emulator's grain, not the hardware's. 1 sends every packet by itself.
+  window:
+    value: 1.5 MiB
+    tag: A
+    source: Twice what the switched links carry in a round trip between racks.
+  window_step:
+    value: 12 KiB
+    tag: A
+    source: A packet for each switched link.
+  timeout:
+    value: 50 us
+    tag: A
+    source: As assumed for Maia 200.
+  reroute:
+    value: 100 us
+    tag: A
+    source: As assumed for Maia 200.
 
 tray:
   links:
@@ -313,6 +333,68 @@ tray:
     source: Reported as 3 links to each of a chip's three peers.
   cable_latency:
     value: 100 ns
+    tag: A
+    source: As assumed for Maia 200.
+
+rack:
+  trays:
+    value: 8 trays
+    tag: R
+    source: Reported as 32 chips in a rack.
+  planes:
+    value: 3 planes
+    tag: A
+    source: One for each of the 3 switched links that are reported.
+  links_per_plane:
+    value: 1 link
+    tag: A
+    source: 3 switched links over 3 planes.
+  links_per_nic:
+    value: 1 link
+    tag: R
+    source: Reported as 400 Gb/s each.
+  uplinks:
+    value: 32 links
+    tag: A
+    source: What 32 links down leave of 64 ports.
+  cable_latency:
+    value: 100 ns
+    tag: A
+    source: As assumed for Maia 200.
+
+pod:
+  racks:
+    value: 64 racks
+    tag: A
+    source: The most that two tiers of 64 ports can join.
+  spines:
+    value: 32 switches
+    tag: A
+    source: One for each uplink, as on Maia 200.
+  cable_latency:
+    value: 300 ns
+    tag: A
+    source: As assumed for Maia 200.
+
+switch:
+  ports:
+    value: 64 ports
+    tag: A
+    source: A switch of 25.6 Tb/s, typical of its time.
+  latency:
+    value: 630 ns
+    tag: A
+    source: As assumed for Maia 200.
+  buffer:
+    value: 512 KiB
+    tag: A
+    source: As assumed for Maia 200.
+  pause:
+    value: 256 KiB
+    tag: A
+    source: As assumed for Maia 200.
+  mark:
+    value: 160 KiB
     tag: A
     source: As assumed for Maia 200.
 

@@ -318,6 +318,26 @@ fabric:
     source: >-
       Preamble and gap 20, Ethernet with checksum 18, IPv4 20, UDP 8, transport 20, and
       AES-GCM's nonce 8 and tag 16.
+  train_packets:
+    value: 32 packets
+    tag: A
+    source: The emulator's grain, not the hardware's. 1 sends every packet by itself.
+  window:
+    value: 4 MiB
+    tag: A
+    source: Twice what the switched links carry in a round trip between racks.
+  window_step:
+    value: 32 KiB
+    tag: A
+    source: A packet for each switched link.
+  timeout:
+    value: 50 us
+    tag: A
+    source: About ten round trips between racks.
+  reroute:
+    value: 100 us
+    tag: A
+    source: Typical of switches that withdraw a dead link from their routes in hardware.
 
 tray:
   links:
@@ -328,6 +348,70 @@ tray:
     value: 100 ns
     tag: A
     source: Mostly SerDes and forward error correction; the copper adds a few ns.
+
+rack:
+  trays:
+    value: 12 trays
+    tag: P
+    source: The paper; 48 chips under each tier-0 switch.
+  planes:
+    value: 4 planes
+    tag: P
+    source: The paper.
+  links_per_plane:
+    value: 2 links
+    tag: P
+    source: The paper; 8 switched links over 4 planes.
+  links_per_nic:
+    value: 1 link
+    tag: P
+    source: The paper; every link is 400 Gb/s.
+  uplinks:
+    value: 32 links
+    tag: P
+    source: The paper; with 96 down, that is 3 to 1.
+  cable_latency:
+    value: 100 ns
+    tag: A
+    source: Copper, as in a tray.
+
+pod:
+  racks:
+    value: 128 racks
+    tag: P
+    source: The paper; 6,144 chips.
+  spines:
+    value: 32 switches
+    tag: P
+    source: The paper.
+  cable_latency:
+    value: 300 ns
+    tag: A
+    source: Two optical modules and about 30 m of fibre.
+
+switch:
+  ports:
+    value: 128 ports
+    tag: P
+    source: The paper.
+  latency:
+    value: 630 ns
+    tag: A
+    source: >-
+      Typical of a large Ethernet switch, and fitted: the paper's 4 us is read as the three legs of
+      a handshake through one switch.
+  buffer:
+    value: 512 KiB
+    tag: A
+    source: About 64 MiB for the whole switch.
+  pause:
+    value: 256 KiB
+    tag: A
+    source: Half the buffer, which leaves room for what arrives until the pause takes hold.
+  mark:
+    value: 160 KiB
+    tag: A
+    source: Below the pause, so that windows shrink first. About a round trip at a link's rate.
 
 # None of these is published. The assumed ones are typical figures for the process, and the
 # multiply-adds are scaled to the rated power, so peak power is a fit and not a prediction.

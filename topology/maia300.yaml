@@ -306,6 +306,26 @@ fabric:
     value: 110 B
     tag: A
     source: As assumed for Maia 200.
+  train_packets:
+    value: 32 packets
+    tag: A
+    source: The emulator's grain, not the hardware's. 1 sends every packet by itself.
+  window:
+    value: 8 MiB
+    tag: A
+    source: Twice what the switched links carry in a round trip between racks.
+  window_step:
+    value: 120 KiB
+    tag: A
+    source: A packet for each switched link.
+  timeout:
+    value: 50 us
+    tag: A
+    source: As assumed for Maia 200.
+  reroute:
+    value: 100 us
+    tag: A
+    source: As assumed for Maia 200.
 
 tray:
   links:
@@ -318,6 +338,68 @@ tray:
     value: 100 ns
     tag: A
     source: As assumed for Maia 200.
+
+rack:
+  trays:
+    value: 24 trays
+    tag: R
+    source: Reported as 24 trays of 4; the 96 chips are published.
+  planes:
+    value: 6 planes
+    tag: A
+    source: One for each of the rack's 6 published switch chips.
+  links_per_plane:
+    value: 5 links
+    tag: A
+    source: 30 links of 200 Gb/s make the reported 750 GB/s to the switches.
+  links_per_nic:
+    value: 2 links
+    tag: A
+    source: 15 NICs divide evenly over 6 planes only in lanes of 200 Gb/s.
+  uplinks:
+    value: 32 links
+    tag: A
+    source: What 480 links down leave of 512 ports. The resulting 15 to 1 is a guess.
+  cable_latency:
+    value: 100 ns
+    tag: A
+    source: As assumed for Maia 200.
+
+pod:
+  racks:
+    value: 128 racks
+    tag: R
+    source: Reported as 12,288 chips in one fabric.
+  spines:
+    value: 32 switches
+    tag: A
+    source: One for each uplink, as on Maia 200.
+  cable_latency:
+    value: 300 ns
+    tag: A
+    source: As assumed for Maia 200.
+
+switch:
+  ports:
+    value: 512 ports
+    tag: A
+    source: A switch of 102.4 Tb/s in lanes of 200 Gb/s.
+  latency:
+    value: 630 ns
+    tag: A
+    source: As assumed for Maia 200.
+  buffer:
+    value: 256 KiB
+    tag: A
+    source: Half of Maia 200's, for links half as fast.
+  pause:
+    value: 128 KiB
+    tag: A
+    source: Half the buffer, as for Maia 200.
+  mark:
+    value: 80 KiB
+    tag: A
+    source: Half of Maia 200's, for links half as fast.
 
 energy:
   mac_bf16:

@@ -5,6 +5,7 @@ import os
 from dataclasses import dataclass
 
 from maiaray.systems import Overrides, Parameter, System, load_system, shipped_names
+from maiaray.systems.wiring import Wiring
 
 _FLOPS_PER_MULTIPLY_ADD = 2
 
@@ -15,6 +16,9 @@ class SystemInfo:
     description: str
     profile: str
     chips: int
+    """In the whole pod."""
+    wiring: str
+    """The names of its chips and switches."""
     peak_flops_per_s: dict[str, int]
     """Of one chip's tensor units, by dtype."""
     parameters: tuple[Parameter, ...]
@@ -32,7 +36,8 @@ def system(
         name=loaded.name,
         description=loaded.description,
         profile=loaded.profile,
-        chips=loaded.tray.chips,
+        chips=Wiring(loaded).chips,
+        wiring=Wiring(loaded).naming(),
         peak_flops_per_s=peak_flops_per_s(loaded),
         parameters=loaded.parameters,
     )

@@ -23,6 +23,7 @@ def print_system(info: SystemInfo) -> None:
     if info.description:
         console.print(_literal(info.description))
     console.print(f"Chips: {info.chips}. Clock profile: {info.profile}.")
+    console.print(info.wiring, "A link is named by its ends and its number, such as 0:1.3.")
     console.print(f"Peak TFLOP/s per chip: {peaks}.")
 
     table = _table()

@@ -9,6 +9,7 @@ from typing import Unpack
 import numpy as np
 from numpy.typing import ArrayLike
 
+from maiaray.errors import InputError
 from maiaray.isa.assembly import disassemble
 from maiaray.isa.expr import Expr, Int, high, low, variable
 from maiaray.isa.program import MAX_AXES, RANK_REGISTER, Opcode, Program, RunParameter, Watch
@@ -20,6 +21,7 @@ from maiaray.lang.tensor import Tensor, require_shape
 from maiaray.lang.units import Cluster, Device, Tile
 from maiaray.numerics.formats import Format
 from maiaray.systems import System, load_system
+from maiaray.systems.wiring import Wiring
 
 _MOST_OCCURRENCES = 100_000
 
@@ -31,16 +33,19 @@ class Kernel:
         self,
         system: str | os.PathLike[str] | System = "maia200",
         *,
-        chips: int = 1,
+        chips: int | Sequence[int] = 1,
         name: str = "kernel",
     ) -> None:
         self.system = system if isinstance(system, System) else load_system(system)
-        if not isinstance(chips, int) or not 1 <= chips <= self.system.tray.chips:
-            refuse(f"a kernel runs on 1 to {self.system.tray.chips} chips, not {chips!r}.")
-        self.chips = chips
+        try:
+            self.chip_numbers = Wiring(self.system).choose(chips)
+            """The chip that has each rank."""
+        except InputError as error:
+            refuse(str(error))
+        self.chips = len(self.chip_numbers)
         self._draft = Draft(name, self.system)
-        self.rank = variable(RANK_REGISTER, 0, chips - 1, owner=self._draft.root.serial)
-        self.device = Device(self._draft, chips)
+        self.rank = variable(RANK_REGISTER, 0, self.chips - 1, owner=self._draft.root.serial)
+        self.device = Device(self._draft, self.chips)
         self.cluster = Cluster(self._draft)
         self.tile = Tile(self._draft)
         self._inputs = Inputs({})

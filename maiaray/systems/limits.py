@@ -12,9 +12,11 @@ from maiaray.systems.keys import KEYS, Key
 from maiaray.systems.schema import System
 from maiaray.systems.settings import Setting
 from maiaray.systems.units import format_quantity, format_rate, quote
+from maiaray.systems.wiring import Wiring
 
 MAX_RATE_BYTES_PER_S = 900 * 10**12
 _MAX_TRAY_CHIPS = 64
+_MAX_NODES = 1 << 17
 
 _RANGE_BY_DIMENSION = {
     units.SIZE: (1, 10**15),
@@ -39,6 +41,9 @@ _MINIMUM_BY_KEY = {
     "control.issue": 1,
     "nic.startup": 1,
     "nic.latency": 1,
+    "switch.latency": 1,
+    "fabric.timeout": 1,
+    "rack.uplinks": 0,
 }
 _MAXIMUM_BY_KEY = {
     # These multiply into the number of queues on every chip.
@@ -52,6 +57,17 @@ _MAXIMUM_BY_KEY = {
     "nic.count": 1024,
     "nic.channels": 4096,
     "fabric.header": 2**16,
+    "fabric.payload": 2**24,
+    "fabric.timeout": units.PS_PER_S // 100,
+    "fabric.window": 2**32,
+    "fabric.window_step": 2**32,
+    "rack.planes": 64,
+    "rack.links_per_plane": 1024,
+    "rack.links_per_nic": 16,
+    "rack.uplinks": 1024,
+    "switch.buffer": 2**32,
+    "switch.pause": 2**32,
+    "switch.mark": 2**32,
 }
 _NETWORK_CLOCK_KEYS = ("noc.port_bandwidth", "noc.global_bandwidth", "device.dma_bandwidth")
 
@@ -67,6 +83,8 @@ def check_system(system: System, settings: Mapping[str, Setting]) -> None:
     _check_memory_clock(system, settings)
     _check_regions(system, settings)
     _check_links(system, settings)
+    _check_ports(system, settings)
+    _check_buffers(system, settings)
 
 
 def _check_range(key: Key, setting: Setting) -> None:
@@ -156,8 +174,47 @@ def _check_links(system: System, settings: Mapping[str, Setting]) -> None:
                     f"{where} must be symmetric: chip {chip} has {count} links to chip {peer}, "
                     f"which has {links[peer][chip]} back."
                 )
-        if sum(row) > system.nic.count:
+        switched = -(-system.rack.planes * system.rack.links_per_plane // system.rack.links_per_nic)
+        if sum(row) + switched > system.nic.count:
             raise InputError(
-                f"{where} gives chip {chip} {sum(row)} links, but each needs a NIC and "
-                f"nic.count is {system.nic.count} ({settings['nic.count'].origin})."
+                f"{where} gives chip {chip} {sum(row)} links, but each needs a NIC, the switches "
+                f"take {switched} more, and nic.count is {system.nic.count} "
+                f"({settings['nic.count'].origin})."
             )
+
+
+def _check_ports(system: System, settings: Mapping[str, Setting]) -> None:
+    rack, pod, wiring = system.rack, system.pod, Wiring(system)
+    ports = f"switch.ports is {system.switch.ports} ({settings['switch.ports'].origin})"
+    down = wiring.rack_chips * rack.links_per_plane
+    if down + rack.uplinks > system.switch.ports:
+        raise InputError(
+            f"{settings['rack.trays'].origin}: a tier-0 switch needs {down + rack.uplinks} ports, "
+            f"but {ports}. It has {rack.uplinks} rack.uplinks, and {rack.links_per_plane} "
+            f"rack.links_per_plane to each chip of {rack.trays} rack.trays of {wiring.tray_chips}."
+        )
+    if pod.racks > 1 and (rack.uplinks % pod.spines or not rack.uplinks):
+        raise InputError(
+            f"{settings['rack.uplinks'].origin}: rack.uplinks of {rack.uplinks} must give each "
+            f"tier-1 switch the same number, and at least one; pod.spines is {pod.spines} "
+            f"({settings['pod.spines'].origin})."
+        )
+    if pod.racks * rack.uplinks // pod.spines > system.switch.ports:
+        raise InputError(
+            f"{settings['pod.racks'].origin}: a tier-1 switch needs "
+            f"{pod.racks * rack.uplinks // pod.spines} ports for {pod.racks} racks, but {ports}."
+        )
+    if wiring.nodes > _MAX_NODES:
+        raise InputError(
+            f"{settings['pod.racks'].origin}: {pod.racks} pod.racks make {wiring.nodes:,} chips "
+            f"and switches; the most is {_MAX_NODES:,}."
+        )
+
+
+def _check_buffers(system: System, settings: Mapping[str, Setting]) -> None:
+    packet_bytes = system.fabric.payload_bytes + system.fabric.header_bytes
+    if system.switch.buffer_bytes < packet_bytes:
+        raise InputError(
+            f"{settings['switch.buffer'].origin}: switch.buffer must hold a packet of "
+            f"{packet_bytes} B ({settings['fabric.payload'].origin})."
+        )

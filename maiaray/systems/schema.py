@@ -159,6 +159,15 @@ class Fabric:
     link_bandwidth_bytes_per_s: int
     payload_bytes: int
     header_bytes: int
+    train_packets: int
+    """How many packets may travel as one event. It describes the emulator, not the hardware."""
+    window_bytes: int
+    """The most that a flow has unacknowledged, and what it starts with."""
+    window_step_bytes: int
+    """What a window gains in a round trip without marks."""
+    timeout_ps: int
+    reroute_ps: int
+    """From the failure or repair of a link until routes know of it."""
 
 
 @dataclass(frozen=True)
@@ -170,6 +179,41 @@ class Tray:
     @property
     def chips(self) -> int:
         return len(self.links)
+
+
+@dataclass(frozen=True)
+class Rack:
+    """Trays under one tier-0 switch for each plane."""
+
+    trays: int
+    planes: int
+    links_per_plane: int
+    """From each chip."""
+    links_per_nic: int
+    """A NIC towards the switches is split into this many slower links. Uplinks are as slow."""
+    uplinks: int
+    """From each tier-0 switch, spread evenly over its plane's tier-1 switches."""
+    cable_latency_ps: int
+
+
+@dataclass(frozen=True)
+class Pod:
+    racks: int
+    spines: int
+    """Tier-1 switches in each plane."""
+    cable_latency_ps: int
+
+
+@dataclass(frozen=True)
+class Switch:
+    ports: int
+    latency_ps: int
+    buffer_bytes: int
+    """For what came in by one port at one priority."""
+    pause_bytes: int
+    """With more than this held, the switch pauses the sender; with half, it lets it go on."""
+    mark_bytes: int
+    """A packet that leaves a longer queue is marked."""
 
 
 @dataclass(frozen=True)
@@ -236,6 +280,9 @@ class System:
     nic: Nic
     fabric: Fabric
     tray: Tray
+    rack: Rack
+    pod: Pod
+    switch: Switch
     energy: Energy
     power: Power
     parameters: tuple[Parameter, ...]
