@@ -43,7 +43,8 @@ def durations_ps() -> list[int]:
 def our_rate() -> float:
     with tempfile.TemporaryDirectory() as folder:
         start = time.perf_counter()
-        result = maiaray.run(pipeline(OUR_TURNS), values=False, detail="ops", out=folder)
+        kernel = pipeline(OUR_TURNS)
+        result = maiaray.run(kernel, values=False, checks=False, detail="ops", out=folder)
         return result.instructions / (time.perf_counter() - start)
 
 

@@ -36,7 +36,7 @@ def one_message(sent, received=None, *, source=0, target=1, system=SYSTEM, chann
 
 
 def message_row(kernel):
-    (row,) = read_rows(run_clean(kernel, values=False).run_dir, "messages")
+    (row,) = read_rows(run_clean(kernel, values=False, checks=False).run_dir, "messages")
     return row
 
 
@@ -74,7 +74,7 @@ def test_links_of_half_the_speed_take_twice_as_long():
 
 @pytest.mark.parametrize("length", [1, 1023, 1024, 1025, 7 * 1024 + 1])
 def test_a_message_is_cut_into_packets_and_put_together_again(length):
-    result = run_clean(one_message(length))
+    result = run_clean(one_message(length), checks=False)
     (row,) = read_rows(result.run_dir, "messages")
     assert (row["size_bytes"], row["packets"]) == (4 * length, math.ceil(4 * length / PAYLOAD))
     assert result.network_bytes == 4 * length
@@ -83,7 +83,7 @@ def test_a_message_is_cut_into_packets_and_put_together_again(length):
 
 
 def test_a_send_to_self_crosses_no_link():
-    result = run_clean(one_message(3000, source=2, target=2))
+    result = run_clean(one_message(3000, source=2, target=2), checks=False)
     assert result.outputs["incoming"][2, :-1].tolist() == list(range(3000))
     assert result.network_bytes == 0
 

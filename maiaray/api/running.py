@@ -10,6 +10,7 @@ from maiaray.analysis.breakdown import time_by_operation
 from maiaray.api.kernel_file import build_from_file
 from maiaray.api.session import Result, Session
 from maiaray.api.systems import peak_flops_per_s
+from maiaray.checks.checker import Checker
 from maiaray.chip.probes import Snapshot
 from maiaray.errors import Finding, InputError, ProgramError
 from maiaray.isa.program import Opcode, Program
@@ -59,7 +60,7 @@ def run(
     """Launch a kernel, or the one that a Python file's `build(system)` returns.
 
     `arguments` are for `build` and for the kernel's parameters. What is wrong with the kernel
-    comes back in `findings`; only bad input and a failing host raise.
+    comes back in `findings`; only bad input, a run too large to check and a failing host raise.
     """
     session = Session("run", actors, out, detail, seed)
     if stop_at_nan and not values:
@@ -88,22 +89,34 @@ def run(
     with session.open(
         kernel.system, kernel.chips, values, settings, checked=checks, stops_at_nan=stop_at_nan
     ) as pod:
-        particulars = _launch(pod, kernel, program, launch_arguments, values)
+        particulars = _launch(pod, kernel, program, launch_arguments, values, checks)
     return session.conclude(KernelRun, **particulars)
 
 
 def _launch(
-    pod: Pod, kernel: Kernel, program: Program, arguments: dict[str, int], values: bool
+    pod: Pod,
+    kernel: Kernel,
+    program: Program,
+    arguments: dict[str, int],
+    values: bool,
+    checks: bool,
 ) -> dict[str, Any]:
     wanted = kernel._outputs if values else {}
+    checker = Checker(
+        program, kernel.system.chip, kernel.chips, kernel._inputs.stored, kernel._outputs
+    )
+    observe = checker.observe if checks else None
     try:
-        outcome = pod.launch([program] * kernel.chips, arguments, [kernel._inputs], list(wanted))
+        outcome = pod.launch(
+            [program] * kernel.chips, arguments, [kernel._inputs], list(wanted), observe
+        )
     except ProgramError as error:
         correct = False if values and kernel._expectations else None
         return _particulars(pod, kernel.system, None, [error.finding], {}, correct)
     outputs = {name: each.collect(outcome.contents, kernel.chips) for name, each in wanted.items()}
     verdicts = [each.check(outputs[each.output.name]) for each in kernel._expectations if values]
-    findings = [finding for finding in verdicts if finding is not None]
+    findings = checker.findings() if checks else []
+    findings += [finding for finding in verdicts if finding is not None]
     correct = not any(verdicts) if verdicts else None
     return _particulars(pod, kernel.system, outcome, findings, outputs, correct)
 

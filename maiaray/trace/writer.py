@@ -123,7 +123,7 @@ class TraceWriter:
 
 
 def _claim_folder(chosen: str | os.PathLike[str] | None, command: str) -> Path:
-    fresh = f"{time.strftime('%Y%m%d-%H%M%S')}-{command}-{secrets.token_hex(2)}"
+    fresh = f"{time.strftime('%Y%m%d-%H%M%S')}-{command}-{secrets.token_hex(4)}"
     # Arrow expands ~ in any case. Unlike pathlib's, this does not raise for an unknown user.
     folder = Path("runs", fresh) if chosen is None else Path(os.path.expanduser(chosen))  # noqa: PTH111
     try:

@@ -1,0 +1,112 @@
+"""The checks on whole kernels: nothing in the shipped ones, and something in each broken twin.
+
+test_workloads.py runs every example with the checks on.
+"""
+
+import re
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from harness import FIXTURES, SMALL_CHIP, run_clean
+
+import maiaray
+from maiaray.collectives.direct import all_reduce
+from maiaray.kernels.workspace import Workspace
+from maiaray.lang import Kernel, fp32
+from maiaray.models.config_file import read_folder_config
+from maiaray.models.decoder import POSITION, TOKENS, Decoder, Step
+from maiaray.models.sharding import shard
+
+ROOT = Path(__file__).parents[1]
+BROKEN, EXAMPLES = ROOT / "workloads" / "broken", ROOT / "workloads" / "kernels"
+FAULTS = {
+    "deadlock": ("deadlock", "tile.dma.copy", "initial=0", "initial=1"),
+    "race": ("race", "tile.dma.copy(staged, held", "initial=2", "initial=1"),
+    "unwritten_read": ("unwritten-read", "multiply", "accumulate=True", "accumulate=step > 0"),
+    "overflow": ("overflow", "products =", "2, 1024", "2, 128"),
+}
+"""The kind, the line that is blamed, and the edit that mends it."""
+
+
+def edited(path, old, new):
+    source = path.read_text(encoding="utf-8")
+    assert old in source
+    Path(path.name).write_text(source.replace(old, new), encoding="utf-8")
+    return path.name
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in BROKEN.glob("*.py")))
+def test_a_broken_example_exits_with_1_and_its_fix_works(name):
+    path, (kind, blamed, wrong, right) = BROKEN / f"{name}.py", FAULTS[name]
+    (finding,) = maiaray.run(path).findings
+    assert (finding.kind, Path(finding.file).name) == (kind, path.name)
+    assert blamed in path.read_text(encoding="utf-8").splitlines()[finding.line - 1]
+    command = [sys.executable, "-m", "maiaray", "run", path, "--actors", "none"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stderr) == (1, f"{finding}\n")
+    run_clean(edited(path, wrong, right))
+
+
+def test_the_manual_quotes_the_broken_examples():
+    manual = (ROOT / "docs" / "checks.md").read_text(encoding="utf-8")
+
+    def without_times(text):
+        return re.sub(r"[\d.]+ [nu]s\b| +", " ", text)
+
+    for name in FAULTS:
+        (finding,) = maiaray.run(BROKEN / f"{name}.py").findings
+        assert without_times(finding.message) in without_times(manual)
+
+
+@pytest.mark.parametrize("semaphore", ["arrived", "free", "loaded", "summed", "returned"])
+def test_the_explicit_example_races_without_any_one_wait(semaphore):
+    twin = edited(EXAMPLES / "double_buffer_explicit.py", f"wait={semaphore}", "wait=[]")
+    assert "race" in {each.kind for each in maiaray.run(twin, values=False).findings}
+
+
+@pytest.mark.parametrize("name", ["vector_add", "double_buffered_multiply", "multiply_and_send"])
+def test_an_example_races_without_its_inferred_waits_on_any_one_buffer(name, monkeypatch):
+    original, dropped = Kernel.build, []
+
+    def build(kernel):
+        program = original(kernel)
+        inferred = [n for n, each in enumerate(program.semaphores) if each.inferred]
+        dropped[:] = [program.semaphores[n].name for n in inferred[turn:]]
+        instructions = tuple(
+            each._replace(waits=tuple(w for w in each.waits if w.semaphores != inferred[turn]))
+            for each in program.instructions
+        )
+        return replace(program, instructions=instructions)
+
+    monkeypatch.setattr(Kernel, "build", build)
+    turn = 0
+    while turn == 0 or len(dropped) > 1:
+        findings = maiaray.run(EXAMPLES / f"{name}.py", values=False, detail="summary").findings
+        assert any(each.message.startswith(f"Race on `{dropped[0]}`") for each in findings)
+        turn += 1
+    assert turn > 1
+
+
+@pytest.mark.parametrize(
+    ("model", "chips", "tokens", "overrides"),
+    [("llama-tied", 1, 1, ()), ("qwen2-bias", 2, 5, SMALL_CHIP), ("llama-tied", 2, 1, SMALL_CHIP)],
+)
+def test_nothing_is_found_in_a_decoder_step(model, chips, tokens, overrides):
+    config = read_folder_config(FIXTURES / model)
+    kernel = Kernel(maiaray.load_system("maia200", overrides), chips=chips)
+    Decoder(kernel, config, shard(config, chips, 0).shape, Step(1, tokens, 40)).write()
+    # A generation's host writes the tokens. Here nothing does.
+    (finding,) = maiaray.run(kernel, {POSITION: 33}, values=False, detail="summary").findings
+    assert finding.kind == "unwritten-read"
+    assert f"byte 0 of `{TOKENS}`" in finding.message
+
+
+@pytest.mark.parametrize("length", [7, 1_000_003])
+def test_nothing_is_found_in_an_all_reduce(length):
+    kernel = Kernel(maiaray.load_system("maia200", SMALL_CHIP), chips=4)
+    source = kernel.device.buffer(length, fp32, persistent=True)
+    all_reduce(Workspace(kernel), source, kernel.output("sum", length, fp32))
+    run_clean(kernel, values=False)
