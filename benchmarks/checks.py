@@ -31,7 +31,10 @@ def gathering(turns: int) -> Kernel:
     kernel = Kernel()
     cluster, tile = kernel.cluster, kernel.tile
     staged = cluster.buffer((tile.count, 64), fp32, manual=True)
-    held, target = tile.buffer(64, fp32), kernel.output("target", (cluster.count, tile.count, 64), fp32)
+    held, target = (
+        tile.buffer(64, fp32),
+        kernel.output("target", (cluster.count, tile.count, 64), fp32),
+    )
     arrived, drained = cluster.semaphore("arrived"), cluster.semaphore("drained")
     for turn in kernel.loop(turns):
         tile.vector.run(lambda: 1, [], held)
@@ -62,7 +65,10 @@ def measure() -> Iterator[Figure]:
     (ratio, note), name = max((compare(path, 3), path.name) for path in EXAMPLES.glob("*.py"))
     what = "Checked against unchecked"
     yield Figure(f"{what}, worst example", ratio, "times", None, MOST_TIMES, f"{note}, {name}")
-    for name, kernel in (("8192-cubed multiply", large_multiply(8192)), ("gather", gathering(5000))):
+    for name, kernel in (
+        ("8192-cubed multiply", large_multiply(8192)),
+        ("gather", gathering(5000)),
+    ):
         for detail in ("instructions", "summary"):
             ratio, note = compare(kernel, PAIRS, values=False, detail=detail)
             note = f"{note}, no values, --detail {detail}"

@@ -158,7 +158,10 @@ def test_messages_order_chips_and_the_finding_is_the_same_across_partitions():
 def test_a_scatter_races_only_on_the_rows_that_it_chose(rows, expected):
     kernel = small()
     cluster = kernel.cluster
-    indices, source = kernel.input("rows", np.reshape(rows, (2, 2)), int32), cluster.buffer(2, int32)
+    indices, source = (
+        kernel.input("rows", np.reshape(rows, (2, 2)), int32),
+        cluster.buffer(2, int32),
+    )
     cluster.dma.copy(indices[cluster.index], source)
     cluster.dma.scatter(source, source, kernel.device.buffer(4, int32))
     assert kinds(kernel) == expected
