@@ -20,6 +20,9 @@ def small_system():
     return maiaray.load_system("maia200", SMALL_CHIP)
 
 
+FIRST_TILE = "the tile SRAM of chip 0, cluster 0, tile 0"
+
+
 def small(chips=1):
     return Kernel(small_system(), chips=chips)
 
@@ -84,8 +87,7 @@ def test_a_race_that_the_timing_hid():
     run_clean(build(True))
     finding = only_finding(build(False), "race")
     assert text(finding) == [
-        "Race on `held` in the tile SRAM of chip 0, cluster 0, tile 0: "
-        + "no wait orders a read and a write.",
+        f"Race on `held` in {FIRST_TILE}: no wait orders a read and a write.",
         "chip 0, cluster 0, tile 0, vector processor | writes bytes 0 to 31 | at T | early",
         "chip 0, cluster 0, tile 0, DMA 0 | reads 16 of bytes 0 to 27 | at T | late",
         "In this run the first happened to end T before the second began.",
@@ -179,8 +181,7 @@ def test_a_read_of_a_column_that_nothing_wrote(width):
         run_clean(kernel)
         return
     assert text(only_finding(kernel, "unwritten-read")) == [
-        "Read of unwritten memory: nothing has written byte 44 of `held` in the tile SRAM of "
-        + "chip 0, cluster 0, tile 0.",
+        f"Read of unwritten memory: nothing has written byte 44 of `held` in {FIRST_TILE}.",
         "chip 0, cluster 0, tile 0, vector processor | reads bytes 0 to 79 | at T | add",
     ]
 
@@ -212,9 +213,9 @@ def test_a_semaphore_that_ends_above_its_start():
     for _ in kernel.loop(3):
         kernel.tile.dma.sync(signal=free.give(2))  # give
         kernel.tile.vector.sync(wait=free)  # take
+    name = "`free` of chip 0, cluster 0, tile 0 (and 3 more)"
     assert text(only_finding(kernel, "unbalanced")) == [
-        "Unbalanced semaphore: `free` of chip 0, cluster 0, tile 0 (and 3 more) "
-        + "starts at 1 and ends at 4.",
+        f"Unbalanced semaphore: {name} starts at 1 and ends at 4.",
         "6 given | give",
         "3 taken | take",
     ]

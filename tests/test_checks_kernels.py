@@ -67,8 +67,12 @@ def test_the_explicit_example_races_without_any_one_wait(semaphore):
     assert "race" in {each.kind for each in maiaray.run(twin, values=False).findings}
 
 
-@pytest.mark.parametrize("name", ["vector_add", "double_buffered_multiply", "multiply_and_send"])
-def test_an_example_races_without_its_inferred_waits_on_any_one_buffer(name, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "implied"),
+    [("vector_add", None), ("double_buffered_multiply", 0), ("multiply_and_send", 1)],
+)
+def test_an_example_races_without_its_inferred_waits_on_any_one_buffer(name, implied, monkeypatch):
+    """But for one that is filled just before another, by the same queue."""
     original, dropped = Kernel.build, []
 
     def build(kernel):
@@ -85,7 +89,8 @@ def test_an_example_races_without_its_inferred_waits_on_any_one_buffer(name, mon
     turn = 0
     while turn == 0 or len(dropped) > 1:
         findings = maiaray.run(EXAMPLES / f"{name}.py", values=False, detail="summary").findings
-        assert any(each.message.startswith(f"Race on `{dropped[0]}`") for each in findings)
+        races = any(each.message.startswith(f"Race on `{dropped[0]}`") for each in findings)
+        assert races == (turn != implied), dropped[0]
         turn += 1
     assert turn > 1
 

@@ -44,7 +44,9 @@ def test_the_explicit_example_needs_every_wait(semaphore: str, tmp_path: Path) -
     assert not is_correct(racy)
 
 
-@pytest.mark.parametrize(("page", "least_blocks"), [("kernels.md", 6), ("engines.md", 3)])
+@pytest.mark.parametrize(
+    ("page", "least_blocks"), [("kernels.md", 6), ("engines.md", 3), ("operators.md", 2)]
+)
 def test_the_manuals_code_runs(page: str, least_blocks: int) -> None:
     """Its blocks form one script. Blank lines stand for the prose, so line numbers are true."""
     manual = ROOT / "docs" / page

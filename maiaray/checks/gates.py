@@ -56,7 +56,8 @@ def _contested(history: History) -> NDArray[np.bool_]:
     taken = totals_by(waits.semaphore, waits.amount, count) > 0
     awaited = np.bincount(waits.semaphore, minlength=count) > 0
     contested: NDArray[np.bool_] = (shared(history.signals) & awaited) | (shared(waits) & taken)
-    return contested & ~history.inferred
+    contested &= ~history.inferred
+    return contested
 
 
 def _last_signals(history: History, waits: Conditions) -> tuple[Integers, Integers]:

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from maiaray.kernels.rows import map_rows
-from maiaray.kernels.workspace import Workspace, too_small
-from maiaray.lang import Int, Tensor, Value, ceil_div, fp32, high, maximum, minimum, round_up
+from maiaray.kernels.workspace import Workspace
+from maiaray.lang import Int, Tensor, Value, bf16, ceil_div, fp32, high, maximum, minimum, round_up
 
 _PREFILL_ROWS = 128
 _LEAST_KEYS = 128
@@ -37,10 +37,11 @@ class _RunningSoftmax:
     Each query's state is its weighted sum of values, its highest score, and its sum of weights.
     """
 
-    def __init__(self, space: Workspace, queries: Tensor) -> None:
+    def __init__(self, space: Workspace, queries: Tensor, scale: float | None) -> None:
         self._space = space
         tokens, heads, head_dim = queries.shape
         self.head_dim = high(head_dim)
+        self._scale = self.head_dim**-0.5 if scale is None else scale
         self._rows = tokens * heads
         self._queries = queries
         self.state = space.sums.next((tokens, heads, head_dim + 2), fp32)
@@ -51,13 +52,11 @@ class _RunningSoftmax:
         keys, values = block
         tile, head_dim = self._space.kernel.tile, self.head_dim
         shape = (*self._queries.shape[:2], keys.shape[0])
-        scores, weights = self._space.results.held.next_parts(
-            [(shape, fp32), (shape, values.dtype)]
-        )
+        scores, weights = self._space.results.held.next_parts([(shape, fp32), (shape, bf16)])
         tile.tensor.multiply(self._flat(self._queries), keys, self._flat(scores), transposed=True)
 
         def update(score: Value, total: Value, top: Value, mass: Value) -> tuple[Value, ...]:
-            score = score * head_dim**-0.5
+            score = score * self._scale
             if visible is not None:
                 seen = score.positions(2) <= score.positions(0) + visible
                 score = seen.choose(score, float("-inf"))
@@ -89,9 +88,12 @@ def prefill_attention(
     values: Tensor,
     first_position: Int,
     out: Tensor,
+    *,
+    causal: bool = True,
+    scale: float | None = None,
 ) -> None:
     """`queries` and `out` are (batch, tokens, heads, head_dim); the cache is (batch, KV heads,
-    positions, head_dim), and already holds these tokens.
+    positions, head_dim), and already holds these tokens. Unless `causal`, all of it is seen.
     """
     kernel = space.kernel
     cluster, tile = kernel.cluster, kernel.tile
@@ -100,7 +102,7 @@ def prefill_attention(
     for group in groups:
         fair = max(ceil_div(tokens, tile.count), kernel.system.tensor.rows // group.size)
         share = max(min(fair, rows // group.size, tokens), 1)
-        step = _most_keys(space, keys, share * group.size, 1)
+        step = _most_keys(space, keys, values, share * group.size, 1)
         span = share * tile.count
         spans = ceil_div(tokens, span)
         mine = slice(tile.index * share, (tile.index + 1) * share)
@@ -112,16 +114,16 @@ def prefill_attention(
             ours = (sequence, slice(first, first + span), group.queries(head))
             (staged,) = space.activations.stage(queries[ours])
             (held,) = space.activations.fetch(staged[mine])
-            softmax = _RunningSoftmax(space, held)
+            softmax = _RunningSoftmax(space, held, scale)
             my_first = first_position + first + mine.start
-            my_end = (my_first + held.shape[0]) * (held.shape[0] > 0)
-            end = first_position + first + staged.shape[0]
+            my_end = (my_first + held.shape[0] if causal else keys.shape[2]) * (held.shape[0] > 0)
+            end = first_position + first + staged.shape[0] if causal else keys.shape[2]
             for block in kernel.loop(ceil_div(end, step)):
                 start = block * step
                 cached = (sequence, group.first_kv + head, slice(start, minimum(start + step, end)))
                 staged_kv = space.weights.stage(keys[cached], values[cached])
                 held_kv = space.weights.fetch(*(each[: my_end - start] for each in staged_kv))
-                softmax.attend(held_kv, visible=my_first - start)
+                softmax.attend(held_kv, visible=my_first - start if causal else None)
             result = space.results.held.next(held.shape, out.dtype)
             softmax.normalise(result)
             space.results.store([result], [out[ours]], mine)
@@ -135,6 +137,8 @@ def decode_attention(
     values: Tensor,
     context: Int,
     out: Tensor,
+    *,
+    scale: float | None = None,
 ) -> None:
     """`queries` and `out` are (batch, heads, head_dim). Each query sees `context` positions."""
     kernel = space.kernel
@@ -144,7 +148,7 @@ def decode_attention(
     ranges = max(cluster.count // (batch * sum(group.kv_heads for group in groups)), 1)
     granule = kernel.system.tensor.columns
     share = maximum(round_up(ceil_div(context, ranges * tile.count), granule), _LEAST_KEYS)
-    most = min(_most_keys(space, keys, group.size, tile.count) for group in groups)
+    most = min(_most_keys(space, keys, values, group.size, tile.count) for group in groups)
     step = minimum(round_up(ceil_div(share, ceil_div(share, most)), granule), most)
     span = share * tile.count
     mine = slice(tile.index * step, (tile.index + 1) * step)
@@ -169,7 +173,7 @@ def decode_attention(
             tiles = busy_tiles(our_keys.shape[0])
             (staged,) = space.activations.stage(queries[sequence, group.queries(head)])
             (held,) = space.activations.fetch(staged[None][: tile.index < tiles])
-            softmax = _RunningSoftmax(space, held)
+            softmax = _RunningSoftmax(space, held, scale)
             for block in kernel.loop(ceil_div(our_keys.shape[0], step * tile.count)):
                 ours = slice(block * step * tile.count, (block + 1) * step * tile.count)
                 staged_kv = space.weights.stage(our_keys[ours], our_values[ours])
@@ -201,18 +205,20 @@ def _most_rows(space: Workspace, groups: Sequence[HeadGroups], queries: Tensor) 
         space.activations.tile_bytes(tiles) // (head_dim * queries.dtype.group_bytes),
     )
     if most < max(group.size for group in groups):
-        raise too_small("one group of queries")
+        raise space.too_small("one group of queries")
     return most
 
 
-def _most_keys(space: Workspace, keys: Tensor, rows: int, sharing_tiles: int) -> int:
-    element_bytes, granule = keys.dtype.group_bytes, space.kernel.system.tensor.columns
+def _most_keys(
+    space: Workspace, keys: Tensor, values: Tensor, rows: int, sharing_tiles: int
+) -> int:
+    granule = space.kernel.system.tensor.columns
+    entry_bytes = high(keys.shape[-1]) * (keys.dtype.group_bytes + values.dtype.group_bytes)
     most = min(
-        (space.weights.tile_bytes(sharing_tiles) - _PADDING_BYTES)
-        // (2 * high(keys.shape[-1]) * element_bytes),
+        (space.weights.tile_bytes(sharing_tiles) - _PADDING_BYTES) // entry_bytes,
         (space.results.held.slot_bytes - _PADDING_BYTES)
-        // (rows * (fp32.group_bytes + element_bytes)),
+        // (rows * (fp32.group_bytes + bf16.group_bytes)),
     )
     if most < 1:
-        raise too_small("one key and its scores")
+        raise space.too_small("one key and its scores")
     return most - most % granule or most

@@ -1,10 +1,11 @@
 """Streams the rows of tensors in HBM through every tile's vector processor."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from maiaray.kernels.workspace import Workspace, too_small
-from maiaray.lang import Tensor, Value, ceil_div, high, maximum, minimum
+from maiaray.kernels.workspace import Workspace
+from maiaray.lang import Tensor, Value, ceil_div, high, maximum, minimum, round_up
 
 _LEAST_SHARE_BYTES = 4096
 """Below this, another tile's start-up costs more than it saves."""
@@ -29,9 +30,11 @@ def map_rows(
     rows = inputs[0].shape[0]
     most = rows_per_tile(space, inputs, outputs, shared)
     if most < 1:
-        raise too_small(f"one row of {inputs[0].name}")
-    least = ceil_div(_LEAST_SHARE_BYTES, max(_row_bytes(inputs), 1))
-    share = minimum(maximum(ceil_div(rows, cluster.count * tile.count), least), most)
+        raise space.too_small(f"one row of {inputs[0].name}")
+    granule = _granule([*inputs, *outputs])
+    least = ceil_div(_LEAST_SHARE_BYTES * granule, max(_row_bytes(inputs, granule), 1))
+    fair = ceil_div(rows, cluster.count * tile.count)
+    share = minimum(round_up(maximum(fair, least), granule), most)
     cluster_rows = share * tile.count
     mine = slice(tile.index * share, (tile.index + 1) * share)
     for turn in kernel.loop(ceil_div(ceil_div(rows, cluster_rows) - cluster.index, cluster.count)):
@@ -66,9 +69,10 @@ def map_elements(
 ) -> None:
     """`map_rows` for an elementwise function of matrices, whose rows may be of any length."""
     columns = high(inputs[0].shape[1])
-    fitting = rows_per_tile(space, *([each[:, :1] for each in side] for side in (inputs, outputs)))
-    pieces = ceil_div(columns, max(fitting, 1))
-    width = ceil_div(columns, pieces)
+    group = math.lcm(*(each.dtype.group for each in (*inputs, *outputs)))
+    narrowest = ([each[:, :group] for each in side] for side in (inputs, outputs))
+    pieces = ceil_div(columns, max(rows_per_tile(space, *narrowest), 1) * group)
+    width = round_up(ceil_div(columns, pieces), group)
     for piece in space.kernel.loop(pieces):
         part = slice(piece * width, (piece + 1) * width)
         map_rows(
@@ -85,11 +89,17 @@ def rows_per_tile(
     tiles = space.kernel.tile.count
     padding = _PADDING_BYTES * (len(inputs) + len(outputs) + len(shared))
     fixed = padding + sum(high(tensor.size_bytes) for tensor in shared)
-    return min(
-        (space.activations.tile_bytes(tiles) - fixed) // max(_row_bytes(inputs), 1),
-        (space.results.tile_bytes(tiles) - padding) // max(_row_bytes(outputs), 1),
+    granule = _granule([*inputs, *outputs])
+    return granule * min(
+        (space.activations.tile_bytes(tiles) - fixed) // max(_row_bytes(inputs, granule), 1),
+        (space.results.tile_bytes(tiles) - padding) // max(_row_bytes(outputs, granule), 1),
     )
 
 
-def _row_bytes(tensors: Sequence[Tensor]) -> int:
-    return sum(high(tensor[:1].size_bytes) for tensor in tensors)
+def _granule(tensors: Sequence[Tensor]) -> int:
+    """The rows of a tensor of one axis are its elements, which are cut only between groups."""
+    return math.lcm(*(tensor.dtype.group for tensor in tensors if len(tensor.shape) == 1))
+
+
+def _row_bytes(tensors: Sequence[Tensor], rows: int) -> int:
+    return sum(high(tensor[:rows].size_bytes) for tensor in tensors)

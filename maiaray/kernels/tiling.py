@@ -3,8 +3,9 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from maiaray.kernels.workspace import Workspace, too_small
+from maiaray.kernels.workspace import Workspace
 from maiaray.lang import Format, Int, Tensor, ceil_div, fp32, high, minimum, round_up
 
 _NEARLY_AS_QUICK = 1.004
@@ -54,30 +55,44 @@ class Tiling:
     step_depth: int
 
 
-def choose_tiling(space: Workspace, left: Tensor, right: Tensor, out: Tensor) -> Tiling:
-    planner = _Planner(space, left, right, out)
+class Reading(NamedTuple):
+    """How the tensor unit is to read a multiply's operands."""
+
+    left: Format
+    right: Format
+    transposed: bool
+    """Whether `right` has a row for each output in HBM."""
+    biased: bool
+
+
+def choose_tiling(
+    space: Workspace, left: Tensor, right: Tensor, out: Tensor, reading: Reading
+) -> Tiling:
+    planner = _Planner(space, left, right, out, reading)
     guesses = [
         (planner.guess_s(tiling), planner.steps(tiling), tiling) for tiling in planner.tilings()
     ]
     if not guesses:
-        raise too_small("one block of a multiply")
+        raise space.too_small("one block of a multiply")
     enough_s = min(guess_s for guess_s, _, _ in guesses) * _NEARLY_AS_QUICK
     return min((each for each in guesses if each[0] <= enough_s), key=lambda each: each[1::-1])[2]
 
 
 class _Planner:
-    def __init__(self, space: Workspace, left: Tensor, right: Tensor, out: Tensor) -> None:
-        self._space = space
+    def __init__(
+        self, space: Workspace, left: Tensor, right: Tensor, out: Tensor, reading: Reading
+    ) -> None:
+        self._space, self._reading = space, reading
         self._system = system = space.kernel.system
         self._height, self._depth = map(high, left.shape)
-        self._width = high(right.shape[0])
+        self._width = high(out.shape[1])
         self._left, self._right, self._out = left.dtype, right.dtype, out.dtype
-        wider = max(left.dtype, right.dtype, key=lambda dtype: dtype.element_bits)
+        wider = max(reading.left, reading.right, key=lambda dtype: dtype.element_bits)
         self._unit_depth: int = getattr(system.tensor, f"depth_{wider.tensor_class or 'bf16'}")
 
     def tilings(self) -> Iterator[Tiling]:
-        layout = self._system.chip
-        group = math.lcm(self._left.group, self._right.group)
+        layout, reading = self._system.chip, self._reading
+        group = math.lcm(*(each.group for each in (self._left, self._right, *reading[:2])))
         for ranges, others in _factor_pairs(layout.clusters):
             range_depth = min(round_up(ceil_div(self._depth, ranges), group), self._depth)
             if (ranges - 1) * range_depth >= self._depth:
@@ -97,16 +112,26 @@ class _Planner:
             space.activations.tile_bytes(tiles[0]),
             space.weights.tile_bytes(tiles[1]),
         )
-        across = math.lcm(unit.columns, result.group)
+        lefts, rights = (self._left, self._reading.left), (self._right, self._reading.right)
+        right_group = 1 if self._reading.transposed else math.lcm(*(each.group for each in rights))
+        column_group = math.lcm(result.group, right_group)
+        across = math.lcm(unit.columns, column_group)
         shallowest = round_up(min(depth, self._unit_depth), group)
-        tallest = most_sums // round_up(min(self._width, across), result.group)
+        tallest = min(
+            most_sums // round_up(min(self._width, across), column_group),
+            _fitting(left_bytes, *lefts) // shallowest,
+        )
         for rows in _splits(self._height, clusters[0], tiles[0], unit.rows, tallest):
-            widest = min(most_sums // rows.block, _fitting(right_bytes, self._right) // shallowest)
-            widest -= widest % result.group
+            widest = min(most_sums // rows.block, _fitting(right_bytes, *rights) // shallowest)
+            if self._reading.biased:
+                widest = min(
+                    widest, _fitting(min(right_bytes, space.results.held.slot_bytes), fp32)
+                )
+            widest -= widest % column_group
             for columns in _splits(self._width, clusters[1], tiles[1], across, widest):
                 deepest = min(
-                    _fitting(left_bytes // rows.block, self._left),
-                    _fitting(right_bytes // columns.block, self._right),
+                    _fitting(left_bytes // rows.block, *lefts),
+                    _fitting(right_bytes // round_up(columns.block, right_group), *rights),
                 )
                 whole = math.lcm(self._unit_depth, group)
                 for steps in _splits(depth, 1, 1, whole if whole <= deepest else group, deepest):
@@ -178,8 +203,8 @@ class _Planner:
         return ceil_div(self._height, rows), ceil_div(self._width, columns)
 
 
-def _fitting(size_bytes: int, dtype: Format) -> int:
-    return size_bytes // dtype.group_bytes * dtype.group
+def _fitting(size_bytes: int, *dtypes: Format) -> int:
+    return min(size_bytes // dtype.group_bytes * dtype.group for dtype in dtypes)
 
 
 def _bytes(elements: int, dtype: Format) -> float:

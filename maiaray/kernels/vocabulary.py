@@ -1,7 +1,7 @@
 """From tokens to vectors, and from logits back to a token."""
 
 from maiaray.kernels.rows import map_rows, rows_per_tile
-from maiaray.kernels.workspace import Workspace, too_small
+from maiaray.kernels.workspace import Workspace
 from maiaray.lang import Int, Tensor, Value, ceil_div, fp32, high
 
 
@@ -12,7 +12,7 @@ def embed(space: Workspace, table: Tensor, first_token: Int, tokens: Tensor, out
     count, width = out.shape
     most = ring.slot_bytes // high(out[:1].size_bytes)
     if most < 1:
-        raise too_small("one row of the embedding")
+        raise space.too_small("one row of the embedding")
     share = min(ceil_div(count, cluster.count), most)
     for turn in kernel.loop(ceil_div(ceil_div(count, share) - cluster.index, cluster.count)):
         first = (turn * cluster.count + cluster.index) * share

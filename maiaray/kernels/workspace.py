@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import Any
 
 from maiaray.errors import ProgramError
-from maiaray.lang import Kernel, Ring, Tensor, fp32
+from maiaray.lang import Format, Kernel, Ring, Tensor, fp32
 
 ACTIVATIONS, WEIGHTS, RESULTS = range(3)
 """DMA lanes. With their own, the next operator's weights load while this one's results are due."""
@@ -22,46 +23,61 @@ class Stream:
 
     def stage(self, *sources: Tensor) -> list[Tensor]:
         """Bring tensors from HBM into one block of every cluster."""
-        cluster = self.kernel.cluster
         blocks = self.staged.next_parts([(source.shape, source.dtype) for source in sources])
         for source, block in zip(sources, blocks, strict=True):
-            cluster.dma[self.lane % cluster.dma_engines].copy(source, block)
+            self.cluster_copy(source, block)
         return blocks
 
     def fetch(self, *sources: Tensor) -> list[Tensor]:
         """Bring staged tensors into one block of every tile."""
         blocks = self.held.next_parts([(source.shape, source.dtype) for source in sources])
         for source, block in zip(sources, blocks, strict=True):
-            self._tile_copy(source, block)
+            self.tile_copy(source, block)
         return blocks
+
+    def fetch_as(self, source: Tensor, dtype: Format, transpose: bool = False) -> Tensor:
+        """`fetch` through the reshaper."""
+        shape = (*source.shape[:-2], *source.shape[:-3:-1]) if transpose else source.shape
+        block = self.held.next(shape, dtype)
+        self.tile_copy(source, block, transpose=transpose)
+        return block
 
     def store(self, pieces: Sequence[Tensor], targets: Sequence[Tensor], *where: slice) -> None:
         """Write each cluster's `targets` to HBM. Each tile has the `pieces` that go at `where`."""
-        cluster = self.kernel.cluster
         blocks = self.staged.next_parts([(target.shape, target.dtype) for target in targets])
         for piece, block in zip(pieces, blocks, strict=True):
-            self._tile_copy(piece, block[where])
+            self.tile_copy(piece, block[where])
         for block, target in zip(blocks, targets, strict=True):
-            cluster.dma[self.lane % cluster.dma_engines].copy(block, target)
+            self.cluster_copy(block, target)
 
     def tile_bytes(self, sharing_tiles: int) -> int:
         """The most that a tile can take when a cluster's block is divided among that many."""
         return min(self.held.slot_bytes, self.staged.slot_bytes // sharing_tiles)
 
-    def _tile_copy(self, source: Tensor, target: Tensor) -> None:
+    def cluster_copy(self, source: Tensor, target: Tensor) -> None:
+        cluster = self.kernel.cluster
+        cluster.dma[self.lane % cluster.dma_engines].copy(source, target)
+
+    def tile_copy(self, source: Tensor, target: Tensor, **reshaping: Any) -> None:
         tile = self.kernel.tile
-        tile.dma[self.lane % tile.dma_engines].copy(source, target)
+        tile.dma[self.lane % tile.dma_engines].copy(source, target, **reshaping)
 
 
 class Workspace:
-    """Kernels share these rings, so one's loads overlap the end of the one before."""
+    """Kernels share these rings, so one's loads overlap the end of the one before.
 
-    def __init__(self, kernel: Kernel) -> None:
+    They take the share `sram` of each tile's and cluster's SRAM, and leave the rest to other rings.
+    """
+
+    def __init__(self, kernel: Kernel, sram: float = 1.0) -> None:
+        if not isinstance(sram, int | float) or not 0 < sram <= 1:
+            raise ProgramError(f"`sram` is a share above 0 and up to 1, not {sram!r}.")
         self.kernel = kernel
+        self._sram = sram
 
         def ring(in_tile: bool, name: str, share: Fraction, depth: int) -> Ring:
             unit = kernel.tile if in_tile else kernel.cluster
-            words = int(unit.capacity_bytes * share) // depth // fp32.group_bytes
+            words = int(unit.capacity_bytes * share * Fraction(sram)) // depth // fp32.group_bytes
             return unit.ring(words, fp32, f"{'tile' if in_tile else 'cluster'} {name}", depth=depth)
 
         def stream(name: str, lane: int, staged: Fraction, depth: int, held: Fraction) -> Stream:
@@ -72,8 +88,10 @@ class Workspace:
         self.results = stream("results", RESULTS, Fraction(5, 14), 2, Fraction(1, 6))
         self.sums = ring(True, "sums", Fraction(5, 12), 2)
 
-
-def too_small(what: str) -> ProgramError:
-    return ProgramError(
-        f"The SRAM cannot hold {what}. Raise tile.sram_capacity or cluster.sram_capacity."
-    )
+    def too_small(self, what: str) -> ProgramError:
+        share = f", or the share sram={self._sram:g}" * (self._sram < 1)
+        return ProgramError(
+            f"The SRAM cannot hold {what}. "
+            f"Raise tile.sram_capacity or cluster.sram_capacity{share}.",
+            kind="overflow",
+        )

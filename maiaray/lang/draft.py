@@ -33,7 +33,7 @@ _LANGUAGE_FOLDER = os.path.dirname(__file__) + os.sep  # noqa: PTH120
 _INSTALL_FOLDER = str(Path(__file__).parents[2]) + os.sep
 _LIBRARY_FOLDERS, _PRODUCT_FOLDERS = (
     tuple(str(Path(__file__).parents[1] / name) + os.sep for name in names)
-    for names in (("lang", "kernels", "collectives"), ("models", "api"))
+    for names in (("lang", "kernels", "collectives", "operators"), ("models", "api"))
 )
 
 

@@ -1,0 +1,9 @@
+"""Operators on tensors in HBM, which place, tile and schedule themselves.
+
+docs/operators.md is their manual.
+"""
+
+from maiaray.operators.activations import gelu, gelu_tanh, relu, silu
+from maiaray.operators.table import Operators
+
+__all__ = ["Operators", "gelu", "gelu_tanh", "relu", "silu"]
