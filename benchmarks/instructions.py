@@ -17,7 +17,7 @@ import maiaray
 from benchmarks.report import Figure
 from maiaray.lang import Kernel, bf16
 
-OUR_TURNS, SIMPY_TURNS, PAIRS = 20_000, 1_000, 5
+OUR_TURNS, SIMPY_TURNS, PAIRS = 20_000, 1_000, 11
 
 
 def pipeline(turns: int) -> Kernel:

@@ -100,7 +100,7 @@ def test_events_fire_in_sorted_order(seed: int) -> None:
     while handlers or pending:
         if handlers and (not pending or rng.random() < 0.7):
             pending.append((queue.now_ps + rng.randrange(20), orders.pop(), handlers.pop()))
-            queue.schedule(*pending[-1], 0)
+            rng.choice([queue.schedule, queue.schedule_soon])(*pending[-1], 0)
             longest = max(longest, len(pending))
             continue
         (time_ps, _, handler), *pending = sorted(pending)
@@ -110,6 +110,19 @@ def test_events_fire_in_sorted_order(seed: int) -> None:
         assert queue.now_ps == time_ps
     assert longest > 128, "the heap never had to grow"
     assert queue.next_ps() == NEVER_PS
+
+
+def test_more_events_in_order_than_the_ring_holds() -> None:
+    queue = EventQueue()
+    handler = queue.register(Handler())
+    for time_ps in range(1000):
+        queue.schedule_soon(time_ps, 0, handler, 0)
+    for time_ps in range(1000):
+        with pytest.raises(TypeError):
+            queue.run(1)
+        assert queue.now_ps == time_ps
+    with pytest.raises(OverflowError):
+        queue.schedule_soon(998, 0, handler, 0)
 
 
 def test_a_run_stops_before_the_nearest_horizon() -> None:

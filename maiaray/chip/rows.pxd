@@ -1,4 +1,5 @@
 cimport cython
+from libc.stdint cimport int32_t
 from maiaray.sim.bandwidth cimport Route
 from maiaray.sim.clock cimport i64
 
@@ -11,18 +12,23 @@ cdef class Row:
     cdef public i64[2] signal_semaphore, signal_increment, signal_remote
     cdef public list numbers, accesses, indexed
 
+# A chip's full queues are about as large as a core's cache, so this is small and in order of use.
 @cython.final
+@cython.no_gc
 cdef class Slot:
-    cdef readonly i64 index, queue, identity, work, peer, operation
     cdef readonly Row row
     cdef readonly Slot later
+    cdef readonly int32_t index, queue
     cdef readonly bint active, done
-    cdef readonly i64[2] wait_semaphore, wait_threshold, wait_decrement
-    cdef readonly i64[2] signal_semaphore, signal_increment, signal_due_ps
-    cdef readonly i64 issued_ps, start_ps, due_ps, released_by, unmoved_bytes
-    cdef readonly i64 unmoved_local_bytes
-    cdef list indexed
-    cdef readonly Route route
+    cdef readonly i64 issued_ps
+    cdef readonly int32_t[2] wait_semaphore, signal_semaphore
+    cdef readonly i64[2] wait_threshold, wait_decrement
+    cdef readonly i64 start_ps, due_ps, released_by, identity, work
+    cdef readonly int32_t peer, operation
     cdef readonly object values
+    cdef list indexed
+    cdef readonly i64[2] signal_increment, signal_due_ps
+    cdef readonly Route route
+    cdef readonly i64 unmoved_bytes, unmoved_local_bytes
 
     cdef object copy_timing(self, Slot other)

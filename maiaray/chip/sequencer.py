@@ -210,7 +210,11 @@ class Sequencer(Handler):
             for each in range(slot.row.signals):
                 latency_ps = queue.processor.signal_ps[slot.row.signal_remote[each]]
                 slot.signal_due_ps[each] = self.events.now_ps + latency_ps
-                self.at(slot.signal_due_ps[each], slot.index, _FIRST_SIGNAL + each)
+                self.order += 1
+                argument = (slot.index << 3) | (_FIRST_SIGNAL + each)
+                self.events.schedule_soon(
+                    slot.signal_due_ps[each], self.order, self.handler, argument
+                )
             if slot.row.signals == 0:
                 self.recycle(slot)
             slot = queue.oldest

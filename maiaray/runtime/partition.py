@@ -23,8 +23,9 @@ from maiaray.sim.events import EventQueue
 from maiaray.trace.records import Recorder
 from maiaray.trace.words import Chunk
 
-_EVENTS_BETWEEN_PAUSES = 100_000
-_CHUNK_WORDS = 1 << 20
+_EVENTS_BETWEEN_PAUSES = 10_000
+_CHUNK_WORDS = 1 << 17
+"""Small enough to stay in the cache, and in memory that is already mapped."""
 
 
 @contextmanager

@@ -20,6 +20,7 @@ TRANSMIT_PHASE = 2
 
 _SOURCE_LIMIT = 1 << 17
 _COUNTER_LIMIT = 1 << 44
+_RING_WORDS = 1 << 10
 
 
 def event_order(phase: int, source: int, counter: int) -> int:
@@ -38,16 +39,15 @@ class EventQueue:
     """A binary heap of (time, order, handler, argument) in one flat array.
 
     The root stays vacant while its event fires. Most events schedule another soon after, which
-    then takes the root's place and sinks only a little way.
+    then takes the root's place and sinks only a little way. Events that come already in order
+    may skip the heap, and wait in a ring beside it.
     """
 
     def __init__(self) -> None:
-        self.now_ps = 0
-        self.horizon_ps = _NEVER_PS
         self._handlers: list[Handler] = []
         self._heap = array("q", bytes(8 * 4 * 64))
-        self._end = 0
-        self._vacant = False
+        self._ring = array("q", bytes(8 * _RING_WORDS))
+        self.restart(0)
 
     def register(self, handler: Handler) -> int:
         self._handlers.append(handler)
@@ -56,12 +56,15 @@ class EventQueue:
     def restart(self, now_ps: int) -> None:
         self._end = 0
         self._vacant = False
+        self._head = 0
+        self._tail = 0
         self.now_ps = now_ps
         self.horizon_ps = _NEVER_PS
 
     def next_ps(self) -> int:
         self._fill_root()
-        return self._heap[0] if self._end else _NEVER_PS
+        next_ps = self._heap[0] if self._end else _NEVER_PS
+        return next_ps if self._head == self._tail else min(next_ps, self._ring[self._head])
 
     def stop_before(self, time_ps: int) -> None:
         self.horizon_ps = min(self.horizon_ps, time_ps)
@@ -88,14 +91,40 @@ class EventQueue:
         self._heap[at + 2] = handler
         self._heap[at + 3] = argument
 
+    def schedule_soon(self, time_ps: int, order: int, handler: int, argument: int) -> None:
+        """The same, but quicker for events that all lie equally far ahead."""
+        at, mask = self._tail, _RING_WORDS - 1
+        last, following = (at - 4) & mask, (at + 4) & mask
+        in_order = at == self._head or (
+            time_ps > self._ring[last]
+            or (time_ps == self._ring[last] and order > self._ring[last + 1])
+        )
+        valid = self.now_ps <= time_ps < _NEVER_PS and 0 <= handler < len(self._handlers)
+        if not (in_order and valid) or following == self._head:
+            self.schedule(time_ps, order, handler, argument)
+            return
+        self._ring[at] = time_ps
+        self._ring[at + 1] = order
+        self._ring[at + 2] = handler
+        self._ring[at + 3] = argument
+        self._tail = following
+
     def run(self, most_events: int) -> bool:
         """Fire events before the horizon. False if `most_events` ended the run early."""
         for _ in range(most_events):
             if self.next_ps() >= self.horizon_ps:
                 return True
-            self.now_ps = self._heap[0]
-            self._vacant = True
-            self._handlers[self._heap[2]].fire(self._heap[3])
+            at = self._head
+            if at != self._tail and (
+                not self._end or self._precedes(self._ring[at], self._ring[at + 1], 0)
+            ):
+                self.now_ps = self._ring[at]
+                self._head = (at + 4) & (_RING_WORDS - 1)
+                self._handlers[self._ring[at + 2]].fire(self._ring[at + 3])
+            else:
+                self.now_ps = self._heap[0]
+                self._vacant = True
+                self._handlers[self._heap[2]].fire(self._heap[3])
         return False
 
     def _fill_root(self) -> None:

@@ -17,8 +17,10 @@ class Digest:
         self.total = 0
 
     def add(self, chip: int, identity: int, what: int, size: int, start: int, end: int) -> None:
-        state = _mix(_mix(_mix(_ODD, chip), identity), what)
-        self.total = (self.total + _mix(_mix(_mix(state, size), start), end)) & _MASK
+        # Three chains, which a core works on side by side.
+        who, task = _mix(chip * _ODD & _MASK, identity), _mix(what * _ODD & _MASK, size)
+        when = _mix(start * _ODD & _MASK, end)
+        self.total = (self.total + _mix(_mix(who, (task * _ODD + when) & _MASK), _ODD)) & _MASK
 
 
 def digest_text(totals: list[int]) -> str:
