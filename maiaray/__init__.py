@@ -1,7 +1,7 @@
 """An emulator of Maia accelerators in which one instruction moves the bytes and takes the time.
 
-The names here and in `maiaray.lang` are the public interface. They load on first use, which keeps
-`maiaray --help` quick.
+The names here and in `lang`, `operators` and `collectives` are the public interface. They load on
+first use, which keeps `maiaray --help` quick.
 """
 
 from importlib import import_module
@@ -13,7 +13,9 @@ if TYPE_CHECKING:
     from maiaray.api.estimation import Estimate, estimate
     from maiaray.api.generation import Generation, generate
     from maiaray.api.multiplication import gemm
+    from maiaray.api.patterns import TrafficRun, traffic
     from maiaray.api.running import KernelRun, run
+    from maiaray.api.sweeps import CollectiveRun, collective
     from maiaray.api.systems import SystemInfo, list_systems, system
     from maiaray.systems import System, load_system
 
@@ -21,12 +23,15 @@ _MODULES = {
     "api.estimation": ("Estimate", "estimate"),
     "api.generation": ("Generation", "generate"),
     "api.multiplication": ("gemm",),
+    "api.patterns": ("TrafficRun", "traffic"),
+    "api.sweeps": ("CollectiveRun", "collective"),
     "api.running": ("KernelRun", "run"),
     "api.systems": ("SystemInfo", "list_systems", "system"),
     "systems": ("System", "load_system"),
 }
 
 __all__ = [
+    "CollectiveRun",
     "Estimate",
     "Finding",
     "Generation",
@@ -37,6 +42,8 @@ __all__ = [
     "ProgramError",
     "System",
     "SystemInfo",
+    "TrafficRun",
+    "collective",
     "estimate",
     "gemm",
     "generate",
@@ -44,6 +51,7 @@ __all__ = [
     "load_system",
     "run",
     "system",
+    "traffic",
 ]
 
 

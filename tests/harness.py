@@ -17,7 +17,7 @@ from maiaray.runtime.partition import Partition
 FIXTURES = Path(__file__).parent / "fixtures"
 TINY = FIXTURES / "llama-tied"
 SMALL_CHIP = ("chip.clusters=2", "chip.tiles_per_cluster=2")
-TABLES = ("operations", "instructions", "operands", "messages")
+TABLES = ("operations", "instructions", "operands", "messages", "flows", "packets", "links")
 HANG_S = 180
 
 

@@ -13,9 +13,7 @@ import pytest
 from harness import FIXTURES, SMALL_CHIP, run_clean
 
 import maiaray
-from maiaray.collectives.direct import all_reduce
-from maiaray.kernels.workspace import Workspace
-from maiaray.lang import Kernel, fp32
+from maiaray.lang import Kernel
 from maiaray.models.config_file import read_folder_config
 from maiaray.models.decoder import POSITION, TOKENS, Decoder, Step
 from maiaray.models.sharding import shard
@@ -107,11 +105,3 @@ def test_nothing_is_found_in_a_decoder_step(model, chips, tokens, overrides):
     (finding,) = maiaray.run(kernel, {POSITION: 33}, values=False, detail="summary").findings
     assert finding.kind == "unwritten-read"
     assert f"byte 0 of `{TOKENS}`" in finding.message
-
-
-@pytest.mark.parametrize("length", [7, 1_000_003])
-def test_nothing_is_found_in_an_all_reduce(length):
-    kernel = Kernel(maiaray.load_system("maia200", SMALL_CHIP), chips=4)
-    source = kernel.device.buffer(length, fp32, persistent=True)
-    all_reduce(Workspace(kernel), source, kernel.output("sum", length, fp32))
-    run_clean(kernel, values=False)

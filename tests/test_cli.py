@@ -117,6 +117,8 @@ def generating(model, *flags):
     return ["generate", str(model), "--prompt-tokens", "1,2", "--actors", "per-chip", *flags]
 
 
+REDUCING = ["collective", "all-reduce", "--chips", "2", "--size", "1KiB"]
+
 BAD_INPUTS = {
     "unknown model": (["estimate", "qwen2.5-7"], "Unknown model .* the preset qwen2.5-7b"),
     "unknown architecture": (generating("mamba"), "(?i)mamba"),
@@ -135,12 +137,27 @@ BAD_INPUTS = {
     "unknown token": (generating(TINY, "--force-tokens", "211"), "211, but .* 0 to 210"),
     "past the context": (generating(TINY, "--max-new-tokens", "512"), "context of 512"),
     "no new tokens": (generating(TINY, "--max-new-tokens", "0"), "from 1 to 512, not 0"),
-    "tp past the tray": (generating(TINY, "--tp", "5"), r"Choose from 1, 2, 3, 4\."),
-    "tp of zero": (["estimate", "qwen2.5-7b", "--tp", "0"], r"Choose from 1, 2, 3, 4\."),
-    "tp without links": (
-        generating(TINY, "--tp", "3", "--set", "tray.links=[[0,7,0],[7,0,7],[0,7,0]]"),
-        r"Choose from 1, 2\.",
-    ),
+    "tp past the heads": (generating(TINY, "--tp", "10"), r"Choose from 1, 2, .*, 9\."),
+    "tp of zero": (["estimate", "qwen2.5-7b", "--tp", "0"], r"Choose from 1 to 28\."),
+    "unknown collective": (["collective", "gather", "--chips", "2", "--size", "1"], "all-gather"),
+    "no size": (["collective", "all-reduce", "--chips", "2"], "Give --size"),
+    "bad size": (["traffic", "flow", "--chips", "2", "--size", "1 furlong"], "--size"),
+    "sweep backwards": ([*REDUCING, "--size", "1GiB:1KiB"], "the least first"),
+    "too large for HBM": ([*REDUCING, "--size", "1TB"], "does not fit in HBM"),
+    "too large for values": ([*REDUCING, "--size", "64GiB", "--values"], "same without"),
+    "too many chips": ([*REDUCING, "--chips", "6145"], "1 to 6144 chips"),
+    "chip twice": ([*REDUCING, "--chips", "0-3,2"], "chip 2 is chosen twice"),
+    "bad chips": ([*REDUCING, "--chips", "3-1"], "such as 0-3,48"),
+    "huge range of chips": ([*REDUCING, "--chips", "0-999999999"], "no chip 6144"),
+    "one chip of traffic": (["traffic", "flow", "--chips", "1", "--size", "1"], "at least 2"),
+    "unknown algorithm": ([*REDUCING, "--algorithm", "tree"], "There are auto, direct"),
+    "unsuited algorithm": ([*REDUCING, "--algorithm", "multi-ring", "--chips", "5"], "each tray"),
+    "no algorithm file": ([*REDUCING, "--algorithm", "none.py"], "no file none.py"),
+    "misspelt fault": ([*REDUCING, "--fault", "link-dwn=0:1"], "Did you mean link-down"),
+    "fault on no link": ([*REDUCING, "--fault", "link-down=0:4"], "no link joins 0 and 4"),
+    "fault on no switch": ([*REDUCING, "--fault", "switch-down=rack0-plane9"], "rack0-plane0"),
+    "loss above 1": ([*REDUCING, "--fault", "loss=2"], "from 0 to 1"),
+    "fault that ends first": ([*REDUCING, "--fault", "loss=0.1@2us..1us"], "end after it starts"),
     "too large": (["estimate", "llama-3.1-405b"], r"does not fit, by 59\d\.\d GB"),
     "too little HBM": (generating(TINY, "--set", "hbm.capacity=100kB"), r"not fit, by [\d.]+ k"),
     "too little SRAM": (generating(TINY, "--set", "tile.sram_capacity=64B"), "Raise tile.sram"),
@@ -281,6 +298,13 @@ def test_the_manual_names_every_flag_and_key():
         flag for each in parameters for flag in each.opts + each.secondary_opts if "--" in flag
     }
     assert flags == set(re.findall(r"--[a-z][a-z-]*", MANUAL))
-    results = (maiaray.Generation, maiaray.Estimate, maiaray.KernelRun, maiaray.SystemInfo)
+    results = (
+        maiaray.Generation,
+        maiaray.Estimate,
+        maiaray.KernelRun,
+        maiaray.SystemInfo,
+        maiaray.CollectiveRun,
+        maiaray.TrafficRun,
+    )
     keys = {each.name for result in results for each in fields(result)}
     assert keys | commands.keys() <= set(re.findall(r"`(\w+)`", MANUAL))

@@ -50,12 +50,13 @@ def test_half_the_link_speed_adds_the_time_of_the_messages():
             batch=4,
             context=256,
             tp=2,
-            overrides=[*SMALL_CHIP, f"fabric.link_bandwidth={rate}"],
+            overrides=[*SMALL_CHIP, f"fabric.link_bandwidth={rate}", "switch.latency=1ms"],
         )
         for rate in ("20Gb/s", "10Gb/s")
     )
     # Five all-reduces, each of 1,024 rows of 72 BF16 values: 36 packets over 7 links.
     assert fast.network_bytes == 2 * (5 * 36 * 4096 + 4 * 8)
+    # The switches are too slow to help.
     on_the_wire_s = 5 * 6 * (4096 + 110) / 2.5e9
     assert slow.time_s - fast.time_s == pytest.approx(on_the_wire_s, rel=0.03)
 

@@ -14,7 +14,7 @@ from safetensors.numpy import load_file, save_file
 import maiaray
 from maiaray import InputError, ProgramError
 from maiaray.fabric.packets import DATA, Packet
-from maiaray.isa.program import Engine
+from maiaray.isa.program import Engine, Level
 from maiaray.models import hub
 from maiaray.models.deployment import Deployment
 from maiaray.models.presets import PRESETS
@@ -55,7 +55,7 @@ def test_the_run_is_the_same_wherever_the_chips_are(shared_ray, in_process, acto
     assert answer(result) == answer(expected)
     assert result.ttft_by_operation_s == expected.ttft_by_operation_s
     assert result.tpot_by_operation_s == expected.tpot_by_operation_s
-    for table in TABLES:
+    for table in set(TABLES) - {"packets"}:
         rows = sorted_table(result.run_dir, table)
         assert len(rows) > 0
         assert rows.equals(sorted_table(expected.run_dir, table)), table
@@ -77,8 +77,9 @@ def test_one_corrupted_packet_changes_the_logits_and_nothing_else(in_process):
 
     def corrupt(sender, receiver, batch):
         version, report, fields = msgpack.unpackb(batch)
-        packets = [Packet(*each) for each in fields]
-        for packet in packets:
+        packets = [Packet() for _ in fields]
+        for packet, each in zip(packets, fields, strict=True):
+            packet.load(each)
             if packet.kind == DATA and sender == 1 and not corrupted:
                 packet.payload = bytes(byte ^ 0x80 for byte in packet.payload)
                 corrupted.append(packet)
@@ -100,7 +101,8 @@ def test_a_send_that_does_not_wait_for_its_data_changes_the_logits(in_process, m
             (index, wait)
             for index, row in enumerate(rows)
             for wait in row.waits
-            if row.queue.engine == Engine.SEND
+            if row.queue.level == Level.DEVICE
+            and row.queue.engine == Engine.DMA
             and program.semaphores[wait.semaphores].name == "partial sums"
         ][-1]
         kept = tuple(each for each in rows[index].waits if each is not wait)

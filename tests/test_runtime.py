@@ -12,16 +12,18 @@ import msgpack
 import numpy as np
 import psutil
 import pytest
-from harness import SMALL_CHIP, Threads, fatal_finding, on_threads, read_json
+from harness import SMALL_CHIP, Threads, fatal_finding, on_threads, read_json, sorted_table
 
 import maiaray
 from maiaray import HostError, InputError
+from maiaray.fabric.faults import parse_faults
 from maiaray.lang import Kernel, fp32, int32
 from maiaray.runtime.orders import Setup
 from maiaray.runtime.placement import assign_owners, count_actors
 from maiaray.runtime.pod import Pod
 from maiaray.runtime.wire import Report
 from maiaray.sim.events import NEVER_PS
+from maiaray.systems.wiring import Wiring
 from maiaray.trace.writer import TraceWriter
 
 CHIPS = 4
@@ -45,6 +47,13 @@ SYSTEMS = [
         *("nic.startup=4ns", "tray.cable_latency=0ps", "hbm.latency=8ns", "hbm.efficiency=100%"),
         *("hbm.bandwidth=4096GB/s", "fabric.link_bandwidth=1024GB/s"),
     ),
+]
+FABRICS = [
+    *[((0, 1, 2, 3), ())] * 4,
+    ((0, 1, 4, 5), ()),
+    ((96, 0, 1, 48), ()),
+    ((0, 1, 2, 3), ("loss=0.05", "slow-chip=1:0.5@13us..20us")),
+    ((0, 1, 4, 48), ("link-down=0:1@14us", "link-delay=0:rack0:3us", "chip-down=4@15us..40us")),
 ]
 SCRATCH = 1 << 16
 
@@ -186,15 +195,18 @@ class Scenario:
     def __init__(self, seed):
         self.chance = random.Random(seed)
         self.system = small_system(SYSTEMS[seed % len(SYSTEMS)])
+        self.numbers, faults = FABRICS[seed // len(SYSTEMS) % len(FABRICS)]
+        self.faults = parse_faults(faults, Wiring(self.system))
         self.messages = random_messages(self.chance)
         self.chips = [ChipKernel(self.system, chip, self.messages) for chip in range(CHIPS)]
         self.programs = [each.kernel.build() for each in self.chips]
 
     def run(self, owners, **options):
         """The digest and the time after two launches. The values are checked on the way."""
-        backend = Threads(Setup(self.system, owners, True, "summary"), **options)
-        trace = TraceWriter(mkdtemp(dir="."), "test", self.system, "summary", {})
-        pod = Pod(backend, trace)
+        setup = Setup(self.system, owners, True, "summary", chips=self.numbers, faults=self.faults)
+        backend, plan = Threads(setup, **options), setup.plan()
+        trace = TraceWriter(mkdtemp(dir="."), "", self.system, "summary", {}, plan.chips, str)
+        pod = Pod(backend, trace, plan)
         for _ in range(2):
             pod.launch(self.programs, {}, [lambda chip: self.chips[chip].kernel._inputs(chip)])
         trace.close(None)
@@ -205,7 +217,7 @@ class Scenario:
         return pod.digest, pod.now_ps, pod.network_bytes, pod.instructions
 
 
-@pytest.mark.parametrize("seed", range(36))
+@pytest.mark.parametrize("seed", range(48))
 def test_random_kernels_do_not_depend_on_the_partitioning(seed):
     scenario = Scenario(seed)
     expected = scenario.run(TOGETHER)
@@ -231,10 +243,10 @@ def test_the_random_kernels_notice_a_bound_that_is_slightly_too_bold(bound):
         return msgpack.packb((version, report._replace(**{bound: later}), packets))
 
     def compare_all():
-        for scenario in map(Scenario, range(36)):
+        for scenario in map(Scenario, range(48)):
             assert scenario.run(APART, tamper=boast) == scenario.run(TOGETHER)
 
-    with pytest.raises(AssertionError):
+    with pytest.raises((AssertionError, OverflowError)):
         compare_all()
 
 
@@ -317,5 +329,23 @@ def test_other_numbers_of_actors_are_refused(choice):
 
 
 def test_neighbours_share_an_actor():
-    owners = [assign_owners(4, actors) for actors in range(5)]
+    wiring = Wiring(small_system())
+    owners = [assign_owners(range(4), actors, wiring) for actors in range(5)]
     assert owners == [TOGETHER, TOGETHER, (0, 0, 1, 1), (0, 0, 1, 2), APART]
+    assert assign_owners(range(50), 2, wiring) == (0,) * 48 + (1, 1)
+    assert assign_owners([8, 0, 9, 4, 1], 3, wiring) == (2, 0, 2, 1, 0)
+
+
+@pytest.mark.parametrize("faults", [(), ("loss=0.02", "switch-down=rack1-plane0@2us..90us")])
+def test_actors_agree_across_racks_and_under_faults(shared_ray, faults):
+    results = [
+        maiaray.collective(
+            "all-reduce", chips="46-49,96", size="300KB", values=True, faults=faults, actors=actors
+        )
+        for actors in ("none", 2, "per-chip")
+    ]
+    assert len({(each.digest, each.time_s, each.retransmits) for each in results}) == 1
+    assert all(each.correct for each in results)
+    assert [actor.chips for actor in results[1].actors] == [(46, 47, 48, 49), (96,)]
+    for table in ("links", "flows", "messages"):
+        assert sorted_table(results[0].run_dir, table) == sorted_table(results[2].run_dir, table)

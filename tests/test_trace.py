@@ -79,9 +79,8 @@ def test_the_folder_holds_the_settings_and_versioned_tables(result):
         schema = pa.ipc.open_file(str(folder / f"{name}.arrow")).schema
         assert schema == SCHEMAS[name]
         assert schema.metadata == {b"maiaray.format": b"1"}
-        assert {each.type for each in schema if each.name.endswith(("_ps", "_bytes"))} == {
-            pa.int64()
-        }
+        counted = [each for each in schema if each.name.endswith(("_ps", "_bytes"))]
+        assert {each.type for each in counted if "mean" not in each.name} == {pa.int64()}
 
 
 def test_run_json_has_every_setting_and_the_result(result):
@@ -100,6 +99,7 @@ def test_run_json_has_every_setting_and_the_result(result):
         "detail": "instructions",
         "seed": 0,
         "values": True,
+        "faults": [],
     }
     parameters = [asdict(parameter) for parameter in SYSTEM.parameters]
     assert described["system"]["parameters"] == json.loads(json.dumps(parameters))
@@ -192,7 +192,12 @@ def test_rows_name_the_kernels_own_buffers_and_lines():
 
 @pytest.mark.parametrize(
     ("detail", "filled"),
-    [("summary", set()), ("ops", {"operations", "messages"}), ("instructions", set(TABLES))],
+    [
+        ("summary", {"links"}),
+        ("ops", {"links", "operations", "messages", "flows"}),
+        ("instructions", set(TABLES) - {"packets"}),
+        ("packets", set(TABLES)),
+    ],
 )
 def test_detail_decides_which_tables_have_rows(detail, filled):
     result = maiaray.run(swap_kernel(), {"turns": 2}, detail=detail)
@@ -208,7 +213,7 @@ def test_a_long_run_is_streamed_in_batches(monkeypatch):
     for name in TABLES:
         assert sorted_table("streamed", name).equals(sorted_table("whole", name))
         batches = pa.ipc.open_file(f"streamed/{name}.arrow").num_record_batches
-        assert batches > 5 or name == "operations"
+        assert batches > 5 or name in ("operations", "packets", "links")
 
 
 def test_a_stopped_kernel_has_no_end_and_keeps_what_ran():

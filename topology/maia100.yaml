@@ -284,7 +284,7 @@ nic:
     tag: A
     source: As assumed for Maia 200.
   startup:
-    value: 50 ns
+    value: 500 ns
     tag: A
     source: As assumed for Maia 200.
   latency:
@@ -382,7 +382,7 @@ switch:
     tag: A
     source: A switch of 25.6 Tb/s, typical of its time.
   latency:
-    value: 630 ns
+    value: 600 ns
     tag: A
     source: As assumed for Maia 200.
   buffer:

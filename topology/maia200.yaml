@@ -293,9 +293,12 @@ nic:
     tag: A
     source: Enough for several transfers in flight to each peer.
   startup:
-    value: 50 ns
+    value: 500 ns
     tag: A
-    source: About 100 cycles to decode a command and look up its connection.
+    source: >-
+      To decode a command and look up its connection. Fitted: with it, a small all-gather on two
+      trays takes the 5.1 us that the paper measures. How that divides between this and a switch is
+      unknown; more here brings the size at which rings win nearer to the paper's.
   latency:
     value: 250 ns
     tag: A
@@ -395,7 +398,7 @@ switch:
     tag: P
     source: The paper.
   latency:
-    value: 630 ns
+    value: 600 ns
     tag: A
     source: >-
       Typical of a large Ethernet switch, and fitted: the paper's 4 us is read as the three legs of

@@ -285,7 +285,7 @@ nic:
     tag: A
     source: As assumed for Maia 200.
   startup:
-    value: 50 ns
+    value: 500 ns
     tag: A
     source: As assumed for Maia 200.
   latency:
@@ -385,7 +385,7 @@ switch:
     tag: A
     source: A switch of 102.4 Tb/s in lanes of 200 Gb/s.
   latency:
-    value: 630 ns
+    value: 600 ns
     tag: A
     source: As assumed for Maia 200.
   buffer:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from maiaray.chip.usage import ENERGY_PARTS, Usage
+from maiaray.fabric.ledger import Link
 from maiaray.systems import System
 
 
@@ -12,8 +13,10 @@ def energy_by_part(usages: Sequence[Usage], system: System, time_s: float) -> di
     return parts | {"static": system.power.static_watts * time_s * len(usages)}
 
 
-def utilisation(usages: Sequence[Usage], time_s: float) -> dict[str, float]:
+def utilisation(usages: Sequence[Usage], link: Link | None, time_s: float) -> dict[str, float]:
     """The share of the run for which each sort of part's busiest member worked, highest first."""
     kinds = sorted({kind for each in usages for kind in each.busy_s})
     shares = {kind: max(each.busy_s.get(kind, 0.0) for each in usages) / time_s for kind in kinds}
+    if link is not None:
+        shares["link"] = link.utilisation
     return dict(sorted(shares.items(), key=lambda item: -item[1]))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from maiaray.analysis.breakdown import time_by_operation
-from maiaray.api.session import Result, Session, require_count
+from maiaray.api.session import Faults, Result, Session, require_count
 from maiaray.errors import InputError
 from maiaray.models.decoder import POSITION, Step
 from maiaray.models.deployment import Deployment
@@ -38,16 +38,18 @@ def estimate(
     system: str | os.PathLike[str] | System = "maia200",
     overrides: Overrides = (),
     profile: str | None = None,
+    faults: Faults = (),
     actors: int | str = "auto",
     out: str | os.PathLike[str] | None = None,
     detail: Detail = "ops",
     seed: int = 0,
+    progress: bool = False,
 ) -> Estimate:
     """Time a prefill of `context` tokens, or the decode of the last of `context` tokens.
 
     By default that is 1,024, or the model's whole context if it is shorter.
     """
-    session = Session("estimate", actors, out, detail, seed)
+    session = Session("estimate", actors, out, detail, seed, faults, progress)
     hardware = load_system(system, overrides, profile)
     if phase not in ("prefill", "decode"):
         raise InputError(f"--phase takes prefill or decode, not {phase!r}.")

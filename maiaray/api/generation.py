@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from maiaray.analysis.breakdown import time_by_operation
 from maiaray.api.progress import progress_bar
-from maiaray.api.session import Result, Session, require_count
+from maiaray.api.session import Faults, Result, Session, require_count
 from maiaray.errors import InputError, ProgramError
 from maiaray.models.checkpoint import Checkpoint
 from maiaray.models.config import ModelConfig
@@ -56,6 +56,7 @@ def generate(
     system: str | os.PathLike[str] | System = "maia200",
     overrides: Overrides = (),
     profile: str | None = None,
+    faults: Faults = (),
     actors: int | str = "auto",
     out: str | os.PathLike[str] | None = None,
     detail: Detail = "ops",
@@ -66,7 +67,7 @@ def generate(
 
     Each of `force_tokens` is fed to the next step in place of the model's own choice.
     """
-    session = Session("generate", actors, out, detail, seed)
+    session = Session("generate", actors, out, detail, seed, faults)
     hardware = load_system(system, overrides, profile)
     _require_one_prompt(prompt, prompt_tokens, chat)
     # All that the config alone can refuse is refused before the weights are downloaded.

@@ -1,10 +1,10 @@
-"""Builds the kernel in a user's Python file."""
+"""Runs users' Python files: kernels, and algorithms for collectives."""
 
 import inspect
 import runpy
 import sys
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 
@@ -21,7 +21,7 @@ def build_from_file(
 ) -> tuple[Kernel, dict[str, object]]:
     """Call the file's `build` with those arguments that it names, and return the others too."""
     path = _find(file)
-    with _as_script(path):
+    with running_users_code(file):
         build = runpy.run_path(str(path), run_name="__kernel__").get("build")
         if not callable(build):
             raise InputError(f"{file} has no function build(system) that returns a Kernel.")
@@ -30,6 +30,16 @@ def build_from_file(
     if not isinstance(kernel, Kernel):
         raise InputError(f"build() in {file} returns {type(kernel).__name__}, not a Kernel.")
     return kernel, {name: value for name, value in arguments.items() if name not in named}
+
+
+def function_from_file(file: Path, name: str) -> Callable[..., None]:
+    with running_users_code(file):
+        function: Callable[..., None] | None = runpy.run_path(
+            str(_find(file)), run_name="__algorithm__"
+        ).get(name)
+    if not callable(function):
+        raise InputError(f"{file} has no function {name}(c).")
+    return function
 
 
 def _find(file: Path) -> Path:
@@ -43,20 +53,20 @@ def _find(file: Path) -> Path:
 
 
 @contextmanager
-def _as_script(path: Path) -> Iterator[None]:
+def running_users_code(file: Path) -> Iterator[None]:
     """Its neighbours can be imported, and what it prints stays out of a JSON result."""
+    path = _find(file)
     folder = str(path.absolute().parent)
     sys.path.insert(0, folder)
     try:
         with redirect_stdout(sys.stderr):
             yield
     except ProgramError as error:
-        if error.finding.file is not None:
+        if error.finding.file is not None or error.finding.kind == "unsuited":
             raise
-        file, line = _origin(error, folder) or (str(path), 1)
-        raise ProgramError(
-            f"{file}:{line}: {error}", kind=error.finding.kind, source=(file, line)
-        ) from error
+        source = _origin(error, folder) or (str(path), 1)
+        message = "{}:{}: {}".format(*source, error)
+        raise ProgramError(message, kind=error.finding.kind, source=source) from error
     except MaiarayError:
         raise
     except (Exception, SystemExit) as error:

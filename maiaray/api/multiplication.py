@@ -5,7 +5,7 @@ import os
 import numpy as np
 
 from maiaray.api.running import KernelRun, run
-from maiaray.api.session import require_count
+from maiaray.api.session import Faults, require_count
 from maiaray.errors import InputError, ProgramError
 from maiaray.kernels.multiply import multiply
 from maiaray.kernels.workspace import Workspace
@@ -28,10 +28,12 @@ def gemm(
     system: str | os.PathLike[str] | System = "maia200",
     overrides: Overrides = (),
     profile: str | None = None,
+    faults: Faults = (),
     actors: int | str = "auto",
     out: str | os.PathLike[str] | None = None,
     detail: Detail = "ops",
     seed: int = 0,
+    progress: bool = False,
 ) -> KernelRun:
     """(m x k)(k x n) from HBM to HBM, with a BF16 result.
 
@@ -54,7 +56,15 @@ def gemm(
     except ProgramError as error:
         raise InputError(str(error)) from None
     return run(
-        kernel, values=values, checks=False, actors=actors, out=out, detail=detail, seed=seed
+        kernel,
+        values=values,
+        checks=False,
+        actors=actors,
+        out=out,
+        detail=detail,
+        seed=seed,
+        faults=faults,
+        progress=progress,
     )
 
 

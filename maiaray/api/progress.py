@@ -4,7 +4,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
+from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TimeElapsedColumn
+
+from maiaray.systems.units import format_time
 
 
 @contextmanager
@@ -14,3 +16,17 @@ def progress_bar(title: str, total: int, shown: bool) -> Iterator[Callable[[], N
     with Progress(*columns, console=Console(stderr=True), transient=True, disable=not shown) as bar:
         task = bar.add_task(title, total=total)
         yield lambda: bar.advance(task)
+
+
+@contextmanager
+def modelled_time(shown: bool) -> Iterator[Callable[[int], None] | None]:
+    """Gives a function that shows how far the clock has come. It appears when first called."""
+    if not shown:
+        yield None
+        return
+    columns = (SpinnerColumn(), "{task.description}", TimeElapsedColumn())
+    with Progress(*columns, console=Console(stderr=True), transient=True) as line:
+        task = line.add_task("", total=None, visible=False)
+        yield lambda now_ps: line.update(
+            task, description=f"{format_time(now_ps)} of modelled time", visible=True
+        )

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from maiaray.analysis.breakdown import time_by_operation
 from maiaray.api.kernel_file import build_from_file
-from maiaray.api.session import Result, Session
+from maiaray.api.session import Faults, Result, Session
 from maiaray.api.systems import peak_flops_per_s
 from maiaray.checks.checker import Checker
 from maiaray.chip.probes import Snapshot
@@ -52,17 +52,19 @@ def run(
     system: str | os.PathLike[str] | System | None = None,
     overrides: Overrides = (),
     profile: str | None = None,
+    faults: Faults = (),
     actors: int | str = "none",
     out: str | os.PathLike[str] | None = None,
     detail: Detail = "instructions",
     seed: int = 0,
+    progress: bool = False,
 ) -> KernelRun:
     """Launch a kernel, or the one that a Python file's `build(system)` returns.
 
     `arguments` are for `build` and for the kernel's parameters. What is wrong with the kernel
     comes back in `findings`; only bad input, a run too large to check and a failing host raise.
     """
-    session = Session("run", actors, out, detail, seed)
+    session = Session("run", actors, out, detail, seed, faults, progress)
     if stop_at_nan and not values:
         raise InputError("A run without values has no NaN to stop at.")
     given = dict(arguments or {})
@@ -87,7 +89,12 @@ def run(
         _require_timing_without_values(kernel, program)
     settings |= {"kernel": name, "chips": kernel.chips}
     with session.open(
-        kernel.system, kernel.chips, values, settings, checked=checks, stops_at_nan=stop_at_nan
+        kernel.system,
+        kernel.chip_numbers,
+        values,
+        settings,
+        checked=checks,
+        stops_at_nan=stop_at_nan,
     ) as pod:
         particulars = _launch(pod, kernel, program, launch_arguments, values, checks)
     return session.conclude(KernelRun, **particulars)

@@ -2,22 +2,28 @@
 
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, fields, replace
 from numbers import Integral
 from typing import Any, TypeVar
 
 from maiaray.analysis.resources import energy_by_part, utilisation
+from maiaray.api.progress import modelled_time
 from maiaray.errors import HostError, InputError
+from maiaray.fabric.faults import parse_faults
+from maiaray.fabric.ledger import Link
 from maiaray.runtime.backends import open_backend
 from maiaray.runtime.orders import Setup
 from maiaray.runtime.placement import Actor, assign_owners, count_actors
 from maiaray.runtime.pod import Pod
 from maiaray.sim.clock import PS_PER_S
 from maiaray.systems import System
+from maiaray.systems.wiring import Wiring
 from maiaray.trace.words import DETAILS, Detail
 from maiaray.trace.writer import TraceWriter
+
+Faults = str | Iterable[str]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +38,9 @@ class Result:
     instructions: int
     network_bytes: int
     """Payload that crossed links."""
+    retransmits: int
+    """Data packets that were sent again."""
+    busiest_link: Link | None
     sync_rounds: int
     """Exchanges between the actors."""
     energy_j: float
@@ -61,7 +70,12 @@ class Session:
         out: str | os.PathLike[str] | None,
         detail: Detail,
         seed: int,
+        faults: Faults = (),
+        progress: bool = False,
     ) -> None:
+        self._faults = [faults] if isinstance(faults, str) else list(faults)
+        self._progress = progress
+        self._pod: Pod | None = None
         self._started = time.perf_counter()
         count_actors(actors, 1, False)
         if detail not in DETAILS:
@@ -73,40 +87,46 @@ class Session:
     def open(
         self,
         system: System,
-        chips: int,
+        chips: int | Sequence[int],
         values: bool,
         settings: Mapping[str, object],
         *,
         checked: bool = False,
         stops_at_nan: bool = False,
     ) -> Iterator[Pod]:
-        """No chips is a run that launches nothing, and starts no actor."""
-        actors = count_actors(self._actors, chips, values)
-        common = {"actors": self._actors, "detail": self._detail, "seed": self._seed}
-        self._trace = TraceWriter(
-            self._out, self._command, system, self._detail, {**settings, **common, "values": values}
-        )
+        """`chips` is a count or their numbers. No chips is a run that launches nothing."""
+        wiring = Wiring(system)
+        numbers, faults = wiring.choose(chips or 1), parse_faults(self._faults, wiring)
+        actors = count_actors(self._actors, len(numbers) if chips else 0, values)
+        owners = assign_owners(numbers, actors, wiring)
         setup = Setup(
-            system,
-            assign_owners(max(chips, 1), actors),
-            values,
-            self._detail,
-            self._seed,
-            checked,
-            stops_at_nan,
+            system, owners, values, self._detail, self._seed, checked, stops_at_nan, numbers, faults
         )
-        self._system, self._chips = system, chips
+        common = {"actors": self._actors, "detail": self._detail, "seed": self._seed}
+        settings = {**settings, **common, "values": values, "faults": self._faults}
+        plan = setup.plan()
+        self._trace = TraceWriter(
+            self._out, self._command, system, self._detail, settings, numbers, plan.link_name
+        )
+        self._system, self._chips = system, len(numbers)
         try:
-            with open_backend(setup, actors > 0) as backend:
-                self._pod = Pod(backend, self._trace)
+            with open_backend(setup, actors > 0) as backend, modelled_time(self._progress) as show:
+                self._pod = Pod(backend, self._trace, plan)
+                self._pod.progress = show
                 yield self._pod
         except BaseException:
             with suppress(HostError):
+                if self._pod is not None:
+                    self._trace.write_table("links", self._pod.ledger().table())
                 self._trace.close(None)
             raise
 
     def conclude(self, kind: type[R], **particular: Any) -> R:
         pod = self._pod
+        assert pod is not None
+        ledger = pod.ledger()
+        self._trace.write_table("links", ledger.table())
+        link = ledger.busiest()
         time_s = pod.now_ps / PS_PER_S
         energies = energy_by_part(pod.usages, self._system, time_s)
         result = kind(
@@ -117,11 +137,13 @@ class Session:
             actors=pod.actors,
             instructions=pod.instructions,
             network_bytes=pod.network_bytes,
+            retransmits=pod.retransmits,
+            busiest_link=link,
             sync_rounds=pod.rounds,
             energy_j=sum(energies.values()),
             energy_by_part_j=energies,
             power_w=sum(energies.values()) / time_s / self._chips if time_s else 0.0,
-            utilisation=utilisation(pod.usages, time_s) if time_s else {},
+            utilisation=utilisation(pod.usages, link, time_s) if time_s else {},
             **particular,
         )
         self._trace.close(result.to_json())

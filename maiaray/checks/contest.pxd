@@ -13,7 +13,7 @@ cdef class Contest:
     cdef i64 _rounds
     cdef Clocks _clocks
 
-    cdef object _claim_all(self, i64[::1] start_ps, i64[::1] end_ps)
+    cdef object _claim_all(self, i64[::1] chip, i64[::1] start_ps, i64[::1] end_ps)
     cdef i64 claimed(self, i64 wait, i64 claim) except -2
     cdef object begin_round(self, Clocks clocks)
     @cython.locals(first=i64, low=i64, high=i64, middle=i64, known=i64)

@@ -51,7 +51,7 @@ class Contest:
         self._slot = slot[order][first]
         self._lay_out(semaphore[order][first], waiting[order][first], lane, len(history.group))
         self._rounds = 0
-        self._claim_all(history.start_ps, history.end_ps)
+        self._claim_all(history.chip, history.start_ps, history.end_ps)
 
     def _lay_out(self, semaphore: Integers, waiting: Integers, lane: Integers, count: int) -> None:
         first, end = (np.searchsorted(semaphore, semaphore, side) for side in ("left", "right"))
@@ -64,7 +64,7 @@ class Contest:
         self._claims = np.empty(claims.sum(), np.int64)
         self._doubted = np.zeros(len(semaphore), np.int64)
 
-    def _claim_all(self, start_ps: Integers, end_ps: Integers) -> None:
+    def _claim_all(self, chip: Integers, start_ps: Integers, end_ps: Integers) -> None:
         for wait in range(self.entries):
             waiter = self.instruction[wait]
             first, end = self.first_claim[wait], self.first_claim[wait + 1]
@@ -74,11 +74,13 @@ class Contest:
                 signal = self._first_entry[lane]
                 if follows:
                     signal = self._claims[claim - (end - first)] + 1
-                while (
-                    signal < self._first_entry[lane + 1]
-                    and self.instruction[signal] < waiter
-                    and end_ps[self.instruction[signal]] <= start_ps[waiter]
-                ):
+                while signal < self._first_entry[lane + 1]:
+                    giver = self.instruction[signal]
+                    if chip[giver] == chip[waiter]:
+                        if giver >= waiter or end_ps[giver] > start_ps[waiter]:
+                            break
+                    elif end_ps[giver] >= start_ps[waiter]:
+                        break
                     signal += 1
                 self._claims[claim] = signal - 1
 

@@ -155,7 +155,9 @@ class History:
 
         semaphores = paired(name)
         present = np.flatnonzero(semaphores >= 0)
-        semaphores = semaphores[present] + self.chip[present >> 1] * self._semaphores_per_chip
+        semaphores, per_chip = semaphores[present], self._semaphores_per_chip
+        # Another chip's are recorded from (its rank + 1) times a chip's count.
+        semaphores += np.where(semaphores < per_chip, self.chip[present >> 1], -1) * per_chip
         order = stable_order(semaphores)
         present = present[order]
         amounts = paired(amount)[present]

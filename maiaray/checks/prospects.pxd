@@ -10,6 +10,7 @@ cdef i64 _SEND, _RECEIVE, _LOAD, _MOST_INSTRUCTIONS
 cdef class Prospects:
     cdef readonly dict signals, messages
     cdef readonly bint complete
+    cdef i64 _own_semaphores
     cdef set _semaphores, _awaited
 
     @cython.locals(registers=Registers, certain=bint)

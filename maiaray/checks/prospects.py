@@ -3,6 +3,7 @@
 from maiaray.chip import rows
 from maiaray.chip.control import ControlProcessor
 from maiaray.chip.listing import Listing
+from maiaray.chip.places import unit_at
 from maiaray.chip.registers import Registers
 from maiaray.chip.rows import Row
 
@@ -29,7 +30,9 @@ class Prospects:
         self.messages: dict[tuple[int, int], Row] = {}
         """By queue and peer."""
         self._semaphores, self._awaited = semaphores, set(awaited)
-        registers = Registers(listing.table, listing.program.registers, listing.depths)
+        self._own_semaphores = len(listing.initial_counts)
+        level, _ = unit_at(stalled.place, listing.system.chip)
+        registers = Registers(listing.tables[level], listing.program.registers, listing.depths)
         processor = ControlProcessor(
             stalled.place, stalled.stream, registers, stalled.first_queue, listing.system
         )
@@ -53,7 +56,8 @@ class Prospects:
                     self._awaited.add((queue, semaphore))
             for each in range(row.signals):
                 semaphore = registers.value(row.signal_semaphore[each])
-                if semaphore in self._semaphores and registers.value(row.signal_increment[each]):
+                wanted = semaphore in self._semaphores or semaphore >= self._own_semaphores
+                if wanted and registers.value(row.signal_increment[each]):
                     self.signals.setdefault((semaphore, (queue, semaphore) in self._awaited), row)
             if _SEND <= row.action <= _RECEIVE:
                 self.messages.setdefault((queue, registers.value(row.peer)), row)

@@ -11,6 +11,7 @@ cdef class _Round:
     cdef Contest _contest
     cdef Accesses _accesses
     cdef Clocks _clocks
+    cdef bint _signals_cross
     cdef i64 _first_contested, _first_start
     cdef i64[::1] _slot, _start_slot, _tick, _partner, _receipt, _chip, _end, _next
     cdef i64[::1] _needs, _gives, _last_giver, _messages, _message_number, _users, _clock_of
@@ -19,8 +20,8 @@ cdef class _Round:
     cdef bint _retire(self, i64 instruction) except -1
     cdef bint _retire_message(self, i64 instruction, i64 clock) except -1
     cdef bint _start_through(self, i64 last) except -1
-    @cython.locals(latest=i64)
-    cdef i64 _latest_cause(self, i64 instruction) except -2
+    cdef bint _can_start(self, i64 instruction) except -1
+    cdef bint _has_retired(self, i64 instruction) except -1
     cdef object _start(self, i64 instruction)
     cdef object _pass_contested(self, i64 instruction, i64 clock)
     cdef object _touch(self, i64 instruction, i64 clock)

@@ -41,6 +41,7 @@ class _Round:
     ) -> None:
         self._contest, self._accesses = contest, accesses
         self._slot, self._start_slot, self._tick = history.slot, history.start_slot, history.tick
+        self._signals_cross = history.program.signals_other_chips
         self._partner, self._receipt = history.partner, history.receipt
         self._chip, self._end = history.chip, history.first_of_chip[1:].copy()
         self._next = history.first_of_chip[: history.chips].copy()
@@ -86,6 +87,8 @@ class _Round:
         slot = self._slot[instruction]
         clock = slot * self._clocks.slots
         if slot == self._start_slot[instruction]:
+            if self._signals_cross and not self._can_start(instruction):
+                return False
             self._start(instruction)
             self._touch(instruction, clock)
         elif not self._retire_message(instruction, clock):
@@ -125,7 +128,7 @@ class _Round:
         end = self._message_number[last] + 1
         for number in range(end - self._tick[last] + self._clocks.ticks[clock + slot], end):
             instruction = self._messages[number]
-            if self._latest_cause(instruction) >= self._next[self._chip[instruction]]:
+            if not self._can_start(instruction):
                 return False
             self._start(instruction)
             if self._receipt[instruction] != instruction:
@@ -133,21 +136,25 @@ class _Round:
             self._give(self._first_start + number, clock)
         return True
 
-    def _latest_cause(self, instruction: int) -> int:
-        contest, latest = self._contest, -1
+    def _can_start(self, instruction: int) -> bool:
+        """Whether all that it needs has been gone through."""
+        contest = self._contest
         for link in range(_LINKS):
             gate = self._needs[instruction * _LINKS + link]
-            if gate >= 0:
-                latest = max(latest, self._last_giver[gate])
+            if gate >= 0 and not self._has_retired(self._last_giver[gate]):
+                return False
         for position in range(2, 4 if contest.entries else 2):
             wait = contest.entry_at[instruction * 4 + position]
             if wait < 0:
                 continue
             for claim in range(contest.first_claim[wait], contest.first_claim[wait + 1]):
                 signal = contest.claimed(wait, claim)
-                if signal >= 0:
-                    latest = max(latest, contest.instruction[signal])
-        return latest
+                if signal >= 0 and not self._has_retired(contest.instruction[signal]):
+                    return False
+        return True
+
+    def _has_retired(self, instruction: int) -> bool:
+        return bool(instruction < self._next[self._chip[instruction]])
 
     def _start(self, instruction: int) -> None:
         slot = self._start_slot[instruction]

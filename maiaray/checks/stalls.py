@@ -92,7 +92,7 @@ def _queue_stalls(chip: Chip, queue: EngineQueue) -> list[Stall]:
         for each in range(row.signals):
             semaphore = slot.signal_semaphore[each]
             if slot.signal_increment[each]:
-                need = Need("signal", chip.chip, semaphore)
+                need = _signal(chip, semaphore)
                 holders[-1].offers.setdefault(need, Offer(semaphore in awaited, source))
     return list(found.values())
 
@@ -128,7 +128,7 @@ def _processor_stall(chip: Chip, processor: ControlProcessor, semaphores: set[in
     }
     prospects = Prospects(listing, processor, semaphores, awaited)
     offers = {
-        Need("signal", chip.chip, semaphore): Offer(behind, listing.source_of(row))
+        _signal(chip, semaphore): Offer(behind, listing.source_of(row))
         for (semaphore, behind), row in sorted(prospects.signals.items(), reverse=True)
     }
     for (queue, peer), row in prospects.messages.items():
@@ -149,6 +149,11 @@ def _processor_stall(chip: Chip, processor: ControlProcessor, semaphores: set[in
         offers,
         foreseen,
     )
+
+
+def _signal(chip: Chip, semaphore: int) -> Need:
+    beyond, number = divmod(semaphore, len(chip.counts))
+    return Need("signal", beyond - 1 if beyond else chip.chip, number)
 
 
 def _message(chip: Chip, queue: EngineQueue, row: Row, peer: int) -> Need:

@@ -119,8 +119,9 @@ class Datapath:
         if recipe.execute is not None:
             loaded = recipe.execute(running) or 0
         elif running.message is not None:
-            target = windows[0].array()
-            target[...] = np.frombuffer(running.message, target.dtype).reshape(target.shape)
+            for operand in range(recipe.touches):
+                target = windows[operand].array()
+                target[...] = np.frombuffer(running.message, target.dtype).reshape(target.shape)
         else:
             # Each target of a multicast copies the one before, which may have covered the source.
             for operand in range(1, recipe.touches):

@@ -12,19 +12,26 @@ cdef i64 _METERS, _ISSUES, _OPERAND_BYTES, _TENSOR_CYCLES, _VECTOR_CYCLES, _OPER
 
 cdef class NetworkPort(Handler):
     cdef object post(self, Slot slot, i64 channel, bint sending)
+    cdef object signal(self, i64 peer, i64 semaphore, i64 amount)
 
 cdef class Chip(Sequencer):
     cdef readonly Recorder recorder
     cdef bint prioritised
     cdef readonly Datapath datapath
     cdef public NetworkPort port
+    cdef readonly object pace
+    cdef readonly bint stopped
+    cdef public bint signalled
     cdef readonly i64 burst_bytes, end_ps, retired
     cdef readonly i64[::1] operations, meters
 
     cdef object complete(self, Slot slot, i64 at_ps)
+    cdef object take_signal(self, i64 semaphore, i64 amount)
+    cdef object export_signal(self, i64 peer, i64 semaphore, i64 amount)
     cdef object refuse(self, ControlProcessor processor)
     cdef object prepare(self, Slot slot, ControlProcessor processor)
     cdef object launch(self, EngineQueue queue, Slot slot)
     cdef object burst(self, EngineQueue queue, Slot slot)
     cdef object retire(self, EngineQueue queue, Slot slot)
+    cdef bint _slow(self, Slot slot) except -1
     cdef object _count(self, Slot slot)

@@ -9,11 +9,12 @@ from maiaray.chip.datapath import Datapath
 from maiaray.chip.interconnect import Interconnect
 from maiaray.chip.listing import Listing
 from maiaray.chip.meters import Meter
+from maiaray.chip.pace import Pace
 from maiaray.chip.recording import record_indexed, record_instruction, record_operands
 from maiaray.chip.rows import Slot
 from maiaray.chip.sequencer import Sequencer
 from maiaray.sim.clock import duration_ps
-from maiaray.sim.events import EventQueue, Handler
+from maiaray.sim.events import NEVER_PS, EventQueue, Handler
 from maiaray.systems.schema import System
 from maiaray.trace.records import Recorder
 from maiaray.trace.words import OPERATION_WORDS
@@ -37,10 +38,19 @@ class NetworkPort(Handler):
     def post(self, slot: Slot, channel: int, sending: bool) -> None:
         raise TypeError("this chip has no network")
 
+    def signal(self, peer: int, semaphore: int, amount: int) -> None:
+        raise TypeError("this chip has no network")
+
 
 class Chip(Sequencer):
     def __init__(
-        self, chip: int, system: System, events: EventQueue, recorder: Recorder, datapath: Datapath
+        self,
+        chip: int,
+        system: System,
+        events: EventQueue,
+        recorder: Recorder,
+        datapath: Datapath,
+        pace: Pace | None = None,
     ) -> None:
         Sequencer.__init__(self, chip, events, Interconnect(system))
         self.recorder = recorder
@@ -48,6 +58,11 @@ class Chip(Sequencer):
         self.port = NetworkPort()
         self.burst_bytes = system.noc.burst_bytes
         self.retired = 0
+        self.pace = pace
+        self.stopped = False
+        """It is down for good, with work left."""
+        self.signalled = False
+        """Another chip has changed a semaphore, which no prediction could know."""
         self.meters = array(
             "q", bytes(8 * _METERS * (1 + system.chip.clusters + system.chip.tiles))
         )
@@ -55,6 +70,8 @@ class Chip(Sequencer):
     def begin(self, listing: Listing, rank: int, arguments: Mapping[str, int], at_ps: int) -> None:
         """Start the control processors on a program."""
         if self.listing is not listing:
+            if any(each.stacks or each.split for each in listing.program.buffers):
+                self.interconnect.separate_stacks()
             self.install(listing)
         self.clear()
         self.counts = array("q", listing.initial_counts)
@@ -76,6 +93,14 @@ class Chip(Sequencer):
         slot.due_ps = at_ps
         self.at(at_ps, slot.index, _FINISH)
 
+    def take_signal(self, semaphore: int, amount: int) -> None:
+        """From another chip."""
+        self.signalled = True
+        self.increment(semaphore, amount, -1)
+
+    def export_signal(self, peer: int, semaphore: int, amount: int) -> None:
+        self.port.signal(peer, semaphore, amount)
+
     def refuse(self, processor: ControlProcessor) -> None:
         raise self.listing.refusal(self.chip, processor)
 
@@ -92,6 +117,8 @@ class Chip(Sequencer):
             self.meters[at + (_TENSOR_CYCLES if row.on_tensor_unit else _VECTOR_CYCLES)] += (
                 slot.work
             )
+        elif row.action == _SEND:
+            slot.path = registers.value(row.path)
         else:
             slot.unmoved_local_bytes = registers.value(row.local_bytes)
         if self.datapath.values or row.control_only:
@@ -110,7 +137,9 @@ class Chip(Sequencer):
             return
         queue.busy = True
         if action != _MOVE:
-            self.complete(slot, slot.start_ps + duration_ps(slot.work, queue.processor.clock_hz))
+            slot.due_ps = slot.start_ps + duration_ps(slot.work, queue.processor.clock_hz)
+            if self.pace is None or self._slow(slot):
+                self.at(slot.due_ps, slot.index, _FINISH)
             return
         slot.unmoved_bytes = slot.work
         if slot.row.priority and slot.route is not None:
@@ -136,6 +165,8 @@ class Chip(Sequencer):
         slot.unmoved_bytes -= size_bytes
         slot.unmoved_local_bytes -= local_bytes
         slot.due_ps = route.book(now_ps, size_bytes, local_bytes)
+        if self.pace is not None and not self._slow(slot):
+            return
         if slot.unmoved_bytes:
             self.at(slot.due_ps, slot.index, _BURST)
             return
@@ -163,6 +194,16 @@ class Chip(Sequencer):
             self._count(slot)
         if self.recorder.keeps_instructions:
             record_instruction(self.recorder.instructions, self.chip, slot, self.end_ps)
+
+    def _slow(self, slot: Slot) -> bool:
+        """Put off a slot's `due_ps` by the chip's pace. False if it will never come."""
+        assert self.pace is not None
+        due_ps = self.pace.end_ps(self.events.now_ps, slot.due_ps - self.events.now_ps)
+        if due_ps == NEVER_PS:
+            self.stopped = True
+            return False
+        slot.due_ps = due_ps
+        return True
 
     def _count(self, slot: Slot) -> None:
         """Add to the words of the slot's operation."""

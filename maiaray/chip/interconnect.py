@@ -27,6 +27,8 @@ class Metered(NamedTuple):
     """What resources of its sort are called together."""
     place: int
     """The unit in whose clock domain it lies."""
+    copies: int = 1
+    """It stands for that many, which carry the same at the same times."""
 
 
 class Interconnect:
@@ -36,6 +38,18 @@ class Interconnect:
         self._system = system
         self._routes: dict[tuple[int, int, int, int], Route] = {}
         self.resources: dict[str, Metered] = {}
+        self._stacks_apart = False
+
+    def separate_stacks(self) -> None:
+        """Until a buffer lies in only some of HBM's stacks, the first stands for all."""
+        if self._stacks_apart:
+            return
+        first = self._stack(0)
+        self._stacks_apart = True
+        self._routes.clear()
+        self.resources[first.name] = Metered(first, "HBM", 0)
+        for stack in range(1, self._system.hbm.stacks):
+            self._stack(stack).copy_from(first)
 
     def route(self, mover: int, lane: int, source: int, target: int) -> Route:
         """The route of a move by DMA engine `lane` of the unit at `mover`; by a NIC if negative."""
@@ -74,7 +88,8 @@ class Interconnect:
                 latency_ps += system.host.latency_ps
             elif stacks := stacks_at(end, system):
                 far = list(self._far_hops(stacks, clusters))
-                hops += [*(Hop(self._stack(stack), 1, len(stacks)) for stack in stacks), *far]
+                booked = stacks if self._stacks_apart else stacks[:1]
+                hops += [*(Hop(self._stack(stack), 1, len(stacks)) for stack in booked), *far]
                 latency_ps += system.hbm.latency_ps + system.hbm.far_latency_ps * bool(far)
         return Route(hops, latency_ps)
 
@@ -103,9 +118,11 @@ class Interconnect:
     def _stack(self, stack: int) -> Resource:
         hbm = self._system.hbm
         sustained = hbm.bandwidth_bytes_per_s * hbm.efficiency_ppm * self._system.clock.memory_ppm
-        return self._resource(
-            "HBM", 0, max(sustained // _PPM**2 // hbm.stacks, 1), f" stack {stack}"
-        )
+        rate = max(sustained // _PPM**2 // hbm.stacks, 1)
+        resource = self._resource("HBM", 0, rate, f" stack {stack}")
+        if not self._stacks_apart:
+            self.resources[resource.name] = Metered(resource, "HBM", 0, hbm.stacks)
+        return resource
 
     def _sram(self, place: int) -> Resource:
         level, _ = unit_at(place, self._system.chip)

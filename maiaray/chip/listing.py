@@ -8,6 +8,7 @@ from itertools import accumulate
 from maiaray.chip import costs, rows
 from maiaray.chip.control import ControlProcessor
 from maiaray.chip.datapath import operand_numbers
+from maiaray.chip.idle import working_units
 from maiaray.chip.places import EVERY_CLUSTER_PLACE, NETWORK_PLACE, operand_place, place_of, unit_at
 from maiaray.chip.rows import Row
 from maiaray.errors import ProgramError
@@ -56,32 +57,33 @@ class Listing:
         self.program = program
         self.system = system
         self.prioritised = any(each.priority for each in program.instructions)
-        self._expressions = ExpressionTable()
         self._number_semaphores()
         self.operations = program.first_operations[-1]
         self._survey()
         self.streams: list[list[Row]] = [[] for _ in Level]
         self.queues: list[list[Queue]] = [[] for _ in Level]
         self._open_loops: list[list[int]] = [[] for _ in Level]
+        # One for each level, since every control processor keeps a result for each row.
+        expressions = [ExpressionTable() for _ in Level]
+        self._requirements = []
         for index, instruction in enumerate(program.instructions):
+            self._expressions = expressions[instruction.queue.level]
             self.streams[instruction.queue.level].append(self._decode(index, instruction))
+            self._requirements.append(
+                [
+                    (self._reference(each.holds), each, list(map(self._reference, each.values)))
+                    for each in instruction.requirements
+                ]
+            )
+        self.tables = [array("q") for _ in Level]
+        for table, each in zip(self.tables, expressions, strict=True):
+            for *row, depth in each.rows:
+                table.extend((*row, min(depth, self.depths - 1)))
         self.places = [
             (high(place_of(level, unit, system.chip)), level)
             for level in Level
-            if self.streams[level]
-            for unit in range(level.units(system.chip))
+            for unit in working_units(program, level, system.chip)
         ]
-        # Taken now: the table is complete once it is packed.
-        self._requirements = [
-            [
-                (self._reference(each.holds), each, list(map(self._reference, each.values)))
-                for each in instruction.requirements
-            ]
-            for instruction in program.instructions
-        ]
-        self.table = array("q")
-        for *row, depth in self._expressions.rows:
-            self.table.extend((*row, min(depth, self.depths - 1)))
 
     def first_registers(
         self, place: int, rank: int, arguments: Mapping[str, int]
@@ -195,6 +197,7 @@ class Listing:
         active: Int = int(bool(operands))
         if row.action in (rows.SEND, rows.RECEIVE):
             row.peer = self._reference(instruction.arguments[0])
+            row.path = self._reference(instruction.arguments[-1] * (row.action == rows.SEND))
         else:
             for length in dict.fromkeys(length for each in operands for length in each.shape):
                 active = minimum(active, length)
@@ -256,10 +259,14 @@ class Listing:
 
     def _semaphore(self, condition: Wait | Signal) -> Int:
         per_unit = self.program.semaphores[condition.semaphores].count_per_unit
-        first = self._first_semaphore[condition.semaphores]
+        first: Int = self._first_semaphore[condition.semaphores]
+        if isinstance(condition, Signal):
+            first = first + (condition.chip + 1) * self._first_semaphore[-1]
         return first + condition.unit * per_unit + condition.element
 
     def _is_local(self, condition: Wait | Signal, queue: Queue) -> bool:
+        if isinstance(condition, Signal) and condition.leaves_chip:
+            return False
         level = self.program.semaphores[condition.semaphores].level
         return level == queue.level and same(condition.unit, level.own_unit(self.system.chip))
 

@@ -99,6 +99,9 @@ class Lookahead(Sequencer):
     def _give_up(self) -> None:
         self.events.stop_before(self.events.now_ps)
 
+    def export_signal(self, peer: int, semaphore: int, amount: int) -> None:
+        self.send_ps = min(self.send_ps, self.events.now_ps)
+
     def refuse(self, processor: ControlProcessor) -> None:
         raise ProgramError
 

@@ -5,7 +5,7 @@ from maiaray.sim.clock cimport i64
 
 @cython.final
 cdef class Row:
-    cdef public i64 index, action, queue, active, valid, work, source_place, target_place, peer
+    cdef public i64 index, action, queue, active, valid, work, source_place, target_place, peer, path
     cdef public i64 operation, waits, signals, register, depth, jump, priority, local_bytes, effort, meter
     cdef public bint halts, reads_hbm, writes_hbm, drains, on_tensor_unit, control_only
     cdef public i64[2] wait_semaphore, wait_threshold, wait_decrement, wait_contested
@@ -29,6 +29,6 @@ cdef class Slot:
     cdef list indexed
     cdef readonly i64[2] signal_increment, signal_due_ps
     cdef readonly Route route
-    cdef readonly i64 unmoved_bytes, unmoved_local_bytes
+    cdef readonly i64 path, unmoved_bytes, unmoved_local_bytes
 
     cdef object copy_timing(self, Slot other)

@@ -32,6 +32,7 @@ class Row:
         self.source_place = -1  # *
         self.target_place = -1  # *
         self.peer = -1  # *
+        self.path = -1  # *
         self.operation = -1  # *
         self.waits = 0
         self.wait_semaphore = [0, 0]  # *
@@ -64,6 +65,7 @@ class Slot:
         self.active = False
         self.work = 0
         self.peer = 0
+        self.path = 0
         self.operation = 0
         self.wait_semaphore = [0, 0]
         self.wait_threshold = [0, 0]

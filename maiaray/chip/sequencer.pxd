@@ -1,3 +1,4 @@
+cimport cython
 from maiaray.chip.control cimport ControlProcessor, EngineQueue
 from maiaray.chip.registers cimport Registers
 from maiaray.chip.rows cimport Row, Slot
@@ -30,9 +31,12 @@ cdef class Sequencer(Handler):
     cdef object advance(self, EngineQueue queue)
     cdef object park(self, EngineQueue queue, i64 semaphore, i64 threshold)
     cdef object finish(self, EngineQueue queue, Slot finished)
+    @cython.locals(semaphore=i64, count=i64)
     cdef object signal(self, Slot slot, i64 which)
+    cdef object increment(self, i64 semaphore, i64 amount, i64 signaller)
     cdef Slot take(self, Row row)
     cdef object recycle(self, Slot slot)
+    cdef object export_signal(self, i64 peer, i64 semaphore, i64 amount)
     cdef object refuse(self, ControlProcessor processor)
     cdef object prepare(self, Slot slot, ControlProcessor processor)
     cdef object launch(self, EngineQueue queue, Slot slot)

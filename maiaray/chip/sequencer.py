@@ -42,7 +42,7 @@ class Sequencer(Handler):
         self.processors: list[ControlProcessor] = []
         self.queues: list[EngineQueue] = []
         for place, level in listing.places:
-            registers = Registers(listing.table, listing.program.registers, listing.depths)
+            registers = Registers(listing.tables[level], listing.program.registers, listing.depths)
             stream = listing.streams[level]
             processor = ControlProcessor(place, stream, registers, len(self.queues), listing.system)
             self.processors.append(processor)
@@ -223,13 +223,20 @@ class Sequencer(Handler):
             self.issue(processor)
 
     def signal(self, slot: Slot, which: int) -> None:
-        """Deliver a signal, and retry its waiters in the order in which they came."""
-        semaphore = slot.signal_semaphore[which]
-        signaller = slot.identity
-        self.counts[semaphore] += slot.signal_increment[which]
+        """Another chip's semaphores are numbered from (its rank + 1) times our count."""
+        semaphore, count = slot.signal_semaphore[which], len(self.counts)
+        amount, signaller = slot.signal_increment[which], slot.identity
         slot.signal_due_ps[which] = -1
         if slot.signal_due_ps[1 - which] < 0:
             self.recycle(slot)
+        if semaphore < count:
+            self.increment(semaphore, amount, signaller)
+        else:
+            self.export_signal(semaphore // count - 1, semaphore % count, amount)
+
+    def increment(self, semaphore: int, amount: int, signaller: int) -> None:
+        """Retries the semaphore's waiters in the order in which they came."""
+        self.counts[semaphore] += amount
         if self.counts[semaphore] < self.least_threshold[semaphore]:
             return
         waiter = self.first_waiter[semaphore]
@@ -256,6 +263,9 @@ class Sequencer(Handler):
     def recycle(self, slot: Slot) -> None:
         slot.later = self.spare
         self.spare = slot
+
+    def export_signal(self, peer: int, semaphore: int, amount: int) -> None:
+        """A signal leaves for another chip."""
 
     def refuse(self, processor: ControlProcessor) -> None:
         """The processor's next instruction breaks a requirement."""

@@ -48,10 +48,6 @@ class Usage:
         if busy_s:
             self.busy_s[kind] = max(self.busy_s.get(kind, 0.0), busy_s)
 
-    def carry(self, kind: str, resource: Resource) -> None:
-        self.occupy(kind, resource.carried_bytes / resource.bytes_per_s)
-        self.carried_bytes[kind] += resource.carried_bytes
-
 
 def measure_usage(chip: Chip, links: Iterable[Resource], system: System) -> Usage:
     usage, energy = Usage(), system.energy
@@ -70,13 +66,15 @@ def measure_usage(chip: Chip, links: Iterable[Resource], system: System) -> Usag
         usage.occupy("vector processor", counts[Meter.VECTOR_CYCLES] / clock_hz)
         issuing_s = counts[Meter.ISSUES] * system.control.issue_cycles / clock_hz
         usage.occupy("control processor", issuing_s)
-    for _, (resource, kind, place) in sorted(chip.interconnect.resources.items()):
-        usage.carry(kind, resource)
+    for _, (resource, kind, place, copies) in sorted(chip.interconnect.resources.items()):
+        usage.occupy(kind, resource.carried_bytes / resource.bytes_per_s)
+        carried_bytes = resource.carried_bytes * copies
+        usage.carried_bytes[kind] += carried_bytes
         if part := _PARTS_BY_RESOURCE.get(kind):
             scale = 1.0 if part == "global_network" else _voltage_squared(place, system)
-            usage.spend(part, resource.carried_bytes * getattr(energy, f"{part}_fj") * scale)
+            usage.spend(part, carried_bytes * getattr(energy, f"{part}_fj") * scale)
     for link in links:
-        usage.carry("link", link)
+        usage.carried_bytes["link"] += link.carried_bytes
         usage.spend("network", link.carried_bytes * energy.link_fj)
     return usage
 

@@ -1,21 +1,20 @@
 """The `maiaray` command: a thin shell over the public functions, which it imports late."""
 
 import io
-import json
-import os
 import sys
 import traceback
-from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NoReturn, TypeVar, cast
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn, cast
 
 import typer
 from typer import Argument, Option
 
+from maiaray.cli import fabric
 from maiaray.cli.options import (
     ActorsOption,
     DetailOption,
+    FaultOption,
     JsonOption,
     OutOption,
     ProfileOption,
@@ -26,12 +25,12 @@ from maiaray.cli.options import (
     named_values,
     token_list,
 )
+from maiaray.cli.output import show
 from maiaray.errors import HostError, InputError, MaiarayError, ProgramError
 
 if TYPE_CHECKING:
     from maiaray.api.running import KernelRun
 
-T = TypeVar("T")
 
 app = typer.Typer(
     help="Emulate Maia accelerators: real values and modelled time from the same instructions.",
@@ -59,6 +58,7 @@ def generate(
     system: SystemOption = "maia200",
     overrides: SetOption = None,
     profile: ProfileOption = None,
+    faults: FaultOption = None,
     actors: ActorsOption = "auto",
     out: OutOption = None,
     detail: DetailOption = "ops",
@@ -83,13 +83,14 @@ def generate(
         system=system,
         overrides=overrides or (),
         profile=profile,
+        faults=faults or (),
         actors=actors,
         out=out,
         detail=cast(Any, detail),
         seed=seed,
         progress=sys.stderr.isatty(),
     )
-    _show(result, as_json, result.to_json(), print_generation)
+    show(result, as_json, result.to_json(), print_generation)
 
 
 @app.command()
@@ -105,6 +106,7 @@ def estimate(
     system: SystemOption = "maia200",
     overrides: SetOption = None,
     profile: ProfileOption = None,
+    faults: FaultOption = None,
     actors: ActorsOption = "auto",
     out: OutOption = None,
     detail: DetailOption = "ops",
@@ -124,12 +126,14 @@ def estimate(
         system=system,
         overrides=overrides or (),
         profile=profile,
+        faults=faults or (),
         actors=actors,
         out=out,
         detail=cast(Any, detail),
         seed=seed,
+        progress=sys.stderr.isatty(),
     )
-    _show(result, as_json, result.to_json(), print_estimate)
+    show(result, as_json, result.to_json(), print_estimate)
 
 
 @app.command()
@@ -146,6 +150,7 @@ def run(
     system: SystemOption = "maia200",
     overrides: SetOption = None,
     profile: ProfileOption = None,
+    faults: FaultOption = None,
     actors: ActorsOption = "none",
     out: OutOption = None,
     detail: DetailOption = "instructions",
@@ -164,7 +169,7 @@ def run(
         if unknown := others.keys() - {each.name for each in kernel.build().parameters}:
             raise InputError(f"{file} has no argument or parameter named {min(unknown)!r}.")
         text = kernel.assembly()
-        _show(text, as_json, {"assembly": text}, sys.stdout.write)
+        show(text, as_json, {"assembly": text}, sys.stdout.write)
         return
     result = running.run(
         file,
@@ -173,10 +178,12 @@ def run(
         checks=checks,
         stop_at_nan=stop_at_nan,
         system=hardware,
+        faults=faults or (),
         actors=actors,
         out=out,
         detail=cast(Any, detail),
         seed=seed,
+        progress=sys.stderr.isatty(),
     )
     _show_kernel_run(result, as_json)
 
@@ -193,6 +200,7 @@ def gemm(
     system: SystemOption = "maia200",
     overrides: SetOption = None,
     profile: ProfileOption = None,
+    faults: FaultOption = None,
     actors: ActorsOption = "auto",
     out: OutOption = None,
     detail: DetailOption = "ops",
@@ -211,12 +219,18 @@ def gemm(
         system=system,
         overrides=overrides or (),
         profile=profile,
+        faults=faults or (),
         actors=actors,
         out=out,
         detail=cast(Any, detail),
         seed=seed,
+        progress=sys.stderr.isatty(),
     )
     _show_kernel_run(result, as_json)
+
+
+app.command()(fabric.collective)
+app.command()(fabric.traffic)
 
 
 @app.command("system")
@@ -235,33 +249,18 @@ def show_system(
         info = systems.system(
             name or system or "maia200", overrides=overrides or (), profile=profile
         )
-        _show(info, as_json, asdict(info), print_system)
+        show(info, as_json, asdict(info), print_system)
     else:
         infos = systems.list_systems()
-        _show(infos, as_json, {"systems": [asdict(info) for info in infos]}, print_systems)
+        show(infos, as_json, {"systems": [asdict(info) for info in infos]}, print_systems)
 
 
 def _show_kernel_run(result: "KernelRun", as_json: bool) -> None:
     from maiaray.cli.results import print_kernel_run
 
-    _show(result, as_json, result.to_json(), print_kernel_run)
+    show(result, as_json, result.to_json(), print_kernel_run)
     if result.findings:
         raise ProgramError("\n\n".join(map(str, result.findings)))
-
-
-def _show(result: T, as_json: bool, data: dict[str, Any], render: Callable[[T], object]) -> None:
-    try:
-        if as_json:
-            print(json.dumps(data))
-        else:
-            render(result)
-        sys.stdout.flush()
-    except BrokenPipeError:
-        raise  # Typer ends quietly when a reader such as `head` has had enough.
-    except OSError as error:
-        # Otherwise Python would try again as it exits, and complain.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        raise HostError(f"Cannot write to standard output: {error.strerror}.") from error
 
 
 def main() -> None:

@@ -18,6 +18,10 @@ SetOption = Annotated[
 ProfileOption = Annotated[
     str | None, Option("--profile", metavar="prefill|decode", help="The clock profile.")
 ]
+FaultOption = Annotated[
+    list[str] | None,
+    Option("--fault", metavar="SPEC", help="Such as loss=0.01 or link-down=0:1@20us. Repeatable."),
+]
 ActorsOption = Annotated[
     str, Option("--actors", metavar="auto|per-chip|N|none", help="Where the chips run.")
 ]
@@ -25,7 +29,10 @@ OutOption = Annotated[
     Path | None, Option("--out", metavar="DIR", help="The run's folder; by default under runs/.")
 ]
 DetailOption = Annotated[
-    str, Option("--detail", metavar="summary|ops|instructions", help="How much the trace holds.")
+    str,
+    Option(
+        "--detail", metavar="summary|ops|instructions|packets", help="How much the trace holds."
+    ),
 ]
 SeedOption = Annotated[int, Option("--seed", help="Seeds whatever is random in the run.")]
 JsonOption = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]

@@ -13,10 +13,12 @@ from maiaray.systems.units import format_bytes, format_rate, format_time
 if TYPE_CHECKING:
     from maiaray.api.estimation import Estimate
     from maiaray.api.generation import Generation
+    from maiaray.api.patterns import TrafficRun
     from maiaray.api.running import KernelRun
     from maiaray.api.session import Result
+    from maiaray.api.sweeps import CollectiveRun
 
-_MOST_SNAPSHOTS = 8
+_MOST_SNAPSHOTS = _MOST_PIDS = 8
 _MOST_SHARES = 4
 _SATURATED = 0.8
 
@@ -68,6 +70,36 @@ def print_kernel_run(result: KernelRun) -> None:
         )
 
 
+def print_collective(result: CollectiveRun) -> None:
+    table = Table(box=None, pad_edge=False)
+    titles = ["Size", "Algorithm", "Time", "algbw GB/s", "busbw GB/s", "Resent", "Data"]
+    shown = len(titles) - (result.correct is None)
+    for title in titles[:shown]:
+        table.add_column(title, justify="left" if title in ("Algorithm", "Data") else "right")
+    for row in result.rows:
+        rates = (f"{each / 1e9:,.2f}" for each in (row.algbw_bytes_per_s, row.busbw_bytes_per_s))
+        cells = [format_bytes(row.size_bytes), row.algorithm, seconds(row.time_s), *rates]
+        table.add_row(
+            *[*cells, f"{row.retransmits:,}", "right" if row.correct else "WRONG"][:shown]
+        )
+    Console(markup=False, highlight=False, emoji=False).print(table)
+    print()
+    print_summary(result, {}, {})
+
+
+def print_traffic(result: TrafficRun) -> None:
+    times = ", ".join(f"{name} {seconds(each)}" for name, each in result.flow_time_s.items())
+    rate = format_rate(result.network_bytes / result.time_s)
+    facts = {
+        "Time": f"{seconds(result.time_s)}, {rate} in all",
+        "Flows": f"{result.flows:,}, in {result.data_packets:,} data packets",
+        "Flow time": times,
+    }
+    if result.correct is not None:
+        facts["Data"] = "right" if result.correct else "WRONG"
+    print_summary(result, facts, {})
+
+
 def speed_facts(result: KernelRun) -> dict[str, str]:
     launch_s = result.time_by_operation_s["launch"]
     facts = {"Time": f"{seconds(result.time_s)}, of which {seconds(launch_s)} is the launch"}
@@ -94,7 +126,10 @@ def print_summary(
 ) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     if result.network_bytes:
-        facts = {**facts, "Between chips": format_bytes(result.network_bytes)}
+        resent = f", and {result.retransmits:,} packets again" * bool(result.retransmits)
+        facts = {**facts, "Between chips": format_bytes(result.network_bytes) + resent}
+    if link := result.busiest_link:
+        facts = {**facts, "Busiest link": f"{link.name}, {link.utilisation:.0%} of the time"}
     busy = [f"{kind} {share:.0%}" for kind, share in result.utilisation.items()]
     parts = sorted(result.energy_by_part_j.items(), key=lambda item: -item[1])
     shares = [
@@ -113,6 +148,8 @@ def print_summary(
     print()
     pids = ", ".join(str(actor.pid) for actor in result.actors)
     where = f"on Ray actors (pid {pids})" if pids else "in this process"
+    if len(result.actors) > _MOST_PIDS:
+        where = f"on {len(result.actors)} Ray actors"
     _print_facts(
         {
             "Emulated": f"{result.instructions:,} instructions in {result.wall_s:.1f} s {where}",

@@ -1,1 +1,11 @@
-"""Collectives as chip programs."""
+"""Collectives as chip programs. docs/collectives.md is their manual.
+
+What a collective means, the algorithm that gets there, and the instructions that run it are apart:
+meanings.py, recording.py with algorithms/, and schedule.py.
+"""
+
+from maiaray.collectives.group import Group
+from maiaray.collectives.parts import Parts, Scratch
+from maiaray.collectives.recording import Collective
+
+__all__ = ["Collective", "Group", "Parts", "Scratch"]

@@ -1,1 +1,1 @@
-"""Packets, links and the NIC transport."""
+"""Packets, links, switches, the NIC transport and their faults."""

@@ -1,48 +1,61 @@
 cimport cython
-from maiaray.chip.engines cimport Chip, NetworkPort
+from maiaray.chip.engines cimport NetworkPort
 from maiaray.chip.rows cimport Slot
-from maiaray.fabric.links cimport Bundle
+from maiaray.fabric.flows cimport Connection, Flow
+from maiaray.fabric.transfers cimport Stream, Transfer
+from maiaray.fabric.network cimport Network
 from maiaray.fabric.outlook cimport Outlook
 from maiaray.fabric.packets cimport Packet
+from maiaray.fabric.recording cimport record_flow, record_message
+from maiaray.fabric.signals cimport Signals
 from maiaray.sim.clock cimport i64
-from maiaray.sim.events cimport EventQueue, event_order
 
-cdef i64 _ADDRESS, _DATA, _ACKNOWLEDGEMENT, _ARRIVAL_PHASE, _TRANSMIT_PHASE, _NEVER_PS
+cdef i64 _DATA, _ACKNOWLEDGEMENT, _ADDRESS, _INCREMENT, _NEVER_PS
+cdef i64 _WAKE, _READY, _FINISH, _DATA_TIMER
 
-@cython.final
-cdef class Transfer:
-    cdef readonly Slot slot
-    cdef readonly bint sending
-    cdef readonly i64 message, order, packets, handled, promised
-    cdef readonly i64 addressed_ps, next_write_ps, delivered_ps
-    cdef bytes content
-
-cdef class Nic(NetworkPort):
-    cdef readonly Chip chip
-    cdef object system
+cdef class Nic(Signals):
     cdef Outlook outlook
-    cdef dict[object, Nic] nics
-    cdef public list outbox
-    cdef EventQueue events
-    cdef i64 handler, chips, channels, startup_ps, latency_ps, payload_bytes, loopback_width
-    cdef readonly i64 posted, emitted, arrivals, sent_bytes
-    cdef readonly dict[object, Bundle] bundles
-    cdef readonly dict[object, Transfer] transfers
-    cdef dict messages_before, addresses, arriving
+    cdef i64 ranks, channels
+    cdef dict[object, Stream] streams
+    cdef dict[object, Transfer] unreceipted
+    cdef Stream outgoing, incoming
 
-    @cython.locals(before=i64, transfer=Transfer)
-    cdef object post(self, Slot slot, i64 channel, bint sending)
-    cpdef object deliver(self, Packet packet)
-    cdef object fire(self, i64 argument)
-    cdef object _addressed(self, Transfer send, Packet address)
-    cdef object _write_at(self, Transfer send, i64 time_ps)
-    @cython.locals(count=i64, offset=i64, size=i64)
-    cdef object _write(self, Transfer send)
-    cdef object _arrive(self, Packet packet)
+    cdef object post_receive(self, Slot slot, i64 channel)
+    @cython.locals(connection=Connection, stream=Stream)
+    cdef object post_send(self, Slot slot, i64 channel)
+    cdef object deliver(self, Packet packet)
+    cdef object arrive(self, Packet packet)
+    @cython.locals(receive=Transfer)
+    cdef object handle(self, i64 kind, i64 number)
+    cdef object all_written(self, Transfer send)
+    cdef object _send_address(self, Transfer receive)
+    cdef list[Transfer] _open_transfers(self)
+    @cython.locals(stream=Stream)
+    cdef Stream _stream(self, Stream likely, i64 peer, i64 channel)
+    cdef object _post(self, Transfer transfer, Slot slot)
+    cdef Transfer _half(self, Stream stream, i64 peer, i64 message)
+    @cython.locals(stream=Stream)
+    cdef object _take_address(self, Packet packet)
+    cdef object _meet(self, Stream stream, Transfer send)
+    @cython.locals(ours=bint)
+    cdef Transfer _named(self, i64 handle, Packet packet, bint sending)
+    @cython.locals(connection=Connection)
+    cdef object _start_writing(self, Transfer send)
+    @cython.locals(receive=Transfer)
+    cdef object _land(self, Packet packet)
+    cdef object _store(self, Transfer receive, Packet packet)
+    @cython.locals(connection=Connection)
+    cdef object _take_acknowledgement(self, Packet answer)
+    @cython.locals(connection=Connection)
+    cdef object _finish(self, Transfer send)
+    cdef object _sample(self, Flow flow)
+    cdef object _contend(self, Slot slot, i64 change)
     cdef object _await(self, Transfer transfer)
-    cdef i64 _control(self, i64 kind, Transfer receive, i64 ready_ps) except -1
-    cdef object _emit(self, i64 kind, Transfer transfer, i64 arrival_ps, i64 offset, i64 size, bytes payload)
-    cdef object _record(self, Transfer send)
-    cdef Bundle _bundle(self, Slot slot)
-    cdef object _schedule(self, i64 time_ps, i64 order, i64 argument)
-    cdef i64 _key(self, i64 peer, i64 message, bint sending) except -1
+    cdef object _transfer_at(self, Transfer transfer, i64 time_ps, i64 kind)
+    cdef i64 _timer(self, i64 sender, i64 message) except -1
+
+cdef class _Doorway(NetworkPort):
+    cdef Nic nic
+
+    cdef object post(self, Slot slot, i64 channel, bint sending)
+    cdef object signal(self, i64 peer, i64 semaphore, i64 amount)

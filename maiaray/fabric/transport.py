@@ -1,299 +1,347 @@
 """A chip's NICs and their receiver-driven transport.
 
 A receive sends its address. A send that has started and holds the address writes its packets.
-The receive ends when the last one has landed, the send when that is acknowledged. The n-th send
-from one chip to another on a channel meets the n-th receive there from that chip on that channel.
+The receive ends when all have landed, the send when all are acknowledged. The n-th send from one
+chip to another on a channel meets the n-th receive there from that chip on that channel.
 """
 
-from maiaray.chip.engines import Chip, NetworkPort
+from maiaray.chip.datapath import Datapath
+from maiaray.chip.engines import NetworkPort
 from maiaray.chip.rows import Slot
 from maiaray.fabric import packets
-from maiaray.fabric.links import Bundle
+from maiaray.fabric.flows import Flow
+from maiaray.fabric.network import DATA_TIMER, FINISH, READY, WAKE, Network
 from maiaray.fabric.outlook import Outlook
 from maiaray.fabric.packets import Packet
-from maiaray.sim.bandwidth import Resource
-from maiaray.sim.events import ARRIVAL_PHASE, NEVER_PS, TRANSMIT_PHASE, event_order
-from maiaray.systems.schema import System
+from maiaray.fabric.recording import record_flow, record_message
+from maiaray.fabric.signals import Signals
+from maiaray.fabric.transfers import Stream, Transfer
+from maiaray.sim.events import NEVER_PS
 
-_ADDRESS, _DATA, _ACKNOWLEDGEMENT = packets.ADDRESS, packets.DATA, packets.ACKNOWLEDGEMENT
-_ARRIVAL_PHASE, _TRANSMIT_PHASE, _NEVER_PS = ARRIVAL_PHASE, TRANSMIT_PHASE, NEVER_PS
-
-
-class Transfer:
-    """One end of a message."""
-
-    def __init__(self, slot: Slot, sending: bool, message: int, packets: int, order: int) -> None:
-        self.slot = slot
-        self.sending = sending
-        self.message = message
-        self.order = order
-        self.packets = packets
-        self.handled = 0
-        """Packets written, or landed."""
-        self.promised = 0
-        """Awaited packets that are already in the event queue."""
-        self.addressed_ps = -1
-        self.next_write_ps = 0
-        self.delivered_ps = 0
-        """When the last packet so far reaches the peer, or has landed here."""
-        self.content: bytes | None = None
+_DATA, _ACKNOWLEDGEMENT, _ADDRESS = packets.DATA, packets.ACKNOWLEDGEMENT, packets.ADDRESS
+_INCREMENT, _NEVER_PS = packets.INCREMENT, NEVER_PS
+_WAKE, _READY, _FINISH, _DATA_TIMER = WAKE, READY, FINISH, DATA_TIMER
 
 
-class Nic(NetworkPort):
-    def __init__(
-        self, chip: Chip, system: System, outlook: Outlook, nics: "dict[int, Nic]"
-    ) -> None:
-        self.chip = chip
-        self.system = system
+class Nic(Signals):
+    def __init__(self, network: Network, rank: int, datapath: Datapath, outlook: Outlook) -> None:
+        Signals.__init__(self, network, rank, datapath)
         self.outlook = outlook
-        self.nics = nics
-        """The NICs of this partition. Packets for other chips wait in `outbox`."""
-        self.outbox: list[Packet] = []
-        self.events = chip.events
-        self.handler = chip.events.register(self)
-        self.chips = len(outlook.owners)
-        self.channels = system.nic.channels
-        self.startup_ps = system.nic.startup_ps
-        self.latency_ps = system.nic.latency_ps
-        self.payload_bytes = system.fabric.payload_bytes
-        self.loopback_width = system.nic.count
-        self.bundles: dict[int, Bundle] = {}
-        self.messages_before: dict[int, int] = {}
-        self.transfers: dict[int, Transfer] = {}
-        self.addresses: dict[int, Packet] = {}
-        self.arriving: dict[int, Packet] = {}
-        self.posted = 0
-        self.emitted = 0
-        self.arrivals = 0
-        self.sent_bytes = 0
-        chip.port = self
+        self.ranks = len(network.plan.chips)
+        self.channels = network.plan.system.nic.channels
+        self.streams: dict[int, Stream] = {}
+        self.outgoing = self.incoming = Stream(-1)
+        """The streams used last."""
+        self.unreceipted: dict[int, Transfer] = {}
+        """Receives whose address may have been lost, by the number of their timer."""
+        self.chip.port = _Doorway(self)
 
-    def post(self, slot: Slot, channel: int, sending: bool) -> None:
-        stream = self._key(slot.peer, channel, sending)
-        before = self.messages_before.get(stream, 0)
-        self.messages_before[stream] = before + 1
-        self.posted += 1
-        transfer = Transfer(
-            slot,
-            sending,
-            before * self.channels + channel,
-            max(1, (slot.work + self.payload_bytes - 1) // self.payload_bytes),
-            event_order(_TRANSMIT_PHASE, self.chip.chip, self.posted),
-        )
-        key = self._key(slot.peer, transfer.message, sending)
-        self.transfers[key] = transfer
-        transfer.next_write_ps = self.events.now_ps + self.startup_ps
-        if not sending:
-            transfer.addressed_ps = self._control(_ADDRESS, transfer, transfer.next_write_ps)
-        elif key in self.addresses:
-            self._addressed(transfer, self.addresses.pop(key))
-        self._await(transfer)
+    def post_receive(self, slot: Slot, channel: int) -> None:
+        self.incoming = self._stream(self.incoming, slot.peer, channel)
+        receive = self.network.new_transfer()
+        receive.begin(self.rank, slot.peer, False, self.incoming.receives * self.channels + channel)
+        self.incoming.receives += 1
+        self._post(receive, slot)
+        receive.addressed_ps = receive.ready_ps + self.outlook.flight_ps
+        self._send_address(receive)
+        self._await(receive)
+
+    def post_send(self, slot: Slot, channel: int) -> None:
+        stream = self.outgoing = self._stream(self.outgoing, slot.peer, channel)
+        send = self._half(stream, slot.peer, stream.sends * self.channels + channel)
+        stream.sends += 1
+        self._post(send, slot)
+        connection = stream.connection
+        if connection is None or (
+            connection.priority != slot.row.priority or connection.path != slot.path
+        ):
+            stream.connection = self.connection(slot.peer, slot.row.priority, slot.path)
+        send.connection = stream.connection
+        if send.addressed_ps >= 0:
+            self._meet(stream, send)
+        self._await(send)
 
     def deliver(self, packet: Packet) -> None:
-        """Take a packet ahead of its arrival."""
-        key = self._key(packet.source, packet.message, packet.kind != _DATA)
-        if packet.kind == _ADDRESS:
-            # An address that nobody awaits is kept with its time, so it may come late.
-            if key in self.transfers:
-                self._addressed(self.transfers[key], packet)
-            else:
-                self.addresses[key] = packet
-            return
-        transfer = self.transfers[key]
-        transfer.promised += 1
-        self.arrivals += 1
-        self.arriving[self.arrivals] = packet
-        order = event_order(_ARRIVAL_PHASE, packet.source, packet.serial)
-        self._schedule(packet.arrival_ps, order, self.arrivals << 1)
+        """Where nothing is lost, an address or a direct acknowledgement needs no event.
+
+        Its effect depends only on its time, so it may be taken early, or late if not awaited.
+        """
+        if packet.kind == _DATA:
+            if self.network.awaits:
+                receive = self.network.transfers[packet.receiver]
+                receive.promised += packet.count
+        elif not self.network.lossy:
+            if packet.kind == _ADDRESS:
+                self._take_address(packet)
+                return
+            if packet.kind == _ACKNOWLEDGEMENT and not packet.switched:
+                self._take_acknowledgement(packet)
+                return
+        Signals.deliver(self, packet)
+
+    def arrive(self, packet: Packet) -> None:
+        if packet.kind == _DATA:
+            self._land(packet)
+        elif packet.kind == _ACKNOWLEDGEMENT:
+            self._take_acknowledgement(packet)
+        elif packet.kind == _ADDRESS:
+            self._take_address(packet)
+        elif packet.kind == _INCREMENT:
+            self.take_signal(packet)
+        else:
+            self.unconfirmed.pop(packet.message, None)
+            self.unreceipted.pop(packet.message, None)
+            self.network.recycle(packet)
+
+    def handle(self, kind: int, number: int) -> None:
+        if kind == _WAKE:
+            self.wake(number)
+        elif kind == _READY:
+            self._start_writing(self.network.transfers[number])
+        elif kind == _FINISH:
+            self._finish(self.network.transfers[number])
+        elif kind == _DATA_TIMER:
+            self.expire(self.flows[number])
+        elif number & 1:
+            self.repeat_signal(number)
+        elif number in self.unreceipted:
+            receive = self.unreceipted.pop(number)
+            if not (receive.arrived or self.gives_up(receive.peer, receive.attempts)):
+                self._send_address(receive)
+
+    def all_written(self, send: Transfer) -> None:
+        self._await(send)
 
     def await_all(self) -> None:
         """Hold the partition's clock before any packet that could still come from another."""
-        for transfer in self.transfers.values():
+        for transfer in self._open_transfers():
             self._await(transfer)
 
     def open_sends(self) -> list[tuple[int, int, int, int]]:
         """Source, target, message and the earliest next write, of sends with packets to go."""
         return [
-            (self.chip.chip, transfer.slot.peer, transfer.message, transfer.next_write_ps)
-            for transfer in self.transfers.values()
-            if transfer.sending and transfer.handled < transfer.packets
+            (self.rank, transfer.peer, transfer.message, transfer.ready_ps)
+            for transfer in self._open_transfers()
+            if transfer.sending and transfer.written < transfer.packets
         ]
 
-    def links(self) -> list[Resource]:
-        return [link for _, bundle in sorted(self.bundles.items()) for link in bundle.links]
+    def _open_transfers(self) -> list[Transfer]:
+        return [each for each in self.network.transfers if each.rank == self.rank and each.packets]
 
-    def fire(self, argument: int) -> None:
-        if argument & 1:
-            self._write(self.transfers[argument >> 1])
+    def _stream(self, likely: Stream, peer: int, channel: int) -> Stream:
+        key = peer * self.channels + channel
+        if likely.key == key:
+            return likely
+        stream = self.streams.get(key)
+        if stream is None:
+            stream = self.streams[key] = Stream(key)
+        return stream
+
+    def _post(self, transfer: Transfer, slot: Slot) -> None:
+        transfer.post(slot, max(1, (slot.work + self.payload_bytes - 1) // self.payload_bytes))
+        self.order += 1
+        transfer.order = self.order
+        transfer.ready_ps = self.events.now_ps + self.startup_ps
+        if self.can_lose(slot.peer):
+            transfer.bitmap = bytearray(transfer.packets)
+
+    def _half(self, stream: Stream, peer: int, message: int) -> Transfer:
+        """A send, made by its instruction or by its address, whichever comes first."""
+        send = stream.find(message)
+        if send is None:
+            send = self.network.new_transfer()
+            send.begin(self.rank, peer, True, message)
+            stream.hold(send)
+        return send
+
+    def _send_address(self, receive: Transfer) -> None:
+        packet = self.network.take()
+        packet.address(_ADDRESS, self.rank, receive.peer, receive.message)
+        packet.size_bytes = receive.slot.work
+        packet.receiver = receive.handle
+        number = self._timer(receive.peer, receive.message)
+        if receive.bitmap is not None:
+            self.unreceipted[number] = receive
+        receive.attempts += 1
+        self.send_request(packet, number, receive.attempts - 1)
+
+    def _take_address(self, packet: Packet) -> None:
+        peer, message = packet.source, packet.message
+        stream = self.outgoing = self._stream(self.outgoing, peer, message % self.channels)
+        if message // self.channels >= stream.sends or stream.find(message) is not None:
+            send = self._half(stream, peer, message)
+            if send.addressed_ps < 0:
+                send.addressed_ps = packet.arrival_ps
+                send.size_bytes = packet.size_bytes
+                send.far_handle = packet.receiver
+                if send.packets:
+                    self._meet(stream, send)
+        if self.can_lose(peer):
+            self.send_receipt(packet, self._timer(self.rank, message))
         else:
-            self._arrive(self.arriving.pop(argument >> 1))
+            self.network.recycle(packet)
 
-    def _addressed(self, send: Transfer, address: Packet) -> None:
-        if address.size_bytes != send.slot.work:
+    def _meet(self, stream: Stream, send: Transfer) -> None:
+        if send.size_bytes != send.slot.work:
             raise self.chip.listing.source_of(send.slot.row).error(
-                f"chip {self.chip.chip} sends {send.slot.work} B to chip {address.source} on "
+                f"chip {self.rank} sends {send.slot.work} B to chip {send.peer} on "
                 f"channel {send.message % self.channels}, but the receive there is for "
-                f"{address.size_bytes} B.",
+                f"{send.size_bytes} B.",
                 "mismatch",
             )
-        send.addressed_ps = address.arrival_ps
-        self._write_at(send, max(send.next_write_ps, address.arrival_ps))
+        stream.remove(send)
+        send.ready_ps = max(send.ready_ps, send.addressed_ps)
+        self._transfer_at(send, send.ready_ps, _READY)
 
-    def _write_at(self, send: Transfer, time_ps: int) -> None:
-        send.next_write_ps = time_ps
-        self._schedule(time_ps, send.order, self._key(send.slot.peer, send.message, True) << 1 | 1)
+    def _named(self, handle: int, packet: Packet, sending: bool) -> Transfer | None:
+        """None if the packet is a late copy, and its transfer has ended."""
+        transfer = self.network.transfers[handle]
+        ours = transfer.rank == self.rank and transfer.sending == sending
+        if ours and transfer.peer == packet.source and transfer.message == packet.message:
+            return transfer
+        return None
 
-    def _write(self, send: Transfer) -> None:
-        """Read one packet for each link from memory, and queue them."""
+    def _start_writing(self, send: Transfer) -> None:
         slot = send.slot
-        route = slot.route
-        assert route is not None
-        if send.handled == 0 and slot.values is not None:
+        if slot.values is not None:
             send.content = slot.values.outgoing()
-        bundle = self._bundle(slot)
-        count = min(send.packets - send.handled, len(bundle.links) or self.loopback_width)
-        offset = send.handled * self.payload_bytes
-        read_ps = route.book(
-            self.events.now_ps, min(slot.work - offset, count * self.payload_bytes), 0
-        )
-        ready_ps = read_ps + route.latency_ps
-        leaves_ps = ready_ps
-        for _ in range(count):
-            size = min(slot.work - offset, self.payload_bytes)
-            arrival_ps = ready_ps + self.latency_ps
-            if len(bundle.links):
-                leaves_ps = max(ready_ps, bundle.freest().free_ps)
-                arrival_ps = bundle.carry_data(ready_ps, size)
-                self.sent_bytes += size
-            payload = None if send.content is None else send.content[offset : offset + size]
-            self._emit(_DATA, send, arrival_ps, offset, size, payload)
-            send.delivered_ps = max(send.delivered_ps, arrival_ps)
-            offset += size
-        send.handled += count
-        if send.handled < send.packets:
-            # The next read is timed to be ready as these leave, so that the links never idle.
-            self._write_at(send, max(read_ps, leaves_ps - route.latency_ps))
-        else:
-            self._await(send)
+        self._contend(slot, 1)
+        connection = send.connection
+        connection.append(send)
+        self.stir(connection)
 
-    def _arrive(self, packet: Packet) -> None:
-        now_ps = self.events.now_ps
-        key = self._key(packet.source, packet.message, packet.kind != _DATA)
-        transfer = self.transfers[key]
-        slot = transfer.slot
-        if packet.kind == _ACKNOWLEDGEMENT:
-            self._record(transfer)
-            self.chip.complete(slot, now_ps)
-            del self.transfers[key]
-            return
+    def _land(self, packet: Packet) -> None:
+        """Write a train to memory, and turn it into its acknowledgement."""
+        packet.landed_ps = self.events.now_ps
+        packet.received = -1
+        receive = self._named(packet.receiver, packet, False)
+        if receive is not None:
+            if receive.bitmap is None or not receive.bitmap[packet.first]:
+                self._store(receive, packet)
+            if receive.bitmap is not None:
+                packet.received = self.bitmap_word(receive, packet.first)
+            if receive.arrived == receive.packets:
+                self._contend(receive.slot, -1)
+                self.chip.complete(receive.slot, receive.delivered_ps)
+                self.network.release(receive)
+        packet.kind = _ACKNOWLEDGEMENT
+        packet.target = packet.source
+        packet.source = self.rank
+        packet.echo = packet.entropy
+        packet.payload = None
+        self.send_control(packet, packet.switched, packet.landed_ps)
+
+    def _store(self, receive: Transfer, packet: Packet) -> None:
+        slot = receive.slot
         route = slot.route
         assert route is not None
-        landed_ps = route.book(now_ps, packet.size_bytes, 0) + route.latency_ps
-        transfer.delivered_ps = max(transfer.delivered_ps, landed_ps)
+        if receive.arrived == 0:
+            self._contend(slot, 1)
+        through_ps = route.book(self.events.now_ps, packet.size_bytes, 0)
+        packet.landed_ps = max(through_ps, packet.tail_ps) + route.latency_ps
+        receive.delivered_ps = max(receive.delivered_ps, packet.landed_ps)
         if packet.payload is not None:
-            end = packet.offset_bytes + packet.size_bytes
-            slot.values.message[packet.offset_bytes : end] = packet.payload
-        transfer.handled += 1
-        if transfer.handled == transfer.packets:
-            self._control(_ACKNOWLEDGEMENT, transfer, transfer.delivered_ps)
-            self.chip.complete(slot, transfer.delivered_ps)
-            del self.transfers[key]
+            offset = packet.first * self.payload_bytes
+            slot.values.message[offset : offset + packet.size_bytes] = packet.payload
+        if receive.bitmap is not None:
+            receive.bitmap[packet.first] = 1
+        receive.arrived += packet.count
+
+    def _take_acknowledgement(self, answer: Packet) -> None:
+        send = self._named(answer.sender, answer, True)
+        if send is None or send.arrived == send.packets:
+            self.network.recycle(answer)
+            return
+        connection = send.connection
+        flow = connection.switched if answer.switched else connection.direct
+        assert flow is not None
+        round_trip_ps = answer.arrival_ps - answer.sent_ps
+        send.round_trip_ps = max(send.round_trip_ps, round_trip_ps)
+        send.delivered_ps = max(send.delivered_ps, answer.landed_ps)
+        send.acknowledged_ps = max(send.acknowledged_ps, answer.arrival_ps)
+        if send.bitmap is not None:
+            self.settle(send, connection, answer)
+        else:
+            send.arrived += answer.count
+            if flow.windowed:
+                flow.in_flight_bytes -= answer.size_bytes
+        if send.arrived == send.packets:
+            self._transfer_at(send, send.acknowledged_ps, _FINISH)
+        if not flow.windowed:
+            self.network.recycle(answer)
+            return
+        flow.round_trip_ps = round_trip_ps
+        flow.heard_ps = connection.heard_ps = self.events.now_ps
+        connection.silences = 0
+        flow.congestion.acknowledged(answer.size_bytes, answer.marked, answer.echo)
+        self.network.recycle(answer)
+        self._sample(flow)
+        self.stir(connection)
+
+    def _finish(self, send: Transfer) -> None:
+        connection = send.connection
+        direct = connection.direct
+        if (
+            direct is not None
+            and direct is connection.first
+            and not direct.windowed
+            and send.peer != self.rank
+        ):
+            direct.round_trip_ps = send.round_trip_ps
+            self._sample(direct)
+        record_message(self.network.recorder, self.rank, send, self.channels, self.events.now_ps)
+        self._contend(send.slot, -1)
+        self.chip.complete(send.slot, self.events.now_ps)
+        self.network.release(send)
+
+    def _sample(self, flow: Flow) -> None:
+        """About once in a round trip."""
+        now_ps = self.events.now_ps
+        if self.network.recorder.keeps_messages and (
+            flow.sampled_ps < 0 or abs(now_ps - flow.sampled_ps) >= flow.round_trip_ps
+        ):
+            flow.sampled_ps = now_ps
+            record_flow(self.network.recorder.flows, self.rank, flow, now_ps)
+
+    def _contend(self, slot: Slot, change: int) -> None:
+        if slot.row.priority and slot.route is not None:
+            slot.route.contend(slot.row.priority, change)
 
     def _await(self, transfer: Transfer) -> None:
         peer = transfer.slot.peer
-        if not self.outlook.is_remote(peer):
+        if not (self.network.awaits and self.outlook.is_remote(peer)):
             return
         earliest_ps = _NEVER_PS
         if not transfer.sending:
             if transfer.promised < transfer.packets:
                 earliest_ps = self.outlook.data_ps(
-                    peer, self.chip.chip, transfer.message, transfer.addressed_ps
+                    peer, self.rank, transfer.message, transfer.addressed_ps
                 )
         elif transfer.addressed_ps < 0:
-            earliest_ps = max(transfer.next_write_ps, self.outlook.address_ps(peer))
-        elif transfer.handled == transfer.packets and not transfer.promised:
+            earliest_ps = max(transfer.ready_ps, self.outlook.address_ps(peer))
+        elif transfer.arrived < transfer.written == transfer.packets:
             earliest_ps = self.outlook.acknowledgement_ps(peer, transfer.delivered_ps)
         if earliest_ps < _NEVER_PS:
             transfer.slot.due_ps = earliest_ps
-            self.events.stop_before(earliest_ps)
+            self.network.agenda.stop_before(earliest_ps)
 
-    def _control(self, kind: int, receive: Transfer, ready_ps: int) -> int:
-        bundle = self._bundle(receive.slot)
-        arrival_ps = ready_ps + self.latency_ps
-        if len(bundle.links):
-            arrival_ps = bundle.carry_control(self.events.now_ps, ready_ps)
-        self._emit(kind, receive, arrival_ps, 0, receive.slot.work, None)
-        return arrival_ps
+    def _transfer_at(self, transfer: Transfer, time_ps: int, kind: int) -> None:
+        """In the order of its posting, since the caller may be another node's event."""
+        self.schedule(time_ps, transfer.order, transfer.handle, kind)
 
-    def _emit(
-        self,
-        kind: int,
-        transfer: Transfer,
-        arrival_ps: int,
-        offset: int,
-        size: int,
-        payload: bytes | None,
-    ) -> None:
-        self.emitted += 1
-        peer = transfer.slot.peer
-        packet = Packet(
-            kind,
-            self.chip.chip,
-            peer,
-            self.emitted,
-            arrival_ps,
-            transfer.message,
-            offset,
-            size,
-            payload,
-        )
-        if self.outlook.is_remote(peer):
-            self.outbox.append(packet)
+    def _timer(self, sender: int, message: int) -> int:
+        return (message * self.ranks + sender) * 2
+
+
+class _Doorway(NetworkPort):
+    def __init__(self, nic: Nic) -> None:
+        self.nic = nic
+
+    def post(self, slot: Slot, channel: int, sending: bool) -> None:
+        if sending:
+            self.nic.post_send(slot, channel)
         else:
-            self.nics[peer].deliver(packet)
+            self.nic.post_receive(slot, channel)
 
-    def _record(self, send: Transfer) -> None:
-        slot, recorder = send.slot, self.chip.recorder
-        recorder.digest.add(
-            self.chip.chip,
-            slot.identity,
-            slot.peer,
-            slot.work,
-            send.addressed_ps,
-            send.delivered_ps,
-        )
-        if recorder.keeps_messages:
-            words = recorder.messages
-            words.put(self.chip.chip)
-            words.put(slot.peer)
-            words.put(send.message % self.channels)
-            words.put(send.message // self.channels)
-            words.put(slot.identity)
-            words.put(slot.operation)
-            words.put(slot.work)
-            words.put(send.packets)
-            words.put(slot.start_ps)
-            words.put(send.addressed_ps)
-            words.put(send.delivered_ps)
-            words.put(self.events.now_ps)
-
-    def _bundle(self, slot: Slot) -> Bundle:
-        """The links to a slot's peer. A chip has none to itself: such packets loop back."""
-        if slot.peer not in self.bundles:
-            self.bundles[slot.peer] = Bundle(self.system, self.chip.chip, slot.peer)
-        bundle = self.bundles[slot.peer]
-        if len(bundle.links) == 0 and slot.peer != self.chip.chip:
-            raise self.chip.listing.source_of(slot.row).error(
-                f"no direct link joins chip {self.chip.chip} and chip {slot.peer}."
-            )
-        return bundle
-
-    def _schedule(self, time_ps: int, order: int, argument: int) -> None:
-        if time_ps <= self.events.now_ps:
-            raise AssertionError(
-                f"a packet for {time_ps} ps landed in chip {self.chip.chip}'s past"
-            )
-        self.events.schedule(time_ps, order, self.handler, argument)
-
-    def _key(self, peer: int, message: int, sending: bool) -> int:
-        return (message * self.chips + peer) * 2 + sending
+    def signal(self, peer: int, semaphore: int, amount: int) -> None:
+        self.nic.signal(peer, semaphore, amount)

@@ -140,7 +140,10 @@ class _Printer:
     def _semaphore(self, condition: Wait | Signal) -> str:
         group = self._program.semaphores[condition.semaphores]
         element = f"[{self._value(condition.element)}]" * (group.count_per_unit > 1)
-        return f"s{condition.semaphores}{element}{self._unit(group.level, condition.unit)}"
+        name = f"s{condition.semaphores}{element}{self._unit(group.level, condition.unit)}"
+        if isinstance(condition, Signal) and condition.leaves_chip:
+            return f"{name} of chip {self._value(condition.chip)}"
+        return name
 
     def _unit(self, level: Level, unit: Int) -> str:
         return "" if same(unit, level.own_unit(self._layout)) else f"@{self._value(unit)}"

@@ -7,7 +7,7 @@ Sums are kept in a normal form, which lets `(start + size) - start` come back as
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from enum import IntEnum
 from typing import Any, NamedTuple, TypeAlias, overload
 from weakref import WeakValueDictionary
@@ -183,6 +183,13 @@ _SPELLINGS = {
     Op.EQUAL: "({} == {})",
     Op.REGISTER_AT: "r[{} + {}]",
 }
+_FUNCTIONS: dict[Op, Callable[[Any, Any], Any]] = {
+    Op.MULTIPLY: operator.mul,
+    Op.DIVIDE: operator.floordiv,
+    Op.MODULO: operator.mod,
+    Op.LESS: operator.lt,
+    Op.EQUAL: operator.eq,
+}
 _interned: WeakValueDictionary[tuple[object, ...], Expr] = WeakValueDictionary()
 
 
@@ -272,6 +279,26 @@ def linear_form(value: Int) -> tuple[int, dict[Expr, int]]:
     if value.op != Op.SUM:
         return 0, {value: 1}
     return value.args[0], dict(zip(value.args[2::2], value.args[1::2], strict=True))
+
+
+def evaluate(
+    value: Int,
+    registers: Mapping[int, Any],
+    least: Callable[[Any, Any], Any] = minimum,
+    most: Callable[[Any, Any], Any] = maximum,
+) -> Any:
+    """`registers` may hold numbers, other expressions, or arrays if `least` and `most` suit."""
+    if not isinstance(value, Expr):
+        return value
+    if value.op == Op.VARIABLE:
+        return registers[value.args[0].register]
+    if value.op == Op.SUM:
+        constant, terms = linear_form(value)
+        return sum((by * evaluate(t, registers, least, most) for t, by in terms.items()), constant)
+    a, b = (evaluate(arg, registers, least, most) for arg in value.args)
+    if value.op in (Op.MINIMUM, Op.MAXIMUM):
+        return (least if value.op == Op.MINIMUM else most)(a, b)
+    return registers[a + b] if value.op == Op.REGISTER_AT else _FUNCTIONS[value.op](a, b) + 0
 
 
 def _fingerprint(value: Any) -> int:

@@ -8,7 +8,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from maiaray.errors import ProgramError
-from maiaray.isa.expr import Int, ceil_div, high, product, variable
+from maiaray.isa.expr import Int, ceil_div, high, product, same, variable
 from maiaray.isa.vector import Shape, VectorProgram
 from maiaray.numerics.formats import Format
 from maiaray.systems.schema import Layout
@@ -19,6 +19,9 @@ MAX_AXES = 4
 
 PLACE_BITS = 16
 """An issued instruction's id is its processor's count of them, then this many bits of its place."""
+
+ANY_PATH, DIRECT_PATH, SWITCHED_PATH = range(3)
+"""Which links a send takes while they work."""
 
 RANK_REGISTER, CLUSTER_REGISTER, TILE_REGISTER, FIRST_FREE_REGISTER = range(4)
 
@@ -78,7 +81,7 @@ class Opcode(IntEnum):
     VECTOR = 4
     """Arguments: the vector program, then its scalars."""
     SEND = 5
-    """Argument: the peer."""
+    """Arguments: the peer; the path."""
     RECEIVE = 6
     """Argument: the peer."""
     LOAD = 7
@@ -174,6 +177,12 @@ class Signal(NamedTuple):
     unit: Int
     element: Int
     increment: Int
+    chip: Int = -1
+    """The rank of the chip that has the semaphore, if it is reached over the network."""
+
+    @property
+    def leaves_chip(self) -> bool:
+        return not same(self.chip, -1)
 
 
 class Operand(NamedTuple):
@@ -275,3 +284,11 @@ class Program:
         for each in self.instructions:
             occurrences[each.label] = max(occurrences[each.label], high(each.occurrence) + 1)
         return [0, *accumulate(occurrences)]
+
+    @cached_property
+    def signals_other_chips(self) -> bool:
+        return any(signal.leaves_chip for each in self.instructions for signal in each.signals)
+
+    @cached_property
+    def sends(self) -> list[Instruction]:
+        return [each for each in self.instructions if each.opcode == Opcode.SEND]

@@ -66,7 +66,7 @@ class Stream:
 class Workspace:
     """Kernels share these rings, so one's loads overlap the end of the one before.
 
-    They take the share `sram` of each tile's and cluster's SRAM, and leave the rest to other rings.
+    They take the share `sram` of what is free of each tile's and cluster's SRAM.
     """
 
     def __init__(self, kernel: Kernel, sram: float = 1.0) -> None:
@@ -75,9 +75,15 @@ class Workspace:
         self.kernel = kernel
         self._sram = sram
 
+        free_bytes = {True: kernel.tile.free_bytes, False: kernel.cluster.free_bytes}
+
         def ring(in_tile: bool, name: str, share: Fraction, depth: int) -> Ring:
             unit = kernel.tile if in_tile else kernel.cluster
-            words = int(unit.capacity_bytes * share * Fraction(sram)) // depth // fp32.group_bytes
+            words = (
+                int(max(free_bytes[in_tile], 0) * share * Fraction(sram))
+                // depth
+                // fp32.group_bytes
+            )
             return unit.ring(words, fp32, f"{'tile' if in_tile else 'cluster'} {name}", depth=depth)
 
         def stream(name: str, lane: int, staged: Fraction, depth: int, held: Fraction) -> Stream:

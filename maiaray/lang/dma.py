@@ -143,8 +143,6 @@ class DeviceDma(Dma):
     ) -> None:
         """Read `source` once, and write it to `target` in every cluster's SRAM."""
         self._own(source, target)
-        if target._block.storage.level != Level.CLUSTER or target._scope != Level.CLUSTER:
-            refuse("a multicast's target is in cluster SRAM, and names no one cluster.")
+        targets = target._in_every_cluster("multicast")
         alike = require_shape(target.shape, source.shape, "the target")
-        targets = [target.at(cluster=each) for each in range(self._draft.system.chip.clusters)]
         self._issue(Opcode.COPY, [source], targets, (), alike, options, priority=priority)

@@ -95,8 +95,9 @@ require_within = partial(require, kind="out-of-bounds")
 
 
 class Draft:
-    def __init__(self, name: str, system: System) -> None:
+    def __init__(self, name: str, system: System, chips: int) -> None:
         self.name = name
+        self.chips = chips
         self.system = system
         self.buffers: list[Buffer] = []
         self.storages: list[Storage] = []
@@ -115,6 +116,10 @@ class Draft:
         self.open_loops = [self.root]
         self._ended: set[Variable] = set()
         self._issued = 0
+
+    def require_rank(self, rank: Int) -> tuple[Requirement, ...]:
+        rank, message = whole(rank), "there is no chip {} among the kernel's {}."
+        return require((rank >= 0) * (rank < self.chips), message, rank, self.chips)
 
     def origin(self) -> dict[str, Any]:
         source = self.sources.setdefault(caller(), len(self.sources))
@@ -183,6 +188,10 @@ class Draft:
         level = node.instruction.queue.level
         if self.level_of(node.instruction.integers()) > level:
             refuse(f"after a {level.name.lower()}'s instruction, say whose {watch.name} with at().")
+        self.follow(block, level)
+
+    def follow(self, block: Block, level: Level) -> None:
+        """Let a level's control processors know where a block is, without ordering anything."""
         if not block.home.open:
             refuse(f"this block of {block.storage.name} was taken in a loop that has ended.")
         block.storage.watchers.add(level)

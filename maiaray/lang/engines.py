@@ -24,9 +24,22 @@ class EngineQueue:
         self._draft = draft
         self._queue = queue
 
-    def sync(self, **options: Unpack[Options]) -> None:
-        """Only wait and signal, after everything earlier in this queue."""
-        self._issue(Opcode.SYNC, [], [], (), (), options)
+    def sync(
+        self,
+        *,
+        reads: Sequence[Tensor] = (),
+        writes: Sequence[Tensor] = (),
+        **options: Unpack[Options],
+    ) -> None:
+        """Only wait and signal, after everything earlier in this queue.
+
+        Waits are inferred as if it used the tensors in `reads` and `writes`.
+        """
+        if not isinstance(reads, Sequence) or not isinstance(writes, Sequence):
+            refuse("`reads` and `writes` are lists of tensors.")
+        self._own(*reads, *writes)
+        claims = [(each, False) for each in reads] + [(each, True) for each in writes]
+        self._issue(Opcode.SYNC, [], [], (), (), options, claims=claims)
 
     def _issue(
         self,
@@ -38,6 +51,7 @@ class EngineQueue:
         options: Options,
         reads_outputs: bool = False,
         priority: int = 0,
+        claims: Sequence[tuple[Tensor, bool]] = (),
     ) -> None:
         if unknown := options.keys() - Options.__optional_keys__:
             refuse(f"there is no option {unknown.pop()!r}.")
@@ -69,16 +83,20 @@ class EngineQueue:
             occurrence=self._draft.occurrence,
             priority=fixed(priority, "a priority"),
         )
+        uses = [
+            *((tensor, True, False) for tensor in inputs),
+            *((tensor, reads_outputs, True) for tensor in outputs),
+            *((tensor, not writes, writes) for tensor, writes in claims),
+        ]
+        for tensor in tensors:
+            if tensor._manual:
+                self._draft.follow(tensor._block, self._queue.level)
         self._draft.issue(
             instruction,
             [
-                (
-                    tensor._block,
-                    position < len(inputs) or reads_outputs,
-                    position >= len(inputs),
-                    min(tensor._scope, self._queue.level),
-                )
-                for position, tensor in enumerate(tensors)
+                (tensor._block, reads, writes, min(tensor._scope, self._queue.level))
+                for tensor, reads, writes in uses
+                if not tensor._manual
             ],
         )
 

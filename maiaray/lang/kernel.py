@@ -43,9 +43,9 @@ class Kernel:
         except InputError as error:
             refuse(str(error))
         self.chips = len(self.chip_numbers)
-        self._draft = Draft(name, self.system)
+        self._draft = Draft(name, self.system, self.chips)
         self.rank = variable(RANK_REGISTER, 0, self.chips - 1, owner=self._draft.root.serial)
-        self.device = Device(self._draft, self.chips)
+        self.device = Device(self._draft)
         self.cluster = Cluster(self._draft)
         self.tile = Tile(self._draft)
         self._inputs = Inputs({})

@@ -3,8 +3,8 @@
 from typing import Unpack
 
 from maiaray.isa.expr import Int
-from maiaray.isa.program import Engine, Opcode, Queue, Requirement
-from maiaray.lang.draft import Draft, fixed, require, whole
+from maiaray.isa.program import ANY_PATH, DIRECT_PATH, Engine, Opcode, Queue
+from maiaray.lang.draft import Draft, fixed, whole
 from maiaray.lang.engines import EngineQueue, Options
 from maiaray.lang.tensor import Tensor
 
@@ -15,26 +15,47 @@ class Network:
     The n-th send to a chip on a channel meets that chip's n-th receive from here on it.
     """
 
-    def __init__(self, draft: Draft, chips: int, queue: Queue) -> None:
+    def __init__(self, draft: Draft, queue: Queue) -> None:
         self._draft = draft
-        self._chips = chips
         self._queue = queue
         self.sends = EngineQueue(draft, queue._replace(engine=Engine.SEND))
         self.receives = EngineQueue(draft, queue._replace(engine=Engine.RECEIVE))
 
     def __getitem__(self, channel: int) -> "Network":
-        return Network(
-            self._draft, self._chips, self._queue._replace(lane=fixed(channel, "a channel"))
+        return Network(self._draft, self._queue._replace(lane=fixed(channel, "a channel")))
+
+    def send(
+        self,
+        source: Tensor,
+        peer: Int,
+        *,
+        priority: int = 0,
+        switched: Int | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        """`priority` holds on this chip and in the network.
+
+        Chips with direct links use those, and the switches too for a long message. `switched`
+        true or false keeps it to one of the two, for as long as that works.
+        """
+        self.sends._own(source)
+        known = self._draft.require_rank(peer)
+        path = ANY_PATH if switched is None else DIRECT_PATH + whole(whole(switched) != 0)
+        self.sends._issue(
+            Opcode.SEND, [source], [], [peer, path], known, options, priority=priority
         )
 
-    def send(self, source: Tensor, peer: Int, **options: Unpack[Options]) -> None:
-        self.sends._own(source)
-        self.sends._issue(Opcode.SEND, [source], [], [peer], self._known(peer), options)
-
-    def receive(self, target: Tensor, peer: Int, **options: Unpack[Options]) -> None:
+    def receive(
+        self,
+        target: Tensor,
+        peer: Int,
+        *,
+        broadcast: bool = False,
+        priority: int = 0,
+        **options: Unpack[Options],
+    ) -> None:
+        """With `broadcast`, the message lands in `target` in every cluster's SRAM."""
         self.receives._own(target)
-        self.receives._issue(Opcode.RECEIVE, [], [target], [peer], self._known(peer), options)
-
-    def _known(self, peer: Int) -> tuple[Requirement, ...]:
-        peer, message = whole(peer), "there is no chip {} among the kernel's {}."
-        return require((peer >= 0) * (peer < self._chips), message, peer, self._chips)
+        targets = target._in_every_cluster("broadcast") if broadcast else [target]
+        known = self._draft.require_rank(peer)
+        self.receives._issue(Opcode.RECEIVE, [], targets, [peer], known, options, priority=priority)

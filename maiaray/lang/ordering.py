@@ -19,9 +19,9 @@ from maiaray.lang.statements import Block, Loop, Node, Storage, Take, Use
 def infer_waits(draft: Draft) -> None:
     for storage in draft.storages:
         uses = [use for block in storage.blocks for use in draft.root.uses.get(block, ())]
-        if not uses:
+        if not uses and not storage.watchers:
             continue
-        scope = min(use.scope for use in uses)
+        scope = min((use.scope for use in uses), default=storage.level)
         levels = sorted({use.queue.level for use in uses})
         _advance_ring(draft, storage, scope, sorted({*levels, *storage.watchers}))
         if not storage.manual and _disturb(uses, uses):

@@ -20,7 +20,7 @@ class Storage:
     manual: bool
     blocks: list["Block"] = field(default_factory=list)
     watchers: set[Level] = field(default_factory=set)
-    """Levels that must know a block's slot only in order to watch it."""
+    """Levels that must know a block's slot only to watch it, or for a `manual()` window."""
 
 
 @dataclass(eq=False)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from maiaray.isa.expr import VOLATILE, Int, round_up, variable
 from maiaray.isa.program import Requirement, Signal, Wait
-from maiaray.lang.draft import Draft, require, require_within, whole
+from maiaray.lang.draft import Draft, refuse, require, require_within, whole
 from maiaray.lang.places import other_unit
 from maiaray.lang.statements import Block, Storage, Take
 from maiaray.lang.tensor import Tensor, as_shape, packed_strides
@@ -83,6 +83,7 @@ class Semaphore:
     _unit: Int
     _element: Int = 0
     _requirements: tuple[Requirement, ...] = ()
+    _chip: Int | None = None
 
     def __getitem__(self, element: Int) -> "Semaphore":
         count = self._draft.semaphores[self._number].count_per_unit
@@ -92,11 +93,19 @@ class Semaphore:
         )
         return replace(self, _element=element, _requirements=self._requirements + within)
 
-    def at(self, *, cluster: Int | None = None, tile: Int | None = None) -> "Semaphore":
-        """The same semaphore in another cluster or tile."""
+    def at(
+        self, *, chip: Int | None = None, cluster: Int | None = None, tile: Int | None = None
+    ) -> "Semaphore":
+        """The same semaphore in another unit. One on another `chip`, a rank, only takes signals."""
+        other = self
+        if chip is not None:
+            known = self._draft.require_rank(chip)
+            other = replace(self, _chip=whole(chip), _requirements=self._requirements + known)
+            if cluster is None and tile is None:
+                return other
         level = self._draft.semaphores[self._number].level
         unit, _, within = other_unit(self._draft.system.chip, level, cluster, tile)
-        return replace(self, _unit=unit, _requirements=self._requirements + within)
+        return replace(other, _unit=unit, _requirements=other._requirements + within)
 
     def take(self, amount: Int = 1) -> Condition:
         """Wait until the count reaches `amount`, and subtract that."""
@@ -104,6 +113,8 @@ class Semaphore:
 
     def reach(self, threshold: Int, *, take: Int = 0) -> Condition:
         """Wait until the count reaches `threshold`, and subtract `take`."""
+        if self._chip is not None:
+            refuse("a semaphore on another chip can be signalled, but not awaited.")
         threshold, take = whole(threshold), whole(take)
         message = "a wait for {} cannot subtract {}."
         sound = require((take >= 0) * (take <= threshold), message, threshold, take)
@@ -114,5 +125,6 @@ class Semaphore:
         """Add `amount` when the instruction ends."""
         amount = whole(amount)
         sound = require(amount >= 0, "a signal cannot add {}.", amount)
-        signal = Signal(self._number, self._unit, self._element, amount)
+        chip = -1 if self._chip is None else self._chip
+        signal = Signal(self._number, self._unit, self._element, amount, chip)
         return Condition(self._draft, signal, self._requirements + sound)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from types import EllipsisType
 
-from maiaray.isa.expr import Expr, Int, ceil_div, maximum, minimum, product, same
+from maiaray.isa.expr import Expr, Int, ceil_div, high, low, maximum, minimum, product, same
 from maiaray.isa.program import Level, Operand, Requirement
 from maiaray.isa.vector import Shape
 from maiaray.lang.draft import Draft, refuse, require, require_within, whole
@@ -54,6 +54,7 @@ class Tensor:
     _offset_bytes: Int
     _strides_bytes: Shape
     _requirements: tuple[Requirement, ...] = ()
+    _manual: bool = False
 
     @property
     def name(self) -> str:
@@ -93,7 +94,7 @@ class Tensor:
                 step = 1 if index.step is None else whole(index.step)
                 if not isinstance(given, Expr):
                     start = maximum(start, 0)
-                if not isinstance(step, int) or step < 1 or (group > 1 and step > 1):
+                if low(step) < 1 or (group > 1 and high(step) > 1):
                     refuse(f"cannot take steps of {step} along {where}.")
                 stop = self._position(index.stop, length, length)
                 shape.append(ceil_div(maximum(minimum(stop - start, length - start), 0), step))
@@ -163,6 +164,15 @@ class Tensor:
         level = self._block.storage.level
         unit, scope, within = other_unit(self._draft.system.chip, level, cluster, tile)
         return replace(self, _unit=unit, _scope=scope, _requirements=self._requirements + within)
+
+    def manual(self) -> "Tensor":
+        """The same window, with no waits inferred for the instructions that use it."""
+        return replace(self, _manual=True)
+
+    def _in_every_cluster(self, what: str) -> list["Tensor"]:
+        if self._block.storage.level != Level.CLUSTER or self._scope != Level.CLUSTER:
+            refuse(f"a {what}'s target is in cluster SRAM, and names no one cluster.")
+        return [self.at(cluster=each) for each in range(self._draft.system.chip.clusters)]
 
     def _operand(self) -> Operand:
         return Operand(

@@ -115,10 +115,10 @@ class Unit:
 class Device(Unit):
     """The chip as a whole. Its memory is HBM."""
 
-    def __init__(self, draft: Draft, chips: int) -> None:
+    def __init__(self, draft: Draft) -> None:
         super().__init__(draft, Level.DEVICE)
         self.dma = DeviceDma(draft, Queue(Level.DEVICE, Engine.DMA))
-        self.network = Network(draft, chips, Queue(Level.DEVICE, Engine.SEND))
+        self.network = Network(draft, Queue(Level.DEVICE, Engine.SEND))
 
 
 class _Replicated(Unit):

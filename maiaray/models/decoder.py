@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from maiaray.collectives.direct import all_gather, all_reduce
+from maiaray.collectives import Group
 from maiaray.kernels.attention import decode_attention, prefill_attention
 from maiaray.kernels.multiply import multiply
 from maiaray.kernels.pointwise import rms_norm, rotate, swiglu
@@ -34,6 +34,7 @@ class Decoder:
 
     def __init__(self, kernel: Kernel, config: ModelConfig, shape: Shape, step: Step) -> None:
         self._kernel, self._config, self._shape, self._step = kernel, config, shape, step
+        self._group = Group(kernel) if kernel.chips > 1 else None
         self._space = Workspace(kernel)
         self._position = kernel.parameter(POSITION, 0, step.positions - step.tokens)
         self._first_token = kernel.rank * config.vocabulary // kernel.chips
@@ -68,9 +69,9 @@ class Decoder:
 
     def _reduce_and_norm(self, norm: Int, residual: list[Tensor], total: Tensor) -> None:
         """Add up the chips' partial sums, add them to the residual stream, and normalise that."""
-        if self._kernel.chips > 1:
+        if self._group:
             with self._kernel.operation("all-reduce", norm):
-                all_reduce(self._space, self._partial, self._reduced)
+                self._group.all_reduce(self._partial, self._reduced)
         with self._kernel.operation("norm", norm):
             gain, terms = self._stored["norm gains"][norm], [*residual, self._reduced]
             rms_norm(self._space, terms, gain, self._config.norm_epsilon, total, self._normed)
@@ -141,9 +142,9 @@ class Decoder:
             best = device.buffer((step.batch, 2), fp32, BEST_LOGITS)
             best_of_logits(space, logits, self._first_token, best)
             candidates = best[None]
-            if kernel.chips > 1:
+            if self._group:
                 candidates = device.buffer((kernel.chips, step.batch, 2), fp32, "candidates")
-                all_gather(kernel, best, candidates)
+                self._group.all_gather(best, candidates)
             chosen = device.buffer(step.batch, int32, NEXT_TOKENS)
             choose_token(space, candidates.permute(1, 0, 2), chosen)
 

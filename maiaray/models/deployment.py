@@ -10,7 +10,7 @@ from maiaray.isa.program import Level, Program
 from maiaray.lang import Kernel
 from maiaray.models.config import ModelConfig
 from maiaray.models.decoder import TOKENS, Decoder, Step
-from maiaray.models.sharding import Shape, possible_widths, require_possible, shard
+from maiaray.models.sharding import Shape, require_possible, shard, widest
 from maiaray.models.weights import cache_layout, size_bytes, weight_layout
 from maiaray.runtime.orders import HostWrite
 from maiaray.systems import System
@@ -55,7 +55,7 @@ class Deployment:
     def _misfit(self, shape: Shape, step: Step, needed: int) -> InputError:
         capacity = self._system.hbm.capacity_bytes
         weights, kv = size_bytes(weight_layout(self._config, shape)), self._kv_bytes(shape, step)
-        wider = "a higher --tp, " * (self.tp < max(possible_widths(self._config, self._system)))
+        wider = "a higher --tp, " * (self.tp < widest(self._config, self._system))
         return InputError(
             f"The model does not fit, by {format_bytes(needed - capacity)} on chip "
             f"{self._shapes.index(shape)}: {format_bytes(weights)} of weights, "

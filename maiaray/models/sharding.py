@@ -1,13 +1,14 @@
 """Tensor parallelism: which heads, feed-forward columns and tokens each chip holds."""
 
 from dataclasses import dataclass
-from itertools import combinations, groupby
+from itertools import groupby
 from numbers import Integral
 
 from maiaray.errors import InputError
 from maiaray.kernels.attention import HeadGroups
 from maiaray.models.config import ModelConfig
 from maiaray.systems import System
+from maiaray.systems.wiring import Wiring
 
 
 @dataclass(frozen=True)
@@ -61,22 +62,17 @@ def even_part(length: int, parts: int, index: int) -> range:
     return range(index * length // parts, (index + 1) * length // parts)
 
 
-def possible_widths(config: ModelConfig, system: System) -> list[int]:
-    most = min(system.tray.chips, config.heads, config.ffn_width, config.vocabulary)
-    links = system.tray.links
-    return [
-        width
-        for width in range(1, most + 1)
-        if all(links[a][b] for a, b in combinations(range(width), 2))
-    ]
+def widest(config: ModelConfig, system: System) -> int:
+    return min(Wiring(system).chips, config.heads, config.ffn_width, config.vocabulary)
 
 
 def require_possible(tp: int, config: ModelConfig, system: System) -> int:
-    possible = possible_widths(config, system)
-    if not isinstance(tp, Integral) or tp not in possible:
+    most = widest(config, system)
+    if not isinstance(tp, Integral) or not 1 <= tp <= most:
+        choices = ", ".join(map(str, range(1, most + 1))) if most < 10 else f"1 to {most}"
         raise InputError(
             f"--tp {tp} is not possible. Each chip needs one of the model's {config.heads} heads, "
-            f"and a direct link to the others in {system.name}'s tray of {system.tray.chips}. "
-            f"Choose from {', '.join(map(str, possible))}."
+            f"and {system.name} has {Wiring(system).chips:,} chips. "
+            f"Choose from {choices}."
         )
     return int(tp)

@@ -1,5 +1,6 @@
 """The two homes of partitions: the calling process, and Ray actors."""
 
+import gc
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -42,6 +43,7 @@ class ChipActor:
 
     def __init__(self, setup: Setup, index: int, folder: Path) -> None:
         threadpool_limits(1)
+        gc.disable()
         count = max(setup.owners) + 1
         channel = ZmqChannel(index, count, folder) if count > 1 else None
         self._partition = Partition(setup, index, channel)
@@ -64,8 +66,9 @@ class OnRay:
         folder = stack.enter_context(channel_folder())
         # Actors spend much of their time waiting for each other, so they reserve no core.
         remote = ray.remote(num_cpus=0)(ChipActor)
+        placed = list(zip(setup.plan().chips, setup.owners, strict=True))
         self._chips = [
-            tuple(chip for chip, owner in enumerate(setup.owners) if owner == index)
+            tuple(chip for chip, owner in placed if owner == index)
             for index in range(max(setup.owners) + 1)
         ]
         self._handles = []
@@ -109,4 +112,17 @@ def open_backend(setup: Setup, on_ray: bool) -> Iterator[Backend]:
         else:
             # One thread, as in an actor, so that sums are taken in the same order.
             stack.enter_context(threadpool_limits(1))
+            stack.enter_context(_collector_paused())
             yield InProcess(setup)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Instructions leave no cycles behind, and looking for them took a fifth of a run."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

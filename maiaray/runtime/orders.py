@@ -7,6 +7,8 @@ from typing import NamedTuple
 from maiaray.checks.stalls import Stall
 from maiaray.chip.probes import Snapshot
 from maiaray.chip.usage import Usage
+from maiaray.fabric.faults import Fault
+from maiaray.fabric.plan import Plan
 from maiaray.isa.program import Program
 from maiaray.numerics.formats import Array
 from maiaray.systems.schema import System
@@ -34,6 +36,12 @@ class Setup:
     checked: bool = False
     """The checks want the record of every instruction, whatever the trace keeps."""
     stops_at_nan: bool = False
+    chips: tuple[int, ...] = ()
+    """Their numbers in the pod, by rank. By default the first ones."""
+    faults: tuple[Fault, ...] = ()
+
+    def plan(self) -> Plan:
+        return Plan(self.system, self.chips or range(len(self.owners)), self.faults)
 
 
 @dataclass(frozen=True)
@@ -56,6 +64,12 @@ class Ending:
     digest: int
     rounds: int
     network_bytes: int
+    data_packets: int
+    retransmits: int
+    ports: bytes
+    unreached: tuple[tuple[int, int], ...]
+    """Pairs of chips of which the first has given up on the second."""
+    stopped: tuple[int, ...]
     instructions: int
     stalls: tuple[Stall, ...]
     contents: Mapping[tuple[int, str], bytes]
@@ -67,4 +81,5 @@ class Ending:
 class Reply:
     chunk: Chunk
     ending: Ending | None
-    """None if the partition only stopped to hand over trace records."""
+    """None if the partition only stopped to hand over trace records, or to show progress."""
+    now_ps: int = 0

@@ -1,63 +1,59 @@
 """A set of chips with one event queue. The calling process and Ray actors drive the same class."""
 
-import gc
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
 
 import numpy as np
 
 from maiaray.checks.stalls import stalls
 from maiaray.chip.datapath import Datapath
-from maiaray.chip.engines import Chip
 from maiaray.chip.listing import Listing
 from maiaray.chip.probes import Probes
 from maiaray.chip.usage import measure_usage
-from maiaray.fabric.links import flight_ps
+from maiaray.fabric.ledger import port_records
+from maiaray.fabric.network import Network
 from maiaray.fabric.outlook import Outlook
+from maiaray.fabric.switch import Switch
 from maiaray.fabric.transport import Nic
 from maiaray.isa.program import Program
 from maiaray.runtime.channel import Channel
 from maiaray.runtime.orders import Ending, Launch, Reply, Setup
 from maiaray.runtime.synchronise import Synchroniser
-from maiaray.sim.events import EventQueue
+from maiaray.sim.bandwidth import Resource
 from maiaray.trace.records import Recorder
-from maiaray.trace.words import Chunk
+from maiaray.trace.words import DETAILS, Chunk
 
+_PROGRESS_S = 0.5
 _EVENTS_BETWEEN_PAUSES = 10_000
 _CHUNK_WORDS = 1 << 17
 """Small enough to stay in the cache, and in memory that is already mapped."""
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Instructions leave no cycles behind, and looking for them took a fifth of a run."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class Partition:
     def __init__(self, setup: Setup, index: int, channel: Channel | None) -> None:
         self._setup = setup
         system = setup.system
-        self._events = EventQueue()
+        depth = DETAILS.index(setup.detail)
         self._recorder = Recorder(
-            setup.checked or setup.detail == "instructions", setup.detail != "summary"
+            setup.checked or depth >= DETAILS.index("instructions"),
+            depth >= DETAILS.index("ops"),
+            depth >= DETAILS.index("packets"),
         )
-        outlook = Outlook(setup.owners, index, flight_ps(system), system.nic.startup_ps)
+        plan = setup.plan()
+        self._network = network = Network(plan, setup.owners, index, self._recorder, setup.seed)
+        self._agenda = network.agenda
+        outlook = Outlook(setup.owners, index, plan.direct_ps, system.nic.startup_ps)
         self._nics: dict[int, Nic] = {}
-        for number, owner in enumerate(setup.owners):
+        for rank, owner in enumerate(setup.owners):
             if owner == index:
-                probes = Probes(number, system.chip, setup.stops_at_nan)
-                datapath = Datapath(system, setup.values, (setup.seed, number), probes)
-                chip = Chip(number, system, self._events, self._recorder, datapath)
-                self._nics[number] = Nic(chip, system, outlook, self._nics)
+                probes = Probes(rank, system.chip, setup.stops_at_nan)
+                datapath = Datapath(system, setup.values, (setup.seed, rank), probes)
+                self._nics[rank] = Nic(network, rank, datapath, outlook)
+        for switch in plan.switches() if len(plan.chips) > 1 else ():
+            if network.owners[switch] == index:
+                Switch(network, switch)
         self._synchroniser = (
-            None if channel is None else Synchroniser(self._events, self._nics, outlook, channel)
+            None if channel is None else Synchroniser(network, self._nics, outlook, channel)
         )
         self._programs: dict[int, Program] = {}
         self._listings: dict[int, Listing] = {}
@@ -69,18 +65,21 @@ class Partition:
 
     def resume(self) -> Reply:
         # Hardware neither warns nor stops at an infinity or a NaN.
-        with np.errstate(all="ignore"), _collector_paused():
+        with np.errstate(all="ignore"):
             return next(self._replies)
 
     def _run(self, launch: Launch) -> Iterator[Reply]:
         self._begin(launch)
         recorder, synchroniser = self._recorder, self._synchroniser
         more = synchroniser is None or synchroniser.exchange()
+        tables, replied_s = recorder.tables(), time.monotonic()
         while more:
-            if self._events.run(_EVENTS_BETWEEN_PAUSES):
+            if self._agenda.run(_EVENTS_BETWEEN_PAUSES):
                 more = synchroniser is not None and synchroniser.exchange()
-            if recorder.instructions.size + recorder.messages.size > _CHUNK_WORDS:
-                yield Reply(self._drain({}), None)
+            full = sum(each.size for each in tables) > _CHUNK_WORDS
+            if full or time.monotonic() > replied_s + _PROGRESS_S:
+                yield Reply(self._drain({}), None, self._agenda.now_ps)
+                replied_s = time.monotonic()
         operations = {number: bytes(nic.chip.operations) for number, nic in self._nics.items()}
         yield Reply(self._drain(operations), self._ending(launch))
 
@@ -90,7 +89,9 @@ class Partition:
         for number in {launch.programs[chip] for chip in self._nics} - self._listings.keys():
             self._listings[number] = Listing(self._programs[number], system)
         running_ps = launch.start_ps + system.control.launch_ps
-        self._events.restart(running_ps)
+        self._agenda.restart(running_ps)
+        if self._synchroniser is not None:
+            self._synchroniser.begin([self._programs[number] for number in set(launch.programs)])
         for number, nic in self._nics.items():
             listing = self._listings[launch.programs[number]]
             nic.chip.datapath.admit(listing.program)
@@ -98,27 +99,35 @@ class Partition:
                 for write in loader(number):
                     nic.chip.datapath.write(*write)
             nic.chip.begin(listing, number, launch.arguments, running_ps)
-        if self._synchroniser is not None:
-            self._synchroniser.begin(running_ps)
 
     def _drain(self, operations: dict[int, bytes]) -> Chunk:
-        words = (self._recorder.instructions, self._recorder.operands, self._recorder.messages)
-        return Chunk(words[0].drain(), words[1].drain(), words[2].drain(), operations)
+        instructions, operands, messages, flows, packets = (
+            each.drain() for each in self._recorder.tables()
+        )
+        return Chunk(instructions, operands, messages, flows, packets, operations)
 
     def _ending(self, launch: Launch) -> Ending:
         nics = self._nics.values()
         for nic in nics:
             nic.chip.end()
+        unreached = tuple((nic.rank, peer) for nic in nics for peer in nic.unreached)
         return Ending(
             end_ps=max(nic.chip.end_ps for nic in nics),
             digest=self._recorder.digest.total,
             rounds=0 if self._synchroniser is None else self._synchroniser.rounds,
             network_bytes=sum(nic.sent_bytes for nic in nics),
+            data_packets=sum(nic.data_packets for nic in nics),
+            retransmits=sum(nic.retransmits for nic in nics),
+            ports=port_records(self._network),
+            unreached=unreached,
+            stopped=tuple(nic.rank for nic in nics if nic.chip.stopped),
             instructions=sum(nic.chip.retired for nic in nics),
-            stalls=tuple(stall for nic in nics for stall in stalls(nic.chip)),
+            stalls=tuple(
+                stall for nic in nics if not nic.chip.stopped for stall in stalls(nic.chip)
+            ),
             snapshots=tuple(each for nic in nics for each in nic.chip.datapath.probes.drain()),
             usages={
-                number: measure_usage(nic.chip, nic.links(), self._setup.system)
+                number: measure_usage(nic.chip, _lines(nic), self._setup.system)
                 for number, nic in self._nics.items()
             },
             contents={
@@ -127,3 +136,8 @@ class Partition:
                 for name in launch.reads
             },
         )
+
+
+def _lines(nic: Nic) -> list[Resource]:
+    ports = (port for outlet in nic.outlets for port in outlet.ports if not port.loops_back)
+    return [port.line for port in sorted(ports, key=lambda port: port.cable)]

@@ -1,10 +1,12 @@
 """Which process each chip runs in."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import psutil
 
 from maiaray.errors import InputError
+from maiaray.systems.wiring import Wiring
 
 _ACTOR_BYTES = 200_000_000
 """What an actor takes before it holds any tensor, with room to spare."""
@@ -30,6 +32,12 @@ def count_actors(choice: int | str, chips: int, values: bool) -> int:
     raise InputError(f"--actors takes auto, per-chip, none or a number from 1, not {choice!r}.")
 
 
-def assign_owners(chips: int, actors: int) -> tuple[int, ...]:
-    """Each chip's partition: runs of neighbours, as even as they can be."""
-    return tuple(chip * max(actors, 1) // chips for chip in range(chips))
+def assign_owners(chips: Sequence[int], actors: int, wiring: Wiring) -> tuple[int, ...]:
+    """Each rank's partition: runs of whole racks or else trays, if there are enough of those."""
+    actors = max(actors, 1)
+    for size in (wiring.rack_chips, wiring.tray_chips, 1):
+        groups = sorted({chip // size for chip in chips})
+        if len(groups) >= actors:
+            break
+    owners = {group: place * actors // len(groups) for place, group in enumerate(groups)}
+    return tuple(owners[chip // size] for chip in chips)

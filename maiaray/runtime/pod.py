@@ -3,10 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from maiaray.checks.cut_off import cut_off_error
 from maiaray.checks.deadlock import deadlock_error
 from maiaray.chip.probes import Snapshot
 from maiaray.chip.usage import Usage
 from maiaray.errors import InputError
+from maiaray.fabric.ledger import Ledger
+from maiaray.fabric.plan import Plan
 from maiaray.isa.program import Program
 from maiaray.runtime.backends import Backend
 from maiaray.runtime.orders import Ending, Launch, Loader
@@ -31,7 +34,10 @@ class Outcome:
 class Pod:
     """A launch begins on every chip when the last chip has ended the one before."""
 
-    def __init__(self, backend: Backend, trace: TraceWriter) -> None:
+    def __init__(self, backend: Backend, trace: TraceWriter, plan: Plan) -> None:
+        self.progress: Callable[[int], None] | None = None
+        """Is told the modelled time now and then."""
+        self._plan = plan
         self.actors = backend.actors
         self.now_ps = 0
         self._backend = backend
@@ -72,8 +78,15 @@ class Pod:
             operations |= reply.chunk.operations
             if reply.ending is not None:
                 self._endings.append(reply.ending)
+            elif self.progress is not None:
+                self.progress(reply.now_ps)
         self.now_ps = max(ending.end_ps for ending in self._endings)
-        if stalls := [stall for ending in self._endings for stall in ending.stalls]:
+        stalls = [stall for ending in self._endings for stall in ending.stalls]
+        unreached = [pair for ending in self._endings for pair in ending.unreached]
+        stopped = [rank for ending in self._endings for rank in ending.stopped]
+        if stopped or (stalls and unreached):
+            raise cut_off_error(self._plan, unreached, stopped)
+        if stalls:
             raise deadlock_error(self.now_ps, stalls)
         self._trace.end_launch(self.now_ps)
         snapshots = [each for ending in self._endings for each in ending.snapshots]
@@ -93,6 +106,17 @@ class Pod:
     @property
     def network_bytes(self) -> int:
         return sum(ending.network_bytes for ending in self._endings)
+
+    @property
+    def data_packets(self) -> int:
+        return sum(ending.data_packets for ending in self._endings)
+
+    @property
+    def retransmits(self) -> int:
+        return sum(ending.retransmits for ending in self._endings)
+
+    def ledger(self) -> Ledger:
+        return Ledger(self._plan, [ending.ports for ending in self._endings], self.now_ps)
 
     @property
     def instructions(self) -> int:

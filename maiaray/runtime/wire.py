@@ -1,6 +1,7 @@
 """The batch that one partition sends another in each round, as msgpack."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import msgpack
 
@@ -8,6 +9,9 @@ from maiaray.errors import HostError
 from maiaray.fabric.packets import Packet
 
 WIRE_VERSION = 1
+
+Fields = Sequence[Any]
+"""Of one packet."""
 
 
 class Report(NamedTuple):
@@ -23,16 +27,19 @@ class Report(NamedTuple):
     open_sends: list[tuple[int, int, int, int]]
 
 
-def encode_batch(report: Report, packets: list[Packet]) -> bytes:
-    batch: bytes = msgpack.packb((WIRE_VERSION, report, [each.fields() for each in packets]))
+def encode_batch(report: Report, packets: Sequence[Fields]) -> bytes:
+    batch: bytes = msgpack.packb((WIRE_VERSION, report, packets))
     return batch
 
 
-def decode_batch(batch: bytes) -> tuple[Report, list[Packet]]:
+def decode_batch(batch: bytes) -> tuple[Report, list[Fields]]:
     try:
         version, report, packets = msgpack.unpackb(batch)
         if version != WIRE_VERSION:
             raise ValueError(f"its version is {version!r}, not {WIRE_VERSION}")
-        return Report(*report), [Packet(*fields) for fields in packets]
+        scratch = Packet()
+        for fields in packets:
+            scratch.load(fields)
+        return Report(*report), packets
     except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
         raise HostError(f"A batch of packets from another actor is damaged: {error}") from error

@@ -2,16 +2,20 @@ cimport cython
 from maiaray.sim.clock cimport duration_ps, i64
 
 @cython.final
+@cython.no_gc
 cdef class Resource:
-    cdef readonly str name
-    cdef readonly i64 bytes_per_s, free_ps, carried_bytes
-    cdef i64[8] contenders
+    cdef readonly i64 free_ps, carried_bytes
     cdef i64 _last_bytes, _last_ps
+    cdef readonly i64 bytes_per_s
+    cdef readonly str name
+    cdef int[8] contenders
 
+    cpdef object copy_from(self, Resource other)
     cpdef i64 carry_ps(self, i64 size_bytes) except -1
     cpdef i64 book(self, i64 earliest_ps, i64 size_bytes) except -1
 
 @cython.final
+@cython.no_gc
 cdef class Hop:
     cdef readonly Resource resource
     cdef readonly i64 parts, whole

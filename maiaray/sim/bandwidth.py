@@ -16,6 +16,10 @@ class Resource:
         self._last_bytes = 0
         self._last_ps = 0
 
+    def copy_from(self, other: "Resource") -> None:
+        self.free_ps = other.free_ps
+        self.carried_bytes = other.carried_bytes
+
     def carry_ps(self, size_bytes: int) -> int:
         # Most bursts are as long as the one before, and division is slow.
         if size_bytes != self._last_bytes:

@@ -20,7 +20,7 @@ TRANSMIT_PHASE = 2
 
 _SOURCE_LIMIT = 1 << 17
 _COUNTER_LIMIT = 1 << 44
-_RING_WORDS = 1 << 10
+_RING_WORDS = 1 << 9
 
 
 def event_order(phase: int, source: int, counter: int) -> int:
@@ -34,6 +34,10 @@ class Handler:
     def fire(self, argument: int) -> None:
         raise TypeError(f"{type(self).__name__} handles no events")
 
+    def preview(self, argument: int) -> int:
+        """Read whatever the event will need, which brings it into the cache. Change nothing."""
+        return 0
+
 
 class EventQueue:
     """A binary heap of (time, order, handler, argument) in one flat array.
@@ -45,8 +49,9 @@ class EventQueue:
 
     def __init__(self) -> None:
         self._handlers: list[Handler] = []
-        self._heap = array("q", bytes(8 * 4 * 64))
+        self._heap = array("q", bytes(8 * 4 * 16))
         self._ring = array("q", bytes(8 * _RING_WORDS))
+        self._seen = 0
         self.restart(0)
 
     def register(self, handler: Handler) -> int:
@@ -114,18 +119,36 @@ class EventQueue:
         for _ in range(most_events):
             if self.next_ps() >= self.horizon_ps:
                 return True
-            at = self._head
-            if at != self._tail and (
-                not self._end or self._precedes(self._ring[at], self._ring[at + 1], 0)
-            ):
-                self.now_ps = self._ring[at]
-                self._head = (at + 4) & (_RING_WORDS - 1)
-                self._handlers[self._ring[at + 2]].fire(self._ring[at + 3])
-            else:
-                self.now_ps = self._heap[0]
-                self._vacant = True
-                self._handlers[self._heap[2]].fire(self._heap[3])
+            self._fire_next()
         return False
+
+    def run_window(self, end_ps: int) -> int:
+        """Fire events before `end_ps`, whatever the horizon, and count them."""
+        self._fill_root()
+        # These reads are independent, so the core waits for many at once.
+        for at in range(0, self._end, 4):
+            if self._heap[at] < end_ps:
+                self._seen ^= self._handlers[self._heap[at + 2]].preview(self._heap[at + 3])
+        fired = 0
+        while self.next_ps() < end_ps:
+            self._fire_next()
+            fired += 1
+        return fired
+
+    def _fire_next(self) -> None:
+        at = self._head
+        if at != self._tail and (
+            not self._end or self._precedes(self._ring[at], self._ring[at + 1], 0)
+        ):
+            self.now_ps = self._ring[at]
+            self._head = (at + 4) & (_RING_WORDS - 1)
+            if self._head == self._tail:
+                self._head = self._tail = 0
+            self._handlers[self._ring[at + 2]].fire(self._ring[at + 3])
+        else:
+            self.now_ps = self._heap[0]
+            self._vacant = True
+            self._handlers[self._heap[2]].fire(self._heap[3])
 
     def _fill_root(self) -> None:
         if self._vacant:

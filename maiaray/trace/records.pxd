@@ -11,6 +11,6 @@ cdef class Words:
 
 @cython.final
 cdef class Recorder:
-    cdef readonly bint keeps_instructions, keeps_messages
+    cdef readonly bint keeps_instructions, keeps_messages, keeps_packets
     cdef readonly Digest digest
-    cdef readonly Words instructions, operands, messages
+    cdef readonly Words instructions, operands, messages, flows, packets

@@ -25,10 +25,17 @@ class Words:
 class Recorder:
     """What one partition records. trace/words.py names the words of each record."""
 
-    def __init__(self, keeps_instructions: bool, keeps_messages: bool) -> None:
+    def __init__(self, keeps_instructions: bool, keeps_messages: bool, keeps_packets: bool) -> None:
         self.keeps_instructions = keeps_instructions
         self.keeps_messages = keeps_messages
+        self.keeps_packets = keeps_packets
         self.digest = Digest()
         self.instructions = Words()
         self.operands = Words()
         self.messages = Words()
+        self.flows = Words()
+        self.packets = Words()
+
+    def tables(self) -> tuple[Words, ...]:
+        """In the order of a `Chunk`."""
+        return self.instructions, self.operands, self.messages, self.flows, self.packets

@@ -4,18 +4,24 @@ import pyarrow as pa
 
 FORMAT_VERSION = 1
 
-_TEXT = {"operation", "level", "queue", "opcode", "file", "buffer", "memory"}
-_SMALL = {"chip", "launch", "occurrence", "unit", "row", "line", "target", "channel"}
+_KINDS = {
+    pa.string(): (
+        *("operation", "level", "queue", "opcode", "file", "buffer", "memory"),
+        *("link", "from_node", "to_node", "kind"),
+    ),
+    pa.int32(): (
+        *("chip", "launch", "occurrence", "unit", "row", "line", "target", "channel"),
+        *("priority", "width"),
+    ),
+    pa.bool_(): ("written", "switched", "marked"),
+    pa.float64(): ("utilisation", "mean_queued_bytes"),
+}
 
 
-def _schema(*names: str) -> pa.Schema:
-    def kind(name: str) -> pa.DataType:
-        if name == "written":
-            return pa.bool_()
-        return pa.string() if name in _TEXT else pa.int32() if name in _SMALL else pa.int64()
-
+def _schema(*names: str, leading: tuple[str, ...] = ("chip", "launch")) -> pa.Schema:
+    kinds = {name: kind for kind, theirs in _KINDS.items() for name in theirs}
     return pa.schema(
-        [(name, kind(name)) for name in ("chip", "launch", *names)],
+        [(name, kinds.get(name, pa.int64())) for name in (*leading, *names)],
         metadata={"maiaray.format": str(FORMAT_VERSION)},
     )
 
@@ -36,6 +42,21 @@ SCHEMAS = {
     ),
     "messages": _schema(
         *("target", "channel", "sequence", "instruction", "operation", "occurrence"),
-        *("size_bytes", "packets", "start_ps", "addressed_ps", "delivered_ps", "end_ps"),
+        *("size_bytes", "packets", "retransmits"),
+        *("start_ps", "addressed_ps", "delivered_ps", "end_ps"),
+    ),
+    "flows": _schema(
+        *("target", "priority", "switched", "time_ps"),
+        *("window_bytes", "in_flight_bytes", "round_trip_ps"),
+    ),
+    "packets": _schema(
+        *("target", "link", "kind", "channel", "sequence", "first", "packets", "size_bytes"),
+        *("priority", "entropy", "marked", "sent_ps", "arrived_ps"),
+    ),
+    "links": _schema(
+        *("width", "bytes_per_s", "utilisation", "packets", "sent_bytes", "received_bytes"),
+        *("lost_packets", "lost_bytes", "drops", "marks", "pauses", "paused_ps"),
+        *("most_queued_bytes", "mean_queued_bytes"),
+        leading=("link", "from_node", "to_node"),
     ),
 }

@@ -1,5 +1,6 @@
-"""Turns one program's integer records into columns that people can read."""
+"""Turns integer records into columns that people can read."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ import pyarrow as pa
 
 from maiaray.isa.program import MAX_AXES, PLACE_BITS, Engine, Program
 from maiaray.systems.schema import Layout
-from maiaray.trace.words import WRITES, Columns
+from maiaray.trace.words import PACKET_KINDS, WRITES, Columns
 
 _COUNTS_CYCLES = (Engine.TENSOR, Engine.VECTOR, Engine.CONTROL)
 
@@ -43,7 +44,7 @@ class Glossary:
                 "unit": self._unit_by_place[words["instruction"] % (1 << PLACE_BITS)],
                 "cycles": np.where(in_cycles, work, 0),
                 "size_bytes": np.where(in_cycles, 0, work),
-                "released_by": pa.array(words["released_by"], mask=words["released_by"] < 0),
+                "released_by": or_null(words["released_by"]),
             }
         )
 
@@ -68,3 +69,26 @@ class Glossary:
             "operation": pa.array(self._program.labels).take(labels),
             "occurrence": numbers - firsts[labels],
         }
+
+
+def flow_columns(words: Columns) -> dict[str, Any]:
+    return words | {name: or_null(words[name]) for name in ("window_bytes", "in_flight_bytes")}
+
+
+def packet_columns(
+    words: Columns, channels: int, link_name: Callable[[int], str]
+) -> dict[str, Any]:
+    cables, which = np.unique(words["cable"], return_inverse=True)
+    no_message = words["kind"] > PACKET_KINDS.index("address")
+    return words | {
+        "link": pa.array(map(link_name, cables.tolist())).take(which),
+        "kind": pa.array(PACKET_KINDS).take(words["kind"]),
+        "channel": pa.array(words["message"] % channels, mask=no_message),
+        "sequence": pa.array(words["message"] // channels, mask=no_message),
+        "first": pa.array(words["first"], mask=words["kind"] >= PACKET_KINDS.index("address")),
+        "arrived_ps": or_null(words["arrived_ps"]),
+    }
+
+
+def or_null(column: np.ndarray) -> Any:
+    return pa.array(column, mask=column < 0)

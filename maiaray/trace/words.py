@@ -6,7 +6,7 @@ from typing import Literal, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-Detail = Literal["summary", "ops", "instructions"]
+Detail = Literal["summary", "ops", "instructions", "packets"]
 DETAILS: tuple[Detail, ...] = get_args(Detail)
 
 INSTRUCTION_WORDS = (
@@ -28,8 +28,20 @@ READS, WRITES, INEXACT = 1, 2, 4
 
 MESSAGE_WORDS = (
     *("chip", "target", "channel", "sequence", "instruction", "operation", "size_bytes"),
-    *("packets", "start_ps", "addressed_ps", "delivered_ps", "end_ps"),
+    *("packets", "retransmits", "start_ps", "addressed_ps", "delivered_ps", "end_ps"),
 )
+FLOW_WORDS = (
+    *("chip", "target", "priority", "switched", "time_ps"),
+    *("window_bytes", "in_flight_bytes", "round_trip_ps"),
+)
+PACKET_WORDS = (
+    *("chip", "target", "cable", "kind", "message", "first", "packets", "size_bytes"),
+    *("priority", "entropy", "marked", "sent_ps", "arrived_ps"),
+)
+"""One for each link that it crosses. What does not apply is -1, in flows too."""
+
+PACKET_KINDS = ("data", "acknowledgement", "address", "increment", "receipt", "pause", "resume")
+
 OPERATION_WORDS = (
     *("instructions", "start_ps", "end_ps"),
     *("tensor_cycles", "vector_cycles", "hbm_read_bytes", "hbm_written_bytes"),
@@ -43,6 +55,8 @@ class Chunk:
     instructions: bytes = b""
     operands: bytes = b""
     messages: bytes = b""
+    flows: bytes = b""
+    packets: bytes = b""
     operations: dict[int, bytes] = field(default_factory=dict)
     """By chip, once a launch has ended: a record for every operation of its program."""
 

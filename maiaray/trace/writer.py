@@ -5,11 +5,12 @@ import operator
 import os
 import secrets
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -19,7 +20,7 @@ from maiaray.isa.program import Program
 from maiaray.systems.schema import System
 from maiaray.trace import words
 from maiaray.trace.schemas import FORMAT_VERSION, SCHEMAS
-from maiaray.trace.tables import Glossary
+from maiaray.trace.tables import Glossary, flow_columns, or_null, packet_columns
 from maiaray.trace.words import Chunk, Columns, Detail
 
 
@@ -33,12 +34,17 @@ class TraceWriter:
         system: System,
         detail: Detail,
         settings: Mapping[str, object],
+        chips: Sequence[int],
+        link_name: Callable[[int], str],
     ) -> None:
+        """Records name chips by rank, and `chips` has their numbers."""
+        self._chips = np.array([*chips, -1])
+        self._link_name = link_name
         self.folder = _claim_folder(folder, command)
         self._system = system
         self._detail = detail
         self._glossaries: dict[Program, Glossary] = {}
-        self._programs: Sequence[Program] = ()
+        self._ranks: dict[Program, np.ndarray] = {}
         self._launches: list[dict[str, object]] = []
         self._description = {
             "format": FORMAT_VERSION,
@@ -51,6 +57,7 @@ class TraceWriter:
                 "profile": system.profile,
                 "parameters": [asdict(parameter) for parameter in system.parameters],
             },
+            "chips": list(chips),
             "launches": self._launches,
         }
         options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
@@ -64,7 +71,10 @@ class TraceWriter:
     def begin_launch(
         self, programs: Sequence[Program], arguments: Mapping[str, int], start_ps: int
     ) -> None:
-        self._programs = programs
+        self._ranks = {
+            program: np.array([each is program for each in programs])
+            for program in dict.fromkeys(programs)
+        }
         name = programs[0].name
         self._launches.append({"program": name, "arguments": dict(arguments), "start_ps": start_ps})
 
@@ -72,12 +82,24 @@ class TraceWriter:
         self._launches[-1]["end_ps"] = end_ps
 
     def write(self, chunk: Chunk) -> None:
-        if self._detail == "instructions":
+        if self._detail in ("instructions", "packets"):
             self._append("instructions", words.columns(chunk.instructions, words.INSTRUCTION_WORDS))
             self._append("operands", words.columns(chunk.operands, words.OPERAND_WORDS))
         self._append("messages", words.columns(chunk.messages, words.MESSAGE_WORDS))
+        if chunk.flows:
+            self._write_launch("flows", flow_columns(words.columns(chunk.flows, words.FLOW_WORDS)))
+        if chunk.packets:
+            records = words.columns(chunk.packets, words.PACKET_WORDS)
+            channels = self._system.nic.channels
+            self._write_launch("packets", packet_columns(records, channels, self._link_name))
         if chunk.operations and self._detail != "summary":
             self._append("operations", words.operation_columns(chunk.operations))
+
+    def write_table(self, table: str, named: Mapping[str, Any]) -> None:
+        schema = SCHEMAS[table]
+        arrays = [pa.array(named[field.name]).cast(field.type) for field in schema]
+        with self._writing():
+            self._files[table].write_batch(pa.record_batch(arrays, schema=schema))
 
     def close(self, result: Mapping[str, object] | None) -> None:
         with self._writing():
@@ -88,19 +110,20 @@ class TraceWriter:
     def _append(self, table: str, records: Columns) -> None:
         if not len(records["chip"]):
             return
-        schema = SCHEMAS[table]
-        for program in dict.fromkeys(self._programs):
-            theirs = np.array([each is program for each in self._programs])[records["chip"]]
+        for program, ranks in self._ranks.items():
+            theirs = ranks[records["chip"]]
             if not theirs.any():
                 continue
             if program not in self._glossaries:
                 self._glossaries[program] = Glossary(program, self._system.chip)
             chosen = {name: column[theirs] for name, column in records.items()}
-            chosen["launch"] = np.full(len(chosen["chip"]), len(self._launches) - 1)
-            named = getattr(self._glossaries[program], table)(chosen)
-            arrays = [pa.array(named[field.name]).cast(field.type) for field in schema]
-            with self._writing():
-                self._files[table].write_batch(pa.record_batch(arrays, schema=schema))
+            self._write_launch(table, getattr(self._glossaries[program], table)(chosen))
+
+    def _write_launch(self, table: str, named: dict[str, Any]) -> None:
+        named["launch"] = np.full(len(named["chip"]), len(self._launches) - 1)
+        for name in named.keys() & {"chip", "target"}:
+            named[name] = or_null(self._chips[named[name]])
+        self.write_table(table, named)
 
     def _describe(self, result: Mapping[str, object] | None) -> None:
         status = "partial" if result is None else "complete"

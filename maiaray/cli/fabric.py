@@ -1,0 +1,130 @@
+"""The commands that exercise the network."""
+
+import sys
+from typing import Annotated, Any, cast
+
+from typer import Argument, Option
+
+from maiaray.cli.options import (
+    ActorsOption,
+    DetailOption,
+    FaultOption,
+    JsonOption,
+    OutOption,
+    ProfileOption,
+    SeedOption,
+    SetOption,
+    SystemOption,
+)
+from maiaray.cli.output import show
+from maiaray.errors import InputError, ProgramError
+
+ChipsOption = Annotated[str, Option(metavar="N|0-3,48", help="How many chips, or which.")]
+ValuesOption = Annotated[bool, Option("--values", help="Move random data, and check it.")]
+
+
+def collective(
+    operation: Annotated[
+        str,
+        Argument(
+            help="all-reduce, all-gather, reduce-scatter, all-to-all, broadcast, send-receive or "
+            "barrier."
+        ),
+    ],
+    chips: ChipsOption,
+    size: Annotated[
+        str | None, Option(metavar="S|S:S", help="As in nccl-tests; 1KiB:1GiB sweeps.")
+    ] = None,
+    algorithm: Annotated[
+        str,
+        Option(
+            metavar="NAME|FILE",
+            help="auto, direct, ring, multi-ring, halving-doubling, hierarchical or a Python file.",
+        ),
+    ] = "auto",
+    dtype: Annotated[
+        str, Option(metavar="fp32|bf16|fp16|int32|int8", help="The elements.")
+    ] = "fp32",
+    root: Annotated[int, Option(help="The rank that broadcasts.")] = 0,
+    factor: Annotated[int, Option(help="From one size of a sweep to the next.")] = 2,
+    values: ValuesOption = False,
+    system: SystemOption = "maia200",
+    overrides: SetOption = None,
+    profile: ProfileOption = None,
+    faults: FaultOption = None,
+    actors: ActorsOption = "auto",
+    out: OutOption = None,
+    detail: DetailOption = "ops",
+    seed: SeedOption = 0,
+    as_json: JsonOption = False,
+) -> None:
+    """Time a collective, at one size or a sweep of them."""
+    from maiaray.api import sweeps
+    from maiaray.cli.results import print_collective
+
+    if size is None and operation != "barrier":
+        raise InputError("Give --size, such as 64MiB or 1KiB:1GiB.")
+    result = sweeps.collective(
+        operation,
+        chips=chips,
+        size=0 if size is None else size,
+        algorithm=algorithm,
+        dtype=dtype,
+        root=root,
+        factor=factor,
+        values=values,
+        system=system,
+        overrides=overrides or (),
+        profile=profile,
+        faults=faults or (),
+        actors=actors,
+        out=out,
+        detail=cast(Any, detail),
+        seed=seed,
+        progress=sys.stderr.isatty(),
+    )
+    show(result, as_json, result.to_json(), print_collective)
+    _require_intact(result.correct)
+
+
+def traffic(
+    pattern: Annotated[str, Argument(help="flow, permutation or incast.")],
+    chips: ChipsOption,
+    size: Annotated[str, Option(metavar="S", help="Of each send.")],
+    values: ValuesOption = False,
+    system: SystemOption = "maia200",
+    overrides: SetOption = None,
+    profile: ProfileOption = None,
+    faults: FaultOption = None,
+    actors: ActorsOption = "auto",
+    out: OutOption = None,
+    detail: DetailOption = "ops",
+    seed: SeedOption = 0,
+    as_json: JsonOption = False,
+) -> None:
+    """Time raw sends: the first chip to the last, each to one other, or all to the first."""
+    from maiaray.api import patterns
+    from maiaray.cli.results import print_traffic
+
+    result = patterns.traffic(
+        pattern,
+        chips=chips,
+        size=size,
+        values=values,
+        system=system,
+        overrides=overrides or (),
+        profile=profile,
+        faults=faults or (),
+        actors=actors,
+        out=out,
+        detail=cast(Any, detail),
+        seed=seed,
+        progress=sys.stderr.isatty(),
+    )
+    show(result, as_json, result.to_json(), print_traffic)
+    _require_intact(result.correct)
+
+
+def _require_intact(correct: bool | None) -> None:
+    if correct is False:
+        raise ProgramError("The data that the chips ended with is wrong.")

@@ -1,0 +1,14 @@
+"""The shipped algorithms. Each module has a function for each collective that it serves.
+
+Its `guess_s` is a rough time, or infinite where it would refuse.
+"""
+
+from maiaray.collectives.algorithms import direct, halving_doubling, hierarchical, multi_ring, ring
+
+ALGORITHMS = {
+    "direct": direct,
+    "ring": ring,
+    "multi-ring": multi_ring,
+    "halving-doubling": halving_doubling,
+    "hierarchical": hierarchical,
+}

@@ -1,0 +1,60 @@
+"""Every member sends to every other."""
+
+from maiaray.collectives.algorithms import levels
+from maiaray.collectives.meanings import ALL_REDUCE, BROADCAST, Meaning
+from maiaray.collectives.neighbourhood import Neighbourhood
+from maiaray.collectives.recording import Collective
+
+
+def all_gather(c: Collective) -> None:
+    levels.gather_up(c, levels.levels_of(c, [c.size]), c.input)
+
+
+def reduce_scatter(c: Collective) -> None:
+    levels.reduce_down(c, levels.levels_of(c, [c.size]), c.input, c.output)
+
+
+def all_reduce(c: Collective) -> None:
+    """Small data goes whole to everyone. All add it in one order, and so get the same bits."""
+    if _in_two_steps_s(c._wired, c.part_bytes) < _in_one_step_s(c._wired, c.part_bytes):
+        levels.all_reduce(c, [c.size], c.input)
+        return
+    inbox = c.scratch(c.size, c.size)
+    with c.step():
+        for distance in c.loop(c.size):
+            behind = (c.rank - distance) % c.size
+            c.receive(inbox.at(behind, c.input), behind)
+            c.send(c.input, (c.rank + distance) % c.size)
+        c.add(inbox.every(c.input), out=c.output)
+
+
+def all_to_all(c: Collective) -> None:
+    with c.step():
+        for distance in c.loop(c.size):
+            behind, ahead = (c.rank - distance) % c.size, (c.rank + distance) % c.size
+            c.receive(c.output[behind], behind)
+            c.send(c.input[ahead], ahead, switched=levels.keeps_direct(c, c.size))
+
+
+def broadcast(c: Collective) -> None:
+    with c.step():
+        c.receive(c.output, c.root)
+        for member in c.loop(c.size * (c.rank == c.root)):
+            c.send(c.input, member)
+
+
+def guess_s(wired: Neighbourhood, meaning: Meaning, part_bytes: int) -> float:
+    if meaning is ALL_REDUCE:
+        return min(_in_one_step_s(wired, part_bytes), _in_two_steps_s(wired, part_bytes))
+    if meaning is BROADCAST:
+        return wired.exchange_s(range(1, wired.size), part_bytes * wired.size, crowd=1)
+    return levels.guess_s(wired, meaning, part_bytes, [wired.size])
+
+
+def _in_one_step_s(wired: Neighbourhood, part_bytes: int) -> float:
+    size_bytes = part_bytes * wired.size
+    return wired.exchange_s(range(1, wired.size), size_bytes) + wired.sum_s(size_bytes, wired.size)
+
+
+def _in_two_steps_s(wired: Neighbourhood, part_bytes: int) -> float:
+    return levels.guess_s(wired, ALL_REDUCE, part_bytes, [wired.size])

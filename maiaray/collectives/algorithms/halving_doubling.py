@@ -1,0 +1,80 @@
+"""Members pair up at distances 1, 2, 4 and so on. A broadcast is a binomial tree."""
+
+import math
+
+from maiaray.collectives.algorithms import levels
+from maiaray.collectives.meanings import ALL_REDUCE, ALL_TO_ALL, BROADCAST, Meaning
+from maiaray.collectives.neighbourhood import Neighbourhood
+from maiaray.collectives.recording import Collective
+
+
+def all_gather(c: Collective) -> None:
+    levels.gather_up(c, _halves(c), c.input)
+
+
+def reduce_scatter(c: Collective) -> None:
+    levels.reduce_down(c, _halves(c), c.input, c.output)
+
+
+def all_reduce(c: Collective) -> None:
+    """Members beyond a power of two hand their data to another, and get the result from it."""
+    twos = _twos(c.size)
+    core = math.prod(twos)
+    if core == c.size:
+        levels.all_reduce(c, twos, c.input)
+        return
+    theirs, both = (c.scratch(1, c.size).at(0, c.input) for _ in range(2))
+    has_guest = c.rank < c.size - core
+    with c.when(c.rank >= core):
+        with c.step():
+            c.send(c.input, c.rank - core)
+        with c.step():
+            c.receive(c.output, c.rank - core)
+    with c.when(c.rank < core):
+        with c.when(has_guest), c.step():
+            c.receive(theirs, c.rank + core)
+            c.add(c.input, theirs, out=both)
+        with c.when(1 - has_guest), c.step():
+            c.copy(c.input, both)
+        levels.all_reduce(c, twos, both)
+        with c.when(has_guest), c.step():
+            c.send(c.output, c.rank + core)
+
+
+def broadcast(c: Collective) -> None:
+    place = (c.rank - c.root) % c.size
+    distances = [1 << bit for bit in reversed(range((c.size - 1).bit_length()))]
+    with c.step():
+        with c.when(place == 0):
+            c.copy(c.input, c.output)
+        for distance in distances:
+            with c.when(place % (2 * distance) == distance):
+                c.receive(c.output, (c.rank - distance) % c.size)
+    with c.step():
+        for distance in distances:
+            with c.when((place % (2 * distance) == 0) * (place + distance < c.size)):
+                c.send(c.output, (c.rank + distance) % c.size)
+
+
+def guess_s(wired: Neighbourhood, meaning: Meaning, part_bytes: int) -> float:
+    twos, size_bytes = _twos(wired.size), part_bytes * wired.size
+    if meaning is BROADCAST:
+        bits = range((wired.size - 1).bit_length())
+        return wired.adding_s + sum(wired.exchange_s([1 << bit], size_bytes, 1) for bit in bits)
+    core = math.prod(twos)
+    if meaning is ALL_TO_ALL or (core < wired.size and meaning is not ALL_REDUCE):
+        return math.inf
+    guests_s = 0.0
+    if core < wired.size:
+        guests_s = 2 * wired.exchange_s([core], size_bytes) + wired.sum_s(size_bytes, 2)
+    return guests_s + levels.guess_s(wired, meaning, part_bytes, twos)
+
+
+def _twos(size: int) -> list[int]:
+    return [2] * (size.bit_length() - 1)
+
+
+def _halves(c: Collective) -> list[levels.Level]:
+    if c.size & (c.size - 1):
+        c.refuse(f"its parts can be halved only among a power of two of chips, not {c.size}.")
+    return levels.levels_of(c, _twos(c.size))

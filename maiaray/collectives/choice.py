@@ -1,0 +1,72 @@
+"""Which algorithm a collective takes, and into how many slices its data is cut."""
+
+import math
+from collections.abc import Callable
+
+from maiaray.collectives.algorithms import ALGORITHMS
+from maiaray.collectives.algorithms.ring import MOST_SLICES
+from maiaray.collectives.meanings import BROADCAST, Meaning
+from maiaray.collectives.neighbourhood import Neighbourhood
+from maiaray.collectives.recording import Algorithm, Collective, UnsuitedError
+from maiaray.collectives.verification import MOST_MEMBERS, verify
+from maiaray.errors import ProgramError
+from maiaray.lang import high
+
+_SLICE_COST_BYTES = 512 * 1024
+"""About what the links carry in the time that one more slice costs."""
+
+
+def record(
+    algorithm: str | Algorithm, meaning: Meaning, wired: Neighbourhood, part_bytes: int, root: int
+) -> tuple[str, Collective]:
+    """The algorithm's name, and its steps. A user's own is verified."""
+    collective = Collective(meaning, wired, part_bytes, root)
+    name, write = _find(algorithm, meaning, wired, part_bytes)
+    if wired.size == 1:
+        return name, collective
+    try:
+        write(collective)
+    except UnsuitedError as error:
+        raise UnsuitedError(f"{name} cannot do this {meaning.name}: {error}") from None
+    if len(collective._open) > 1:
+        raise ProgramError(f"{name} left a loop early, which `break` and `return` cannot do.")
+    if callable(algorithm) and wired.size <= MOST_MEMBERS:
+        verify(collective)
+    return name, collective
+
+
+def count_slices(collective: Collective) -> int:
+    """More slices hide more of a step's sums and handshakes, but each adds some of its own."""
+    program = collective._program
+    if len(program.body) == 1 and not collective._meaning.reduces:
+        return 1
+    sends = (each.parts for each in program.actions() if each.kind == "send")
+    longest = max((high(p.count) * (p._share[1] - p._share[0]) for p in sends), default=0)
+    # In a chain, the time to fill it is what slices save.
+    stages = collective.size if collective._meaning is BROADCAST else 1
+    best = math.sqrt(longest * collective.part_bytes * stages / _SLICE_COST_BYTES)
+    return min(max(round(best), 1), MOST_SLICES)
+
+
+def _find(
+    algorithm: str | Algorithm, meaning: Meaning, wired: Neighbourhood, part_bytes: int
+) -> tuple[str, Callable[[Collective], None]]:
+    if callable(algorithm):
+        return getattr(algorithm, "__name__", "custom"), algorithm
+    if algorithm == "auto":
+        guesses = {
+            name: each.guess_s(wired, meaning, part_bytes) if wired.size > 1 else 0
+            for name, each in ALGORITHMS.items()
+        }
+        algorithm = min(guesses, key=guesses.__getitem__)
+    if not isinstance(algorithm, str) or algorithm not in ALGORITHMS:
+        raise UnsuitedError(
+            f"there is no algorithm {algorithm!r}. There are auto, {', '.join(ALGORITHMS)}."
+        )
+    write = getattr(ALGORITHMS[algorithm], meaning.name.replace("-", "_"), None)
+    if write is None:
+        raise UnsuitedError(
+            f"{algorithm} has no {meaning.name}: every part has one taker, so there is nothing to "
+            "gain by passing it on. Use direct or ring."
+        )
+    return algorithm, write

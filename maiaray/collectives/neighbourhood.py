@@ -1,0 +1,94 @@
+"""How a group's chips are wired, and rough guesses at what an exchange takes there.
+
+The guesses only pick an algorithm; the emulator times it.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from itertools import pairwise
+
+from maiaray.systems import System
+from maiaray.systems.wiring import Wiring
+
+_S_PER_PS = 1e-12
+
+
+class Neighbourhood:
+    def __init__(self, system: System, chips: Sequence[int]) -> None:
+        """`chips` has the members' numbers in the pod."""
+        self.system, self.chips, self.size = system, tuple(chips), len(chips)
+        self._wiring = wiring = Wiring(system)
+        lanes = system.rack.planes * wiring.switched_link_bytes_per_s
+        self.switched_bytes_per_s = lanes * system.rack.links_per_plane
+        self._uplink_bytes_per_s = lanes * system.rack.uplinks
+        self.adding_s = 3 * system.hbm.latency_ps * _S_PER_PS
+        """For the smallest sum, from HBM to HBM."""
+
+    def direct_bytes_per_s(self, a: int, b: int) -> int:
+        links = self._wiring.links(self.chips[a], self.chips[b])
+        return links * self.system.fabric.link_bandwidth_bytes_per_s
+
+    @cached_property
+    def block(self) -> int:
+        """The most members in a row that share a tray, wherever such a run begins."""
+        return self._common_run(
+            lambda a, b: a // self._wiring.tray_chips == b // self._wiring.tray_chips
+        )
+
+    @cached_property
+    def levels(self) -> tuple[int, ...]:
+        """Factors of the size: members with direct links, those in a rack, and then the racks.
+
+        None is above a queue's depth if it can be helped, since more messages wait for room.
+        """
+        linked = self._common_run(lambda a, b: self._wiring.links(a, b) > 0)
+        racked = self._common_run(lambda a, b: self._wiring.rack_of(a) == self._wiring.rack_of(b))
+        linked = math.gcd(linked, racked)
+        factors = (linked, racked // linked, self.size // racked)
+        return tuple(part for each in factors for part in self._split(each) if part > 1)
+
+    def exchange_s(self, distances: Iterable[int], size_bytes: float, crowd: int = 0) -> float:
+        """The first member sends that much to each of those, while `crowd` in its rack do alike.
+
+        By default that is all of them.
+        """
+        system, wiring = self.system, self._wiring
+        direct = [0.0]
+        switched = far = messages = 0
+        for member in distances:
+            messages += 1
+            if rate := self.direct_bytes_per_s(0, member):
+                direct.append(rate)
+            else:
+                switched += 1
+                far += wiring.rack_of(self.chips[member]) != wiring.rack_of(self.chips[0])
+        carrying_s = size_bytes * max(
+            messages / (sum(direct) + self.switched_bytes_per_s),
+            switched / self.switched_bytes_per_s,
+            far * (crowd or min(self.size, wiring.rack_chips)) / self._uplink_bytes_per_s,
+        )
+        leg_ps = 2 * system.nic.latency_ps + system.tray.cable_latency_ps
+        if switched:
+            leg_ps = 2 * (system.nic.latency_ps + system.rack.cable_latency_ps)
+            leg_ps += system.switch.latency_ps
+        leg_ps += bool(far) * 2 * (system.pod.cable_latency_ps + system.switch.latency_ps)
+        # After the first, a step's addresses are there in time, unless its queue is full.
+        legs = 1 + 3 * (messages // system.control.queue_depth)
+        return carrying_s + (legs * leg_ps + 2 * system.hbm.latency_ps) * _S_PER_PS
+
+    def sum_s(self, size_bytes: float, terms: int) -> float:
+        return self.adding_s + size_bytes * (terms + 1) / self.system.hbm.bandwidth_bytes_per_s
+
+    def _common_run(self, together: Callable[[int, int], bool]) -> int:
+        starts = [0]
+        for member, chip in enumerate(self.chips):
+            if member > starts[-1] and not together(self.chips[starts[-1]], chip):
+                starts.append(member)
+        return math.gcd(*(b - a for a, b in pairwise([*starts, self.size])))
+
+    def _split(self, count: int) -> list[int]:
+        factor = max(n for n in range(1, math.isqrt(count) + 1) if count % n == 0)
+        if count <= self.system.control.queue_depth or factor == 1:
+            return [count]
+        return [*self._split(count // factor), *self._split(factor)]

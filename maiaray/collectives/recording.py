@@ -1,0 +1,166 @@
+"""The API in which algorithms are written. It records them once, for all members."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Literal, NoReturn
+
+from maiaray.collectives.meanings import Meaning
+from maiaray.collectives.neighbourhood import Neighbourhood
+from maiaray.collectives.parts import Parts, Scratch, Store
+from maiaray.errors import ProgramError
+from maiaray.isa.expr import integer, variable
+from maiaray.lang import Int, high
+
+RANK = 0
+"""The register of a member's rank. Each loop has a later one."""
+
+
+@dataclass(eq=False)
+class Action:
+    kind: Literal["send", "receive", "copy", "add"]
+    parts: Parts
+    peer: Int = 0
+    terms: tuple[Parts, ...] = ()
+    switched: Int | None = None
+    line: tuple[str, int] = ("", 0)
+
+    def error(self, message: str) -> ProgramError:
+        return ProgramError("{}:{}: {}".format(*self.line, message), source=self.line)
+
+
+@dataclass(eq=False)
+class Block:
+    """A loop; or with no register, a step."""
+
+    count: Int = 1
+    register: int | None = None
+    body: list["Block | Action"] = field(default_factory=list)
+
+    def actions(self) -> Iterator[Action]:
+        for node in self.body:
+            yield from node.actions() if isinstance(node, Block) else [node]
+
+
+class UnsuitedError(ProgramError):
+    """An algorithm does not serve this group or operation."""
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(message, kind="unsuited")
+
+
+class Collective:
+    """One collective, as one member sees it. `rank` and loop indices are run-time integers."""
+
+    def __init__(self, meaning: Meaning, wired: Neighbourhood, part_bytes: int, root: int) -> None:
+        self.size = size = wired.size
+        self.rank = variable(RANK, 0, size - 1, owner=-1)
+        self.root = root
+        self.part_bytes = part_bytes
+        self.levels = wired.levels
+        self.input = self._whole("input", meaning.takes_own_part)
+        self.output = self._whole("output", meaning.gives_own_part)
+        self._meaning, self._wired = meaning, wired
+        self._scratch: list[Store] = []
+        self._program = Block(register=RANK + 1)
+        self._open = [self._program]
+        self._registers = RANK + 2
+
+    def scratch(self, slots: int, parts: int = 1) -> Scratch:
+        """`slots` places, each with room for that many parts."""
+        if not (isinstance(slots, int) and isinstance(parts, int) and min(slots, parts) >= 0):
+            raise ProgramError(f"there cannot be {slots!r} slots of {parts!r} parts.")
+        self._scratch.append(Store(f"scratch {len(self._scratch) + 1}", slots, parts))
+        return Scratch(self._scratch[-1])
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        """Its messages travel together, and then its sums are taken. It sees all earlier steps."""
+        if self._in_step():
+            raise ProgramError("a step cannot hold another.")
+        with self._inside(Block()):
+            yield
+
+    def loop(self, count: Int) -> Iterator[Int]:
+        """The body is recorded once, as in `kernel.loop`."""
+        count = integer(count)
+        if high(count) > 0:
+            self._registers += 1
+            with self._inside(Block(count, self._registers)):
+                yield variable(self._registers, 0, high(count) - 1, owner=-1)
+
+    @contextmanager
+    def when(self, condition: Int) -> Iterator[None]:
+        self._registers += 1
+        with self._inside(Block(integer(integer(condition) != 0), self._registers)):
+            yield
+
+    def send(self, parts: Parts, peer: Int, *, switched: Int | None = None) -> None:
+        """`switched` is as in a kernel's `send`."""
+        path = None if switched is None else integer(switched)
+        self._act(Action("send", parts, integer(peer), switched=path))
+
+    def receive(self, parts: Parts, peer: Int) -> None:
+        self._act(Action("receive", parts, integer(peer)))
+
+    def copy(self, source: Parts, target: Parts) -> None:
+        self._act(Action("copy", target, terms=(source,)))
+
+    def add(self, *terms: Parts, out: Parts) -> None:
+        """Or take the maximum or minimum, if that is the collective's reduction."""
+        if not terms:
+            raise ProgramError("a sum needs a term.")
+        self._act(Action("add", out, terms=terms))
+
+    def lookup(self, values: Sequence[int], index: Int) -> Int:
+        """`values[index]`, for a run-time index."""
+        return lookup(values, integer(index))
+
+    def refuse(self, reason: str) -> NoReturn:
+        raise UnsuitedError(reason)
+
+    def _whole(self, name: str, own: bool) -> Parts:
+        count = 1 if own else self.size
+        return replace(Parts(count, Store(name, 1, count)), _position=self.rank * own)
+
+    def _in_step(self) -> bool:
+        return any(block.register is None for block in self._open)
+
+    def _act(self, action: Action) -> None:
+        frame = sys._getframe(2)
+        action.line = frame.f_code.co_filename, frame.f_lineno
+        if not all(isinstance(each, Parts) for each in (action.parts, *action.terms)):
+            raise action.error("data is named by parts of the input, the output or a scratch.")
+        if not self._in_step():
+            raise action.error("this belongs inside a `with step():`.")
+        if any(p._slot is None for p in (action.parts, *action.terms * (action.kind == "copy"))):
+            raise action.error("`every` slot at once can only be a term of a sum.")
+        self._open[-1].body.append(action)
+
+    @contextmanager
+    def _inside(self, block: Block) -> Iterator[None]:
+        self._open[-1].body.append(block)
+        self._open.append(block)
+        yield
+        if self._open.pop() is not block:
+            raise ProgramError("a loop was left early, which `break` and `return` cannot do.")
+
+
+Algorithm = Callable[[Collective], None]
+
+
+def lookup(values: Sequence[int], index: Int) -> Int:
+    """A sum with a term for each place where the values leave a straight line."""
+    if isinstance(index, int):
+        return values[index]
+    total: Int = 0
+    start = offset = slope = 0
+    for at, value in enumerate(values):
+        if at and value == offset + slope * (at - start):
+            continue
+        new_slope = values[at + 1] - value if at + 1 < len(values) else slope
+        change = value + new_slope * (index - at) - (offset + slope * (index - start))
+        total = total + change * (index >= at)
+        start, offset, slope = at, value, new_slope
+    return total

@@ -1,0 +1,112 @@
+"""A sender's state: its connections to peers, and the groups of ports they share."""
+
+from collections import deque
+
+from maiaray.fabric.congestion import Congestion
+from maiaray.fabric.network import Port
+from maiaray.fabric.transfers import Transfer
+from maiaray.sim.events import NEVER_PS
+
+_NEVER_PS = NEVER_PS
+_RANKS = 16
+
+
+class Connection:
+    """The sends of one priority and path to one peer, oldest first, and their two ways."""
+
+    def __init__(self, peer: int, priority: int, path: int) -> None:
+        self.peer = peer
+        self.priority = priority
+        self.path = path
+        self.spill_bytes = -1
+        """A message with more than this left takes both ways. Negative if none does."""
+        self.oldest: Transfer | None = None
+        self.newest: Transfer | None = None
+        self.direct: Flow | None = None
+        self.switched: Flow | None = None
+        self.first: Flow | None = None
+        self.second: Flow | None = None
+        """The same two, the preferred one first."""
+        self.silences = 0
+        """Timeouts in a row with nothing heard."""
+        self.silent_ps = 0
+        self.heard_ps = -1
+
+    def append(self, send: Transfer) -> None:
+        if self.newest is None:
+            self.oldest = send
+        else:
+            self.newest.later = send
+        self.newest = send
+
+    def remove_oldest(self, send: Transfer) -> None:
+        self.oldest = send.later
+        send.later = None
+        if self.oldest is None:
+            self.newest = None
+
+
+class Flow:
+    """A connection's packets over direct links, or through the switches."""
+
+    def __init__(
+        self, connection: Connection, outlet: "Outlet", congestion: Congestion, lossy: bool
+    ) -> None:
+        self.connection = connection
+        self.outlet = outlet
+        self.congestion = congestion
+        self.windowed = outlet.switched or lossy
+        """A sound direct link has no queue to fill, so it needs no window."""
+        self.index = 0
+        self.in_flight_bytes = 0
+        self.round_trip_ps = 0
+        self.heard_ps = -1
+        self.sampled_ps = -1
+        self.listed = False
+        self.later: Flow | None = None
+        self.timed = False
+        self.unanswered: deque[tuple[Transfer, int, int]] | None = deque() if lossy else None
+        """Each packet in flight, with the time at which it left."""
+        self.retries: deque[tuple[Transfer, int]] | None = deque() if lossy else None
+
+    def has_room(self) -> bool:
+        return not self.windowed or self.in_flight_bytes < self.congestion.window_bytes
+
+
+class Outlet:
+    """Ports that serve the same flows in turn: a chip's links to one peer, or to the switches."""
+
+    def __init__(self, ports: list[Port], index: int, switched: bool, planes: int) -> None:
+        self.ports = ports
+        self.index = index
+        self.switched = switched
+        self.ports_per_plane = len(ports) // planes
+        self.turn = 0
+        self.control_turn = 0
+        self.wake_ps = _NEVER_PS
+        self.waiting = 0
+        """A bit for each rank that has flows. A priority has two, the lower for spilling."""
+        self.first: list[Flow | None] = [None] * _RANKS
+        self.last: list[Flow | None] = [None] * _RANKS
+
+    def append(self, flow: Flow, rank: int) -> None:
+        flow.listed = True
+        flow.later = None
+        last = self.last[rank]
+        if last is None:
+            self.first[rank] = flow
+            self.waiting |= 1 << rank
+        else:
+            last.later = flow
+        self.last[rank] = flow
+
+    def remove(self, flow: Flow, before: Flow | None, rank: int) -> None:
+        flow.listed = False
+        if before is None:
+            self.first[rank] = flow.later
+        else:
+            before.later = flow.later
+        if flow.later is None:
+            self.last[rank] = before
+            if before is None:
+                self.waiting &= ~(1 << rank)

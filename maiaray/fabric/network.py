@@ -1,0 +1,336 @@
+"""One partition's share of the fabric: its nodes, their ports, and the packets between them."""
+
+from array import array
+from collections.abc import Sequence
+from heapq import heappop, heappush
+from typing import Any
+
+from maiaray.fabric import packets
+from maiaray.fabric.packets import Packet
+from maiaray.fabric.plan import Plan, cable_ends, cable_key
+from maiaray.fabric.routes import Routes
+from maiaray.fabric.transfers import Transfer
+from maiaray.sim.agenda import Agenda
+from maiaray.sim.bandwidth import Resource
+from maiaray.sim.chance import scramble
+from maiaray.sim.clock import duration_ps
+from maiaray.sim.events import (
+    ARRIVAL_PHASE,
+    NEVER_PS,
+    TRANSMIT_PHASE,
+    Handler,
+    event_order,
+)
+from maiaray.trace.records import Recorder
+
+ARRIVE, WAKE, READY, FINISH, DATA_TIMER, CONTROL_TIMER = range(6)
+"""An event's argument is a number times 8, plus one of these."""
+
+_ARRIVE, _FIRST_TIMER = ARRIVE, DATA_TIMER
+_DATA, _PAUSE, _NEVER_PS = packets.DATA, packets.PAUSE, NEVER_PS
+
+
+class Network:
+    def __init__(
+        self,
+        plan: Plan,
+        owners: Sequence[int],
+        own: int,
+        recorder: Recorder,
+        seed: int,
+    ) -> None:
+        """`owners` has each rank's partition."""
+        self.plan = plan
+        self.routes = Routes(plan) if any(fault.down for fault in plan.faults) else None
+        self.owners = plan.owners(owners)
+        self.own = own
+        own_nodes = sum(owner == own for owner in self.owners.values())
+        # Within a tray, a NIC may stop the clock at any moment, which needs a shared queue.
+        self.agenda = Agenda(plan.flight_ps, own_nodes if plan.leaves_tray else 1)
+        self.recorder = recorder
+        self.seed = seed
+        self.chips = array("q", plan.chips)
+        self.lossy = plan.lossy
+        self.flight_ps = plan.flight_ps
+        self.header_bytes = plan.system.fabric.header_bytes
+        self.payload_bytes = plan.system.fabric.payload_bytes
+        self.nodes: dict[int, Node] = {}
+        self.ports: dict[int, Port] = {}
+        self.packets: list[Packet] = []
+        # Lists and not chains, since freeing a long chain would overflow the stack.
+        self.spare: list[Packet] = []
+        self.transfers: list[Transfer] = []
+        self.spare_transfers: list[Transfer] = []
+        self.pending = 0
+        """Events of nodes, other than timers."""
+        self.timers_ps: list[int] = []
+        self.awaits = False
+        """Only packets that a chip awaits can come, so the NICs say how far the clock may run."""
+        self.outboxes: list[list[tuple[Any, ...]]] = [[] for _ in range(max(owners) + 1)]
+        self.first_arrivals_ps = [_NEVER_PS] * len(self.outboxes)
+
+    def port(self, cable: int) -> "Port":
+        """Ports come into being when first used."""
+        if cable not in self.ports:
+            self.ports[cable] = Port(self, cable)
+        return self.ports[cable]
+
+    def take(self) -> Packet:
+        if self.spare:
+            return self.spare.pop()
+        packet = Packet(len(self.packets))
+        self.packets.append(packet)
+        return packet
+
+    def recycle(self, packet: Packet) -> None:
+        packet.payload = None
+        packet.later = None
+        self.spare.append(packet)
+
+    def new_transfer(self) -> Transfer:
+        if self.spare_transfers:
+            return self.spare_transfers.pop()
+        transfer = Transfer(len(self.transfers))
+        self.transfers.append(transfer)
+        return transfer
+
+    def release(self, transfer: Transfer) -> None:
+        transfer.rank = -1
+        transfer.content = None
+        if transfer.bitmap is not None:
+            # Timers still look at the old one.
+            transfer = Transfer(transfer.handle)
+            self.transfers[transfer.handle] = transfer
+        self.spare_transfers.append(transfer)
+
+    def wire_bytes(self, packet: Packet) -> int:
+        return packet.count * self.header_bytes + (packet.size_bytes if packet.kind == _DATA else 0)
+
+    def export(self, partition: int, packet: Packet) -> None:
+        self.outboxes[partition].append(packet.fields())
+        if packet.arrival_ps < self.first_arrivals_ps[partition]:
+            self.first_arrivals_ps[partition] = packet.arrival_ps
+        if not self.awaits:
+            self.agenda.stop_before(packet.arrival_ps + self.flight_ps)
+        self.recycle(packet)
+
+    def collect(self) -> tuple[list[list[tuple[Any, ...]]], list[int]]:
+        """Take out each partition's packets, and the first of their arrivals."""
+        collected = self.outboxes, self.first_arrivals_ps
+        self.outboxes = [[] for _ in self.outboxes]
+        self.first_arrivals_ps = [_NEVER_PS] * len(self.outboxes)
+        return collected
+
+    def admit(self, fields: Sequence[Any]) -> None:
+        """Take a packet from another partition."""
+        packet = self.take()
+        packet.load(fields)
+        self.port(packet.cable).receive(packet)
+
+
+class Node(Handler):
+    """A chip's NICs, or a switch."""
+
+    def __init__(self, network: Network, number: int) -> None:
+        self.network = network
+        self.place = 0 if network.agenda.shared else len(network.nodes)
+        self.events = network.agenda.queues[self.place]
+        self.number = number
+        self.handler = self.events.register(self)
+        self.packet_order = event_order(ARRIVAL_PHASE, number, 0)
+        self.order = event_order(TRANSMIT_PHASE, number, 0)
+        network.nodes[number] = self
+
+    def at(self, time_ps: int, number: int, kind: int) -> None:
+        """Only a node's own events may call this, or its count would depend on the partition."""
+        self.order += 1
+        self.schedule(time_ps, self.order, number, kind)
+
+    def schedule(self, time_ps: int, order: int, number: int, kind: int) -> None:
+        if kind >= _FIRST_TIMER:
+            heappush(self.network.timers_ps, time_ps)
+        else:
+            self.network.pending += 1
+        self.events.schedule(time_ps, order, self.handler, (number << 3) | kind)
+        if time_ps < self.network.agenda.due_ps[self.place]:
+            self.network.agenda.due_ps[self.place] = time_ps
+
+    def deliver(self, packet: Packet) -> None:
+        """Take a packet ahead of its arrival."""
+        self.require_future(packet.arrival_ps)
+        self.schedule(packet.arrival_ps, packet.order, packet.index, _ARRIVE)
+
+    def require_future(self, time_ps: int) -> None:
+        if time_ps <= self.events.now_ps:
+            raise AssertionError(f"a packet for {time_ps} ps landed in node {self.number}'s past")
+
+    def preview(self, argument: int) -> int:
+        if argument & 7 != _ARRIVE:
+            return 0
+        packet = self.network.packets[argument >> 3]
+        return packet.size_bytes ^ packet.tail_ps
+
+    def fire(self, argument: int) -> None:
+        kind = argument & 7
+        if kind >= _FIRST_TIMER:
+            heappop(self.network.timers_ps)
+        else:
+            self.network.pending -= 1
+        if kind != _ARRIVE:
+            self.handle(kind, argument >> 3)
+            return
+        packet = self.network.packets[argument >> 3]
+        if packet.kind < _PAUSE:
+            self.arrive(packet)
+            return
+        port = packet.inlet
+        port.set_paused(packet.priority, packet.kind == _PAUSE)
+        self.network.recycle(packet)
+        self.resume(port)
+
+    def handle(self, kind: int, number: int) -> None:
+        """An event other than an arrival is due."""
+
+    def arrive(self, packet: Packet) -> None:
+        """A packet's head is here."""
+
+    def resume(self, port: "Port") -> None:
+        """A port's pauses have changed."""
+
+
+class Port:
+    """One end of a link, or of `width` parallel links that share what they carry evenly."""
+
+    def __init__(self, network: Network, cable: int) -> None:
+        source, target, link = cable_ends(cable)
+        plan = network.plan
+        self.network = network
+        self.cable = cable
+        self.node = network.nodes[source]
+        self.far_cable = cable_key(target, source, link)
+        self.far_owner = network.owners[target]
+        self.far: Port | None = None
+        self.width, self.link_bytes_per_s, self.flight_ps = plan.line(source, target)
+        self.line = Resource("link", self.width * self.link_bytes_per_s)
+        self.packet_bytes = network.header_bytes + network.payload_bytes
+        self.packet_ps = duration_ps(self.packet_bytes, self.link_bytes_per_s)
+        self.header_ps = duration_ps(network.header_bytes, self.link_bytes_per_s)
+        self.loops_back = source == target
+        self.faults = [
+            (fault.start_ps, fault.end_ps, fault.loss, fault.delay_ps)
+            for fault in plan.faults
+            if not self.loops_back and fault.strikes(source, target, link)
+        ]
+        self.stream = scramble(network.seed, cable)
+        self.paused = 0
+        """A bit for each priority."""
+        self.paused_since_ps = 0
+        self.paused_ps = 0
+        self.pauses = 0
+        self.packets = 0
+        self.lost_packets = 0
+        self.lost_bytes = 0
+        self.received_bytes = 0
+        self.queue: Any = None
+        """In a switch."""
+
+    def has_room(self, now_ps: int) -> bool:
+        """A port holds one packet behind the one that it is sending."""
+        return self.line.free_ps <= now_ps + self.packet_ps
+
+    def send_data(self, packet: Packet, ready_ps: int, lag_ps: int) -> int:
+        """Send a train whose head is here at `ready_ps`, and its tail at `packet.tail_ps`.
+
+        `lag_ps` is a pipeline's delay, which holds up the train but not the link. Returns the
+        earliest time at which all of it is at the far end.
+        """
+        size_bytes = self.network.wire_bytes(packet)
+        start_ps = max(self.line.free_ps, self.node.events.now_ps)
+        self.line.book(start_ps, size_bytes)
+        leaves_ps = max(start_ps, ready_ps) + lag_ps
+        head_ps = self.packet_ps
+        if size_bytes < self.packet_bytes:
+            head_ps = duration_ps(size_bytes, self.link_bytes_per_s)
+        tail_ps = leaves_ps + head_ps
+        if packet.count > 1:
+            last_bytes = size_bytes - (packet.count - 1) * self.packet_bytes
+            tail_ps = max(
+                leaves_ps + ((packet.count - 2) // self.width + 1) * self.packet_ps,
+                max(leaves_ps + (packet.count - 1) // self.width * self.packet_ps, packet.tail_ps)
+                + duration_ps(last_bytes, self.link_bytes_per_s),
+            )
+        self._fly(packet, size_bytes, leaves_ps, leaves_ps + head_ps, tail_ps)
+        return tail_ps + self.flight_ps
+
+    def send_control(self, packet: Packet, ready_ps: int) -> None:
+        """It goes ahead of queued data, which it delays by its own length.
+
+        Its wait for a packet that is already on the wire is not modelled.
+        """
+        size_bytes = self.network.wire_bytes(packet)
+        self.line.book(self.node.events.now_ps, size_bytes)
+        self._fly(
+            packet, size_bytes, ready_ps, ready_ps + self.header_ps, ready_ps + self.header_ps
+        )
+
+    def set_paused(self, priority: int, paused: bool) -> None:
+        now_ps = self.node.events.now_ps
+        if self.paused:
+            self.paused_ps += now_ps - self.paused_since_ps
+        self.paused_since_ps = now_ps
+        self.paused = (self.paused & ~(1 << priority)) | (paused << priority)
+        self.pauses += paused
+
+    def receive(self, packet: Packet) -> None:
+        packet.inlet = self
+        self.received_bytes += self.network.wire_bytes(packet)
+        self.node.deliver(packet)
+
+    def _fly(
+        self, packet: Packet, size_bytes: int, leaves_ps: int, head_ps: int, tail_ps: int
+    ) -> None:
+        network = self.network
+        self.packets += packet.count
+        flight_ps = self.flight_ps
+        # A real pause is repeated and runs out, so that losing one does no lasting harm.
+        if len(self.faults) and packet.kind < _PAUSE:
+            delay_ps = self._delay_ps(leaves_ps)
+            flight_ps = -1 if delay_ps < 0 else flight_ps + delay_ps
+        packet.arrival_ps = head_ps + flight_ps
+        packet.tail_ps = tail_ps + flight_ps
+        if network.recorder.keeps_packets and not self.loops_back:
+            self._record(packet, size_bytes, leaves_ps, flight_ps < 0)
+        if flight_ps < 0:
+            self.lost_packets += packet.count
+            self.lost_bytes += size_bytes
+            network.recycle(packet)
+            return
+        self.node.packet_order += 1
+        packet.order = self.node.packet_order
+        packet.cable = self.far_cable
+        if self.far_owner != network.own:
+            network.export(self.far_owner, packet)
+            return
+        if self.far is None:
+            self.far = network.port(self.far_cable)
+        self.far.receive(packet)
+
+    def _delay_ps(self, leaves_ps: int) -> int:
+        """What the faults add to a packet's flight, or -1 if it is lost."""
+        total_ps = 0
+        for number in range(len(self.faults)):
+            start_ps, end_ps, loss, delay_ps = self.faults[number]
+            if start_ps <= leaves_ps < end_ps:
+                if scramble(self.stream + number, self.packets) < loss:
+                    return -1
+                total_ps += delay_ps
+        return total_ps
+
+    def _record(self, packet: Packet, size_bytes: int, leaves_ps: int, lost: bool) -> None:
+        words = self.network.recorder.packets
+        for word in (
+            *(packet.source, packet.target, self.cable, packet.kind, packet.message, packet.first),
+            *(packet.count, size_bytes, packet.priority, packet.entropy, packet.marked, leaves_ps),
+            -1 if lost else packet.tail_ps,
+        ):
+            words.put(word)

@@ -1,0 +1,30 @@
+cimport cython
+from maiaray.chip.rows cimport Slot
+from maiaray.sim.clock cimport i64
+
+@cython.final
+cdef class Transfer:
+    cdef readonly Slot slot
+    cdef Transfer later
+    cdef readonly bint sending
+    cdef readonly i64 handle, far_handle, rank, peer, message, size_bytes, packets, order
+    cdef readonly i64 written, arrived, promised, retransmits, attempts
+    cdef readonly i64 addressed_ps, ready_ps, delivered_ps, acknowledged_ps, round_trip_ps
+    cdef bytes content
+    cdef bytearray bitmap
+    cdef object connection
+
+    cpdef object begin(self, i64 rank, i64 peer, bint sending, i64 message)
+    cdef object post(self, Slot slot, i64 packets)
+
+@cython.final
+cdef class Stream:
+    cdef i64 key, sends, receives, highest
+    cdef object connection
+    cdef Transfer oldest, newest
+
+    cdef object hold(self, Transfer transfer)
+    @cython.locals(transfer=Transfer)
+    cdef Transfer find(self, i64 message)
+    @cython.locals(before=Transfer, current=Transfer)
+    cdef object remove(self, Transfer transfer)
