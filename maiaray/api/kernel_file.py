@@ -10,7 +10,8 @@ from pathlib import Path
 
 from maiaray.errors import InputError, MaiarayError, ProgramError
 from maiaray.lang import Kernel
-from maiaray.systems import System
+from maiaray.systems import System, load_system
+from maiaray.systems.settings import USER_TAG
 
 _EXAMPLE_FOLDERS = (Path(__file__).parents[1], Path(__file__).parents[2])
 """Where workloads/ lies in a wheel, and in a checkout."""
@@ -29,7 +30,30 @@ def build_from_file(
         kernel = build(system, **{name: arguments[name] for name in named if name in arguments})
     if not isinstance(kernel, Kernel):
         raise InputError(f"build() in {file} returns {type(kernel).__name__}, not a Kernel.")
-    return kernel, {name: value for name, value in arguments.items() if name not in named}
+    if _ignores(kernel.system, system):
+        raise InputError(
+            f"build() in {file} does not pass its `system` on to Kernel(system), so --system, "
+            "--set and --profile would do nothing."
+        )
+    others = {name: value for name, value in arguments.items() if name not in named}
+    known = [*named, *(each.name for each in kernel._draft.parameters)]
+    if unknown := others.keys() - set(known):
+        listed = f"There are {', '.join(known)}." if known else "There are none."
+        raise InputError(f"{file} has no argument or parameter named {min(unknown)!r}. {listed}")
+    return kernel, others
+
+
+def _ignores(used: System, given: System) -> bool:
+    """A kernel may name its own system, or change the given one, but must keep what was asked."""
+    default = load_system()
+    values = {each.key: each.text for each in used.parameters}
+    return (
+        given.name not in (default.name, used.name)
+        or given.profile not in (default.profile, used.profile)
+        or any(
+            each.tag == USER_TAG and values.get(each.key) != each.text for each in given.parameters
+        )
+    )
 
 
 def function_from_file(file: Path, name: str) -> Callable[..., None]:

@@ -26,7 +26,7 @@ from maiaray.cli.options import (
     token_list,
 )
 from maiaray.cli.output import show
-from maiaray.errors import HostError, InputError, MaiarayError, ProgramError
+from maiaray.errors import HostError, MaiarayError, ProgramError
 
 if TYPE_CHECKING:
     from maiaray.api.running import KernelRun
@@ -165,9 +165,7 @@ def run(
     given = named_values("--arg", arguments or [])
     hardware = load_system(system, overrides or (), profile)
     if assembly:
-        kernel, others = build_from_file(Path(file), hardware, given)
-        if unknown := others.keys() - {each.name for each in kernel.build().parameters}:
-            raise InputError(f"{file} has no argument or parameter named {min(unknown)!r}.")
+        kernel, _ = build_from_file(Path(file), hardware, given)
         text = kernel.assembly()
         show(text, as_json, {"assembly": text}, sys.stdout.write)
         return

@@ -132,6 +132,16 @@ class Expr:
     def __ge__(self, other: Int) -> Int:
         return _less(other, self + 1)
 
+    @_with_integers
+    def __and__(self, other: Int) -> Int:
+        return minimum(*_conditions(self, other))
+
+    @_with_integers
+    def __or__(self, other: Int) -> Int:
+        return maximum(*_conditions(self, other))
+
+    __rand__, __ror__ = __and__, __or__
+
     def __eq__(self, other: Any) -> Any:
         if not isinstance(other, Expr) and not hasattr(other, "__index__"):
             return NotImplemented
@@ -150,7 +160,8 @@ class Expr:
     def __bool__(self) -> bool:
         raise ProgramError(
             "This value is known only when the kernel runs, so Python cannot branch on it. "
-            "Use kernel.when(condition), minimum() or maximum()."
+            "Use `with kernel.when(condition):`, minimum() or maximum(), and combine conditions "
+            "with & and |."
         )
 
     def __reduce__(self) -> tuple[object, tuple[object, ...]]:
@@ -299,6 +310,12 @@ def evaluate(
     if value.op in (Op.MINIMUM, Op.MAXIMUM):
         return (least if value.op == Op.MINIMUM else most)(a, b)
     return registers[a + b] if value.op == Op.REGISTER_AT else _FUNCTIONS[value.op](a, b) + 0
+
+
+def _conditions(a: Int, b: Int) -> tuple[Int, Int]:
+    if min(low(a), low(b)) < 0 or max(high(a), high(b)) > 1:
+        raise ProgramError("& and | combine conditions, each in brackets, as in (i > 0) & (i < 9).")
+    return a, b
 
 
 def _fingerprint(value: Any) -> int:

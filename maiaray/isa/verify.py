@@ -73,9 +73,8 @@ def _require_room(owner: str, memory: str, sizes_bytes: dict[Buffer, int], capac
             rest = needed - sum(size for _, size in largest)
             lines.append(f"  {format_bytes(rest):>10}  {len(sizes_bytes) - len(largest)} others")
         raise CapacityError(
-            f"{owner} does not fit in {memory}: it needs {format_bytes(needed)} of "
-            f"{format_bytes(capacity)}, which is {format_bytes(needed - capacity)} too much.\n"
-            + "\n".join(lines),
+            f"{owner} does not fit in {memory}: it needs {format_bytes(needed - capacity)} more "
+            f"than the {format_bytes(capacity)} that there is.\n" + "\n".join(lines),
             memory,
             needed,
             largest[0][0].source and largest[0][0].source.own,

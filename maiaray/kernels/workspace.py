@@ -4,12 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from maiaray.errors import ProgramError
 from maiaray.lang import Format, Kernel, Ring, Tensor, fp32
 
 ACTIVATIONS, WEIGHTS, RESULTS = range(3)
 """DMA lanes. With their own, the next operator's weights load while this one's results are due."""
+
+_counts: WeakKeyDictionary[Kernel, int] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,9 @@ class Workspace:
             raise ProgramError(f"`sram` is a share above 0 and up to 1, not {sram!r}.")
         self.kernel = kernel
         self._sram = sram
+        number = _counts[kernel] = _counts.get(kernel, 0) + 1
+        self.suffix = f" #{number}" * (number > 1)
+        """Keeps the names of a kernel's several workspaces apart."""
 
         free_bytes = {True: kernel.tile.free_bytes, False: kernel.cluster.free_bytes}
 
@@ -84,7 +90,9 @@ class Workspace:
                 // depth
                 // fp32.group_bytes
             )
-            return unit.ring(words, fp32, f"{'tile' if in_tile else 'cluster'} {name}", depth=depth)
+            return unit.ring(
+                words, fp32, f"{'tile' if in_tile else 'cluster'} {name}{self.suffix}", depth=depth
+            )
 
         def stream(name: str, lane: int, staged: Fraction, depth: int, held: Fraction) -> Stream:
             return Stream(kernel, ring(False, name, staged, depth), ring(True, name, held, 2), lane)
@@ -96,6 +104,7 @@ class Workspace:
 
     def too_small(self, what: str) -> ProgramError:
         share = f", or the share sram={self._sram:g}" * (self._sram < 1)
+        share += ", or leave more with the earlier operators' `sram`" * bool(self.suffix)
         return ProgramError(
             f"The SRAM cannot hold {what}. "
             f"Raise tile.sram_capacity or cluster.sram_capacity{share}.",

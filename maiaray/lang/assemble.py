@@ -24,6 +24,7 @@ from maiaray.lang.statements import Issue, Loop, Node
 
 def assemble(draft: Draft) -> Program:
     draft.require_innermost(draft.root)
+    draft.require_entered()
     if not draft.built:
         draft.built = True
         try:

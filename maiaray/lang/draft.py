@@ -72,6 +72,12 @@ def whole(value: Any) -> Int:
     refuse(f"expected a whole number, not {value!r}.")
 
 
+def text(value: Any, what: str) -> str:
+    if not isinstance(value, str):
+        refuse(f"{what} is text, not {value!r}.")
+    return value
+
+
 def fixed(value: Any, what: str) -> int:
     """`value` as an int."""
     number = whole(value)
@@ -116,6 +122,8 @@ class Draft:
         self.open_loops = [self.root]
         self._ended: set[Variable] = set()
         self._issued = 0
+        self.unentered: SourceLine | None = None
+        """A `when` that no `with` has opened yet."""
 
     def require_rank(self, rank: Int) -> tuple[Requirement, ...]:
         rank, message = whole(rank), "there is no chip {} among the kernel's {}."
@@ -146,7 +154,14 @@ class Draft:
         self.buffers.append(buffer)
         return self.storages[-1]
 
+    def require_entered(self) -> None:
+        if self.unentered is not None:
+            raise self.unentered.error(
+                "this condition does nothing. Write `with kernel.when(...):`."
+            )
+
     def append(self, node: Node) -> None:
+        self.require_entered()
         if self.built:
             refuse("this kernel has been built or run, so it cannot grow any more.")
         self.open_loops[-1].body.append(node)

@@ -9,7 +9,7 @@ from maiaray.lang.draft import Draft, fixed, refuse, whole
 from maiaray.lang.storage import Condition, Semaphore
 from maiaray.lang.tensor import Tensor
 
-Conditions = Semaphore | Condition | Sequence[Semaphore | Condition]
+Conditions = Semaphore | Condition | Sequence[Semaphore | Condition] | None
 
 
 class Options(TypedDict, total=False):
@@ -53,8 +53,7 @@ class EngineQueue:
         priority: int = 0,
         claims: Sequence[tuple[Tensor, bool]] = (),
     ) -> None:
-        if unknown := options.keys() - Options.__optional_keys__:
-            refuse(f"there is no option {unknown.pop()!r}.")
+        require_known(options)
         waits = _conditions(options.get("wait", ()), Wait)
         signals = _conditions(options.get("signal", ()), Signal)
         tensors = (*inputs, *outputs)
@@ -112,9 +111,16 @@ class EngineQueue:
                 refuse(f"the {self._queue.name} cannot reach {tensor.name} in another unit.")
 
 
+def require_known(options: Options) -> None:
+    if unknown := options.keys() - Options.__optional_keys__:
+        refuse(f"there is no option {unknown.pop()!r}.")
+
+
 def _conditions(given: Conditions, kind: type[Wait] | type[Signal]) -> list[Condition]:
     conditions = []
     for each in given if isinstance(given, Sequence) else [given]:
+        if each is None:
+            continue
         if isinstance(each, Semaphore):
             conditions.append(each.take() if kind is Wait else each.give())
         elif isinstance(each, Condition) and isinstance(each._condition, kind):

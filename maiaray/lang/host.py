@@ -61,8 +61,10 @@ class Expectation:
         with np.errstate(invalid="ignore"):
             errors = np.where(wrong, np.nan_to_num(np.abs(got - wanted), nan=np.inf), -1)
         worst = tuple(map(int, np.unravel_index(errors.argmax(), errors.shape)))
+        digits = 6 if f"{got[worst]:.6g}" != f"{wanted[worst]:.6g}" else 17
         return self.source.error(
             f"{wrong.sum():,} of the {wrong.size:,} values of {self.output.name} differ from the "
-            f"reference. The worst, at {worst}, is {got[worst]:.6g}, not {wanted[worst]:.6g}.",
+            f"reference. The worst, at {worst}, is {got[worst]:.{digits}g}, not "
+            f"{wanted[worst]:.{digits}g}.",
             "wrong-result",
         ).finding

@@ -1,8 +1,9 @@
 """A kernel: one program for a group of chips, written by calling its units' engines."""
 
 import os
+import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from numbers import Real
 from typing import Unpack
 
@@ -14,9 +15,10 @@ from maiaray.isa.assembly import disassemble
 from maiaray.isa.expr import Expr, Int, high, low, variable
 from maiaray.isa.program import MAX_AXES, RANK_REGISTER, Opcode, Program, RunParameter, Watch
 from maiaray.lang.assemble import assemble
-from maiaray.lang.draft import Draft, caller, fixed, refuse, whole
+from maiaray.lang.draft import Draft, caller, fixed, refuse, text, whole
 from maiaray.lang.host import Expectation, Inputs, Output
 from maiaray.lang.placement import Placement
+from maiaray.lang.rebinding import require_unchanged, tensor_names
 from maiaray.lang.tensor import Tensor, require_shape
 from maiaray.lang.units import Cluster, Device, Tile
 from maiaray.numerics.formats import Format
@@ -43,7 +45,7 @@ class Kernel:
         except InputError as error:
             refuse(str(error))
         self.chips = len(self.chip_numbers)
-        self._draft = Draft(name, self.system, self.chips)
+        self._draft = Draft(text(name, "a kernel's name"), self.system, self.chips)
         self.rank = variable(RANK_REGISTER, 0, self.chips - 1, owner=self._draft.root.serial)
         self.device = Device(self._draft)
         self.cluster = Cluster(self._draft)
@@ -169,14 +171,32 @@ class Kernel:
         if not isinstance(count, Expr) and count == 1:
             yield 0
         elif high(count) > 0:
+            frame = sys._getframe(1)
+            before = tensor_names(frame)
             with self._draft.loop(count) as index:
                 yield index
+                require_unchanged(before, frame, self._draft.open_loops[-1])
+
+    def when(self, condition: Int) -> AbstractContextManager[None]:
+        """Only units and turns for which `condition` holds run the body."""
+        self._draft.require_entered()
+        self._draft.unentered = caller()
+        return self._when(condition)
 
     @contextmanager
-    def when(self, condition: Int) -> Iterator[None]:
-        """Only units and turns for which `condition` holds run the body."""
+    def _when(self, condition: Int) -> Iterator[None]:
+        self._draft.unentered = None
         with self._draft.loop(whole(whole(condition) != 0)):
             yield
+
+    def _require_uniform(self, tensors: Sequence[Tensor]) -> None:
+        """For code that deals work out to all units itself."""
+        places = [each for tensor in tensors for each in (tensor._offset_bytes, *tensor.shape)]
+        if max(self._draft.open_loops[-1].level, self._draft.level_of(places)):
+            refuse(
+                "all clusters and tiles share this work, so neither its operands nor a loop or "
+                "condition around it can depend on cluster.index or tile.index."
+            )
 
     @contextmanager
     def operation(self, label: str, occurrence: Int = 0) -> Iterator[None]:
@@ -185,7 +205,9 @@ class Kernel:
         if low(occurrence) < 0 or high(occurrence) >= _MOST_OCCURRENCES:
             refuse(f"an occurrence must lie from 0 to {_MOST_OCCURRENCES - 1}.")
         outer = draft.label, draft.occurrence
-        draft.label = draft.labels.setdefault(label, len(draft.labels))
+        draft.label = draft.labels.setdefault(
+            text(label, "an operation's label"), len(draft.labels)
+        )
         draft.occurrence = occurrence
         try:
             yield

@@ -8,7 +8,7 @@ from maiaray.isa.program import Buffer, Engine, Level, Queue, Semaphores, cluste
 from maiaray.isa.vector import Shape
 from maiaray.isa.verify import capacity_bytes, lanes
 from maiaray.lang.dma import DeviceDma, Dma
-from maiaray.lang.draft import Draft, caller, refuse
+from maiaray.lang.draft import Draft, caller, refuse, text
 from maiaray.lang.engines import EngineQueue
 from maiaray.lang.network import Network
 from maiaray.lang.placement import Placement, placed
@@ -82,7 +82,11 @@ class Unit:
         if not (isinstance(initial, int) and isinstance(count, int) and initial >= 0 < count):
             refuse(f"there cannot be {count!r} semaphores that start at {initial!r}.")
         group = Semaphores(
-            name or f"semaphore at {caller()}", self._level, count, initial, source=caller()
+            text(name or f"semaphore at {caller()}", "a name"),
+            self._level,
+            count,
+            initial,
+            source=caller(),
         )
         own = self._level.own_unit(self._draft.system.chip)
         return Semaphore(self._draft, self._draft.add_semaphores(group), own)
@@ -98,7 +102,7 @@ class Unit:
 
     def _name(self, name: str | None, kind: str) -> str:
         if name is not None:
-            return name
+            return text(name, f"a {kind}'s name, which follows its format,")
         name = f"{kind} at {caller()}"
         earlier = sum(buffer.name.partition(" #")[0] == name for buffer in self._draft.buffers)
         return f"{name} #{earlier + 1}" if earlier else name

@@ -25,6 +25,8 @@ class Recording:
         self.steps: list[Step] = []
         self.shapes: list[Shape] = []
         self.scalars: list[Int] = []
+        self.crossed: list[Int] = []
+        """The length of each axis that a step works along."""
         self.requirements: tuple[Requirement, ...] = ()
 
     def add(self, code: str, operands: Sequence[Any] = (), *immediates: Any) -> "Value":
@@ -32,7 +34,10 @@ class Recording:
             hint = " Integers divide with //." * (code in ("divide", "mean"))
             refuse(f"`{code}` needs a floating-point precision, not {self.precision}.{hint}")
         if code in vector.BITWISE and not self.precision.is_integer:
-            refuse(f"`{code}` needs an integer precision, not {self.precision}.")
+            refuse(
+                f"a bitwise `{code}` needs an integer precision, not {self.precision}. "
+                "To combine conditions, use * and maximum."
+            )
         step = Step(code, tuple(self._position(each) for each in operands), immediates)
         shape = vector.step_shape(step, self.shapes, self.inputs, self.scalars)
         if code in vector.SIMPLE or code in vector.SLOW:
@@ -105,7 +110,9 @@ def _binary(code: str, swapped: bool = False) -> Callable[["Value", Number], "Va
 
 
 def _along(code: str) -> Callable[..., "Value"]:
-    def method(self: "Value", axis: int = -1) -> "Value":
+    def method(self: "Value", axis: int = -1, **others: object) -> "Value":
+        if others:
+            refuse(f"`{code}` takes only `axis`, and always keeps it; not `{min(others)}`.")
         return self._recording.add(code, [self], self._from_end(axis))
 
     return method
@@ -252,4 +259,5 @@ class Value:
     def _from_end(self, axis: int) -> int:
         if not -len(self.shape) <= fixed(axis, "an axis") < len(self.shape):
             refuse(f"a value of shape {self.shape} has no axis {axis}.")
+        self._recording.crossed.append(self.shape[axis])
         return int(axis) % len(self.shape) - len(self.shape)

@@ -41,7 +41,12 @@ class VectorProcessor(EngineQueue):
         writes = outputs if isinstance(outputs, Sequence) else [outputs]
         self._own(*reads, *writes)
         recording = Recording([tensor.shape for tensor in reads], precision)
-        returned = function(*[recording.add("load", (), index) for index in range(len(reads))])
+        try:
+            returned = function(*[recording.add("load", (), index) for index in range(len(reads))])
+        except TypeError as error:
+            if "ufunc" not in str(error):
+                raise
+            refuse("NumPy cannot work on a vector value. Use its own methods, such as x.exp().")
         results = returned if isinstance(returned, Sequence) else [returned]
         if len(results) != len(writes):
             refuse(f"the function gives {len(results)} results for {len(writes)} outputs.")

@@ -22,6 +22,7 @@ class Context:
         self._results: dict[str, Tensor] = {}
         self._scratch: list[Tensor] = []
         self._spare: dict[tuple[str, Shape, Format], list[Tensor]] = defaultdict(list)
+        self._freed: set[Tensor] = set()
         self._buffers = 0
 
     def result(
@@ -40,10 +41,17 @@ class Context:
             raise ProgramError(f"`dtype` is {dtype}, but `out` is {out.dtype}.")
         return out
 
+    def require_usable(self, tensors: Sequence[Tensor]) -> None:
+        self.kernel._require_uniform(tensors)
+        for tensor in tensors:
+            if tensor in self._freed:
+                raise ProgramError(f"{tensor.name} has been freed.")
+
     def free(self, tensor: Tensor) -> None:
         if (whole := self._results.pop(tensor.name, None)) is None:
             raise ProgramError(f"{tensor.name} is not an operator's result, or is already free.")
-        self._spare["result", lengths_of(whole), whole.dtype].append(whole)
+        self._freed.update((tensor, whole))
+        self._spare["result", lengths_of(whole), whole.dtype].append(whole[...])
 
     def scratch(self, shape: Sequence[int], dtype: Format) -> Tensor:
         """A tensor that lasts until the operator ends."""
@@ -73,7 +81,9 @@ class Context:
         if spare := self._spare[kind, shape, dtype]:
             return spare.pop()
         self._buffers += 1
-        return self.kernel.device.buffer(shape, dtype, f"{kind} {self._buffers} of {self.label}")
+        return self.kernel.device.buffer(
+            shape, dtype, f"{kind} {self._buffers} of {self.label}{self.space.suffix}"
+        )
 
 
 def shape_of(tensor: Tensor) -> Shape:

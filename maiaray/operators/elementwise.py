@@ -119,19 +119,26 @@ def _widths(
     trial, returned = Kernel(context.kernel.system), []
     # A run-time height is what a tile's block has, so a program that fixes it fails here.
     height = trial.parameter("rows", 0, 2)
-    rows = [trial.tile.buffer((2, shape_of(each)[-1]), fp32)[:height] for each in tensors]
+    rows = [
+        trial.tile.buffer((2, 2, shape_of(each)[-1]), fp32)[:height, :height] for each in tensors
+    ]
 
     def record(*values: Value) -> list[Value]:
         returned.append(function(*values))
+        if not all(isinstance(length, int) for length in values[0]._recording.crossed):
+            raise ProgramError(
+                "the function sees only some of the rows at a time, so it may work only along the "
+                "last axis, as axis=-1. Use a reduction, or transpose first."
+            )
         return []
 
     trial.tile.vector.run(record, rows, [], precision=precision)
     several = isinstance(returned[0], Sequence)
     results = returned[0] if several else returned
     for result in results:
-        if not isinstance(result, Value) or len(result.shape) != 2 or result.shape[0] is not height:
+        if not isinstance(result, Value) or len(result.shape) != 3 or result.shape[0] is not height:
             raise ProgramError("the function must give a row for each row that it is given.")
-    return [high(result.shape[1]) for result in results], several
+    return [high(result.shape[2]) for result in results], several
 
 
 def _require_program(function: object, tensors: Sequence[Tensor]) -> None:

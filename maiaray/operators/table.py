@@ -56,6 +56,7 @@ def _apart(
     for tensor in (*inputs, *outs):
         if not repr(tensor).endswith(" in HBM>"):
             raise ProgramError(f"operators work on tensors in HBM, not on {tensor!r}.")
+    context.require_usable([*inputs, *outs])
     if out is not None and len(outs) != (len(out) if isinstance(out, Sequence) else 1):
         raise ProgramError("`out` is a tensor in HBM, or one for each result.")
     written = {each.name for each in outs}
