@@ -1,3 +1,3 @@
-from maiaray.cli.main import main
+from maiaray.cli.main import start
 
-main()
+start()

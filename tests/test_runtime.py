@@ -349,3 +349,15 @@ def test_actors_agree_across_racks_and_under_faults(shared_ray, faults):
     assert [actor.chips for actor in results[1].actors] == [(46, 47, 48, 49), (96,)]
     for table in ("links", "flows", "messages"):
         assert sorted_table(results[0].run_dir, table) == sorted_table(results[2].run_dir, table)
+
+
+@pytest.mark.parametrize("faults", [(), ("loss=0.05",)])
+def test_many_partitions_agree_through_a_hub(faults):
+    def run():
+        return maiaray.collective(
+            "all-to-all", chips="42-53", size="200KB", values=True, faults=faults, actors="none"
+        )
+
+    with on_threads(tuple(range(12))):
+        apart = run()
+    assert (apart.digest, apart.correct) == (run().digest, True)

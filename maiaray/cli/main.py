@@ -1,5 +1,6 @@
 """The `maiaray` command: a thin shell over the public functions, which it imports late."""
 
+import gc
 import io
 import sys
 import traceback
@@ -280,6 +281,15 @@ def main() -> None:
                 "Python function."
             )
         )
+
+
+def start() -> None:
+    """As a process of its own, which need not free a large pod's millions of objects at its end."""
+    gc.disable()
+    try:
+        main()
+    finally:
+        gc.freeze()
 
 
 def _fail(error: MaiarayError) -> NoReturn:

@@ -12,7 +12,7 @@ from maiaray.collectives.verification import MOST_MEMBERS, verify
 from maiaray.errors import ProgramError
 from maiaray.lang import high
 
-_SLICE_COST_BYTES = 512 * 1024
+_SLICE_COST_BYTES = 384 * 1024
 """About what the links carry in the time that one more slice costs."""
 
 
@@ -41,10 +41,12 @@ def count_slices(collective: Collective) -> int:
     if len(program.body) == 1 and not collective._meaning.reduces:
         return 1
     sends = (each.parts for each in program.actions() if each.kind == "send")
-    longest = max((high(p.count) * (p._share[1] - p._share[0]) for p in sends), default=0)
+    parts = [high(each.count) * (each._share[1] - each._share[0]) for each in sends]
     # In a chain, the time to fill it is what slices save.
     stages = collective.size if collective._meaning is BROADCAST else 1
-    best = math.sqrt(longest * collective.part_bytes * stages / _SLICE_COST_BYTES)
+    best = math.sqrt(
+        sum(parts) / max(len(parts), 1) * collective.part_bytes * stages / _SLICE_COST_BYTES
+    )
     return min(max(round(best), 1), MOST_SLICES)
 
 

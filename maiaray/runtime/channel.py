@@ -1,4 +1,4 @@
-"""How actors exchange a batch with every other actor, once per round, without the driver."""
+"""How actors exchange a batch with their peers, once per round, without the driver."""
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
@@ -9,6 +9,9 @@ import zmq
 
 from maiaray.errors import HostError
 from maiaray.runtime.scratch import scratch_folder
+
+HUB, MOST_IN_A_MESH = 0, 8
+"""A mesh takes one hop, but its batches grow as the square of the actors."""
 
 # The longest that closing waits for a live peer to take the last batch.
 _LINGER_MS = 60_000
@@ -26,6 +29,12 @@ class Channel(Protocol):
 
     def close(self) -> None:
         """Deliver what has been sent, and release the connections."""
+
+
+def peers_of(index: int, count: int) -> list[int]:
+    """All others; or among many, only the hub, whose peers are all."""
+    others = [peer for peer in range(count) if peer != index]
+    return others if count <= MOST_IN_A_MESH or index == HUB else [HUB]
 
 
 def channel_folder() -> AbstractContextManager[Path]:
@@ -48,9 +57,8 @@ class ZmqChannel:
         self._sockets: dict[int, zmq.Socket[bytes]] = {}
         self._mid_round = False
         try:
-            for peer in range(count):
-                if peer != index:
-                    self._sockets[peer] = self._open(index, peer, folder)
+            for peer in peers_of(index, count):
+                self._sockets[peer] = self._open(index, peer, folder)
         except zmq.ZMQError as error:
             self._context.destroy(linger=0)
             raise HostError(

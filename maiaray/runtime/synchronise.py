@@ -14,9 +14,18 @@ from maiaray.fabric.outlook import Outlook
 from maiaray.fabric.transport import Nic
 from maiaray.isa.expr import high, same
 from maiaray.isa.program import DIRECT_PATH, SWITCHED_PATH, Program
-from maiaray.runtime.channel import Channel
-from maiaray.runtime.wire import Report, decode_batch, encode_batch
+from maiaray.runtime.channel import HUB, MOST_IN_A_MESH, Channel, peers_of
+from maiaray.runtime.wire import (
+    Fields,
+    Report,
+    decode_batch,
+    decode_bundle,
+    encode_batch,
+    encode_bundle,
+)
 from maiaray.sim.events import NEVER_PS
+
+_ALL_IDLE = -1
 
 
 class Synchroniser:
@@ -40,7 +49,8 @@ class Synchroniser:
         free = [send for send in sends if not same(send.arguments[1], DIRECT_PATH)]
         longest_bytes = max((high(send.inputs[0].size_bytes) for send in free), default=0)
         self._network.awaits = (
-            self._network.plan.stays_direct(longest_bytes)
+            self._partitions <= MOST_IN_A_MESH
+            and self._network.plan.stays_direct(longest_bytes)
             and all(high(send.arguments[1]) < SWITCHED_PATH for send in sends)
             and not any(each.signals_other_chips for each in programs)
         )
@@ -52,6 +62,8 @@ class Synchroniser:
         own = (
             self._report_awaited(arrivals_ps) if self._network.awaits else self._report(arrivals_ps)
         )
+        if self._partitions > MOST_IN_A_MESH:
+            return self._run_until(self._through_hub(own, outgoing))
         reports = [own] * self._partitions
         batches = {
             partition: encode_batch(own, packets)
@@ -59,22 +71,53 @@ class Synchroniser:
             if partition != self._network.own
         }
         for partition, batch in self._channel.exchange(batches).items():
-            reports[partition], packets = decode_batch(batch)
-            for fields in packets:
-                self._network.admit(fields)
-        arrivals = zip(*(report.arrivals_ps for report in reports), strict=True)
-        first_arrivals_ps = list(map(min, arrivals))
-        due_ps = [min(a.next_ps, b) for a, b in zip(reports, first_arrivals_ps, strict=True)]
-        if min(due_ps) == NEVER_PS:
-            return False
-        self._agenda.lift_horizon()
-        if self._network.awaits:
+            reports[partition] = self._admit(batch)
+        if not self._network.awaits:
+            return self._run_until(
+                _horizons_ps(reports, self._network.flight_ps)[self._network.own]
+            )
+        firsts_ps = _first_arrivals_ps(reports)
+        due_ps = [min(each.next_ps, first) for each, first in zip(reports, firsts_ps, strict=True)]
+        if min(due_ps) < NEVER_PS:
+            self._agenda.lift_horizon()
             self._await(reports, due_ps)
+        return min(due_ps) < NEVER_PS
+
+    def _through_hub(self, own: Report, outgoing: Sequence[Sequence[Fields]]) -> int:
+        """All tell the hub, which answers each with its packets and its horizon."""
+        brief = own._replace(arrivals_ps=[])
+        sent = [
+            (to, encode_batch(brief, packets)) for to, packets in enumerate(outgoing) if packets
+        ]
+        if self._network.own != HUB:
+            self._channel.exchange({HUB: encode_bundle(own, sent)})
+            (horizon_ps,), received = decode_bundle(self._channel.exchange({HUB: b""})[HUB])
         else:
-            sends_ps = [min(a.send_ps, b) for a, b in zip(reports, first_arrivals_ps, strict=True)]
-            del sends_ps[self._network.own]
-            self._agenda.stop_before(min(sends_ps) + self._network.flight_ps)
-        return True
+            others = peers_of(HUB, self._partitions)
+            bundles = self._channel.exchange(dict.fromkeys(others, b""))
+            told = [(list(own), sent), *(decode_bundle(bundles[each]) for each in others)]
+            horizons_ps = _horizons_ps([Report(*each) for each, _ in told], self._network.flight_ps)
+            inboxes: list[list[tuple[int, bytes]]] = [[] for _ in told]
+            for sender, (_, batches) in enumerate(told):
+                for to, batch in batches:
+                    inboxes[to].append((sender, batch))
+            self._channel.exchange({n: encode_bundle([horizons_ps[n]], inboxes[n]) for n in others})
+            horizon_ps, received = horizons_ps[HUB], inboxes[HUB]
+        for _, batch in received:
+            self._admit(batch)
+        return int(horizon_ps)
+
+    def _admit(self, batch: bytes) -> Report:
+        report, packets = decode_batch(batch)
+        for fields in packets:
+            self._network.admit(fields)
+        return report
+
+    def _run_until(self, horizon_ps: int) -> bool:
+        if horizon_ps != _ALL_IDLE:
+            self._agenda.lift_horizon()
+            self._agenda.stop_before(horizon_ps)
+        return horizon_ps != _ALL_IDLE
 
     def _report(self, arrivals_ps: list[int]) -> Report:
         """Its `send_ps` is for any packet at all, unless one arrives first."""
@@ -129,3 +172,17 @@ class Synchroniser:
         }
         for nic in self._nics.values():
             nic.await_all()
+
+
+def _first_arrivals_ps(reports: Sequence[Report]) -> list[int]:
+    return list(map(min, zip(*(each.arrivals_ps for each in reports), strict=True)))
+
+
+def _horizons_ps(reports: Sequence[Report], flight_ps: int) -> list[int]:
+    """For each partition, a flight after any other could send."""
+    firsts_ps = _first_arrivals_ps(reports)
+    if min(*firsts_ps, *(each.next_ps for each in reports)) == NEVER_PS:
+        return [_ALL_IDLE] * len(reports)
+    sends_ps = [min(each.send_ps, first) for each, first in zip(reports, firsts_ps, strict=True)]
+    soonest, second = sorted(sends_ps)[:2]
+    return [(second if each == soonest else soonest) + flight_ps for each in sends_ps]

@@ -43,3 +43,17 @@ def decode_batch(batch: bytes) -> tuple[Report, list[Fields]]:
         return Report(*report), packets
     except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
         raise HostError(f"A batch of packets from another actor is damaged: {error}") from error
+
+
+def encode_bundle(report: Sequence[Any], batches: Sequence[tuple[int, bytes]]) -> bytes:
+    """To or from the hub, which passes each batch on unread. Its number is the other partition."""
+    bundle: bytes = msgpack.packb((report, batches))
+    return bundle
+
+
+def decode_bundle(bundle: bytes) -> tuple[list[Any], list[tuple[int, bytes]]]:
+    try:
+        report, batches = msgpack.unpackb(bundle)
+    except (ValueError, TypeError, msgpack.UnpackException) as error:
+        raise HostError(f"A bundle of packets from another actor is damaged: {error}") from error
+    return report, batches
