@@ -69,6 +69,9 @@ def test_a_users_file_runs(chips):
         ("(c.rank + way) % c.size", "(c.rank + 2 * way) % c.size", "waits for ever"),
         ("c.output[going].share(half, half + 1, 2)", "c.output[going]", "but what was sent is"),
         ("c.copy(c.input, c.output[c.rank])", "c.copy(c.input, c.output[0])", "before it is there"),
+        ("c.copy(c.input, c.output[c.rank])", "c.rank and 1", r"mine.py:\d+: .*with c.when"),
+        ("c.output[c.rank]", "c.output[[0][c.rank]]", r"mine.py:\d+: .*c.lookup"),
+        ("c.copy(c.input, c.output[c.rank])", "c.send(0, c.input)", r":\d+: the parts come first"),
         ("    with c.step():\n        c.copy", "    c.copy", r":\d+: this belongs inside"),
         ("for step in c.loop(c.size - 1):", "for step in c.loop(4):\n        break", "left a loop"),
     ],
@@ -122,3 +125,29 @@ def swapped(c):
 def test_a_wrong_algorithm_is_refused(algorithm, meaning, words):
     with pytest.raises(maiaray.ProgramError, match=words):
         record(algorithm, meaning, Neighbourhood(SYSTEM, range(2)), 4, 0)
+
+
+def test_recursive_doubling_can_use_exclusive_or():
+    def doubling(c):
+        with c.step():
+            c.copy(c.input, c.output[c.rank])
+        for width in (1, 2, 4):
+            mine, theirs = (each // width * width for each in (c.rank, c.rank ^ width))
+            with c.step():
+                c.receive(c.output[theirs : theirs + width], c.rank ^ width)
+                c.send(c.output[mine : mine + width], c.rank ^ width)
+
+    options = {"chips": 8, "size": 800, "values": True, "actors": "none"}
+    assert maiaray.collective("all-gather", algorithm=doubling, **options).correct
+
+
+def test_a_full_queue_deadlocks_at_the_algorithms_own_line():
+    def sends_first(c):
+        with c.step():
+            for member in c.loop(c.size):
+                c.send(c.input, member)
+            for member in c.loop(c.size):
+                c.receive(c.output[member], member)
+
+    with pytest.raises(maiaray.ProgramError, match=r"(?s)Deadlock.*test_algorithms.py:\d+"):
+        maiaray.collective("all-gather", chips=40, size=800, algorithm=sends_first)

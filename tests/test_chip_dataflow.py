@@ -170,7 +170,7 @@ def test_a_memory_holds_its_capacity_and_no_more(unit: str, key: str, memory: st
     run_clean(filled(100))
     finding = fatal_finding(filled(101), values=False)
     assert finding.kind == "overflow"
-    assert re.search(f"(?s)fit in {memory}: .* 4 B too much.* 600 B  blocks", finding.message)
+    assert re.search(f"(?s)fit in {memory}: .* 4 B more.* 600 B  blocks", finding.message)
 
 
 @pytest.mark.parametrize("unit", ["device", "cluster", "tile"])

@@ -151,7 +151,10 @@ BAD_INPUTS = {
     "huge range of chips": ([*REDUCING, "--chips", "0-999999999"], "no chip 6144"),
     "one chip of traffic": (["traffic", "flow", "--chips", "1", "--size", "1"], "at least 2"),
     "unknown algorithm": ([*REDUCING, "--algorithm", "tree"], "There are auto, direct"),
-    "unsuited algorithm": ([*REDUCING, "--algorithm", "multi-ring", "--chips", "5"], "each tray"),
+    "unsuited algorithm": (
+        [*REDUCING, "--algorithm", "multi-ring", "--chips", "5"],
+        "equal blocks",
+    ),
     "no algorithm file": ([*REDUCING, "--algorithm", "none.py"], "no file none.py"),
     "misspelt fault": ([*REDUCING, "--fault", "link-dwn=0:1"], "Did you mean link-down"),
     "fault on no link": ([*REDUCING, "--fault", "link-down=0:4"], "no link joins 0 and 4"),

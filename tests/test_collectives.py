@@ -64,6 +64,20 @@ def test_the_other_fabrics(system, algorithm):
     assert result.correct
 
 
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["pod.racks=1", "rack.uplinks=0"],
+        ["tray.links=[[0]]"],
+        ["tray.links=[[0,20],[20,0]]"],
+        ["tray.links=[[0,7,0,7],[7,0,7,0],[0,7,0,7],[7,0,7,0]]", "rack.planes=1", "rack.trays=1"],
+    ],
+)
+@pytest.mark.parametrize("operation", MEANINGS)
+def test_a_fabric_of_ones_own(operation, overrides):
+    assert collective(operation, 6, "1K:4M", factor=4096, overrides=overrides, values=True).correct
+
+
 def write(group, kernel, operation, inputs, dtype, **options):
     """Each group's expected output, by NumPy."""
     size = group.size
@@ -211,7 +225,7 @@ def test_all_gather_on_two_trays_is_like_the_real_one():
 
 @pytest.mark.parametrize("operation", MEANINGS)
 @pytest.mark.parametrize(
-    "chips", [4, 8, pytest.param(24, marks=slow), pytest.param(96, marks=slow)]
+    "chips", [4, 6, 8, pytest.param(24, marks=slow), pytest.param(96, marks=slow)]
 )
 def test_no_algorithm_beats_its_bounds_and_the_default_is_near_the_best(operation, chips):
     names = [name for name in ("auto", *ALGORITHMS) if not is_refused(operation, name, chips)]

@@ -157,5 +157,5 @@ def test_a_result_beyond_64_bits_raises() -> None:
 
 
 def test_python_cannot_branch_on_a_run_time_integer() -> None:
-    with pytest.raises(ProgramError, match=r"cannot branch on it. Use kernel.when\("):
+    with pytest.raises(ProgramError, match=r"cannot branch on it. Use `with kernel.when\("):
         min(VARIABLES[0], 3)

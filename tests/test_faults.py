@@ -148,7 +148,7 @@ def test_where_a_path_remains_the_data_arrives_intact_and_later(chips, fault):
 
 
 def test_a_fault_that_has_not_begun_or_lies_elsewhere_changes_nothing():
-    times = [flow("0,48", each).time_s for each in ("loss=0.5@1s", "link-down=96:97")]
+    times = [flow("0,48", each).time_s for each in ("loss=0.5@1s", "switch-down=rack2")]
     assert times == pytest.approx([flow("0,48").time_s] * 2, rel=0.05)
 
 
@@ -186,6 +186,28 @@ def test_a_slow_chip_takes_as_long_as_arithmetic_says():
     assert time_s("slow-chip=0:0.5") / plain_s == pytest.approx(2, rel=0.01)
     assert time_s("slow-chip=0:0.25@100us..500us") - plain_s == pytest.approx(300e-6, rel=0.01)
     assert time_s("chip-down=0@100us..500us") - plain_s == pytest.approx(400e-6, rel=0.01)
-    assert time_s("slow-chip=1:0.5") == plain_s
+    with pytest.raises(maiaray.InputError, match="does not use chip 1"):
+        time_s("slow-chip=1:0.5")
     (finding,) = maiaray.gemm(8192, 8192, 8192, faults=["chip-down=0@100us"]).findings
     assert finding.kind == "cut-off"
+
+
+@pytest.mark.parametrize("overrides", [(), ["fabric.train_packets=1"]])
+@pytest.mark.parametrize("size", [32 << 10, 128 << 10, 1 << 20])
+def test_a_slow_chip_sends_slowly_for_just_as_long_as_it_is_slow(size, overrides):
+    def time_s(*faults):
+        return flow("0,4", *faults, size=size, overrides=overrides).time_s
+
+    on_the_wire_s = size * (4096 + 110) / 4096 / 400e9
+    assert time_s("slow-chip=0:0.01") - time_s() == pytest.approx(99 * on_the_wire_s, rel=0.05)
+    assert 7e-6 < time_s("slow-chip=0:0.001@0..10us") - time_s() < 10e-6
+
+
+def test_a_fault_elsewhere_puts_no_window_on_direct_links():
+    options = {"size": "4MiB", "overrides": ["fabric.window=64KiB"]}
+    elsewhere = flow("0,1", "link-delay=rack3:spines:1ns", **options)
+    assert elsewhere.time_s == pytest.approx(flow("0,1", **options).time_s, rel=0.05)
+
+
+def test_heavy_loss_is_no_partition():
+    assert flow("0,48", "loss=0.5", size="8KiB").correct

@@ -19,6 +19,8 @@ Chips = int | str | Iterable[int]
 INPUT, OUTPUT = "input", "output"
 
 _MOST_VALUE_BYTES = 4 << 30
+_BARE_PREFIX = re.compile(r"(?<=[\d ])([KMG])\s*$")
+"""Binary, as nccl-tests has them."""
 _RUN = re.compile(r"\s*(\d{1,9})\s*(?:-\s*(\d{1,9})\s*)?")
 
 
@@ -55,7 +57,7 @@ def size_bytes_of(size: int | str) -> int:
     if isinstance(size, Integral) and int(size) >= 0:
         return int(size)
     try:
-        return parse_quantity(str(size), SIZE)
+        return parse_quantity(_BARE_PREFIX.sub(r"\1iB", str(size)), SIZE)
     except InputError as error:
         raise InputError(f"--size: {error}") from None
 

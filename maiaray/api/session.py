@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from maiaray.analysis.resources import energy_by_part, utilisation
 from maiaray.api.progress import modelled_time
 from maiaray.errors import HostError, InputError
-from maiaray.fabric.faults import parse_faults
+from maiaray.fabric.faults import parse_faults, require_in_job
 from maiaray.fabric.ledger import Link
 from maiaray.runtime.backends import open_backend
 from maiaray.runtime.orders import Setup
@@ -97,6 +97,7 @@ class Session:
         """`chips` is a count or their numbers. No chips is a run that launches nothing."""
         wiring = Wiring(system)
         numbers, faults = wiring.choose(chips or 1), parse_faults(self._faults, wiring)
+        require_in_job(faults if chips else (), numbers, wiring)
         actors = count_actors(self._actors, len(numbers) if chips else 0, values)
         owners = assign_owners(numbers, actors, wiring)
         setup = Setup(

@@ -43,6 +43,8 @@ def cut_off_error(
         if causes
         else "Switches drop too much: raise switch.buffer, or lower switch.pause."
     )
+    if unreached and not plan.can_be_cut():
+        advice = f"No link is down for good, but every try went unanswered. {advice}"
     verb = "is" if len(blamed) == 1 else "are"
     headline = f"The run cannot finish: {_chips(sorted(blamed))} {verb} cut off."
     return ProgramError(

@@ -27,8 +27,3 @@ class Pace:
             work -= (end_ps - start_ps) * ppm
             start_ps = end_ps
         return NEVER_PS
-
-    def slowed_ps(self, now_ps: int, duration_ps: int) -> int:
-        """For a NIC, which loses packets instead of waiting while its chip is down."""
-        ppm = next(ppm for end_ps, ppm in self._spans if end_ps > now_ps)
-        return duration_ps * PPM // (ppm or PPM)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from traceback import extract_tb
 
 from maiaray.collectives.algorithms import ALGORITHMS
 from maiaray.collectives.algorithms.ring import MOST_SLICES
@@ -28,6 +29,8 @@ def record(
         write(collective)
     except UnsuitedError as error:
         raise UnsuitedError(f"{name} cannot do this {meaning.name}: {error}") from None
+    except (ProgramError, TypeError) as error:
+        raise _explained(error, write) from None
     if len(collective._open) > 1:
         raise ProgramError(f"{name} left a loop early, which `break` and `return` cannot do.")
     if callable(algorithm) and wired.size <= MOST_MEMBERS:
@@ -72,3 +75,17 @@ def _find(
             "gain by passing it on. Use direct or ring."
         )
     return algorithm, write
+
+
+def _explained(error: Exception, write: Algorithm) -> Exception:
+    """At the algorithm's own line, and in the words of its API."""
+    file = getattr(getattr(write, "__code__", None), "co_filename", None)
+    lines = [each.lineno for each in extract_tb(error.__traceback__) if each.filename == file]
+    message = str(error).replace("kernel.when", "c.when")
+    if isinstance(error, TypeError) and "Expr" in message:
+        message += ". A rank is a run-time integer; index a list with c.lookup(list, index)."
+    elif not isinstance(error, ProgramError) or error.finding.file is not None:
+        return error
+    if not (file and lines and lines[-1]):
+        return error
+    return ProgramError(f"{file}:{lines[-1]}: {message}", source=(file, lines[-1]))

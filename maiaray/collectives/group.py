@@ -193,12 +193,14 @@ class Group:
             for own in (meaning.takes_own_part, meaning.gives_own_part)
         ]
         width = high(source.size) // rows[0]
-        if source.dtype is not target.dtype or [source.size, target.size] != [
-            n * width for n in rows
-        ]:
+        if source.dtype is not target.dtype:
             raise ProgramError(
-                f"{meaning.name} among {self.size} takes {rows[0]} and gives {rows[1]} equal parts "
-                f"of one format, which {source!r} and {target!r} are not."
+                f"{meaning.name} keeps the format, but {source!r} and {target!r} differ."
+            )
+        if [source.size, target.size] != [count * width for count in rows]:
+            raise ProgramError(
+                f"{meaning.name} among {self.size} takes {rows[0]} and gives {rows[1]} parts of "
+                f"one size, which {source!r} and {target!r} are not."
             )
         if meaning.flat:
             return source.reshape(width), target.reshape(width)

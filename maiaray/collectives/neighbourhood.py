@@ -21,7 +21,7 @@ class Neighbourhood:
         self._wiring = wiring = Wiring(system)
         lanes = system.rack.planes * wiring.switched_link_bytes_per_s
         self.switched_bytes_per_s = lanes * system.rack.links_per_plane
-        self._uplink_bytes_per_s = lanes * system.rack.uplinks
+        self._uplink_bytes_per_s = lanes * max(system.rack.uplinks, 1)
         self.adding_s = 3 * system.hbm.latency_ps * _S_PER_PS
         """For the smallest sum, from HBM to HBM."""
 
@@ -49,20 +49,28 @@ class Neighbourhood:
         return tuple(part for each in factors for part in self._split(each) if part > 1)
 
     def exchange_s(self, distances: Iterable[int], size_bytes: float, crowd: int = 0) -> float:
-        """The first member sends that much to each of those, while `crowd` in its rack do alike.
+        """A member sends that much over each distance, while `crowd` in its rack do alike.
 
-        By default that is all of them.
+        By default that is all of them. The slower of the first and last member counts, since a
+        partly filled tray has fewer direct links.
         """
+        ahead, last = list(distances), self.size - 1
+        return max(
+            self._sending_s(0, ahead, size_bytes, crowd),
+            self._sending_s(last, [last - each for each in ahead], size_bytes, crowd),
+        )
+
+    def _sending_s(self, own: int, peers: list[int], size_bytes: float, crowd: int) -> float:
         system, wiring = self.system, self._wiring
         direct = [0.0]
         switched = far = messages = 0
-        for member in distances:
+        for member in peers:
             messages += 1
-            if rate := self.direct_bytes_per_s(0, member):
+            if rate := self.direct_bytes_per_s(own, member):
                 direct.append(rate)
             else:
                 switched += 1
-                far += wiring.rack_of(self.chips[member]) != wiring.rack_of(self.chips[0])
+                far += wiring.rack_of(self.chips[member]) != wiring.rack_of(self.chips[own])
         carrying_s = size_bytes * max(
             messages / (sum(direct) + self.switched_bytes_per_s),
             switched / self.switched_bytes_per_s,

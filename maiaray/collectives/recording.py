@@ -26,6 +26,8 @@ class Action:
     switched: Int | None = None
     line: tuple[str, int] = ("", 0)
 
+    shipped: bool = False
+
     def error(self, message: str) -> ProgramError:
         return ProgramError("{}:{}: {}".format(*self.line, message), source=self.line)
 
@@ -99,10 +101,10 @@ class Collective:
     def send(self, parts: Parts, peer: Int, *, switched: Int | None = None) -> None:
         """`switched` is as in a kernel's `send`."""
         path = None if switched is None else integer(switched)
-        self._act(Action("send", parts, integer(peer), switched=path))
+        self._act(Action("send", parts, _peer(peer), switched=path))
 
     def receive(self, parts: Parts, peer: Int) -> None:
-        self._act(Action("receive", parts, integer(peer)))
+        self._act(Action("receive", parts, _peer(peer)))
 
     def copy(self, source: Parts, target: Parts) -> None:
         self._act(Action("copy", target, terms=(source,)))
@@ -130,6 +132,7 @@ class Collective:
     def _act(self, action: Action) -> None:
         frame = sys._getframe(2)
         action.line = frame.f_code.co_filename, frame.f_lineno
+        action.shipped = frame.f_globals.get("__name__", "").startswith("maiaray.")
         if not all(isinstance(each, Parts) for each in (action.parts, *action.terms)):
             raise action.error("data is named by parts of the input, the output or a scratch.")
         if not self._in_step():
@@ -145,6 +148,12 @@ class Collective:
         yield
         if self._open.pop() is not block:
             raise ProgramError("a loop was left early, which `break` and `return` cannot do.")
+
+
+def _peer(peer: Int) -> Int:
+    if isinstance(peer, Parts):
+        raise ProgramError("the parts come first, and then the peer.")
+    return integer(peer)
 
 
 Algorithm = Callable[[Collective], None]

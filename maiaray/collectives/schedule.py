@@ -151,7 +151,10 @@ class Schedule:
         """Each of these kinds, while the kernel is inside the loops around it."""
         for node in block.body:
             if isinstance(node, Action):
-                yield from [node] * (node.kind in kinds)
+                if node.kind in kinds:
+                    self._kernel._draft.credited = None if node.shipped else node.line
+                    yield node
+                    self._kernel._draft.credited = None
             elif any(each.kind in kinds for each in node.actions()):
                 for _ in self._turns(node):
                     yield from self._actions(node, kinds)

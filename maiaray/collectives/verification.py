@@ -154,7 +154,12 @@ class _Proof:
             for other in others:
                 if other.part != total.part or other.members & total.members:
                     raise deed.action.error(
-                        f"member {rank} adds {_spelled(other)} to {_spelled(total)}."
+                        f"member {rank} adds {_spelled(other)} to {_spelled(total)}, "
+                        + (
+                            "another part."
+                            if other.part != total.part
+                            else "so a term counts twice."
+                        )
                     )
                 total = Content(total.part, total.members | other.members)
             contents.append(total)
@@ -201,7 +206,7 @@ class _Proof:
 
     def _require_alike(self, rank: int, deed: _Deed, a: _Place, b: _Place, what: str) -> None:
         if (a.length, a.parts._share) != (b.length, b.parts._share):
-            sizes = ["{} parts from {} to {}".format(x.length, *x.parts._share) for x in (a, b)]
+            sizes = [_extent(each) for each in (a, b)]
             raise deed.action.error(f"member {rank} names {sizes[0]}, but {what} is {sizes[1]}.")
 
     def _require_position(self, rank: int, deed: _Deed, content: Content, position: int) -> None:
@@ -232,6 +237,12 @@ class _Proof:
 
 def _numbers(parts: Parts) -> list[Any]:
     return [0 if parts._slot is None else parts._slot, parts._index, parts._position, parts.count]
+
+
+def _extent(place: _Place) -> str:
+    first, end = place.parts._share
+    share = f"the share from {first} to {end} of " * (end - first < 1)
+    return f"{share}{place.length} part{'s' * (place.length != 1)}"
 
 
 def _named(cell: Cell) -> str:

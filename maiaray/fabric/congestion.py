@@ -13,10 +13,10 @@ _SENT, _FRESH, _TAKEN, _GIVEN, _WORDS = range(_KEPT, _KEPT + 5)
 class Congestion:
     """A window that shrinks by half of what is marked, and entropies reused if unmarked."""
 
-    def __init__(self, fabric: Fabric, planes: int) -> None:
+    def __init__(self, fabric: Fabric, most_bytes: int, planes: int) -> None:
         """`planes` is 0 if the flow's packets have no choice of path."""
         self.least_bytes = fabric.payload_bytes
-        self.most_bytes = max(fabric.window_bytes, fabric.payload_bytes)
+        self.most_bytes = max(most_bytes, fabric.payload_bytes)
         self.step_bytes = fabric.window_step_bytes
         self.window_bytes = self.most_bytes
         self.regain_bytes = 0

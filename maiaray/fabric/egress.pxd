@@ -29,7 +29,7 @@ cdef class Egress(Node):
     cdef object wake(self, i64 index)
     @cython.locals(passed=i64)
     cdef object pump(self, Outlet outlet)
-    @cython.locals(took_ps=i64)
+    @cython.locals(took_ps=i64, start_ps=i64)
     cdef object write(self, Flow flow, i64 position, Transfer send, i64 first, i64 count)
     cdef object retry(self, Flow flow, i64 position)
     cdef object track(self, Flow flow, Transfer send, i64 first)

@@ -25,7 +25,8 @@ class Egress(Node):
         plan = network.plan
         Node.__init__(self, network, plan.chips[rank])
         self.rank = rank
-        self.pace = plan.pace(rank)
+        self.pace = plan.pace(rank, stops=False)
+        """While its chip is down, a NIC loses packets instead of waiting."""
         self.tray_chips = plan.wiring.tray_chips
         self.payload_bytes = network.payload_bytes
         self.train_packets = plan.train_packets
@@ -158,10 +159,11 @@ class Egress(Node):
         if flow.windowed:
             flow.in_flight_bytes += size_bytes
         read_ps = route.book(now_ps, size_bytes, 0)
-        arrives_ps = port.send_data(packet, read_ps, route.latency_ps)
         if self.pace is not None:
-            took_ps = port.line.carry_ps(size_bytes)
-            port.line.free_ps += self.pace.slowed_ps(now_ps, took_ps) - took_ps
+            took_ps = port.line.carry_ps(self.network.wire_bytes(packet))
+            start_ps = max(port.line.free_ps, now_ps)
+            port.line.free_ps = self.pace.end_ps(start_ps, took_ps) - took_ps
+        arrives_ps = port.send_data(packet, read_ps, route.latency_ps)
         # Reads run ahead of the link by their latency at most, so a slow memory holds it up.
         port.line.free_ps = max(port.line.free_ps, read_ps - route.latency_ps)
         send.ready_ps = now_ps
@@ -272,7 +274,8 @@ class Egress(Node):
             left_bytes = send.slot.work - send.written * self.payload_bytes
             spills = 0 <= connection.spill_bytes < left_bytes
             # A window that has closed is the sign of a bad path.
-            if not spills and first.congestion.window_bytes > first.congestion.least_bytes:
+            closed = first.congestion.window_bytes == first.congestion.least_bytes
+            if not (spills or (closed and self.network.lossy)):
                 return False
         return self._is_usable(flow)
 
@@ -296,7 +299,11 @@ class Egress(Node):
         plan = self.network.plan
         planes = plan.planes if outlet.switched and not plan.grouped else 0
         lossy = self.network.lossy and connection.peer != self.rank
-        flow = Flow(connection, outlet, Congestion(plan.system.fabric, planes), lossy)
+        # On direct links a window serves only to back off after a loss.
+        most_bytes = (
+            plan.system.fabric.window_bytes if outlet.switched else plan.direct_window_bytes
+        )
+        flow = Flow(connection, outlet, Congestion(plan.system.fabric, most_bytes, planes), lossy)
         flow.index = len(self.flows)
         self.flows.append(flow)
         return flow

@@ -1,7 +1,7 @@
 """What `--fault` takes."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 
@@ -67,6 +67,16 @@ def parse_faults(texts: str | Iterable[str], wiring: Wiring) -> tuple[Fault, ...
         except InputError as error:
             raise InputError(f"--fault {quote(str(text))}: {error}") from None
     return tuple(faults)
+
+
+def require_in_job(faults: Iterable[Fault], chips: Collection[int], wiring: Wiring) -> None:
+    """A fault on a chip that does not run would do nothing, and is most likely a slip."""
+    for fault in faults:
+        for nodes in (fault.nodes, fault.others):
+            if nodes and nodes[0] < wiring.chips and nodes[0] not in chips:
+                raise InputError(
+                    f"--fault {quote(fault.text)}: this job does not use chip {nodes[0]}."
+                )
 
 
 def _parse(text: str, wiring: Wiring) -> Fault:

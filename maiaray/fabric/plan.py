@@ -10,12 +10,14 @@ from itertools import combinations
 from typing import NamedTuple
 
 from maiaray.chip.pace import Pace
-from maiaray.fabric.faults import Fault
+from maiaray.fabric.faults import CERTAIN, Fault
 from maiaray.sim.clock import PS_PER_S
+from maiaray.sim.events import NEVER_PS
 from maiaray.systems.schema import System
 from maiaray.systems.wiring import Wiring
 
 _LINK_BITS, _NODE_BITS = 10, 17
+_MOST_LINKS_THERE_AND_BACK = 8
 
 
 class Line(NamedTuple):
@@ -41,6 +43,13 @@ class Plan:
         self.pod_ps = system.pod.cable_latency_ps + switch_ps
         self.flight_ps = min(self.direct_ps, self.rack_ps, self.pod_ps)
         """The least time in which anything passes from one node to another."""
+        round_trip_ps = 2 * (self.direct_ps + system.hbm.latency_ps)
+        nics_bytes_per_s = system.nic.count * system.fabric.link_bandwidth_bytes_per_s
+        on_wires_bytes = 2 * system.nic.count * system.fabric.payload_bytes
+        self.direct_window_bytes = 2 * (
+            nics_bytes_per_s * round_trip_ps // PS_PER_S + on_wires_bytes
+        )
+        """More than direct links ever have in flight."""
         self.lossy = any(fault.on_links for fault in faults) or not self._pauses_in_time()
         self.train_packets = 1 if self.lossy else system.fabric.train_packets
         self.grouped = self.train_packets > 1
@@ -119,11 +128,20 @@ class Plan:
         pairs = combinations(self.chips, 2)
         return all(max(message_bytes, 1) <= self.spill_bytes(a, b) for a, b in pairs)
 
-    def pace(self, rank: int) -> Pace | None:
+    def longest_silence_ps(self) -> int:
+        """For which faults that end can keep an answer from coming."""
+        ends_ps = [each.end_ps for each in self.faults if each.loss and each.end_ps < NEVER_PS]
+        delays_ps = _MOST_LINKS_THERE_AND_BACK * sum(each.delay_ps for each in self.faults)
+        return max(ends_ps, default=0) + delays_ps
+
+    def can_be_cut(self) -> bool:
+        return any(each.loss == CERTAIN and each.end_ps == NEVER_PS for each in self.faults)
+
+    def pace(self, rank: int, stops: bool) -> Pace | None:
         periods = [
             (fault.start_ps, fault.end_ps, 0 if fault.down else fault.pace_ppm)
             for fault in self.faults
-            if fault.chip == self.chips[rank]
+            if fault.chip == self.chips[rank] and (stops or not fault.down)
         ]
         return Pace(periods) if periods else None
 

@@ -7,10 +7,10 @@ from maiaray.fabric.packets cimport Packet
 from maiaray.sim.clock cimport i64
 
 cdef i64 _DATA_TIMER, _WAITING, _DIRECT, _SWITCHED, _THERE
-cdef i64 _BITMAP_BITS, _TRIES_PER_DOUBLING, _MOST_TRIES
+cdef i64 _BITMAP_BITS, _TRIES_PER_DOUBLING, _MOST_DOUBLINGS, _TRIES_IF_CUT, _TRIES_IF_LOSSY
 
 cdef class Recovery(Egress):
-    cdef i64 timeout_ps
+    cdef i64 timeout_ps, longest_wait_ps, most_tries
     cdef readonly i64 retransmits
     cdef readonly set unreached
 

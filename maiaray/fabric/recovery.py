@@ -12,25 +12,32 @@ _WAITING, _DIRECT, _SWITCHED, _THERE = range(4)
 
 _BITMAP_BITS = 32
 _TRIES_PER_DOUBLING = 4
-_MOST_TRIES = 100
-"""By then the wait has doubled 25 times, and outlasted any fault that ends."""
+_MOST_DOUBLINGS = 25
+"""By then the wait outlasts any fault that ends."""
+
+_TRIES_IF_CUT, _TRIES_IF_LOSSY = 128, 20_000
 
 
 class Recovery(Egress):
     def __init__(self, network: Network, rank: int) -> None:
         Egress.__init__(self, network, rank)
         self.timeout_ps = network.plan.system.fabric.timeout_ps
+        self.longest_wait_ps = 16 * self.timeout_ps + network.plan.longest_silence_ps()
+        self.most_tries = _TRIES_IF_CUT if network.plan.can_be_cut() else _TRIES_IF_LOSSY
         self.retransmits = 0
         self.unreached: set[int] = set()
         """The peers that it has given up on."""
 
     def patience_ps(self, round_trip_ps: int, tries: int) -> int:
-        return max(self.timeout_ps << (tries // _TRIES_PER_DOUBLING), 2 * round_trip_ps)
+        wait_ps = self.timeout_ps
+        for _ in range(min(tries // _TRIES_PER_DOUBLING, _MOST_DOUBLINGS)):
+            wait_ps = min(2 * wait_ps, self.longest_wait_ps)
+        return max(wait_ps, 2 * round_trip_ps)
 
     def gives_up(self, peer: int, tries: int) -> bool:
-        if tries >= _MOST_TRIES:
+        if tries >= self.most_tries:
             self.unreached.add(peer)
-        return tries >= _MOST_TRIES
+        return tries >= self.most_tries
 
     def track(self, flow: Flow, send: Transfer, first: int) -> None:
         assert send.bitmap is not None

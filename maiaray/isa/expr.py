@@ -140,7 +140,14 @@ class Expr:
     def __or__(self, other: Int) -> Int:
         return maximum(*_conditions(self, other))
 
-    __rand__, __ror__ = __and__, __or__
+    @_with_integers
+    def __xor__(self, other: Int) -> Int:
+        if isinstance(other, Expr) or other < 0:
+            raise ProgramError("^ takes one run-time integer and one fixed number from 0.")
+        bits = (1 << bit for bit in range(other.bit_length()) if other >> bit & 1)
+        return self + sum(bit * (1 - 2 * (self // bit % 2)) for bit in bits)
+
+    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
 
     def __eq__(self, other: Any) -> Any:
         if not isinstance(other, Expr) and not hasattr(other, "__index__"):

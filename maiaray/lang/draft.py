@@ -115,6 +115,8 @@ class Draft:
         self.register_count = FIRST_FREE_REGISTER
         self.label = 0
         self.occurrence: Int = 0
+        self.credited: tuple[str, int] | None = None
+        """The user's line for what is being written, where that is no longer on the stack."""
         self.built = False
         self.failure: ProgramError | None = None
         """Why waits could not be inferred. The tree is left half done, so this is final."""
@@ -130,7 +132,9 @@ class Draft:
         return require((rank >= 0) * (rank < self.chips), message, rank, self.chips)
 
     def origin(self) -> dict[str, Any]:
-        source = self.sources.setdefault(caller(), len(self.sources))
+        line = caller()
+        line = line._replace(called_from=self.credited or line.called_from)
+        source = self.sources.setdefault(line, len(self.sources))
         return {"source": source, "label": self.label, "occurrence": self.occurrence}
 
     def source_at(self, number: int) -> SourceLine:

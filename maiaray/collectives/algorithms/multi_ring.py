@@ -117,7 +117,7 @@ def _ring(c: Collective, way: Way, share: tuple[int, int, int]) -> ring.Ring:
 
 def _objection(wired: Neighbourhood) -> str | None:
     if wired.block == 1:
-        return "it needs the same number of chips, at least two, from each tray and in a row."
+        return "it needs the ranks to fall into equal blocks of two or more, each in one tray."
     if wired.block > _MOST_IN_A_TRAY:
         return f"it tries every order of a tray's chips, and so takes at most {_MOST_IN_A_TRAY}."
     return None
