@@ -18,7 +18,7 @@ import maiaray
 from benchmarks.commands import run_command
 from benchmarks.report import Figure
 
-CHIPS, SIZE_BYTES, PACKETS, PAIRS = 128, 16 << 20, 128 * 4096, 3
+CHIPS, SIZE_BYTES, PACKETS, PAIRS = 128, 16 << 20, 128 * 4096, 9
 RECORDED_HTSIM_PER_S, RECORDED_ASTRA_SIM_S = 113_000, 13.7
 """Of htsim 841d9e7 and ASTRA-sim c459ab6, on another machine."""
 
