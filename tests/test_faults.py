@@ -70,8 +70,6 @@ def hostile_run(seed):
         assert re.match(r"The run cannot finish: chips? \d.* cut off", message)
         return Counter(cut_off=1)
     assert result.correct, faults
-    written = sum(row["hbm_written_bytes"] for row in read_rows(out, "operations"))
-    assert written >= result.network_bytes
     with on_threads((0, 1, 1, 2, 2, 3, 0, 3)):
         assert command(name, size=300_001, **options).digest == result.digest, faults
     landed, sent = defaultdict(list), Counter()

@@ -22,19 +22,19 @@ def cut_off_error(
     down = {plan.chips[rank] for rank in stopped}
     down |= {fault.chip for fault in lasting if fault.down and fault.chip in peers}
     broken = {chip: _broken_links(plan, chip) for chip in peers}
-    blamed, lines = [], []
+    blamed: dict[int, str] = {}
     # The fewest chips that explain every silence, greedily.
     while remaining := [
         chip for chip in {*peers, *down} if chip not in blamed and (peers[chip] or chip in down)
     ]:
         chip = max(remaining, key=lambda c: (c in down, broken.get(c, 0), len(peers[c]), c))
-        blamed.append(chip)
         states = ["is down"] * (chip in down)
         if peers[chip]:
             states.append(f"cannot reach {_chips(sorted(peers[chip]))}")
-        lines.append(f"  chip {chip} {', and '.join(states)}")
+        blamed[chip] = f"  chip {chip} {', and '.join(states)}"
         for peer in peers[chip]:
             peers[peer].discard(chip)
+    lines = [blamed[chip] for chip in sorted(blamed)]
     if len(lines) > _MOST_LINES:
         lines[_MOST_LINES:] = [f"  and {len(lines) - _MOST_LINES} more"]
     causes = [fault.text for fault in plan.faults if fault.loss]
@@ -47,10 +47,7 @@ def cut_off_error(
         advice = f"No link is down for good, but every try went unanswered. {advice}"
     verb = "is" if len(blamed) == 1 else "are"
     headline = f"The run cannot finish: {_chips(sorted(blamed))} {verb} cut off."
-    return ProgramError(
-        "\n".join([headline, *sorted(lines[:_MOST_LINES]), *lines[_MOST_LINES:], advice]),
-        kind="cut-off",
-    )
+    return ProgramError("\n".join([headline, *lines, advice]), kind="cut-off")
 
 
 def _broken_links(plan: Plan, chip: int) -> int:
