@@ -246,7 +246,7 @@ def test_the_random_kernels_notice_a_bound_that_is_slightly_too_bold(bound):
         for scenario in map(Scenario, range(48)):
             assert scenario.run(APART, tamper=boast) == scenario.run(TOGETHER)
 
-    with pytest.raises((AssertionError, OverflowError)):
+    with pytest.raises(AssertionError):
         compare_all()
 
 

@@ -38,7 +38,6 @@ class Usage:
     """Without the static part, which depends on the run's length."""
     busy_s: dict[str, float] = field(default_factory=dict)
     """For each sort of engine or resource, of its busiest member."""
-    carried_bytes: Counter[str] = field(default_factory=Counter)
     multiply_adds: Counter[str] = field(default_factory=Counter)
 
     def spend(self, part: str, energy_fj: float) -> None:
@@ -69,12 +68,10 @@ def measure_usage(chip: Chip, links: Iterable[Resource], system: System) -> Usag
     for _, (resource, kind, place, copies) in sorted(chip.interconnect.resources.items()):
         usage.occupy(kind, resource.carried_bytes / resource.bytes_per_s)
         carried_bytes = resource.carried_bytes * copies
-        usage.carried_bytes[kind] += carried_bytes
         if part := _PARTS_BY_RESOURCE.get(kind):
             scale = 1.0 if part == "global_network" else _voltage_squared(place, system)
             usage.spend(part, carried_bytes * getattr(energy, f"{part}_fj") * scale)
     for link in links:
-        usage.carried_bytes["link"] += link.carried_bytes
         usage.spend("network", link.carried_bytes * energy.link_fj)
     return usage
 

@@ -1,20 +1,12 @@
 """The commands that exercise the network."""
 
-import sys
-from typing import Annotated, Any, cast
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from maiaray.cli.options import (
-    ActorsOption,
-    DetailOption,
-    FaultOption,
     JsonOption,
-    OutOption,
-    ProfileOption,
-    SeedOption,
-    SetOption,
-    SystemOption,
+    emulating,
 )
 from maiaray.cli.output import show
 from maiaray.errors import InputError, ProgramError
@@ -23,6 +15,7 @@ ChipsOption = Annotated[str, Option(metavar="N|0-3,48", help="How many chips, or
 ValuesOption = Annotated[bool, Option("--values", help="Move random data, and check it.")]
 
 
+@emulating()
 def collective(
     operation: Annotated[
         str,
@@ -48,14 +41,8 @@ def collective(
     root: Annotated[int, Option(help="The rank that broadcasts.")] = 0,
     factor: Annotated[int, Option(help="From one size of a sweep to the next.")] = 2,
     values: ValuesOption = False,
-    system: SystemOption = "maia200",
-    overrides: SetOption = None,
-    profile: ProfileOption = None,
-    faults: FaultOption = None,
-    actors: ActorsOption = "auto",
-    out: OutOption = None,
-    detail: DetailOption = "ops",
-    seed: SeedOption = 0,
+    *,
+    shared: dict[str, Any],
     as_json: JsonOption = False,
 ) -> None:
     """Time a collective, at one size or a sweep of them."""
@@ -73,33 +60,20 @@ def collective(
         root=root,
         factor=factor,
         values=values,
-        system=system,
-        overrides=overrides or (),
-        profile=profile,
-        faults=faults or (),
-        actors=actors,
-        out=out,
-        detail=cast(Any, detail),
-        seed=seed,
-        progress=sys.stderr.isatty(),
+        **shared,
     )
     show(result, as_json, result.to_json(), print_collective)
     _require_intact(result.correct)
 
 
+@emulating()
 def traffic(
     pattern: Annotated[str, Argument(help="flow, permutation or incast.")],
     chips: ChipsOption,
     size: Annotated[str, Option(metavar="S", help="Of each send.")],
     values: ValuesOption = False,
-    system: SystemOption = "maia200",
-    overrides: SetOption = None,
-    profile: ProfileOption = None,
-    faults: FaultOption = None,
-    actors: ActorsOption = "auto",
-    out: OutOption = None,
-    detail: DetailOption = "ops",
-    seed: SeedOption = 0,
+    *,
+    shared: dict[str, Any],
     as_json: JsonOption = False,
 ) -> None:
     """Time raw sends: the first chip to the last, each to one other, or all to the first."""
@@ -111,15 +85,7 @@ def traffic(
         chips=chips,
         size=size,
         values=values,
-        system=system,
-        overrides=overrides or (),
-        profile=profile,
-        faults=faults or (),
-        actors=actors,
-        out=out,
-        detail=cast(Any, detail),
-        seed=seed,
-        progress=sys.stderr.isatty(),
+        **shared,
     )
     show(result, as_json, result.to_json(), print_traffic)
     _require_intact(result.correct)

@@ -13,16 +13,11 @@ from typer import Argument, Option
 
 from maiaray.cli import fabric
 from maiaray.cli.options import (
-    ActorsOption,
-    DetailOption,
-    FaultOption,
     JsonOption,
-    OutOption,
     ProfileOption,
-    SeedOption,
     SetOption,
-    SystemOption,
     TpOption,
+    emulating,
     named_values,
     token_list,
 )
@@ -43,6 +38,7 @@ app = typer.Typer(
 
 
 @app.command()
+@emulating()
 def generate(
     model: Annotated[str, Argument(help="A Hugging Face name or a folder.")],
     prompt: Annotated[str | None, Option(help="The text to continue, taken as it is.")] = None,
@@ -56,14 +52,8 @@ def generate(
         str, Option(metavar="4,5,6", help="Feed these instead of the model's own choices.")
     ] = "",
     top_logits: Annotated[int, Option(metavar="K", help="Report each step's K best logits.")] = 0,
-    system: SystemOption = "maia200",
-    overrides: SetOption = None,
-    profile: ProfileOption = None,
-    faults: FaultOption = None,
-    actors: ActorsOption = "auto",
-    out: OutOption = None,
-    detail: DetailOption = "ops",
-    seed: SeedOption = 0,
+    *,
+    shared: dict[str, Any],
     as_json: JsonOption = False,
 ) -> None:
     """Generate text greedily, with a real checkpoint in the emulated chips."""
@@ -81,20 +71,13 @@ def generate(
         else token_list("--prompt-tokens", prompt_tokens),
         force_tokens=token_list("--force-tokens", force_tokens),
         top_logits=top_logits,
-        system=system,
-        overrides=overrides or (),
-        profile=profile,
-        faults=faults or (),
-        actors=actors,
-        out=out,
-        detail=cast(Any, detail),
-        seed=seed,
-        progress=sys.stderr.isatty(),
+        **shared,
     )
     show(result, as_json, result.to_json(), print_generation)
 
 
 @app.command()
+@emulating()
 def estimate(
     model: Annotated[str, Argument(help="A preset, a config.json, a folder or a hub name.")],
     phase: Annotated[str, Option(metavar="prefill|decode", help="The step to time.")] = "decode",
@@ -104,14 +87,8 @@ def estimate(
         Option(help="Tokens in each sequence, the step's included; by default at most 1024."),
     ] = None,
     tp: TpOption = 1,
-    system: SystemOption = "maia200",
-    overrides: SetOption = None,
-    profile: ProfileOption = None,
-    faults: FaultOption = None,
-    actors: ActorsOption = "auto",
-    out: OutOption = None,
-    detail: DetailOption = "ops",
-    seed: SeedOption = 0,
+    *,
+    shared: dict[str, Any],
     as_json: JsonOption = False,
 ) -> None:
     """Time one step of a model from its config alone."""
@@ -124,20 +101,13 @@ def estimate(
         batch=batch,
         context=context,
         tp=tp,
-        system=system,
-        overrides=overrides or (),
-        profile=profile,
-        faults=faults or (),
-        actors=actors,
-        out=out,
-        detail=cast(Any, detail),
-        seed=seed,
-        progress=sys.stderr.isatty(),
+        **shared,
     )
     show(result, as_json, result.to_json(), print_estimate)
 
 
 @app.command()
+@emulating(actors="none", detail="instructions")
 def run(
     file: Annotated[str, Argument(help="A Python file whose build(system) returns a Kernel.")],
     arguments: Annotated[
@@ -148,14 +118,8 @@ def run(
     checks: Annotated[bool, Option(help="Look for races, unwritten reads and the like.")] = True,
     stop_at_nan: Annotated[bool, Option("--stop-at-nan", help="Stop at the first NaN.")] = False,
     assembly: Annotated[bool, Option("--assembly", help="Print the program instead.")] = False,
-    system: SystemOption = "maia200",
-    overrides: SetOption = None,
-    profile: ProfileOption = None,
-    faults: FaultOption = None,
-    actors: ActorsOption = "none",
-    out: OutOption = None,
-    detail: DetailOption = "instructions",
-    seed: SeedOption = 0,
+    *,
+    shared: dict[str, Any],
     as_json: JsonOption = False,
 ) -> None:
     """Run a kernel: whether it is right, how fast it is, and why."""
@@ -164,8 +128,8 @@ def run(
     from maiaray.systems import load_system
 
     given = named_values("--arg", arguments or [])
-    hardware = load_system(system, overrides or (), profile)
     if assembly:
+        hardware = load_system(shared["system"], shared["overrides"], shared["profile"])
         kernel, _ = build_from_file(Path(file), hardware, given)
         text = kernel.assembly()
         show(text, as_json, {"assembly": text}, sys.stdout.write)
@@ -176,18 +140,13 @@ def run(
         values=values,
         checks=checks,
         stop_at_nan=stop_at_nan,
-        system=hardware,
-        faults=faults or (),
-        actors=actors,
-        out=out,
-        detail=cast(Any, detail),
-        seed=seed,
-        progress=sys.stderr.isatty(),
+        **shared,
     )
     _show_kernel_run(result, as_json)
 
 
 @app.command()
+@emulating()
 def gemm(
     m: Annotated[int, Argument(help="Rows of the result.")],
     n: Annotated[int, Argument(help="Columns of the result.")],
@@ -196,14 +155,8 @@ def gemm(
         str, Option(metavar="bf16|fp8|fp6|fp4|mxfp4|...", help="The operands' format.")
     ] = "bf16",
     values: Annotated[bool, Option("--values", help="Multiply random numbers, and check.")] = False,
-    system: SystemOption = "maia200",
-    overrides: SetOption = None,
-    profile: ProfileOption = None,
-    faults: FaultOption = None,
-    actors: ActorsOption = "auto",
-    out: OutOption = None,
-    detail: DetailOption = "ops",
-    seed: SeedOption = 0,
+    *,
+    shared: dict[str, Any],
     as_json: JsonOption = False,
 ) -> None:
     """Time (M x K)(K x N) from HBM to HBM, with a BF16 result."""
@@ -215,15 +168,7 @@ def gemm(
         k,
         dtype=dtype,
         values=values,
-        system=system,
-        overrides=overrides or (),
-        profile=profile,
-        faults=faults or (),
-        actors=actors,
-        out=out,
-        detail=cast(Any, detail),
-        seed=seed,
-        progress=sys.stderr.isatty(),
+        **shared,
     )
     _show_kernel_run(result, as_json)
 

@@ -1,8 +1,12 @@
 """The flags that several commands share."""
 
 import ast
+import sys
+from collections.abc import Callable
+from functools import wraps
+from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -37,6 +41,43 @@ DetailOption = Annotated[
 SeedOption = Annotated[int, Option("--seed", help="Seeds whatever is random in the run.")]
 JsonOption = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
 TpOption = Annotated[int, Option("--tp", help="Chips that share each layer.")]
+
+
+Command = Callable[..., None]
+
+
+def emulating(actors: str = "auto", detail: str = "ops") -> Callable[[Command], Command]:
+    """Give a command the shared flags, as the arguments of its Python function in `shared`."""
+    flags = {
+        "system": (SystemOption, "maia200"),
+        "overrides": (SetOption, None),
+        "profile": (ProfileOption, None),
+        "faults": (FaultOption, None),
+        "actors": (ActorsOption, actors),
+        "out": (OutOption, None),
+        "detail": (DetailOption, detail),
+        "seed": (SeedOption, 0),
+    }
+
+    def decorate(command: Command) -> Command:
+        @wraps(command)
+        def with_flags(**given: Any) -> None:
+            shared = {name: given.pop(name) for name in flags}
+            shared |= {name: shared[name] or () for name in ("overrides", "faults")}
+            command(**given, shared=shared | {"progress": sys.stderr.isatty()})
+
+        parameters = list(signature(command).parameters.values())
+        at = [each.name for each in parameters].index("shared")
+        parameters[at : at + 1] = [
+            Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=kind)
+            for name, (kind, default) in flags.items()
+        ]
+        # Typer reads both.
+        with_flags.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+        with_flags.__annotations__ = {each.name: each.annotation for each in parameters}
+        return with_flags
+
+    return decorate
 
 
 def token_list(flag: str, text: str) -> list[int]:

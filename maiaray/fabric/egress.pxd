@@ -16,6 +16,7 @@ cdef class Egress(Node):
     cdef readonly list[Outlet] outlets
     cdef list[Outlet] direct_outlets
     cdef dict[object, Connection] connections
+    cdef list linked
     cdef list[Flow] flows
     cdef Outlet switched_outlet
 

@@ -33,6 +33,9 @@ class Egress(Node):
         self.outlets: list[Outlet] = []
         self.first_in_tray = self.number - self.number % self.tray_chips
         self.direct_outlets: list[Outlet | None] = [None] * self.tray_chips
+        tray = range(self.first_in_tray, self.first_in_tray + self.tray_chips)
+        self.linked = [n == self.number or plan.wiring.links(self.number, n) > 0 for n in tray]
+        """What a chip sends to itself loops back."""
         self.connections: dict[int, Connection] = {}
         self.flows: list[Flow] = []
         self.sent_bytes = 0
@@ -44,13 +47,11 @@ class Egress(Node):
         if not switched:
             chip = self.network.chips[peer]
             place = chip - self.first_in_tray
-            if not 0 <= place < self.tray_chips:
+            if not (0 <= place < self.tray_chips and self.linked[place]):
                 return None
             if self.direct_outlets[place] is None:
-                cables = self.network.plan.cables(self.number, [chip])
-                if peer == self.rank:
-                    cables = [cable_key(chip, chip, 0)]
-                self.direct_outlets[place] = self._new_outlet(cables, False) if cables else None
+                cables = self.network.plan.cables(self.number, [chip]) or [cable_key(chip, chip, 0)]
+                self.direct_outlets[place] = self._new_outlet(cables, False)
             return self.direct_outlets[place]
         if self.switched_outlet is None:
             plan = self.network.plan

@@ -327,6 +327,8 @@ class Nic(Signals):
 
     def _transfer_at(self, transfer: Transfer, time_ps: int, kind: int) -> None:
         """In the order of its posting, since the caller may be another node's event."""
+        if time_ps != self.events.now_ps:
+            self.require_future(time_ps)
         self.schedule(time_ps, transfer.order, transfer.handle, kind)
 
     def _timer(self, sender: int, message: int) -> int:

@@ -10,7 +10,6 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from maiaray.errors import ProgramError
 from maiaray.kernels.broadcast import copy_blocks
-from maiaray.kernels.workspace import Workspace
 from maiaray.lang import Int, Kernel, Tensor
 from maiaray.operators import attention, elementwise, images, layout, products, reductions
 from maiaray.operators.context import Context, shape_of
@@ -93,11 +92,6 @@ class Operators:
         self._prefix = ""
         self._occurrence: Int | None = None
         self._calls: Counter[str] = Counter()
-
-    @property
-    def workspace(self) -> Workspace:
-        """For the shipped kernels and collectives, which can share the operators' rings."""
-        return self._context.space
 
     @contextmanager
     def named(self, label: str, occurrence: Int | None = None) -> Iterator[None]:

@@ -71,7 +71,7 @@ class Synchroniser:
             if partition != self._network.own
         }
         for partition, batch in self._channel.exchange(batches).items():
-            reports[partition] = self._admit(batch)
+            reports[partition] = decode_batch(batch, self._network.admit)
         if not self._network.awaits:
             return self._run_until(
                 _horizons_ps(reports, self._network.flight_ps)[self._network.own]
@@ -104,14 +104,8 @@ class Synchroniser:
             self._channel.exchange({n: encode_bundle([horizons_ps[n]], inboxes[n]) for n in others})
             horizon_ps, received = horizons_ps[HUB], inboxes[HUB]
         for _, batch in received:
-            self._admit(batch)
+            decode_batch(batch, self._network.admit)
         return int(horizon_ps)
-
-    def _admit(self, batch: bytes) -> Report:
-        report, packets = decode_batch(batch)
-        for fields in packets:
-            self._network.admit(fields)
-        return report
 
     def _run_until(self, horizon_ps: int) -> bool:
         if horizon_ps != _ALL_IDLE:

@@ -1,12 +1,11 @@
 """The batch that one partition sends another in each round, as msgpack."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import msgpack
 
 from maiaray.errors import HostError
-from maiaray.fabric.packets import Packet
 
 WIRE_VERSION = 1
 
@@ -32,15 +31,15 @@ def encode_batch(report: Report, packets: Sequence[Fields]) -> bytes:
     return batch
 
 
-def decode_batch(batch: bytes) -> tuple[Report, list[Fields]]:
+def decode_batch(batch: bytes, admit: Callable[[Fields], None]) -> Report:
+    """Each packet goes to `admit`."""
     try:
         version, report, packets = msgpack.unpackb(batch)
         if version != WIRE_VERSION:
             raise ValueError(f"its version is {version!r}, not {WIRE_VERSION}")
-        scratch = Packet()
         for fields in packets:
-            scratch.load(fields)
-        return Report(*report), packets
+            admit(fields)
+        return Report(*report)
     except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
         raise HostError(f"A batch of packets from another actor is damaged: {error}") from error
 
