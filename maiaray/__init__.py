@@ -11,7 +11,7 @@ from maiaray.errors import Finding, HostError, InputError, MaiarayError, Program
 
 if TYPE_CHECKING:
     from maiaray.api.estimation import Estimate, estimate
-    from maiaray.api.generation import Generation, generate
+    from maiaray.api.generation import Completion, Generation, generate
     from maiaray.api.multiplication import gemm
     from maiaray.api.patterns import TrafficRun, traffic
     from maiaray.api.running import KernelRun, run
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _MODULES = {
     "api.estimation": ("Estimate", "estimate"),
-    "api.generation": ("Generation", "generate"),
+    "api.generation": ("Completion", "Generation", "generate"),
     "api.multiplication": ("gemm",),
     "api.patterns": ("TrafficRun", "traffic"),
     "api.sweeps": ("CollectiveRun", "collective"),
@@ -32,6 +32,7 @@ _MODULES = {
 
 __all__ = [
     "CollectiveRun",
+    "Completion",
     "Estimate",
     "Finding",
     "Generation",

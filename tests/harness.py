@@ -17,6 +17,8 @@ from maiaray.runtime.partition import Partition
 FIXTURES = Path(__file__).parent / "fixtures"
 TINY = FIXTURES / "llama-tied"
 SMALL_CHIP = ("chip.clusters=2", "chip.tiles_per_cluster=2")
+CRAMPED = (*SMALL_CHIP, "tile.sram_capacity=24KiB", "cluster.sram_capacity=48KiB")
+"""Every multiply, and attention over a long prompt, then takes several blocks."""
 TABLES = ("operations", "instructions", "operands", "messages", "flows", "packets", "links")
 HANG_S = 180
 

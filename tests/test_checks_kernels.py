@@ -13,10 +13,9 @@ import pytest
 from harness import FIXTURES, SMALL_CHIP, run_clean
 
 import maiaray
+from maiaray.checks.checker import Checker
 from maiaray.lang import Kernel
-from maiaray.models.config_file import read_folder_config
-from maiaray.models.decoder import POSITION, TOKENS, Decoder, Step
-from maiaray.models.sharding import shard
+from maiaray.runtime.pod import Pod
 
 ROOT = Path(__file__).parents[1]
 BROKEN, EXAMPLES = ROOT / "workloads" / "broken", ROOT / "workloads" / "kernels"
@@ -94,14 +93,30 @@ def test_an_example_races_without_its_inferred_waits_on_any_one_buffer(name, imp
 
 
 @pytest.mark.parametrize(
-    ("model", "chips", "tokens", "overrides"),
-    [("llama-tied", 1, 1, ()), ("qwen2-bias", 2, 5, SMALL_CHIP), ("llama-tied", 2, 1, SMALL_CHIP)],
+    ("model", "layout"),
+    [
+        ("llama-tied", {}),
+        ("llama-biased", {"tp": 2, "micro_batches": 2}),
+        ("gpt-oss", {"ep": 2, "micro_batches": 2}),
+        ("deepseek-v3", {"ep": 2}),
+    ],
 )
-def test_nothing_is_found_in_a_decoder_step(model, chips, tokens, overrides):
-    config = read_folder_config(FIXTURES / model)
-    kernel = Kernel(maiaray.load_system("maia200", overrides), chips=chips)
-    Decoder(kernel, config, shard(config, chips, 0).shape, Step(1, tokens, 40)).write()
-    # A generation's host writes the tokens. Here nothing does.
-    (finding,) = maiaray.run(kernel, {POSITION: 33}, values=False, detail="summary").findings
-    assert finding.kind == "unwritten-read"
-    assert f"byte 0 of `{TOKENS}`" in finding.message
+def test_nothing_races_in_a_models_steps(model, layout, monkeypatch):
+    launch, found = Pod.launch, []
+
+    def checked(pod, programs, arguments, loaders, reads):
+        (program,) = set(programs)
+        # Whole pages and a step's most rows are moved, though only some have been written.
+        filled = [each.name for each in program.buffers if each.level == 0]
+        checker = Checker(program, system.chip, len(programs), filled, ())
+        outcome = launch(pod, programs, arguments, loaders, reads, checker.observe)
+        found.append(checker.findings())
+        return outcome
+
+    monkeypatch.setattr(Pod, "launch", checked)
+    system = maiaray.load_system("maia200", SMALL_CHIP)
+    options = {"system": system, "actors": "none", "detail": "instructions", "max_new_tokens": 2}
+    maiaray.generate(
+        FIXTURES / model, prompt_tokens=[[1] * 40, [2], [3, 4, 5]], **options, **layout
+    )
+    assert found == [[], []]

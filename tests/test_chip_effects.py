@@ -19,7 +19,7 @@ import maiaray
 from maiaray.lang import Kernel, bf16, format_named, fp32, sparse, uint8
 
 MEGABYTE = 1_000_000
-BURST = 64 * 1024
+BURST = 256 * 1024
 DEPTH = 1920
 """Whole blocks in every format of every generation."""
 SLOW_HBM = {"hbm.bandwidth": "1TB/s"}

@@ -300,7 +300,7 @@ def test_the_manual_names_every_flag_and_key():
     flags = {
         flag for each in parameters for flag in each.opts + each.secondary_opts if "--" in flag
     }
-    assert flags == set(re.findall(r"--[a-z][a-z-]*", MANUAL))
+    assert flags == set(re.findall(r"--[a-z][a-z0-9-]*", MANUAL))
     results = (
         maiaray.Generation,
         maiaray.Estimate,

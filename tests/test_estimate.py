@@ -65,8 +65,9 @@ def test_half_the_link_speed_adds_the_time_of_the_messages():
 def test_a_batch_counts_every_sequence(phase, tokens):
     result = maiaray.estimate(TINY / "config.json", phase=phase, batch=3, context=20)
     assert result.tokens_per_s == pytest.approx(tokens / result.time_s)
+    # Twenty tokens take two pages.
     layers, kv_heads, head_bytes = 2, 3, 8 * 2
-    assert result.kv_bytes == 3 * 20 * 2 * layers * kv_heads * head_bytes
+    assert result.kv_bytes == 3 * 32 * 2 * layers * kv_heads * head_bytes
     assert result.parameters == read_json(TINY / "facts.json")["parameters"]
     rows = read_rows(result.run_dir, "operations")
     assert result.hbm_read_bytes == sum(row["hbm_read_bytes"] for row in rows)
@@ -74,7 +75,7 @@ def test_a_batch_counts_every_sequence(phase, tokens):
 
 def test_a_kv_head_that_two_chips_use_is_held_by_both():
     result = maiaray.estimate(TINY, context=np.int64(20), batch=np.int64(1), tp=np.int64(2))
-    assert result.kv_bytes == 20 * 2 * 2 * (2 + 2) * 8 * 2
+    assert result.kv_bytes == 32 * 2 * 2 * (2 + 2) * 8 * 2
 
 
 def test_the_default_context_suits_a_short_model():

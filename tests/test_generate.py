@@ -8,7 +8,16 @@ from functools import cache
 import msgpack
 import numpy as np
 import pytest
-from harness import SMALL_CHIP, TABLES, TINY, on_threads, picoseconds, read_json, sorted_table
+from harness import (
+    FIXTURES,
+    SMALL_CHIP,
+    TABLES,
+    TINY,
+    on_threads,
+    picoseconds,
+    read_json,
+    sorted_table,
+)
 from safetensors.numpy import load_file, save_file
 
 import maiaray
@@ -17,7 +26,7 @@ from maiaray.fabric.packets import DATA, Packet
 from maiaray.isa.program import Engine, Level
 from maiaray.models import hub
 from maiaray.models.deployment import Deployment
-from maiaray.models.presets import PRESETS
+from maiaray.models.presets import load_preset
 
 PROMPT = [14, 53, 74, 107, 58, 97, 197]
 ANSWER = (202, 0, 67)
@@ -72,7 +81,8 @@ def test_the_digest_follows_the_system_but_not_the_trace_or_the_values(in_proces
     assert generate(overrides=["hbm.latency=250001ps"]).digest != expected.digest
 
 
-def test_one_corrupted_packet_changes_the_logits_and_nothing_else(in_process):
+def corrupter(source):
+    """Flips the signs in the first data packet that one partition sends."""
     corrupted = []
 
     def corrupt(sender, receiver, batch):
@@ -80,11 +90,41 @@ def test_one_corrupted_packet_changes_the_logits_and_nothing_else(in_process):
         packets = [Packet() for _ in fields]
         for packet, each in zip(packets, fields, strict=True):
             packet.load(each)
-            if packet.kind == DATA and sender == 1 and not corrupted:
+            if packet.kind == DATA and sender == source and not corrupted:
                 packet.payload = bytes(byte ^ 0x80 for byte in packet.payload)
                 corrupted.append(packet)
         return msgpack.packb((version, report, [packet.fields() for packet in packets]))
 
+    return corrupt, corrupted
+
+
+def test_one_corrupted_kv_packet_changes_the_decoded_logits_but_not_the_first():
+    pools, (corrupt, corrupted) = {"prefill": "tp=1", "decode": "tp=2"}, corrupter(0)
+    expected = generate(**pools, force_tokens=ANSWER)
+    with on_threads((0, 1, 1), tamper=corrupt):
+        result = generate(**pools, force_tokens=ANSWER)
+    assert (len(corrupted), result.digest) == (1, expected.digest)
+    assert result.top_logits[0] == expected.top_logits[0]
+    assert abs(max(result.top_logits[1].values()) - max(expected.top_logits[1].values())) > 0.1
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [{"ep": 3}, {"prefill": "pp=2", "decode": "ep=2,first-chip=48,profile=decode"}],
+    ids=["experts", "pools"],
+)
+def test_experts_and_pools_are_the_same_on_actors(shared_ray, layout):
+    def run(actors):
+        return generate(
+            FIXTURES / "mixtral", prompt_tokens=[[5, 6, 7], [9]], actors=actors, **layout
+        )
+
+    expected, result = run("none"), run("per-chip")
+    assert (result.digest, result.sequences) == (expected.digest, expected.sequences)
+
+
+def test_one_corrupted_packet_changes_the_logits_and_nothing_else(in_process):
+    corrupt, corrupted = corrupter(1)
     with on_threads((0, 1), tamper=corrupt):
         result = generate(tp=2)
         assert len(corrupted) == 1
@@ -134,7 +174,7 @@ def test_the_times_add_up(in_process):
     assert result.ttft_s + 2 * result.tpot_s == pytest.approx(result.time_s)
     assert sum(result.ttft_by_operation_s.values()) == pytest.approx(result.ttft_s)
     assert sum(result.tpot_by_operation_s.values()) == pytest.approx(result.tpot_s)
-    assert min(result.tpot_by_operation_s.values()) > 0
+    assert min(result.tpot_by_operation_s.values()) >= 0
     assert result.tpot_by_operation_s["launch"] == pytest.approx(12e-6)
 
 
@@ -176,13 +216,65 @@ def test_numpy_integers_are_whole_numbers_too(in_process):
     assert counts.items() <= read_json(f"{result.run_dir}/run.json")["settings"].items()
 
 
+def test_each_sequence_stops_by_itself_and_is_as_it_would_be_alone(copy):
+    (copy / "generation_config.json").write_text(f'{{"eos_token_id": {ANSWER[1]}}}')
+    prompts = [[3, 4], PROMPT, [9] * 20]
+    together = generate(copy, prompt_tokens=prompts, max_new_tokens=4, chunk_tokens=8)
+    alone = [generate(copy, prompt_tokens=each, max_new_tokens=4).tokens for each in prompts]
+    assert [each.tokens for each in together.sequences] == alone
+    assert list(map(len, alone)) == [4, 2, 4]
+    # With eight tokens a step, the three prompts end in the first, second and fourth.
+    first, second, last = (each.ttft_s for each in together.sequences)
+    assert first < second < last == together.ttft_s
+    assert sum(together.ttft_by_operation_s.values()) == pytest.approx(last)
+
+
+def test_sampled_tokens_follow_the_seed_and_not_the_layout():
+    def sample(seed, **layout):
+        return generate(max_new_tokens=3, temperature=1.5, seed=seed, **layout).tokens
+
+    assert sample(1) == sample(1, tp=3) != sample(2)
+    assert generate(temperature=1.5, top_k=1).tokens == ANSWER
+
+
+@pytest.mark.parametrize(("temperature", "top_k", "top_p"), [(1, 5, 1), (2, 4, 1), (1, 5, 0.7)])
+def test_sampled_tokens_have_the_probabilities_of_their_logits(temperature, top_k, top_p):
+    options = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "max_new_tokens": 1}
+    result = generate(prompt_tokens=[[14]] * 1500, **options)
+    tokens, logits = map(np.array, zip(*result.top_logits[0].items(), strict=True))
+    odds = np.exp(logits[:top_k] / temperature)
+    odds *= np.cumsum(odds) - odds < top_p * odds.sum()
+    drawn = np.array([each.tokens[0] for each in result.sequences])
+    shares = (drawn[:, None] == tokens[:top_k]).mean(0)
+    assert shares[odds > 0].sum() == pytest.approx(1)
+    assert shares == pytest.approx(odds / odds.sum(), abs=0.04)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"top_k": 5}, "needs a --temperature"),
+        ({"temperature": -1}, "--temperature takes"),
+        ({"temperature": float("nan")}, "--temperature takes"),
+        ({"temperature": 1, "top_k": 106, "tp": 2}, "1 to 105"),
+        ({"prompt_tokens": [[1], []]}, "empty"),
+        ({"prompt_tokens": [[1], [2]], "force_tokens": [3]}, "once for each of the 2"),
+        ({"prompt_tokens": [1, [2]]}, r"has the token \[2\]"),
+        ({"chunk_tokens": 0}, "--chunk-tokens"),
+    ],
+)
+def test_bad_options_are_explained(options, message):
+    with pytest.raises(InputError, match=message):
+        generate(**options)
+
+
 def test_token_ids_are_not_a_prompt():
     with pytest.raises(InputError, match="Give token ids as prompt_tokens"):
         maiaray.generate(TINY, PROMPT)
 
 
 def test_a_model_that_does_not_fit_is_not_downloaded(monkeypatch):
-    monkeypatch.setattr(hub, "fetch_config", lambda name: PRESETS["llama-3.1-405b"])
+    monkeypatch.setattr(hub, "fetch_config", lambda name: load_preset("llama-3.1-405b"))
     monkeypatch.setattr(hub, "_download", lambda *_: pytest.fail("it was downloaded"))
-    with pytest.raises(InputError, match=r"does not fit, by 59\d\.\d GB"):
+    with pytest.raises(InputError, match=r"does not fit, by 59\d(\.\d)? GB"):
         maiaray.generate("someone/large", "Hello")

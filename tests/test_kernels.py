@@ -10,12 +10,15 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import maiaray
-from maiaray.kernels.attention import HeadGroups, decode_attention, prefill_attention
+from maiaray.kernels.attention import Attention, HeadGroups, decode_attention, prefill_attention
+from maiaray.kernels.caches import Contiguous, Paged
 from maiaray.kernels.multiply import multiply
-from maiaray.kernels.pointwise import rms_norm, rotate, swiglu
+from maiaray.kernels.pointwise import rms_norm, swiglu
+from maiaray.kernels.routing import Router, Routes, route
 from maiaray.kernels.rows import map_rows
-from maiaray.kernels.vocabulary import best_of_logits, choose_token, embed
-from maiaray.kernels.workspace import Workspace
+from maiaray.kernels.softmax import Scoring
+from maiaray.kernels.vocabulary import Sampling, best_of_logits, choose_token, copy_rows
+from maiaray.kernels.workspace import Picked, Workspace
 from maiaray.lang import Kernel, bf16, fp32, int32
 
 TINY = {"tile.sram_capacity": "24KiB", "cluster.sram_capacity": "256KiB"}
@@ -141,35 +144,25 @@ def test_swiglu(space: Workspace, normal: Any, rows: int, width: int) -> None:
     assert_allclose(outputs(space)["out"], expected, atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("rows", "head_dim", "advancing", "biased"),
-    [(1, 2, False, False), (67, 14, True, True), (131, 6, True, False), (5, 16, False, True)],
-)
-def test_rotate(
-    space: Workspace, normal: Any, rows: int, head_dim: int, advancing: bool, biased: bool
+@pytest.mark.parametrize(("rows", "experts", "chosen"), [(1, 3, 3), (9, 7, 2), (301, 5, 2)])
+def test_route_sorts_the_choices_by_expert(
+    space: Workspace, rows: int, experts: int, chosen: int
 ) -> None:
-    kernel, half = space.kernel, head_dim // 2
-    heads = {"q": 3, "k": 1, "v": 1}
-    given = {name: normal(rows, count, head_dim) for name, count in heads.items()}
-    biases = {name: normal(count, head_dim) * biased for name, count in heads.items()}
-    frequencies = 100.0 ** -(np.arange(half) / half)
-    rotate(
-        space,
-        [kernel.input(f"{name} in", given[name], bf16) for name in heads],
-        [kernel.input(f"{name} bias", biases[name], bf16) for name in heads if biased],
-        kernel.input("frequencies", frequencies, fp32),
-        kernel.parameter("position", 0, 50),
-        advancing,
-        [kernel.output(name, given[name].shape, fp32) for name in heads],
-    )
-    got = outputs(space, position=11)
-    positions = 11 + np.arange(rows) * advancing
-    for name in "qk":
-        plain = given[name] + biases[name]
-        pairs = plain[..., :half] + 1j * plain[..., half:]
-        turned = pairs * np.exp(1j * positions[:, None, None] * frequencies)
-        assert_allclose(got[name], np.concatenate([turned.real, turned.imag], -1), atol=2e-4)
-    assert_allclose(got["v"], given["v"] + biases["v"], atol=1e-6)
+    kernel, scores = space.kernel, np.random.default_rng(0).normal(size=(rows, experts))
+    shapes = [(rows, chosen)] * 4 + [experts, experts + 1]
+    routes = [
+        kernel.output(name, shape, fp32 if name == "gates" else int32)
+        for name, shape in zip(Routes._fields, shapes, strict=True)
+    ]
+    route(space, Router(chosen), kernel.input("scores", scores, fp32), None, Routes(*routes))
+    got, choices = outputs(space), np.argsort(-scores)[:, :chosen]
+    gates = np.exp(np.take_along_axis(scores, choices, 1))
+    assert_array_equal(got["choices"], choices)
+    assert_allclose(got["gates"], gates / gates.sum(1, keepdims=True), rtol=1e-5)
+    assert_array_equal(np.argsort(got["slots"].ravel()), np.argsort(choices.ravel(), kind="stable"))
+    assert_array_equal(got["tokens"], np.indices(choices.shape)[0])
+    assert_array_equal(got["starts"], np.searchsorted(np.sort(choices.ravel()), range(experts + 1)))
+    assert_array_equal(got["counts"], np.diff(got["starts"]))
 
 
 ONE_HEAD = [HeadGroups(0, 0, 1, 1)]
@@ -183,79 +176,108 @@ def kv_head_of_each_query(groups: Sequence[HeadGroups]) -> list[int]:
     return [g.first_kv + head for g in groups for head in range(g.kv_heads) for _ in range(g.size)]
 
 
-def causal_attention(
-    groups: Sequence[HeadGroups], queries: np.ndarray, cache: np.ndarray, first_position: int
-) -> np.ndarray:
-    keys, values = cache[:, :, kv_head_of_each_query(groups)]
-    scores = np.einsum("bthd,bhpd->bhtp", queries, keys) / np.sqrt(queries.shape[-1])
-    seen = np.arange(keys.shape[2]) <= first_position + np.arange(queries.shape[1])[:, None]
-    weights = np.exp(scores) * seen
-    return np.einsum("bhtp,bhpd->bthd", weights / weights.sum(-1, keepdims=True), values)
+def causal_attention(groups, queries, cache, context, window, sinks):
+    """The queries are the last tokens of the context. The cache is (tokens, heads, 2, width)."""
+    keys, values = cache[:context, kv_head_of_each_query(groups)].transpose(2, 0, 1, 3)
+    scores = np.einsum("thd,phd->htp", queries, keys) / np.sqrt(queries.shape[-1])
+    ages = np.arange(context - len(queries), context)[:, None] - np.arange(context)
+    weights = np.exp(scores) * (ages >= 0) * (ages < (window or context))
+    mass = weights.sum(-1, keepdims=True) + (np.exp(sinks)[:, None, None] if window else 0)
+    return np.einsum("htp,phd->thd", weights / mass, values)
+
+
+def caches(kernel, groups, cached, page, window, sinks):
+    """Each sequence's cache, in shuffled pages or else in one piece. A window comes with sinks."""
+    batch, tokens, *entry = cached.shape
+    scoring = Scoring(entry[-1] ** -0.5, window, window and kernel.input("sinks", sinks, bf16))
+    if not page:
+        keys, values = (
+            kernel.input(f"kv {n}", cached[..., n, :].swapaxes(1, 2), bf16) for n in range(2)
+        )
+        attention = Attention(groups, Contiguous(keys[0], values[0]).entry, scoring)
+        return attention, lambda number: Contiguous(keys[number], values[number])
+    pages = np.pad(cached, [(0, 0), (0, -tokens % page), *[(0, 0)] * 3]).reshape(-1, page, *entry)
+    order = np.random.default_rng(0).permutation(len(pages))
+    pool = kernel.input("pool", pages[np.argsort(order)], bf16)
+    tables = kernel.input("tables", order.reshape(batch, -1), int32)
+    attention = Attention(groups, Paged.entry_of(pool, entry[-1]), scoring)
+    return attention, lambda number: Paged(pool, tables[number], 0, entry[-1])
 
 
 @pytest.mark.parametrize(
-    ("groups", "batch", "tokens", "head_dim", "starts"),
-    [(ONE_HEAD, 1, 1, 1, [0]), (EVEN, 1, 131, 16, [0, 67]), (UNEVEN, 2, 11, 7, [0, 257])],
-)
-def test_prefill_attention(
-    space: Workspace,
-    normal: Any,
-    groups: list[HeadGroups],
-    batch: int,
-    tokens: int,
-    head_dim: int,
-    starts: list[int],
-) -> None:
-    kernel, served = space.kernel, kv_head_of_each_query(groups)
-    queries = normal(batch, tokens, len(served), head_dim) * 2
-    cached = normal(2, batch, served[-1] + 1, starts[-1] + tokens + 3, head_dim)
-    kv, out = kernel.input("kv", cached, bf16), kernel.output("out", queries.shape, fp32)
-    first = kernel.parameter("first", 0, starts[-1])
-    prefill_attention(space, groups, kernel.input("q", queries, bf16), kv[0], kv[1], first, out)
-    for start in starts:
-        expected = causal_attention(groups, queries, cached, start)
-        assert_allclose(outputs(space, first=start)["out"], expected, atol=ATTENTION_TOLERANCE)
-
-
-@pytest.mark.parametrize(
-    ("groups", "batch", "head_dim", "contexts"),
+    ("groups", "tokens", "head_dim", "contexts", "page", "window"),
     [
-        (ONE_HEAD, 1, 1, [1]),
-        (ONE_HEAD, 1, 8, [1, 129, 1280, 1281, 5147]),
-        (EVEN, 1, 16, [2, 1409]),
-        (UNEVEN, 3, 7, [33, 257]),
+        (ONE_HEAD, 1, 1, [1], 0, None),
+        (EVEN, 131, 16, [131, 198], 0, None),
+        (EVEN, 131, 16, [131, 298], 7, 40),
+        (UNEVEN, 11, 7, [11, 268], 16, None),
     ],
 )
-def test_decode_attention(
-    space: Workspace,
-    normal: Any,
-    groups: list[HeadGroups],
-    batch: int,
-    head_dim: int,
-    contexts: list[int],
-) -> None:
+def test_prefill_attention(space, normal, groups, tokens, head_dim, contexts, page, window):
     kernel, served = space.kernel, kv_head_of_each_query(groups)
-    queries = normal(batch, len(served), head_dim) * 2
-    cached = normal(2, batch, served[-1] + 1, contexts[-1] + 3, head_dim)
-    # One key among thousands would vanish in the tolerance, so those at the edges stand out.
+    queries, sinks = normal(tokens, len(served), head_dim) * 2, normal(len(served))
+    cached = normal(1, contexts[-1] + 3, served[-1] + 1, 2, head_dim)
+    attention, cache_of = caches(kernel, groups, cached, page, window, sinks)
+    out, length = (
+        kernel.output("out", queries.shape, fp32),
+        kernel.parameter("context", tokens, contexts[-1]),
+    )
+    prefill_attention(space, attention, kernel.input("q", queries, bf16), cache_of(0), length, out)
     for context in contexts:
-        cached[0, :, :, context - 1 : context + 1] = queries[:, :1, None] / 2
-    kv, out = kernel.input("kv", cached, bf16), kernel.output("out", queries.shape, fp32)
-    length = kernel.parameter("context", 1, contexts[-1])
-    decode_attention(space, groups, kernel.input("q", queries, bf16), kv[0], kv[1], length, out)
-    for context in contexts:
-        expected = causal_attention(groups, queries[:, None], cached, context - 1)[:, 0]
+        expected = causal_attention(groups, queries, cached[0], context, window, sinks)
         assert_allclose(outputs(space, context=context)["out"], expected, atol=ATTENTION_TOLERANCE)
 
 
+@pytest.mark.parametrize(
+    ("groups", "head_dim", "contexts", "page", "window"),
+    [
+        (ONE_HEAD, 1, [1], 0, None),
+        (ONE_HEAD, 8, [5147], 0, None),
+        (ONE_HEAD, 8, [5147], 16, None),
+        (ONE_HEAD, 8, [3000], 5, 1777),
+        (ONE_HEAD, 8, [1, 129, 1280, 1281], 16, None),
+        (EVEN, 16, [2, 1409], 3, 100),
+        (UNEVEN, 7, [33, 257, 1], 0, None),
+        ([HeadGroups(0, 0, 1, 40)], 4, [300], 8, None),
+    ],
+)
+def test_decode_attention(space, normal, groups, head_dim, contexts, page, window):
+    kernel, served, batch = space.kernel, kv_head_of_each_query(groups), len(contexts)
+    queries, sinks = normal(batch, len(served), head_dim) * 2, normal(len(served))
+    cached = normal(batch, max(contexts) + 3, served[-1] + 1, 2, head_dim)
+    # One key among thousands would vanish in the tolerance, so those at the edges stand out.
+    for number, context in enumerate(contexts):
+        for edge in (context, max(context - (window or context), 1)):
+            cached[number, edge - 1 : edge + 1, :, 0] = queries[number, 0] / 2
+    attention, cache_of = caches(kernel, groups, cached, page, window, sinks)
+    lengths = kernel.input("contexts", contexts, int32, control=True)
+
+    def sequence_at(number):
+        return cache_of(number), kernel.load(lengths[number], 1, max(contexts))
+
+    out = kernel.output("out", queries.shape, fp32)
+    decode_attention(
+        space, attention, kernel.input("q", queries, bf16), sequence_at, max(contexts), out
+    )
+    for got, query, own, context in zip(
+        outputs(space)["out"], queries, cached, contexts, strict=True
+    ):
+        expected = causal_attention(groups, query[None], own, context, window, sinks)[0]
+        assert_allclose(got, expected, atol=ATTENTION_TOLERANCE)
+
+
 @pytest.mark.parametrize(("count", "width"), [(1, 1), (5, 33), (331, 257)])
-def test_embed_gives_zeros_for_the_tokens_of_other_chips(
+def test_copy_rows_gives_zeros_for_the_tokens_of_other_chips(
     space: Workspace, normal: Any, count: int, width: int
 ) -> None:
     kernel, table = space.kernel, normal(29, width)
     tokens = (np.arange(count) * 7 + 10) % 50
     out = kernel.output("out", (count, width), bf16)
-    embed(space, kernel.input("table", table, bf16), 10, kernel.input("ids", tokens, int32), out)
+    copy_rows(
+        space,
+        Picked(kernel.input("table", table, bf16), kernel.input("ids", tokens, int32), 10),
+        out,
+    )
     assert_array_equal(outputs(space)["out"], np.pad(table, [(10, 11), (0, 0)])[tokens])
 
 
@@ -266,37 +288,43 @@ def test_best_of_logits_takes_the_first_among_equals(
     logits = np.random.default_rng(0).integers(-2000, -1000, (rows, columns))
     logits[0, -1] = -5
     logits[1:, [columns // 3, -1]] = -7
-    best = space.kernel.output("best", (rows, 2), fp32)
+    count = min(columns, 3)
+    best = space.kernel.output("best", (rows, count, 2), fp32)
     best_of_logits(space, space.kernel.input("logits", logits, fp32), 150_000, best)
-    expected = np.stack([logits.max(1), logits.argmax(1) + 150_000], 1)
+    tokens = np.argsort(-logits, kind="stable")[:, :count]
+    expected = np.stack([np.take_along_axis(logits, tokens, 1), tokens + 150_000], -1)
     assert_array_equal(outputs(space)["best"], expected)
 
 
-def test_choose_token_takes_the_lowest_among_equals(space: Workspace) -> None:
-    pairs = [[(1, 5), (3, 9), (2, 1)], [(-4, 70), (-9, 2), (-4, 30)]]
+def test_choose_token_takes_the_first_among_equals(space: Workspace) -> None:
+    pairs = space.kernel.input(
+        "pairs", [[(1, 1), (3, 5), (2, 9)], [(-4, 2), (-9, 30), (-4, 70)]], fp32
+    )
     tokens = space.kernel.output("tokens", 2, int32)
-    choose_token(space, space.kernel.input("pairs", pairs, fp32), tokens)
-    assert outputs(space)["tokens"].tolist() == [9, 30]
+    choose_token(space, pairs[:, :, None], tokens, Sampling(), tokens)
+    assert outputs(space)["tokens"].tolist() == [5, 2]
 
 
 def too_large(what: str, space: Workspace) -> None:
     def zeros(*shape: int) -> Any:
         return space.kernel.device.buffer(shape, bf16)
 
-    group = [HeadGroups(0, 0, 1, 64)]
+    cache = Contiguous(zeros(1, 9, 8), zeros(1, 9, 8))
+    attention = Attention([HeadGroups(0, 0, 1, 128)], cache.entry, Scoring(1))
     match what:
         case "one block of a multiply":
             multiply(space, zeros(64, 64), zeros(64, 64), zeros(64, 64))
         case "one row of buffer":
             map_rows(space, lambda x: x, [zeros(2, 4096)], [zeros(2, 4096)])
-        case "one row of the embedding":
-            embed(space, zeros(2, 4096), 0, space.kernel.device.buffer(1, int32), zeros(1, 4096))
+        case "one row of buffer (picked)":
+            rows = Picked(zeros(2, 4096), space.kernel.device.buffer(1, int32))
+            copy_rows(space, rows, zeros(1, 4096))
         case "one group of queries (decode)":
-            cache = zeros(1, 1, 9, 8)
-            decode_attention(space, group, zeros(1, 64, 8), cache, cache, 9, zeros(1, 64, 8))
+            decode_attention(
+                space, attention, zeros(1, 128, 8), lambda _: (cache, 9), 9, zeros(1, 128, 8)
+            )
         case "one group of queries (prefill)":
-            cache = zeros(1, 1, 9, 8)
-            prefill_attention(space, group, zeros(1, 2, 64, 8), cache, cache, 0, zeros(1, 2, 64, 8))
+            prefill_attention(space, attention, zeros(2, 128, 8), cache, 9, zeros(2, 128, 8))
 
 
 @pytest.mark.parametrize(
@@ -304,7 +332,7 @@ def too_large(what: str, space: Workspace) -> None:
     [
         "one block of a multiply",
         "one row of buffer",
-        "one row of the embedding",
+        "one row of buffer (picked)",
         "one group of queries (decode)",
         "one group of queries (prefill)",
     ],

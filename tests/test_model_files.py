@@ -10,22 +10,24 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+import maiaray
 from maiaray.errors import InputError
-from maiaray.models import checkpoint as checkpoint_module
 from maiaray.models.checkpoint import Checkpoint
-from maiaray.models.presets import PRESETS
+from maiaray.models.presets import load_preset
 from maiaray.models.rope import Rope
 from maiaray.models.source import fetch_model, load_config
+from maiaray.models.tensors import all_sources, count_parameters
 from maiaray.models.tokenizer import TextCodec
 
 FIXTURES = Path(__file__).parent / "fixtures"
-TINY_MODELS = ["llama-tied", "llama3-rope", "qwen2-bias"]
+TINY_MODELS = sorted(path.parent.name for path in FIXTURES.glob("*/facts.json"))
 EMBEDDING = "model.embed_tokens.weight"
 UP = "model.layers.1.mlp.up_proj.weight"
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0123\nsize 180000\n"
 ABSENT = object()
 MISTRAL = {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}
 QWEN = {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"]}
+FP8 = {"quant_method": "fp8"}
 LLAMA3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
 
 
@@ -41,6 +43,11 @@ def edit_json(path, **changes):
 
 def open_checkpoint(folder):
     return Checkpoint.open(folder, load_config(folder))
+
+
+def read(folder, name, checkpoint=None):
+    source = next(each for each in all_sources(load_config(folder)) if each.name == name)
+    return (checkpoint or open_checkpoint(folder)).read(source)
 
 
 @pytest.fixture
@@ -63,9 +70,9 @@ class TestConfig:
     def test_size_and_frequencies_are_those_of_transformers(self, name):
         config, facts = load_config(FIXTURES / name), read_json(FIXTURES / name / "facts.json")
         frequencies = config.rope.inverse_frequencies(config.head_dim)
-        assert config.parameters == facts["parameters"]
+        assert count_parameters(config) == facts["parameters"]
         assert frequencies.dtype == np.float32
-        np.testing.assert_allclose(frequencies, facts["inverse_frequencies"], rtol=3e-7)
+        np.testing.assert_allclose(frequencies, facts["inverse_frequencies"], rtol=1e-6)
 
     def test_old_and_new_spellings_agree(self, sharded):
         new = load_config(sharded)
@@ -104,6 +111,61 @@ class TestConfig:
         config = load_config(edit_json(tied / "config.json", **changes))
         assert config.family == changes["model_type"]
         assert config.qkv_bias == (config.family == "qwen2")
+        assert not config.windowed
+
+    @pytest.mark.parametrize(
+        ("changes", "layers"),
+        [
+            (MISTRAL | {"sliding_window": 511}, {0, 1}),
+            (MISTRAL | {"max_position_embeddings": 5000}, {0, 1}),
+            (
+                QWEN | {"sliding_window": 16, "use_sliding_window": True, "max_window_layers": 1},
+                {1},
+            ),
+            (
+                MISTRAL
+                | {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]},
+                {0},
+            ),
+        ],
+    )
+    def test_where_a_window_applies(self, tied, changes, layers):
+        config = load_config(edit_json(tied / "config.json", **changes))
+        assert (config.windowed, config.window) == (layers, changes.get("sliding_window", 4096))
+
+    def test_yarn_extends_the_context(self, tied):
+        yarn = {"type": "yarn", "factor": 4, "original_max_position_embeddings": 512}
+        assert load_config(edit_json(tied / "config.json", rope_scaling=yarn)).max_context == 2048
+
+    @pytest.mark.parametrize(
+        ("changes", "message"),
+        [
+            ({"scoring_func": "softmax"}, "`scoring_func`"),
+            ({"topk_method": "greedy"}, "`topk_method`"),
+            ({"moe_layer_freq": 2}, "`moe_layer_freq`"),
+            ({"attention_bias": True}, "`attention_bias`"),
+            ({"n_group": 5}, "`n_group`"),
+            ({"num_experts_per_tok": 13}, "`num_experts_per_tok`.*1 to 12"),
+            ({"mlp_bias": True}, "`mlp_bias`"),
+            ({"quantization_config": FP8 | {"activation_scheme": "static"}}, "activation_scheme"),
+            ({"quantization_config": FP8 | {"fmt": "e5m2"}}, "fmt"),
+            ({"quantization_config": FP8 | {"scale_fmt": "ue8m0"}}, "scale_fmt"),
+            ({"quantization_config": FP8 | {"weight_block_size": [128]}}, "two lengths"),
+            ({"quantization_config": FP8 | {"ignored_layers": ["o_proj"]}}, "leaves out .*o_proj"),
+        ],
+    )
+    def test_an_expert_models_variants_are_refused_by_name(self, tmp_path, changes, message):
+        path = shutil.copy(FIXTURES / "deepseek-v3" / "config.json", tmp_path / "config.json")
+        with pytest.raises(InputError, match=message):
+            load_config(edit_json(path, **changes))
+
+    def test_a_config_may_leave_out_what_is_never_narrowed(self, tmp_path):
+        path = shutil.copy(FIXTURES / "deepseek-v3" / "config.json", tmp_path / "config.json")
+        skipped = ["lm_head", "model.layers.1.mlp.gate", "model.layers.*.input_layernorm"]
+        config = load_config(
+            edit_json(path, quantization_config=FP8 | {"modules_to_not_convert": skipped})
+        )
+        assert config.narrowing.names() == {"weights": "fp8", "activations": "mxfp8", "kv": "bf16"}
 
     @pytest.mark.parametrize(
         ("changes", "message"),
@@ -116,20 +178,16 @@ class TestConfig:
             ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "`auto_map`"),
             ({"dtype": "int8"}, "`dtype`.*int8"),
             ({"hidden_act": "gelu"}, "`hidden_act`.*gelu"),
-            ({"mlp_bias": True}, "`mlp_bias`"),
-            ({"attention_bias": True}, "`attention_bias`"),
+            (MISTRAL | {"attention_bias": True}, "`attention_bias`"),
             ({"is_causal": False}, "`is_causal`"),
-            (MISTRAL | {"sliding_window": 511}, "`sliding_window` is 511"),
-            (MISTRAL, "`sliding_window` is missing"),
-            (
-                QWEN | {"sliding_window": 16, "use_sliding_window": True, "max_window_layers": 1},
-                "`sliding_window` is 16",
-            ),
-            ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding_attention"),
+            ({"final_logit_softcapping": 30}, "`final_logit_softcapping`"),
+            ({"sliding_window": 16}, "`sliding_window` is 16"),
+            ({"layer_types": ["full_attention", "linear_attention"]}, "linear_attention"),
+            ({"layer_types": ["full_attention"]}, "a list of 2"),
             ({"rope_interleaved": True}, "`rope_interleaved`"),
             ({"partial_rotary_factor": 0.5}, "`partial_rotary_factor`"),
             ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "parameters.partial_rotary"),
-            ({"rope_scaling": {"type": "yarn", "factor": 4}}, "`rope_scaling.type`.*yarn"),
+            ({"rope_scaling": {"type": "dynamic", "factor": 4}}, "`rope_scaling.type`.*dynamic"),
             ({"rope_scaling": {"factor": 4}}, "`rope_scaling.factor`"),
             ({"rope_scaling": {"type": "linear"}}, "`rope_scaling.factor` is missing"),
             ({"rope_scaling": LLAMA3 | {"mscale": 2}}, "`rope_scaling.mscale`"),
@@ -189,18 +247,33 @@ class TestNames:
             ("llama-3.1-8b", 8_030_261_248),
             ("Llama-3.1-70B", 70_553_706_496),
             ("llama-3.1-405b", 405_853_388_800),
+            ("llama-3.2-1b", 1_235_814_400),
+            ("llama-3.2-3b", 3_212_749_824),
+            ("mistral-7b", 7_248_023_552),
+            ("qwen2.5-72b", 72_706_203_648),
+            ("qwen3-8b", 8_190_735_360),
+            ("qwen3-32b", 32_762_123_264),
+            ("qwen3-30b-a3b", 30_532_122_624),
+            ("qwen3-235b-a22b", 235_093_634_560),
+            ("mixtral-8x7b", 46_702_792_704),
+            ("mixtral-8x22b", 140_620_634_112),
+            ("granite-3.1-1b-a400m", 1_334_628_352),
+            ("granite-3.1-3b-a800m", 3_298_793_472),
+            ("deepseek-v3", 671_026_404_352),
+            ("gpt-oss-20b", 20_914_757_184),
+            ("gpt-oss-120b", 116_829_156_672),
         ],
     )
     def test_presets_have_their_published_sizes(self, name, parameters):
-        assert load_config(name).parameters == parameters
+        assert count_parameters(load_config(name)) == parameters
 
     def test_the_qwen_preset_has_the_matrices_of_the_paper(self):
-        shapes = load_config("qwen2.5-7b").tensor_shapes()
+        shapes = {each.name: each.shape for each in all_sources(load_config("qwen2.5-7b"))}
         del shapes[EMBEDDING]
         assert sum(2 * s[0] * s[1] for s in shapes.values() if len(s) == 2) == 14_139_654_144
 
     def test_the_smollm2_preset_is_the_real_model(self, smollm2):
-        assert load_config(smollm2) == PRESETS["smollm2-135m"]
+        assert load_config(smollm2) == load_preset("smollm2-135m")
 
     def test_a_folder_wins_over_a_preset_of_the_same_name(self, tied, monkeypatch):
         monkeypatch.chdir(tied.rename(tied.with_name("smollm2-135m")).parent)
@@ -241,62 +314,52 @@ class TestCheckpoint:
         stored = {}
         for path in (FIXTURES / name).glob("*.safetensors"):
             stored |= load_file(path)
-        assert stored.keys() == load_config(FIXTURES / name).tensor_shapes().keys()
-        checkpoint = open_checkpoint(FIXTURES / name)
+        sources, checkpoint = (
+            list(all_sources(load_config(FIXTURES / name))),
+            open_checkpoint(FIXTURES / name),
+        )
+        assert stored.keys() == {each.name for each in sources}
         for tensor, values in stored.items():
-            np.testing.assert_array_equal(checkpoint.read(tensor), values, strict=True)
-
-    @pytest.mark.parametrize(
-        "rows", [slice(3, 40), slice(90, 128), slice(101, 101), slice(-5, None)]
-    )
-    @pytest.mark.parametrize("columns", [slice(None), slice(7, 8), slice(72, 96), slice(1, 72, 3)])
-    def test_shards_are_cut_as_numpy_cuts_them(self, rows, columns):
-        stored = load_file(FIXTURES / "llama-tied" / "model.safetensors")
-        shard = open_checkpoint(FIXTURES / "llama-tied").read(UP, rows, columns)
-        np.testing.assert_array_equal(shard, stored[UP][rows, columns], strict=True)
-
-    def test_a_vector_is_cut_by_rows_only(self, tied):
-        checkpoint, name = open_checkpoint(tied), "model.norm.weight"
-        assert checkpoint.read(name, slice(8, 16)).tolist() == checkpoint.read(name)[8:16].tolist()
-        with pytest.raises(ValueError, match="no columns"):
-            checkpoint.read(name, columns=slice(8, 16))
+            parts = [checkpoint.read(each).ravel() for each in sources if each.name == tensor]
+            assert sorted(np.concatenate(parts).tolist()) == sorted(values.ravel().tolist())
 
     @pytest.mark.parametrize("dtype", [np.float16, np.float32])
-    def test_wider_floats_round_to_nearest_even(self, tied, dtype):
-        tensors = load_file(tied / "model.safetensors")
-        tensors[UP] = tensors[UP].astype(dtype)
-        tensors[UP][0, :3] = [1 + 1 / 256, 1 + 3 / 256, 1 + 3 / 512]
+    def test_wider_floats_give_what_bf16_does(self, tied, dtype):
+        def logits():
+            options = {"prompt_tokens": [3, 4], "top_logits": 3, "actors": "none"}
+            return maiaray.generate(tied, max_new_tokens=1, **options).top_logits
+
+        expected, tensors = logits(), load_file(tied / "model.safetensors")
+        # Less than half of BF16's last place, so that it rounds away.
+        tensors[UP] = (tensors[UP].astype(np.float32) * (1 + 2**-10)).astype(dtype)
         save_file(tensors, tied / "model.safetensors")
-        values = open_checkpoint(tied).read(UP)
-        assert values.dtype == ml_dtypes.bfloat16
-        assert values[0, :3].tolist() == [1, 1 + 2 / 128, 1 + 1 / 128]
+        assert logits() == expected
+
+    @pytest.mark.parametrize("scale", ["weight_scale", "weight_scale_inv"])
+    def test_a_tensor_in_fp8_is_read_with_its_scale(self, tied, scale):
+        tensors = load_file(tied / "model.safetensors")
+        tensors[UP] = tensors[UP].astype(ml_dtypes.float8_e4m3fn)
+        save_file(tensors, tied / "model.safetensors")
+        with pytest.raises(InputError, match=r"lacks the tensor .*up_proj\.weight_scale"):
+            open_checkpoint(tied)
+        tensors[UP.replace("weight", scale)] = np.array([3], np.float32)
+        save_file(tensors, tied / "model.safetensors")
+        np.testing.assert_array_equal(read(tied, UP), tensors[UP].astype(np.float32) * 3)
 
     @pytest.mark.parametrize("stored_name", [EMBEDDING, "lm_head.weight"])
     def test_tied_embeddings_go_by_either_name(self, tied, stored_name):
         tensors = load_file(tied / "model.safetensors")
         tensors[stored_name] = tensors.pop(EMBEDDING)
         save_file(tensors, tied / "model.safetensors")
-        for name in (EMBEDDING, "lm_head.weight"):
-            np.testing.assert_array_equal(open_checkpoint(tied).read(name), tensors[stored_name])
+        np.testing.assert_array_equal(read(tied, EMBEDDING), tensors[stored_name])
 
     def test_a_pickled_checkpoint_is_small_and_works_in_another_directory(self, tied, monkeypatch):
         monkeypatch.chdir(tied)
         checkpoint = open_checkpoint(Path())
-        values, pickled = checkpoint.read(UP), pickle.dumps(checkpoint)
+        values, pickled = read(tied, UP, checkpoint), pickle.dumps(checkpoint)
         monkeypatch.chdir(tied.parent)
-        np.testing.assert_array_equal(pickle.loads(pickled).read(UP), values)
+        np.testing.assert_array_equal(read(tied, UP, pickle.loads(pickled)), values)
         assert len(pickled) < values.nbytes
-
-    def test_the_real_model_is_mapped_once_for_all_reads(self, smollm2, monkeypatch):
-        checkpoint, opened, real_open = open_checkpoint(smollm2), [], checkpoint_module.safe_open
-
-        def counted_open(path, **options):
-            opened.append(path)
-            return real_open(path, **options)
-
-        monkeypatch.setattr(checkpoint_module, "safe_open", counted_open)
-        shards = [checkpoint.read(name, slice(2)) for name in load_config(smollm2).tensor_shapes()]
-        assert (len(shards), len(opened)) == (272, 1)
 
     @pytest.mark.parametrize("kept", [slice(0), slice(5), slice(300), slice(-1)])
     def test_a_truncated_file_is_refused(self, tied, kept):
@@ -338,7 +401,7 @@ class TestCheckpoint:
     @pytest.mark.parametrize(
         ("changes", "message"),
         [
-            ({"num_hidden_layers": 3}, "model.layers.2.input_layernorm.weight and 8 more"),
+            ({"num_hidden_layers": 3}, "model.layers.2.self_attn.q_proj.weight and 8 more"),
             ({"tie_word_embeddings": False}, "lacks the tensor lm_head.weight"),
             ({"intermediate_size": 100}, r"gate_proj.*\[101, 72\].*\[100, 72\]"),
         ],

@@ -73,14 +73,14 @@ def swap_kernel():
 
 def test_the_folder_holds_the_settings_and_versioned_tables(result):
     folder = Path(result.run_dir)
-    files = {"run.json", *(f"{name}.arrow" for name in TABLES)}
+    files = {"run.json", *(f"{name}.arrow" for name in (*TABLES, "routing"))}
     assert {path.name for path in folder.iterdir()} == files
-    for name in TABLES:
+    for name in SCHEMAS:
         schema = pa.ipc.open_file(str(folder / f"{name}.arrow")).schema
         assert schema == SCHEMAS[name]
         assert schema.metadata == {b"maiaray.format": b"1"}
         counted = [each for each in schema if each.name.endswith(("_ps", "_bytes"))]
-        assert {each.type for each in counted if "mean" not in each.name} == {pa.int64()}
+        assert {each.type for each in counted if "mean" not in each.name} <= {pa.int64()}
 
 
 def test_run_json_has_every_setting_and_the_result(result):
@@ -88,13 +88,30 @@ def test_run_json_has_every_setting_and_the_result(result):
     assert (described["format"], described["command"]) == (1, "generate")
     assert described["settings"] == {
         "model": str(TINY),
-        "prompt": None,
+        "prompt": [],
         "chat": False,
-        "prompt_tokens": [3, 1, 4],
+        "prompt_tokens": [[3, 1, 4]],
         "tp": 2,
         "max_new_tokens": 2,
-        "force_tokens": [],
+        "force_tokens": [[]],
         "top_logits": 0,
+        "temperature": 0,
+        "top_k": 1,
+        "top_p": 1,
+        "chunk_tokens": 8192,
+        "compare_bf16": False,
+        "pp": 1,
+        "ep": 1,
+        "replicas": 1,
+        "first_chip": 0,
+        "prefill": None,
+        "decode": None,
+        "weights": "bf16",
+        "activations": "bf16",
+        "kv": "bf16",
+        "micro_batches": None,
+        "page_tokens": 16,
+        "pin": 0,
         "actors": "none",
         "detail": "instructions",
         "seed": 0,
@@ -105,8 +122,8 @@ def test_run_json_has_every_setting_and_the_result(result):
     assert described["system"]["parameters"] == json.loads(json.dumps(parameters))
     first, last = picoseconds(result.ttft_s), picoseconds(result.time_s)
     assert described["launches"] == [
-        {"program": "prefill", "arguments": {"position": 0}, "start_ps": 0, "end_ps": first},
-        {"program": "decode", "arguments": {"position": 3}, "start_ps": first, "end_ps": last},
+        {"program": "prefill", "arguments": {}, "start_ps": 0, "end_ps": first},
+        {"program": "decode", "arguments": {}, "start_ps": first, "end_ps": last},
     ]
     assert described["status"] == "complete"
     assert described["result"] == json.loads(json.dumps(result.to_json()))

@@ -198,9 +198,9 @@ noc:
     tag: A
     source: As assumed for Maia 200.
   burst:
-    value: 64 KiB
+    value: 256 KiB
     tag: A
-    source: As assumed for Maia 200.
+    source: A grain of the model. Smaller shares more finely and runs slower.
 
 hbm:
   capacity:

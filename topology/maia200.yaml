@@ -204,9 +204,9 @@ noc:
     tag: A
     source: The paper gives each command a priority; two bits are assumed for it.
   burst:
-    value: 64 KiB
+    value: 256 KiB
     tag: A
-    source: A grain of the model, about 10 ns of HBM. Smaller shares more finely and runs slower.
+    source: A grain of the model. Smaller shares more finely and runs slower.
 
 hbm:
   capacity:

@@ -1,16 +1,46 @@
 """Where a launch's time went."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from maiaray.runtime.pod import Outcome
 from maiaray.sim.clock import PS_PER_S
+from maiaray.sim.events import NEVER_PS
 from maiaray.systems import System
 
 
-def time_by_operation(outcomes: Sequence[Outcome], system: System) -> dict[str, float]:
+class Reading(NamedTuple):
+    """What a program's operations mean."""
+
+    lines: Mapping[int, Sequence[int]] = {}
+    """For a chip, all that its work passes through one after another."""
+    waits: Collection[str] = ()
+    """These count only while nothing else computes."""
+    background: Collection[str] = ()
+    """These count only where they outlast all others, as `tail`."""
+    tail: str = ""
+
+
+def labels_of(outcome: Outcome) -> NDArray[np.object_]:
+    """For each row of its operations."""
+    chips, numbers = outcome.operations["chip"], outcome.operations["operation"]
+    labels = np.empty(len(chips), object)
+    for program in set(outcome.programs):
+        own = np.array([each is program for each in outcome.programs])[chips]
+        places = np.searchsorted(program.first_operations, numbers[own], "right") - 1
+        labels[own] = np.array(program.labels, object)[places]
+    return labels
+
+
+def time_by_operation(
+    outcomes: Sequence[Outcome],
+    system: System,
+    reading: Reading = Reading(),  # noqa: B008
+) -> dict[str, float]:
     """Seconds in an average launch, largest first; they add up to its length.
 
     Operations overlap, so each is given the time from the end of the one before to its own end,
@@ -18,20 +48,29 @@ def time_by_operation(outcomes: Sequence[Outcome], system: System) -> dict[str, 
     """
     spent: Counter[str] = Counter()
     for outcome in outcomes:
-        operations = outcome.operations
+        operations, labels = outcome.operations, labels_of(outcome)
         now_ps = outcome.start_ps + system.control.launch_ps
         spent["launch"] += system.control.launch_ps
-        label = outcome.programs[0].labels[0]
-        if len(operations["chip"]):
-            chip = operations["chip"][operations["end_ps"].argmax()]
-            program = outcome.programs[chip]
-            own = operations["chip"] == chip
-            labels = np.searchsorted(
-                program.first_operations, operations["operation"][own], "right"
+        label, rows = (
+            outcome.programs[0].labels[0],
+            np.flatnonzero(~np.isin(labels, list(reading.background))),
+        )
+        if len(rows):
+            chip = operations["chip"][rows[operations["end_ps"][rows].argmax()]]
+            rows = rows[np.isin(operations["chip"][rows], reading.lines.get(chip, [chip]))]
+            rows = rows[np.argsort(operations["end_ps"][rows], kind="stable")]
+            waits, began = (
+                np.isin(labels[rows], list(reading.waits)),
+                operations["computing_ps"][rows],
             )
-            for end_ps, number in sorted(zip(operations["end_ps"][own], labels - 1, strict=True)):
-                label = program.labels[number]
-                spent[label] += int(end_ps) - now_ps
-                now_ps = int(end_ps)
+            resumes_ps = np.minimum.accumulate(
+                np.where(waits | (began == 0), NEVER_PS, began)[::-1]
+            )[::-1]
+            ends_ps = np.minimum(operations["end_ps"][rows], np.where(waits, resumes_ps, NEVER_PS))
+            for label, end_ps in zip(labels[rows], ends_ps.tolist(), strict=True):
+                spent[label] += max(end_ps - now_ps, 0)
+                now_ps = max(end_ps, now_ps)
+            if labels[operations["end_ps"].argmax()] in reading.background:
+                label = reading.tail
         spent[label] += outcome.end_ps - now_ps
     return {label: ps / len(outcomes) / PS_PER_S for label, ps in spent.most_common()}

@@ -7,10 +7,12 @@ from maiaray.fabric.ledger import Link
 from maiaray.systems import System
 
 
-def energy_by_part(usages: Sequence[Usage], system: System, time_s: float) -> dict[str, float]:
+def energy_by_part(
+    usages: Sequence[Usage], kinds: Sequence[System], time_s: float
+) -> dict[str, float]:
     """Joules, summed over the chips."""
     parts = {part: sum(each.energy_j.get(part, 0.0) for each in usages) for part in ENERGY_PARTS}
-    return parts | {"static": system.power.static_watts * time_s * len(usages)}
+    return parts | {"static": sum(each.power.static_watts for each in kinds) * time_s}
 
 
 def utilisation(usages: Sequence[Usage], link: Link | None, time_s: float) -> dict[str, float]:

@@ -2,19 +2,23 @@
 
 import os
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Unpack
 
+from maiaray.analysis import steps
 from maiaray.analysis.breakdown import time_by_operation
+from maiaray.api.layouts import Arrangement, ModelOptions
 from maiaray.api.session import Faults, Result, Session, require_count
 from maiaray.errors import InputError
-from maiaray.models.decoder import POSITION, Step
-from maiaray.models.deployment import Deployment
+from maiaray.models.choices import choose_routing
+from maiaray.models.deployment import HbmUse
+from maiaray.models.loads import ExpertLoad, count_choices, expert_load
+from maiaray.models.sizing import MOST_SEQUENCES, even_step, largest_batch
 from maiaray.models.source import load_config
+from maiaray.models.tensors import count_parameters
 from maiaray.sim.clock import PS_PER_S
-from maiaray.systems import Overrides, System, load_system
+from maiaray.systems import Overrides, System
 from maiaray.trace.words import Detail
 
-_MOST_SEQUENCES = 1 << 16
 _USUAL_CONTEXT = 1024
 
 
@@ -22,10 +26,21 @@ _USUAL_CONTEXT = 1024
 class Estimate(Result):
     tokens_per_s: float
     parameters: int
+    chips: int
+    formats: dict[str, str]
     weight_bytes: int
     kv_bytes: int
+    pinned_bytes: int
+    hbm_per_chip_bytes: HbmUse
+    """On the fullest chip of the pool that runs the step."""
+    largest_batch: int
+    micro_batches: int
     hbm_read_bytes: int
+    kv_transfer_bytes: int
     time_by_operation_s: dict[str, float]
+    exposed_communication_s: float
+    bound: str
+    experts: ExpertLoad | None
 
 
 def estimate(
@@ -34,7 +49,7 @@ def estimate(
     phase: Literal["prefill", "decode"] = "decode",
     batch: int = 1,
     context: int | None = None,
-    tp: int = 1,
+    routing: str | os.PathLike[str] = "uniform",
     system: str | os.PathLike[str] | System = "maia200",
     overrides: Overrides = (),
     profile: str | None = None,
@@ -44,33 +59,60 @@ def estimate(
     detail: Detail = "ops",
     seed: int = 0,
     progress: bool = False,
+    **options: Unpack[ModelOptions],
 ) -> Estimate:
     """Time a prefill of `context` tokens, or the decode of the last of `context` tokens.
 
     By default that is 1,024, or the model's whole context if it is shorter.
     """
     session = Session("estimate", actors, out, detail, seed, faults, progress)
-    hardware = load_system(system, overrides, profile)
+    arrangement = Arrangement(**options)
     if phase not in ("prefill", "decode"):
         raise InputError(f"--phase takes prefill or decode, not {phase!r}.")
-    batch = require_count("--batch", batch, 1, _MOST_SEQUENCES)
+    batch = require_count("--batch", batch, 1, MOST_SEQUENCES)
     config = load_config(model)
     if context is None:
         context = min(_USUAL_CONTEXT, config.max_context)
     context = require_count("For this model, --context", context, 1, config.max_context)
-    deployment = Deployment(config, hardware, tp)
-    tp = deployment.tp
-    step = Step(batch, context if phase == "prefill" else 1, context)
-    programs = deployment.programs(phase, step)
-    settings = {"model": str(model), "phase": phase, "batch": batch, "context": context, "tp": tp}
-    with session.open(hardware, tp, False, settings) as pod:
-        outcome = pod.launch(programs, {POSITION: context - step.tokens})
+    if not config.experts and routing != "uniform":
+        raise InputError("--routing chooses among experts, and this model has none.")
+    job, fabric = arrangement.job(config, system, overrides, profile)
+    launch = even_step(job, phase, batch, context)
+    programs, pool, step = job.programs(launch), launch.pool, launch.batch.step
+    counts = None
+    if config.experts:
+        chosen = choose_routing(routing, config.experts, seed)
+        counts = count_choices(config.experts, launch.batch, chosen)
+    settings = {"model": str(model), "phase": phase, "batch": batch, "context": context}
+    settings |= {"routing": str(routing)} | arrangement.settings(job)
+    with session.open(fabric, job.chips, False, settings, kinds=job.kinds) as pod:
+        outcome = pod.launch(programs, {}, [job.tables(launch, counts, None)])
+    held = [(each, chip.shape) for each in job.pools for chip in each.chips]
+    kv_bytes, use = (
+        sum(each.plan.kv_bytes(shape) for each, shape in held),
+        pool.hbm_use(phase, step),
+    )
+    times_s, time_s = (
+        time_by_operation([outcome], fabric, steps.reading_of(job)),
+        outcome.end_ps / PS_PER_S,
+    )
+    exposed_s = steps.exposed_communication_s(times_s)
     return session.conclude(
         Estimate,
-        tokens_per_s=batch * step.tokens * PS_PER_S / outcome.end_ps,
-        parameters=config.parameters,
-        weight_bytes=deployment.weight_bytes(),
-        kv_bytes=deployment.kv_bytes(step),
+        tokens_per_s=batch * (context if phase == "prefill" else 1) / time_s,
+        parameters=count_parameters(config),
+        chips=len(job.chips),
+        formats=job.options.narrowing.names(),
+        weight_bytes=sum(shape.weight_bytes for _, shape in held),
+        kv_bytes=kv_bytes,
+        pinned_bytes=sum(shape.pinned_bytes for _, shape in held),
+        hbm_per_chip_bytes=use,
+        largest_batch=largest_batch(job, phase, batch, context, use),
+        micro_batches=step.micro_batches,
         hbm_read_bytes=int(outcome.operations["hbm_read_bytes"].sum()),
-        time_by_operation_s=time_by_operation([outcome], hardware),
+        kv_transfer_bytes=steps.kv_transfer_bytes([outcome]),
+        time_by_operation_s=times_s,
+        exposed_communication_s=exposed_s,
+        bound=steps.bound_of(session.utilisation(), exposed_s / time_s, pool.layout.pp),
+        experts=None if counts is None else expert_load(counts.sum((0, 1)), pool.layout.ep),
     )

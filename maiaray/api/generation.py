@@ -1,58 +1,78 @@
-"""Greedy generation with real values."""
+"""Generation with real values."""
 
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Unpack
 
 import numpy as np
-from numpy.typing import NDArray
 
+from maiaray.analysis import steps
 from maiaray.analysis.breakdown import time_by_operation
+from maiaray.analysis.drift import LogitDrift, logit_drift
+from maiaray.api.layouts import Arrangement, ModelOptions, require_number
 from maiaray.api.progress import progress_bar
+from maiaray.api.prompts import Prompts, Texts, Tokens
 from maiaray.api.session import Faults, Result, Session, require_count
-from maiaray.errors import InputError, ProgramError
+from maiaray.errors import InputError
+from maiaray.kernels.vocabulary import Sampling
 from maiaray.models.checkpoint import Checkpoint
 from maiaray.models.config import ModelConfig
-from maiaray.models.decoder import BEST_LOGITS, LOGITS, NEXT_TOKENS, POSITION, Step
-from maiaray.models.deployment import Deployment, TokenLoader
+from maiaray.models.generator import Continuation, Generator
+from maiaray.models.job import Job
+from maiaray.models.loads import ExpertLoad, expert_load
 from maiaray.models.source import fetch_model, load_config
 from maiaray.models.tokenizer import TextCodec
-from maiaray.models.weights import WeightLoader
-from maiaray.runtime.orders import Loader
-from maiaray.runtime.pod import Outcome
+from maiaray.numerics.formats import Array
 from maiaray.sim.clock import PS_PER_S
-from maiaray.systems import Overrides, System, load_system
+from maiaray.systems import Overrides, System
 from maiaray.trace.words import Detail
+
+_USUAL_TOP_K, _MOST_TOP_K, _MOST_TEMPERATURE = 50, 1024, 100
+_MOST_CHUNK = 1 << 30
 
 
 @dataclass(frozen=True, kw_only=True)
-class Generation(Result):
+class Completion:
     text: str | None
     """None if the model has no tokenizer."""
     tokens: tuple[int, ...]
     """The model's own choices, even where others were forced."""
-    prompt_tokens: tuple[int, ...]
     top_logits: tuple[dict[int, float], ...]
+    prompt_tokens: tuple[int, ...]
     ttft_s: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Generation(Result, Completion):
+    """The text and tokens are those of the first sequence; `ttft_s` is the last one's."""
+
+    sequences: tuple[Completion, ...]
     tpot_s: float | None
     """None if only one token was made."""
+    formats: dict[str, str]
     kv_transfer_bytes: int
     ttft_by_operation_s: dict[str, float]
     tpot_by_operation_s: dict[str, float]
+    experts: ExpertLoad | None
+    logit_drift: LogitDrift | None
 
 
 def generate(
     model: str | os.PathLike[str],
-    prompt: str | None = None,
+    prompt: Texts | None = None,
     *,
     max_new_tokens: int = 16,
-    tp: int = 1,
     chat: bool = False,
-    prompt_tokens: Sequence[int] | None = None,
-    force_tokens: Sequence[int] = (),
+    prompt_tokens: Tokens | None = None,
+    force_tokens: Tokens = (),
     top_logits: int = 0,
+    temperature: float = 0,
+    top_k: int | None = None,
+    top_p: float = 1,
+    chunk_tokens: int = 8192,
+    compare_bf16: bool = False,
     system: str | os.PathLike[str] | System = "maia200",
     overrides: Overrides = (),
     profile: str | None = None,
@@ -62,124 +82,118 @@ def generate(
     detail: Detail = "ops",
     seed: int = 0,
     progress: bool = False,
+    **options: Unpack[ModelOptions],
 ) -> Generation:
-    """Run a checkpoint on `tp` chips until `max_new_tokens` or its end-of-text token.
+    """Continue each prompt until `max_new_tokens` or the model's end-of-text token.
 
     Each of `force_tokens` is fed to the next step in place of the model's own choice.
     """
     session = Session("generate", actors, out, detail, seed, faults)
-    hardware = load_system(system, overrides, profile)
-    _require_one_prompt(prompt, prompt_tokens, chat)
+    arrangement, prompts = (
+        Arrangement(**options),
+        Prompts(prompt, prompt_tokens, force_tokens, chat),
+    )
     # All that the config alone can refuse is refused before the weights are downloaded.
     config = load_config(model)
     max_new_tokens = require_count("--max-new-tokens", max_new_tokens, 1, config.max_context)
     top_logits = require_count("--top-logits", top_logits, 0, config.vocabulary)
-    deployment = Deployment(config, hardware, tp)
-    tp = deployment.tp
-    require_fit = partial(deployment.programs, "decode", Step(1, 1, max_new_tokens))
-    folder = fetch_model(model, progress=progress, before_download=require_fit)
+    chunk_tokens = require_count("--chunk-tokens", chunk_tokens, 1, _MOST_CHUNK)
+    lay_out = partial(Arrangement.job, system=system, overrides=overrides, profile=profile)
+    job, fabric = lay_out(arrangement, config)
+    sampling = _sampling(temperature, top_k, top_p, job)
+    least = partial(Generator, job, [Continuation([0], max_new_tokens)], 1, seed)
+    folder = fetch_model(model, progress=progress, before_download=least)
     config = load_config(folder)
-    weights = WeightLoader(Checkpoint.open(folder, config), config, tp)
-    codec = TextCodec.open(folder) if prompt is not None or TextCodec.exists(folder) else None
-    fed = _prompt_tokens(codec, prompt, prompt_tokens, chat, folder)
-    forced = _valid_tokens("--force-tokens", force_tokens, config)
-    fed = _valid_tokens("The prompt", fed, config)
-    positions = len(fed) + max_new_tokens - 1
-    if positions > config.max_context:
-        raise InputError(
-            f"A prompt of {len(fed)} tokens and {max_new_tokens} new ones pass the model's "
-            f"context of {config.max_context}."
-        )
-    prefill = deployment.programs("prefill", Step(1, len(fed), positions))
-    decode = deployment.programs("decode", Step(1, 1, positions))
+    checkpoint = Checkpoint.open(folder, config)
+    codec = TextCodec.open(folder) if prompts.texts or TextCodec.exists(folder) else None
+    sequences = prompts.continuations(codec, folder, config, max_new_tokens)
+    job, _ = lay_out(arrangement, config, sampling=sampling)
+    generator = Generator(job, sequences, chunk_tokens, seed)
+    wide = replace(arrangement, weights="bf16", activations="bf16", kv="bf16")
+    if compare_bf16:
+        Generator(lay_out(wide, config)[0], sequences, chunk_tokens, seed)
 
     settings = {
         "model": str(model),
-        "prompt": prompt,
+        "prompt": prompts.texts,
         "chat": chat,
-        "prompt_tokens": fed,
-        "tp": tp,
+        "prompt_tokens": [each.prompt for each in sequences],
         "max_new_tokens": max_new_tokens,
-        "force_tokens": forced,
+        "force_tokens": [each.forced for each in sequences],
         "top_logits": top_logits,
+        "chunk_tokens": chunk_tokens,
+        "compare_bf16": compare_bf16,
+        **sampling._asdict(),
+        **arrangement.settings(job),
     }
-    reads = [NEXT_TOKENS, LOGITS if top_logits else BEST_LOGITS]
-    tokens: list[int] = []
-    logits: list[dict[int, float]] = []
-    outcomes: list[Outcome] = []
+    keep = partial(_kept, top_logits, compare_bf16) if top_logits or compare_bf16 else None
     with (
-        progress_bar("Generating", max_new_tokens, progress) as advance,
-        session.open(hardware, tp, True, settings) as pod,
+        progress_bar("Generating", max_new_tokens * (1 + compare_bf16), progress) as advance,
+        session.open(fabric, job.chips, True, settings, kinds=job.kinds) as pod,
     ):
-        programs, position = prefill, 0
-        loaders: list[Loader] = [weights, TokenLoader(fed)]
-        for step in range(max_new_tokens):
-            outcome = pod.launch(programs, {POSITION: position}, loaders, reads)
-            step_logits = _finite_values(outcome, reads[1])
-            tokens.append(int(np.frombuffer(outcome.contents[0, NEXT_TOKENS], np.int32)[0]))
-            if top_logits:
-                best = np.argsort(-step_logits, kind="stable")[:top_logits]
-                logits.append({int(token): float(step_logits[token]) for token in best})
-            outcomes.append(replace(outcome, contents={}))
-            advance()
-            if step >= len(forced) and tokens[-1] in config.end_tokens:
-                break
-            programs, position = decode, len(fed) + step
-            loaders = [TokenLoader([forced[step] if step < len(forced) else tokens[-1]])]
-    first, *later = outcomes
+        generator.run(pod, checkpoint, keep, advance)
+        drift = None
+        if compare_bf16:
+            again = [
+                Continuation(each.prompt, len(each.tokens), each.fed[len(each.prompt) :])
+                for each in sequences
+            ]
+            with TemporaryDirectory() as scratch:
+                other = Session("generate", "none", scratch, "summary", seed)
+                with other.open(fabric, job.chips, True, {}, kinds=job.kinds) as second:
+                    reference = Generator(lay_out(wide, config)[0], again, chunk_tokens, seed)
+                    reference.run(second, checkpoint, partial(_kept, 0, True), advance)
+            drift = logit_drift(
+                *(np.array([k[1] for s in run for k in s.logits]) for run in (sequences, again))
+            )
+    prefills, decodes = generator.outcomes["prefill"], generator.outcomes["decode"]
+    completions = [_completion(each, codec, prefills[0].start_ps) for each in sequences]
+    first_s = time_by_operation(prefills, fabric, steps.reading_of(job))
+    decoding_ps = sum(each.end_ps - each.start_ps for each in decodes)
     return session.conclude(
         Generation,
-        text=None if codec is None else codec.decode(tokens),
-        tokens=tuple(tokens),
-        prompt_tokens=tuple(fed),
-        top_logits=tuple(logits),
-        ttft_s=first.end_ps / PS_PER_S,
-        tpot_s=(later[-1].end_ps - first.end_ps) / len(later) / PS_PER_S if later else None,
-        kv_transfer_bytes=0,
-        ttft_by_operation_s=time_by_operation([first], hardware),
-        tpot_by_operation_s=time_by_operation(later, hardware),
+        **vars(completions[0]) | {"ttft_s": max(each.ttft_s for each in completions)},
+        sequences=tuple(completions),
+        tpot_s=decoding_ps / len(decodes) / PS_PER_S if decodes else None,
+        formats=job.options.narrowing.names(),
+        kv_transfer_bytes=steps.kv_transfer_bytes(prefills),
+        ttft_by_operation_s={label: mean_s * len(prefills) for label, mean_s in first_s.items()},
+        tpot_by_operation_s=time_by_operation(decodes, fabric, steps.reading_of(job)),
+        experts=_expert_load(config, generator, job),
+        logit_drift=drift,
     )
 
 
-def _require_one_prompt(prompt: str | None, tokens: Sequence[int] | None, chat: bool) -> None:
-    if (prompt is None) == (tokens is None):
-        raise InputError("Give either --prompt or --prompt-tokens.")
-    if not isinstance(prompt, str | None):
-        raise InputError(f"The prompt is text, not {prompt!r}. Give token ids as prompt_tokens.")
-    if not len(prompt if tokens is None else tokens):  # type: ignore[arg-type]
-        raise InputError("The prompt is empty. The model needs at least one token to continue.")
-    if chat and prompt is None:
-        raise InputError("--chat wraps a --prompt in the chat template, and cannot wrap tokens.")
-
-
-def _prompt_tokens(
-    codec: TextCodec | None,
-    prompt: str | None,
-    tokens: Sequence[int] | None,
-    chat: bool,
-    folder: Path,
-) -> list[int]:
-    if codec is None or prompt is None:
-        return list(() if tokens is None else tokens)
-    encoded = codec.encode_chat(prompt) if chat else codec.encode(prompt)
-    if not encoded:
-        raise InputError(f"The prompt is empty to the tokenizer in {folder}.")
-    return encoded
-
-
-def _valid_tokens(what: str, tokens: Sequence[int], config: ModelConfig) -> list[int]:
-    for token in tokens:
-        if not hasattr(token, "__index__") or not 0 <= token < config.vocabulary:
+def _sampling(temperature: float, top_k: int | None, top_p: float, job: Job) -> Sampling:
+    temperature = require_number("--temperature", temperature, 0, _MOST_TEMPERATURE)
+    top_p = require_number("--top-p", top_p, 1e-6, 1)
+    if not temperature:
+        if top_k is not None or top_p < 1:
             raise InputError(
-                f"{what} has the token {token!r}, but the model's are 0 to {config.vocabulary - 1}."
+                "--top-k and --top-p shape sampling, which needs a --temperature above 0."
             )
-    return [int(token) for token in tokens]
+        return Sampling()
+    most = min(_MOST_TOP_K, *(job.config.vocabulary // pool.layout.tp for pool in job.pools))
+    top_k = min(_USUAL_TOP_K, most) if top_k is None else require_count("--top-k", top_k, 1, most)
+    return Sampling(max(temperature, 1e-30), top_k, top_p)
 
 
-def _finite_values(outcome: Outcome, buffer: str) -> NDArray[np.float32]:
-    """Every chip's part of a buffer of logits, side by side."""
-    shards = (outcome.contents[chip, buffer] for chip in range(len(outcome.programs)))
-    values = np.frombuffer(b"".join(shards), np.float32)
-    if not np.isfinite(values).all():
-        raise ProgramError("The logits are not finite. Check the checkpoint for NaN or infinity.")
-    return values
+def _kept(count: int, whole: bool, logits: Array) -> tuple[dict[int, float], Array | None]:
+    best = np.argsort(-logits, kind="stable")[:count] if count else ()
+    return {int(token): float(logits[token]) for token in best}, logits if whole else None
+
+
+def _completion(sequence: Continuation, codec: TextCodec | None, start_ps: int) -> Completion:
+    return Completion(
+        text=None if codec is None else codec.decode(sequence.tokens),
+        tokens=tuple(sequence.tokens),
+        top_logits=tuple(best for best, _ in sequence.logits if best),
+        prompt_tokens=tuple(sequence.prompt),
+        ttft_s=(sequence.first_token_ps - start_ps) / PS_PER_S,
+    )
+
+
+def _expert_load(config: ModelConfig, generator: Generator, job: Job) -> ExpertLoad | None:
+    if config.experts is None:
+        return None
+    return expert_load(generator.expert_tokens[sorted(config.experts.layers)], job.decode.layout.ep)

@@ -66,13 +66,22 @@ def function_from_file(file: Path, name: str) -> Callable[..., None]:
     return function
 
 
-def _find(file: Path) -> Path:
+def find_file(file: Path) -> Path:
+    """The shipped workloads are found from any folder."""
     shipped = [folder / file for folder in _EXAMPLE_FOLDERS if file.parts[:1] == ("workloads",)]
     path = next((each for each in (file.expanduser(), *shipped) if each.is_file()), None)
     if path is None:
         raise InputError(f"There is no file {file}.")
+    return path
+
+
+def _find(file: Path) -> Path:
+    path = find_file(file)
     if path.suffix != ".py":
-        raise InputError(f"{file} is not a kernel: those are Python files that end in .py.")
+        raise InputError(
+            f"{file} is not a kernel: those are Python files that end in .py. "
+            "Workload files end in .yaml."
+        )
     return path
 
 

@@ -4,12 +4,13 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TypedDict, Unpack, cast, overload
 
 from maiaray.analysis.breakdown import time_by_operation
 from maiaray.api.kernel_file import build_from_file
 from maiaray.api.session import Faults, Result, Session
 from maiaray.api.systems import peak_flops_per_s
+from maiaray.api.workload_file import SUFFIXES, run_workload
 from maiaray.checks.checker import Checker
 from maiaray.chip.probes import Snapshot
 from maiaray.errors import Finding, InputError, ProgramError
@@ -42,9 +43,52 @@ class KernelRun(Result):
     time_by_operation_s: dict[str, float]
 
 
+class RunOptions(TypedDict, total=False):
+    values: bool
+    checks: bool
+    stop_at_nan: bool
+    system: str | os.PathLike[str] | System | None
+    overrides: Overrides
+    profile: str | None
+    faults: Faults
+    actors: int | str
+    out: str | os.PathLike[str] | None
+    detail: Detail
+    seed: int
+    progress: bool
+
+
+Arguments = Mapping[str, object] | None
+
+
+@overload
+def run(
+    kernel: Kernel, arguments: Arguments = None, **options: Unpack[RunOptions]
+) -> KernelRun: ...
+@overload
+def run(
+    kernel: str | os.PathLike[str], arguments: Arguments = None, **options: Unpack[RunOptions]
+) -> Any: ...
 def run(
     kernel: Kernel | str | os.PathLike[str],
-    arguments: Mapping[str, object] | None = None,
+    arguments: Arguments = None,
+    **options: Unpack[RunOptions],
+) -> Any:
+    """Launch a kernel, or the one that a Python file's `build(system)` returns; or a workload file.
+
+    `arguments` are for `build` and for the kernel's parameters. What is wrong with the kernel
+    comes back in `findings`; only bad input, a run too large to check and a failing host raise.
+
+    A workload gives its command's result. `arguments` and `options` replace what it says.
+    """
+    if not isinstance(kernel, Kernel) and str(kernel).lower().endswith(SUFFIXES):
+        return run_workload(Path(kernel), arguments or {}, options)
+    return _run_kernel(kernel, arguments, **options)
+
+
+def _run_kernel(
+    kernel: Kernel | str | os.PathLike[str],
+    arguments: Arguments,
     *,
     values: bool = True,
     checks: bool = True,
@@ -59,11 +103,6 @@ def run(
     seed: int = 0,
     progress: bool = False,
 ) -> KernelRun:
-    """Launch a kernel, or the one that a Python file's `build(system)` returns.
-
-    `arguments` are for `build` and for the kernel's parameters. What is wrong with the kernel
-    comes back in `findings`; only bad input, a run too large to check and a failing host raise.
-    """
     session = Session("run", actors, out, detail, seed, faults, progress)
     if stop_at_nan and not values:
         raise InputError("A run without values has no NaN to stop at.")

@@ -93,6 +93,7 @@ class Session:
         *,
         checked: bool = False,
         stops_at_nan: bool = False,
+        kinds: Sequence[System] = (),
     ) -> Iterator[Pod]:
         """`chips` is a count or their numbers. No chips is a run that launches nothing."""
         wiring = Wiring(system)
@@ -103,13 +104,14 @@ class Session:
         setup = Setup(
             system, owners, values, self._detail, self._seed, checked, stops_at_nan, numbers, faults
         )
+        setup = replace(setup, kinds=tuple(kinds))
         common = {"actors": self._actors, "detail": self._detail, "seed": self._seed}
         settings = {**settings, **common, "values": values, "faults": self._faults}
         plan = setup.plan()
         self._trace = TraceWriter(
-            self._out, self._command, system, self._detail, settings, numbers, plan.link_name
+            self._out, self._command, system, self._detail, settings, numbers, plan.link_name, kinds
         )
-        self._system, self._chips = system, len(numbers)
+        self._kinds = plan.kinds
         try:
             with open_backend(setup, actors > 0) as backend, modelled_time(self._progress) as show:
                 self._pod = Pod(backend, self._trace, plan)
@@ -122,6 +124,11 @@ class Session:
                 self._trace.close(None)
             raise
 
+    def utilisation(self) -> dict[str, float]:
+        pod = self._pod
+        assert pod is not None
+        return utilisation(pod.usages, pod.ledger().busiest(), pod.now_ps / PS_PER_S)
+
     def conclude(self, kind: type[R], **particular: Any) -> R:
         pod = self._pod
         assert pod is not None
@@ -129,7 +136,7 @@ class Session:
         self._trace.write_table("links", ledger.table())
         link = ledger.busiest()
         time_s = pod.now_ps / PS_PER_S
-        energies = energy_by_part(pod.usages, self._system, time_s)
+        energies = energy_by_part(pod.usages, self._kinds, time_s)
         result = kind(
             time_s=time_s,
             wall_s=time.perf_counter() - self._started,
@@ -143,7 +150,7 @@ class Session:
             sync_rounds=pod.rounds,
             energy_j=sum(energies.values()),
             energy_by_part_j=energies,
-            power_w=sum(energies.values()) / time_s / self._chips if time_s else 0.0,
+            power_w=sum(energies.values()) / time_s / len(self._kinds) if time_s else 0.0,
             utilisation=utilisation(pod.usages, link, time_s) if time_s else {},
             **particular,
         )

@@ -1,3 +1,4 @@
+cimport cython
 from maiaray.chip.control cimport ControlProcessor, EngineQueue
 from maiaray.chip.datapath cimport Datapath
 from maiaray.chip.recording cimport record_indexed, record_instruction, record_operands
@@ -34,4 +35,5 @@ cdef class Chip(Sequencer):
     cdef object burst(self, EngineQueue queue, Slot slot)
     cdef object retire(self, EngineQueue queue, Slot slot)
     cdef bint _slow(self, Slot slot) except -1
+    @cython.locals(multiplied=bint, on_tensor_unit=bint)
     cdef object _count(self, Slot slot)

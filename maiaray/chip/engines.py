@@ -213,7 +213,13 @@ class Chip(Sequencer):
         self.operations[at] += 1
         self.operations[at + 2] = self.end_ps
         if slot.row.action == _COMPUTE:
-            self.operations[at + (3 if slot.row.on_tensor_unit else 4)] += slot.work
+            # The vector processor may prepare weights long before their activations come.
+            multiplied, on_tensor_unit = self.operations[at + 3] != 0, slot.row.on_tensor_unit
+            if self.operations[at + 7] == 0 or (on_tensor_unit and not multiplied):
+                self.operations[at + 7] = slot.start_ps
+            elif on_tensor_unit == multiplied:
+                self.operations[at + 7] = min(self.operations[at + 7], slot.start_ps)
+            self.operations[at + (3 if on_tensor_unit else 4)] += slot.work
         if slot.row.reads_hbm:
             self.operations[at + 5] += slot.work
         if slot.row.writes_hbm:

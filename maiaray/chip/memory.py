@@ -30,6 +30,9 @@ class Memory:
         }
         self._buffers = admitted
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._buffers
+
     def buffer(self, name: str) -> Buffer:
         return self._buffers[name]
 

@@ -8,8 +8,8 @@ from maiaray.cli.options import (
     JsonOption,
     emulating,
 )
-from maiaray.cli.output import show
-from maiaray.errors import InputError, ProgramError
+from maiaray.cli.output import show_result
+from maiaray.errors import InputError
 
 ChipsOption = Annotated[str, Option(metavar="N|0-3,48", help="How many chips, or which.")]
 ValuesOption = Annotated[bool, Option("--values", help="Move random data, and check it.")]
@@ -47,7 +47,6 @@ def collective(
 ) -> None:
     """Time a collective, at one size or a sweep of them."""
     from maiaray.api import sweeps
-    from maiaray.cli.results import print_collective
 
     if size is None and operation != "barrier":
         raise InputError("Give --size, such as 64MiB or 1KiB:1GiB.")
@@ -62,8 +61,7 @@ def collective(
         values=values,
         **shared,
     )
-    show(result, as_json, result.to_json(), print_collective)
-    _require_intact(result.correct)
+    show_result(result, as_json)
 
 
 @emulating()
@@ -78,7 +76,6 @@ def traffic(
 ) -> None:
     """Time raw sends: the first chip to the last, each to one other, or all to the first."""
     from maiaray.api import patterns
-    from maiaray.cli.results import print_traffic
 
     result = patterns.traffic(
         pattern,
@@ -87,10 +84,4 @@ def traffic(
         values=values,
         **shared,
     )
-    show(result, as_json, result.to_json(), print_traffic)
-    _require_intact(result.correct)
-
-
-def _require_intact(correct: bool | None) -> None:
-    if correct is False:
-        raise ProgramError("The data that the chips ended with is wrong.")
+    show_result(result, as_json)

@@ -6,27 +6,21 @@ import sys
 import traceback
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NoReturn, cast
+from typing import Annotated, Any, NoReturn
 
 import typer
 from typer import Argument, Option
 
-from maiaray.cli import fabric
+from maiaray.cli import fabric, models
 from maiaray.cli.options import (
     JsonOption,
     ProfileOption,
     SetOption,
-    TpOption,
     emulating,
     named_values,
-    token_list,
 )
-from maiaray.cli.output import show
-from maiaray.errors import HostError, MaiarayError, ProgramError
-
-if TYPE_CHECKING:
-    from maiaray.api.running import KernelRun
-
+from maiaray.cli.output import show, show_result
+from maiaray.errors import HostError, MaiarayError
 
 app = typer.Typer(
     help="Emulate Maia accelerators: real values and modelled time from the same instructions.",
@@ -37,112 +31,45 @@ app = typer.Typer(
 )
 
 
-@app.command()
-@emulating()
-def generate(
-    model: Annotated[str, Argument(help="A Hugging Face name or a folder.")],
-    prompt: Annotated[str | None, Option(help="The text to continue, taken as it is.")] = None,
-    max_new_tokens: Annotated[int, Option(help="Stop after this many tokens.")] = 16,
-    tp: TpOption = 1,
-    chat: Annotated[bool, Option("--chat", help="Apply the model's chat template.")] = False,
-    prompt_tokens: Annotated[
-        str | None, Option(metavar="1,2,3", help="The prompt as token ids.")
-    ] = None,
-    force_tokens: Annotated[
-        str, Option(metavar="4,5,6", help="Feed these instead of the model's own choices.")
-    ] = "",
-    top_logits: Annotated[int, Option(metavar="K", help="Report each step's K best logits.")] = 0,
-    *,
-    shared: dict[str, Any],
-    as_json: JsonOption = False,
-) -> None:
-    """Generate text greedily, with a real checkpoint in the emulated chips."""
-    from maiaray.api import generation
-    from maiaray.cli.results import print_generation
-
-    result = generation.generate(
-        model,
-        prompt,
-        max_new_tokens=max_new_tokens,
-        tp=tp,
-        chat=chat,
-        prompt_tokens=None
-        if prompt_tokens is None
-        else token_list("--prompt-tokens", prompt_tokens),
-        force_tokens=token_list("--force-tokens", force_tokens),
-        top_logits=top_logits,
-        **shared,
-    )
-    show(result, as_json, result.to_json(), print_generation)
+app.command()(models.generate)
+app.command()(models.estimate)
 
 
 @app.command()
-@emulating()
-def estimate(
-    model: Annotated[str, Argument(help="A preset, a config.json, a folder or a hub name.")],
-    phase: Annotated[str, Option(metavar="prefill|decode", help="The step to time.")] = "decode",
-    batch: Annotated[int, Option(help="Sequences in the step.")] = 1,
-    context: Annotated[
-        int | None,
-        Option(help="Tokens in each sequence, the step's included; by default at most 1024."),
-    ] = None,
-    tp: TpOption = 1,
-    *,
-    shared: dict[str, Any],
-    as_json: JsonOption = False,
-) -> None:
-    """Time one step of a model from its config alone."""
-    from maiaray.api import estimation
-    from maiaray.cli.results import print_estimate
-
-    result = estimation.estimate(
-        model,
-        phase=cast(Any, phase),
-        batch=batch,
-        context=context,
-        tp=tp,
-        **shared,
-    )
-    show(result, as_json, result.to_json(), print_estimate)
-
-
-@app.command()
-@emulating(actors="none", detail="instructions")
+@emulating(defaults=False)
 def run(
-    file: Annotated[str, Argument(help="A Python file whose build(system) returns a Kernel.")],
+    file: Annotated[
+        str, Argument(help="A workload in YAML, or Python whose build(system) returns a Kernel.")
+    ],
     arguments: Annotated[
         list[str] | None,
-        Option("--arg", metavar="NAME=VALUE", help="For build() or a parameter. Repeatable."),
+        Option(
+            "--arg", metavar="NAME=VALUE", help="For build(), a parameter or a key. Repeatable."
+        ),
     ] = None,
-    values: Annotated[bool, Option(help="Compute values as well as time.")] = True,
-    checks: Annotated[bool, Option(help="Look for races, unwritten reads and the like.")] = True,
+    values: Annotated[bool | None, Option(help="Compute values as well as time.")] = None,
+    checks: Annotated[bool | None, Option(help="Look for races and the like.")] = None,
     stop_at_nan: Annotated[bool, Option("--stop-at-nan", help="Stop at the first NaN.")] = False,
     assembly: Annotated[bool, Option("--assembly", help="Print the program instead.")] = False,
     *,
     shared: dict[str, Any],
     as_json: JsonOption = False,
 ) -> None:
-    """Run a kernel: whether it is right, how fast it is, and why."""
+    """Run a workload file; or a kernel, to see whether it is right, how fast it is, and why."""
     from maiaray.api import running
     from maiaray.api.kernel_file import build_from_file
     from maiaray.systems import load_system
 
     given = named_values("--arg", arguments or [])
     if assembly:
-        hardware = load_system(shared["system"], shared["overrides"], shared["profile"])
-        kernel, _ = build_from_file(Path(file), hardware, given)
+        chosen = {key: shared[key] for key in shared.keys() & {"system", "overrides", "profile"}}
+        kernel, _ = build_from_file(Path(file), load_system(**chosen), given)
         text = kernel.assembly()
         show(text, as_json, {"assembly": text}, sys.stdout.write)
         return
-    result = running.run(
-        file,
-        given,
-        values=values,
-        checks=checks,
-        stop_at_nan=stop_at_nan,
-        **shared,
-    )
-    _show_kernel_run(result, as_json)
+    own = {"values": values, "checks": checks, "stop_at_nan": stop_at_nan or None}
+    shared |= {name: value for name, value in own.items() if value is not None}
+    show_result(running.run(file, given, **shared), as_json)
 
 
 @app.command()
@@ -170,7 +97,7 @@ def gemm(
         values=values,
         **shared,
     )
-    _show_kernel_run(result, as_json)
+    show_result(result, as_json)
 
 
 app.command()(fabric.collective)
@@ -187,24 +114,16 @@ def show_system(
 ) -> None:
     """List the systems, or show one with the source of each number."""
     from maiaray.api import systems
-    from maiaray.cli.systems import print_system, print_systems
+    from maiaray.cli.systems import print_systems
 
     if name or system or overrides or profile:
         info = systems.system(
             name or system or "maia200", overrides=overrides or (), profile=profile
         )
-        show(info, as_json, asdict(info), print_system)
+        show_result(info, as_json)
     else:
         infos = systems.list_systems()
         show(infos, as_json, {"systems": [asdict(info) for info in infos]}, print_systems)
-
-
-def _show_kernel_run(result: "KernelRun", as_json: bool) -> None:
-    from maiaray.cli.results import print_kernel_run
-
-    show(result, as_json, result.to_json(), print_kernel_run)
-    if result.findings:
-        raise ProgramError("\n\n".join(map(str, result.findings)))
 
 
 def main() -> None:

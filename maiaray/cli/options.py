@@ -40,30 +40,61 @@ DetailOption = Annotated[
 ]
 SeedOption = Annotated[int, Option("--seed", help="Seeds whatever is random in the run.")]
 JsonOption = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
-TpOption = Annotated[int, Option("--tp", help="Chips that share each layer.")]
 
 
 Command = Callable[..., None]
+Flags = dict[str, tuple[object, object]]
+
+_FORMATS = "bf16|fp8|mxfp8|mxfp6|mxfp4"
+_POOL = "tp=4,first-chip=48"
 
 
-def emulating(actors: str = "auto", detail: str = "ops") -> Callable[[Command], Command]:
-    """Give a command the shared flags, as the arguments of its Python function in `shared`."""
-    flags = {
-        "system": (SystemOption, "maia200"),
+def _flag(
+    kind: object, default: object, text: str, metavar: str | None = None
+) -> tuple[object, object]:
+    return Annotated[kind, Option(help=text, metavar=metavar)], default
+
+
+MODEL_FLAGS: Flags = {
+    "tp": _flag(int, 1, "Chips that share each layer."),
+    "pp": _flag(int, 1, "Pipeline stages."),
+    "ep": _flag(int, 1, "Runs of experts. Above --tp, attention is data-parallel."),
+    "replicas": _flag(int, 1, "Copies of the model, which divide the sequences."),
+    "first_chip": _flag(int, 0, "Where in the pod the layout begins."),
+    "prefill": _flag(str | None, None, "The layout of a pool that only prefills.", _POOL),
+    "decode": _flag(str | None, None, "The layout of the pool that takes its KV.", _POOL),
+    "micro_batches": _flag(int | None, None, "Parts of a step; by default to suit the layout."),
+    "weights": _flag(str | None, None, "Or fp8-block. By default the config's own.", _FORMATS),
+    "activations": _flag(
+        str | None, None, "As narrow weights meet them.", _FORMATS.replace("|fp8", "")
+    ),
+    "kv": _flag(str | None, None, "The KV cache's format.", _FORMATS),
+    "page_tokens": _flag(int, 16, "Tokens in a page of the KV cache."),
+    "pin": _flag(float, 0, "The share of cluster SRAM that keeps weights.", "SHARE"),
+}
+
+
+def emulating(more: Flags | None = None, defaults: bool = True) -> Callable[[Command], Command]:
+    """Give a command the shared flags, as the arguments of its Python function in `shared`.
+
+    Without `defaults`, only those that were given are there.
+    """
+    flags = (more or {}) | {
+        "system": (SystemOption, "maia200" if defaults else None),
         "overrides": (SetOption, None),
         "profile": (ProfileOption, None),
         "faults": (FaultOption, None),
-        "actors": (ActorsOption, actors),
+        "actors": (ActorsOption, "auto" if defaults else None),
         "out": (OutOption, None),
-        "detail": (DetailOption, detail),
-        "seed": (SeedOption, 0),
+        "detail": (DetailOption, "ops" if defaults else None),
+        "seed": (SeedOption, 0 if defaults else None),
     }
 
     def decorate(command: Command) -> Command:
         @wraps(command)
         def with_flags(**given: Any) -> None:
             shared = {name: given.pop(name) for name in flags}
-            shared |= {name: shared[name] or () for name in ("overrides", "faults")}
+            shared = {name: value for name, value in shared.items() if value is not None}
             command(**given, shared=shared | {"progress": sys.stderr.isatty()})
 
         parameters = list(signature(command).parameters.values())

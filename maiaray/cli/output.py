@@ -4,11 +4,32 @@ import json
 import os
 import sys
 from collections.abc import Callable
+from dataclasses import asdict
 from typing import Any, TypeVar
 
-from maiaray.errors import HostError
+from maiaray.errors import HostError, ProgramError
 
 T = TypeVar("T")
+
+
+def show_result(result: Any, as_json: bool) -> None:
+    """Any command's. What it found wrong is then raised."""
+    from maiaray.cli import model_results, results, systems
+
+    kind = type(result).__name__
+    render: Callable[[Any], None] = {
+        "Generation": model_results.print_generation,
+        "Estimate": model_results.print_estimate,
+        "KernelRun": results.print_kernel_run,
+        "CollectiveRun": results.print_collective,
+        "TrafficRun": results.print_traffic,
+        "SystemInfo": systems.print_system,
+    }[kind]  # type: ignore[assignment]
+    show(result, as_json, asdict(result) if kind == "SystemInfo" else result.to_json(), render)
+    if findings := getattr(result, "findings", ()):
+        raise ProgramError("\n\n".join(map(str, findings)))
+    if getattr(result, "correct", None) is False:
+        raise ProgramError("The data that the chips ended with is wrong.")
 
 
 def show(result: T, as_json: bool, data: dict[str, Any], render: Callable[[T], object]) -> None:

@@ -11,8 +11,6 @@ from rich.table import Table
 from maiaray.systems.units import format_bytes, format_rate, format_time
 
 if TYPE_CHECKING:
-    from maiaray.api.estimation import Estimate
-    from maiaray.api.generation import Generation
     from maiaray.api.patterns import TrafficRun
     from maiaray.api.running import KernelRun
     from maiaray.api.session import Result
@@ -21,34 +19,6 @@ if TYPE_CHECKING:
 _MOST_SNAPSHOTS = _MOST_PIDS = 8
 _MOST_SHARES = 4
 _SATURATED = 0.8
-
-
-def print_generation(result: Generation) -> None:
-    print(",".join(map(str, result.tokens)) if result.text is None else result.text)
-    prompt = f"after a {len(result.prompt_tokens):,}-token prompt"
-    facts = {"Time to first token": f"{seconds(result.ttft_s)}, {prompt}"}
-    columns = {"First token": result.ttft_by_operation_s}
-    if result.tpot_s is not None:
-        facts["Time per token"] = f"{seconds(result.tpot_s)}, {1 / result.tpot_s:,.0f} tokens/s"
-        columns["Each later token"] = result.tpot_by_operation_s
-    for step, logits in enumerate(result.top_logits):
-        facts[f"Logits {step}"] = "  ".join(
-            f"{token}: {each:.3f}" for token, each in logits.items()
-        )
-    print()
-    print_summary(result, facts, columns)
-
-
-def print_estimate(result: Estimate) -> None:
-    rate = format_rate(result.hbm_read_bytes / result.time_s)
-    facts = {
-        "Step time": f"{seconds(result.time_s)}, {result.tokens_per_s:,.0f} tokens/s",
-        "Parameters": f"{result.parameters:,}",
-        "In HBM": f"{format_bytes(result.weight_bytes)} of weights, "
-        f"{format_bytes(result.kv_bytes)} of KV cache",
-        "Read from HBM": f"{format_bytes(result.hbm_read_bytes)}, {rate}",
-    }
-    print_summary(result, facts, {"Time": result.time_by_operation_s})
 
 
 def print_kernel_run(result: KernelRun) -> None:

@@ -29,8 +29,16 @@ class Line(NamedTuple):
 
 
 class Plan:
-    def __init__(self, system: System, chips: Sequence[int], faults: Sequence[Fault] = ()) -> None:
+    def __init__(
+        self,
+        system: System,
+        chips: Sequence[int],
+        faults: Sequence[Fault] = (),
+        kinds: Sequence[System] = (),
+    ) -> None:
         self.system = system
+        self.kinds = tuple(kinds) or (system,) * len(chips)
+        """What each rank's chip is like inside."""
         self.wiring = wiring = Wiring(system)
         self.chips = tuple(chips)
         """By rank."""

@@ -15,7 +15,7 @@ class Signals(Recovery):
 
     def __init__(self, network: Network, rank: int, datapath: Datapath) -> None:
         Recovery.__init__(self, network, rank)
-        system, pace = network.plan.system, network.plan.pace(rank, stops=True)
+        system, pace = network.plan.kinds[rank], network.plan.pace(rank, stops=True)
         self.chip = Chip(rank, system, self.events, network.recorder, datapath, pace)
         self.startup_ps = system.nic.startup_ps
         self.signals_sent = 0

@@ -1,13 +1,16 @@
-"""Causal grouped-query attention over a KV cache in HBM, with a running softmax.
+"""Causal grouped-query attention over a KV cache in HBM.
 
 Prefill deals queries out to the tiles, which all read the same keys. Decode has too few queries
 for that, so it deals out the keys and then merges the tiles' partial results.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from maiaray.kernels.caches import Cache, Entry
 from maiaray.kernels.rows import map_rows
+from maiaray.kernels.softmax import STATE_EXTRAS, RunningSoftmax, Scoring, merged, normalised
 from maiaray.kernels.workspace import Workspace
 from maiaray.lang import Int, Tensor, Value, bf16, ceil_div, fp32, high, maximum, minimum, round_up
 
@@ -31,194 +34,165 @@ class HeadGroups(NamedTuple):
         return slice(first, first + self.size)
 
 
-class _RunningSoftmax:
-    """A tile's queries, (tokens, heads, head_dim), with what their keys so far add up to.
-
-    Each query's state is its weighted sum of values, its highest score, and its sum of weights.
-    """
-
-    def __init__(self, space: Workspace, queries: Tensor, scale: float | None) -> None:
-        self._space = space
-        tokens, heads, head_dim = queries.shape
-        self.head_dim = high(head_dim)
-        self._scale = self.head_dim**-0.5 if scale is None else scale
-        self._rows = tokens * heads
-        self._queries = queries
-        self.state = space.sums.next((tokens, heads, head_dim + 2), fp32)
-        space.kernel.tile.vector.run(lambda: (0.0, float("-inf"), 0.0), [], self._parts())
-
-    def attend(self, block: Sequence[Tensor], visible: Int | None = None) -> None:
-        """Take in a block's keys and values. Token t sees those up to `visible + t`, or all."""
-        keys, values = block
-        tile, head_dim = self._space.kernel.tile, self.head_dim
-        shape = (*self._queries.shape[:2], keys.shape[0])
-        scores, weights = self._space.results.held.next_parts([(shape, fp32), (shape, bf16)])
-        tile.tensor.multiply(self._flat(self._queries), keys, self._flat(scores), transposed=True)
-
-        def update(score: Value, total: Value, top: Value, mass: Value) -> tuple[Value, ...]:
-            score = score * self._scale
-            if visible is not None:
-                seen = score.positions(2) <= score.positions(0) + visible
-                score = seen.choose(score, float("-inf"))
-            new_top = top.maximum(score.max())
-            weight, fade = (score - new_top).exp(), (top - new_top).exp()
-            return weight, total * fade, new_top, mass * fade + weight.sum()
-
-        tile.vector.run(update, [scores, *self._parts()], [weights, *self._parts()])
-        total = self._flat(self.state)[:, :head_dim]
-        tile.tensor.multiply(self._flat(weights), values, total, accumulate=True)
-
-    def normalise(self, out: Tensor) -> None:
-        total, _, mass = self._parts()
-        self._space.kernel.tile.vector.run(lambda a, b: a / b, [total, mass], out)
-
-    def _parts(self) -> list[Tensor]:
-        state, head_dim = self.state, self.head_dim
-        return [state[..., :head_dim], state[..., head_dim:-1], state[..., -1:]]
-
-    def _flat(self, tensor: Tensor) -> Tensor:
-        return tensor.reshape(self._rows, tensor.shape[2])
+class Attention(NamedTuple):
+    groups: Sequence[HeadGroups]
+    entry: Entry
+    scoring: Scoring
 
 
 def prefill_attention(
     space: Workspace,
-    groups: Sequence[HeadGroups],
+    attention: Attention,
     queries: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    first_position: Int,
+    cache: Cache,
+    context: Int,
     out: Tensor,
     *,
     causal: bool = True,
-    scale: float | None = None,
+    sequence: Int = 0,
 ) -> None:
-    """`queries` and `out` are (batch, tokens, heads, head_dim); the cache is (batch, KV heads,
-    positions, head_dim), and already holds these tokens. Unless `causal`, all of it is seen.
+    """`queries` and `out` are (tokens, heads, width), the last of one sequence's `context` tokens.
+
+    Successive numbers for `sequence` start on different clusters, which short ones need.
     """
-    kernel = space.kernel
+    kernel, (groups, entry, scoring) = space.kernel, attention
     cluster, tile = kernel.cluster, kernel.tile
-    batch, tokens = map(high, queries.shape[:2])
-    rows = min(_PREFILL_ROWS, _most_rows(space, groups, queries))
+    tokens, fitting = queries.shape[0], _most_rows(space, entry, queries)
     for group in groups:
-        fair = max(ceil_div(tokens, tile.count), kernel.system.tensor.rows // group.size)
-        share = max(min(fair, rows // group.size, tokens), 1)
-        step = _most_keys(space, keys, values, share * group.size, 1)
+        if fitting < group.size:
+            raise space.too_small("one group of queries")
+        fair = max(ceil_div(high(tokens), tile.count), kernel.system.tensor.rows // group.size)
+        rows = min(_PREFILL_ROWS, fitting, _scored_rows(space, entry.granule))
+        share = max(min(fair, rows // group.size, high(tokens)), 1)
+        step = _most_keys(space, entry, share * group.size, 1)
         span = share * tile.count
-        spans = ceil_div(tokens, span)
         mine = slice(tile.index * share, (tile.index + 1) * share)
-        items = batch * spans * group.kv_heads
-        for turn in kernel.loop(ceil_div(items - cluster.index, cluster.count)):
-            item = turn * cluster.count + cluster.index
-            head, first = item % group.kv_heads, item // group.kv_heads % spans * span
-            sequence = item // (group.kv_heads * spans)
-            ours = (sequence, slice(first, first + span), group.queries(head))
-            (staged,) = space.activations.stage(queries[ours])
-            (held,) = space.activations.fetch(staged[mine])
-            softmax = _RunningSoftmax(space, held, scale)
-            my_first = first_position + first + mine.start
-            my_end = (my_first + held.shape[0] if causal else keys.shape[2]) * (held.shape[0] > 0)
-            end = first_position + first + staged.shape[0] if causal else keys.shape[2]
-            for block in kernel.loop(ceil_div(end, step)):
-                start = block * step
-                cached = (sequence, group.first_kv + head, slice(start, minimum(start + step, end)))
-                staged_kv = space.weights.stage(keys[cached], values[cached])
-                held_kv = space.weights.fetch(*(each[: my_end - start] for each in staged_kv))
-                softmax.attend(held_kv, visible=my_first - start if causal else None)
-            result = space.results.held.next(held.shape, out.dtype)
-            softmax.normalise(result)
+        items = ceil_div(tokens, span) * group.kv_heads
+        place = (cluster.index - sequence * items) % cluster.count
+        for turn in kernel.loop(ceil_div(items - place, cluster.count)):
+            item = turn * cluster.count + place
+            head, first = item % group.kv_heads, item // group.kv_heads * span
+            ours = (slice(first, first + span), group.queries(head))
+            sinks = [scoring.sinks[ours[1], None]] if scoring.sinks else []
+            staged, *sinks = space.activations.stage(queries[ours], *sinks)
+            held, *sinks = space.activations.fetch(staged[mine], *sinks)
+            softmax = RunningSoftmax(space, held, entry.value_width, scoring)
+            position = context - tokens + first
+            end = position + staged.shape[0] if causal else context
+            my_end = position + mine.start + held.shape[0] if causal else context
+            oldest = _oldest_seen(position + 1, scoring) // entry.granule * entry.granule
+            for block in kernel.loop(ceil_div(end - oldest, step)):
+                start = oldest + block * step
+                kv_head, stop = group.first_kv + head, minimum(start + step, end)
+                seen = slice((my_end - start) * (held.shape[0] > 0))
+                staged_kv = cache.stage(space.weights, kv_head, start, stop)
+                held_kv = cache.fetch(space.weights, [each[seen] for each in staged_kv])
+                softmax.attend(held_kv, position + mine.start - start if causal else None)
+            result = space.results.held.next((*held.shape[:2], entry.value_width), out.dtype)
+            softmax.normalise(result, sinks)
             space.results.store([result], [out[ours]], mine)
 
 
 def decode_attention(
     space: Workspace,
-    groups: Sequence[HeadGroups],
+    attention: Attention,
     queries: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    context: Int,
+    sequence_at: Callable[[Int], tuple[Cache, Int]],
+    longest: Int,
     out: Tensor,
     *,
-    scale: float | None = None,
+    by_cluster: bool = False,
 ) -> None:
-    """`queries` and `out` are (batch, heads, head_dim). Each query sees `context` positions."""
-    kernel = space.kernel
-    cluster, tile = kernel.cluster, kernel.tile
-    batch, heads, head_dim = map(high, queries.shape)
-    _most_rows(space, groups, queries)
-    ranges = max(cluster.count // (batch * sum(group.kv_heads for group in groups)), 1)
-    granule = kernel.system.tensor.columns
-    share = maximum(round_up(ceil_div(context, ranges * tile.count), granule), _LEAST_KEYS)
-    most = min(_most_keys(space, keys, values, group.size, tile.count) for group in groups)
-    step = minimum(round_up(ceil_div(share, ceil_div(share, most)), granule), most)
-    span = share * tile.count
-    mine = slice(tile.index * step, (tile.index + 1) * step)
-    partials = kernel.device.buffer((batch, heads, ranges * tile.count, head_dim + 2), fp32)
+    """`queries` and `out` are (sequences, heads, width).
 
-    def busy_tiles(length: Int) -> Int:
-        return minimum(ceil_div(length, step), tile.count)
+    `sequence_at` gives a sequence's cache and its context, which is at most `longest`. With
+    `by_cluster`, cluster n always reads share n of each cache, which may lie near it.
+    """
+    kernel, (groups, entry, scoring) = space.kernel, attention
+    cluster, tile = kernel.cluster, kernel.tile
+    batch, heads, width = queries.shape[0], high(queries.shape[1]), entry.value_width
+    rows, splits = _deal_heads(space, attention, queries)
+    most_items = high(batch) * sum(group.kv_heads for group in groups)
+    useful = ceil_div(high(longest), _LEAST_KEYS * splits)
+    parts = cluster.count if by_cluster else max(min(cluster.count // most_items, useful), 1)
+    most = _most_keys(space, entry, rows, splits)
+    granule = math.gcd(most, math.lcm(entry.granule, kernel.system.tensor.columns))
+    attended = longest - _oldest_seen(longest, scoring)
+    busy = minimum(ceil_div(ceil_div(attended, parts), _LEAST_KEYS), splits)
+    my_heads, split = _part(tile.index // splits, rows), tile.index % splits
+    states = kernel.device.buffer((high(batch), heads, splits * parts, width + STATE_EXTRAS), fp32)
 
     for group in groups:
-        used = minimum(ceil_div(context, span), ranges)
-        items = batch * group.kv_heads * used
+        items = batch * group.kv_heads * parts
         for turn in kernel.loop(ceil_div(items - cluster.index, cluster.count)):
             item = turn * cluster.count + cluster.index
-            head, sequence = item % group.kv_heads, item // group.kv_heads % batch
-            part = item // (group.kv_heads * batch)
-            cached = (
-                sequence,
-                group.first_kv + head,
-                slice(part * span, minimum((part + 1) * span, context)),
-            )
-            our_keys, our_values = keys[cached], values[cached]
-            tiles = busy_tiles(our_keys.shape[0])
-            (staged,) = space.activations.stage(queries[sequence, group.queries(head)])
-            (held,) = space.activations.fetch(staged[None][: tile.index < tiles])
-            softmax = _RunningSoftmax(space, held, scale)
-            for block in kernel.loop(ceil_div(our_keys.shape[0], step * tile.count)):
-                ours = slice(block * step * tile.count, (block + 1) * step * tile.count)
-                staged_kv = space.weights.stage(our_keys[ours], our_values[ours])
-                softmax.attend(space.weights.fetch(*(each[mine] for each in staged_kv)))
-            first = part * tile.count
-            target = partials[sequence, group.queries(head), first : first + tiles].permute(1, 0, 2)
-            space.results.store([softmax.state], [target], slice(tile.index, tile.index + 1))
+            part, head = item % parts, item // parts % group.kv_heads
+            sequence = item // (parts * group.kv_heads)
+            whole, context = sequence_at(sequence)
+            cache, first, end = whole.share(_oldest_seen(context, scoring), context, part, parts)
+            share = maximum(ceil_div(end, busy), 1)
+            step = minimum(round_up(ceil_div(share, ceil_div(share, most)), granule), most)
+            (staged,) = space.activations.stage(queries[sequence, group.queries(head), None])
+            (held,) = space.activations.fetch(staged[my_heads, : split < busy])
+            softmax = RunningSoftmax(space, held, width, scoring)
+            for block in kernel.loop(ceil_div(end, step * busy)):
+                start = block * step * busy
+                stop = minimum(start + step * busy, end)
+                staged_kv = cache.stage(space.weights, group.first_kv + head, start, stop)
+                my_stop = (split + 1) * step * (held.size > 0)
+                mine = slice(maximum(split * step, first - start), my_stop)
+                softmax.attend(cache.fetch(space.weights, [each[mine] for each in staged_kv]))
+            target = states[sequence, group.queries(head), part : busy * parts : parts]
+            space.results.store([softmax.state], [target], my_heads, _part(split, 1))
 
-    def merge(states: Value) -> Value:
-        top, mass = (
-            states.columns(head_dim, head_dim + 1),
-            states.columns(head_dim + 1, head_dim + 2),
-        )
-        fade = (top - top.max(1)).exp()
-        return (states.columns(0, head_dim) * fade).sum(1) / (mass * fade).sum(1)
+    def merge(row: Value, partial: Value, *sinks: Value) -> Value:
+        return normalised(*merged(partial, width), *(each.take(row % heads) for each in sinks))
 
-    full = (context - 1) // span
-    filled = full * tile.count + busy_tiles(context - full * span)
-    by_query = partials.reshape(batch * heads, *partials.shape[2:])
-    map_rows(space, merge, [by_query[:, :filled]], [out.reshape(batch * heads, 1, head_dim)])
+    by_query = states.reshape(high(batch) * heads, *states.shape[2:])[: batch * heads]
+    results = [out.reshape(batch * heads, 1, width)]
+    sinks = [scoring.sinks] if scoring.sinks else []
+    map_rows(space, merge, [by_query[:, : busy * parts]], results, sinks, numbered=True)
 
 
-def _most_rows(space: Workspace, groups: Sequence[HeadGroups], queries: Tensor) -> int:
-    """How many queries a tile can hold. An error if that is less than a group."""
-    tiles, head_dim = space.kernel.tile.count, high(queries.shape[-1])
-    state_bytes = (head_dim + 2) * fp32.group_bytes
-    most = min(
-        min(space.sums.slot_bytes, space.results.tile_bytes(tiles)) // state_bytes,
-        space.activations.tile_bytes(tiles) // (head_dim * queries.dtype.group_bytes),
-    )
-    if most < max(group.size for group in groups):
+def _part(index: Int, length: int) -> slice:
+    return slice(index * length, (index + 1) * length)
+
+
+def _oldest_seen(context: Int, scoring: Scoring) -> Int:
+    return 0 if scoring.window is None else maximum(context - scoring.window, 0)
+
+
+def _deal_heads(space: Workspace, attention: Attention, queries: Tensor) -> tuple[int, int]:
+    """How many of a group's heads a tile takes, and how many tiles divide the keys for those."""
+    tiles, size = space.kernel.tile.count, max(group.size for group in attention.groups)
+    fitting = _most_rows(space, attention.entry, queries)
+    rows = max(min(size, fitting, space.kernel.system.tensor.rows), ceil_div(size, tiles))
+    if rows > fitting:
         raise space.too_small("one group of queries")
-    return most
+    return rows, tiles // ceil_div(size, rows)
 
 
-def _most_keys(
-    space: Workspace, keys: Tensor, values: Tensor, rows: int, sharing_tiles: int
-) -> int:
-    granule = space.kernel.system.tensor.columns
-    entry_bytes = high(keys.shape[-1]) * (keys.dtype.group_bytes + values.dtype.group_bytes)
-    most = min(
-        (space.weights.tile_bytes(sharing_tiles) - _PADDING_BYTES) // entry_bytes,
-        (space.results.held.slot_bytes - _PADDING_BYTES)
-        // (rows * (fp32.group_bytes + bf16.group_bytes)),
+def _most_rows(space: Workspace, entry: Entry, queries: Tensor) -> int:
+    """How many queries a tile can hold."""
+    tiles = space.kernel.tile.count
+    state_bytes = (entry.value_width + STATE_EXTRAS) * fp32.group_bytes
+    query_bytes = entry.key_width * queries.dtype.group_bytes + fp32.group_bytes
+    return min(
+        min(space.sums.slot_bytes, space.results.tile_bytes(tiles)) // state_bytes,
+        space.activations.tile_bytes(tiles) // query_bytes,
     )
-    if most < 1:
-        raise space.too_small("one key and its scores")
-    return most - most % granule or most
+
+
+def _scored_rows(space: Workspace, keys: int) -> int:
+    """For how many queries a tile can hold the scores of that many keys, or the reverse."""
+    score_bytes = fp32.group_bytes + bf16.group_bytes
+    return (space.results.held.slot_bytes - _PADDING_BYTES) // (keys * score_bytes)
+
+
+def _most_keys(space: Workspace, entry: Entry, rows: int, sharing_tiles: int) -> int:
+    room_bytes = space.weights.tile_bytes(sharing_tiles) - _PADDING_BYTES
+    most = min(room_bytes // entry.size_bytes, _scored_rows(space, rows))
+    if most < entry.granule:
+        raise space.too_small("one page of keys and their scores")
+    wanted = math.lcm(entry.granule, space.kernel.system.tensor.columns)
+    return most - most % (wanted if most >= wanted else entry.granule)

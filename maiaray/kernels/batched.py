@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 from maiaray.kernels.blocks import Block, stream_blocks, unravel
 from maiaray.kernels.broadcast import lengths_of, padded
+from maiaray.kernels.factor import is_scaled
 from maiaray.kernels.grid import Grid, Part, Reach
-from maiaray.kernels.multiply import Activation, finishing, is_scaled
+from maiaray.kernels.multiply import Activation, finishing
 from maiaray.kernels.workspace import Workspace
 from maiaray.lang import Format, Int, Tensor, ceil_div, fp32, maximum, minimum
 

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 from maiaray.errors import ProgramError
-from maiaray.kernels.broadcast import map_blocks
+from maiaray.kernels.factor import Columns, Factor, if_used
 from maiaray.kernels.rows import map_elements
-from maiaray.kernels.tiling import Reading, Tiling, choose_tiling
+from maiaray.kernels.tiling import Problem, Tiling, choose_tiling
 from maiaray.kernels.workspace import Workspace
-from maiaray.lang import Format, Int, Tensor, Value, ceil_div, fp32, high, minimum
+from maiaray.lang import Format, Int, Tensor, Value, ceil_div, fp32, high
 
 Activation = Callable[[Value], Any]
 
@@ -31,25 +31,49 @@ def multiply(
     if not _may_match(left, right, out, transposed):
         turned = "the transpose of " * transposed
         raise ProgramError(f"Cannot multiply {left!r} by {turned}{right!r} into {out!r}.")
+    left_format, right_format = formats or (left.dtype, right.dtype)
+    factor = Factor(right, right_format, transposed, bias)
+    multiply_by(space, left, factor, out, describe(left, left_format, factor, out), activation)
+
+
+def describe(left: Tensor, held: Format, factor: Factor, out: Tensor) -> Problem:
+    """For the most that the shapes can be. The tensor unit reads `left` as `held`."""
+    return Problem(
+        high(left.shape[0]),
+        high(out.shape[1]),
+        high(left.shape[1]),
+        (left.dtype, factor.tensor.dtype, out.dtype),
+        held,
+        factor.held,
+        factor.transposed,
+        factor.column_bytes,
+        factor.rescaled_depth,
+    )
+
+
+def multiply_by(
+    space: Workspace,
+    left: Tensor,
+    factor: Factor,
+    out: Tensor,
+    problem: Problem,
+    activation: Activation | None = None,
+) -> None:
     if not high(out.size):
         return
-    reading = Reading(*(formats or (left.dtype, right.dtype)), transposed, bias is not None)
-    tiling = choose_tiling(space, left, right, out, reading)
-    cluster = space.kernel.cluster
+    tiling = choose_tiling(space, problem)
+    cluster = 0 if problem.alone else space.kernel.cluster.index
     if tiling.ranges == 1:
-        _multiply(space, tiling, reading, cluster.index, left, right, out, bias, activation)
+        _multiply(space, tiling, problem, cluster, left, factor, out, activation)
         return
     partials = space.kernel.device.buffer((tiling.ranges, *map(high, out.shape)), fp32)
     partials = partials[:, : out.shape[0], : out.shape[1]]
-    part = cluster.index % tiling.ranges
+    part = cluster % tiling.ranges
     ours = slice(part * tiling.range_depth, (part + 1) * tiling.range_depth)
-    left, right = left[:, ours], right[:, ours] if transposed else right[ours]
-    _multiply(space, tiling, reading, cluster.index // tiling.ranges, left, right, partials[part])
+    operands = (left[:, ours], factor.within(ours), partials[part])
+    _multiply(space, tiling, problem, cluster // tiling.ranges, *operands, bias_share=part == 0)
     terms = [partials[each] for each in range(tiling.ranges)]
-    if bias is None:
-        map_elements(space, finishing(activation), terms, [out])
-    else:
-        map_blocks(space, finishing(activation), [*terms, bias], [out])
+    map_elements(space, finishing(activation), terms, [out])
 
 
 def finishing(activation: Activation | None) -> Callable[..., Any]:
@@ -62,66 +86,52 @@ def finishing(activation: Activation | None) -> Callable[..., Any]:
     return program
 
 
-def is_scaled(dtype: Format) -> bool:
-    """The tensor unit needs the blocks of such a format to run along the summed axis."""
-    return dtype.name.startswith("mx")
-
-
 def _multiply(
     space: Workspace,
     tiling: Tiling,
-    reading: Reading,
+    problem: Problem,
     cluster: Int,
     left: Tensor,
-    right: Tensor,
+    factor: Factor,
     out: Tensor,
-    bias: Tensor | None = None,
     activation: Activation | None = None,
+    bias_share: Int | None = None,
 ) -> None:
     kernel, tile = space.kernel, space.kernel.tile.index
-    height, depth = left.shape
-    width = right.shape[0 if reading.transposed else 1]
-    across = tiling.columns
-    turning = not reading.transposed and is_scaled(reading.right)
+    (height, depth), across = left.shape, tiling.columns
 
-    def of_right(tensor: Tensor, columns: slice, inner: slice, result: Tensor) -> Tensor:
-        if reading.transposed:
-            return _if_used(tensor[columns, inner], result, 1)
-        return _if_used(tensor[inner, columns], result, 0)
+    def fetch_left(ours: Tensor, mine: slice, results: list[Tensor]) -> Tensor:
+        (staged,) = space.activations.stage(if_used(ours, results[0], 1) if results else ours)
+        piece = if_used(staged[mine], results[1], 1) if results else staged[mine]
+        return space.activations.fetch_as(piece, problem.left)
 
     for row_turn in kernel.loop(ceil_div(height, tiling.rows.pass_length)):
         rows, my_rows = tiling.rows.slices(
             height, row_turn, cluster // across.clusters, tile // across.tiles
         )
-        for column_turn in kernel.loop(ceil_div(width, across.pass_length)):
+        kept = fetch_left(left[rows], my_rows, []) if tiling.keeps_left else None
+        for column_turn in kernel.loop(ceil_div(factor.width, across.pass_length)):
             columns, my_columns = across.slices(
-                width, column_turn, cluster % across.clusters, tile % across.tiles
+                factor.width, column_turn, cluster % across.clusters, tile % across.tiles
             )
             target = out[rows, columns]
             sums = space.sums.next(target[my_rows, my_columns].shape, fp32)
-            terms = [sums]
-            if bias is not None:
-                # A slot of the operands' rings would cost them their double buffering.
-                mine = space.weights.stage(bias[columns])[0][my_columns]
-                terms.append(space.results.held.next(mine.shape, mine.dtype))
-                space.weights.tile_copy(mine, terms[1])
+            right = Columns(space, factor, columns, my_columns, target)
             for step in kernel.loop(ceil_div(depth, tiling.step_depth)):
                 inner = slice(step * tiling.step_depth, (step + 1) * tiling.step_depth)
-                (staged_right,) = space.weights.stage(of_right(right, columns, inner, target))
-                (staged_left,) = space.activations.stage(_if_used(left[rows, inner], target, 1))
-                my_right = of_right(staged_right, my_columns, slice(None), sums)
-                my_left = _if_used(staged_left[my_rows], sums, 1)
-                held_right = space.weights.fetch_as(my_right, reading.right, turning)
-                held_left = space.activations.fetch_as(my_left, reading.left)
+                held_right = right.fetch(inner, sums)
+                if kept:
+                    held_left = if_used(kept[:, inner], sums, 1)
+                else:
+                    held_left = fetch_left(left[rows, inner], my_rows, [target, sums])
                 kernel.tile.tensor.multiply(
                     held_left,
                     held_right,
                     sums,
                     accumulate=step > 0,
-                    transposed=reading.transposed or turning,
+                    transposed=factor.transposed or factor.turning,
                 )
-            if bias is not None or activation:
-                kernel.tile.vector.run(finishing(activation), terms, sums)
+            right.finish(sums, activation, bias_share)
             space.results.store([sums], [target], my_rows, my_columns)
 
 
@@ -131,9 +141,3 @@ def _may_match(left: Tensor, right: Tensor, out: Tensor, transposed: bool) -> bo
     (height, depth), (width, right_depth) = left.shape, right.shape[:: 1 if transposed else -1]
     needs = (depth > 0, right_depth == depth, out.shape[0] == height, out.shape[1] == width)
     return all(map(high, needs))
-
-
-def _if_used(operand: Tensor, result: Tensor, summed_axis: int) -> Tensor:
-    """Nothing of `operand`, for a unit whose part of the result is empty."""
-    used = slice(operand.shape[summed_axis] * (minimum(*result.shape) > 0))
-    return operand[:, used] if summed_axis else operand[used]

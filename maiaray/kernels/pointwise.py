@@ -1,62 +1,74 @@
-"""The operators that run on the vector processors alone."""
+"""Norms, gates and rotations, which run on the vector processors alone."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from maiaray.kernels.rows import map_elements, map_rows
 from maiaray.kernels.workspace import Workspace
-from maiaray.lang import Int, Tensor, Value
+from maiaray.lang import Tensor, Value, high
+
+
+class Clamp(NamedTuple):
+    """gpt-oss's gate: both inputs are limited, the sigmoid is steeper, and `up` counts from 1."""
+
+    limit: float
+    steepness: float
+
+
+def rms_normed(values: Value, gain: Value, epsilon: float) -> Value:
+    mean_square = (values * values).sum() / high(values.shape[-1])
+    return values * (mean_square + epsilon).rsqrt() * gain
 
 
 def rms_norm(
     space: Workspace,
-    terms: list[Tensor],
+    terms: Sequence[Tensor],
     gain: Tensor,
     epsilon: float,
     total: Tensor,
     normed: Tensor,
+    *,
+    residual: Tensor | None = None,
+    share: float = 1,
 ) -> None:
-    """`total = sum(terms)`, the residual stream; `normed` is its RMSNorm."""
-    width = gain.shape[0]
+    """`total = residual + share * sum(terms)`, and `normed` is its RMSNorm."""
 
     def program(*values: Value) -> tuple[Value, Value]:
-        *addends, weight = values
-        summed = sum(addends[1:], addends[0])
-        mean_square = (summed * summed).sum() / width
-        return summed, summed * (mean_square + epsilon).rsqrt() * weight
+        summed = sum(values[1 : len(terms)], values[0])
+        summed = summed if share == 1 else summed * share
+        summed = summed + values[-2] if residual else summed
+        return summed, rms_normed(summed, values[-1], epsilon)
 
-    map_rows(space, program, terms, [total, normed], [gain])
-
-
-def swiglu(space: Workspace, gate: Tensor, up: Tensor, out: Tensor) -> None:
-    map_elements(space, lambda g, u: g * u / (1 + (-g).exp()), [gate, up], [out])
+    map_rows(space, program, [*terms, *filter(None, [residual])], [total, normed], [gain])
 
 
-def rotate(
-    space: Workspace,
-    sources: list[Tensor],
-    biases: list[Tensor],
-    frequencies: Tensor,
-    first_position: Int,
-    advancing: bool,
-    targets: list[Tensor],
+def swiglu(
+    space: Workspace, gate: Tensor, up: Tensor, out: Tensor, clamp: Clamp | None = None
 ) -> None:
-    """Rotary embedding of the queries and keys in (queries, keys, values), after any biases.
+    def program(g: Value, u: Value) -> Value:
+        if clamp is None:
+            return g * u * g.sigmoid()
+        g, u = g.minimum(clamp.limit), u.clip(-clamp.limit, clamp.limit)
+        return g * (u + 1) * (g * clamp.steepness).sigmoid()
 
-    Each is (rows, heads, head_dim). Rows are successive positions if `advancing`, else all at one.
-    Dimension i pairs with i + head_dim / 2.
-    """
-    half = frequencies.shape[0]
-    assert isinstance(half, int)
+    map_elements(space, program, [gate, up], [out])
 
-    def program(row: Value, *values: Value) -> list[Value]:
-        plain, frequency, offsets = values[:3], values[3], values[4:]
-        if offsets:
-            plain = tuple(value + offset for value, offset in zip(plain, offsets, strict=True))
-        angle = frequency * (row + first_position if advancing else first_position)
-        cos, sin = angle.cos(), angle.sin()
 
-        def turned(value: Value) -> Value:
-            low, high = value.columns(0, half), value.columns(half, 2 * half)
-            return (low * cos - high * sin).join(high * cos + low * sin)
+class Rotation:
+    """Rotary embedding inside a vector program. The results pair i with i + half the width."""
 
-        return [turned(plain[0]), turned(plain[1]), plain[2]]
+    def __init__(self, position: Value, frequencies: Value, gain: float = 1) -> None:
+        angle = frequencies * position
+        self._half = high(frequencies.shape[0])
+        self._cos, self._sin = (
+            each if gain == 1 else each * gain for each in (angle.cos(), angle.sin())
+        )
 
-    map_rows(space, program, sources, targets, [frequencies, *biases], numbered=True)
+    def __call__(self, values: Value, interleaved: bool = False) -> Value:
+        """The pairs of `values` lie like the results', or side by side if `interleaved`."""
+        half, leading = self._half, values.shape[:-1]
+        first, second = values.columns(0, half), values.columns(half, 2 * half)
+        if interleaved:
+            pairs = values.reshape(*leading, half, 2)
+            first, second = (pairs.columns(at, at + 1).reshape(*leading, half) for at in range(2))
+        return (first * self._cos - second * self._sin).join(second * self._cos + first * self._sin)

@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from maiaray.kernels.workspace import Workspace
-from maiaray.lang import Tensor, Value, ceil_div, high, maximum, minimum, round_up
+from maiaray.kernels.workspace import Picked, Workspace
+from maiaray.lang import Format, Tensor, Value, ceil_div, fp32, high, maximum, minimum, round_up
 
 _LEAST_SHARE_BYTES = 4096
 """Below this, another tile's start-up costs more than it saves."""
@@ -16,10 +16,11 @@ _PADDING_BYTES = 4
 def map_rows(
     space: Workspace,
     function: Callable[..., Any],
-    inputs: Sequence[Tensor],
+    inputs: Sequence[Tensor | Picked],
     outputs: Sequence[Tensor],
     shared: Sequence[Tensor] = (),
     numbered: bool = False,
+    precision: Format = fp32,
 ) -> None:
     """`outputs[r] = function(*inputs[r], *shared)` for every index `r` of the first axis.
 
@@ -27,12 +28,13 @@ def map_rows(
     """
     kernel = space.kernel
     cluster, tile = kernel.cluster, kernel.tile
-    rows = inputs[0].shape[0]
+    leading = (inputs or outputs)[0]
+    rows = leading.shape[0]
     most = rows_per_tile(space, inputs, outputs, shared)
     if most < 1:
-        raise space.too_small(f"one row of {inputs[0].name}")
+        raise space.too_small(f"one row of {leading.name}")
     granule = _granule([*inputs, *outputs])
-    least = ceil_div(_LEAST_SHARE_BYTES * granule, max(_row_bytes(inputs, granule), 1))
+    least = ceil_div(_LEAST_SHARE_BYTES * granule, max(_row_bytes(inputs or outputs, granule), 1))
     fair = ceil_div(rows, cluster.count * tile.count)
     share = minimum(round_up(maximum(fair, least), granule), most)
     cluster_rows = share * tile.count
@@ -42,7 +44,7 @@ def map_rows(
         ours = slice(first, first + cluster_rows)
         staged = space.activations.stage(*(tensor[ours] for tensor in inputs), *shared)
         pieces = [block[mine] for block in staged[: len(inputs)]]
-        own_rows = pieces[0].shape[0]
+        own_rows = leading[ours][mine].shape[0]
         # A tile without rows is spared the shared tensors too.
         busy = slice(0, own_rows > 0)
         held = space.activations.fetch(
@@ -53,11 +55,15 @@ def map_rows(
             [((own_rows, *tensor.shape[1:]), tensor.dtype) for tensor in outputs]
         )
 
-        def program(*values: Value, first_row: Any = first + mine.start) -> Any:
-            number = [values[0].positions(0) + first_row] if numbered else []
-            return function(*number, *values)
+        def program(
+            *values: Value, first_row: Any = first + mine.start, own: Any = own_rows
+        ) -> Any:
+            if not numbered:
+                return function(*values)
+            like = values[0] if inputs else values[0].reshape(1, *values[0].shape)
+            return function(like.positions(0, own) + first_row, *values)
 
-        tile.vector.run(program, held, results)
+        tile.vector.run(program, held, results, precision=precision)
         space.results.store(results, [tensor[ours] for tensor in outputs], mine)
 
 
@@ -82,7 +88,7 @@ def map_elements(
 
 def rows_per_tile(
     space: Workspace,
-    inputs: Sequence[Tensor],
+    inputs: Sequence[Tensor | Picked],
     outputs: Sequence[Tensor],
     shared: Sequence[Tensor] = (),
 ) -> int:
@@ -96,10 +102,10 @@ def rows_per_tile(
     )
 
 
-def _granule(tensors: Sequence[Tensor]) -> int:
+def _granule(tensors: Sequence[Tensor | Picked]) -> int:
     """The rows of a tensor of one axis are its elements, which are cut only between groups."""
     return math.lcm(*(tensor.dtype.group for tensor in tensors if len(tensor.shape) == 1))
 
 
-def _row_bytes(tensors: Sequence[Tensor], rows: int) -> int:
+def _row_bytes(tensors: Sequence[Tensor | Picked], rows: int) -> int:
     return sum(high(tensor[:rows].size_bytes) for tensor in tensors)

@@ -3,15 +3,21 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 from maiaray.kernels.workspace import Workspace
-from maiaray.lang import Format, Int, Tensor, ceil_div, fp32, high, minimum, round_up
+from maiaray.lang import Format, Int, ceil_div, fp32, minimum, round_up
+from maiaray.systems import System
 
 _NEARLY_AS_QUICK = 1.004
 """Among tilings that look this close to the best, the one of fewest instructions is taken."""
 
+_NEARLY_AS_QUICK_IN_A_CHAIN = 1.03
+"""There, larger blocks also load further ahead while the operator before ends."""
+
 _SIZES_TRIED = 5
+_PADDING_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -53,47 +59,90 @@ class Tiling:
     """Groups of clusters that each sum a part of the depth. Their results are then added."""
     range_depth: int
     step_depth: int
+    keeps_left: bool
+    """A tile holds the whole depth of its rows, for all of its columns."""
 
 
-class Reading(NamedTuple):
-    """How the tensor unit is to read a multiply's operands."""
+class Problem(NamedTuple):
+    """All that a multiply's tiling depends on."""
 
+    height: int
+    width: int
+    depth: int
+    stored: tuple[Format, Format, Format]
+    """Of the left operand, the right one and the result, in HBM."""
     left: Format
     right: Format
+    """As the tensor unit reads them."""
     transposed: bool
-    """Whether `right` has a row for each output in HBM."""
-    biased: bool
+    """Whether the right operand has a row for each output in HBM."""
+    column_bytes: int = 0
+    """Of biases and scales, which a tile keeps for each column of its sums."""
+    rescaled_depth: int = 0
+    """Of the blocks in which a tile scales its right operand before it multiplies, if it does."""
+    alone: bool = False
+    """Each cluster has a multiply of this size to itself."""
+    whole_depth: bool = False
+    """The clusters may not divide the depth among them."""
+    chained: bool = False
+    """Its right operand starts to load while earlier operators run."""
 
 
-def choose_tiling(
-    space: Workspace, left: Tensor, right: Tensor, out: Tensor, reading: Reading
-) -> Tiling:
-    planner = _Planner(space, left, right, out, reading)
+class _Slots(NamedTuple):
+    """Of a stream's two rings."""
+
+    staged_bytes: int
+    held_bytes: int
+
+    def tile_bytes(self, sharing_tiles: int) -> int:
+        return min(self.held_bytes, self.staged_bytes // sharing_tiles)
+
+
+class _Room(NamedTuple):
+    system: System
+    sums_bytes: int
+    activations: _Slots
+    weights: _Slots
+    results: _Slots
+
+
+def choose_tiling(space: Workspace, problem: Problem) -> Tiling:
+    streams = (space.activations, space.weights, space.results)
+    slots = [_Slots(each.staged.slot_bytes, each.held.slot_bytes) for each in streams]
+    tiling = _best_tiling(_Room(space.kernel.system, space.sums.slot_bytes, *slots), problem)
+    if tiling is None:
+        raise space.too_small("one block of a multiply")
+    return tiling
+
+
+@lru_cache(1 << 12)
+def _best_tiling(room: _Room, problem: Problem) -> Tiling | None:
+    planner = _Planner(room, problem)
     guesses = [
         (planner.guess_s(tiling), planner.steps(tiling), tiling) for tiling in planner.tilings()
     ]
     if not guesses:
-        raise space.too_small("one block of a multiply")
-    enough_s = min(guess_s for guess_s, _, _ in guesses) * _NEARLY_AS_QUICK
+        return None
+    slack = _NEARLY_AS_QUICK_IN_A_CHAIN if problem.chained else _NEARLY_AS_QUICK
+    enough_s = min(guess_s for guess_s, _, _ in guesses) * slack
     return min((each for each in guesses if each[0] <= enough_s), key=lambda each: each[1::-1])[2]
 
 
 class _Planner:
-    def __init__(
-        self, space: Workspace, left: Tensor, right: Tensor, out: Tensor, reading: Reading
-    ) -> None:
-        self._space, self._reading = space, reading
-        self._system = system = space.kernel.system
-        self._height, self._depth = map(high, left.shape)
-        self._width = high(out.shape[1])
-        self._left, self._right, self._out = left.dtype, right.dtype, out.dtype
-        wider = max(reading.left, reading.right, key=lambda dtype: dtype.element_bits)
+    def __init__(self, room: _Room, problem: Problem) -> None:
+        self._room, self._problem = room, problem
+        self._system = system = room.system
+        self._height, self._width, self._depth = problem[:3]
+        self._left, self._right, self._out = problem.stored
+        wider = max(problem.left, problem.right, key=lambda dtype: dtype.element_bits)
         self._unit_depth: int = getattr(system.tensor, f"depth_{wider.tensor_class or 'bf16'}")
 
     def tilings(self) -> Iterator[Tiling]:
-        layout, reading = self._system.chip, self._reading
-        group = math.lcm(*(each.group for each in (self._left, self._right, *reading[:2])))
-        for ranges, others in _factor_pairs(layout.clusters):
+        layout, problem = self._system.chip, self._problem
+        formats = (self._left, self._right, problem.left, problem.right)
+        group = math.lcm(*(each.group for each in formats), problem.rescaled_depth or 1)
+        splits = _factor_pairs(1 if problem.alone else layout.clusters)
+        for ranges, others in splits[:1] if problem.whole_depth else splits:
             range_depth = min(round_up(ceil_div(self._depth, ranges), group), self._depth)
             if (ranges - 1) * range_depth >= self._depth:
                 continue
@@ -104,16 +153,16 @@ class _Planner:
     def _blockings(
         self, ranges: int, depth: int, group: int, clusters: tuple[int, int], tiles: tuple[int, int]
     ) -> Iterator[Tiling]:
-        space, unit = self._space, self._system.tensor
+        room, unit, problem = self._room, self._system.tensor, self._problem
         result = self._out if ranges == 1 else fp32
-        staged_bytes = space.results.staged.slot_bytes // self._system.chip.tiles_per_cluster
-        most_sums = min(_fitting(space.sums.slot_bytes, fp32), _fitting(staged_bytes, result))
+        staged_bytes = room.results.staged_bytes // self._system.chip.tiles_per_cluster
+        most_sums = min(_fitting(room.sums_bytes, fp32), _fitting(staged_bytes, result))
         left_bytes, right_bytes = (
-            space.activations.tile_bytes(tiles[0]),
-            space.weights.tile_bytes(tiles[1]),
+            room.activations.tile_bytes(tiles[0]),
+            room.weights.tile_bytes(tiles[1]),
         )
-        lefts, rights = (self._left, self._reading.left), (self._right, self._reading.right)
-        right_group = 1 if self._reading.transposed else math.lcm(*(each.group for each in rights))
+        lefts, rights = (self._left, problem.left), (self._right, problem.right)
+        right_group = 1 if problem.transposed else math.lcm(*(each.group for each in rights))
         column_group = math.lcm(result.group, right_group)
         across = math.lcm(unit.columns, column_group)
         shallowest = round_up(min(depth, self._unit_depth), group)
@@ -123,10 +172,10 @@ class _Planner:
         )
         for rows in _splits(self._height, clusters[0], tiles[0], unit.rows, tallest):
             widest = min(most_sums // rows.block, _fitting(right_bytes, *rights) // shallowest)
-            if self._reading.biased:
-                widest = min(
-                    widest, _fitting(min(right_bytes, space.results.held.slot_bytes), fp32)
-                )
+            if problem.column_bytes:
+                extras_bytes = min(room.activations.tile_bytes(tiles[1]), room.results.held_bytes)
+                widest = min(widest, (extras_bytes - _PADDING_BYTES) // problem.column_bytes)
+            keeps = problem.chained and _fitting(left_bytes // rows.block, *lefts) >= depth
             widest -= widest % column_group
             for columns in _splits(self._width, clusters[1], tiles[1], across, widest):
                 deepest = min(
@@ -135,7 +184,7 @@ class _Planner:
                 )
                 whole = math.lcm(self._unit_depth, group)
                 for steps in _splits(depth, 1, 1, whole if whole <= deepest else group, deepest):
-                    yield Tiling(rows, columns, ranges, depth, steps.block)
+                    yield Tiling(rows, columns, ranges, depth, steps.block, keeps)
 
     def steps(self, tiling: Tiling) -> int:
         return math.prod(self._passes(tiling)) * ceil_div(tiling.range_depth, tiling.step_depth)
@@ -165,6 +214,7 @@ class _Planner:
         )
         clock, noc, hbm = system.clock, system.noc, system.hbm
         hbm_rate = hbm.bandwidth_bytes_per_s * hbm.efficiency_ppm / 10**6
+        hbm_rate /= system.chip.clusters if self._problem.alone else 1
         port_rate = noc.port_bandwidth_bytes_per_cycle * clock.network_hz
         tile_rate = clock.compute_hz * min(
             system.tile.dma_bandwidth_bytes_per_cycle,
@@ -194,6 +244,8 @@ class _Planner:
         turning_s = steps * hbm.latency_ps / 10**12 / 2
         stages_s = (computing_s, sum(outer_s), sum(inner_s), turning_s)
         filling_s = (computing_s + outer_s[0] + inner_s[0]) / steps
+        if self._problem.chained and sum(outer_s) == max(stages_s):
+            filling_s = 0
         draining_s = (outer_s[1] + inner_s[1]) / (row_passes * column_passes)
         adding_s = (tiling.ranges > 1) * 3 * (outer_s[1] + hbm.latency_ps / 10**12)
         return max(stages_s) + filling_s + draining_s + adding_s

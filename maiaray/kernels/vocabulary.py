@@ -1,55 +1,87 @@
-"""From tokens to vectors, and from logits back to a token."""
+"""From tokens to vectors, and from logits back to a token.
+
+A candidate is a logit and its token. Among equal logits, the lowest token ranks first.
+"""
+
+from typing import NamedTuple
 
 from maiaray.kernels.rows import map_rows, rows_per_tile
-from maiaray.kernels.workspace import Workspace
+from maiaray.kernels.workspace import Picked, Workspace
 from maiaray.lang import Int, Tensor, Value, ceil_div, fp32, high
 
 
-def embed(space: Workspace, table: Tensor, first_token: Int, tokens: Tensor, out: Tensor) -> None:
-    """`out[i] = table[tokens[i] - first_token]`, or zeros for a token that another chip holds."""
-    kernel = space.kernel
-    cluster, ring = kernel.cluster, space.activations.staged
-    count, width = out.shape
-    most = ring.slot_bytes // high(out[:1].size_bytes)
+class Sampling(NamedTuple):
+    temperature: float = 0
+    """0 takes the best token."""
+    top_k: int = 1
+    top_p: float = 1
+
+
+def copy_rows(space: Workspace, rows: Picked, out: Tensor) -> None:
+    """By way of the clusters, whose DMA engines share the work."""
+    kernel, count = space.kernel, out.shape[0]
+    cluster = kernel.cluster
+    most = space.activations.staged.slot_bytes // high(out[:1].size_bytes)
     if most < 1:
-        raise space.too_small("one row of the embedding")
-    share = min(ceil_div(count, cluster.count), most)
+        raise space.too_small(f"one row of {rows.name}")
+    share = min(ceil_div(high(count), cluster.count), most)
     for turn in kernel.loop(ceil_div(ceil_div(count, share) - cluster.index, cluster.count)):
         first = (turn * cluster.count + cluster.index) * share
         ours = slice(first, first + share)
-        block = ring.next((out[ours].shape[0], width), out.dtype)
-        cluster.dma.gather(table, tokens[ours], block, first_row=first_token, fill=True)
-        cluster.dma[cluster.dma_engines - 1].copy(block, out[ours])
+        space.results.cluster_copy(space.activations.stage(rows[ours])[0], out[ours])
 
 
 def best_of_logits(space: Workspace, logits: Tensor, first_token: Int, best: Tensor) -> None:
-    """`best[row]` becomes the row's highest logit and its token, the lowest among equals."""
-    rows, columns = map(high, logits.shape)
+    """`best` is (rows, count, 2), and gets each row's best candidates, the best first."""
+    rows, columns, count = logits.shape[0], high(logits.shape[1]), high(best.shape[1])
     fitting = rows_per_tile(space, [logits[:, :1]], [best[:, :0]])
-    pieces = high(ceil_div(columns, max(fitting, 1)))
-    width = ceil_div(columns, pieces)
+    pieces = ceil_div(columns, max(fitting - 1, 1))
+    if columns // pieces < count:
+        raise space.too_small(f"a row of logits from which to take the best {count}")
     candidates = best[:, None]
     if pieces > 1:
-        candidates = space.kernel.device.buffer((rows, pieces, 2), fp32)
+        candidates = space.kernel.device.buffer((high(rows), pieces, count, 2), fp32)[:rows]
     for piece in space.kernel.loop(pieces):
-        first = piece * width
+        first = piece * columns // pieces
+        # Spelt so that its bounds are plain to see.
+        width = columns // pieces + ((piece + 1) * columns // pieces - first > columns // pieces)
 
         def program(values: Value, token: Int = first_token + first) -> Value:
-            return values.max().join(values.argmax() + token)
+            top, places = values.top_k(count)
+            return _paired(top, places + token)
 
         map_rows(space, program, [logits[:, first : first + width]], [candidates[:, piece]])
     if pieces > 1:
-        map_rows(space, _winner, [candidates], [best[:, None]])
+        map_rows(space, lambda pairs: _paired(*_best(pairs, count)), [candidates], [best])
 
 
-def choose_token(space: Workspace, candidates: Tensor, tokens: Tensor) -> None:
-    """`tokens[row]` becomes the token of the best among the row's (logit, token) pairs."""
-    map_rows(
-        space, lambda pairs: _winner(pairs).columns(1, 2), [candidates], [tokens[:, None, None]]
-    )
+def choose_token(
+    space: Workspace, candidates: Tensor, draws: Tensor, sampling: Sampling, tokens: Tensor
+) -> None:
+    """`candidates` is (rows, lists, count, 2), in rising ranges of tokens.
+
+    Each row's number in `draws`, from 0 to 1, decides where a token is sampled.
+    """
+
+    def program(pairs: Value, draw: Value | None = None) -> Value:
+        logits, choices = _best(pairs, sampling.top_k)
+        if draw is None:
+            return choices
+        weights = ((logits - logits.max()) / sampling.temperature).exp()
+        weights = weights * (weights.cumsum() - weights < weights.sum() * sampling.top_p)
+        passed = weights.cumsum() < draw * weights.cumsum().max()
+        return choices.take(passed.sum())
+
+    inputs = [candidates, draws[:, None]] if sampling.temperature else [candidates]
+    map_rows(space, program, inputs, [tokens[:, None]])
 
 
-def _winner(pairs: Value) -> Value:
-    logits, tokens = pairs.columns(0, 1), pairs.columns(1, 2)
-    top = logits.max(-2)
-    return top.join((logits == top).choose(tokens, float("inf")).min(-2))
+def _best(pairs: Value, count: int) -> tuple[Value, Value]:
+    rows, lists, each, _ = pairs.shape
+    logits, tokens = (pairs.columns(at, at + 1).reshape(rows, lists * each) for at in range(2))
+    top, places = logits.top_k(count)
+    return top, tokens.take(places)
+
+
+def _paired(logits: Value, tokens: Value) -> Value:
+    return logits.reshape(*logits.shape, 1).join(tokens.reshape(*tokens.shape, 1))

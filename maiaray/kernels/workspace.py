@@ -1,18 +1,49 @@
 """The SRAM that the shipped kernels stream through."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from maiaray.errors import ProgramError
-from maiaray.lang import Format, Kernel, Ring, Tensor, fp32
+from maiaray.lang import Format, Int, Kernel, Ring, Tensor, fp32
 
 ACTIVATIONS, WEIGHTS, RESULTS = range(3)
 """DMA lanes. With their own, the next operator's weights load while this one's results are due."""
 
+_BALANCED, _FEW_ROWS = ((3, 6, 5), (2, 3, 2, 5), 4), ((3, 16, 2), (1, 5, 1, 1), 3)
+"""The parts of a cluster's SRAM by lane; a tile's, with its sums last; the weights' slots."""
+
 _counts: WeakKeyDictionary[Kernel, int] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Picked:
+    """`table[indices - first_row]`, gathered on its way from HBM. Missing rows are zeros."""
+
+    table: Tensor
+    indices: Tensor
+    first_row: Int = 0
+
+    @property
+    def name(self) -> str:
+        return self.table.name
+
+    @property
+    def dtype(self) -> Format:
+        return self.table.dtype
+
+    @property
+    def shape(self) -> tuple[Int, ...]:
+        return (*self.indices.shape, *self.table.shape[1:])
+
+    @property
+    def size_bytes(self) -> Int:
+        return self.indices.size * self.table[:1].size_bytes
+
+    def __getitem__(self, rows: slice) -> "Picked":
+        return replace(self, indices=self.indices[rows])
 
 
 @dataclass(frozen=True)
@@ -24,11 +55,20 @@ class Stream:
     held: Ring
     lane: int
 
-    def stage(self, *sources: Tensor) -> list[Tensor]:
+    def stage(self, *sources: Tensor | Picked) -> list[Tensor]:
         """Bring tensors from HBM into one block of every cluster."""
+        cluster = self.kernel.cluster
         blocks = self.staged.next_parts([(source.shape, source.dtype) for source in sources])
         for source, block in zip(sources, blocks, strict=True):
-            self.cluster_copy(source, block)
+            if isinstance(source, Tensor):
+                self.cluster_copy(source, block)
+                continue
+            indices, rows = source.indices, block
+            if len(indices.shape) > 1:
+                rows = block.reshape(indices.size, *source.table.shape[1:])
+                indices = indices.reshape(indices.size)
+            dma = cluster.dma[self.lane % cluster.dma_engines]
+            dma.gather(source.table, indices, rows, first_row=source.first_row, fill=True)
         return blocks
 
     def fetch(self, *sources: Tensor) -> list[Tensor]:
@@ -69,10 +109,11 @@ class Stream:
 class Workspace:
     """Kernels share these rings, so one's loads overlap the end of the one before.
 
-    They take the share `sram` of what is free of each tile's and cluster's SRAM.
+    They take the share `sram` of what is free of each tile's and cluster's SRAM. For `few_rows`
+    most of it goes to weights, which then load in larger blocks and further ahead.
     """
 
-    def __init__(self, kernel: Kernel, sram: float = 1.0) -> None:
+    def __init__(self, kernel: Kernel, sram: float = 1.0, few_rows: bool = False) -> None:
         if not isinstance(sram, int | float) or not 0 < sram <= 1:
             raise ProgramError(f"`sram` is a share above 0 and up to 1, not {sram!r}.")
         self.kernel = kernel
@@ -97,10 +138,12 @@ class Workspace:
         def stream(name: str, lane: int, staged: Fraction, depth: int, held: Fraction) -> Stream:
             return Stream(kernel, ring(False, name, staged, depth), ring(True, name, held, 2), lane)
 
-        self.activations = stream("activations", ACTIVATIONS, Fraction(3, 14), 3, Fraction(1, 6))
-        self.weights = stream("weights", WEIGHTS, Fraction(6, 14), 4, Fraction(1, 4))
-        self.results = stream("results", RESULTS, Fraction(5, 14), 2, Fraction(1, 6))
-        self.sums = ring(True, "sums", Fraction(5, 12), 2)
+        staged, held, depth = _FEW_ROWS if few_rows else _BALANCED
+        in_cluster, in_tile = ([Fraction(n, sum(parts)) for n in parts] for parts in (staged, held))
+        self.activations = stream("activations", ACTIVATIONS, in_cluster[0], 3, in_tile[0])
+        self.weights = stream("weights", WEIGHTS, in_cluster[1], depth, in_tile[1])
+        self.results = stream("results", RESULTS, in_cluster[2], 2, in_tile[2])
+        self.sums = ring(True, "sums", in_tile[3], 2)
 
     def too_small(self, what: str) -> ProgramError:
         share = f", or the share sram={self._sram:g}" * (self._sram < 1)

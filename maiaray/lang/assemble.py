@@ -18,6 +18,7 @@ from maiaray.isa.program import (
 )
 from maiaray.isa.verify import verify
 from maiaray.lang.draft import Draft
+from maiaray.lang.loads import drop_unused_loads
 from maiaray.lang.ordering import infer_waits
 from maiaray.lang.statements import Issue, Loop, Node
 
@@ -28,6 +29,7 @@ def assemble(draft: Draft) -> Program:
     if not draft.built:
         draft.built = True
         try:
+            drop_unused_loads(draft)
             infer_waits(draft)
         except ProgramError as error:
             draft.failure = error

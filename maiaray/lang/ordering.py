@@ -24,7 +24,7 @@ def infer_waits(draft: Draft) -> None:
         scope = min((use.scope for use in uses), default=storage.level)
         levels = sorted({use.queue.level for use in uses})
         _advance_ring(draft, storage, scope, sorted({*levels, *storage.watchers}))
-        if not storage.manual and _disturb(uses, uses):
+        if not storage.manual and disturb(uses, uses):
             counter = Semaphores(storage.name, scope, storage.depth, inferred=True)
             tickets = _Tickets(
                 draft, scope, levels, draft.add_semaphores(counter), draft.registers(storage.depth)
@@ -47,7 +47,7 @@ def _advance_ring(draft: Draft, storage: Storage, scope: Level, levels: Sequence
                 block.taken.afterwards.append((level, cursor, (current + 1) % storage.depth))
 
 
-def _disturb(earlier: Iterable[Use], later: Sequence[Use]) -> bool:
+def disturb(earlier: Iterable[Use], later: Sequence[Use]) -> bool:
     return any(_conflict(a, b) for a in earlier for b in later)
 
 
@@ -74,8 +74,8 @@ class _Tickets:
             if not (uses := node.uses.get(block)):
                 continue
             staged = (use for member in stage for use in member.uses[block])
-            nested = isinstance(node, Loop) and _disturb(uses, uses)
-            if nested or _disturb(staged, uses):
+            nested = isinstance(node, Loop) and disturb(uses, uses)
+            if nested or disturb(staged, uses):
                 self._close(block, stage)
                 stage = []
             if nested and isinstance(node, Loop):

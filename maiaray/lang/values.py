@@ -4,18 +4,19 @@ from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 from maiaray.isa import vector
 from maiaray.isa.expr import Expr, Int, product, same
 from maiaray.isa.program import Requirement
 from maiaray.isa.vector import Shape, Step
-from maiaray.lang.draft import fixed, refuse, require
+from maiaray.lang.draft import fixed, refuse, require, whole
 from maiaray.lang.tensor import as_shape, require_shape
 from maiaray.numerics.formats import Format
 
 Number: TypeAlias = "Value | float | Expr"
+
+_EXACT_COUNTS = {"fp32": 1 << 24, "fp16": 1 << 11, "bf16": 1 << 8}
 
 
 class Recording:
@@ -66,8 +67,7 @@ class Recording:
         if self.precision.is_integer:
             most = int(np.iinfo(self.precision.storage).max)
         else:
-            limits = ml_dtypes.finfo(self.precision.storage)  # type: ignore[no-untyped-call]
-            most = 2 << int(limits.nmant)
+            most = _EXACT_COUNTS[self.precision.name]
         message = f"{self.precision} counts exactly only to {most}, but this axis has length {{}}."
         self.requirements += require(length - 1 <= most, message, length)
 
@@ -217,11 +217,12 @@ class Value:
             self._recording.require_stretch(shape, taken.shape, "an operand of `take`")
         return taken
 
-    def positions(self, axis: int = -1) -> "Value":
-        """0, 1, 2, ... along one of this value's axes."""
+    def positions(self, axis: int = -1, length: Int | None = None) -> "Value":
+        """0, 1, 2, ... along one of this value's axes, or as if that had `length` elements."""
         axis = self._from_end(axis)
-        self._recording.require_countable(self.shape[axis])
-        return self._recording.add("iota", (), axis, self._recording.scalar(self.shape[axis]))
+        length = self.shape[axis] if length is None else whole(length)
+        self._recording.require_countable(length)
+        return self._recording.add("iota", (), axis, self._recording.scalar(length))
 
     def columns(self, start: int, stop: int) -> "Value":
         """A slice of the last axis."""

@@ -1,95 +1,163 @@
-"""A safetensors checkpoint: checked from its headers, then read one shard at a time."""
+"""A safetensors checkpoint: checked from its headers, and read through memory maps."""
 
+import json
+import math
+import mmap
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import NamedTuple, Self
 
-import ml_dtypes
 import numpy as np
-from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from maiaray.errors import InputError
-from maiaray.models.config import EMBEDDING, OUTPUT_HEAD, ModelConfig
+from maiaray.models.config import ModelConfig
 from maiaray.models.jsonfile import LFS_ADVICE, LFS_POINTER
+from maiaray.models.tensors import EMBEDDING, OUTPUT_HEAD, Source, all_sources
 from maiaray.models.weight_files import weight_files
+from maiaray.numerics.formats import Array, bf16, fp8, fp16, fp32, mxfp4, uint8
 
-_FLOAT_TYPES = ("BF16", "F16", "F32")
-_ALL = slice(None)
+_FLOATS = {"BF16": bf16, "F16": fp16, "F32": fp32}
+_FP8, _BYTES = "F8_E4M3", "U8"
+_DTYPES = _FLOATS | {_FP8: fp8, _BYTES: uint8}
+_LENGTH_BYTES = 8
+_ADVICE = "Check that config.json and the weights belong to the same model."
+
+
+class _Stored(NamedTuple):
+    path: Path
+    dtype: str
+    shape: tuple[int, ...]
+    offset_bytes: int
+
+
+class Scales(NamedTuple):
+    """Of a matrix in FP8: one for each block of outputs by inputs."""
+
+    values: Array
+    block: tuple[int, int]
+
+    def spread(self, rows: range, columns: range) -> Array:
+        """The scale of each of those elements."""
+        down, across = (
+            np.array(span) // n for span, n in zip((rows, columns), self.block, strict=True)
+        )
+        return np.asarray(self.values[down][:, across])
 
 
 class Checkpoint:
     """The weights of one model. It pickles as paths, and each process maps a file only once."""
 
-    def __init__(self, locations: Mapping[str, tuple[Path, str]]) -> None:
-        """Take each tensor's file and its name there. `open` finds and checks them."""
-        self._locations = locations
-        self._mapped: dict[Path, Any] = {}
+    def __init__(self, stored: Mapping[str, _Stored], block: tuple[int, int] | None) -> None:
+        self._stored, self._block = stored, block
+        self._mapped: dict[Path, mmap.mmap] = {}
 
     def __reduce__(self) -> tuple[type[Self], tuple[object, ...]]:
-        return type(self), (self._locations,)
+        return type(self), (self._stored, self._block)
 
     @classmethod
     def open(cls, folder: Path, config: ModelConfig) -> Self:
         """Check that every tensor of `config` is in `folder`, without reading any values."""
         # A worker may run in another directory.
         folder = folder.absolute()
-        files = {folder / name: _map_file(folder / name) for name in weight_files(folder)}
-        stored: dict[str, tuple[Path, str]] = {}
-        for path, file in files.items():
-            for name in file.offset_keys():
-                if name in stored:
+        stored: dict[str, _Stored] = {}
+        for file in weight_files(folder):
+            for name, tensor in _read_header(folder / file).items():
+                if stored.setdefault(name, tensor) is not tensor:
                     raise InputError(
-                        f"Both {stored[name][0]} and {path.name} hold {name}, so they are not "
+                        f"Both {stored[name].path} and {file} hold {name}, so they are not "
                         "parts of one checkpoint. Download the model again."
                     )
-                stored[name] = (path, name)
         if config.tied_embeddings and OUTPUT_HEAD in stored:
             # Exporters keep either name of a tied pair.
             stored.setdefault(EMBEDDING, stored[OUTPUT_HEAD])
-
-        shapes = config.tensor_shapes()
-        if missing := [name for name in shapes if name not in stored]:
+        checkpoint = cls(stored, config.narrowing.block)
+        needed = {
+            name: form for each in all_sources(config) for name, form in checkpoint._forms(each)
+        }
+        if missing := [name for name in needed if name not in stored]:
             others = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
             raise InputError(
-                f"The checkpoint in {folder} lacks the tensor {missing[0]}{others}. "
-                "Check that config.json and the weights belong to the same model."
+                f"The checkpoint in {folder} lacks the tensor {missing[0]}{others}. {_ADVICE}"
             )
-        locations = {name: stored[name] for name in shapes}
-        for name, (path, stored_name) in locations.items():
-            _check_tensor(files[path].get_slice(stored_name), shapes[name], f"{path}: {name}")
-        locations.setdefault(OUTPUT_HEAD, locations[EMBEDDING])
-        return cls(locations)
+        for name, (dtypes, shape) in needed.items():
+            _check_tensor(name, stored[name], dtypes, shape)
+        return checkpoint
 
-    def read(self, name: str, rows: slice = _ALL, columns: slice = _ALL) -> NDArray[Any]:
-        """A BF16 copy of `tensor[rows, columns]`, or of `tensor[rows]` for a vector.
+    def read(self, source: Source) -> Array:
+        """Its values, which may be a window on the file."""
+        if self._is_packed(source):
+            scales, codes = (
+                self._array(source.name + part)[source.expert] for part in ("_scales", "_blocks")
+            )
+            blocks = np.concatenate([scales[..., None], codes], -1)
+            values = mxfp4.decode(blocks.view(mxfp4.storage)[..., 0])
+        else:
+            values = self._array(source.name)
+            values = values if source.expert is None else values[source.expert]
+            values = values.T if source.transposed else values
+        if scaled := self.scales(source):
+            values = fp8.decode(values) * scaled.spread(*map(range, values.shape))
+        share = source.outputs
+        return values if share is None else values[share.start : share.stop : share.step]
 
-        With tied embeddings, `lm_head.weight` reads the embedding.
-        """
-        path, stored_name = self._locations[name]
+    def scales(self, source: Source) -> Scales | None:
+        """None unless it is stored in FP8."""
+        if not self._is_scaled(source):
+            return None
+        values = np.asarray(self._array(self._scale_name(source)), np.float32)
+        rows, columns = self._block or source.shape
+        return Scales(values if self._block else values.reshape(1, 1), (rows, columns))
+
+    def _forms(self, source: Source) -> list[tuple[str, tuple[list[str], tuple[int, ...]]]]:
+        """The tensors that hold a source, each with its possible dtypes and its shape."""
+        name, shape = source.name, source.stored_shape
+        if self._is_packed(source):
+            blocks = (shape[0], shape[2], math.ceil(shape[1] / mxfp4.group))
+            codes = (*blocks, mxfp4.group_bytes - 1)
+            return [(f"{name}_scales", ([_BYTES], blocks)), (f"{name}_blocks", ([_BYTES], codes))]
+        if not self._is_scaled(source):
+            return [(name, (list(_FLOATS), shape))]
+        blocks_of = tuple(
+            math.ceil(n / size) for n, size in zip(shape, self._block or (), strict=False)
+        )
+        return [(name, ([_FP8], shape)), (self._scale_name(source), (list(_FLOATS), blocks_of))]
+
+    def _is_packed(self, source: Source) -> bool:
+        return source.transposed and f"{source.name}_blocks" in self._stored
+
+    def _is_scaled(self, source: Source) -> bool:
+        stored = self._stored.get(source.name)
+        return stored is not None and stored.dtype == _FP8 and len(source.stored_shape) == 2
+
+    def _scale_name(self, source: Source) -> str:
+        short = f"{source.name}_scale"
+        return short if short in self._stored else f"{short}_inv"
+
+    def _array(self, name: str) -> Array:
+        path, dtype, shape, offset_bytes = self._stored[name]
         if path not in self._mapped:
-            self._mapped[path] = _map_file(path)
-        tensor = self._mapped[path].get_slice(stored_name)
-        shape = tensor.get_shape()
-        if len(shape) == 1 and columns != _ALL:
-            raise ValueError(f"{name} is a vector and has no columns")
-
-        # safetensors rejects bounds at or past the end, which an uneven split produces.
-        spans = [range(size)[part] for size, part in zip(shape, (rows, columns), strict=False)]
-        if not all(spans):
-            return np.empty([len(span) for span in spans], dtype=ml_dtypes.bfloat16)
-        shard = tensor[tuple(slice(span.start, span.stop, span.step) for span in spans)]
-        return np.asarray(shard, dtype=ml_dtypes.bfloat16)
+            try:
+                with path.open("rb") as file:
+                    self._mapped[path] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            except OSError as error:
+                raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+        return np.ndarray(shape, _DTYPES[dtype].storage, self._mapped[path], offset_bytes)
 
 
-def _map_file(path: Path) -> Any:
+def _read_header(path: Path) -> dict[str, _Stored]:
+    """The library checks a file, but cannot give NumPy its FP8 tensors or say where they lie."""
     if not path.is_file():
         raise InputError(f"{path} is missing from the checkpoint. Download the model again.")
     try:
         with path.open("rb") as file:
-            if file.read(len(LFS_POINTER)) == LFS_POINTER.encode():
+            opening = file.read(len(LFS_POINTER))
+            if opening == LFS_POINTER.encode():
                 raise InputError(f"{path} {LFS_ADVICE}")
-        return safe_open(path, framework="numpy")
+            safe_open(path, framework="numpy")
+            file.seek(_LENGTH_BYTES)
+            header = json.loads(file.read(int.from_bytes(opening[:_LENGTH_BYTES], "little")))
+            start = file.tell()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
     except SafetensorError as error:
@@ -98,16 +166,22 @@ def _map_file(path: Path) -> Any:
         raise InputError(
             f"{path} is truncated or damaged ({error}). Delete {target} and download it again."
         ) from error
+    return {
+        name: _Stored(path, each["dtype"], tuple(each["shape"]), start + each["data_offsets"][0])
+        for name, each in header.items()
+        if name != "__metadata__"
+    }
 
 
-def _check_tensor(tensor: Any, shape: tuple[int, ...], label: str) -> None:
-    if tensor.get_dtype() not in _FLOAT_TYPES:
+def _check_tensor(name: str, stored: _Stored, dtypes: list[str], shape: tuple[int, ...]) -> None:
+    if stored.dtype not in dtypes:
         raise InputError(
-            f"{label} is stored as {tensor.get_dtype()}, which is not supported. "
-            f"Use a release in one of: {', '.join(_FLOAT_TYPES)}."
+            f"{stored.path}: {name} is stored as {stored.dtype}, which is not supported. "
+            f"Use a release in one of: {', '.join(dtypes)}."
         )
-    if tuple(tensor.get_shape()) != shape:
+    single = not shape and math.prod(stored.shape) == 1
+    if stored.shape != shape and not single:
         raise InputError(
-            f"{label} has the shape {tensor.get_shape()}, but the config needs {list(shape)}. "
-            "Check that config.json and the weights belong to the same model."
+            f"{stored.path}: {name} has the shape {list(stored.shape)}, but the config needs "
+            f"{list(shape)}. {_ADVICE}"
         )

@@ -1,17 +1,55 @@
-"""The dimensions of a Llama-style decoder, and the tensors that they imply."""
+"""What a decoder computes: its dimensions, and which of the shared blocks it is made of."""
 
-import math
 from dataclasses import dataclass
+from typing import Literal
 
+from maiaray.kernels.pointwise import Clamp
+from maiaray.kernels.routing import Router
+from maiaray.models.narrowing import Narrowing
 from maiaray.models.rope import Rope
 
-EMBEDDING = "model.embed_tokens.weight"
-OUTPUT_HEAD = "lm_head.weight"
+
+@dataclass(frozen=True)
+class Latent:
+    """Attention whose cache holds one short vector for all heads, and a key's rotary part."""
+
+    query_rank: int | None
+    kv_rank: int
+    plain_dim: int
+    """Of a head's query and key, beside the `head_dim` that is rotated."""
+    value_dim: int
+    interleaved: bool
+
+
+@dataclass(frozen=True)
+class ExpertNames:
+    """Within a layer. A name without `{}` for the expert's number holds all experts."""
+
+    router: str
+    gate: str
+    up: str
+    down: str
+    stacked: Literal["halves", "alternating"] | None = None
+    """How gate and up share a tensor. Alternating ones are stored transposed."""
+
+
+@dataclass(frozen=True)
+class Experts:
+    count: int
+    width: int
+    router: Router
+    layers: frozenset[int]
+    """The others have a dense feed-forward block."""
+    names: ExpertNames
+    shared_width: int = 0
+    """Of the expert that every token takes."""
+    biased: bool = False
+    clamp: Clamp | None = None
 
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """A decoder of RMSNorm, grouped-query attention with rotary embedding, and SwiGLU."""
+    """Layers of RMSNorm, attention with rotary embedding, and a gated feed-forward block."""
 
     family: str
     layers: int
@@ -24,39 +62,29 @@ class ModelConfig:
     max_context: int
     norm_epsilon: float
     rope: Rope
+    score_scale: float
     tied_embeddings: bool
-    qkv_bias: bool
     end_tokens: tuple[int, ...]
+    qkv_bias: bool = False
+    output_bias: bool = False
+    ffn_bias: bool = False
+    qk_norm: bool = False
+    sinks: bool = False
+    window: int = 0
+    windowed: frozenset[int] = frozenset()
+    """The layers in which a token sees only the last `window`."""
+    latent: Latent | None = None
+    experts: Experts | None = None
+    embedding_gain: float = 1
+    residual_gain: float = 1
+    logit_gain: float = 1
+    narrowing: Narrowing = Narrowing()  # noqa: RUF009
+    """The checkpoint's own."""
+
+    def is_sparse(self, layer: int) -> bool:
+        return self.experts is not None and layer in self.experts.layers
 
     @property
-    def parameters(self) -> int:
-        """The number of weights, counting tied embeddings once."""
-        return sum(math.prod(shape) for shape in self.tensor_shapes().values())
-
-    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Every distinct tensor by its Hugging Face name. Matrices are (outputs, inputs)."""
-        query_width = self.heads * self.head_dim
-        kv_width = self.kv_heads * self.head_dim
-        per_layer: dict[str, tuple[int, ...]] = {
-            "input_layernorm.weight": (self.width,),
-            "self_attn.q_proj.weight": (query_width, self.width),
-            "self_attn.k_proj.weight": (kv_width, self.width),
-            "self_attn.v_proj.weight": (kv_width, self.width),
-            "self_attn.o_proj.weight": (self.width, query_width),
-            "post_attention_layernorm.weight": (self.width,),
-            "mlp.gate_proj.weight": (self.ffn_width, self.width),
-            "mlp.up_proj.weight": (self.ffn_width, self.width),
-            "mlp.down_proj.weight": (self.width, self.ffn_width),
-        }
-        if self.qkv_bias:
-            per_layer["self_attn.q_proj.bias"] = (query_width,)
-            per_layer["self_attn.k_proj.bias"] = (kv_width,)
-            per_layer["self_attn.v_proj.bias"] = (kv_width,)
-
-        shapes: dict[str, tuple[int, ...]] = {EMBEDDING: (self.vocabulary, self.width)}
-        for layer in range(self.layers):
-            shapes |= {f"model.layers.{layer}.{name}": shape for name, shape in per_layer.items()}
-        shapes["model.norm.weight"] = (self.width,)
-        if not self.tied_embeddings:
-            shapes[OUTPUT_HEAD] = (self.vocabulary, self.width)
-        return shapes
+    def kv_entry(self) -> tuple[int, int]:
+        """The shape of what the cache holds for one token of one KV head."""
+        return (1, self.latent.kv_rank + self.head_dim) if self.latent else (2, self.head_dim)

@@ -1,153 +1,80 @@
-"""One step of a Llama-style decoder, from token ids to the next token, as one chip program."""
+"""One step of a decoder's stage, as one chip program."""
 
-from dataclasses import dataclass
-
-from maiaray.collectives import Group
-from maiaray.kernels.attention import decode_attention, prefill_attention
-from maiaray.kernels.multiply import multiply
-from maiaray.kernels.pointwise import rms_norm, rotate, swiglu
-from maiaray.kernels.vocabulary import best_of_logits, choose_token, embed
-from maiaray.kernels.workspace import Workspace
-from maiaray.lang import Format, Int, Kernel, Tensor, bf16, fp32, int32
-from maiaray.models.config import ModelConfig
-from maiaray.models.sharding import Shape
-from maiaray.models.weights import cache_layout, weight_layout
-
-TOKENS, LOGITS, BEST_LOGITS, NEXT_TOKENS = "tokens", "logits", "best logits", "next tokens"
-"""The buffers that the host writes and reads."""
-
-POSITION = "position"
-"""The parameter that says where in their sequences a step's tokens begin."""
-
-
-@dataclass(frozen=True)
-class Step:
-    batch: int
-    tokens: int
-    """New ones in each sequence."""
-    positions: int
-    """That the KV cache has room for."""
+from maiaray.lang import Int
+from maiaray.models.blocks.attention import GroupedAttention
+from maiaray.models.blocks.ends import Entrance, Exit
+from maiaray.models.blocks.experts import ExpertTables, MixtureOfExperts
+from maiaray.models.blocks.feed_forward import FeedForward
+from maiaray.models.blocks.handover import Sender
+from maiaray.models.blocks.latent import LatentAttention
+from maiaray.models.blocks.residual import Residual
+from maiaray.models.blocks.stage import Block, Stage
 
 
 class Decoder:
-    """The residual stream is FP32; weights, KV and everything that a multiply reads are BF16."""
+    """Each half of a layer ends in a sum over the attention group, and the norm of the next half.
 
-    def __init__(self, kernel: Kernel, config: ModelConfig, shape: Shape, step: Step) -> None:
-        self._kernel, self._config, self._shape, self._step = kernel, config, shape, step
-        self._group = Group(kernel) if kernel.chips > 1 else None
-        self._space = Workspace(kernel)
-        self._position = kernel.parameter(POSITION, 0, step.positions - step.tokens)
-        self._first_token = kernel.rank * config.vocabulary // kernel.chips
-        layout = weight_layout(config, shape) | cache_layout(
-            config, shape, step.batch, step.positions
-        )
-        self._stored = {
-            name: kernel.device.buffer(lengths, dtype, name, persistent=True)
-            for name, (lengths, dtype) in layout.items()
-        }
-        self._normed = self._activation("normed", config.width)
-        self._partial = self._activation("partial sums", config.width)
-        self._reduced = self._partial
-        if kernel.chips > 1:
-            self._reduced = self._activation("reduced sums", config.width)
+    With two lanes, each lane's sum is written into the middle of the other's block. Its messages
+    then travel while that computes.
+    """
+
+    def __init__(self, stage: Stage) -> None:
+        self._stage, lanes, sparse = stage, range(stage.step.lanes), stage.shape.sparse
+        sender = Sender(stage) if stage.step.handed.messages else None
+        attention = LatentAttention if stage.config.latent else GroupedAttention
+        self._attention: list[Block] = [attention(stage, sender) for _ in lanes]
+        self._feed_forward: dict[bool, list[Block]] = {}
+        if not all(sparse):
+            self._feed_forward[False] = [FeedForward(stage) for _ in lanes]
+        if any(sparse):
+            tables = ExpertTables.of(stage)
+            self._feed_forward[True] = [MixtureOfExperts(stage, tables) for _ in lanes]
 
     def write(self) -> None:
-        kernel, config = self._kernel, self._config
-        residuals = [self._activation(f"residual {side}", config.width, fp32) for side in "ab"]
-        tokens = kernel.device.buffer(
-            self._step.batch * self._step.tokens, int32, TOKENS, control=True
-        )
-        with kernel.operation("embedding"):
-            embed(self._space, self._stored["embedding"], self._first_token, tokens, self._partial)
-        self._reduce_and_norm(0, [], residuals[0])
-        for layer in kernel.loop(config.layers):
-            self._attention(layer)
-            self._reduce_and_norm(2 * layer + 1, [residuals[0]], residuals[1])
-            self._feed_forward(layer)
-            self._reduce_and_norm(2 * layer + 2, [residuals[1]], residuals[0])
-        self._next_tokens()
+        stage, kernel, step = self._stage, self._stage.kernel, self._stage.step
+        entrance, way_out, layers = Entrance(stage), Exit(stage), len(stage.shape.sparse)
+        for turn in kernel.loop(step.turns):
+            with kernel.operation("read counts", turn):
+                lanes = [stage.lane(turn * step.lanes + each) for each in range(step.lanes)]
+            streams = [Residual(stage, lane) for lane in lanes]
+            for stream in streams:
+                entrance.enter(stream)
+            for layer in kernel.loop(layers):
+                self._half(self._attention, streams, layer, 0)
+                for sparse, blocks in self._feed_forward.items():
+                    with stage.when(stage.by_layer(stage.shape.sparse, layer) == sparse):
+                        self._half(blocks, streams, layer, 1)
+            way_out.leave(streams[0])
+            for stream in streams[1:]:
+                stream.begin_sum(layers, 0)
+                stream.end_sum(layers, 0)
+                way_out.leave(stream)
 
-    def _reduce_and_norm(self, norm: Int, residual: list[Tensor], total: Tensor) -> None:
-        """Add up the chips' partial sums, add them to the residual stream, and normalise that."""
-        if self._group:
-            with self._kernel.operation("all-reduce", norm):
-                self._group.all_reduce(self._partial, self._reduced)
-        with self._kernel.operation("norm", norm):
-            gain, terms = self._stored["norm gains"][norm], [*residual, self._reduced]
-            rms_norm(self._space, terms, gain, self._config.norm_epsilon, total, self._normed)
-
-    def _attention(self, layer: Int) -> None:
-        kernel, space, step, groups = self._kernel, self._space, self._step, self._shape.groups
-        heads, kv_heads, head_dim = self._shape.heads, self._shape.kv_heads, self._config.head_dim
-        projected = self._activation("qkv", (heads + 2 * kv_heads) * head_dim)
-        rotated = self._activation("queries", heads * head_dim)
-        attended = self._activation("attended", heads * head_dim)
-        queries, out = (
-            each.reshape(step.batch, step.tokens, heads, head_dim) for each in (rotated, attended)
-        )
-        keys, values = self._stored["key cache"][layer], self._stored["value cache"][layer]
-        with kernel.operation("qkv", layer):
-            multiply(space, self._normed, self._stored["qkv weights"][layer], projected)
-        with kernel.operation("rotary", layer):
-            self._rotate_and_cache(layer, projected, queries, [keys, values])
-        with kernel.operation("attention", layer):
-            if step.tokens == 1:
-                context = self._position + 1
-                decode_attention(space, groups, queries[:, 0], keys, values, context, out[:, 0])
-            else:
-                prefill_attention(space, groups, queries, keys, values, self._position, out)
-        with kernel.operation("attention output", layer):
-            weights = self._stored["attention output weights"][layer]
-            multiply(space, attended, weights, self._partial)
-
-    def _rotate_and_cache(
-        self, layer: Int, projected: Tensor, queries: Tensor, caches: list[Tensor]
-    ) -> None:
-        step, position, head_dim = self._step, self._position, self._config.head_dim
-        heads, kv_heads = self._shape.heads, self._shape.kv_heads
-        parts = (slice(heads), slice(heads, heads + kv_heads), slice(heads + kv_heads, None))
-        by_head = projected.reshape(step.batch, step.tokens, heads + 2 * kv_heads, head_dim)
-        biases = []
-        if self._config.qkv_bias:
-            bias = self._stored["qkv biases"][layer].reshape(heads + 2 * kv_heads, head_dim)
-            biases = [bias[part] for part in parts]
-        new = [each[:, :, position : position + step.tokens].permute(0, 2, 1, 3) for each in caches]
-        advancing = step.tokens > 1
-        for sequence in self._kernel.loop(step.batch if advancing else 1):
-            rows = (sequence, slice(None)) if advancing else (slice(None), 0)
-            sources = [by_head[rows][:, part] for part in parts]
-            targets = [each[rows] for each in (queries, *new)]
-            frequencies = self._stored["rotary frequencies"]
-            rotate(self._space, sources, biases, frequencies, position, advancing, targets)
-
-    def _feed_forward(self, layer: Int) -> None:
-        kernel, space, width = self._kernel, self._space, self._shape.ffn_width
-        both, gated = self._activation("gate and up", 2 * width), self._activation("gated", width)
-        with kernel.operation("gate and up", layer):
-            multiply(space, self._normed, self._stored["gate and up weights"][layer], both)
-        with kernel.operation("swiglu", layer):
-            swiglu(space, both[:, :width], both[:, width:], gated)
-        with kernel.operation("down", layer):
-            multiply(space, gated, self._stored["down weights"][layer], self._partial)
-
-    def _next_tokens(self) -> None:
-        kernel, space, step = self._kernel, self._space, self._step
-        device = kernel.device
-        last = self._normed.reshape(step.batch, step.tokens, self._config.width)[:, -1]
-        head = self._stored["embedding" if self._config.tied_embeddings else "output head"]
-        logits = device.buffer((step.batch, self._shape.vocabulary), fp32, LOGITS)
-        with kernel.operation("logits"):
-            multiply(space, last, head, logits)
-        with kernel.operation("next token"):
-            best = device.buffer((step.batch, 2), fp32, BEST_LOGITS)
-            best_of_logits(space, logits, self._first_token, best)
-            candidates = best[None]
-            if self._group:
-                candidates = device.buffer((kernel.chips, step.batch, 2), fp32, "candidates")
-                self._group.all_gather(best, candidates)
-            chosen = device.buffer(step.batch, int32, NEXT_TOKENS)
-            choose_token(space, candidates.permute(1, 0, 2), chosen)
-
-    def _activation(self, name: str, width: int, dtype: Format = bf16) -> Tensor:
-        rows = self._step.batch * self._step.tokens
-        return self._kernel.device.buffer((rows, width), dtype, name)
+    def _half(self, blocks: list[Block], streams: list[Residual], layer: Int, half: int) -> None:
+        """The first lane comes normed and leaves normed. A second is one sum behind."""
+        ahead, first = streams[0], blocks[0]
+        first.begin(ahead.lane, layer)
+        if len(streams) == 1:
+            first.work(ahead.lane, layer)
+            first.finish(ahead.lane, layer)
+            ahead.begin_sum(layer, half + 1)
+            ahead.end_sum(layer, half + 1)
+            return
+        behind, second, summing = streams[1], blocks[1], half or layer > 0
+        with self._stage.when(summing):
+            behind.begin_sum(layer, half)
+        if not first.exchanges:
+            first.work(ahead.lane, layer)
+            first.finish(ahead.lane, layer)
+        with self._stage.when(summing):
+            behind.end_sum(layer, half)
+        second.begin(behind.lane, layer)
+        if first.exchanges:
+            first.work(ahead.lane, layer)
+            second.work(behind.lane, layer)
+            first.finish(ahead.lane, layer)
+        ahead.begin_sum(layer, half + 1)
+        if not first.exchanges:
+            second.work(behind.lane, layer)
+        second.finish(behind.lane, layer)
+        ahead.end_sum(layer, half + 1)

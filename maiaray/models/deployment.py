@@ -1,77 +1,190 @@
-"""A model laid out on chips: whether it fits, and each chip's programs."""
+"""A model on one pool of chips: what each holds, whether that fits, and their programs."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-
-import numpy as np
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Literal, NamedTuple
 
 from maiaray.errors import CapacityError, InputError, ProgramError
 from maiaray.isa.program import Level, Program
+from maiaray.kernels.vocabulary import Sampling
 from maiaray.lang import Kernel
+from maiaray.models.blocks.handover import write_receiver
+from maiaray.models.blocks.plan import Plan, Shape
+from maiaray.models.blocks.resident import Resident
+from maiaray.models.blocks.stage import Stage
 from maiaray.models.config import ModelConfig
-from maiaray.models.decoder import TOKENS, Decoder, Step
-from maiaray.models.sharding import Shape, require_possible, shard, widest
-from maiaray.models.weights import cache_layout, size_bytes, weight_layout
-from maiaray.runtime.orders import HostWrite
+from maiaray.models.decoder import Decoder
+from maiaray.models.holdings import holdings
+from maiaray.models.layout import Layout, Place
+from maiaray.models.narrowing import Narrowing
+from maiaray.models.paging import PageTables, Paging
+from maiaray.models.sharding import Shard, shard
+from maiaray.models.steps import Step, Traffic
 from maiaray.systems import System
 from maiaray.systems.units import format_bytes
 
+Task = Step | Traffic | Literal["pin", "idle"]
+"""For a launch: to run a step, to take in KV, to copy weights into SRAM, or nothing."""
+
+_FEW_ROWS = 64
+
 
 @dataclass(frozen=True)
-class TokenLoader:
-    tokens: Sequence[int]
+class Options:
+    narrowing: Narrowing
+    page_tokens: int
+    pin: float
+    """The share of each cluster's SRAM that keeps weights."""
+    micro_batches: int | None
+    sampling: Sampling = Sampling()  # noqa: RUF009
 
-    def __call__(self, rank: int) -> Iterator[HostWrite]:
-        yield HostWrite(TOKENS, 0, np.array(self.tokens, np.int32))
+
+class Chip(NamedTuple):
+    rank: int
+    place: Place[int]
+    shard: Shard
+    shape: Shape
+
+
+@dataclass(frozen=True)
+class HbmUse:
+    weights: int
+    kv: int
+    working: int
+    free: int
 
 
 class Deployment:
-    def __init__(self, config: ModelConfig, system: System, tp: int) -> None:
-        self._config, self._system = config, system
-        self.tp = require_possible(tp, config, system)
-        self._shapes = [shard(config, self.tp, rank).shape for rank in range(self.tp)]
+    def __init__(
+        self,
+        config: ModelConfig,
+        layout: Layout,
+        system: System,
+        options: Options,
+        job: tuple[int, ...],
+        first_rank: int,
+    ) -> None:
+        """`job` has the numbers of all pools' chips, by rank."""
+        self.system, self.layout, self._job = system, layout, job
+        regions, clusters = system.hbm.regions, system.chip.clusters
+        window = config.window * bool(config.windowed)
+        paging = Paging(options.page_tokens, window, regions, clusters if regions > 1 else 1)
+        self.plan = Plan(config, layout, first_rank, options.narrowing, paging, options.sampling)
+        parts = clusters if regions > 1 or options.pin else 1
+        pinned_bytes = int(system.cluster.sram_capacity_bytes * options.pin)
 
-    def programs(self, name: str, step: Step) -> list[Program]:
+        @cache
+        def part_at(place: Place[int]) -> tuple[Shard, Shape]:
+            own = shard(config, layout, place, options.narrowing)
+            return own, Shape(
+                own.layers.start == 0,
+                own.layers.stop == config.layers,
+                tuple(layer in config.windowed for layer in own.layers),
+                tuple(map(config.is_sparse, own.layers)),
+                own.groups,
+                len(own.experts),
+                tuple(holdings(config, own, options.narrowing, parts, pinned_bytes).items()),
+            )
+
+        self.chips = [
+            Chip(first_rank + number, place, *part_at(replace(place, replica=0)))
+            for number, place in enumerate(map(layout.place, range(layout.chips)))
+        ]
+        self._programs: dict[tuple[str, Task], dict[Shape, Program]] = {}
+        self._tables: dict[int, PageTables] = {}
+
+    def reserve(self, lengths: list[int], chunk: int) -> None:
+        """Size the KV cache for sequences that grow to these lengths, `chunk` tokens at a time."""
+        paging, groups = self.plan.paging, self.layout.groups
+        needs = (paging.pages_for(lengths[group::groups], chunk) for group in range(groups))
+        paging = replace(
+            paging, longest=max(lengths), pages=tuple(map(max, zip(*needs, strict=True)))
+        )
+        self.plan, self._programs, self._tables = replace(self.plan, paging=paging), {}, {}
+
+    def tables_of(self, sequence: int) -> PageTables:
+        group = sequence % self.layout.groups
+        if group not in self._tables:
+            self._tables[group] = PageTables(self.plan.paging)
+        return self._tables[group]
+
+    def region_pages(self, chip: Chip) -> int:
+        return self.plan.paging.first_pages(chip.shape.windowed)[-1]
+
+    def programs(self, name: str, task: Task) -> list[Program]:
         """One for each chip. Raises InputError if the model does not fit."""
-        built = {shape: self._program(name, shape, step) for shape in self._largest_first(step)}
-        return [built[shape] for shape in self._shapes]
+        if (name, task) not in self._programs:
+            shapes = self._fullest_first()
+            self._programs[name, task] = {each: self._build(name, each, task) for each in shapes}
+        return [self._programs[name, task][chip.shape] for chip in self.chips]
 
-    def weight_bytes(self) -> int:
-        return sum(size_bytes(weight_layout(self._config, shape)) for shape in self._shapes)
+    def hbm_use(self, name: str, task: Task) -> HbmUse:
+        """On the fullest chip."""
+        needs = {
+            chip.shape: sum(
+                each.size_bytes for each in program.buffers if each.level == Level.DEVICE
+            )
+            for chip, program in zip(self.chips, self.programs(name, task), strict=True)
+        }
+        return self._use(*max(needs.items(), key=lambda item: item[1]))
 
-    def kv_bytes(self, step: Step) -> int:
-        return sum(self._kv_bytes(shape, step) for shape in self._shapes)
+    def free_bytes(self, task: Task) -> int:
+        """The same, sooner, and negative for what does not fit. Only the last stage has logits."""
+        shapes = self._fullest_first()
+        likely = dict.fromkeys([shapes[0], next(each for each in shapes if each.last)])
+        return min(self._write("", shape, task).device.free_bytes for shape in likely)
 
-    def _program(self, name: str, shape: Shape, step: Step) -> Program:
+    def _write(self, name: str, shape: Shape, task: Task) -> Kernel:
+        new_kernel = partial(Kernel, self.system, chips=self._job, name=name)
+        if not isinstance(task, Step):
+            kernel = new_kernel()
+            resident = Resident(kernel, self.plan, shape)
+            if isinstance(task, Traffic):
+                write_receiver(kernel, resident, task, self.plan.config.layers)
+            elif task == "pin":
+                resident.pin()
+            return kernel
+        # A row may be too long for what the larger blocks of weights leave.
+        with suppress(ProgramError):
+            if task.most.rows <= _FEW_ROWS:
+                Decoder(Stage(kernel := new_kernel(), self.plan, shape, task, True)).write()
+                return kernel
+        Decoder(Stage(kernel := new_kernel(), self.plan, shape, task, False)).write()
+        return kernel
+
+    def _build(self, name: str, shape: Shape, task: Task) -> Program:
         try:
-            kernel = Kernel(self._system, chips=self.tp, name=name)
-            Decoder(kernel, self._config, shape, step).write()
-            return kernel.build()
+            return self._write(name, shape, task).build()
         except ProgramError as error:
             if isinstance(error, CapacityError) and error.memory == Level.DEVICE.memory_name:
-                raise self._misfit(shape, step, error.needed_bytes) from None
-            raise InputError(f"The model cannot run on {self._system.name}. {error}") from None
+                raise self._misfit(shape, self._use(shape, error.needed_bytes)) from None
+            raise self._unsuited(error) from None
 
-    def _misfit(self, shape: Shape, step: Step, needed: int) -> InputError:
-        capacity = self._system.hbm.capacity_bytes
-        weights, kv = size_bytes(weight_layout(self._config, shape)), self._kv_bytes(shape, step)
-        wider = "a higher --tp, " * (self.tp < widest(self._config, self._system))
+    def _unsuited(self, error: ProgramError) -> InputError:
+        pinned = any(chip.shape.pinned_bytes for chip in self.chips)
+        advice = " Or lower --pin." * (pinned and error.finding.kind == "overflow")
+        return InputError(f"The model cannot run on {self.system.name}. {error}{advice}")
+
+    def _use(self, shape: Shape, needed_bytes: int) -> HbmUse:
+        weights, kv = shape.weight_bytes, self.plan.kv_bytes(shape)
+        free = self.system.hbm.capacity_bytes - needed_bytes
+        return HbmUse(weights, kv, needed_bytes - weights - kv, free)
+
+    def _misfit(self, shape: Shape, use: HbmUse) -> InputError:
+        rank = next(chip.rank for chip in self.chips if chip.shape == shape)
+        wider = "--tp, --pp or --ep" if self.plan.config.experts else "--tp or --pp"
         return InputError(
-            f"The model does not fit, by {format_bytes(needed - capacity)} on chip "
-            f"{self._shapes.index(shape)}: {format_bytes(weights)} of weights, "
-            f"{format_bytes(kv)} of KV cache and {format_bytes(needed - weights - kv)} of "
-            f"working space, in {format_bytes(capacity)} of HBM. "
-            f"Try {wider}fewer tokens, or --set hbm.capacity."
+            f"The model does not fit, by {format_bytes(-use.free)} on chip {self._job[rank]}: "
+            f"{format_bytes(use.weights)} of weights, {format_bytes(use.kv)} of KV cache and "
+            f"{format_bytes(use.working)} of working space, in "
+            f"{format_bytes(self.system.hbm.capacity_bytes)} of HBM. Try a higher {wider}, "
+            "narrower --weights or --kv, fewer tokens, or --set hbm.capacity."
         )
 
-    def _kv_bytes(self, shape: Shape, step: Step) -> int:
-        return size_bytes(cache_layout(self._config, shape, step.batch, step.positions))
-
-    def _largest_first(self, step: Step) -> list[Shape]:
+    def _fullest_first(self) -> list[Shape]:
         """So that a model that does not fit is reported for its fullest chip."""
-        return sorted(
-            dict.fromkeys(self._shapes),
-            key=lambda shape: (
-                -size_bytes(weight_layout(self._config, shape)) - self._kv_bytes(shape, step)
-            ),
+        shapes = dict.fromkeys(
+            chip.shape for chip in self.chips[: self.layout.chips // self.layout.replicas]
         )
+        return sorted(shapes, key=lambda each: -each.weight_bytes - self.plan.kv_bytes(each))

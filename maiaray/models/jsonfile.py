@@ -55,10 +55,10 @@ class Fields:
         value = self.values.get(key)
         return default if value is None else value
 
-    def count(self, key: str, limit: int, default: int | None = None) -> int:
+    def count(self, key: str, limit: int, default: int | None = None, least: int = 1) -> int:
         value = self.get(key, default)
-        if type(value) is not int or not 1 <= value <= limit:
-            raise self.invalid(key, f"a whole number from 1 to {limit:,}")
+        if type(value) is not int or not least <= value <= limit:
+            raise self.invalid(key, f"a whole number from {least} to {limit:,}")
         return value
 
     def number(self, key: str, low: float, high: float, default: float | None = None) -> float:
@@ -84,6 +84,19 @@ class Fields:
         if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
             raise self.invalid(key, "a list of strings")
         return value
+
+    def numbers(self, key: str, least: int, most: int) -> list[int]:
+        value = self.get(key, [])
+        if not isinstance(value, list) or not all(
+            type(item) is int and least <= item <= most for item in value
+        ):
+            raise self.invalid(key, f"a list of whole numbers from {least} to {most:,}")
+        return value
+
+    def require(self, key: str, only: object) -> None:
+        """Refuse any other value. A field that is absent has this one."""
+        if self.get(key, only) != only:
+            raise self.unsupported(key, f"Use a model in which it is {show(only)}.")
 
     def section(self, key: str) -> "Fields":
         value = self.get(key, {})

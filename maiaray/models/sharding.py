@@ -1,46 +1,30 @@
-"""Tensor parallelism: which heads, feed-forward columns and tokens each chip holds."""
+"""Which layers, heads, feed-forward columns, experts and tokens each chip holds."""
 
 from dataclasses import dataclass
 from itertools import groupby
-from numbers import Integral
 
-from maiaray.errors import InputError
 from maiaray.kernels.attention import HeadGroups
 from maiaray.models.config import ModelConfig
-from maiaray.systems import System
-from maiaray.systems.wiring import Wiring
-
-
-@dataclass(frozen=True)
-class Shape:
-    """All that a chip's program depends on. Chips of one shape share a program."""
-
-    heads: int
-    kv_heads: int
-    ffn_width: int
-    vocabulary: int
-    groups: tuple[HeadGroups, ...]
+from maiaray.models.layout import Layout, Place
+from maiaray.models.narrowing import Narrowing
 
 
 @dataclass(frozen=True)
 class Shard:
-    """A KV head whose queries lie on several chips is held by each of them."""
-
+    layers: range
     heads: range
     kv_heads: range
-    ffn: range
-    vocabulary: range
+    """A KV head whose queries lie on several chips is held by each of them."""
     groups: tuple[HeadGroups, ...]
+    ffn: range
+    shared_ffn: range
+    experts: range
+    expert_ffn: range
+    vocabulary: range
 
-    @property
-    def shape(self) -> Shape:
-        parts = (self.heads, self.kv_heads, self.ffn, self.vocabulary)
-        heads, kv_heads, ffn, vocabulary = map(len, parts)
-        return Shape(heads, kv_heads, ffn, vocabulary, self.groups)
 
-
-def shard(config: ModelConfig, chips: int, rank: int) -> Shard:
-    heads = even_part(config.heads, chips, rank)
+def shard(config: ModelConfig, layout: Layout, place: Place[int], narrowing: Narrowing) -> Shard:
+    heads = even_part(config.heads, layout.tp, place.shard)
     per_kv = config.heads // config.kv_heads
     sizes = [len(list(group)) for _, group in groupby(heads, lambda head: head // per_kv)]
     groups: list[HeadGroups] = []
@@ -49,30 +33,30 @@ def shard(config: ModelConfig, chips: int, rank: int) -> Shard:
         groups.append(HeadGroups(query, kv, len(list(alike)), size))
         query, kv = query + groups[-1].kv_heads * size, kv + groups[-1].kv_heads
     first_kv = heads.start // per_kv
+    experts, splits = config.experts, max(layout.tp // layout.ep, 1)
+
+    def columns(width: int, parts: int) -> range:
+        """Blocks that share a scale stay whole, if there are enough of them."""
+        granule = narrowing.block[1] if narrowing.block else narrowing.weights.group
+        blocks = -(-width // granule)
+        if blocks < parts:
+            granule, blocks = 1, width
+        own = even_part(blocks, parts, place.shard % parts)
+        return range(width)[own.start * granule : own.stop * granule]
+
+    block = layout.expert_block(place.member, place.shard)
     return Shard(
+        even_part(config.layers, layout.pp, place.stage),
         heads,
         range(first_kv, first_kv + kv),
-        even_part(config.ffn_width, chips, rank),
-        even_part(config.vocabulary, chips, rank),
         tuple(groups),
+        columns(config.ffn_width, layout.tp),
+        columns(experts.shared_width if experts else 0, layout.tp),
+        even_part(experts.count if experts else 0, layout.ep, block),
+        columns(experts.width if experts else 0, splits),
+        even_part(config.vocabulary, layout.tp, place.shard),
     )
 
 
 def even_part(length: int, parts: int, index: int) -> range:
     return range(index * length // parts, (index + 1) * length // parts)
-
-
-def widest(config: ModelConfig, system: System) -> int:
-    return min(Wiring(system).chips, config.heads, config.ffn_width, config.vocabulary)
-
-
-def require_possible(tp: int, config: ModelConfig, system: System) -> int:
-    most = widest(config, system)
-    if not isinstance(tp, Integral) or not 1 <= tp <= most:
-        choices = ", ".join(map(str, range(1, most + 1))) if most < 10 else f"1 to {most}"
-        raise InputError(
-            f"--tp {tp} is not possible. Each chip needs one of the model's {config.heads} heads, "
-            f"and {system.name} has {Wiring(system).chips:,} chips. "
-            f"Choose from {choices}."
-        )
-    return int(tp)

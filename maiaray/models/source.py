@@ -9,7 +9,7 @@ from pathlib import Path
 from maiaray.errors import InputError
 from maiaray.models.config import ModelConfig
 from maiaray.models.config_file import read_config, read_folder_config
-from maiaray.models.presets import HUB_NAMES, PRESETS
+from maiaray.models.presets import PRESETS, load_preset
 from maiaray.models.weight_files import weight_files
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -29,7 +29,7 @@ def load_config(model: str | os.PathLike[str]) -> ModelConfig:
             raise InputError(f"{source} holds weights, not a config. Give the model's folder.")
         return read_config(source)
     if source in PRESETS:
-        return PRESETS[source]
+        return load_preset(source)
     # Imported here because huggingface_hub is slow to load and most runs never need it.
     from maiaray.models import hub
 
@@ -61,7 +61,7 @@ def fetch_model(
     if source in PRESETS:
         raise InputError(
             f"The preset {source} has dimensions but no weights. "
-            f"Give a folder, or a Hugging Face name such as {HUB_NAMES[source]}."
+            f"Give a folder, or a Hugging Face name such as {PRESETS[source].hub_name}."
         )
     from maiaray.models import hub
 
@@ -94,5 +94,5 @@ def _resolve(model: str | os.PathLike[str]) -> Path | str:
 
 def _suggest_preset(name: str) -> str:
     if near := difflib.get_close_matches(name.rpartition("/")[2].lower(), PRESETS, n=1):
-        return f"Did you mean the preset {near[0]}, or {HUB_NAMES[near[0]]}?"
+        return f"Did you mean the preset {near[0]}, or {PRESETS[near[0]].hub_name}?"
     return f"The presets are {', '.join(PRESETS)}."

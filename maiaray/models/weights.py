@@ -1,48 +1,20 @@
-"""A chip's weights: where they lie in its HBM, and how the host puts them there."""
+"""How the host reads a chip's weights, narrows them, and puts them in its HBM."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from maiaray.lang import Format, bf16, fp32
-from maiaray.models.checkpoint import Checkpoint
-from maiaray.models.config import EMBEDDING, OUTPUT_HEAD, ModelConfig
-from maiaray.models.sharding import Shape, shard
+from maiaray.lang import bf16, fp8
+from maiaray.models.checkpoint import Checkpoint, Scales
+from maiaray.models.config import ModelConfig
+from maiaray.models.holdings import FREQUENCIES, Holding, Piece, stacks
+from maiaray.models.narrowing import Narrowing
+from maiaray.models.sharding import Shard
 from maiaray.numerics.formats import Array
 from maiaray.runtime.orders import HostWrite
 
-Layout = dict[str, tuple[tuple[int, ...], Format]]
-
-
-def weight_layout(config: ModelConfig, shape: Shape) -> Layout:
-    """Matrices are (layers, outputs, inputs). Those that read the same input are stacked."""
-    layers, width = config.layers, config.width
-    projected = (shape.heads + 2 * shape.kv_heads) * config.head_dim
-    shapes = {
-        "embedding": (shape.vocabulary, width),
-        "norm gains": (2 * layers + 1, width),
-        "qkv weights": (layers, projected, width),
-        "attention output weights": (layers, width, shape.heads * config.head_dim),
-        "gate and up weights": (layers, 2 * shape.ffn_width, width),
-        "down weights": (layers, width, shape.ffn_width),
-    }
-    if config.qkv_bias:
-        shapes["qkv biases"] = (layers, projected)
-    if not config.tied_embeddings:
-        shapes["output head"] = (shape.vocabulary, width)
-    layout: Layout = {name: (lengths, bf16) for name, lengths in shapes.items()}
-    return layout | {"rotary frequencies": ((config.head_dim // 2,), fp32)}
-
-
-def cache_layout(config: ModelConfig, shape: Shape, batch: int, positions: int) -> Layout:
-    lengths = (config.layers, batch, shape.kv_heads, positions, config.head_dim)
-    return {"key cache": (lengths, bf16), "value cache": (lengths, bf16)}
-
-
-def size_bytes(layout: Layout) -> int:
-    return sum(math.prod(lengths) * dtype.group_bytes for lengths, dtype in layout.values())
+_FP8_LARGEST = np.float32(448)
 
 
 @dataclass(frozen=True)
@@ -51,39 +23,62 @@ class WeightLoader:
 
     checkpoint: Checkpoint
     config: ModelConfig
-    chips: int
+    narrowing: Narrowing
+    chips: Mapping[int, tuple[Shard, Mapping[str, Holding]]]
+    """By rank."""
 
     def __call__(self, rank: int) -> Iterator[HostWrite]:
-        written: dict[str, int] = {}
-        for buffer, content in self._pieces(rank):
-            yield HostWrite(buffer, written.get(buffer, 0), content)
-            written[buffer] = written.get(buffer, 0) + content.nbytes
+        shard, holdings = self.chips[rank]
+        frequencies = self.config.rope.inverse_frequencies(self.config.head_dim)
+        yield HostWrite(f"{FREQUENCIES} weights", 0, frequencies)
+        for name, stack in stacks(self.config, shard).items():
+            holding = holdings[name]
+            for index in range(stack.length):
+                pieces = [self._encoded(piece, holding) for piece in stack.pieces(index)]
+                for buffer, arrays in zip(
+                    holding.buffers(name), zip(*pieces, strict=True), strict=True
+                ):
+                    yield from _in_parts(buffer, np.concatenate(arrays), holding, index)
 
-    def _pieces(self, rank: int) -> Iterator[tuple[str, Array]]:
-        """Each buffer's pieces, in the order in which they lie in it."""
-        config, read = self.config, self.checkpoint.read
-        own = shard(config, self.chips, rank)
-        queries, kv = _slice(own.heads, config.head_dim), _slice(own.kv_heads, config.head_dim)
-        ffn, tokens = _slice(own.ffn), _slice(own.vocabulary)
-        yield "rotary frequencies", np.asarray(config.rope.inverse_frequencies(config.head_dim))
-        yield "embedding", read(EMBEDDING, tokens)
-        if not config.tied_embeddings:
-            yield "output head", read(OUTPUT_HEAD, tokens)
-        for index in range(config.layers):
-            layer = f"model.layers.{index}"
-            yield "norm gains", read(f"{layer}.input_layernorm.weight")
-            yield "norm gains", read(f"{layer}.post_attention_layernorm.weight")
-            for name, rows in (("q", queries), ("k", kv), ("v", kv)):
-                yield "qkv weights", read(f"{layer}.self_attn.{name}_proj.weight", rows)
-                if config.qkv_bias:
-                    yield "qkv biases", read(f"{layer}.self_attn.{name}_proj.bias", rows)
-            output = read(f"{layer}.self_attn.o_proj.weight", columns=queries)
-            yield "attention output weights", output
-            for name in ("gate", "up"):
-                yield "gate and up weights", read(f"{layer}.mlp.{name}_proj.weight", ffn)
-            yield "down weights", read(f"{layer}.mlp.down_proj.weight", columns=ffn)
-        yield "norm gains", read("model.norm.weight")
+    def _encoded(self, piece: Piece, holding: Holding) -> list[Array]:
+        """Its rows in each of the holding's buffers."""
+        source, rows, columns = piece
+        whole = self.checkpoint.read(source)
+        values = whole[rows.start : rows.stop]
+        if columns is None:
+            return [holding.dtype.encode(values)[None]]
+        values = values[:, columns.start : columns.stop]
+        narrowed = source.is_narrowed(self.narrowing.experts_only)
+        dtype, extras = self.narrowing.weights if narrowed else bf16, []
+        scales: Array | float = 1
+        if dtype is fp8:
+            scales = self._scales(piece, whole).spread(rows, columns)
+            values = values.astype(np.float32) / scales
+            if holding.block:
+                extras.append(scales[:: holding.block[0], :: holding.block[1]])
+        codes = dtype.encode(values)
+        if dtype is not holding.dtype:
+            codes = holding.dtype.encode(dtype.decode(codes, len(columns)) * scales)
+        if source.bias:
+            bias = bf16.encode(self.checkpoint.read(source.bias)[rows.start : rows.stop])
+            # Of the chips whose partial sums are added, only the first adds the bias.
+            extras.append(np.zeros_like(bias) if columns.start else bias)
+        return [codes, *extras]
+
+    def _scales(self, piece: Piece, whole: Array) -> Scales:
+        """The checkpoint's own, or those that bring each block's largest value to FP8's."""
+        height, width = self.narrowing.block or whole.shape
+        own = self.checkpoint.scales(piece.source)
+        if own and own.block == (height, width) and own.values.all():
+            return own
+        largest = np.abs(whole.astype(np.float32))
+        for axis, size in enumerate((height, width)):
+            largest = np.maximum.reduceat(largest, range(0, whole.shape[axis], size), axis)
+        return Scales(np.where(largest > 0, largest / _FP8_LARGEST, np.float32(1)), (height, width))
 
 
-def _slice(span: range, scale: int = 1) -> slice:
-    return slice(span.start * scale, span.stop * scale)
+def _in_parts(buffer: str, rows: Array, holding: Holding, index: int) -> Iterator[HostWrite]:
+    share = holding.part_rows * len(rows) // holding.rows
+    for part in range(holding.parts):
+        if len(own := rows[part * share : (part + 1) * share]):
+            yield HostWrite(buffer, (part * holding.length + index) * share * rows[:1].nbytes, own)

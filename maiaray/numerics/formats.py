@@ -3,9 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
@@ -30,7 +30,7 @@ class Format(ABC):
     """A format stores `group` neighbours of the last axis in one item of `storage`."""
 
     name: str
-    storage: np.dtype[Any]
+    group_bytes: int
     group: int
     # Of one element, without its share of a scale or mask.
     element_bits: int
@@ -38,10 +38,18 @@ class Format(ABC):
     tensor_class: TensorClass | None
     is_integer: bool
     is_sparse: bool
+    # NumPy's name for an item, if it has one.
+    _item: str | None = None
 
-    @property
-    def group_bytes(self) -> int:
-        return self.storage.itemsize
+    @cached_property
+    def storage(self) -> np.dtype[Any]:
+        if self._item and not hasattr(np, self._item):
+            # Loading it takes most of a second, which a run without values can save.
+            import ml_dtypes
+
+            scalar: type[np.generic] = getattr(ml_dtypes, self._item)
+            return np.dtype(scalar)
+        return np.dtype(self._item or (np.void, self.group_bytes))
 
     def decode(self, stored: Array, length: int | None = None) -> Array:
         """The values of stored items as FP32, the last axis expanded and cut to `length`."""
@@ -114,9 +122,9 @@ class _Wide(Format):
     """A float of 16 or 32 bits, which NumPy converts to and from FP32."""
 
     def __init__(
-        self, name: str, coding: FloatCoding, dtype: DTypeLike, tensor_class: TensorClass | None
+        self, name: str, coding: FloatCoding, item: str, tensor_class: TensorClass | None
     ) -> None:
-        super().__init__(name, np.dtype(dtype), 1, coding.bits, tensor_class, False, False)
+        super().__init__(name, coding.bits // 8, 1, coding.bits, tensor_class, False, False, item)
         self._coding = coding
 
     def _stored(self, values: Array, saturate: bool | None, random: Random) -> Array:
@@ -151,8 +159,8 @@ class _Wide(Format):
 
 class _Integer(Format):
     def __init__(self, dtype: DTypeLike) -> None:
-        storage = np.dtype(dtype)
-        super().__init__(storage.name, storage, 1, 8 * storage.itemsize, None, True, False)
+        name, size_bytes = np.dtype(dtype).name, np.dtype(dtype).itemsize
+        super().__init__(name, size_bytes, 1, 8 * size_bytes, None, True, False, name)
 
     def _stored(self, values: Array, saturate: bool | None, random: Random) -> Array:
         if values.dtype == self.storage:
@@ -187,12 +195,12 @@ class _Narrow(_Packed):
     """A float of at most 8 bits."""
 
     def __init__(
-        self, tensor_class: TensorClass, coding: FloatCoding, dtype: DTypeLike | None = None
+        self, tensor_class: TensorClass, coding: FloatCoding, item: str | None = None
     ) -> None:
         name = f"{tensor_class}_e{coding.exponent_bits}m{coding.mantissa_bits}"
         group = codes_per_group(coding.bits)
-        storage = _opaque(group * coding.bits // 8) if dtype is None else np.dtype(dtype)
-        super().__init__(name, storage, group, coding.bits, tensor_class, False, False)
+        size_bytes = group * coding.bits // 8
+        super().__init__(name, size_bytes, group, coding.bits, tensor_class, False, False, item)
         self._coding = coding
 
     def _pack(self, groups: Array, saturate: bool | None, random: Random) -> Array:
@@ -206,8 +214,10 @@ class _Scaled(_Packed):
     """An MX block."""
 
     def __init__(self, name: str, coding: Coding, tensor_class: TensorClass | None) -> None:
-        storage = _opaque(mx.SCALE_BYTES + mx.BLOCK_ELEMENTS * coding.bits // 8)
-        super().__init__(name, storage, mx.BLOCK_ELEMENTS, coding.bits, tensor_class, False, False)
+        size_bytes = mx.SCALE_BYTES + mx.BLOCK_ELEMENTS * coding.bits // 8
+        super().__init__(
+            name, size_bytes, mx.BLOCK_ELEMENTS, coding.bits, tensor_class, False, False
+        )
         self._coding = coding
 
     def _pack(self, groups: Array, saturate: bool | None, random: Random) -> Array:
@@ -223,9 +233,9 @@ class _Sparse(_Packed):
 
     def __init__(self, element: Format, kept: int) -> None:
         group, bits = sparsity.GROUP_ELEMENTS, element.element_bits
-        storage = _opaque(sparsity.MASK_BYTES + kept * bits // 8)
+        size_bytes = sparsity.MASK_BYTES + kept * bits // 8
         name = f"{element}_{kept}of{group}"
-        super().__init__(name, storage, group, bits, None, element.is_integer, True)
+        super().__init__(name, size_bytes, group, bits, None, element.is_integer, True)
         self._element, self._kept = element, kept
 
     def _pack(self, groups: Array, saturate: bool | None, random: Random) -> Array:
@@ -243,18 +253,14 @@ def _cast(values: Array, dtype: np.dtype[Any]) -> Array:
     return values.astype(dtype)
 
 
-def _opaque(size_bytes: int) -> np.dtype[Any]:
-    return np.dtype((np.void, size_bytes))
-
-
 def _scaled(element: Format) -> Format:
     assert isinstance(element, _Narrow)
     return _Scaled(f"mx{element}", element._coding, element.tensor_class)
 
 
-bf16: Format = _Wide("bf16", FloatCoding(8, 7, "ieee"), ml_dtypes.bfloat16, "bf16")
-fp16: Format = _Wide("fp16", FloatCoding(5, 10, "ieee"), np.float16, None)
-fp32: Format = _Wide("fp32", FloatCoding(8, 23, "ieee"), np.float32, None)
+bf16: Format = _Wide("bf16", FloatCoding(8, 7, "ieee"), "bfloat16", "bf16")
+fp16: Format = _Wide("fp16", FloatCoding(5, 10, "ieee"), "float16", None)
+fp32: Format = _Wide("fp32", FloatCoding(8, 23, "ieee"), "float32", None)
 
 int8: Format = _Integer(np.int8)
 uint8: Format = _Integer(np.uint8)
@@ -263,8 +269,8 @@ uint16: Format = _Integer(np.uint16)
 int32: Format = _Integer(np.int32)
 uint32: Format = _Integer(np.uint32)
 
-fp8_e4m3: Format = _Narrow("fp8", FloatCoding(4, 3, "nan"), ml_dtypes.float8_e4m3fn)
-fp8_e5m2: Format = _Narrow("fp8", FloatCoding(5, 2, "ieee"), ml_dtypes.float8_e5m2)
+fp8_e4m3: Format = _Narrow("fp8", FloatCoding(4, 3, "nan"), "float8_e4m3fn")
+fp8_e5m2: Format = _Narrow("fp8", FloatCoding(5, 2, "ieee"), "float8_e5m2")
 fp6_e2m3: Format = _Narrow("fp6", FloatCoding(2, 3, "none"))
 fp6_e3m2: Format = _Narrow("fp6", FloatCoding(3, 2, "none"))
 fp4_e2m1: Format = _Narrow("fp4", FloatCoding(2, 1, "none"))

@@ -1,9 +1,11 @@
 """Scaled dot-product attention."""
 
 from maiaray.errors import ProgramError
-from maiaray.kernels.attention import HeadGroups, decode_attention, prefill_attention
+from maiaray.kernels.attention import Attention, HeadGroups, decode_attention, prefill_attention
 from maiaray.kernels.broadcast import copy_blocks, map_blocks, viewed
-from maiaray.lang import Format, Tensor, bf16, fp32, high
+from maiaray.kernels.caches import Contiguous
+from maiaray.kernels.softmax import Scoring
+from maiaray.lang import Format, Int, Tensor, bf16, fp32, high
 from maiaray.operators.context import Context, float_format, joint_shape, shape_of
 from maiaray.operators.products import matmul
 from maiaray.operators.reductions import softmax
@@ -48,31 +50,29 @@ def attention(
     if mask is not None:
         _through_hbm(context, queries, keys, values, mask, scale, out)
         return out
-    if (value_width := shapes[2][3]) != width:
-        widest = max(width, value_width)
-        padded = (_widened(context, each, widest) for each in (queries, keys, values))
-        wide = context.scratch((*shapes[0][:3], widest), fp32)
-        attention(context, *padded, causal=causal, scale=scale, out=wide)
-        copy_blocks(context.space, wide[..., :value_width], out)
-        return out
     queries, keys, values = (
         each if each.dtype.tensor_class and each.dtype.group == 1 else context.copied(each, bf16)
         for each in (queries, keys, values)
     )
     groups, length = [HeadGroups(0, 0, kv_heads, heads // kv_heads)], keys.shape[2]
+
+    def sequence_at(sequence: Int) -> tuple[Contiguous, Int]:
+        return Contiguous(keys[sequence], values[sequence]), length
+
+    space, kind = context.space, Attention(groups, sequence_at(0)[0].entry, Scoring(scale))
     if tokens == 1:
-        packed = viewed(out, batch * heads, width) is not None
-        target = out if packed else context.scratch(shapes[0], out.dtype)
-        query, result = queries[:, :, 0], target.reshape(batch, heads, width)
-        decode_attention(context.space, groups, query, keys, values, length, result, scale=scale)
+        packed = viewed(out, batch * heads, shapes[2][3]) is not None
+        target = out if packed else context.scratch(shape_of(out), out.dtype)
+        result = target.reshape(batch, heads, shapes[2][3])
+        decode_attention(space, kind, queries[:, :, 0], sequence_at, length, result)
         if not packed:
-            copy_blocks(context.space, target, out)
+            copy_blocks(space, target, out)
         return out
-    queries, result = queries.permute(0, 2, 1, 3), out.permute(0, 2, 1, 3)
-    first = length - tokens
-    prefill_attention(
-        context.space, groups, queries, keys, values, first, result, causal=causal, scale=scale
-    )
+    for each in space.kernel.loop(batch):
+        query, result = queries[each].permute(1, 0, 2), out[each].permute(1, 0, 2)
+        prefill_attention(
+            space, kind, query, *sequence_at(each), result, causal=causal, sequence=each
+        )
     return out
 
 
@@ -81,17 +81,6 @@ def _sample(cache: Tensor) -> Tensor:
     if not isinstance(cache, Tensor) or len(cache.shape) != 4:
         return cache
     return cache[:, :, :0] if high(cache.shape[2] < 1) else cache[:, :, 0, None]
-
-
-def _widened(context: Context, tensor: Tensor, width: int) -> Tensor:
-    """With zeros after each head, since the kernels have one width for keys and values."""
-    *leading, own = shape_of(tensor)
-    if own == width:
-        return tensor
-    wide = context.scratch((*leading, width), bf16)
-    copy_blocks(context.space, tensor, wide[..., :own])
-    map_blocks(context.space, lambda: 0, [], [wide[..., own:]])
-    return wide
 
 
 def _through_hbm(

@@ -6,8 +6,8 @@ from typing import Literal
 
 from maiaray.errors import ProgramError
 from maiaray.kernels.broadcast import copy_blocks, viewed
+from maiaray.kernels.factor import is_scaled
 from maiaray.kernels.grid import OPERAND_AXES
-from maiaray.kernels.multiply import is_scaled
 from maiaray.lang import Format, Tensor, bf16, ceil_div, fp32, int32
 from maiaray.operators.context import Context, axis_of, common_format, shape_of
 

@@ -6,7 +6,8 @@ from typing import Any
 from maiaray.errors import ProgramError
 from maiaray.kernels.batched import batched_multiply
 from maiaray.kernels.broadcast import viewed
-from maiaray.kernels.multiply import Activation, is_scaled, multiply
+from maiaray.kernels.factor import is_scaled
+from maiaray.kernels.multiply import Activation, multiply
 from maiaray.lang import Format, Tensor, bf16, format_named, fp32
 from maiaray.operators.context import Context, float_format, joint_shape, shape_of
 from maiaray.operators.elementwise import require_elementwise

@@ -39,9 +39,11 @@ class Setup:
     chips: tuple[int, ...] = ()
     """Their numbers in the pod, by rank. By default the first ones."""
     faults: tuple[Fault, ...] = ()
+    kinds: tuple[System, ...] = ()
+    """By rank, where not all chips are those of `system`. They share its fabric."""
 
     def plan(self) -> Plan:
-        return Plan(self.system, self.chips or range(len(self.owners)), self.faults)
+        return Plan(self.system, self.chips or range(len(self.owners)), self.faults, self.kinds)
 
 
 @dataclass(frozen=True)

@@ -42,12 +42,13 @@ class Partition:
         plan = setup.plan()
         self._network = network = Network(plan, setup.owners, index, self._recorder, setup.seed)
         self._agenda = network.agenda
+        self._kinds = plan.kinds
         outlook = Outlook(setup.owners, index, plan.direct_ps, system.nic.startup_ps)
         self._nics: dict[int, Nic] = {}
         for rank, owner in enumerate(setup.owners):
             if owner == index:
-                probes = Probes(rank, system.chip, setup.stops_at_nan)
-                datapath = Datapath(system, setup.values, (setup.seed, rank), probes)
+                probes = Probes(rank, plan.kinds[rank].chip, setup.stops_at_nan)
+                datapath = Datapath(plan.kinds[rank], setup.values, (setup.seed, rank), probes)
                 self._nics[rank] = Nic(network, rank, datapath, outlook)
         for switch in plan.switches() if len(plan.chips) > 1 else ():
             if network.owners[switch] == index:
@@ -86,8 +87,9 @@ class Partition:
     def _begin(self, launch: Launch) -> None:
         system = self._setup.system
         self._programs |= launch.new_programs
-        for number in {launch.programs[chip] for chip in self._nics} - self._listings.keys():
-            self._listings[number] = Listing(self._programs[number], system)
+        for chip in self._nics:
+            if (number := launch.programs[chip]) not in self._listings:
+                self._listings[number] = Listing(self._programs[number], self._kinds[chip])
         running_ps = launch.start_ps + system.control.launch_ps
         self._agenda.restart(running_ps)
         if self._synchroniser is not None:
@@ -127,13 +129,14 @@ class Partition:
             ),
             snapshots=tuple(each for nic in nics for each in nic.chip.datapath.probes.drain()),
             usages={
-                number: measure_usage(nic.chip, _lines(nic), self._setup.system)
+                number: measure_usage(nic.chip, _lines(nic), self._kinds[number])
                 for number, nic in self._nics.items()
             },
             contents={
                 (number, name): nic.chip.datapath.memory.content(name).tobytes()
                 for number, nic in self._nics.items()
                 for name in launch.reads
+                if name in nic.chip.datapath.memory
             },
         )
 

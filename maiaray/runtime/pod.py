@@ -27,7 +27,7 @@ class Outcome:
     end_ps: int
     operations: Columns
     contents: Mapping[tuple[int, str], bytes]
-    """The buffers that were asked for, by chip and name."""
+    """The buffers that were asked for, by chip and name, from the chips that have them."""
     snapshots: tuple[Snapshot, ...]
 
 
@@ -98,6 +98,10 @@ class Pod:
             {key: value for ending in self._endings for key, value in ending.contents.items()},
             tuple(sorted(snapshots, key=lambda each: (each.time_s, each.chip, each.instruction))),
         )
+
+    def record(self, table: str, columns: Columns) -> None:
+        """Add rows that belong to the last launch to the trace."""
+        self._trace.write_launch(table, dict(columns))
 
     @property
     def digest(self) -> str:

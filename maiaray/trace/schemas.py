@@ -11,7 +11,7 @@ _KINDS = {
     ),
     pa.int32(): (
         *("chip", "launch", "occurrence", "unit", "row", "line", "target", "channel"),
-        *("priority", "width"),
+        *("priority", "width", "position", "layer", "choice", "expert"),
     ),
     pa.bool_(): ("written", "switched", "marked"),
     pa.float64(): ("utilisation", "mean_queued_bytes"),
@@ -28,7 +28,7 @@ def _schema(*names: str, leading: tuple[str, ...] = ("chip", "launch")) -> pa.Sc
 
 SCHEMAS = {
     "operations": _schema(
-        *("operation", "occurrence", "start_ps", "end_ps", "instructions"),
+        *("operation", "occurrence", "start_ps", "computing_ps", "end_ps", "instructions"),
         *("tensor_cycles", "vector_cycles", "hbm_read_bytes", "hbm_written_bytes"),
     ),
     "instructions": _schema(
@@ -53,6 +53,7 @@ SCHEMAS = {
         *("target", "link", "kind", "channel", "sequence", "first", "packets", "size_bytes"),
         *("priority", "entropy", "marked", "sent_ps", "arrived_ps"),
     ),
+    "routing": _schema(*("sequence", "position", "layer", "choice", "expert"), leading=("launch",)),
     "links": _schema(
         *("width", "bytes_per_s", "utilisation", "packets", "sent_bytes", "received_bytes"),
         *("lost_packets", "lost_bytes", "drops", "marks", "pauses", "paused_ps"),

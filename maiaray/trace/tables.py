@@ -29,9 +29,11 @@ class Glossary:
         self._unit_by_place = np.array([0, *range(layout.clusters), *range(layout.tiles)])
 
     def operations(self, words: Columns) -> dict[str, Any]:
-        return words | self._operation(words["operation"])
+        began = pa.array(words["computing_ps"], mask=words["computing_ps"] == 0)
+        return self.messages(words) | {"computing_ps": began}
 
-    messages = operations
+    def messages(self, words: Columns) -> dict[str, Any]:
+        return words | self._operation(words["operation"])
 
     def instructions(self, words: Columns) -> dict[str, Any]:
         rows, work = words["row"], words["work"]

@@ -45,7 +45,9 @@ PACKET_KINDS = ("data", "acknowledgement", "address", "increment", "receipt", "p
 OPERATION_WORDS = (
     *("instructions", "start_ps", "end_ps"),
     *("tensor_cycles", "vector_cycles", "hbm_read_bytes", "hbm_written_bytes"),
+    "computing_ps",
 )
+"""`computing_ps` is 0 for an operation that only moves data."""
 
 Columns = dict[str, NDArray[np.int64]]
 

@@ -36,8 +36,10 @@ class TraceWriter:
         settings: Mapping[str, object],
         chips: Sequence[int],
         link_name: Callable[[int], str],
+        kinds: Sequence[System] = (),
     ) -> None:
-        """Records name chips by rank, and `chips` has their numbers."""
+        """Records name chips by rank. `chips` has their numbers, and `kinds` any own systems."""
+        self._kinds = kinds or [system] * len(chips)
         self._chips = np.array([*chips, -1])
         self._link_name = link_name
         self.folder = _claim_folder(folder, command)
@@ -51,12 +53,12 @@ class TraceWriter:
             "maiaray": version("maiaray"),
             "command": command,
             "settings": dict(settings),
-            "system": {
-                "name": system.name,
-                "description": system.description,
-                "profile": system.profile,
-                "parameters": [asdict(parameter) for parameter in system.parameters],
-            },
+            "system": _described(system),
+            "other_systems": [
+                _described(kind)
+                | {"chips": [chip for chip, own in zip(chips, kinds, strict=True) if own is kind]}
+                for kind in {id(each): each for each in kinds if each is not system}.values()
+            ],
             "chips": list(chips),
             "launches": self._launches,
         }
@@ -87,11 +89,11 @@ class TraceWriter:
             self._append("operands", words.columns(chunk.operands, words.OPERAND_WORDS))
         self._append("messages", words.columns(chunk.messages, words.MESSAGE_WORDS))
         if chunk.flows:
-            self._write_launch("flows", flow_columns(words.columns(chunk.flows, words.FLOW_WORDS)))
+            self.write_launch("flows", flow_columns(words.columns(chunk.flows, words.FLOW_WORDS)))
         if chunk.packets:
             records = words.columns(chunk.packets, words.PACKET_WORDS)
             channels = self._system.nic.channels
-            self._write_launch("packets", packet_columns(records, channels, self._link_name))
+            self.write_launch("packets", packet_columns(records, channels, self._link_name))
         if chunk.operations and self._detail != "summary":
             self._append("operations", words.operation_columns(chunk.operations))
 
@@ -115,12 +117,12 @@ class TraceWriter:
             if not theirs.any():
                 continue
             if program not in self._glossaries:
-                self._glossaries[program] = Glossary(program, self._system.chip)
+                self._glossaries[program] = Glossary(program, self._kinds[int(ranks.argmax())].chip)
             chosen = {name: column[theirs] for name, column in records.items()}
-            self._write_launch(table, getattr(self._glossaries[program], table)(chosen))
+            self.write_launch(table, getattr(self._glossaries[program], table)(chosen))
 
-    def _write_launch(self, table: str, named: dict[str, Any]) -> None:
-        named["launch"] = np.full(len(named["chip"]), len(self._launches) - 1)
+    def write_launch(self, table: str, named: dict[str, Any]) -> None:
+        named["launch"] = np.full(len(next(iter(named.values()))), len(self._launches) - 1)
         for name in named.keys() & {"chip", "target"}:
             named[name] = or_null(self._chips[named[name]])
         self.write_table(table, named)
@@ -143,6 +145,15 @@ class TraceWriter:
                 f"Cannot write the trace in {self.folder}: {error.strerror or error}. "
                 "Free some space, or choose another --out or a lower --detail."
             ) from error
+
+
+def _described(system: System) -> dict[str, object]:
+    return {
+        "name": system.name,
+        "description": system.description,
+        "profile": system.profile,
+        "parameters": [asdict(parameter) for parameter in system.parameters],
+    }
 
 
 def _claim_folder(chosen: str | os.PathLike[str] | None, command: str) -> Path:

@@ -1,0 +1,43 @@
+"""What a model's launches spent on communication, and what bounds them."""
+
+from collections.abc import Mapping, Sequence
+
+from maiaray.analysis.breakdown import Reading, labels_of
+from maiaray.models.blocks import ends, experts, handover, residual
+from maiaray.models.job import Job
+from maiaray.runtime.pod import Outcome
+
+_KV_TRANSFER = "KV transfer"
+_WAITS = (
+    *(residual.ALL_REDUCE, residual.SCATTER, residual.GATHER),
+    *(ends.CANDIDATES, ends.STAGE_SEND, ends.STAGE_RECEIVE),
+    *(experts.DISPATCH, experts.RETURN),
+)
+_MAIN_SHARE = 0.5
+
+
+def reading_of(job: Job) -> Reading:
+    return Reading(
+        job.lines(), _WAITS, (handover.SEND, handover.RECEIVE, handover.STORE), _KV_TRANSFER
+    )
+
+
+def exposed_communication_s(times_s: Mapping[str, float]) -> float:
+    return sum(times_s.get(label, 0.0) for label in (*_WAITS, _KV_TRANSFER))
+
+
+def kv_transfer_bytes(outcomes: Sequence[Outcome]) -> int:
+    """What the receives really wrote."""
+    return sum(
+        int(each.operations["hbm_written_bytes"][labels_of(each) == handover.RECEIVE].sum())
+        for each in outcomes
+    )
+
+
+def bound_of(utilisation: Mapping[str, float], exposed_share: float, stages: int) -> str:
+    kind, share = next(iter(utilisation.items()))
+    if share >= _MAIN_SHARE:
+        return kind
+    if share * stages >= _MAIN_SHARE:
+        return "pipeline"
+    return "communication" if exposed_share > max(share, 1 - share - exposed_share) else "latency"

@@ -1,0 +1,127 @@
+"""What the commands that run a model share: its layout, its formats and its pages."""
+
+import os
+from dataclasses import dataclass, fields, replace
+from numbers import Real
+from typing import TypedDict
+
+from maiaray.api.session import require_count
+from maiaray.errors import InputError
+from maiaray.kernels.vocabulary import Sampling
+from maiaray.models.config import ModelConfig
+from maiaray.models.deployment import Options
+from maiaray.models.job import Job
+from maiaray.models.layout import Layout, Pool, parse_pool
+from maiaray.systems import Overrides, System, load_system
+
+_MOST_PAGE_TOKENS, _MOST_MICRO_BATCHES, _MOST_PINNED = 1 << 12, 1 << 12, 0.9
+_FABRIC = ("nic", "fabric", "tray", "rack", "pod", "switch")
+
+
+class ModelOptions(TypedDict, total=False):
+    """docs/models.md explains each."""
+
+    tp: int
+    pp: int
+    ep: int
+    replicas: int
+    first_chip: int
+    prefill: Pool | None
+    decode: Pool | None
+    micro_batches: int | None
+    weights: str | None
+    activations: str | None
+    kv: str | None
+    page_tokens: int
+    pin: float
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    tp: int = 1
+    pp: int = 1
+    ep: int = 1
+    replicas: int = 1
+    first_chip: int = 0
+    prefill: Pool | None = None
+    decode: Pool | None = None
+    micro_batches: int | None = None
+    weights: str | None = None
+    activations: str | None = None
+    kv: str | None = None
+    page_tokens: int = 16
+    pin: float = 0
+
+    def job(
+        self,
+        config: ModelConfig,
+        system: str | os.PathLike[str] | System,
+        overrides: Overrides,
+        profile: str | None,
+        sampling: Sampling = Sampling(),  # noqa: B008
+    ) -> tuple[Job, System]:
+        """The model on its chips, and the system whose fabric joins them."""
+        fabric = load_system(system, overrides, profile)
+        pools = []
+        for layout in self._layouts(config):
+            own = fabric
+            if layout.system is not None or layout.profile is not None:
+                chip = load_system(layout.system or system, overrides, layout.profile or profile)
+                own = _on_fabric(chip, fabric)
+            pools.append((layout, own))
+        micro = self.micro_batches
+        options = Options(
+            config.narrowing.chosen(self.weights, self.activations, self.kv),
+            require_count("--page-tokens", self.page_tokens, 1, _MOST_PAGE_TOKENS),
+            require_number("--pin", self.pin, 0, _MOST_PINNED),
+            micro
+            if micro is None
+            else require_count("--micro-batches", micro, 1, _MOST_MICRO_BATCHES),
+            sampling,
+        )
+        return Job(config, fabric, pools, options), fabric
+
+    def settings(self, job: Job) -> dict[str, object]:
+        """For the trace."""
+        given = {each.name: getattr(self, each.name) for each in fields(self)}
+        for name, pool in (("prefill", job.prefill), ("decode", job.decode)):
+            if given[name] is not None:
+                own = {
+                    "first_chip": job.chips[pool.plan.first_rank],
+                    "profile": pool.system.profile,
+                }
+                given[name] = vars(pool.layout) | own | {"system": pool.system.name}
+        return given | job.options.narrowing.names() | {"pin": job.options.pin}
+
+    def _layouts(self, config: ModelConfig) -> list[Layout]:
+        single = Layout(self.tp, self.pp, self.ep, self.replicas, self.first_chip)
+        if self.prefill is None and self.decode is None:
+            return [single.checked(config, "--{} {}")]
+        if self.prefill is None or self.decode is None:
+            raise InputError("Give both --prefill and --decode, such as tp=1 for a single chip.")
+        if single != Layout(first_chip=0):
+            raise InputError(
+                "With --prefill and --decode, each has its own layout, as in --decode tp=4."
+            )
+        return [
+            parse_pool(flag, pool).checked(config, f"{flag} {{}}={{}}")
+            for flag, pool in (("--prefill", self.prefill), ("--decode", self.decode))
+        ]
+
+
+def require_number(name: str, value: float, least: float, most: float) -> float:
+    if not isinstance(value, Real) or not least <= value <= most:
+        raise InputError(f"{name} takes a number from {least:g} to {most:g}, not {value!r}.")
+    return float(value)
+
+
+def _on_fabric(chip: System, fabric: System) -> System:
+    """A launch starts all chips together, so its cost is the pod's too."""
+    shared = (*(f"{section}." for section in _FABRIC), "control.launch")
+    parameters = zip(chip.parameters, fabric.parameters, strict=True)
+    return replace(
+        chip,
+        control=replace(chip.control, launch_ps=fabric.control.launch_ps),
+        parameters=tuple(pod if own.key.startswith(shared) else own for own, pod in parameters),
+        **{section: getattr(fabric, section) for section in _FABRIC},
+    )

@@ -1,0 +1,155 @@
+"""A router's choices, and the order by expert in which its tokens then travel."""
+
+from typing import Literal, NamedTuple
+
+from maiaray.kernels.rows import map_rows, rows_per_tile
+from maiaray.kernels.workspace import Picked, Workspace
+from maiaray.lang import Int, Tensor, Value, high, int32, uint8
+
+_MOST_SCORES_ON_ONE_TILE = 1 << 15
+"""Up to here, one tile sorts in less time than three more trips through HBM take."""
+
+
+class Router(NamedTuple):
+    chosen: int
+    """Experts for each token."""
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    normalised: bool = True
+    """The chosen experts' gates add up to 1, before `gain`."""
+    gain: float = 1
+    groups: int = 1
+    chosen_groups: int = 1
+    """A token's experts come from this many groups: those whose best two score highest."""
+
+
+class Routes(NamedTuple):
+    """The first four are (tokens, chosen). A slot is a choice's place in the order by expert."""
+
+    choices: Tensor
+    gates: Tensor
+    slots: Tensor
+    tokens: Tensor
+    """Each choice's row."""
+    counts: Tensor
+    starts: Tensor
+    """Each expert's first slot, and then the end of the last one's."""
+
+
+def route(
+    space: Workspace, router: Router, scores: Tensor, bias: Tensor | None, routes: Routes
+) -> None:
+    """`bias` shifts which experts are chosen, but not their gates."""
+    shared = [bias] if bias else []
+
+    def at_once(score: Value, *shift: Value) -> tuple[Value, ...]:
+        choices, gates, marks = _choose(router, score, *shift)
+        counts = marks.sum(-2)
+        slots = _slots(choices, marks.cumsum(-2), counts)
+        counts = counts.reshape(*score.shape[::2])
+        return choices, gates, slots, score.positions(-2), counts, _starts(counts)
+
+    whole = [scores[None]], [each[None] for each in routes]
+    if high(scores.size) <= _MOST_SCORES_ON_ONE_TILE and rows_per_tile(space, *whole, shared) > 0:
+        map_rows(space, at_once, *whole, shared)
+        return
+    marks, running = (
+        space.kernel.device.buffer(list(map(high, scores.shape)), dtype)[: scores.shape[0]]
+        for dtype in (uint8, int32)
+    )
+    chosen = [routes.choices, routes.gates, marks]
+    map_rows(space, lambda *values: _choose(router, *values), [scores], chosen, shared)
+    columns = [each[:, :, None].permute(1, 0, 2) for each in (marks, running)]
+    counted = [columns[1], routes.counts[:, None, None]]
+    map_rows(space, lambda mark: (mark.cumsum(-2), mark.sum(-2)), columns[:1], counted)
+    map_rows(space, _starts, [routes.counts[None]], [routes.starts[None]], precision=int32)
+    map_rows(
+        space,
+        lambda row, *values: (_slots(*values), row),
+        [routes.choices, running],
+        [routes.slots, routes.tokens],
+        [routes.counts],
+        numbered=True,
+    )
+
+
+def count_arrivals(space: Workspace, arrivals: Tensor, counts: Tensor, starts: Tensor) -> None:
+    """`arrivals` has each sender's `starts` for this chip's experts. Gives them for all senders."""
+
+    def program(sent: Value) -> tuple[Value, Value]:
+        totals = _lengths(sent).sum(-2).reshape(sent.shape[0], counts.shape[0])
+        return totals, _starts(totals)
+
+    map_rows(space, program, [arrivals[None]], [counts[None], starts[None]], precision=int32)
+
+
+def locate_arrivals(space: Workspace, arrivals: Tensor, room: int, places: Tensor) -> None:
+    """Where each row of the order by expert landed, when every sender has `room` rows."""
+
+    def program(row: Value, sent: Value) -> Value:
+        lengths, experts = _lengths(sent), high(sent.shape[-1]) - 1
+        totals = lengths.sum(-2)
+        first = totals.cumsum() - totals + lengths.cumsum(-2) - lengths
+        landed = sent.positions(0) * room + sent.columns(0, experts) - sent.columns(0, 1)
+        inside = (row >= first) * (row < first + lengths)
+        return (inside * (landed - first)).sum(-1).sum(-2) + row
+
+    map_rows(space, program, [], [places[:, None, None]], [arrivals], True, int32)
+
+
+def combine(
+    space: Workspace,
+    answers: Tensor,
+    routes: Routes,
+    own: tuple[Int, Int] | None,
+    others: list[Tensor],
+    out: Tensor,
+) -> None:
+    """`out` is `others` plus each token's answers times their gates, for the `own` slots or all."""
+
+    def program(answer: Value, gate: Value, slot: Value, *terms: Value) -> Value:
+        weighted = answer * gate
+        if own is not None:
+            weighted = ((slot >= own[0]) * (slot < own[1])).choose(weighted, 0)
+        return sum(terms, weighted.sum(-2))
+
+    inputs = [routes.gates[..., None], routes.slots[..., None], *(t[:, None] for t in others)]
+    map_rows(space, program, [Picked(answers, routes.slots), *inputs], [out[:, None]])
+
+
+def _choose(router: Router, scores: Value, bias: Value | None = None) -> tuple[Value, Value, Value]:
+    """The chosen experts, their gates, and a 1 or 0 for every expert."""
+    leading, experts = scores.shape[:-1], high(scores.shape[-1])
+    weights = scores.sigmoid() if router.scoring == "sigmoid" else scores
+    ranked = weights if bias is None else weights + bias
+    if router.chosen_groups < router.groups:
+        grouped = ranked.reshape(*leading, router.groups, experts // router.groups)
+        merits = grouped.top_k(2)[0].sum().reshape(*leading, router.groups)
+        kept = _marks(merits.top_k(router.chosen_groups)[1], merits)
+        grouped = kept.reshape(*leading, router.groups, 1).choose(grouped, float("-inf"))
+        ranked = grouped.reshape(*scores.shape)
+    choices = ranked.top_k(router.chosen)[1]
+    if router.scoring == "softmax":
+        weights = (scores - scores.max()).exp()
+    gates = weights.take(choices)
+    if router.normalised or router.scoring == "softmax":
+        gates = gates / ((gates if router.normalised else weights).sum() + 1e-20)
+    return choices, gates * router.gain, _marks(choices, scores)
+
+
+def _marks(choices: Value, like: Value) -> Value:
+    hits = choices.reshape(*choices.shape, 1) == like.positions()
+    return hits.sum(-2).reshape(*like.shape)
+
+
+def _slots(choices: Value, running: Value, counts: Value) -> Value:
+    """`running` counts each expert's choices down to and including a token's own."""
+    return (counts.cumsum() - counts + running - 1).take(choices)
+
+
+def _starts(counts: Value) -> Value:
+    return (counts.columns(0, 1) * 0).join(counts.cumsum())
+
+
+def _lengths(starts: Value) -> Value:
+    count = high(starts.shape[-1])
+    return starts.columns(1, count) - starts.columns(0, count - 1)

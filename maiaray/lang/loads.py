@@ -1,0 +1,64 @@
+"""Spares the finer levels a load whose value only the coarser ones use."""
+
+from maiaray.isa.expr import Int, high, variables
+from maiaray.isa.program import Level, Opcode
+from maiaray.lang.draft import Draft
+from maiaray.lang.ordering import disturb
+from maiaray.lang.statements import Issue, Loop, Node, Storage, Take
+
+
+def drop_unused_loads(draft: Draft) -> None:
+    _Survey(draft).prune([draft.root])
+
+
+class _Survey:
+    """Walks a kernel backwards, so that it meets each use of a register before its load."""
+
+    def __init__(self, draft: Draft) -> None:
+        self._root = draft.root
+        self._needed: set[tuple[Level, int]] = set()
+
+    def prune(self, loops: list[Loop]) -> set[Level]:
+        """Gives the levels whose control processors walk the innermost of `loops`."""
+        loop, levels = loops[-1], set()
+        for position, node in reversed(list(enumerate(loop.body))):
+            if isinstance(node, Loop):
+                levels |= self.prune([*loops, node])
+            elif isinstance(node, Take):
+                levels |= self._followers(node.storage)
+            elif isinstance(node, Issue):
+                level, register = node.instruction.queue.level, _loaded(node)
+                before = _loaded(loop.body[position - 1]) if position else None
+                if register and register == before and (level, register) not in self._needed:
+                    _remove(node, loops)
+                    continue
+                levels.add(level)
+                for value in (*node.instruction.integers(), node.occurrence):
+                    self._need(value, level)
+        for block, uses in loop.uses.items():
+            if disturb(uses, uses):
+                levels |= self._followers(block.storage)
+        for level in levels:
+            self._need(loop.count, level)
+        return levels
+
+    def _need(self, value: Int, level: Level) -> None:
+        self._needed.update((level, each.register) for each in variables(value))
+
+    def _followers(self, storage: Storage) -> set[Level]:
+        """The levels that count a storage's turns."""
+        uses = (use for block in storage.blocks for use in self._root.uses.get(block, ()))
+        return {use.queue.level for use in uses} | storage.watchers
+
+
+def _loaded(node: Node) -> int | None:
+    if isinstance(node, Issue) and node.instruction.opcode == Opcode.LOAD:
+        return high(node.instruction.arguments[0])
+    return None
+
+
+def _remove(node: Issue, loops: list[Loop]) -> None:
+    loops[-1].body.remove(node)
+    for block, (use,) in node.uses.items():
+        for loop in loops:
+            loop.uses[block].remove(use)

@@ -1,0 +1,1 @@
+"""The blocks that every family's programs are made of."""

@@ -1,0 +1,138 @@
+"""Attention over the paged cache, with grouped queries."""
+
+from collections.abc import Iterator
+
+from maiaray.kernels.attention import Attention, decode_attention, prefill_attention
+from maiaray.kernels.caches import Paged
+from maiaray.kernels.pointwise import Rotation, rms_normed
+from maiaray.kernels.rows import map_rows
+from maiaray.kernels.softmax import Scoring
+from maiaray.lang import Int, Tensor, Value
+from maiaray.models.blocks.handover import Sender
+from maiaray.models.blocks.stage import Block, Lane, Stage
+from maiaray.models.holdings import FREQUENCIES
+
+
+class CachedAttention(Block):
+    """What both kinds of attention do with the cache."""
+
+    def __init__(self, stage: Stage, sender: Sender | None, value_width: int) -> None:
+        self.stage, self._sender, self._value_width = stage, sender, value_width
+        shape = (stage.most.rows, stage.shape.kv_heads, *stage.config.kv_entry)
+        self.entries = stage.buffer("new KV", *shape, dtype=stage.plan.narrowing.kv)
+
+    def vectors(self, layer: Int, *names: str) -> list[Tensor]:
+        """The rotary frequencies, and those of the layer's vectors that the model has."""
+        resident = self.stage.resident
+        found = [resident.vector(FREQUENCIES, 0), *(resident.vector(n, layer) for n in names)]
+        return [each for each in found if each]
+
+    def store(self, lane: Lane, layer: Int) -> None:
+        """Put the new entries into their pages."""
+        stage = self.stage
+        kind, first_page = self._pages_of(layer)
+        with stage.operation("KV write", lane, layer):
+            stage.kernel.device.dma.scatter(
+                self.entries[: lane.rows],
+                stage.slots[lane.micro, kind, : lane.rows],
+                stage.resident.slots,
+                first_row=-first_page * stage.plan.paging.page_tokens,
+            )
+        if self._sender:
+            self._sender.send(lane, layer)
+
+    def attention(self, layer: Int) -> Attention:
+        stage, config = self.stage, self.stage.config
+        window = None
+        if any(stage.shape.windowed):
+            lengths = [
+                config.window if each else config.max_context for each in stage.shape.windowed
+            ]
+            window = stage.by_layer(lengths, layer)
+        scoring = Scoring(config.score_scale, window, stage.resident.vector("sinks", layer))
+        entry = Paged.entry_of(stage.resident.cache, self._value_width)
+        return Attention(stage.shape.groups, entry, scoring)
+
+    def decode(self, lane: Lane, layer: Int, queries: Tensor, out: Tensor) -> None:
+        stage = self.stage
+        longest = stage.load(stage.counts[lane.micro, -1], 1, stage.step.context)
+        decode_attention(
+            stage.space,
+            self.attention(layer),
+            queries[: lane.decodes],
+            lambda sequence: self._sequence(lane, layer, sequence),
+            longest,
+            out[: lane.decodes],
+            by_cluster=stage.plan.paging.readers > 1,
+        )
+
+    def prefills(self, lane: Lane, layer: Int) -> Iterator[tuple[Int, slice, Paged, Int]]:
+        """A loop that gives each one's number, rows, cache and context."""
+        stage = self.stage
+        for number in stage.kernel.loop(lane.prefills):
+            described = stage.sequences[lane.micro, lane.decodes + number]
+            first = stage.load(described[0], 0, stage.most.rows - 2)
+            tokens = stage.load(described[1], 2, stage.step.longest_chunk)
+            cache, context = self._sequence(lane, layer, lane.decodes + number)
+            yield number, slice(first, first + tokens), cache, context
+
+    def _sequence(self, lane: Lane, layer: Int, sequence: Int) -> tuple[Paged, Int]:
+        stage, (kind, first_page) = self.stage, self._pages_of(layer)
+        context = stage.load(stage.sequences[lane.micro, sequence, 2], 1, stage.config.max_context)
+        pages, regions = stage.pages[lane.micro, kind, sequence], stage.plan.paging.regions
+        return Paged(stage.resident.cache, pages, first_page, self._value_width, regions), context
+
+    def _pages_of(self, layer: Int) -> tuple[Int, Int]:
+        stage, windowed = self.stage, self.stage.shape.windowed
+        firsts = stage.plan.paging.first_pages(windowed)[:-1]
+        return stage.by_layer(windowed, layer), stage.by_layer(firsts, layer)
+
+
+class GroupedAttention(CachedAttention):
+    def __init__(self, stage: Stage, sender: Sender | None) -> None:
+        super().__init__(stage, sender, stage.config.head_dim)
+        rows, heads, width = stage.most.rows, stage.shape.heads, stage.config.head_dim
+        self._projected = stage.buffer("qkv", rows, heads + 2 * stage.shape.kv_heads, width)
+        self._queries = stage.buffer("queries", rows, heads, width)
+        self._attended = stage.buffer("attended", rows, heads, width)
+
+    def begin(self, lane: Lane, layer: Int) -> None:
+        stage, config, rows = self.stage, self.stage.config, lane.rows
+        projected = self._projected[:rows]
+        stage.apply("qkv", lane, layer, layer, lane.normed, flat(projected))
+        heads, keys_end = stage.shape.heads, stage.shape.heads + stage.shape.kv_heads
+        parts = [projected[:, :heads], projected[:, heads:keys_end], projected[:, keys_end:]]
+
+        def program(
+            position: Value, query: Value, key: Value, value: Value, speeds: Value, *gains: Value
+        ) -> tuple[Value, ...]:
+            if gains:
+                query = rms_normed(query, gains[0], config.norm_epsilon)
+                key = rms_normed(key, gains[1], config.norm_epsilon)
+            rotate = Rotation(position, speeds, config.rope.gain)
+            return rotate(query), rotate(key).join(value).reshape(*key.shape[:2], *config.kv_entry)
+
+        with stage.operation("rotary", lane, layer):
+            map_rows(
+                stage.space,
+                program,
+                [stage.positions[lane.micro, :rows, None, None], *parts],
+                [self._queries[:rows], self.entries[:rows]],
+                self.vectors(layer, "q norm", "k norm"),
+            )
+        self.store(lane, layer)
+
+    def finish(self, lane: Lane, layer: Int) -> None:
+        stage, queries, out = self.stage, self._queries, self._attended
+        with stage.operation("attention", lane, layer):
+            if stage.most.decodes:
+                self.decode(lane, layer, queries, out)
+            for number, rows, cache, context in self.prefills(lane, layer):
+                operands = (queries[rows], cache, context, out[rows])
+                prefill_attention(stage.space, self.attention(layer), *operands, sequence=number)
+        rows = slice(lane.rows)
+        stage.apply("attention output", lane, layer, layer, flat(out[rows]), lane.partial[rows])
+
+
+def flat(by_head: Tensor) -> Tensor:
+    return by_head.reshape(by_head.shape[0], by_head.shape[1] * by_head.shape[2])

@@ -1,0 +1,92 @@
+"""The tables that the host writes for a step."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from maiaray.models.blocks import ends, stage
+from maiaray.models.deployment import Chip, Deployment
+from maiaray.models.paging import KINDS
+from maiaray.models.steps import Batch, Chunk, answered, counts_of
+from maiaray.numerics.formats import Array
+from maiaray.runtime.orders import HostWrite
+
+Tables = dict[str, Array]
+
+
+@dataclass(frozen=True)
+class TableLoader:
+    by_rank: Mapping[int, Tables]
+
+    def __call__(self, rank: int) -> Iterator[HostWrite]:
+        for name, table in self.by_rank.get(rank, {}).items():
+            yield HostWrite(name, 0, table)
+
+
+@dataclass(frozen=True)
+class Feed:
+    """What only a run with values needs."""
+
+    tokens: Sequence[Sequence[int]]
+    """Of each sequence, so far."""
+    seed: int
+
+    def draw(self, chunk: Chunk) -> float:
+        """The same in any layout and batch."""
+        return np.random.default_rng([self.seed, chunk.sequence, chunk.stop]).random(
+            dtype=np.float32
+        )
+
+
+def steering_tables(batch: Batch, group: int) -> Tables:
+    most, runs = batch.step.most, batch.chunks[group]
+    counts = []
+    sequences = np.zeros((len(runs), most.decodes + most.prefills, 3), np.int32)
+    for micro, chunks in enumerate(runs):
+        longest = max((each.stop for each in chunks if each.tokens == 1), default=1)
+        counts.append((*counts_of(chunks), longest))
+        if chunks:
+            tokens, contexts = [each.tokens for each in chunks], [each.stop for each in chunks]
+            sequences[micro, : len(chunks)] = np.transpose(
+                [np.cumsum(tokens) - tokens, tokens, contexts]
+            )
+    return {stage.COUNTS: np.array(counts, np.int32), stage.SEQUENCES: sequences}
+
+
+def value_tables(pool: Deployment, chip: Chip, batch: Batch, feed: Feed) -> Tables:
+    most, runs = batch.step.most, batch.chunks[pool.layout.group(chip.place)]
+    kinds, region_pages = KINDS[: 1 + any(chip.shape.windowed)], pool.region_pages(chip)
+    shapes = {
+        stage.PAGES: (len(kinds), most.decodes + most.prefills, pool.plan.paging.table_width),
+        stage.SLOTS: (len(kinds), most.rows),
+        stage.POSITIONS: (most.rows,),
+        ends.TOKENS: (most.rows,),
+        ends.LAST_ROWS: (most.answers,),
+    }
+    tables: Tables = {
+        name: np.zeros((len(runs), *shape), np.int32) for name, shape in shapes.items()
+    }
+    tables[ends.DRAWS] = np.zeros((len(runs), most.answers), np.float32)
+    for micro, chunks in enumerate(runs):
+        row_ends = np.cumsum([each.tokens for each in chunks], dtype=int)
+        for place, chunk in enumerate(chunks):
+            rows, pages = (
+                slice(row_ends[place] - chunk.tokens, row_ends[place]),
+                pool.tables_of(chunk.sequence),
+            )
+            positions = range(chunk.start, chunk.stop)
+            tables[stage.POSITIONS][micro, rows] = positions
+            tables[ends.TOKENS][micro, rows] = feed.tokens[chunk.sequence][chunk.start : chunk.stop]
+            for kind in kinds:
+                where = (chunk.sequence, kind, region_pages)
+                tables[stage.PAGES][micro, kind, place] = pages.table(*where)
+                tables[stage.SLOTS][micro, kind, rows] = pages.slots(*where, positions)
+        for number, place in enumerate(answered(chunks)):
+            tables[ends.LAST_ROWS][micro, number] = row_ends[place] - 1
+            tables[ends.DRAWS][micro, number] = feed.draw(chunks[place])
+    if not chip.shape.first:
+        del tables[ends.TOKENS]
+    if not (chip.shape.last and most.answers):
+        del tables[ends.LAST_ROWS], tables[ends.DRAWS]
+    return tables

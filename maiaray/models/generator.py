@@ -1,0 +1,161 @@
+"""Runs prompts through a job with real values: chunked prefill, and then decode."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from maiaray.errors import ProgramError
+from maiaray.models import choices
+from maiaray.models.blocks.ends import BEST_LOGITS, LOGITS, NEXT_TOKENS
+from maiaray.models.blocks.experts import CHOICES
+from maiaray.models.checkpoint import Checkpoint
+from maiaray.models.feeding import Feed
+from maiaray.models.job import Job, Launch, Phase
+from maiaray.models.loads import count_choices, recorded_choices
+from maiaray.models.steps import Chunk, answered
+from maiaray.numerics.formats import Array
+from maiaray.runtime.orders import Loader
+from maiaray.runtime.pod import Outcome, Pod
+
+
+@dataclass
+class Continuation:
+    prompt: list[int]
+    most_tokens: int
+    forced: Sequence[int] = ()
+    """Fed to the following steps in place of the model's own choices."""
+    tokens: list[int] = field(default_factory=list)
+    logits: list[Any] = field(default_factory=list)
+    """What the generator's `keep` made of each step's."""
+    first_token_ps: int = 0
+
+    @property
+    def fed(self) -> list[int]:
+        return [*self.prompt, *self.forced, *self.tokens[len(self.forced) :]]
+
+
+class Generator:
+    def __init__(self, job: Job, sequences: list[Continuation], chunk: int, seed: int) -> None:
+        """Raises InputError if the model does not fit."""
+        self._job, self._sequences, self._seed = job, sequences, seed
+        prompts = [len(each.prompt) for each in sequences]
+        totals = [len(each.prompt) + each.most_tokens - 1 for each in sequences]
+        job.reserve(prompts, totals, min(chunk, max(prompts)))
+        steps = _prefill_steps(prompts, job.prefill.layout.groups, chunk)
+        self._prefills = [job.plan("prefill", chunks) for chunks in steps]
+        first = [Chunk(number, length, length + 1) for number, length in enumerate(prompts)]
+        for launch in (*self._prefills, *[job.plan("decode", first)] * (totals != prompts)):
+            job.programs(launch)
+        self.outcomes: dict[Phase, list[Outcome]] = {"prefill": [], "decode": []}
+        experts = job.config.experts
+        self.expert_tokens = np.zeros(
+            (job.config.layers, experts.count if experts else 0), np.int64
+        )
+
+    def run(
+        self,
+        pod: Pod,
+        checkpoint: Checkpoint,
+        keep: Callable[[Array], object] | None,
+        advance: Callable[[], None],
+    ) -> None:
+        """Logits leave the chips only if there is a `keep` to give them to."""
+        job = self._job
+        loaders: list[Loader] = [job.weights(checkpoint)]
+        if job.options.pin:
+            pod.launch(
+                [each for pool in job.pools for each in pool.programs("pin", "pin")], {}, loaders
+            )
+            loaders = []
+        for launch in self._prefills:
+            self._launch(pod, launch, loaders, keep)
+            loaders = []
+        advance()
+        while chunks := list(self._unfinished()):
+            self._launch(pod, job.plan("decode", chunks), [], keep)
+            advance()
+
+    def _unfinished(self) -> Iterator[Chunk]:
+        for number, each in enumerate(self._sequences):
+            made, ends = len(each.tokens), self._job.config.end_tokens
+            if made == each.most_tokens or (made > len(each.forced) and each.tokens[-1] in ends):
+                self._job.decode.tables_of(number).release(number)
+            else:
+                yield Chunk(number, len(each.prompt) + made - 1, len(each.prompt) + made)
+
+    def _launch(
+        self,
+        pod: Pod,
+        launch: Launch,
+        loaders: list[Loader],
+        keep: Callable[[Array], object] | None,
+    ) -> None:
+        job, experts = self._job, self._job.config.experts
+        feed = Feed([each.fed for each in self._sequences], self._seed)
+        tables = job.tables(
+            launch, count_choices(experts, launch.batch, None) if experts else None, feed
+        )
+        reads = [NEXT_TOKENS, BEST_LOGITS, CHOICES, *[LOGITS] * bool(keep)]
+        outcome = pod.launch(job.programs(launch), {}, [*loaders, tables], reads)
+        for columns in recorded_choices(launch.pool, launch.batch, outcome.contents):
+            pod.record(choices.TABLE, columns)
+            np.add.at(self.expert_tokens, (columns["layer"], columns["expert"]), 1)
+        if launch.batch.step.most.answers:
+            for group in range(launch.pool.layout.groups):
+                self._collect(launch, group, outcome, keep)
+        self.outcomes[launch.phase].append(replace(outcome, contents={}))
+
+    def _collect(
+        self, launch: Launch, group: int, outcome: Outcome, keep: Callable[[Array], object] | None
+    ) -> None:
+        layout, step = launch.pool.layout, launch.batch.step
+        first = launch.pool.plan.first_rank + layout.chip(group, layout.pp - 1, 0)
+
+        def read(name: str, dtype: DTypeLike, shards: int = layout.tp) -> Array:
+            """The shards side by side."""
+            parts = (np.frombuffer(outcome.contents[first + n, name], dtype) for n in range(shards))
+            return np.concatenate(
+                [each.reshape(step.micro_batches, step.most.answers, -1) for each in parts], -1
+            )
+
+        tokens, logits = (
+            read(NEXT_TOKENS, np.int32, 1),
+            read(LOGITS if keep else BEST_LOGITS, np.float32),
+        )
+        for micro, chunks in enumerate(launch.batch.chunks[group]):
+            for row, place in enumerate(answered(chunks)):
+                if not chunks[place].answered:
+                    continue
+                if not np.isfinite(logits[micro, row]).all():
+                    raise ProgramError(
+                        "The logits are not finite. Check the checkpoint for NaN or infinity."
+                    )
+                sequence = self._sequences[chunks[place].sequence]
+                sequence.tokens.append(int(tokens[micro, row, 0]))
+                sequence.first_token_ps = sequence.first_token_ps or outcome.end_ps
+                if keep:
+                    sequence.logits.append(keep(logits[micro, row]))
+
+
+def _prefill_steps(prompts: list[int], groups: int, most: int) -> Iterator[list[Chunk]]:
+    """Each group takes its prompts in order, `most` tokens a step."""
+    queues = [
+        deque(Chunk(number, 0, prompts[number]) for number in range(group, len(prompts), groups))
+        for group in range(groups)
+    ]
+    while any(queues):
+        chunks = []
+        for queue in queues:
+            room = most
+            while queue and room:
+                rest = queue.popleft()
+                stop = min(rest.start + room, rest.stop)
+                chunks.append(Chunk(rest.sequence, rest.start, stop, stop == rest.stop))
+                room -= stop - rest.start
+                if stop < rest.stop:
+                    queue.appendleft(rest._replace(start=stop))
+        yield chunks
