@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from maiaray.api.generation import Completion, Generation, generate
     from maiaray.api.multiplication import gemm
     from maiaray.api.patterns import TrafficRun, traffic
+    from maiaray.api.pods import LivePod, PodStatus, pod, pod_down, pod_status, pod_up
     from maiaray.api.running import KernelRun, run
     from maiaray.api.sweeps import CollectiveRun, collective
     from maiaray.api.systems import SystemInfo, list_systems, system
@@ -24,6 +25,7 @@ _MODULES = {
     "api.generation": ("Completion", "Generation", "generate"),
     "api.multiplication": ("gemm",),
     "api.patterns": ("TrafficRun", "traffic"),
+    "api.pods": ("LivePod", "PodStatus", "pod", "pod_down", "pod_status", "pod_up"),
     "api.sweeps": ("CollectiveRun", "collective"),
     "api.running": ("KernelRun", "run"),
     "api.systems": ("SystemInfo", "list_systems", "system"),
@@ -39,7 +41,9 @@ __all__ = [
     "HostError",
     "InputError",
     "KernelRun",
+    "LivePod",
     "MaiarayError",
+    "PodStatus",
     "ProgramError",
     "System",
     "SystemInfo",
@@ -50,6 +54,10 @@ __all__ = [
     "generate",
     "list_systems",
     "load_system",
+    "pod",
+    "pod_down",
+    "pod_status",
+    "pod_up",
     "run",
     "system",
     "traffic",

@@ -127,7 +127,7 @@ def on_threads(owners, **options):
     """Within the block, the public functions run chip `n` in the thread `owners[n]`."""
 
     @contextmanager
-    def open_backend(setup, on_ray):
+    def open_backend(setup, where):
         yield Threads(replace(setup, owners=owners), **options)
 
     with pytest.MonkeyPatch.context() as patch:

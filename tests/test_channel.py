@@ -9,9 +9,11 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+import zmq
+from zmq.utils.monitor import recv_monitor_message
 
 from maiaray.errors import HostError
-from maiaray.runtime.channel import ZmqChannel, channel_folder
+from maiaray.runtime.channel import RunKey, Wire, ZmqChannel, channel_folder
 
 HANG_S = 120
 
@@ -102,3 +104,34 @@ def test_the_folder_is_private_short_and_removed(
         ZmqChannel(0, 2, folder).close()
         assert stat.S_IMODE(folder.stat().st_mode) == 0o700
     assert not folder.exists()
+
+
+def test_by_wire_only_a_peer_with_the_runs_key_is_heard() -> None:
+    wire = Wire("127.0.0.1", RunKey.new())
+    with closing(ZmqChannel(0, 2, wire)) as first, zmq.Context() as context:
+        # One has no key; the other even knows the run's public key.
+        strangers = [context.socket(zmq.DEALER) for _ in range(2)]
+        strangers[1].curve_publickey, strangers[1].curve_secretkey = RunKey.new()
+        strangers[1].curve_serverkey = wire.key.public
+        outcomes = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
+        for stranger in strangers:
+            stranger.linger = 0
+            with stranger, stranger.get_monitor_socket(outcomes) as monitor:
+                stranger.connect(first.endpoints[1])
+                stranger.send(b"forged")
+                assert monitor.poll(HANG_S * 1000)
+                assert recv_monitor_message(monitor)["event"] == zmq.EVENT_DISCONNECTED
+                stranger.disable_monitor()
+        with closing(ZmqChannel(1, 2, wire)) as second:
+            second.join({0: first.endpoints[1]})
+            answer = start(second.exchange, {0: b"true"})
+            assert first.exchange({1: b"reply"}) == {1: b"true"}
+            assert answer.result(HANG_S) == {0: b"reply"}
+
+
+def test_a_peer_that_cannot_be_reached_is_named() -> None:
+    wire = Wire("127.0.0.1", RunKey.new())
+    with closing(ZmqChannel(0, 2, wire)) as gone:
+        endpoint = gone.endpoints[1]
+    with closing(ZmqChannel(1, 2, wire)) as channel, pytest.raises(HostError, match="cannot reach"):
+        channel.join({0: endpoint})

@@ -371,3 +371,26 @@ def test_the_reserved_pages_suffice_and_no_two_live_tokens_share_a_slot(
             ]
             assert len(set(slots)) == len(slots)
             assert max(slots) < regions[0] * paging.pages[kind] * page
+
+
+@pytest.mark.parametrize("batch", [1, 4])
+def test_replicas_hold_kv_only_for_the_sequences_that_they_have(batch):
+    alone, dealt = (
+        maiaray.estimate(FIXTURES / "qwen3", context=64, batch=batch, replicas=replicas)
+        for replicas in (1, 3)
+    )
+    assert dealt.kv_bytes == alone.kv_bytes
+    assert dealt.largest_batch == alone.largest_batch == 65_536
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"temperature": 1, "tp": 4}, "best 50 tokens, but with --tp 4 one has only 34"),
+        ({"tp": "2"}, "--tp '2' is not a whole number"),
+        ({"force_tokens": [1, 2, 3], "max_new_tokens": 2}, "3 tokens for 2 steps"),
+    ],
+)
+def test_what_would_be_quietly_changed_is_refused(options, message):
+    with pytest.raises(maiaray.InputError, match=message):
+        maiaray.generate(FIXTURES / "mixtral", prompt_tokens=[1, 2], actors="none", **options)

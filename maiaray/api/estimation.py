@@ -6,8 +6,10 @@ from typing import Literal, Unpack
 
 from maiaray.analysis import steps
 from maiaray.analysis.breakdown import time_by_operation
+from maiaray.api.counts import require_count
+from maiaray.api.hosting import PodChoice, choose_hosts, retried
 from maiaray.api.layouts import Arrangement, ModelOptions
-from maiaray.api.session import Faults, Result, Session, require_count
+from maiaray.api.session import Faults, Result, Session
 from maiaray.errors import InputError
 from maiaray.models.choices import choose_routing
 from maiaray.models.deployment import HbmUse
@@ -43,6 +45,7 @@ class Estimate(Result):
     experts: ExpertLoad | None
 
 
+@retried
 def estimate(
     model: str | os.PathLike[str],
     *,
@@ -55,6 +58,9 @@ def estimate(
     profile: str | None = None,
     faults: Faults = (),
     actors: int | str = "auto",
+    address: str | None = None,
+    pod: PodChoice = None,
+    retries: int = 0,
     out: str | os.PathLike[str] | None = None,
     detail: Detail = "ops",
     seed: int = 0,
@@ -65,7 +71,8 @@ def estimate(
 
     By default that is 1,024, or the model's whole context if it is shorter.
     """
-    session = Session("estimate", actors, out, detail, seed, faults, progress)
+    where = choose_hosts(actors, address, pod, retries)
+    session = Session("estimate", where, out, detail, seed, faults, progress)
     arrangement = Arrangement(**options)
     if phase not in ("prefill", "decode"):
         raise InputError(f"--phase takes prefill or decode, not {phase!r}.")
@@ -85,13 +92,10 @@ def estimate(
         counts = count_choices(config.experts, launch.batch, chosen)
     settings = {"model": str(model), "phase": phase, "batch": batch, "context": context}
     settings |= {"routing": str(routing)} | arrangement.settings(job)
-    with session.open(fabric, job.chips, False, settings, kinds=job.kinds) as pod:
-        outcome = pod.launch(programs, {}, [job.tables(launch, counts, None)])
-    held = [(each, chip.shape) for each in job.pools for chip in each.chips]
-    kv_bytes, use = (
-        sum(each.plan.kv_bytes(shape) for each, shape in held),
-        pool.hbm_use(phase, step),
-    )
+    with session.open(fabric, job.chips, False, settings, kinds=job.kinds) as running:
+        outcome = running.launch(programs, {}, [job.tables(launch, counts, None)])
+    shapes = [chip.shape for each in job.pools for chip in each.chips]
+    kv_bytes, use = sum(each.kv_bytes() for each in job.pools), pool.hbm_use(phase, step)
     times_s, time_s = (
         time_by_operation([outcome], fabric, steps.reading_of(job)),
         outcome.end_ps / PS_PER_S,
@@ -103,9 +107,9 @@ def estimate(
         parameters=count_parameters(config),
         chips=len(job.chips),
         formats=job.options.narrowing.names(),
-        weight_bytes=sum(shape.weight_bytes for _, shape in held),
+        weight_bytes=sum(shape.weight_bytes for shape in shapes),
         kv_bytes=kv_bytes,
-        pinned_bytes=sum(shape.pinned_bytes for _, shape in held),
+        pinned_bytes=sum(shape.pinned_bytes for shape in shapes),
         hbm_per_chip_bytes=use,
         largest_batch=largest_batch(job, phase, batch, context, use),
         micro_batches=step.micro_batches,

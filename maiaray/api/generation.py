@@ -11,10 +11,12 @@ import numpy as np
 from maiaray.analysis import steps
 from maiaray.analysis.breakdown import time_by_operation
 from maiaray.analysis.drift import LogitDrift, logit_drift
+from maiaray.api.counts import require_count
+from maiaray.api.hosting import PodChoice, choose_hosts, retried
 from maiaray.api.layouts import Arrangement, ModelOptions, require_number
 from maiaray.api.progress import progress_bar
 from maiaray.api.prompts import Prompts, Texts, Tokens
-from maiaray.api.session import Faults, Result, Session, require_count
+from maiaray.api.session import Faults, Result, Session
 from maiaray.errors import InputError
 from maiaray.kernels.vocabulary import Sampling
 from maiaray.models.checkpoint import Checkpoint
@@ -25,6 +27,7 @@ from maiaray.models.loads import ExpertLoad, expert_load
 from maiaray.models.source import fetch_model, load_config
 from maiaray.models.tokenizer import TextCodec
 from maiaray.numerics.formats import Array
+from maiaray.runtime.backends import Where
 from maiaray.sim.clock import PS_PER_S
 from maiaray.systems import Overrides, System
 from maiaray.trace.words import Detail
@@ -59,6 +62,7 @@ class Generation(Result, Completion):
     logit_drift: LogitDrift | None
 
 
+@retried
 def generate(
     model: str | os.PathLike[str],
     prompt: Texts | None = None,
@@ -78,6 +82,9 @@ def generate(
     profile: str | None = None,
     faults: Faults = (),
     actors: int | str = "auto",
+    address: str | None = None,
+    pod: PodChoice = None,
+    retries: int = 0,
     out: str | os.PathLike[str] | None = None,
     detail: Detail = "ops",
     seed: int = 0,
@@ -88,7 +95,8 @@ def generate(
 
     Each of `force_tokens` is fed to the next step in place of the model's own choice.
     """
-    session = Session("generate", actors, out, detail, seed, faults)
+    where = choose_hosts(actors, address, pod, retries)
+    session = Session("generate", where, out, detail, seed, faults)
     arrangement, prompts = (
         Arrangement(**options),
         Prompts(prompt, prompt_tokens, force_tokens, chat),
@@ -129,9 +137,11 @@ def generate(
     keep = partial(_kept, top_logits, compare_bf16) if top_logits or compare_bf16 else None
     with (
         progress_bar("Generating", max_new_tokens * (1 + compare_bf16), progress) as advance,
-        session.open(fabric, job.chips, True, settings, kinds=job.kinds) as pod,
+        session.open(
+            fabric, job.chips, True, settings, kinds=job.kinds, chip_bytes=job.weight_bytes()
+        ) as running,
     ):
-        generator.run(pod, checkpoint, keep, advance)
+        generator.run(running, checkpoint, keep, advance)
         drift = None
         if compare_bf16:
             again = [
@@ -139,7 +149,7 @@ def generate(
                 for each in sequences
             ]
             with TemporaryDirectory() as scratch:
-                other = Session("generate", "none", scratch, "summary", seed)
+                other = Session("generate", Where(), scratch, "summary", seed)
                 with other.open(fabric, job.chips, True, {}, kinds=job.kinds) as second:
                     reference = Generator(lay_out(wide, config)[0], again, chunk_tokens, seed)
                     reference.run(second, checkpoint, partial(_kept, 0, True), advance)
@@ -173,8 +183,14 @@ def _sampling(temperature: float, top_k: int | None, top_p: float, job: Job) -> 
                 "--top-k and --top-p shape sampling, which needs a --temperature above 0."
             )
         return Sampling()
-    most = min(_MOST_TOP_K, *(job.config.vocabulary // pool.layout.tp for pool in job.pools))
-    top_k = min(_USUAL_TOP_K, most) if top_k is None else require_count("--top-k", top_k, 1, most)
+    vocabulary, tp = job.config.vocabulary, max(pool.layout.tp for pool in job.pools)
+    top_k = min(_USUAL_TOP_K, vocabulary) if top_k is None else top_k
+    top_k = require_count("--top-k", top_k, 1, min(_MOST_TOP_K, vocabulary))
+    if top_k > vocabulary // tp:
+        raise InputError(
+            f"Each chip offers its best {top_k} tokens, but with --tp {tp} one has only "
+            f"{vocabulary // tp}. Give a --top-k from 1 to {vocabulary // tp}."
+        )
     return Sampling(max(temperature, 1e-30), top_k, top_p)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields, replace
 from numbers import Real
 from typing import TypedDict
 
-from maiaray.api.session import require_count
+from maiaray.api.counts import require_count
 from maiaray.errors import InputError
 from maiaray.kernels.vocabulary import Sampling
 from maiaray.models.config import ModelConfig

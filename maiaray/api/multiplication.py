@@ -4,8 +4,10 @@ import os
 
 import numpy as np
 
+from maiaray.api.counts import require_count
+from maiaray.api.hosting import PodChoice
 from maiaray.api.running import KernelRun, run
-from maiaray.api.session import Faults, require_count
+from maiaray.api.session import Faults
 from maiaray.errors import InputError, ProgramError
 from maiaray.kernels.multiply import multiply
 from maiaray.kernels.workspace import Workspace
@@ -30,6 +32,9 @@ def gemm(
     profile: str | None = None,
     faults: Faults = (),
     actors: int | str = "auto",
+    address: str | None = None,
+    pod: PodChoice = None,
+    retries: int = 0,
     out: str | os.PathLike[str] | None = None,
     detail: Detail = "ops",
     seed: int = 0,
@@ -60,6 +65,9 @@ def gemm(
         values=values,
         checks=False,
         actors=actors,
+        address=address,
+        pod=pod,
+        retries=retries,
         out=out,
         detail=detail,
         seed=seed,

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from maiaray.api import jobs
+from maiaray.api.hosting import PodChoice, choose_hosts, retried
 from maiaray.api.jobs import INPUT, OUTPUT, Chips, RandomInput
 from maiaray.api.session import Faults, Result, Session
 from maiaray.errors import CapacityError, InputError
@@ -31,6 +32,7 @@ class TrafficRun(Result):
     correct: bool | None
 
 
+@retried
 def traffic(
     pattern: str,
     *,
@@ -42,13 +44,17 @@ def traffic(
     profile: str | None = None,
     faults: Faults = (),
     actors: int | str = "auto",
+    address: str | None = None,
+    pod: PodChoice = None,
+    retries: int = 0,
     out: str | os.PathLike[str] | None = None,
     detail: Detail = "ops",
     seed: int = 0,
     progress: bool = False,
 ) -> TrafficRun:
     """Sends of `size` bytes: the first chip to the last, each to one other, or all to the first."""
-    session = Session("traffic", actors, out, detail, seed, faults, progress)
+    where = choose_hosts(actors, address, pod, retries)
+    session = Session("traffic", where, out, detail, seed, faults, progress)
     hardware = jobs.resident_system(system, overrides, profile)
     if pattern not in PATTERNS:
         raise InputError(
@@ -68,9 +74,11 @@ def traffic(
     except CapacityError as error:
         raise InputError(str(error).splitlines()[0]) from None
     random = RandomInput(seed, size_bytes, uint8)
-    with session.open(hardware, numbers, values, {"pattern": pattern, "size": size_bytes}) as pod:
+    with session.open(
+        hardware, numbers, values, {"pattern": pattern, "size": size_bytes}
+    ) as running:
         loaders: list[Loader] = [kernel._inputs, *[random] * values]
-        outcome = pod.launch([program] * count, {}, loaders, [OUTPUT] * values)
+        outcome = running.launch([program] * count, {}, loaders, [OUTPUT] * values)
     correct = None
     if values:
         correct = all(
@@ -87,7 +95,7 @@ def traffic(
     return session.conclude(
         TrafficRun,
         flows=len(targets),
-        data_packets=pod.data_packets,
+        data_packets=running.data_packets,
         flow_time_s={"mean": float(times_s.mean())}
         | {name: float(np.percentile(times_s, rank)) for name, rank in ranked.items()},
         correct=correct,

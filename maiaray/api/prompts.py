@@ -43,6 +43,11 @@ class Prompts:
     def continuations(
         self, codec: TextCodec | None, folder: Path, config: ModelConfig, most_tokens: int
     ) -> list[Continuation]:
+        if (forced := max(map(len, self._forced))) > most_tokens:
+            raise InputError(
+                f"--force-tokens has {forced} tokens for {most_tokens} steps. Give fewer, or raise "
+                "--max-new-tokens."
+            )
         prompts = self._tokens
         if codec and self.texts:
             prompts = list(map(codec.encode_chat if self._chat else codec.encode, self.texts))
@@ -76,7 +81,9 @@ def _lists(flag: str, tokens: Tokens) -> list[list[Any]]:
 
 def _valid(what: str, tokens: Sequence[int], config: ModelConfig) -> list[int]:
     for token in tokens:
-        if not hasattr(token, "__index__") or not 0 <= token < config.vocabulary:
+        if not hasattr(token, "__index__"):
+            raise InputError(f"{what} has the token {token!r}, which is not a whole number.")
+        if not 0 <= token < config.vocabulary:
             raise InputError(
                 f"{what} has the token {token!r}, but the model's are 0 to {config.vocabulary - 1}."
             )

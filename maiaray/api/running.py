@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypedDict, Unpack, cast, overload
 
 from maiaray.analysis.breakdown import time_by_operation
+from maiaray.api.hosting import PodChoice, choose_hosts, retried
 from maiaray.api.kernel_file import build_from_file
 from maiaray.api.session import Faults, Result, Session
 from maiaray.api.systems import peak_flops_per_s
@@ -52,6 +53,9 @@ class RunOptions(TypedDict, total=False):
     profile: str | None
     faults: Faults
     actors: int | str
+    address: str | None
+    pod: PodChoice
+    retries: int
     out: str | os.PathLike[str] | None
     detail: Detail
     seed: int
@@ -86,6 +90,7 @@ def run(
     return _run_kernel(kernel, arguments, **options)
 
 
+@retried
 def _run_kernel(
     kernel: Kernel | str | os.PathLike[str],
     arguments: Arguments,
@@ -97,13 +102,19 @@ def _run_kernel(
     overrides: Overrides = (),
     profile: str | None = None,
     faults: Faults = (),
-    actors: int | str = "none",
+    actors: int | str | None = None,
+    address: str | None = None,
+    pod: PodChoice = None,
+    retries: int = 0,
     out: str | os.PathLike[str] | None = None,
     detail: Detail = "instructions",
     seed: int = 0,
     progress: bool = False,
 ) -> KernelRun:
-    session = Session("run", actors, out, detail, seed, faults, progress)
+    if actors is None:
+        actors = "none" if address is None and pod is None else "auto"
+    where = choose_hosts(actors, address, pod, retries)
+    session = Session("run", where, out, detail, seed, faults, progress)
     if stop_at_nan and not values:
         raise InputError("A run without values has no NaN to stop at.")
     given = dict(arguments or {})
@@ -119,8 +130,8 @@ def _run_kernel(
             kernel, given = build_from_file(Path(kernel), hardware, given)
         program = kernel.build()
     except ProgramError as error:
-        with session.open(hardware, 0, values, settings | {"kernel": name}) as pod:
-            particulars = _particulars(pod, hardware, None, [error.finding], {}, None)
+        with session.open(hardware, 0, values, settings | {"kernel": name}) as running:
+            particulars = _particulars(running, hardware, None, [error.finding], {}, None)
         return session.conclude(KernelRun, **particulars)
     launch_arguments = cast(dict[str, int], given)
     check_arguments(program, launch_arguments)
@@ -134,8 +145,8 @@ def _run_kernel(
         settings,
         checked=checks,
         stops_at_nan=stop_at_nan,
-    ) as pod:
-        particulars = _launch(pod, kernel, program, launch_arguments, values, checks)
+    ) as running:
+        particulars = _launch(running, kernel, program, launch_arguments, values, checks)
     return session.conclude(KernelRun, **particulars)
 
 

@@ -5,18 +5,20 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, fields, replace
-from numbers import Integral
 from typing import Any, TypeVar
 
 from maiaray.analysis.resources import energy_by_part, utilisation
+from maiaray.api.counts import require_count
 from maiaray.api.progress import modelled_time
 from maiaray.errors import HostError, InputError
 from maiaray.fabric.faults import parse_faults, require_in_job
 from maiaray.fabric.ledger import Link
-from maiaray.runtime.backends import open_backend
+from maiaray.runtime.backends import Where, open_backend
+from maiaray.runtime.machines import LostError
 from maiaray.runtime.orders import Setup
-from maiaray.runtime.placement import Actor, assign_owners, count_actors
+from maiaray.runtime.placement import Actor
 from maiaray.runtime.pod import Pod
+from maiaray.runtime.signals import signals_deferred
 from maiaray.sim.clock import PS_PER_S
 from maiaray.systems import System
 from maiaray.systems.wiring import Wiring
@@ -66,7 +68,7 @@ class Session:
     def __init__(
         self,
         command: str,
-        actors: int | str,
+        where: Where,
         out: str | os.PathLike[str] | None,
         detail: Detail,
         seed: int,
@@ -77,10 +79,9 @@ class Session:
         self._progress = progress
         self._pod: Pod | None = None
         self._started = time.perf_counter()
-        count_actors(actors, 1, False)
         if detail not in DETAILS:
             raise InputError(f"--detail takes {', '.join(DETAILS)}, not {detail!r}.")
-        self._command, self._actors, self._out, self._detail = command, actors, out, detail
+        self._command, self._where, self._out, self._detail = command, where, out, detail
         self._seed = require_count("--seed", seed, 0, 2**63 - 1)
 
     @contextmanager
@@ -94,18 +95,19 @@ class Session:
         checked: bool = False,
         stops_at_nan: bool = False,
         kinds: Sequence[System] = (),
+        chip_bytes: Sequence[int] = (),
     ) -> Iterator[Pod]:
         """`chips` is a count or their numbers. No chips is a run that launches nothing."""
         wiring = Wiring(system)
         numbers, faults = wiring.choose(chips or 1), parse_faults(self._faults, wiring)
         require_in_job(faults if chips else (), numbers, wiring)
-        actors = count_actors(self._actors, len(numbers) if chips else 0, values)
-        owners = assign_owners(numbers, actors, wiring)
+        where = replace(self._where, chip_bytes=chip_bytes) if chips else Where()
+        owners = (0,) * len(numbers)
         setup = Setup(
             system, owners, values, self._detail, self._seed, checked, stops_at_nan, numbers, faults
         )
         setup = replace(setup, kinds=tuple(kinds))
-        common = {"actors": self._actors, "detail": self._detail, "seed": self._seed}
+        common = {"actors": self._where.actors, "detail": self._detail, "seed": self._seed}
         settings = {**settings, **common, "values": values, "faults": self._faults}
         plan = setup.plan()
         self._trace = TraceWriter(
@@ -113,16 +115,23 @@ class Session:
         )
         self._kinds = plan.kinds
         try:
-            with open_backend(setup, actors > 0) as backend, modelled_time(self._progress) as show:
+            with open_backend(setup, where) as backend, modelled_time(self._progress) as show:
                 self._pod = Pod(backend, self._trace, plan)
                 self._pod.progress = show
                 yield self._pod
-        except BaseException:
+        except BaseException as error:
+            if isinstance(error, LostError):
+                error.run_dir = str(self._trace.folder)
+            self._abandon(refused=self._pod is None and isinstance(error, InputError))
+            raise
+
+    def _abandon(self, refused: bool) -> None:
+        with signals_deferred():
             with suppress(HostError):
                 if self._pod is not None:
                     self._trace.write_table("links", self._pod.ledger().table())
-                self._trace.close(None)
-            raise
+            with suppress(HostError):
+                self._trace.discard() if refused else self._trace.close(None)
 
     def utilisation(self) -> dict[str, float]:
         pod = self._pod
@@ -133,7 +142,11 @@ class Session:
         pod = self._pod
         assert pod is not None
         ledger = pod.ledger()
-        self._trace.write_table("links", ledger.table())
+        try:
+            self._trace.write_table("links", ledger.table())
+        except HostError:
+            self._trace.close(None)
+            raise
         link = ledger.busiest()
         time_s = pod.now_ps / PS_PER_S
         energies = energy_by_part(pod.usages, self._kinds, time_s)
@@ -156,10 +169,3 @@ class Session:
         )
         self._trace.close(result.to_json())
         return result
-
-
-def require_count(name: str, value: int, least: int, most: int) -> int:
-    """`value` as a plain integer, which NumPy's are not."""
-    if not isinstance(value, Integral) or not least <= value <= most:
-        raise InputError(f"{name} takes a whole number from {least} to {most}, not {value!r}.")
-    return int(value)

@@ -9,9 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from maiaray.api import jobs
+from maiaray.api.counts import require_count
+from maiaray.api.hosting import PodChoice, choose_hosts, retried
 from maiaray.api.jobs import INPUT, OUTPUT, Chips, RandomInput
 from maiaray.api.kernel_file import function_from_file, running_users_code
-from maiaray.api.session import Faults, Result, Session, require_count
+from maiaray.api.session import Faults, Result, Session
 from maiaray.collectives import Group
 from maiaray.collectives.meanings import MEANINGS
 from maiaray.collectives.recording import Algorithm, UnsuitedError
@@ -66,6 +68,7 @@ class _Case(NamedTuple):
     """Elements on each chip."""
 
 
+@retried
 def collective(
     operation: str,
     *,
@@ -81,13 +84,17 @@ def collective(
     profile: str | None = None,
     faults: Faults = (),
     actors: int | str = "auto",
+    address: str | None = None,
+    pod: PodChoice = None,
+    retries: int = 0,
     out: str | os.PathLike[str] | None = None,
     detail: Detail = "ops",
     seed: int = 0,
     progress: bool = False,
 ) -> CollectiveRun:
     """`size` is one, a list, or `"least:most"`. `algorithm` is a name, a function or a file."""
-    session = Session("collective", actors, out, detail, seed, faults, progress)
+    where = choose_hosts(actors, address, pod, retries)
+    session = Session("collective", where, out, detail, seed, faults, progress)
     hardware = jobs.resident_system(system, overrides, profile)
     if operation not in OPERATIONS:
         raise InputError(
@@ -106,11 +113,11 @@ def collective(
         jobs.require_room_for_values(most * element.group_bytes * len(numbers))
     settings = {"operation": operation, "sizes": sizes, "dtype": dtype, "root": root}
     settings["algorithm"] = getattr(algorithm, "__name__", str(algorithm))
-    with session.open(hardware, numbers, values, settings) as pod:
+    with session.open(hardware, numbers, values, settings) as running:
         terms = len(numbers) if operation in MEANINGS and MEANINGS[operation].reduces else 1
         rows = tuple(
             _measure(
-                pod,
+                running,
                 operation,
                 case,
                 len(numbers),

@@ -33,6 +33,8 @@ _COMMANDS = {
 _PARAMETERS = {"set": "overrides", "fault": "faults", "arg": "arguments", "file": "kernel"}
 """Where a flag's name is not its parameter's."""
 _PATHS = ("model", "system", "name", "routing", "kernel", "algorithm")
+_NOT_IN_FILES = ("address", "pod")
+"""A file from someone else must not choose who is sent the user's token and weights."""
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NOTHING = ("", "null", "~")
 _WHOLE = re.compile(r"[+-]?([0-9]{1,3}(,[0-9]{3}){1,6}|[0-9][0-9_]{0,24})")
@@ -57,9 +59,15 @@ def run_workload(file: Path, changes: Mapping[str, object], given: Mapping[str, 
     del hints["return"]
     arguments = {}
     for name, node in nodes.items():
+        if name in _NOT_IN_FILES:
+            raise InputError(f"{node.origin}: a workload does not say where it runs. Use --{name}.")
         if name not in hints:
             keys = {parameter: key for key, parameter in _PARAMETERS.items()}
-            known = [keys.get(each, each).replace("_", "-") for each in hints if each != "progress"]
+            known = [
+                keys.get(each, each).replace("_", "-")
+                for each in hints
+                if each not in ("progress", *_NOT_IN_FILES)
+            ]
             hint = f"{suggest(name, known)} The keys are {', '.join(known)}."
             raise InputError(f"{node.origin}: {command} has no key {quote(name)}. {hint.lstrip()}")
         if node.value not in _NOTHING or (name == "prompt" and node.value):

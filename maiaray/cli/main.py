@@ -11,7 +11,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 from typer import Argument, Option
 
-from maiaray.cli import fabric, models
+from maiaray.cli import fabric, models, pods
 from maiaray.cli.options import (
     JsonOption,
     ProfileOption,
@@ -102,6 +102,7 @@ def gemm(
 
 app.command()(fabric.collective)
 app.command()(fabric.traffic)
+app.add_typer(pods.app, name="pod")
 
 
 @app.command("system")

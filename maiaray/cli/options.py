@@ -29,6 +29,9 @@ FaultOption = Annotated[
 ActorsOption = Annotated[
     str, Option("--actors", metavar="auto|per-chip|N|none", help="Where the chips run.")
 ]
+AddressOption = Annotated[
+    str | None, Option("--address", metavar="HOST:PORT|auto", help="A Ray cluster to run on.")
+]
 OutOption = Annotated[
     Path | None, Option("--out", metavar="DIR", help="The run's folder; by default under runs/.")
 ]
@@ -85,6 +88,9 @@ def emulating(more: Flags | None = None, defaults: bool = True) -> Callable[[Com
         "profile": (ProfileOption, None),
         "faults": (FaultOption, None),
         "actors": (ActorsOption, "auto" if defaults else None),
+        "address": (AddressOption, None),
+        "pod": _flag(str | None, None, "Run on a pod that `pod up` started.", "NAME"),
+        "retries": _flag(int | None, None, "Start again if an actor or a machine is lost.", "N"),
         "out": (OutOption, None),
         "detail": (DetailOption, "ops" if defaults else None),
         "seed": (SeedOption, 0 if defaults else None),

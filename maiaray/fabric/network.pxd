@@ -8,7 +8,7 @@ from maiaray.sim.clock cimport duration_ps, i64
 from maiaray.sim.events cimport EventQueue, Handler, event_order
 from maiaray.trace.records cimport Recorder
 
-cdef i64 _ARRIVE, _FIRST_TIMER, _DATA, _PAUSE, _NEVER_PS
+cdef i64 _ARRIVE, _FIRST_TIMER, _DATA, _PAUSE, _RESUME, _NEVER_PS
 
 cdef class Port
 cdef class Node

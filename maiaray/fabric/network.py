@@ -27,7 +27,7 @@ ARRIVE, WAKE, READY, FINISH, DATA_TIMER, CONTROL_TIMER = range(6)
 """An event's argument is a number times 8, plus one of these."""
 
 _ARRIVE, _FIRST_TIMER = ARRIVE, DATA_TIMER
-_DATA, _PAUSE, _NEVER_PS = packets.DATA, packets.PAUSE, NEVER_PS
+_DATA, _PAUSE, _RESUME, _NEVER_PS = packets.DATA, packets.PAUSE, packets.RESUME, NEVER_PS
 
 
 class Network:
@@ -125,6 +125,13 @@ class Network:
         """Take a packet from another partition."""
         packet = self.take()
         packet.load(fields)
+        ranks, payload = len(self.chips), packet.payload
+        if not (_DATA <= packet.kind <= _RESUME and packet.count > 0 and packet.arrival_ps >= 0):
+            raise ValueError("a packet has no such kind, count or time")
+        if not (0 <= packet.source < ranks and 0 <= packet.target < ranks):
+            raise ValueError("a packet names a chip that the run does not have")
+        if payload is not None and len(payload) != packet.size_bytes:
+            raise ValueError("a packet's payload is not as long as it says")
         self.port(packet.cable).receive(packet)
 
 

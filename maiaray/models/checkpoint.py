@@ -84,6 +84,14 @@ class Checkpoint:
             _check_tensor(name, stored[name], dtypes, shape)
         return checkpoint
 
+    def stamp(self) -> list[tuple[object, ...]]:
+        """Changes when a file does."""
+        stats = {path: path.stat() for path in {each.path for each in self._stored.values()}}
+        return [
+            (str(path.resolve()), each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns)
+            for path, each in sorted(stats.items())
+        ]
+
     def read(self, source: Source) -> Array:
         """Its values, which may be a window on the file."""
         if self._is_packed(source):

@@ -1,5 +1,6 @@
 """A model on one pool of chips: what each holds, whether that fits, and their programs."""
 
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -93,15 +94,26 @@ class Deployment:
         ]
         self._programs: dict[tuple[str, Task], dict[Shape, Program]] = {}
         self._tables: dict[int, PageTables] = {}
+        self._needs: list[tuple[int, ...]] = []
 
     def reserve(self, lengths: list[int], chunk: int) -> None:
         """Size the KV cache for sequences that grow to these lengths, `chunk` tokens at a time."""
         paging, groups = self.plan.paging, self.layout.groups
-        needs = (paging.pages_for(lengths[group::groups], chunk) for group in range(groups))
+        needs = [paging.pages_for(lengths[group::groups], chunk) for group in range(groups)]
+        self._needs = needs
         paging = replace(
             paging, longest=max(lengths), pages=tuple(map(max, zip(*needs, strict=True)))
         )
         self.plan, self._programs, self._tables = replace(self.plan, paging=paging), {}, {}
+
+    def kv_bytes(self) -> int:
+        """What the sequences take. Every group has room for as much as the fullest."""
+        held = Counter((self._needs[self.layout.group(c.place)], c.shape) for c in self.chips)
+        return sum(
+            count
+            * replace(self.plan, paging=replace(self.plan.paging, pages=pages)).kv_bytes(shape)
+            for (pages, shape), count in held.items()
+        )
 
     def tables_of(self, sequence: int) -> PageTables:
         group = sequence % self.layout.groups

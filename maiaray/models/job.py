@@ -106,6 +106,10 @@ class Job:
         }
         return WeightLoader(checkpoint, self.config, self.options.narrowing, chips)
 
+    def weight_bytes(self) -> list[int]:
+        """By rank."""
+        return [chip.shape.weight_bytes for pool in self.pools for chip in pool.chips]
+
     def lines(self) -> Mapping[int, Sequence[int]]:
         """For each rank, those that its rows pass through: one in each stage."""
         return {

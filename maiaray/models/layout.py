@@ -99,7 +99,9 @@ class Layout:
         }
         for key, (most, reason) in limits.items():
             value = getattr(self, key)
-            if not isinstance(value, Integral) or not 1 <= int(value) <= most:
+            if not isinstance(value, Integral) or isinstance(value, bool):
+                raise InputError(f"{spelt.format(key, repr(value))} is not a whole number.")
+            if not 1 <= int(value) <= most:
                 few = ", ".join(map(str, range(1, min(most, _MOST_LISTED) + 1)))
                 raise InputError(
                     f"{spelt.format(key, value)} is not possible. {reason} "

@@ -21,13 +21,13 @@ def largest_batch(job: Job, phase: Phase, batch: int, context: int, use: HbmUse)
 
     def free_bytes(each: int) -> int:
         try:
-            launch = even_step(job, phase, each * groups, context)
+            launch = even_step(job, phase, min(each * groups, MOST_SEQUENCES), context)
             return min(pool.free_bytes(job.task(pool, launch)) for pool in job.pools)
         except (InputError, ProgramError):
             return -1
 
     last, free = -(-batch // groups), use.free
-    fits, fails, cost = batch // groups, MOST_SEQUENCES // groups + 1, use.kv / last
+    fits, fails, cost = batch // groups, -(-MOST_SEQUENCES // groups) + 1, use.kv / last
     while fails - fits > 1:
         guess = min(max(last + int(free // cost), fits + 1), fails - 1)
         left = free_bytes(guess)
@@ -41,4 +41,4 @@ def largest_batch(job: Job, phase: Phase, batch: int, context: int, use: HbmUse)
         last, free = guess, left
         if 0 <= free < cost:
             break
-    return max(fits * groups, batch)
+    return max(min(fits * groups, MOST_SEQUENCES), batch)

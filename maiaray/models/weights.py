@@ -1,5 +1,6 @@
 """How the host reads a chip's weights, narrows them, and puts them in its HBM."""
 
+import hashlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -19,7 +20,7 @@ _FP8_LARGEST = np.float32(448)
 
 @dataclass(frozen=True)
 class WeightLoader:
-    """Runs in each chip's own process, and reads only that chip's shard."""
+    """Reads only one chip's shard at a time."""
 
     checkpoint: Checkpoint
     config: ModelConfig
@@ -39,6 +40,10 @@ class WeightLoader:
                     holding.buffers(name), zip(*pieces, strict=True), strict=True
                 ):
                     yield from _in_parts(buffer, np.concatenate(arrays), holding, index)
+
+    def identity(self, rank: int) -> str:
+        sources = (self.checkpoint.stamp(), self.config, self.narrowing, self.chips[rank])
+        return hashlib.sha256(repr(sources).encode()).hexdigest()
 
     def _encoded(self, piece: Piece, holding: Holding) -> list[Array]:
         """Its rows in each of the holding's buffers."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from maiaray.checks.stalls import Stall
 from maiaray.chip.probes import Snapshot
@@ -23,6 +23,19 @@ class HostWrite(NamedTuple):
 
 Loader = Callable[[int], Iterable[HostWrite]]
 """What the host writes into a chip's HBM before a launch. It is called in that chip's process."""
+
+
+@runtime_checkable
+class FileLoader(Protocol):
+    """A loader that reads the driver's files, into persistent buffers that no program changes.
+
+    On a cluster the driver calls it, and sends the writes. A pod keeps them from run to run.
+    """
+
+    def __call__(self, rank: int) -> Iterable[HostWrite]: ...
+
+    def identity(self, rank: int) -> str:
+        """Equal only if the writes are."""
 
 
 @dataclass(frozen=True)

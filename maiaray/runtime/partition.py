@@ -16,6 +16,7 @@ from maiaray.fabric.outlook import Outlook
 from maiaray.fabric.switch import Switch
 from maiaray.fabric.transport import Nic
 from maiaray.isa.program import Program
+from maiaray.numerics.formats import Array
 from maiaray.runtime.channel import Channel
 from maiaray.runtime.orders import Ending, Launch, Reply, Setup
 from maiaray.runtime.synchronise import Synchroniser
@@ -68,6 +69,9 @@ class Partition:
         # Hardware neither warns nor stops at an infinity or a NaN.
         with np.errstate(all="ignore"):
             return next(self._replies)
+
+    def content(self, chip: int, buffer: str) -> Array:
+        return self._nics[chip].chip.datapath.memory.content(buffer)
 
     def _run(self, launch: Launch) -> Iterator[Reply]:
         self._begin(launch)

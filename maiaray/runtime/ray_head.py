@@ -19,6 +19,9 @@ from typing import Any, NoReturn
 
 import psutil
 
+STAY = b"s"
+"""The byte that makes it wait for SIGTERM instead."""
+
 # Ray starts one worker ahead of need for each CPU that it is told of; a tray has four chips.
 _READY_WORKERS = 4
 _OBJECT_STORE_BYTES = 256 * 2**20
@@ -102,7 +105,9 @@ def main(folder: str) -> None:
     try:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())
         os.close(report)
-        os.read(0, 1)
+        if os.read(0, 1) == STAY:
+            while True:
+                os.wait()
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         kill_session(os.getpid())

@@ -13,19 +13,23 @@ from maiaray.errors import HostError
 _LONGEST_PARENT_BYTES = 22
 
 
-@contextmanager
-def scratch_folder() -> Iterator[Path]:
-    """Make a folder that only this user can enter, and remove it afterwards."""
+def make_scratch_folder() -> Path:
+    """One that only this user can enter."""
     try:
         parent = tempfile.gettempdir()
         if len(os.fsencode(parent)) > _LONGEST_PARENT_BYTES:
             parent = "/tmp"
-        folder = Path(tempfile.mkdtemp(prefix="maiaray-", dir=parent))
+        return Path(tempfile.mkdtemp(prefix="maiaray-", dir=parent))
     except OSError as error:
         raise HostError(
             f"Cannot make a temporary folder: {error}. Set TMPDIR to a writable folder "
             f"whose path has at most {_LONGEST_PARENT_BYTES} characters."
         ) from error
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    folder = make_scratch_folder()
     try:
         yield folder
     finally:

@@ -71,7 +71,7 @@ class Synchroniser:
             if partition != self._network.own
         }
         for partition, batch in self._channel.exchange(batches).items():
-            reports[partition] = decode_batch(batch, self._network.admit)
+            reports[partition] = decode_batch(batch, self._partitions, self._network.admit)
         if not self._network.awaits:
             return self._run_until(
                 _horizons_ps(reports, self._network.flight_ps)[self._network.own]
@@ -85,27 +85,29 @@ class Synchroniser:
 
     def _through_hub(self, own: Report, outgoing: Sequence[Sequence[Fields]]) -> int:
         """All tell the hub, which answers each with its packets and its horizon."""
-        brief = own._replace(arrivals_ps=[])
+        brief, count = own._replace(arrivals_ps=[]), self._partitions
         sent = [
             (to, encode_batch(brief, packets)) for to, packets in enumerate(outgoing) if packets
         ]
         if self._network.own != HUB:
             self._channel.exchange({HUB: encode_bundle(own, sent)})
-            (horizon_ps,), received = decode_bundle(self._channel.exchange({HUB: b""})[HUB])
+            answer, received = decode_bundle(self._channel.exchange({HUB: b""})[HUB], 0, count)
+            horizon_ps = answer.horizon_ps
         else:
             others = peers_of(HUB, self._partitions)
             bundles = self._channel.exchange(dict.fromkeys(others, b""))
-            told = [(list(own), sent), *(decode_bundle(bundles[each]) for each in others)]
-            horizons_ps = _horizons_ps([Report(*each) for each, _ in told], self._network.flight_ps)
+            told = [(own, sent), *(decode_bundle(bundles[each], count, count) for each in others)]
+            horizons_ps = _horizons_ps([each for each, _ in told], self._network.flight_ps)
             inboxes: list[list[tuple[int, bytes]]] = [[] for _ in told]
             for sender, (_, batches) in enumerate(told):
                 for to, batch in batches:
                     inboxes[to].append((sender, batch))
-            self._channel.exchange({n: encode_bundle([horizons_ps[n]], inboxes[n]) for n in others})
+            answers = [Report(0, each, 0, 0, [], []) for each in horizons_ps]
+            self._channel.exchange({n: encode_bundle(answers[n], inboxes[n]) for n in others})
             horizon_ps, received = horizons_ps[HUB], inboxes[HUB]
         for _, batch in received:
-            decode_batch(batch, self._network.admit)
-        return int(horizon_ps)
+            decode_batch(batch, 0, self._network.admit)
+        return horizon_ps
 
     def _run_until(self, horizon_ps: int) -> bool:
         if horizon_ps != _ALL_IDLE:

@@ -1,4 +1,4 @@
-"""The batch that one partition sends another in each round, as msgpack."""
+"""The batch that one partition sends another in each round, as msgpack. See docs/wire.md."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -8,9 +8,13 @@ import msgpack
 from maiaray.errors import HostError
 
 WIRE_VERSION = 1
+MOST_BYTES = 2**31
 
 Fields = Sequence[Any]
 """Of one packet."""
+
+_DAMAGE = (ValueError, TypeError, OverflowError, LookupError, msgpack.UnpackException)
+_INTEGER = {int}
 
 
 class Report(NamedTuple):
@@ -27,32 +31,74 @@ class Report(NamedTuple):
 
 
 def encode_batch(report: Report, packets: Sequence[Fields]) -> bytes:
-    batch: bytes = msgpack.packb((WIRE_VERSION, report, packets))
-    return batch
+    return _pack(report, packets)
 
 
-def decode_batch(batch: bytes, admit: Callable[[Fields], None]) -> Report:
-    """Each packet goes to `admit`."""
+def decode_batch(batch: bytes, partitions: int, admit: Callable[[Fields], None]) -> Report:
+    """Each packet goes to `admit`, which raises ValueError or TypeError for one that is wrong."""
     try:
-        version, report, packets = msgpack.unpackb(batch)
-        if version != WIRE_VERSION:
-            raise ValueError(f"its version is {version!r}, not {WIRE_VERSION}")
-        for fields in packets:
-            admit(fields)
-        return Report(*report)
-    except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
-        raise HostError(f"A batch of packets from another actor is damaged: {error}") from error
+        fields, packets = _unpack(batch)
+        report = _report(fields, partitions)
+        for packet in packets:
+            admit(packet)
+    except _DAMAGE as error:
+        raise _damaged(error) from error
+    return report
 
 
-def encode_bundle(report: Sequence[Any], batches: Sequence[tuple[int, bytes]]) -> bytes:
+def encode_bundle(report: Report, batches: Sequence[tuple[int, bytes]]) -> bytes:
     """To or from the hub, which passes each batch on unread. Its number is the other partition."""
-    bundle: bytes = msgpack.packb((report, batches))
-    return bundle
+    return _pack(report, batches)
 
 
-def decode_bundle(bundle: bytes) -> tuple[list[Any], list[tuple[int, bytes]]]:
+def decode_bundle(bundle: bytes, arrivals: int, partitions: int) -> tuple[Report, list[Any]]:
     try:
-        report, batches = msgpack.unpackb(bundle)
-    except (ValueError, TypeError, msgpack.UnpackException) as error:
-        raise HostError(f"A bundle of packets from another actor is damaged: {error}") from error
-    return report, batches
+        fields, batches = _unpack(bundle)
+        for partition, batch in batches:
+            if type(partition) is not int or not 0 <= partition < partitions:
+                raise ValueError("it names a partition that the run does not have")
+            if type(batch) is not bytes:
+                raise ValueError("it holds something other than batches")
+        return _report(fields, arrivals), batches
+    except _DAMAGE as error:
+        raise _damaged(error) from error
+
+
+def _pack(report: Report, items: Sequence[Any]) -> bytes:
+    packed: bytes = msgpack.packb((WIRE_VERSION, report, items))
+    if len(packed) > MOST_BYTES:
+        raise HostError(
+            f"One round's packets for an actor come to {len(packed):,} bytes, past the limit of "
+            f"{MOST_BYTES:,}. Use another number of --actors, or run without values."
+        )
+    return packed
+
+
+def _unpack(packed: bytes) -> tuple[Any, list[Any]]:
+    if len(packed) > MOST_BYTES:
+        raise ValueError(f"it has {len(packed):,} bytes, past the limit of {MOST_BYTES:,}")
+    version, *rest = msgpack.unpackb(packed, max_map_len=0, max_ext_len=0)
+    if type(version) is not int or version != WIRE_VERSION:
+        raise ValueError(f"its version is {version!r:.40}, not {WIRE_VERSION}")
+    report, items = rest
+    if type(items) is not list:
+        raise ValueError("its packets are not a list")
+    return report, items
+
+
+def _report(fields: Any, arrivals: int) -> Report:
+    report = Report(*fields)
+    lists = [report.arrivals_ps, report.open_sends, *report.open_sends]
+    if any(type(each) is not list for each in lists) or len(report.arrivals_ps) != arrivals:
+        raise ValueError("its report does not suit this run")
+    numbers = [*report[:4], *report.arrivals_ps]
+    for source, target, message, time_ps in report.open_sends:
+        numbers += (source, target, message, time_ps)
+    if set(map(type, numbers)) != _INTEGER or max(numbers) >= 2**63:
+        raise ValueError("its report holds something other than times")
+    return report
+
+
+def _damaged(error: Exception) -> HostError:
+    cause = str(error)[:200] or type(error).__name__
+    return HostError(f"A batch of packets from another actor is damaged: {cause}")

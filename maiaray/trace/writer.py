@@ -3,25 +3,26 @@
 import json
 import operator
 import os
-import secrets
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from maiaray.errors import HostError, InputError
+from maiaray.errors import HostError
 from maiaray.isa.program import Program
 from maiaray.systems.schema import System
 from maiaray.trace import words
+from maiaray.trace.folder import claim_folder
 from maiaray.trace.schemas import FORMAT_VERSION, SCHEMAS
 from maiaray.trace.tables import Glossary, flow_columns, or_null, packet_columns
 from maiaray.trace.words import Chunk, Columns, Detail
+
+_RESERVE, _RESERVE_BYTES = "reserve", 1 << 20
+"""A file whose room lets the tables be closed when the disk has filled."""
 
 
 class TraceWriter:
@@ -42,7 +43,7 @@ class TraceWriter:
         self._kinds = kinds or [system] * len(chips)
         self._chips = np.array([*chips, -1])
         self._link_name = link_name
-        self.folder = _claim_folder(folder, command)
+        self.folder = claim_folder(folder, command)
         self._system = system
         self._detail = detail
         self._glossaries: dict[Program, Glossary] = {}
@@ -65,10 +66,17 @@ class TraceWriter:
         options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
         with self._writing():
             self._describe(None)
+            (self.folder / _RESERVE).write_bytes(bytes(_RESERVE_BYTES))
+            self._sinks = {
+                name: pa.OSFile(str(self.folder / f"{name}.arrow"), "w") for name in SCHEMAS
+            }
             self._files = {
-                name: pa.ipc.new_file(str(self.folder / f"{name}.arrow"), schema, options=options)
+                name: pa.ipc.new_file(self._sinks[name], schema, options=options)
                 for name, schema in SCHEMAS.items()
             }
+            for name, schema in SCHEMAS.items():
+                # Arrow begins a file at its first batch, and cannot begin again if that fails.
+                self._files[name].write_batch(pa.RecordBatch.from_pylist([], schema))
 
     def begin_launch(
         self, programs: Sequence[Program], arguments: Mapping[str, int], start_ps: int
@@ -105,9 +113,23 @@ class TraceWriter:
 
     def close(self, result: Mapping[str, object] | None) -> None:
         with self._writing():
-            for file in self._files.values():
-                file.close()
+            (self.folder / _RESERVE).unlink(missing_ok=True)
+            while self._files:
+                name, file = self._files.popitem()
+                with self._sinks[name] as sink:
+                    # The footer lists only whole batches, but must be aligned after a broken one.
+                    sink.write(bytes(-sink.tell() % 8))
+                    file.close()
             self._describe(result)
+
+    def discard(self) -> None:
+        """For a run that was refused before it began."""
+        self.close(None)
+        with self._writing():
+            for name in ("run.json", *(f"{table}.arrow" for table in SCHEMAS)):
+                (self.folder / name).unlink()
+        with suppress(OSError):
+            self.folder.rmdir()
 
     def _append(self, table: str, records: Columns) -> None:
         if not len(records["chip"]):
@@ -154,24 +176,3 @@ def _described(system: System) -> dict[str, object]:
         "profile": system.profile,
         "parameters": [asdict(parameter) for parameter in system.parameters],
     }
-
-
-def _claim_folder(chosen: str | os.PathLike[str] | None, command: str) -> Path:
-    fresh = f"{time.strftime('%Y%m%d-%H%M%S')}-{command}-{secrets.token_hex(4)}"
-    # Arrow expands ~ in any case. Unlike pathlib's, this does not raise for an unknown user.
-    folder = Path("runs", fresh) if chosen is None else Path(os.path.expanduser(chosen))  # noqa: PTH111
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        if any(folder.iterdir()):
-            raise FileExistsError
-        (folder / "run.json").touch(exist_ok=False)
-    except FileExistsError:
-        raise InputError(
-            f"{folder} already holds something, and a run never overwrites. "
-            "Give --out a new or empty folder."
-        ) from None
-    except OSError as error:
-        raise InputError(
-            f"Cannot make the run's folder {folder}: {error.strerror}. Choose another with --out."
-        ) from error
-    return folder

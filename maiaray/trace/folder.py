@@ -1,0 +1,50 @@
+"""A run's folder, which no later run overwrites."""
+
+import errno
+import os
+import re
+import secrets
+import time
+from itertools import count
+from pathlib import Path
+
+from maiaray.errors import HostError, InputError
+
+_ATTEMPT = re.compile(r"attempt-[0-9]+")
+
+
+def claim_folder(chosen: str | os.PathLike[str] | None, command: str) -> Path:
+    fresh = f"{time.strftime('%Y%m%d-%H%M%S')}-{command}-{secrets.token_hex(4)}"
+    # Arrow expands ~ in any case. Unlike pathlib's, this does not raise for an unknown user.
+    folder = Path("runs", fresh) if chosen is None else Path(os.path.expanduser(chosen))  # noqa: PTH111
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if _own_files(folder):
+            raise FileExistsError
+        (folder / "run.json").touch(exist_ok=False)
+    except FileExistsError:
+        raise InputError(
+            f"{folder} already holds something, and a run never overwrites. "
+            "Give --out a new or empty folder."
+        ) from None
+    except OSError as error:
+        kind = HostError if error.errno in (errno.ENOSPC, errno.EDQUOT) else InputError
+        raise kind(
+            f"Cannot make the run's folder {folder}: {error.strerror}. Choose another with --out."
+        ) from error
+    return folder
+
+
+def set_aside(folder: Path) -> None:
+    """Move a failed run into `attempt-N`, so that the next can have its folder."""
+    aside = next(path for n in count(1) if not (path := folder / f"attempt-{n}").exists())
+    try:
+        aside.mkdir()
+        for file in _own_files(folder):
+            file.rename(aside / file.name)
+    except OSError as error:
+        raise HostError(f"Cannot move the failed run into {aside}: {error.strerror}.") from error
+
+
+def _own_files(folder: Path) -> list[Path]:
+    return [each for each in folder.iterdir() if not _ATTEMPT.fullmatch(each.name)]
