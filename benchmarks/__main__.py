@@ -3,7 +3,7 @@
 import sys
 from importlib import import_module
 
-NAMES = ("instructions", "rounds", "commands", "models", "checks", "fabric")
+NAMES = ("instructions", "rounds", "commands", "models", "checks", "fabric", "pods", "scaling")
 
 chosen = sys.argv[1:] or NAMES
 if unknown := set(chosen) - set(NAMES):

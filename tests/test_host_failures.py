@@ -153,3 +153,14 @@ def test_pods_outlive_their_drivers_until_they_are_brought_down(digest):
         assert command(program, "pod", "down", "first")[0] == 0
         assert command(program, "pod", "status") == (0, "No pod is up.\n")
         assert [*program.processes(), *program.temp.iterdir()] == []
+
+
+def test_a_ray_head_that_dies_ends_the_command():
+    with user() as program:
+        process = under_way(program, "run", "--actors", "2")
+        (victim,) = (each for each in program.processes() if each.name() == "gcs_server")
+        victim.kill()
+        output, _ = process.communicate(timeout=HANG_S)
+        assert (process.returncode, "head stopped answering" in output) == (3, True), output
+        assert_partial_and_readable(program.work / "run")
+        assert program.leftovers() == []

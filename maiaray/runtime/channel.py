@@ -41,9 +41,9 @@ def peers_of(index: int, count: int) -> list[int]:
     return others if count <= MOST_IN_A_MESH or index == HUB else [HUB]
 
 
-def channel_folder() -> AbstractContextManager[Path]:
+def channel_folder(within: str | None = None) -> AbstractContextManager[Path]:
     """The driver's folder for one group's sockets. Its permissions keep other users out."""
-    return scratch_folder()
+    return scratch_folder(within)
 
 
 class RunKey(NamedTuple):

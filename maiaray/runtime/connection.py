@@ -4,6 +4,7 @@ import logging
 import os
 import socket
 import sys
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from types import ModuleType
@@ -12,7 +13,9 @@ from maiaray.errors import HostError, InputError
 from maiaray.runtime.signals import signals_deferred, sigterm_exits
 
 NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "disabled:"}
-_REACH_S = 5
+_REACH_S, _SILENCE_S = 5, 10
+
+_silent_until: dict[str, float] = {}
 
 
 def connected_ray() -> ModuleType | None:
@@ -77,6 +80,24 @@ def _locate(address: str) -> str:
             "`ray job submit`, or join with `ray start --num-cpus=0` to take no chips."
         )
     return address
+
+
+def head_answers(ray: ModuleType) -> bool:
+    """Without its head, Ray's calls wait for a minute and then end the whole process."""
+    address = ray.get_runtime_context().gcs_address
+    if time.monotonic() > _silent_until.get(address, 0):
+        host, _, port = address.rpartition(":")
+        try:
+            socket.create_connection((host.strip("[]"), int(port)), _SILENCE_S).close()
+            return True
+        except OSError:
+            _silent_until[address] = time.monotonic() + 60
+    return False
+
+
+def end_actor(ray: ModuleType, handle: object) -> None:
+    if head_answers(ray):
+        ray.kill(handle)
 
 
 @contextmanager

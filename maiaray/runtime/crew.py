@@ -10,7 +10,7 @@ from typing import Any
 
 from maiaray.errors import HostError, InputError
 from maiaray.runtime.actor import ChipActor
-from maiaray.runtime.connection import connected_ray, ray_at
+from maiaray.runtime.connection import connected_ray, end_actor, ray_at
 from maiaray.runtime.embedded import embedded_head, embedded_ray
 from maiaray.runtime.machines import (
     LostError,
@@ -54,7 +54,7 @@ class Crew:
             # A second thread lets `close` end a wait for a peer whose driver has gone.
             options = pinned_to(home.node) | self._named(index) | {"max_concurrency": 1 + standing}
             self.members.append(Member(remote.options(**options).remote(), home.node))
-            stack.callback(self.ray.kill, self.members[-1].handle)
+            stack.callback(end_actor, self.ray, self.members[-1].handle)
 
     def survey(self, stack: ExitStack) -> None:
         if not self.local:

@@ -28,7 +28,7 @@ from maiaray.runtime.signals import signals_deferred
 _START_TIMEOUT_S = 120
 _HEAD_LOG = "head.log"
 _TOKEN = "token"
-BLAS_THREAD_VARIABLES = (
+_BLAS_THREAD_VARIABLES = (
     "MKL_NUM_THREADS",
     "OMP_NUM_THREADS",
     "OPENBLAS_NUM_THREADS",
@@ -105,7 +105,7 @@ def _head_environment(folder: Path) -> dict[str, str]:
         "XDG_CACHE_HOME": os.path.expanduser("~/.cache"),  # noqa: PTH111 (Path raises if homeless)
         "PYTHONUSERBASE": site.getuserbase(),
         **os.environ,
-        **dict.fromkeys(BLAS_THREAD_VARIABLES, "1"),
+        **dict.fromkeys(_BLAS_THREAD_VARIABLES, "1"),
         "HOME": str(folder),
         # Workers import exactly what this process would.
         "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path),

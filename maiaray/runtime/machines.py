@@ -10,6 +10,7 @@ from typing import Any
 import psutil
 
 from maiaray.errors import HostError, InputError
+from maiaray.runtime.connection import end_actor, head_answers
 from maiaray.runtime.release import release
 
 _SILENCE_S = 15
@@ -77,7 +78,7 @@ def survey(ray: ModuleType, stack: ExitStack, names: Any) -> tuple[list[Machine]
     remote, sentinels = ray.remote(_sentinel_class()), {}
     for node in nodes:
         sentinels[node] = remote.options(**pinned_to(node), **names(node)).remote()
-        stack.callback(ray.kill, sentinels[node])
+        stack.callback(end_actor, ray, sentinels[node])
     calls = {node: each.describe.remote() for node, each in sentinels.items()}
     ray.wait(list(calls.values()), num_returns=len(calls), timeout=_START_S)
     machines, others = [], []
@@ -124,6 +125,8 @@ class Watch:
         if time.monotonic() < self._looked_s + 1:
             return []
         self._looked_s = time.monotonic()
+        if not head_answers(self._ray):
+            raise HostError("Ray's head stopped answering, and with it all chips. Start it again.")
         lost = [node for node in self._pings if not self._answers(node)]
         _lost_at.update(dict.fromkeys(lost, time.monotonic()))
         return lost

@@ -1,5 +1,6 @@
 """A run's partitions as Ray actors, seen from the driver."""
 
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -32,7 +33,9 @@ class OnRay:
         numbers = setup.plan().chips
         self._chips = [tuple(numbers[rank] for rank in ranks) for ranks in self._ranks]
         if crew.local:
-            routes: list[Any] = [stack.enter_context(channel_folder())] * len(homes)
+            # Within the embedded Ray's own folder, which is removed even if the driver is killed.
+            folder = stack.enter_context(channel_folder(os.environ.get("RAY_TMPDIR")))
+            routes: list[Any] = [folder] * len(homes)
         else:
             key = RunKey.new()
             routes = [Wire(home.address, key) for home in homes]

@@ -13,13 +13,13 @@ from maiaray.errors import HostError
 _LONGEST_PARENT_BYTES = 22
 
 
-def make_scratch_folder() -> Path:
+def make_scratch_folder(within: str | None = None) -> Path:
     """One that only this user can enter."""
     try:
         parent = tempfile.gettempdir()
         if len(os.fsencode(parent)) > _LONGEST_PARENT_BYTES:
             parent = "/tmp"
-        return Path(tempfile.mkdtemp(prefix="maiaray-", dir=parent))
+        return Path(tempfile.mkdtemp(prefix="maiaray-", dir=within or parent))
     except OSError as error:
         raise HostError(
             f"Cannot make a temporary folder: {error}. Set TMPDIR to a writable folder "
@@ -28,8 +28,8 @@ def make_scratch_folder() -> Path:
 
 
 @contextmanager
-def scratch_folder() -> Iterator[Path]:
-    folder = make_scratch_folder()
+def scratch_folder(within: str | None = None) -> Iterator[Path]:
+    folder = make_scratch_folder(within)
     try:
         yield folder
     finally:

@@ -10,7 +10,7 @@ from typing import Any
 
 from maiaray.errors import InputError
 from maiaray.runtime import own_rays
-from maiaray.runtime.connection import cleaned_up, connected_ray, ray_at
+from maiaray.runtime.connection import cleaned_up, connected_ray, head_answers, ray_at
 from maiaray.runtime.crew import NAMESPACE, Crew, Member, open_crew
 from maiaray.runtime.embedded import embedded_head, embedded_ray, private_variables
 from maiaray.runtime.machines import Machine
@@ -92,7 +92,7 @@ def leased(name: str, address: str | None) -> Iterator[Crew]:
                 raise InputError(
                     f"The pod {name} is busy with another run. Wait for it, or use a second pod."
                 )
-            stack.callback(_delete, f"lease/{name}")
+            stack.callback(lambda: _delete(f"lease/{name}") if head_answers(crew.ray) else None)
         yield crew
 
 
