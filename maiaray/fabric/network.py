@@ -128,7 +128,7 @@ class Network:
         ranks, payload = len(self.chips), packet.payload
         if not (_DATA <= packet.kind <= _RESUME and packet.count > 0 and packet.arrival_ps >= 0):
             raise ValueError("a packet has no such kind, count or time")
-        if not (0 <= packet.source < ranks and 0 <= packet.target < ranks):
+        if packet.kind < _PAUSE and not (0 <= packet.source < ranks and 0 <= packet.target < ranks):
             raise ValueError("a packet names a chip that the run does not have")
         if payload is not None and len(payload) != packet.size_bytes:
             raise ValueError("a packet's payload is not as long as it says")
