@@ -1,5 +1,6 @@
 """The machines of a cluster: what each has, and whether it still answers."""
 
+import sys
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
@@ -80,15 +81,19 @@ def survey(ray: ModuleType, stack: ExitStack, names: Any) -> tuple[list[Machine]
         sentinels[node] = remote.options(**pinned_to(node), **names(node)).remote()
         stack.callback(end_actor, ray, sentinels[node])
     calls = {node: each.describe.remote() for node, each in sentinels.items()}
-    ray.wait(list(calls.values()), num_returns=len(calls), timeout=_START_S)
+    if ray.wait(list(calls.values()), timeout=_START_S)[0]:
+        ray.wait(list(calls.values()), num_returns=len(calls), timeout=_SILENCE_S)
     machines, others = [], []
     for node, call in calls.items():
         address, resources = nodes[node]["NodeManagerAddress"], nodes[node]["Resources"]
         try:
             installed, free_bytes = ray.get(call, timeout=0.1)
-        except ray.exceptions.RayError as error:
+        except ray.exceptions.RayError:
+            # Ray lists a machine as alive for a while after it has gone.
+            print(f"The machine {address} does not answer, and takes no chips.", file=sys.stderr)
             _lost_at[node] = time.monotonic()
-            raise LostError(f"Ray could not start an actor on the machine {address}.") from error
+            ray.kill(sentinels.pop(node))
+            continue
         if installed != f"maiaray {release()}":
             others.append(f"{address} has {installed}")
         # Ray's figure knows of a container's limit, and of `ray start --memory`.
@@ -99,6 +104,8 @@ def survey(ray: ModuleType, stack: ExitStack, names: Any) -> tuple[list[Machine]
             f"This is maiaray {release()}, but {', and '.join(others)}. Install the same on every "
             "machine."
         )
+    if not machines:
+        raise HostError("None of the cluster's machines answers.")
     return machines, sentinels
 
 
