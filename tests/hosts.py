@@ -59,6 +59,13 @@ echo ready
 cat; exit
 """
 
+_AWAIT_ONE_NODE = """
+import ray, sys, time
+ray.init(sys.argv[1])
+while sum(node["Alive"] and node["NodeManagerAddress"] == sys.argv[2] for node in ray.nodes()) != 1:
+    time.sleep(0.2)
+"""
+
 
 def obstacle(*more_tools: str) -> str | None:
     """Why hosts cannot be built here, if they cannot."""
@@ -186,11 +193,19 @@ def start_ray(head: Host, *workers: Host) -> str:
         host.write(f"{HOME}/ray_bootstrap_config.yaml", "{}\n")
     _start_node(head, "--head", "--port=6379", "--num-cpus=0", "--include-dashboard=false")
     for worker in workers:
-        join_ray(worker, head)
+        _join_ray(worker, head)
     return f"{head.address}:6379"
 
 
-def join_ray(worker: Host, head: Host) -> None:
+def rejoin_ray(worker: Host, head: Host) -> None:
+    """Bring a lost host back as a new node, and wait for the head to give up on the old one."""
+    worker.set_link("up")
+    worker.run("ray", "stop", "--force")  # It kills by name, but sees only this host's processes.
+    _join_ray(worker, head)
+    head.run("python", "-c", _AWAIT_ONE_NODE, f"{head.address}:6379", worker.address)
+
+
+def _join_ray(worker: Host, head: Host) -> None:
     _start_node(worker, f"--address={head.address}:6379", "--num-cpus=2")
 
 
