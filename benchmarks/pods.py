@@ -35,11 +35,19 @@ def generate(**options: Any) -> None:
         maiaray.generate(MODEL, max_new_tokens=1, out=folder, **options)
 
 
-def second_chunk_s(**where: Any) -> float:
+def second_chunk_s(**options: Any) -> float:
     """The first chunk's launch also loads the weights."""
     with calls_of(Pod, "launch") as spans:
-        generate(prompt_tokens=range(1000, 2024), chunk_tokens=512, tp=2, **where)
+        generate(**options)
     return spans[1][1] - spans[1][0]
+
+
+def speed_up(pod: maiaray.LivePod, **options: Any) -> float:
+    options = {"chunk_tokens": 128, **options}
+    return statistics.median(
+        second_chunk_s(actors="none", **options) / second_chunk_s(pod=pod, **options)
+        for _ in range(3)
+    )
 
 
 def measure() -> Iterator[Figure]:
@@ -50,8 +58,11 @@ def measure() -> Iterator[Figure]:
     yield Figure("A rack's all-reduce with values: memory", peak_bytes / 1e9, "GB", None, 8, note)
 
     with maiaray.pod(4) as pod:
-        ratios = [second_chunk_s(actors="none") / second_chunk_s(pod=pod) for _ in range(3)]
-        yield Figure("A prefill on two actors: speed-up", statistics.median(ratios), "times", 1.5)
+        tokens = range(1000, 1256)
+        apart = speed_up(pod, prompt_tokens=[tokens, tokens], replicas=2)
+        yield Figure("Two actors against one process: two prefills", apart, "times", 1.5)
+        together = speed_up(pod, prompt_tokens=tokens, tp=2)
+        yield Figure("The same: one tensor-parallel prefill", together, "times", 1.5)
 
         generate(prompt=PROMPT, tp=4, pod=pod)
         with calls_of(TraceWriter, "write") as replies:

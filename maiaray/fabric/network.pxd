@@ -29,7 +29,8 @@ cdef class Network:
     cdef list[Transfer] transfers
     cdef list[Transfer] spare_transfers
     cdef readonly list timers_ps
-    cdef list outboxes, first_arrivals_ps
+    cdef readonly list outboxes
+    cdef list first_arrivals_ps
 
     cpdef Port port(self, cable)
     cdef Packet take(self)

@@ -27,7 +27,7 @@ from maiaray.runtime.signals import signals_deferred
 
 _START_TIMEOUT_S = 120
 _HEAD_LOG = "head.log"
-_TOKEN = "token"
+_TOKEN, _HIDDEN = "token", "hidden"
 _BLAS_THREAD_VARIABLES = (
     "MKL_NUM_THREADS",
     "OMP_NUM_THREADS",
@@ -83,6 +83,9 @@ def _start(stack: ExitStack) -> ModuleType:
             (head.folder / _TOKEN).write_text(secrets.token_hex(32))
             # Without this file in its HOME, Ray asks cloud metadata addresses who hosts it.
             (head.folder / "ray_bootstrap_config.yaml").write_text("{}\n")
+            # Ray would load Arrow into every worker, at 25 MB each. Only the driver uses it.
+            (head.folder / _HIDDEN).mkdir()
+            (head.folder / _HIDDEN / "pyarrow.py").write_text("raise ModuleNotFoundError\n")
             stack.enter_context(ray_variables(private_variables(head.folder)))
             process = stack.enter_context(_supervisor(head))
             import ray  # While the head starts.
@@ -107,8 +110,10 @@ def _head_environment(folder: Path) -> dict[str, str]:
         **os.environ,
         **dict.fromkeys(_BLAS_THREAD_VARIABLES, "1"),
         "HOME": str(folder),
-        # Workers import exactly what this process would.
-        "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path),
+        # Workers import what this process would.
+        "PYTHONPATH": os.pathsep.join(
+            str(Path(entry).absolute()) for entry in (folder / _HIDDEN, *sys.path)
+        ),
     }
 
 

@@ -1,5 +1,6 @@
 """A set of chips with one event queue. The calling process and Ray actors drive the same class."""
 
+import os
 import time
 from collections.abc import Iterator
 
@@ -25,7 +26,7 @@ from maiaray.trace.records import Recorder
 from maiaray.trace.words import DETAILS, Chunk
 
 _PROGRESS_S = 0.5
-_EVENTS_BETWEEN_PAUSES = 10_000
+_EVENTS_BETWEEN_PAUSES, _EVENTS_BEFORE_DELIVERY = 10_000, 20
 _CHUNK_WORDS = 1 << 17
 """Small enough to stay in the cache, and in memory that is already mapped."""
 
@@ -78,8 +79,13 @@ class Partition:
         recorder, synchroniser = self._recorder, self._synchroniser
         more = synchroniser is None or synchroniser.exchange()
         tables, replied_s = recorder.tables(), time.monotonic()
+        # Otherwise this would compute on while a peer waits for packets that are ready, and from
+        # then on the two would take turns. That is worth more rounds only if each has a core.
+        parallel = 0 < max(self._setup.owners) < (os.cpu_count() or 1)
+        prompt = parallel and self._network.awaits and self._setup.values
+        events = _EVENTS_BEFORE_DELIVERY if prompt else _EVENTS_BETWEEN_PAUSES
         while more:
-            if self._agenda.run(_EVENTS_BETWEEN_PAUSES):
+            if self._agenda.run(events) or (prompt and any(self._network.outboxes)):
                 more = synchroniser is not None and synchroniser.exchange()
             full = sum(each.size for each in tables) > _CHUNK_WORDS
             if full or time.monotonic() > replied_s + _PROGRESS_S:
