@@ -112,7 +112,7 @@ def _head_environment(folder: Path) -> dict[str, str]:
         "HOME": str(folder),
         # Workers import what this process would.
         "PYTHONPATH": os.pathsep.join(
-            str(Path(entry).absolute()) for entry in (folder / _HIDDEN, *sys.path)
+            str(Path(entry).absolute()) for entry in (str(folder / _HIDDEN), *sys.path)
         ),
     }
 
