@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -149,3 +150,20 @@ def test_a_workload_file_cannot_choose_the_cluster(tmp_path, key):
     (tmp_path / "w.yaml").write_text(f"command: gemm\nm: 8\nn: 8\nk: 8\n{key}: 127.0.0.1:1\n")
     with pytest.raises(InputError, match="line 5: a workload does not say where it runs"):
         maiaray.run("w.yaml")
+
+
+def test_a_ctrl_c_that_native_code_swallows_still_ends_the_run(shared_ray, monkeypatch):
+    launch, previous = Pod.launch, signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def swallow_and_launch(*arguments):
+        with suppress(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+        launch(*arguments)
+        pytest.fail("the run went on")
+
+    monkeypatch.setattr(Pod, "launch", swallow_and_launch)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            generate(actors=1)
+    finally:
+        signal.signal(signal.SIGINT, previous)

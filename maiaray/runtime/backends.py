@@ -15,6 +15,7 @@ from maiaray.runtime.on_ray import OnRay
 from maiaray.runtime.orders import Launch, Reply, Setup
 from maiaray.runtime.partition import Partition
 from maiaray.runtime.placement import Actor, count_actors, place
+from maiaray.runtime.signals import interrupts_noted
 from maiaray.runtime.standing import leased
 from maiaray.systems.wiring import Wiring
 
@@ -57,8 +58,10 @@ def open_backend(setup: Setup, where: Where) -> Iterator[Backend]:
         with threadpool_limits(1), _collector_paused():
             yield InProcess(setup)
     else:
-        with cleaned_up() as stack:
-            yield _on_ray(setup, where, stack)
+        with interrupts_noted() as insist, cleaned_up() as stack:
+            backend = _on_ray(setup, where, stack)
+            backend.before_waiting = insist
+            yield backend
 
 
 def _on_ray(setup: Setup, where: Where, stack: ExitStack) -> OnRay:

@@ -133,7 +133,10 @@ class Watch:
             return []
         self._looked_s = time.monotonic()
         if not head_answers(self._ray):
-            raise HostError("Ray's head stopped answering, and with it all chips. Start it again.")
+            raise HostError(
+                "Ray's head stopped answering, and with it all chips. It has failed, or its pod "
+                "was brought down."
+            )
         lost = [node for node in self._pings if not self._answers(node)]
         _lost_at.update(dict.fromkeys(lost, time.monotonic()))
         return lost

@@ -1,7 +1,7 @@
 """A run's partitions as Ray actors, seen from the driver."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from itertools import groupby
@@ -24,6 +24,7 @@ class OnRay:
     def __init__(
         self, setup: Setup, crew: Crew, homes: Sequence[Machine], stack: ExitStack
     ) -> None:
+        self.before_waiting: Callable[[], None] = lambda: None
         self._ray, self._local, self._homes = crew.ray, crew.local, homes
         self._handles = handles = [member.handle for member in crew.seat(homes)]
         self._watch = Watch(crew.ray, crew.sentinels, {home.node for home in homes})
@@ -104,6 +105,7 @@ class OnRay:
         """Take out a call that has ended: its actor, and its result."""
         ready: list[Any] = []
         while not ready:
+            self.before_waiting()
             if lost := self._watch.lost():
                 raise self._machines_lost(lost)
             ready, _ = self._ray.wait(list(calls), timeout=1)

@@ -4,7 +4,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import FrameType
 
 
@@ -59,3 +59,23 @@ def signals_deferred() -> Iterator[None]:
     finally:
         for number in received:
             signal.raise_signal(number)
+
+
+@contextmanager
+def interrupts_noted() -> Iterator[Callable[[], None]]:
+    """Native code can swallow a KeyboardInterrupt. What this yields raises it again."""
+    noted = False
+
+    def note(_number: int, _: FrameType | None) -> None:
+        nonlocal noted
+        noted = True
+        raise KeyboardInterrupt
+
+    def insist() -> None:
+        if noted:
+            raise KeyboardInterrupt
+
+    usual = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    with _handling(signal.SIGINT, note) if usual else nullcontext():
+        yield insist
+        insist()

@@ -111,7 +111,7 @@ def _found(name: str, address: str | None) -> Iterator[tuple[Crew, str]]:
     """The pod, and the release that it runs."""
     head = own_rays.find(_checked(name)) if address is None else None
     where = f" at {address}" if address else ""
-    missing = InputError(f"No pod {name} is up{where}. `maiaray pod up {name}` starts it.")
+    missing = InputError(f"No pod {name} is up{where}. `maiaray pod status` lists those that are.")
     if not (address or head or connected_ray()):
         raise missing
     variables = private_variables(head.folder) if head else None
