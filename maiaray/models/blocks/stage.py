@@ -1,5 +1,6 @@
 """What a chip's blocks share while they write one step."""
 
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -126,17 +127,18 @@ def clamped(value: Int, least: int, most: int) -> Int:
     return minimum(maximum(value, int(least)), int(most))
 
 
-class Block:
+class Block(ABC):
     """Half of a layer, from `lane.normed` to `lane.partial`. Each lane has its own."""
 
     exchanges = False
     """Whether messages travel after `begin` and after `work`."""
 
-    def begin(self, lane: Lane, layer: Int) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def begin(self, lane: Lane, layer: Int) -> None: ...
 
     def work(self, lane: Lane, layer: Int) -> None:
-        pass
+        """Only a block that exchanges has any."""
+        return
 
-    def finish(self, lane: Lane, layer: Int) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def finish(self, lane: Lane, layer: Int) -> None: ...
