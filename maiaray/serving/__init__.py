@@ -1,0 +1,1 @@
+"""Requests, batching, KV blocks, pools and planning."""

@@ -1,0 +1,49 @@
+"""Requests as columns, in the order of their arrival.
+
+Serving counts nanoseconds: in picoseconds, 64 bits end after 106 days, and logs run longer.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Integers = NDArray[np.int64]
+
+NS_PER_S = 10**9
+LONGEST_NS = 10**18
+MOST_REQUESTS = 20_000_000
+MOST_TOKENS = 10**9
+NONE = -1
+
+
+@dataclass(frozen=True)
+class Prefixes:
+    """Request n's prompt is the blocks `ids[offsets[n]:offsets[n + 1]]`, the last one partial."""
+
+    block_tokens: int
+    offsets: Integers
+    ids: Integers
+
+
+@dataclass(frozen=True)
+class Requests:
+    arrival_ns: Integers
+    """From the first. A request with a parent comes `pause_ns` after that has ended instead."""
+    input_tokens: Integers
+    """The whole prompt. With a parent, it begins with the parent's prompt and output."""
+    output_tokens: Integers
+    row: Integers
+    """Its place among the log's records, from 0."""
+    session: Integers
+    """Numbered from 0 in the order of their first requests, or NONE."""
+    parent: Integers
+    """An earlier request's place in these columns, or NONE."""
+    pause_ns: Integers
+    prefixes: Prefixes | None = None
+    prompts: Sequence[str | Sequence[int] | None] | None = None
+    """Text or token ids, where the log has them. Until text is tokenised its length may be NONE."""
+
+    def __len__(self) -> int:
+        return len(self.arrival_ns)
