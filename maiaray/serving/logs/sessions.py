@@ -1,0 +1,129 @@
+"""Which request follows which, and an order in which parents come first."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from maiaray.serving.logs.names import Meaning
+from maiaray.serving.logs.table import Cells, Column, Table, flags, integers, matches, without
+from maiaray.serving.requests import NONE, Integers
+
+
+@dataclass(frozen=True)
+class Family:
+    """In the log's order."""
+
+    arrival_ns: Integers
+    parent: Integers
+    session: Integers
+    order: Integers
+    """The records by arrival."""
+
+
+def read_family(table: Table, times_ns: Integers, pauses_ns: Integers) -> Family:
+    columns = table.columns
+    session = parent = np.full(len(times_ns), NONE)
+    if Meaning.SESSION in columns:
+        session = integers(_labels(columns[Meaning.SESSION]).dictionary_encode().indices, NONE)
+    if Meaning.PARENT in columns:
+        parent = _named_parents(columns[Meaning.PARENT], columns.get(Meaning.ID))
+    elif Meaning.PAUSE in columns and Meaning.SESSION in columns:
+        parent = _previous_in_session(session, times_ns)
+    elif Meaning.PAUSE in columns:
+        columns[Meaning.PAUSE].refuse(
+            pauses_ns > 0, "follows nothing: the log needs a `session` or a `parent` column."
+        )
+    is_root = parent == NONE
+    if Meaning.TIME in columns:
+        columns[Meaning.TIME].refuse(
+            is_root & (times_ns == NONE), "has no value, and the request has no parent."
+        )
+    arrival_ns, root, depth = _climb(parent, times_ns)
+    if Meaning.PARENT in columns:
+        # Whatever never reaches a root has climbed into a cycle.
+        in_cycle = np.zeros_like(is_root)
+        in_cycle[root[~is_root[root]]] = True
+        columns[Meaning.PARENT].refuse(in_cycle, "makes a cycle: the request is its own ancestor.")
+        session = _inherited(session, root, has_labels=Meaning.SESSION in columns)
+    order = np.argsort(arrival_ns, kind="stable")
+    rank = places_in(order, len(order))
+    if (rank[parent] > rank)[~is_root].any():
+        order = np.lexsort((depth, _climb(parent, rank)[0]))
+    return Family(arrival_ns, parent, session, order)
+
+
+def places_in(order: Integers, count: int) -> Integers:
+    places = np.full(count, NONE)
+    places[order] = np.arange(len(order))
+    return places
+
+
+def numbered(session: Integers) -> Integers:
+    """From 0, in the order of first appearance."""
+    return integers(pa.array(session, mask=session == NONE).dictionary_encode().indices, NONE)
+
+
+def _labels(column: Column) -> Cells:
+    # pandas writes 3.0 for 3 in a column that has blanks.
+    text = pc.replace_substring_regex(column.text(), r"^(-?[0-9]+)[.,]0{1,2}$", r"\1")
+    return without(text, pc.equal(text, "-1"))
+
+
+def _named_parents(parents: Column, ids: Column | None) -> Integers:
+    named = _labels(parents)
+    is_given = flags(named.is_valid())
+    if ids is None:
+        is_number = matches(named, "[0-9]{1,18}")
+        parent = integers(without(named, pa.array(~is_number)), NONE)
+        parents.refuse(
+            is_given & (~is_number | (parent >= len(parent))),
+            "names no request. Without an id column it is a record's number, from 0.",
+        )
+        return parent
+    known = _labels(ids)
+    first = integers(pc.index_in(known, known, skip_nulls=True), NONE)
+    is_repeat = (first != NONE) & (first != np.arange(len(first)))
+    if is_repeat.any():
+        record = int(is_repeat.argmax())
+        earlier = ids.locate(int(first[record])).rpartition(", ")[2]
+        raise ids.error(record, f"is also the id on {earlier}.")
+    parent = integers(pc.index_in(named, known, skip_nulls=True), NONE)
+    parents.refuse(is_given & (parent == NONE), "is the id of no request.")
+    return parent
+
+
+def _previous_in_session(session: Integers, times_ns: Integers) -> Integers:
+    order = np.argsort(session, kind="stable")
+    labels, times = session[order], times_ns[order]
+    follows = np.concatenate(([False], labels[1:] == labels[:-1])) & (labels != NONE)
+    # A request without a time stays behind the one above it in its session.
+    timed = np.maximum.accumulate(np.where(follows & (times == NONE), 0, np.arange(len(order))))
+    order = order[np.lexsort((times[timed], labels))]
+    parent = np.full(len(order), NONE)
+    parent[order[follows]] = order[np.flatnonzero(follows) - 1]
+    return parent
+
+
+def _climb(parent: Integers, values: Integers) -> tuple[Integers, Integers, Integers]:
+    """The largest value among each request and its ancestors, its root, and its depth.
+
+    Each round doubles the steps taken, so a chain of a million takes twenty.
+    """
+    above = np.where(parent == NONE, np.arange(len(parent)), parent)
+    depth = (parent != NONE).astype(np.int64)
+    for _ in range(len(parent).bit_length()):
+        if (parent[above] == NONE).all():
+            break
+        values = np.maximum(values, values[above])
+        depth = depth + depth[above]
+        above = above[above]
+    return np.maximum(values, values[above]), above, depth
+
+
+def _inherited(session: Integers, root: Integers, has_labels: bool) -> Integers:
+    """A request without a session joins its root's, which is new if it has none."""
+    starts = np.bincount(root, minlength=len(root)) > (1 if has_labels else 0)
+    own = np.where((session == NONE) & starts, len(root) + np.arange(len(root)), session)
+    return np.where(session == NONE, own[root], session)
