@@ -14,10 +14,13 @@ if TYPE_CHECKING:
     from maiaray.api.generation import Completion, Generation, generate
     from maiaray.api.multiplication import gemm
     from maiaray.api.patterns import TrafficRun, traffic
+    from maiaray.api.planning import Plan, plan
     from maiaray.api.pods import LivePod, PodStatus, pod, pod_down, pod_status, pod_up
     from maiaray.api.running import KernelRun, run
+    from maiaray.api.serving import Serving, serve
     from maiaray.api.sweeps import CollectiveRun, collective
     from maiaray.api.systems import SystemInfo, list_systems, system
+    from maiaray.serving.policies import Router, Scheduler
     from maiaray.systems import System, load_system
 
 _MODULES = {
@@ -25,6 +28,9 @@ _MODULES = {
     "api.generation": ("Completion", "Generation", "generate"),
     "api.multiplication": ("gemm",),
     "api.patterns": ("TrafficRun", "traffic"),
+    "api.planning": ("Plan", "plan"),
+    "api.serving": ("Serving", "serve"),
+    "serving.policies": ("Router", "Scheduler"),
     "api.pods": ("LivePod", "PodStatus", "pod", "pod_down", "pod_status", "pod_up"),
     "api.sweeps": ("CollectiveRun", "collective"),
     "api.running": ("KernelRun", "run"),
@@ -43,8 +49,12 @@ __all__ = [
     "KernelRun",
     "LivePod",
     "MaiarayError",
+    "Plan",
     "PodStatus",
     "ProgramError",
+    "Router",
+    "Scheduler",
+    "Serving",
     "System",
     "SystemInfo",
     "TrafficRun",
@@ -54,11 +64,13 @@ __all__ = [
     "generate",
     "list_systems",
     "load_system",
+    "plan",
     "pod",
     "pod_down",
     "pod_status",
     "pod_up",
     "run",
+    "serve",
     "system",
     "traffic",
 ]

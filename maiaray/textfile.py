@@ -23,7 +23,7 @@ def read_text(path: str | os.PathLike[str], limit_bytes: int) -> str:
     cannot be read, is not text or is larger than `limit_bytes`.
     """
     data = _read_bytes(os.fspath(path), limit_bytes)
-    for encoding in _likely_encodings(data):
+    for encoding in likely_encodings(data):
         try:
             text = data.decode(encoding)
         except UnicodeDecodeError:
@@ -53,7 +53,7 @@ def _read_bytes(path: str, limit_bytes: int) -> bytes:
     return data
 
 
-def _likely_encodings(data: bytes) -> tuple[str, ...]:
+def likely_encodings(data: bytes) -> tuple[str, ...]:
     for mark, encoding in _BYTE_ORDER_MARKS:
         if data.startswith(mark):
             return (encoding,)

@@ -11,9 +11,9 @@ import numpy as np
 from maiaray.analysis import steps
 from maiaray.analysis.breakdown import time_by_operation
 from maiaray.analysis.drift import LogitDrift, logit_drift
-from maiaray.api.counts import require_count
+from maiaray.api.counts import require_count, require_number
 from maiaray.api.hosting import PodChoice, choose_hosts, retried
-from maiaray.api.layouts import Arrangement, ModelOptions, require_number
+from maiaray.api.layouts import Arrangement, ModelOptions
 from maiaray.api.progress import progress_bar
 from maiaray.api.prompts import Prompts, Texts, Tokens
 from maiaray.api.session import Faults, Result, Session

@@ -1,4 +1,4 @@
-"""Runs users' Python files: kernels, and algorithms for collectives."""
+"""Runs users' Python files: kernels, algorithms for collectives, and serving policies."""
 
 import inspect
 import runpy
@@ -7,12 +7,16 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
+from typing import TypeVar
 
 from maiaray.errors import InputError, MaiarayError, ProgramError
 from maiaray.lang import Kernel
 from maiaray.systems import System, load_system
 from maiaray.systems.settings import USER_TAG
 
+T = TypeVar("T")
+
+_POLICY = "__policy__"
 _EXAMPLE_FOLDERS = (Path(__file__).parents[1], Path(__file__).parents[2])
 """Where workloads/ lies in a wheel, and in a checkout."""
 
@@ -64,6 +68,19 @@ def function_from_file(file: Path, name: str) -> Callable[..., None]:
     if not callable(function):
         raise InputError(f"{file} has no function {name}(c).")
     return function
+
+
+def class_from_file(file: Path, base: type[T]) -> type[T]:
+    """The one subclass that it defines."""
+    with running_users_code(file):
+        names = runpy.run_path(str(_find(file)), run_name=_POLICY)
+    classes = [each for each in names.values() if isinstance(each, type) and issubclass(each, base)]
+    own = list(dict.fromkeys(each for each in classes if each.__module__ == _POLICY))
+    if len(own) != 1:
+        raise InputError(
+            f"{file} must define one subclass of maiaray.{base.__name__}, not {len(own)}."
+        )
+    return own[0]
 
 
 def find_file(file: Path) -> Path:

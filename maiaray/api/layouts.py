@@ -2,10 +2,9 @@
 
 import os
 from dataclasses import dataclass, fields, replace
-from numbers import Real
 from typing import TypedDict
 
-from maiaray.api.counts import require_count
+from maiaray.api.counts import require_count, require_number
 from maiaray.errors import InputError
 from maiaray.kernels.vocabulary import Sampling
 from maiaray.models.config import ModelConfig
@@ -107,12 +106,6 @@ class Arrangement:
             parse_pool(flag, pool).checked(config, f"{flag} {{}}={{}}")
             for flag, pool in (("--prefill", self.prefill), ("--decode", self.decode))
         ]
-
-
-def require_number(name: str, value: float, least: float, most: float) -> float:
-    if not isinstance(value, Real) or not least <= value <= most:
-        raise InputError(f"{name} takes a number from {least:g} to {most:g}, not {value!r}.")
-    return float(value)
 
 
 def _on_fabric(chip: System, fabric: System) -> System:

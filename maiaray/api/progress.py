@@ -21,12 +21,16 @@ def progress_bar(title: str, total: int, shown: bool) -> Iterator[Callable[[], N
 @contextmanager
 def modelled_time(shown: bool) -> Iterator[Callable[[int], None] | None]:
     """Gives a function that shows how far the clock has come. It appears when first called."""
+    with status_line(shown) as show:
+        yield (lambda now_ps: show(f"{format_time(now_ps)} of modelled time")) if shown else None
+
+
+@contextmanager
+def status_line(shown: bool) -> Iterator[Callable[[str], None]]:
     if not shown:
-        yield None
+        yield lambda _: None
         return
     columns = (SpinnerColumn(), "{task.description}", TimeElapsedColumn())
     with Progress(*columns, console=Console(stderr=True), transient=True) as line:
         task = line.add_task("", total=None, visible=False)
-        yield lambda now_ps: line.update(
-            task, description=f"{format_time(now_ps)} of modelled time", visible=True
-        )
+        yield lambda text: line.update(task, description=text, visible=True)

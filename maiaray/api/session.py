@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, TypeVar
@@ -11,7 +11,7 @@ from maiaray.analysis.resources import energy_by_part, utilisation
 from maiaray.api.counts import require_count
 from maiaray.api.progress import modelled_time
 from maiaray.errors import HostError, InputError
-from maiaray.fabric.faults import parse_faults, require_in_job
+from maiaray.fabric.faults import Fault, parse_faults, require_in_job
 from maiaray.fabric.ledger import Link
 from maiaray.runtime.backends import Where, open_backend
 from maiaray.runtime.machines import LostError
@@ -29,7 +29,7 @@ Faults = str | Iterable[str]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Result:
+class Run:
     time_s: float
     """Modelled."""
     wall_s: float
@@ -37,6 +37,18 @@ class Result:
     """Of what happened and when. It does not depend on where the chips ran."""
     run_dir: str
     actors: tuple[Actor, ...]
+
+    def to_json(self) -> dict[str, Any]:
+        """The fields, less any arrays, as plain data."""
+        hidden = {each.name: None for each in fields(self) if not each.metadata.get("json", True)}
+        plain = asdict(replace(self, **hidden))  # type: ignore[arg-type]
+        return {name: value for name, value in plain.items() if name not in hidden}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result(Run):
+    """Of launches on one pod."""
+
     instructions: int
     network_bytes: int
     """Payload that crossed links."""
@@ -52,14 +64,8 @@ class Result:
     utilisation: dict[str, float]
     """For each sort of engine or resource, the share of the time that its busiest member worked."""
 
-    def to_json(self) -> dict[str, Any]:
-        """The fields, less any arrays, as plain data."""
-        hidden = {each.name: None for each in fields(self) if not each.metadata.get("json", True)}
-        plain = asdict(replace(self, **hidden))  # type: ignore[arg-type]
-        return {name: value for name, value in plain.items() if name not in hidden}
 
-
-R = TypeVar("R", bound=Result)
+R = TypeVar("R", bound=Run)
 
 
 class Session:
@@ -96,10 +102,15 @@ class Session:
         stops_at_nan: bool = False,
         kinds: Sequence[System] = (),
         chip_bytes: Sequence[int] = (),
+        faults: tuple[Fault, ...] | None = None,
     ) -> Iterator[Pod]:
-        """`chips` is a count or their numbers. No chips is a run that launches nothing."""
+        """`chips` is a count or their numbers. No chips is a run that launches nothing.
+
+        `faults` are those that the chips feel, if not all.
+        """
         wiring = Wiring(system)
-        numbers, faults = wiring.choose(chips or 1), parse_faults(self._faults, wiring)
+        numbers = wiring.choose(chips or 1)
+        faults = parse_faults(self._faults, wiring) if faults is None else faults
         require_in_job(faults if chips else (), numbers, wiring)
         where = replace(self._where, chip_bytes=chip_bytes) if chips else Where()
         owners = (0,) * len(numbers)
@@ -107,21 +118,39 @@ class Session:
             system, owners, values, self._detail, self._seed, checked, stops_at_nan, numbers, faults
         )
         setup = replace(setup, kinds=tuple(kinds))
+        plan = setup.plan()
+        self._kinds = plan.kinds
+        with (
+            self.record(system, numbers, values, settings, kinds=kinds, link_name=plan.link_name),
+            open_backend(setup, where) as backend,
+            modelled_time(self._progress) as show,
+        ):
+            self._pod = Pod(backend, self.trace, plan)
+            self._pod.progress = show
+            yield self._pod
+
+    @contextmanager
+    def record(
+        self,
+        system: System,
+        chips: Sequence[int],
+        values: bool,
+        settings: Mapping[str, object],
+        *,
+        kinds: Sequence[System] = (),
+        link_name: Callable[[int], str] = str,
+    ) -> Iterator[None]:
+        """Only the trace, for a run with no pod of its own."""
         common = {"actors": self._where.actors, "detail": self._detail, "seed": self._seed}
         settings = {**settings, **common, "values": values, "faults": self._faults}
-        plan = setup.plan()
-        self._trace = TraceWriter(
-            self._out, self._command, system, self._detail, settings, numbers, plan.link_name, kinds
+        self.trace = TraceWriter(
+            self._out, self._command, system, self._detail, settings, chips, link_name, kinds
         )
-        self._kinds = plan.kinds
         try:
-            with open_backend(setup, where) as backend, modelled_time(self._progress) as show:
-                self._pod = Pod(backend, self._trace, plan)
-                self._pod.progress = show
-                yield self._pod
+            yield
         except BaseException as error:
             if isinstance(error, LostError):
-                error.run_dir = str(self._trace.folder)
+                error.run_dir = str(self.trace.folder)
             self._abandon(refused=self._pod is None and isinstance(error, InputError))
             raise
 
@@ -129,9 +158,9 @@ class Session:
         with signals_deferred():
             with suppress(HostError):
                 if self._pod is not None:
-                    self._trace.write_table("links", self._pod.ledger().table())
+                    self.trace.write_table("links", self._pod.ledger().table())
             with suppress(HostError):
-                self._trace.discard() if refused else self._trace.close(None)
+                self.trace.discard() if refused else self.trace.close(None)
 
     def utilisation(self) -> dict[str, float]:
         pod = self._pod
@@ -141,21 +170,12 @@ class Session:
     def conclude(self, kind: type[R], **particular: Any) -> R:
         pod = self._pod
         assert pod is not None
-        ledger = pod.ledger()
-        try:
-            self._trace.write_table("links", ledger.table())
-        except HostError:
-            self._trace.close(None)
-            raise
-        link = ledger.busiest()
-        time_s = pod.now_ps / PS_PER_S
+        link, time_s = pod.ledger().busiest(), pod.now_ps / PS_PER_S
         energies = energy_by_part(pod.usages, self._kinds, time_s)
-        result = kind(
+        return self.finish(
+            kind,
             time_s=time_s,
-            wall_s=time.perf_counter() - self._started,
             digest=pod.digest,
-            run_dir=str(self._trace.folder),
-            actors=pod.actors,
             instructions=pod.instructions,
             network_bytes=pod.network_bytes,
             retransmits=pod.retransmits,
@@ -167,5 +187,19 @@ class Session:
             utilisation=utilisation(pod.usages, link, time_s) if time_s else {},
             **particular,
         )
-        self._trace.close(result.to_json())
+
+    def finish(self, kind: type[R], **particular: Any) -> R:
+        if self._pod is not None:
+            try:
+                self.trace.write_table("links", self._pod.ledger().table())
+            except HostError:
+                self.trace.close(None)
+                raise
+        result = kind(
+            wall_s=time.perf_counter() - self._started,
+            run_dir=str(self.trace.folder),
+            actors=self._pod.actors if self._pod else (),
+            **particular,
+        )
+        self.trace.close(result.to_json())
         return result

@@ -23,6 +23,8 @@ SUFFIXES = (".yaml", ".yml")
 _COMMANDS = {
     "generate": "generation",
     "estimate": "estimation",
+    "serve": "serving",
+    "plan": "planning",
     "gemm": "multiplication",
     "collective": "sweeps",
     "traffic": "patterns",
@@ -30,9 +32,26 @@ _COMMANDS = {
     "system": "systems",
 }
 """Each one's module."""
-_PARAMETERS = {"set": "overrides", "fault": "faults", "arg": "arguments", "file": "kernel"}
+_PARAMETERS = {
+    "set": "overrides",
+    "fault": "faults",
+    "arg": "arguments",
+    "file": "kernel",
+    "layout": "layouts",
+}
 """Where a flag's name is not its parameter's."""
-_PATHS = ("model", "system", "name", "routing", "kernel", "algorithm")
+_PATHS = (
+    "model",
+    "system",
+    "name",
+    "routing",
+    "kernel",
+    "algorithm",
+    "requests",
+    "draft",
+    "scheduler",
+    "router",
+)
 _NOT_IN_FILES = ("address", "pod")
 """A file from someone else must not choose who is sent the user's token and weights."""
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}

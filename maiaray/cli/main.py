@@ -11,7 +11,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 from typer import Argument, Option
 
-from maiaray.cli import fabric, models, pods
+from maiaray.cli import fabric, models, pods, serving
 from maiaray.cli.options import (
     JsonOption,
     ProfileOption,
@@ -33,6 +33,8 @@ app = typer.Typer(
 
 app.command()(models.generate)
 app.command()(models.estimate)
+app.command()(serving.serve)
+app.command()(serving.plan)
 
 
 @app.command()

@@ -52,28 +52,28 @@ _FORMATS = "bf16|fp8|mxfp8|mxfp6|mxfp4"
 _POOL = "tp=4,first-chip=48"
 
 
-def _flag(
+def flag(
     kind: object, default: object, text: str, metavar: str | None = None
 ) -> tuple[object, object]:
     return Annotated[kind, Option(help=text, metavar=metavar)], default
 
 
 MODEL_FLAGS: Flags = {
-    "tp": _flag(int, 1, "Chips that share each layer."),
-    "pp": _flag(int, 1, "Pipeline stages."),
-    "ep": _flag(int, 1, "Runs of experts. Above --tp, attention is data-parallel."),
-    "replicas": _flag(int, 1, "Copies of the model, which divide the sequences."),
-    "first_chip": _flag(int, 0, "Where in the pod the layout begins."),
-    "prefill": _flag(str | None, None, "The layout of a pool that only prefills.", _POOL),
-    "decode": _flag(str | None, None, "The layout of the pool that takes its KV.", _POOL),
-    "micro_batches": _flag(int | None, None, "Parts of a step; by default to suit the layout."),
-    "weights": _flag(str | None, None, "Or fp8-block. By default the config's own.", _FORMATS),
-    "activations": _flag(
+    "tp": flag(int, 1, "Chips that share each layer."),
+    "pp": flag(int, 1, "Pipeline stages."),
+    "ep": flag(int, 1, "Runs of experts. Above --tp, attention is data-parallel."),
+    "replicas": flag(int, 1, "Copies of the model, which divide the sequences."),
+    "first_chip": flag(int, 0, "Where in the pod the layout begins."),
+    "prefill": flag(str | None, None, "The layout of a pool that only prefills.", _POOL),
+    "decode": flag(str | None, None, "The layout of the pool that takes its KV.", _POOL),
+    "micro_batches": flag(int | None, None, "Parts of a step; by default to suit the layout."),
+    "weights": flag(str | None, None, "Or fp8-block. By default the config's own.", _FORMATS),
+    "activations": flag(
         str | None, None, "As narrow weights meet them.", _FORMATS.replace("|fp8", "")
     ),
-    "kv": _flag(str | None, None, "The KV cache's format.", _FORMATS),
-    "page_tokens": _flag(int, 16, "Tokens in a page of the KV cache."),
-    "pin": _flag(float, 0, "The share of cluster SRAM that keeps weights.", "SHARE"),
+    "kv": flag(str | None, None, "The KV cache's format.", _FORMATS),
+    "page_tokens": flag(int, 16, "Tokens in a page of the KV cache."),
+    "pin": flag(float, 0, "The share of cluster SRAM that keeps weights.", "SHARE"),
 }
 
 
@@ -89,8 +89,8 @@ def emulating(more: Flags | None = None, defaults: bool = True) -> Callable[[Com
         "faults": (FaultOption, None),
         "actors": (ActorsOption, "auto" if defaults else None),
         "address": (AddressOption, None),
-        "pod": _flag(str | None, None, "Run on a pod that `pod up` started.", "NAME"),
-        "retries": _flag(int | None, None, "Start again if an actor or a machine is lost.", "N"),
+        "pod": flag(str | None, None, "Run on a pod that `pod up` started.", "NAME"),
+        "retries": flag(int | None, None, "Start again if an actor or a machine is lost.", "N"),
         "out": (OutOption, None),
         "detail": (DetailOption, "ops" if defaults else None),
         "seed": (SeedOption, 0 if defaults else None),

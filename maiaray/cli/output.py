@@ -14,12 +14,14 @@ T = TypeVar("T")
 
 def show_result(result: Any, as_json: bool) -> None:
     """Any command's. What it found wrong is then raised."""
-    from maiaray.cli import model_results, results, systems
+    from maiaray.cli import model_results, results, serving_results, systems
 
     kind = type(result).__name__
     render: Callable[[Any], None] = {
         "Generation": model_results.print_generation,
         "Estimate": model_results.print_estimate,
+        "Serving": serving_results.print_serving,
+        "Plan": serving_results.print_plan,
         "KernelRun": results.print_kernel_run,
         "CollectiveRun": results.print_collective,
         "TrafficRun": results.print_traffic,
@@ -28,6 +30,8 @@ def show_result(result: Any, as_json: bool) -> None:
     show(result, as_json, asdict(result) if kind == "SystemInfo" else result.to_json(), render)
     if findings := getattr(result, "findings", ()):
         raise ProgramError("\n\n".join(map(str, findings)))
+    if stranded := getattr(result, "rejections", {}).get("no replica left"):
+        raise ProgramError(f"The faults left no replica for {stranded:,} requests.")
     if getattr(result, "correct", None) is False:
         raise ProgramError("The data that the chips ended with is wrong.")
 

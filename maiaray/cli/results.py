@@ -25,7 +25,7 @@ def print_kernel_run(result: KernelRun) -> None:
     count = len(result.findings)
     problems = f"{count} problem{'s' * (count > 1)} found" if count else "no problem found"
     if not result.finished:
-        _print_facts({"Result": f"did not finish; {problems}", "Trace": result.run_dir})
+        print_facts({"Result": f"did not finish; {problems}", "Trace": result.run_dir})
         return
     verdict = {True: "matches the reference", False: "WRONG", None: "not compared with a reference"}
     facts = {"Result": f"{verdict[result.correct]}; {problems}", **speed_facts(result)}
@@ -111,7 +111,7 @@ def print_summary(
         "Energy": f"{result.energy_j:.3g} J at {result.power_w:.0f} W a chip: "
         + ", ".join(shares[:_MOST_SHARES]),
     }
-    _print_facts(facts)
+    print_facts(facts)
     if columns:
         console.print()
         console.print(_time_table(columns))
@@ -120,7 +120,7 @@ def print_summary(
     where = f"on Ray actors (pid {pids})" if pids else "in this process"
     if len(result.actors) > _MOST_PIDS:
         where = f"on {len(result.actors)} Ray actors"
-    _print_facts(
+    print_facts(
         {
             "Emulated": f"{result.instructions:,} instructions in {result.wall_s:.1f} s {where}",
             "Digest": result.digest,
@@ -133,7 +133,7 @@ def seconds(time_s: float) -> str:
     return format_time(round(time_s * 1e12))
 
 
-def _print_facts(facts: Mapping[str, str]) -> None:
+def print_facts(facts: Mapping[str, str]) -> None:
     width = max(map(len, facts))
     for name, fact in facts.items():
         print(f"{name:{width}}  {fact}")

@@ -7,7 +7,7 @@ from difflib import get_close_matches
 
 from maiaray.errors import InputError
 from maiaray.sim.events import NEVER_PS
-from maiaray.systems.units import PPM, TIME, parse_quantity, quote
+from maiaray.systems.units import PPM, PS_PER_S, TIME, parse_quantity, quote
 from maiaray.systems.wiring import Wiring
 
 CERTAIN = 1 << 62
@@ -59,11 +59,13 @@ class Fault:
         )
 
 
-def parse_faults(texts: str | Iterable[str], wiring: Wiring) -> tuple[Fault, ...]:
+def parse_faults(
+    texts: str | Iterable[str], wiring: Wiring, latest_ps: int = _LONGEST_PS
+) -> tuple[Fault, ...]:
     faults = []
     for text in [texts] if isinstance(texts, str) else texts:
         try:
-            faults.append(_parse(str(text).strip(), wiring))
+            faults.append(_parse(str(text).strip(), wiring, latest_ps))
         except InputError as error:
             raise InputError(f"--fault {quote(str(text))}: {error}") from None
     return tuple(faults)
@@ -79,7 +81,7 @@ def require_in_job(faults: Iterable[Fault], chips: Collection[int], wiring: Wiri
                 )
 
 
-def _parse(text: str, wiring: Wiring) -> Fault:
+def _parse(text: str, wiring: Wiring, latest_ps: int) -> Fault:
     what, timed, when = text.partition("@")
     kind, _, value = (part.strip() for part in what.partition("="))
     if kind not in _EXAMPLES:
@@ -89,7 +91,7 @@ def _parse(text: str, wiring: Wiring) -> Fault:
     words = [word.strip() for word in value.split(":")]
     if len(words) != _EXAMPLES[kind].count(":") + 1 or not all(words):
         raise InputError(f"write it like {kind}={_EXAMPLES[kind]}.")
-    fault = Fault(text, *_period(when)) if timed else Fault(text)
+    fault = Fault(text, *_period(when, latest_ps)) if timed else Fault(text)
     if kind.startswith("link-"):
         fault = _on_link(fault, words[0], words[1], wiring)
     elif kind != "loss":
@@ -120,18 +122,18 @@ def _on_link(fault: Fault, first: str, second: str, wiring: Wiring) -> Fault:
     return replace(fault, nodes=nodes, others=others, link=int(number) if numbered else None)
 
 
-def _period(text: str) -> tuple[int, int]:
+def _period(text: str, latest_ps: int) -> tuple[int, int]:
     start, ends, end = text.partition("..")
-    start_ps, end_ps = _time(start), _time(end) if ends else NEVER_PS
+    start_ps, end_ps = _time(start, latest_ps), _time(end, latest_ps) if ends else NEVER_PS
     if end_ps <= start_ps:
         raise InputError("it must end after it starts.")
     return start_ps, end_ps
 
 
-def _time(text: str) -> int:
+def _time(text: str, most_ps: int = _LONGEST_PS) -> int:
     time_ps = 0 if text.strip() == "0" else parse_quantity(text, TIME)
-    if not 0 <= time_ps <= _LONGEST_PS:
-        raise InputError(f"a time is from 0 to 1000 s, not {quote(text)}.")
+    if not 0 <= time_ps <= most_ps:
+        raise InputError(f"a time is from 0 to {most_ps // PS_PER_S} s, not {quote(text)}.")
     return time_ps
 
 

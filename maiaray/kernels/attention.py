@@ -14,7 +14,7 @@ from maiaray.kernels.softmax import STATE_EXTRAS, RunningSoftmax, Scoring, merge
 from maiaray.kernels.workspace import Workspace
 from maiaray.lang import Int, Tensor, Value, bf16, ceil_div, fp32, high, maximum, minimum, round_up
 
-_PREFILL_ROWS = 128
+PREFILL_ROWS = 128
 _LEAST_KEYS = 128
 """A smaller share of a decode's keys costs more to merge than it saves."""
 
@@ -62,7 +62,7 @@ def prefill_attention(
         if fitting < group.size:
             raise space.too_small("one group of queries")
         fair = max(ceil_div(high(tokens), tile.count), kernel.system.tensor.rows // group.size)
-        rows = min(_PREFILL_ROWS, fitting, _scored_rows(space, entry.granule))
+        rows = min(PREFILL_ROWS, fitting, _scored_rows(space, entry.granule))
         share = max(min(fair, rows // group.size, high(tokens)), 1)
         step = _most_keys(space, entry, share * group.size, 1)
         span = share * tile.count

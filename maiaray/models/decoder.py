@@ -1,7 +1,7 @@
 """One step of a decoder's stage, as one chip program."""
 
 from maiaray.lang import Int
-from maiaray.models.blocks.attention import GroupedAttention
+from maiaray.models.blocks.attention import CachedAttention, GroupedAttention
 from maiaray.models.blocks.ends import Entrance, Exit
 from maiaray.models.blocks.experts import ExpertTables, MixtureOfExperts
 from maiaray.models.blocks.feed_forward import FeedForward
@@ -9,6 +9,24 @@ from maiaray.models.blocks.handover import Sender
 from maiaray.models.blocks.latent import LatentAttention
 from maiaray.models.blocks.residual import Residual
 from maiaray.models.blocks.stage import Block, Stage
+
+
+def write_step(stage: Stage) -> None:
+    Decoder(stage).write()
+
+
+def write_attention(stage: Stage) -> None:
+    """Only that part of the first layer."""
+    _attention_of(stage, None).attend(stage.lane(0), 0)
+
+
+def write_answers(stage: Stage) -> None:
+    """Only what follows the last layer."""
+    Exit(stage).answer(stage.lane(0))
+
+
+def _attention_of(stage: Stage, sender: Sender | None) -> CachedAttention:
+    return (LatentAttention if stage.config.latent else GroupedAttention)(stage, sender)
 
 
 class Decoder:
@@ -21,8 +39,7 @@ class Decoder:
     def __init__(self, stage: Stage) -> None:
         self._stage, lanes, sparse = stage, range(stage.step.lanes), stage.shape.sparse
         sender = Sender(stage) if stage.step.handed.messages else None
-        attention = LatentAttention if stage.config.latent else GroupedAttention
-        self._attention: list[Block] = [attention(stage, sender) for _ in lanes]
+        self._attention: list[Block] = [_attention_of(stage, sender) for _ in lanes]
         self._feed_forward: dict[bool, list[Block]] = {}
         if not all(sparse):
             self._feed_forward[False] = [FeedForward(stage) for _ in lanes]

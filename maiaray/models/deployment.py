@@ -1,6 +1,7 @@
 """A model on one pool of chips: what each holds, whether that fits, and their programs."""
 
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -10,23 +11,37 @@ from maiaray.errors import CapacityError, InputError, ProgramError
 from maiaray.isa.program import Level, Program
 from maiaray.kernels.vocabulary import Sampling
 from maiaray.lang import Kernel
-from maiaray.models.blocks.handover import write_receiver
+from maiaray.models.blocks.handover import write_receiver, write_sender
 from maiaray.models.blocks.plan import Plan, Shape
 from maiaray.models.blocks.resident import Resident
 from maiaray.models.blocks.stage import Stage
+from maiaray.models.blocks.swap import Swap, write_swap
 from maiaray.models.config import ModelConfig
-from maiaray.models.decoder import Decoder
+from maiaray.models.decoder import write_step
 from maiaray.models.holdings import holdings
 from maiaray.models.layout import Layout, Place
 from maiaray.models.narrowing import Narrowing
-from maiaray.models.paging import PageTables, Paging
+from maiaray.models.paging import KINDS, PageTables, Paging
 from maiaray.models.sharding import Shard, shard
 from maiaray.models.steps import Step, Traffic
 from maiaray.systems import System
 from maiaray.systems.units import format_bytes
 
-Task = Step | Traffic | Literal["pin", "idle"]
-"""For a launch: to run a step, to take in KV, to copy weights into SRAM, or nothing."""
+
+class Part(NamedTuple):
+    """Some of a step."""
+
+    step: Step
+    write: Callable[[Stage], None]
+
+
+@dataclass(frozen=True)
+class Sending:
+    traffic: Traffic
+
+
+Task = Step | Part | Traffic | Sending | Swap | Literal["pin", "idle"]
+"""For a launch: to run a step; to take in, send or swap KV; to copy weights into SRAM; nothing."""
 
 _FEW_ROWS = 64
 
@@ -106,6 +121,12 @@ class Deployment:
         )
         self.plan, self._programs, self._tables = replace(self.plan, paging=paging), {}, {}
 
+    def reserve_blocks(self, blocks: int, longest: int) -> None:
+        """Size each group's KV cache for a caller that assigns its blocks."""
+        paging = self.plan.paging
+        paging = replace(paging, longest=longest, pages=(blocks * paging.block_pages,) * len(KINDS))
+        self.plan, self._programs, self._tables = replace(self.plan, paging=paging), {}, {}
+
     def kv_bytes(self) -> int:
         """What the sequences take. Every group has room for as much as the fullest."""
         held = Counter((self._needs[self.layout.group(c.place)], c.shape) for c in self.chips)
@@ -128,7 +149,7 @@ class Deployment:
         """One for each chip. Raises InputError if the model does not fit."""
         if (name, task) not in self._programs:
             shapes = self._fullest_first()
-            self._programs[name, task] = {each: self._build(name, each, task) for each in shapes}
+            self._programs[name, task] = {each: self.program(name, each, task) for each in shapes}
         return [self._programs[name, task][chip.shape] for chip in self.chips]
 
     def hbm_use(self, name: str, task: Task) -> HbmUse:
@@ -147,25 +168,37 @@ class Deployment:
         likely = dict.fromkeys([shapes[0], next(each for each in shapes if each.last)])
         return min(self._write("", shape, task).device.free_bytes for shape in likely)
 
+    def free_by_chip(self, task: Task) -> list[int]:
+        try:
+            free = {s: self._write("", s, task).device.free_bytes for s in self._fullest_first()}
+        except ProgramError as error:
+            raise self._unsuited(error) from None
+        return [free[chip.shape] for chip in self.chips]
+
     def _write(self, name: str, shape: Shape, task: Task) -> Kernel:
         new_kernel = partial(Kernel, self.system, chips=self._job, name=name)
-        if not isinstance(task, Step):
-            kernel = new_kernel()
+        if not isinstance(task, Step | Part):
+            kernel, layers = new_kernel(), self.plan.config.layers
             resident = Resident(kernel, self.plan, shape)
             if isinstance(task, Traffic):
-                write_receiver(kernel, resident, task, self.plan.config.layers)
+                write_receiver(kernel, resident, task, layers)
+            elif isinstance(task, Sending):
+                write_sender(kernel, resident, task.traffic, layers)
+            elif isinstance(task, Swap):
+                write_swap(kernel, resident, self.plan.paging, task)
             elif task == "pin":
                 resident.pin()
             return kernel
+        step, write = task if isinstance(task, Part) else (task, write_step)
         # A row may be too long for what the larger blocks of weights leave.
         with suppress(ProgramError):
-            if task.most.rows <= _FEW_ROWS:
-                Decoder(Stage(kernel := new_kernel(), self.plan, shape, task, True)).write()
+            if step.most.rows <= _FEW_ROWS:
+                write(Stage(kernel := new_kernel(), self.plan, shape, step, True))
                 return kernel
-        Decoder(Stage(kernel := new_kernel(), self.plan, shape, task, False)).write()
+        write(Stage(kernel := new_kernel(), self.plan, shape, step, False))
         return kernel
 
-    def _build(self, name: str, shape: Shape, task: Task) -> Program:
+    def program(self, name: str, shape: Shape, task: Task) -> Program:
         try:
             return self._write(name, shape, task).build()
         except ProgramError as error:

@@ -28,7 +28,7 @@ class TableLoader:
 class Feed:
     """What only a run with values needs."""
 
-    tokens: Sequence[Sequence[int]]
+    tokens: Mapping[int, Sequence[int]]
     """Of each sequence, so far."""
     seed: int
 

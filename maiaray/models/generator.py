@@ -6,17 +6,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
-from maiaray.errors import ProgramError
 from maiaray.models import choices
-from maiaray.models.blocks.ends import BEST_LOGITS, LOGITS, NEXT_TOKENS
+from maiaray.models.answers import answers_of, buffers_to_read
 from maiaray.models.blocks.experts import CHOICES
 from maiaray.models.checkpoint import Checkpoint
 from maiaray.models.feeding import Feed
 from maiaray.models.job import Job, Launch, Phase
 from maiaray.models.loads import count_choices, recorded_choices
-from maiaray.models.steps import Chunk, answered
+from maiaray.models.steps import Chunk
 from maiaray.numerics.formats import Array
 from maiaray.runtime.orders import Loader
 from maiaray.runtime.pod import Outcome, Pod
@@ -95,50 +93,22 @@ class Generator:
         keep: Callable[[Array], object] | None,
     ) -> None:
         job, experts = self._job, self._job.config.experts
-        feed = Feed([each.fed for each in self._sequences], self._seed)
+        feed = Feed({n: each.fed for n, each in enumerate(self._sequences)}, self._seed)
         tables = job.tables(
             launch, count_choices(experts, launch.batch, None) if experts else None, feed
         )
-        reads = [NEXT_TOKENS, BEST_LOGITS, CHOICES, *[LOGITS] * bool(keep)]
+        reads = [*buffers_to_read(bool(keep)), CHOICES]
         outcome = pod.launch(job.programs(launch), {}, [*loaders, tables], reads)
         for columns in recorded_choices(launch.pool, launch.batch, outcome.contents):
             pod.record(choices.TABLE, columns)
             np.add.at(self.expert_tokens, (columns["layer"], columns["expert"]), 1)
-        if launch.batch.step.most.answers:
-            for group in range(launch.pool.layout.groups):
-                self._collect(launch, group, outcome, keep)
+        for chunk, token, logits in answers_of(launch.pool, launch.batch, outcome, bool(keep)):
+            sequence = self._sequences[chunk.sequence]
+            sequence.tokens.append(token)
+            sequence.first_token_ps = sequence.first_token_ps or outcome.end_ps
+            if keep:
+                sequence.logits.append(keep(logits))
         self.outcomes[launch.phase].append(replace(outcome, contents={}))
-
-    def _collect(
-        self, launch: Launch, group: int, outcome: Outcome, keep: Callable[[Array], object] | None
-    ) -> None:
-        layout, step = launch.pool.layout, launch.batch.step
-        first = launch.pool.plan.first_rank + layout.chip(group, layout.pp - 1, 0)
-
-        def read(name: str, dtype: DTypeLike, shards: int = layout.tp) -> Array:
-            """The shards side by side."""
-            parts = (np.frombuffer(outcome.contents[first + n, name], dtype) for n in range(shards))
-            return np.concatenate(
-                [each.reshape(step.micro_batches, step.most.answers, -1) for each in parts], -1
-            )
-
-        tokens, logits = (
-            read(NEXT_TOKENS, np.int32, 1),
-            read(LOGITS if keep else BEST_LOGITS, np.float32),
-        )
-        for micro, chunks in enumerate(launch.batch.chunks[group]):
-            for row, place in enumerate(answered(chunks)):
-                if not chunks[place].answered:
-                    continue
-                if not np.isfinite(logits[micro, row]).all():
-                    raise ProgramError(
-                        "The logits are not finite. Check the checkpoint for NaN or infinity."
-                    )
-                sequence = self._sequences[chunks[place].sequence]
-                sequence.tokens.append(int(tokens[micro, row, 0]))
-                sequence.first_token_ps = sequence.first_token_ps or outcome.end_ps
-                if keep:
-                    sequence.logits.append(keep(logits[micro, row]))
 
 
 def _prefill_steps(prompts: list[int], groups: int, most: int) -> Iterator[list[Chunk]]:

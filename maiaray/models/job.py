@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Literal
 
 from maiaray.errors import InputError
@@ -40,17 +41,18 @@ class Job:
     ) -> None:
         self.config, self.options = config, options
         self.chips = _choose_chips([layout for layout, _ in pools], fabric)
+        firsts = accumulate((layout.chips for layout, _ in pools), initial=0)
         self.pools = [
-            Deployment(config, layout, system, options, self.chips, number * pools[0][0].chips)
-            for number, (layout, system) in enumerate(pools)
+            Deployment(config, layout, system, options, self.chips, first)
+            for first, (layout, system) in zip(firsts, pools, strict=False)
         ]
         self.prefill, self.decode = self.pools[0], self.pools[-1]
         self.kinds = [pool.system for pool in self.pools for _ in pool.chips]
-        self._prompts: list[int] = []
+        self._prompts: dict[int, int] = {}
 
     def reserve(self, prompts: list[int], totals: list[int], chunk: int) -> None:
         """For sequences with such prompts and such lengths in the end."""
-        self._prompts = prompts
+        self._prompts = dict(enumerate(prompts))
         self.prefill.reserve(totals if self.prefill is self.decode else prompts, chunk)
         if self.prefill is not self.decode:
             self.decode.reserve(totals, 1)
@@ -81,23 +83,14 @@ class Job:
 
     def tables(self, launch: Launch, counts: Integers | None, feed: Feed | None) -> TableLoader:
         """With a `feed`, the step's tokens also take their pages."""
-        pool, batch, transfers = launch.pool, launch.batch, launch.transfers
         if feed:
             self._claim_pages(launch)
-        steering = [steering_tables(batch, group) for group in range(pool.layout.groups)]
-        tables: dict[int, Tables] = {}
-        for chip in pool.chips:
-            tables[chip.rank] = own = dict(steering[pool.layout.group(chip.place)])
-            if feed:
-                own |= value_tables(pool, chip, batch, feed)
-            if counts is not None and any(chip.shape.sparse):
-                own |= expert_tables(pool, chip, counts)
-        for side in self.pools:
-            for chip in side.chips:
-                if transfers:
-                    tables.setdefault(chip.rank, {}).update(
-                        transfers.tables(side, chip, bool(feed))
-                    )
+        tables = step_tables(launch.pool, launch.batch, counts, feed)
+        if transfers := launch.transfers:
+            for side in self.pools:
+                for chip in side.chips:
+                    own = tables.setdefault(chip.rank, {})
+                    own |= transfers.tables(side, chip, bool(feed))
         return TableLoader(tables)
 
     def weights(self, checkpoint: Checkpoint) -> WeightLoader:
@@ -130,6 +123,21 @@ class Job:
             launch.pool.tables_of(sequence).extend(sequence, start, stop)
             if launch.transfers:
                 self.decode.tables_of(sequence).extend(sequence, self._prompts[sequence], stop)
+
+
+def step_tables(
+    pool: Deployment, batch: Batch, counts: Integers | None, feed: Feed | None
+) -> dict[int, Tables]:
+    """By rank."""
+    steering = [steering_tables(batch, group) for group in range(pool.layout.groups)]
+    tables: dict[int, Tables] = {}
+    for chip in pool.chips:
+        tables[chip.rank] = own = dict(steering[pool.layout.group(chip.place)])
+        if feed:
+            own |= value_tables(pool, chip, batch, feed)
+        if counts is not None and any(chip.shape.sparse):
+            own |= expert_tables(pool, chip, counts)
+    return tables
 
 
 def _choose_chips(layouts: Sequence[Layout], fabric: System) -> tuple[int, ...]:

@@ -6,6 +6,7 @@ layers another, from which a sequence gives back what has left the window.
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 
 import numpy as np
@@ -32,6 +33,16 @@ class Paging:
     def table_width(self) -> int:
         return ceil_div(self.longest, self.page_tokens)
 
+    @property
+    def block_tokens(self) -> int:
+        """A block is a page for each reader, so all regions fill alike."""
+        return self.page_tokens * self.readers
+
+    @property
+    def block_pages(self) -> int:
+        """In each region."""
+        return self.readers // self.regions
+
     def first_pages(self, windowed: Sequence[bool]) -> list[int]:
         """Where those layers' runs begin in a region, and then the region's length."""
         return [0, *accumulate(self.pages[kind] for kind in windowed)]
@@ -43,7 +54,7 @@ class Paging:
         for length in lengths:
             whole = ceil_div(length, self.page_tokens)
             for kind, pages in enumerate((whole, min(whole, seen))):
-                totals[kind] += ceil_div(pages, self.readers) * (self.readers // self.regions)
+                totals[kind] += ceil_div(pages, self.readers) * self.block_pages
         return tuple(totals)
 
     def oldest_needed(self, kind: int, position: int) -> int:
@@ -57,10 +68,12 @@ class PageTables:
     def __init__(self, paging: Paging) -> None:
         self._paging = paging
         self._kinds = KINDS[: 1 + bool(paging.window)]
-        self._free = [
-            [list(range(count))[::-1] for _ in range(paging.regions)] for count in paging.pages
-        ]
         self._held: dict[tuple[int, int], dict[int, int]] = {}
+
+    @cached_property
+    def _free(self) -> list[list[list[int]]]:
+        regions = range(self._paging.regions)
+        return [[list(range(count))[::-1] for _ in regions] for count in self._paging.pages]
 
     def extend(self, sequence: int, position: int, stop: int) -> None:
         """Hold the pages for what the token at `position` sees, and for all up to `stop`."""
@@ -71,6 +84,13 @@ class PageTables:
             self._release(kind, held, [page for page in held if page < first])
             for page in range(max(first, max(held, default=-1) + 1), ceil_div(stop, size)):
                 held[page] = self._free[kind][self._region(page)].pop()
+
+    def assign(self, sequence: int, blocks: Sequence[int]) -> None:
+        """In place of `extend`, for a caller that knows which blocks are free."""
+        readers, each = self._paging.readers, self._paging.block_pages
+        pages = range(min(len(blocks) * readers, self._paging.table_width))
+        for kind in self._kinds:
+            self._held[sequence, kind] = {n: blocks[n // readers] * each + n % each for n in pages}
 
     def release(self, sequence: int) -> None:
         for kind in self._kinds:

@@ -14,7 +14,7 @@ _MOST_ROWS = 1 << 14
 _LEAST_ROWS, _LEAST_EXPERT_ROWS = 512, 128
 """With fewer, a micro-batch waits for the weights that it reads again."""
 _TURNS_PER_STAGE = 4
-_SHORT_CONTEXTS = (1280, 2560)
+SHORT_CONTEXTS = (1280, 2560)
 _MOST_OCCURRENCES = 100_000
 """Of one operation in a launch."""
 
@@ -106,7 +106,7 @@ def plan_batch(
     for chunk in chunks:
         groups[chunk.sequence % layout.groups].append(chunk)
     rows = max(sum(each.tokens for each in group) for group in groups)
-    turns, lanes = _turns_and_lanes(config, layout, rows, micro_batches)
+    turns, lanes = turns_and_lanes(config, layout, rows, micro_batches)
     if turns * lanes > (most := _MOST_OCCURRENCES // (2 * config.layers + 1)):
         raise InputError(
             f"The step would take {turns * lanes:,} micro-batches, and this model can have "
@@ -121,13 +121,13 @@ def plan_batch(
     decoded = max(
         (c.stop for group in cut for run in group for c in run if c.tokens == 1), default=0
     )
-    bound = next((each for each in _SHORT_CONTEXTS if decoded <= each), config.max_context)
+    bound = next((each for each in SHORT_CONTEXTS if decoded <= each), config.max_context)
     # In powers of two, so that the chunks of a long prompt share programs.
     expanded = context and 1 << (context - 1).bit_length()
     return Batch(Step(turns, lanes, spans, longest, bound, expanded), cut)
 
 
-def _turns_and_lanes(
+def turns_and_lanes(
     config: ModelConfig, layout: Layout, rows: int, micro_batches: int | None
 ) -> tuple[int, int]:
     communicates = layout.stage_chips > 1

@@ -1,7 +1,7 @@
 """Which KV goes from which prefilling chip to which decoding chip, in a step."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
 from itertools import groupby, product
 from typing import NamedTuple
 
@@ -28,9 +28,18 @@ class _Parcel(NamedTuple):
 
 class Transfers:
     def __init__(
-        self, prefill: Deployment, decode: Deployment, batch: Batch, prompts: Sequence[int]
+        self,
+        prefill: Deployment,
+        decode: Deployment,
+        batch: Batch,
+        prompts: Mapping[int, int],
+        renamed: Mapping[int, int] = {},
     ) -> None:
-        """`prompts` has each sequence's length. Windowed layers send only what decode will see."""
+        """`prompts` has each sequence's length. Windowed layers send only what decode will see.
+
+        `renamed` has the numbers of sequences in the second pool, where they differ.
+        """
+        self._renamed = renamed
         self._prefill, self._decode, self._batch, self._prompts = prefill, decode, batch, prompts
         self._parcels: dict[int, list[_Parcel]] = defaultdict(list)
         for parcel in self._all_parcels():
@@ -77,6 +86,17 @@ class Transfers:
             )
         return tables
 
+    def entries_by_pair(self) -> Counter[tuple[int, int]]:
+        """How many tokens of a head and a layer go from each rank to each other."""
+        counts: Counter[tuple[int, int]] = Counter()
+        for chip in self._prefill.chips:
+            for parcel in self._parcels[chip.rank]:
+                counts[chip.rank, parcel.target.rank] += parcel.tokens * len(parcel.heads)
+        return counts
+
+    def _number_in(self, pool: Deployment, sequence: int) -> int:
+        return sequence if pool is self._prefill else self._renamed.get(sequence, sequence)
+
     def _when_sent(self, parcel: _Parcel) -> tuple[int, ...]:
         """Receives are posted in this order, which every sender can keep to."""
         turn, lane = divmod(parcel.micro, self._batch.step.lanes)
@@ -93,9 +113,9 @@ class Transfers:
                     kind, length = layer in config.windowed, self._prompts[chunk.sequence]
                     start = max(chunk.start, decode.plan.paging.oldest_needed(kind, length))
                     if start < chunk.stop:
-                        by_target[chunk.sequence % decode.layout.groups].append(
-                            chunk._replace(start=start)
-                        )
+                        by_target[
+                            self._number_in(decode, chunk.sequence) % decode.layout.groups
+                        ].append(chunk._replace(start=start))
                 for (other, chunks), (giver, taker, heads) in product(
                     sorted(by_target.items()), shares
                 ):
@@ -124,7 +144,8 @@ class Transfers:
         first_pages = paging.first_pages(windowed)
         for parcel in parcels:
             layer = chip.shard.layers.index(parcel.layer)
-            for sequence, start, stop, _ in parcel.chunks:
+            for number, start, stop, _ in parcel.chunks:
+                sequence = self._number_in(pool, number)
                 tables = pool.tables_of(sequence)
                 slots = tables.slots(sequence, windowed[layer], first_pages[-1], range(start, stop))
                 yield slots + first_pages[layer] * paging.page_tokens

@@ -27,7 +27,7 @@ from maiaray.runtime.signals import signals_deferred
 
 _START_TIMEOUT_S = 120
 _HEAD_LOG = "head.log"
-_TOKEN, _HIDDEN = "token", "hidden"
+_TOKEN, HIDDEN = "token", "hidden-modules"
 _BLAS_THREAD_VARIABLES = (
     "MKL_NUM_THREADS",
     "OMP_NUM_THREADS",
@@ -84,8 +84,8 @@ def _start(stack: ExitStack) -> ModuleType:
             # Without this file in its HOME, Ray asks cloud metadata addresses who hosts it.
             (head.folder / "ray_bootstrap_config.yaml").write_text("{}\n")
             # Ray would load Arrow into every worker, at 25 MB each. Only the driver uses it.
-            (head.folder / _HIDDEN).mkdir()
-            (head.folder / _HIDDEN / "pyarrow.py").write_text("raise ModuleNotFoundError\n")
+            (head.folder / HIDDEN).mkdir()
+            (head.folder / HIDDEN / "pyarrow.py").write_text("raise ModuleNotFoundError\n")
             stack.enter_context(ray_variables(private_variables(head.folder)))
             process = stack.enter_context(_supervisor(head))
             import ray  # While the head starts.
@@ -112,7 +112,7 @@ def _head_environment(folder: Path) -> dict[str, str]:
         "HOME": str(folder),
         # Workers import what this process would.
         "PYTHONPATH": os.pathsep.join(
-            str(Path(entry).absolute()) for entry in (str(folder / _HIDDEN), *sys.path)
+            str(Path(entry).absolute()) for entry in (str(folder / HIDDEN), *sys.path)
         ),
     }
 

@@ -34,7 +34,7 @@ class Outcome:
 class Pod:
     """A launch begins on every chip when the last chip has ended the one before."""
 
-    def __init__(self, backend: Backend, trace: TraceWriter, plan: Plan) -> None:
+    def __init__(self, backend: Backend, trace: TraceWriter | None, plan: Plan) -> None:
         self.progress: Callable[[int], None] | None = None
         """Is told the modelled time now and then."""
         self._plan = plan
@@ -68,11 +68,13 @@ class Pod:
             tuple(reads),
             start_ps,
         )
-        self._trace.begin_launch(programs, arguments, start_ps)
+        if self._trace:
+            self._trace.begin_launch(programs, arguments, start_ps)
         self._endings = []
         operations: dict[int, bytes] = {}
         for reply in self._backend.run(launch):
-            self._trace.write(reply.chunk)
+            if self._trace:
+                self._trace.write(reply.chunk)
             if observe is not None:
                 observe(reply.chunk)
             operations |= reply.chunk.operations
@@ -88,7 +90,8 @@ class Pod:
             raise cut_off_error(self._plan, unreached, stopped)
         if stalls:
             raise deadlock_error(self.now_ps, stalls)
-        self._trace.end_launch(self.now_ps)
+        if self._trace:
+            self._trace.end_launch(self.now_ps)
         snapshots = [each for ending in self._endings for each in ending.snapshots]
         return Outcome(
             programs,
@@ -101,7 +104,8 @@ class Pod:
 
     def record(self, table: str, columns: Columns) -> None:
         """Add rows that belong to the last launch to the trace."""
-        self._trace.write_launch(table, dict(columns))
+        if self._trace:
+            self._trace.write_launch(table, dict(columns))
 
     @property
     def digest(self) -> str:
@@ -129,6 +133,10 @@ class Pod:
     @property
     def rounds(self) -> int:
         return max((ending.rounds for ending in self._endings), default=0)
+
+    @property
+    def dynamic_energy_j(self) -> float:
+        return sum(sum(each.energy_j.values()) for each in self.usages)
 
     @property
     def usages(self) -> list[Usage]:

@@ -64,7 +64,12 @@ RATE = Dimension(
 CYCLE_RATE = Dimension(
     "a size per cycle", "512 B/cycle", "B/cycle", {"bytes/cycle": 1, **_prefixed("B/cycle")}
 )
-TIME = Dimension("a time", "250 ns", "ps", {**_TIMES_PS, "\u00b5s": 10**6, "\u03bcs": 10**6})
+TIME = Dimension(
+    "a time",
+    "250 ns",
+    "ps",
+    {**_TIMES_PS, "\u00b5s": 10**6, "\u03bcs": 10**6, "min": 60 * PS_PER_S, "h": 3600 * PS_PER_S},
+)
 FREQUENCY = Dimension(
     "a frequency", "2 GHz", "Hz", {"": 1, **{f"{p}Hz": scale for p, scale in _DECIMAL.items()}}
 )
@@ -85,7 +90,7 @@ BYTE_ENERGY = Dimension(
         for per, per_byte in {"": 1, "/byte": 1, "/B": 1, "/bit": 8, "/b": 8}.items()
     },
 )
-POWER = Dimension("a power", "750 W", "W", {"": 1, "W": 1, "kW": 10**3})
+POWER = Dimension("a power", "750 W", "W", {"": 1, "W": 1, "kW": 10**3, "MW": 10**6})
 
 _DIMENSIONS = (SIZE, RATE, CYCLE_RATE, TIME, FREQUENCY, CYCLES, SHARE, ENERGY, BYTE_ENERGY, POWER)
 

@@ -7,14 +7,17 @@ FORMAT_VERSION = 1
 _KINDS = {
     pa.string(): (
         *("operation", "level", "queue", "opcode", "file", "buffer", "memory"),
-        *("link", "from_node", "to_node", "kind"),
+        *("link", "from_node", "to_node", "kind", "rejection", "pool", "deployment"),
     ),
     pa.int32(): (
         *("chip", "launch", "occurrence", "unit", "row", "line", "target", "channel"),
         *("priority", "width", "position", "layer", "choice", "expert"),
     ),
-    pa.bool_(): ("written", "switched", "marked"),
-    pa.float64(): ("utilisation", "mean_queued_bytes"),
+    pa.bool_(): ("written", "switched", "marked", "holds"),
+    pa.float64(): (
+        *("utilisation", "mean_queued_bytes", "energy_j", "rate", "ttft_s", "tpot_s"),
+        *("tokens_per_s_per_chip", "tokens_per_s_per_user", "tokens_per_s_per_watt"),
+    ),
 }
 
 
@@ -61,3 +64,35 @@ SCHEMAS = {
         leading=("link", "from_node", "to_node"),
     ),
 }
+
+"""Every run has these."""
+
+SERVING_SCHEMAS = {
+    "requests": _schema(
+        *("log_row", "session", "parent", "input_tokens", "output_tokens", "rejection"),
+        *("arrival_ns", "admitted_ns", "first_token_ns", "end_ns", "made_tokens"),
+        *("hit_tokens", "restored_tokens", "preemptions", "restarts"),
+        *("prefill_replica", "decode_replica", "kv_transfer_bytes", "kv_transfer_ns"),
+        leading=("request",),
+    ),
+    "steps": _schema(
+        *("start_ns", "end_ns", "steps", "decodes", "prefill_tokens", "output_tokens"),
+        *("waiting", "running", "kv_used_tokens", "energy_j"),
+        leading=("replica",),
+    ),
+    "timeline": _schema(
+        *("waiting", "running", "kv_used_tokens", "kv_cached_tokens", "kv_spilled_tokens"),
+        "prefix_hit_tokens",
+        leading=("time_ns", "pool"),
+    ),
+    "trials": _schema(
+        *("chips", "rate", "holds", "ttft_s", "tpot_s"),
+        *("tokens_per_s_per_chip", "tokens_per_s_per_user", "tokens_per_s_per_watt"),
+        leading=("deployment",),
+    ),
+}
+_BY_COMMAND = {"serve": ("requests", "steps", "timeline"), "plan": ("trials",)}
+
+
+def schemas_of(command: str) -> dict[str, pa.Schema]:
+    return SCHEMAS | {name: SERVING_SCHEMAS[name] for name in _BY_COMMAND.get(command, ())}

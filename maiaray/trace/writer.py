@@ -17,7 +17,7 @@ from maiaray.isa.program import Program
 from maiaray.systems.schema import System
 from maiaray.trace import words
 from maiaray.trace.folder import claim_folder
-from maiaray.trace.schemas import FORMAT_VERSION, SCHEMAS
+from maiaray.trace.schemas import FORMAT_VERSION, schemas_of
 from maiaray.trace.tables import Glossary, flow_columns, or_null, packet_columns
 from maiaray.trace.words import Chunk, Columns, Detail
 
@@ -44,7 +44,7 @@ class TraceWriter:
         self._chips = np.array([*chips, -1])
         self._link_name = link_name
         self.folder = claim_folder(folder, command)
-        self._system = system
+        self._system, self._schemas = system, schemas_of(command)
         self._detail = detail
         self._glossaries: dict[Program, Glossary] = {}
         self._ranks: dict[Program, np.ndarray] = {}
@@ -68,13 +68,13 @@ class TraceWriter:
             self._describe(None)
             (self.folder / _RESERVE).write_bytes(bytes(_RESERVE_BYTES))
             self._sinks = {
-                name: pa.OSFile(str(self.folder / f"{name}.arrow"), "w") for name in SCHEMAS
+                name: pa.OSFile(str(self.folder / f"{name}.arrow"), "w") for name in self._schemas
             }
             self._files = {
                 name: pa.ipc.new_file(self._sinks[name], schema, options=options)
-                for name, schema in SCHEMAS.items()
+                for name, schema in self._schemas.items()
             }
-            for name, schema in SCHEMAS.items():
+            for name, schema in self._schemas.items():
                 # Arrow begins a file at its first batch, and cannot begin again if that fails.
                 self._files[name].write_batch(pa.RecordBatch.from_pylist([], schema))
 
@@ -106,7 +106,7 @@ class TraceWriter:
             self._append("operations", words.operation_columns(chunk.operations))
 
     def write_table(self, table: str, named: Mapping[str, Any]) -> None:
-        schema = SCHEMAS[table]
+        schema = self._schemas[table]
         arrays = [pa.array(named[field.name]).cast(field.type) for field in schema]
         with self._writing():
             self._files[table].write_batch(pa.record_batch(arrays, schema=schema))
@@ -126,7 +126,7 @@ class TraceWriter:
         """For a run that was refused before it began."""
         self.close(None)
         with self._writing():
-            for name in ("run.json", *(f"{table}.arrow" for table in SCHEMAS)):
+            for name in ("run.json", *(f"{table}.arrow" for table in self._schemas)):
                 (self.folder / name).unlink()
         with suppress(OSError):
             self.folder.rmdir()

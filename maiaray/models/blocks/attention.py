@@ -1,5 +1,6 @@
 """Attention over the paged cache, with grouped queries."""
 
+from abc import abstractmethod
 from collections.abc import Iterator
 
 from maiaray.kernels.attention import Attention, decode_attention, prefill_attention
@@ -20,6 +21,16 @@ class CachedAttention(Block):
         self.stage, self._sender, self._value_width = stage, sender, value_width
         shape = (stage.most.rows, stage.shape.kv_heads, *stage.config.kv_entry)
         self.entries = stage.buffer("new KV", *shape, dtype=stage.plan.narrowing.kv)
+
+    @abstractmethod
+    def attend(self, lane: Lane, layer: Int) -> Tensor:
+        """From the queries and the cache, to each head's result."""
+
+    def finish(self, lane: Lane, layer: Int) -> None:
+        attended = flat(self.attend(lane, layer))
+        self.stage.apply(
+            "attention output", lane, layer, layer, attended, lane.partial[: lane.rows]
+        )
 
     def vectors(self, layer: Int, *names: str) -> list[Tensor]:
         """The rotary frequencies, and those of the layer's vectors that the model has."""
@@ -122,7 +133,7 @@ class GroupedAttention(CachedAttention):
             )
         self.store(lane, layer)
 
-    def finish(self, lane: Lane, layer: Int) -> None:
+    def attend(self, lane: Lane, layer: Int) -> Tensor:
         stage, queries, out = self.stage, self._queries, self._attended
         with stage.operation("attention", lane, layer):
             if stage.most.decodes:
@@ -130,8 +141,7 @@ class GroupedAttention(CachedAttention):
             for number, rows, cache, context in self.prefills(lane, layer):
                 operands = (queries[rows], cache, context, out[rows])
                 prefill_attention(stage.space, self.attention(layer), *operands, sequence=number)
-        rows = slice(lane.rows)
-        stage.apply("attention output", lane, layer, layer, flat(out[rows]), lane.partial[rows])
+        return out[: lane.rows]
 
 
 def flat(by_head: Tensor) -> Tensor:

@@ -54,7 +54,7 @@ class Exit:
         if stage.shape.last:
             if stage.most.answers:
                 with stage.when(lane.answers > 0):
-                    self._answer(lane)
+                    self.answer(lane)
             return
         leaving = _passing(stage, "leaving rows", stream)
         with stage.when(stream.rows > 0), kernel.operation(STAGE_SEND, lane.micro):
@@ -62,7 +62,7 @@ class Exit:
             network = kernel.device.network[STAGE_CHANNEL]
             network.send(leaving, kernel.rank + stage.layout.stage_chips)
 
-    def _answer(self, lane: Lane) -> None:
+    def answer(self, lane: Lane) -> None:
         stage, space, operation = self._stage, self._stage.space, self._stage.kernel.operation
         own, gain = (lane.micro, slice(lane.answers)), stage.config.logit_gain
         with operation("logits", lane.micro):

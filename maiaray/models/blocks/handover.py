@@ -4,6 +4,7 @@ A table on each side lists the messages. A sender gathers each from its pages as
 layer has written them, and the receiver scatters it into its own.
 """
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from maiaray.lang import Int, Kernel, Tensor, high, int32
@@ -62,6 +63,16 @@ class _Post:
         place = self._box[message.first_entry :][: message.tokens * message.heads]
         return message, table, slots, place.reshape(message.tokens, message.heads, *place.shape[1:])
 
+    def send(self, number: Int) -> None:
+        message, table, slots, place = self.open(number)
+        self._kernel.device.dma.gather(table, slots, place, signal=self.ready)
+        self.network.send(place, message.peer, wait=self.ready)
+
+    def each_message(self) -> Iterable[Int]:
+        kernel = self._kernel
+        count = kernel.device.buffer(1, int32, FIRST_MESSAGES, control=True)
+        return kernel.loop(kernel.load(count[0], 0, self._traffic.messages))
+
 
 class Sender:
     def __init__(self, stage: Stage) -> None:
@@ -75,15 +86,20 @@ class Sender:
             edges = (self._firsts[lane.micro, at] for at in (layer, layer + 1))
             first, end = (kernel.load(each, 0, stage.step.handed.messages) for each in edges)
             for number in kernel.loop(end - first):
-                message, table, slots, place = post.open(first + number)
-                kernel.device.dma.gather(table, slots, place, signal=post.ready)
-                post.network.send(place, message.peer, wait=post.ready)
+                post.send(first + number)
+
+
+def write_sender(kernel: Kernel, resident: Resident, traffic: Traffic, layers: int) -> None:
+    """For KV that is all there already."""
+    post = _Post(kernel, resident, traffic, layers)
+    with kernel.operation(SEND):
+        for number in post.each_message():
+            post.send(number)
 
 
 def write_receiver(kernel: Kernel, resident: Resident, traffic: Traffic, layers: int) -> None:
     post = _Post(kernel, resident, traffic, layers)
-    count = kernel.device.buffer(1, int32, FIRST_MESSAGES, control=True)
-    for number in kernel.loop(kernel.load(count[0], 0, traffic.messages)):
+    for number in post.each_message():
         message, table, slots, place = post.open(number)
         with kernel.operation(RECEIVE, message.layer):
             post.network.receive(place, message.peer, signal=post.ready)

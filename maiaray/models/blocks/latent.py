@@ -78,7 +78,7 @@ class LatentAttention(CachedAttention):
             inputs = [positions[..., None], unrotated]
             map_rows(stage.space, query, inputs, [self._queries[:rows]], gains[:1])
 
-    def finish(self, lane: Lane, layer: Int) -> None:
+    def attend(self, lane: Lane, layer: Int) -> Tensor:
         stage = self.stage
         expansion = stage.resident.matrix(KV_UP, layer)
         if stage.most.decodes:
@@ -92,8 +92,7 @@ class LatentAttention(CachedAttention):
                 attention = Attention(groups, keys.entry, Scoring(stage.config.score_scale))
                 operands = (self._queries[rows], keys, context, self._attended[rows])
                 prefill_attention(stage.space, attention, *operands, sequence=number)
-        attended = flat(self._attended[: lane.rows])
-        stage.apply("attention output", lane, layer, layer, attended, lane.partial[: lane.rows])
+        return self._attended[: lane.rows]
 
     def _decode_absorbed(self, lane: Lane, layer: Int, expansion: Tensor) -> None:
         stage, rank, plain = self.stage, self._latent.kv_rank, self._latent.plain_dim

@@ -11,7 +11,7 @@ from pathlib import Path
 from maiaray.errors import InputError
 from maiaray.serving.requests import MOST_REQUESTS
 from maiaray.systems.units import format_bytes
-from maiaray.textfile import _likely_encodings
+from maiaray.textfile import likely_encodings
 
 # Arrow's strings have 32-bit offsets.
 MOST_BYTES = 2**31
@@ -68,7 +68,7 @@ def check_count(path: str, records: int) -> None:
 
 
 def _decoded(path: str, data: bytes) -> str:
-    for encoding in _likely_encodings(data):
+    for encoding in likely_encodings(data):
         try:
             text = data.decode(encoding)
         except UnicodeDecodeError:

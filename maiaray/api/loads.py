@@ -1,0 +1,101 @@
+"""What `serve` and `plan` share about their requests: a log, or a recipe for some."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from numbers import Integral
+from typing import TypedDict
+
+from maiaray.api.counts import require_count, require_number, require_time_ps
+from maiaray.errors import InputError
+from maiaray.serving.loads import Range, Recipe, generate_requests
+from maiaray.serving.logs import read_log
+from maiaray.serving.requests import MOST_REQUESTS, MOST_TOKENS, Requests
+from maiaray.systems.units import COUNT, parse_quantity, quote
+
+_MOST_TURNS, _MOST_BURSTINESS = 100_000, 30
+
+
+class LoadOptions(TypedDict, total=False):
+    """docs/serving.md explains each."""
+
+    limit: int | None
+    count: int | None
+    input_tokens: int | str | None
+    output_tokens: int | str | None
+    prefix_tokens: int | None
+    turns: int | str | None
+    turn_tokens: int | str | None
+    pause: float | str | None
+    burstiness: float | None
+
+
+@dataclass(frozen=True)
+class Load:
+    limit: int | None = None
+    count: int | None = None
+    input_tokens: int | str | None = None
+    output_tokens: int | str | None = None
+    prefix_tokens: int | None = None
+    turns: int | str | None = None
+    turn_tokens: int | str | None = None
+    pause: float | str | None = None
+    burstiness: float | None = None
+
+    def requests(self, log: str | os.PathLike[str] | None, seed: int) -> Requests:
+        if self.burstiness is not None:
+            require_number("--burstiness", self.burstiness, 0, _MOST_BURSTINESS)
+        if log is None:
+            return generate_requests(self._recipe(), seed)
+        for each in fields(self):
+            if each.name not in ("limit", "burstiness") and getattr(self, each.name) is not None:
+                raise InputError(
+                    f"--{each.name.replace('_', '-')} is for requests that are made up, so it does "
+                    "not go with --requests. --limit takes a log's first requests."
+                )
+        limit = self.limit
+        return read_log(log, None if limit is None else require_count("--limit", limit, 1, 1 << 62))
+
+    def _recipe(self) -> Recipe:
+        if self.count is None or self.input_tokens is None or self.output_tokens is None:
+            raise InputError(
+                "Give a log with --requests, or all of --count, --input-tokens and --output-tokens."
+            )
+        if self.limit is not None:
+            raise InputError("--limit takes the first of a log's requests. Here, lower --count.")
+        if self.turns is None and (self.turn_tokens is not None or self.pause is not None):
+            raise InputError(
+                "--turn-tokens and --pause are about an agent's --turns. Give those too."
+            )
+        inputs = _counts("--input-tokens", self.input_tokens, 1, MOST_TOKENS)
+        turns = _counts("--turns", 1 if self.turns is None else self.turns, 1, _MOST_TURNS)
+        return Recipe(
+            require_count("--count", self.count, 1, MOST_REQUESTS // turns[1]),
+            inputs,
+            _counts("--output-tokens", self.output_tokens, 1, MOST_TOKENS),
+            require_count("--prefix-tokens", self.prefix_tokens or 0, 0, inputs[0]),
+            turns,
+            _counts("--turn-tokens", self.turn_tokens or 0, 0, MOST_TOKENS),
+            _range("--pause", self.pause or 0, lambda end: require_time_ps("--pause", end) // 1000),
+        )
+
+
+def _counts(flag: str, given: int | str, least: int, most: int) -> Range:
+    def read(end: object) -> int:
+        try:
+            count = end if isinstance(end, Integral) else parse_quantity(str(end), COUNT)
+        except InputError:
+            raise InputError(
+                f"{flag} takes a whole number, or a range such as 100:500; not {quote(str(given))}."
+            ) from None
+        return require_count(flag, int(count), least, most)
+
+    return _range(flag, given, read)
+
+
+def _range(flag: str, given: float | str, read: Callable[[float | str], int]) -> Range:
+    ends = given.split(":", 1) if isinstance(given, str) else [given]
+    least, most = read(ends[0]), read(ends[-1])
+    if least > most:
+        raise InputError(f"{flag} takes the lower end first, not {quote(str(given))}.")
+    return least, most

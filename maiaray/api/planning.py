@@ -1,0 +1,274 @@
+"""The best deployment for some traffic under a service target."""
+
+import hashlib
+import inspect
+import os
+import pickle
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from functools import partial
+from pathlib import Path
+from typing import Any, TypedDict, Unpack
+
+from maiaray.api.counts import require_count, require_number
+from maiaray.api.hosting import PodChoice, choose_hosts, retried
+from maiaray.api.layouts import Arrangement
+from maiaray.api.loads import Load, LoadOptions
+from maiaray.api.progress import status_line
+from maiaray.api.search_space import Hardware, budget_chips, candidates_for, counts_of, fleet_of
+from maiaray.api.services import (
+    MOST_BATCH,
+    MOST_CHUNK_TOKENS,
+    Service,
+    ServiceOptions,
+    plain,
+    sorted_out,
+    targets_of,
+)
+from maiaray.api.session import Faults, Run, Session
+from maiaray.errors import InputError
+from maiaray.fabric.faults import parse_faults
+from maiaray.models.layout import Pool
+from maiaray.models.source import fetch_model, load_config
+from maiaray.models.tokenizer import TextCodec
+from maiaray.runtime.release import release
+from maiaray.runtime.tasks import parallel_tasks
+from maiaray.serving import prompts
+from maiaray.serving.costs.memo import Memo
+from maiaray.serving.engine import LATEST_FAULT_PS, Conditions
+from maiaray.serving.planning.bounds import Demand
+from maiaray.serving.planning.search import Point, Search
+from maiaray.serving.planning.trials import Trials, rate_of
+from maiaray.serving.requests import Requests
+from maiaray.systems import Overrides, System, load_system
+from maiaray.systems.wiring import Wiring
+from maiaray.trace.words import Detail
+
+
+class FormatOptions(TypedDict, total=False):
+    weights: str | None
+    activations: str | None
+    kv: str | None
+    page_tokens: int
+
+
+class PlanOptions(FormatOptions, LoadOptions, ServiceOptions, total=False):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choice:
+    """A deployment at a rate."""
+
+    deployment: str
+    chips: int
+    rate: float
+    ttft_s: float
+    tpot_s: float
+    """Both at the plan's percentile."""
+    tokens_per_s_per_chip: float
+    tokens_per_s_per_user: float | None
+    tokens_per_s_per_watt: float
+    per_million_tokens: dict[str, float | None]
+    unserved: int
+    serve_args: tuple[str, ...]
+    """All that follows `maiaray serve`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan(Run):
+    best: Choice | None
+    frontier: tuple[Choice, ...]
+    nearest: Choice | None
+    """Only if nothing holds the targets."""
+    chips: int
+    candidates: int
+    pruned_by_memory: int
+    pruned_by_bounds: int
+    replays: int
+    resumed_tasks: int
+
+
+@retried
+def plan(
+    model: str | os.PathLike[str],
+    requests: str | os.PathLike[str] | None = None,
+    *,
+    chips: int | None = None,
+    power: float | str | None = None,
+    ttft: float | str | None = None,
+    tpot: float | str | None = None,
+    percentile: float = 90,
+    layouts: Pool | Sequence[Pool] = (),
+    formats: str | Sequence[str] = (),
+    pools: int | str | Sequence[int] = (1, 2),
+    max_batch: int | str | Sequence[int] = (64, 256),
+    chunk_tokens: int | str | Sequence[int] = (512, 2048),
+    system: str | os.PathLike[str] | System = "maia200",
+    overrides: Overrides = (),
+    profile: str | None = None,
+    faults: Faults = (),
+    actors: int | str = "auto",
+    address: str | None = None,
+    pod: PodChoice = None,
+    retries: int = 0,
+    out: str | os.PathLike[str] | None = None,
+    detail: Detail = "ops",
+    seed: int = 0,
+    progress: bool = False,
+    **options: Unpack[PlanOptions],
+) -> Plan:
+    """Find the highest rate at which `ttft` and `tpot` hold, within `chips` or `power`."""
+    where = choose_hosts(actors, address, pod, retries)
+    texts = [faults] if isinstance(faults, str) else list(faults)
+    session = Session("plan", where, out, detail, seed, texts)
+    if unknown := options.keys() - PlanOptions.__optional_keys__:
+        raise TypeError(f"plan() got an unexpected keyword argument {min(unknown)!r}")
+    arrangement, load, service = sorted_out(options, Arrangement, Load, Service)
+    if ttft is None and tpot is None:
+        raise InputError("A plan needs a target: --ttft, --tpot or both, as in --tpot 30ms.")
+    targets, prices = targets_of(ttft, tpot), service.prices()
+    percentile = require_number("--percentile", percentile, 1, 100)
+    batches = counts_of("--max-batch", max_batch, MOST_BATCH)
+    chunks = counts_of("--chunk-tokens", chunk_tokens, MOST_CHUNK_TOKENS)
+    rules, config = service.rules(max(batches), max(chunks)), load_config(model)
+    hardware: Hardware = (load_system(system, overrides, profile), (), None)
+    fabric, seed = hardware[0], require_count("--seed", seed, 0, 2**63 - 1)
+    budget = budget_chips(chips, power, fabric, prices)
+    parsed = parse_faults(texts, Wiring(fabric), LATEST_FAULT_PS)
+    space = candidates_for(
+        config,
+        arrangement,
+        fabric,
+        budget,
+        layouts,
+        formats,
+        counts_of("--pools", pools, 2),
+        batches,
+        chunks,
+    )
+    build = partial(fleet_of, config, arrangement, service, hardware, seed)
+    build(space[0])
+    traffic = load.requests(requests, seed)
+    codec = None
+    if prompts.needs_tokenizer(traffic, False):
+        codec = TextCodec.open(fetch_model(model, progress=progress))
+    traffic = prompts.tokenised(traffic, codec, config.vocabulary)
+    demand = Demand.of(traffic, config.max_context, percentile, rules.prefix_cache)
+    if not demand.fresh_tokens:
+        raise InputError(
+            f"Every request is empty, or beyond the model's {config.max_context:,} tokens."
+        )
+    scheduler, router = service.policies()
+    conditions = Conditions(traffic, None, scheduler, router, parsed, seed)
+    trials = Trials(
+        build,
+        conditions,
+        load.burstiness,
+        demand,
+        percentile,
+        prices,
+        service.folder,
+        service.running_policies,
+    )
+    given = {"requests": requests, **options, "ttft": ttft, "tpot": tpot, "system": system}
+    given |= {"overrides": overrides, "profile": profile, "faults": texts, "seed": seed}
+    settings = {"model": model, **given, "chips": budget, "percentile": percentile}
+    settings |= {"layouts": layouts, "formats": formats, "pools": pools}
+    settings |= {"max_batch": batches, "chunk_tokens": chunks}
+    subject = (release(), config, arrangement, rules, fabric, parsed, load.burstiness, percentile)
+    memo = Memo(
+        service.folder / "plans", f"{subject} {build(space[0])} {prices} {_mark(conditions)}"
+    )
+    with (
+        session.record(fabric, range(budget), False, {k: plain(v) for k, v in settings.items()}),
+        status_line(progress) as show,
+        parallel_tasks(trials, where) as tasks,
+    ):
+        search = Search(space, rules, demand, tasks.map, memo, show)
+        if not search.pools:
+            raise InputError(f"No layout on {budget:,} chips will do. {search.misfits[-1]}")
+        front = search.frontier(targets)
+        nearest = None if front else search.nearest(targets)
+        best = search.incumbent(targets)
+        rows = [
+            trial._asdict()
+            | {
+                "deployment": " ".join(each.flags()),
+                "chips": each.chips,
+                "rate": rate_of(trial.rung),
+            }
+            | {"holds": trial.holds(targets)}
+            for each, trial in search.tried
+        ]
+        session.trace.write_table("trials", {name: [row[name] for row in rows] for name in rows[0]})
+    choice = partial(_choice, [str(model), *_flags(given)])
+    return session.finish(
+        Plan,
+        time_s=sum(each.trial.time_s for each in search.tried),
+        digest=hashlib.sha256(
+            repr([(r["deployment"], r["rate"], r["ttft_s"], r["tpot_s"]) for r in rows]).encode()
+        ).hexdigest()[:16],
+        best=best and choice(best),
+        frontier=tuple(map(choice, front or filter(None, [best]))),
+        nearest=None if best or not nearest else choice(nearest),
+        chips=budget,
+        candidates=len(space),
+        pruned_by_memory=len(space) - len(search.pools),
+        pruned_by_bounds=len(search.pools) - len({each.candidate for each in search.tried}),
+        replays=len(search.tried),
+        resumed_tasks=search.resumed,
+    )
+
+
+def _choice(common: Sequence[str], point: Point) -> Choice:
+    flags, rate = point.candidate.flags(), rate_of(point.trial.rung)
+    figures = point.trial._asdict()
+    return Choice(
+        deployment=" ".join(flags),
+        chips=point.candidate.chips,
+        rate=rate,
+        serve_args=(*common, *flags, "--rate", f"{rate:g}"),
+        **{each.name: figures[each.name] for each in fields(Choice) if each.name in figures},
+    )
+
+
+def _flags(given: Mapping[str, Any]) -> list[str]:
+    """Those that differ from the defaults of `serve`."""
+    usual = {**vars(Arrangement()), **vars(Service()), "system": "maia200", "seed": 0}
+    words: list[str] = []
+    for name, value in given.items():
+        flag = "--" + {"overrides": "set", "faults": "fault"}.get(name, name).replace("_", "-")
+        if value is None or value == usual.get(name):
+            continue
+        if isinstance(value, Mapping):
+            value = [f"{key}={each}" for key, each in value.items()]  # noqa: PLW2901
+        if isinstance(value, bool):
+            words.append(f"--no-{flag[2:]}")
+        elif name in ("overrides", "faults") and not isinstance(value, str):
+            words += [word for each in value for word in (flag, str(each))]
+        else:
+            unit = "s" * (name in ("ttft", "tpot", "pause") and not isinstance(value, str))
+            words += [flag, f"{plain(value)}{unit}"]
+    return words
+
+
+def _mark(conditions: Conditions) -> str:
+    """Equal only for the same requests and policies."""
+    requests, digest = conditions.requests, hashlib.sha256()
+    for each in fields(Requests):
+        digest.update(pickle.dumps(getattr(requests, each.name)))
+    for policy in (conditions.scheduler, conditions.router):
+        digest.update(_policy_text(policy).encode())
+    return f"{digest.hexdigest()} {conditions.seed}"
+
+
+def _policy_text(policy: object) -> str:
+    """With all of the files that its methods are in. Without those, it equals nothing."""
+    parts: list[object] = [type(policy).__qualname__, vars(policy)]
+    for _, method in inspect.getmembers(type(policy), inspect.isfunction):
+        try:
+            parts.append(Path(method.__code__.co_filename).read_bytes())
+        except OSError:
+            parts.append(os.urandom(16))
+    return repr(parts)

@@ -1,0 +1,212 @@
+"""Requests against a deployment."""
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Unpack
+
+import numpy as np
+
+from maiaray.api.counts import require_count, require_number
+from maiaray.api.hosting import PodChoice, choose_hosts, retried
+from maiaray.api.layouts import Arrangement, ModelOptions
+from maiaray.api.loads import Load, LoadOptions
+from maiaray.api.progress import status_line
+from maiaray.api.services import Service, ServiceOptions, plain, sorted_out, targets_of
+from maiaray.api.session import Faults, Run, Session
+from maiaray.errors import InputError
+from maiaray.fabric.faults import Fault, parse_faults, require_in_job
+from maiaray.models.checkpoint import Checkpoint
+from maiaray.models.source import fetch_model, load_config
+from maiaray.models.tokenizer import TextCodec
+from maiaray.serving import prompts, steplog
+from maiaray.serving.chips import Chips
+from maiaray.serving.costs.book import Book
+from maiaray.serving.costs.timing import Timing
+from maiaray.serving.engine import LATEST_FAULT_PS, Conditions, Engine
+from maiaray.serving.figures import Figures, digest_of, figures_of
+from maiaray.serving.loads import at_rate, own_rate
+from maiaray.serving.requests import MOST_REQUESTS, NS_PER_S, Requests
+from maiaray.serving.timeline import Sample, run_to_end
+from maiaray.sim.events import NEVER_PS
+from maiaray.systems import Overrides, System
+from maiaray.systems.units import quote
+from maiaray.systems.wiring import Wiring
+from maiaray.trace.tables import or_null
+from maiaray.trace.words import Detail
+from maiaray.trace.writer import TraceWriter
+
+_LEAST_RATE, _MOST_RATE = 1e-9, 1e12
+_ROWS_AT_ONCE = 1 << 16
+
+
+class ServeOptions(ModelOptions, LoadOptions, ServiceOptions, total=False):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Serving(Run, Figures):
+    rate: float | None
+    """At which requests without a parent came. None for all at once, or a concurrency."""
+    formats: dict[str, str]
+    emulations: int
+    """Of shapes whose cost was not in the cache."""
+    tokens: tuple[tuple[int, ...], ...] | None
+    """With values: each request's answer, in the order of the requests table."""
+    timeline: tuple[Sample, ...] = field(metadata={"json": False}, repr=False)
+
+
+@retried
+def serve(
+    model: str | os.PathLike[str],
+    requests: str | os.PathLike[str] | None = None,
+    *,
+    rate: float | None = None,
+    rate_scale: float | None = None,
+    concurrency: int | None = None,
+    max_batch: int = 256,
+    chunk_tokens: int = 2048,
+    ttft: float | str | None = None,
+    tpot: float | str | None = None,
+    values: bool = False,
+    system: str | os.PathLike[str] | System = "maia200",
+    overrides: Overrides = (),
+    profile: str | None = None,
+    faults: Faults = (),
+    actors: int | str = "auto",
+    address: str | None = None,
+    pod: PodChoice = None,
+    retries: int = 0,
+    out: str | os.PathLike[str] | None = None,
+    detail: Detail = "ops",
+    seed: int = 0,
+    progress: bool = False,
+    **options: Unpack[ServeOptions],
+) -> Serving:
+    """Replay the log `requests`, or `count` requests that are made up.
+
+    `ttft` and `tpot` are targets, in seconds or with a unit, that the goodput counts against.
+    """
+    where = choose_hosts(actors, address, pod, retries)
+    if not values and (address is not None or pod is not None):
+        raise InputError("Without --values, serve runs in this process: no --address or --pod.")
+    texts = [faults] if isinstance(faults, str) else list(faults)
+    session = Session("serve", where, out, detail, seed, texts)
+    arrangement, load, service = sorted_out(options, Arrangement, Load, Service)
+    rules, prices = service.rules(max_batch, chunk_tokens), service.prices()
+    targets, (scheduler, router) = targets_of(ttft, tpot), service.policies()
+    if values and (rules.speculate or service.routing != "uniform"):
+        raise InputError(
+            "--speculate and --routing draw what --values would compute. Leave one out."
+        )
+    config = load_config(model)
+    fleet = service.fleet(config, arrangement, rules, (system, overrides, profile), seed)
+    wiring = Wiring(fleet.model.fabric)
+    parsed = parse_faults(texts, wiring, LATEST_FAULT_PS)
+    require_in_job(parsed, fleet.chips, wiring)
+    on_chips = _faults_on_chips(parsed) if values else ()
+    traffic = _paced(load.requests(requests, seed), load, rate, rate_scale, concurrency, seed)
+    book = Book(service.folder)
+    timing = Timing(fleet, book)
+    rooms = timing.rooms()
+    codec, needs_codec = None, prompts.needs_tokenizer(traffic, values)
+    if values or needs_codec:
+        folder = fetch_model(model, progress=progress)
+        codec = TextCodec.open(folder) if needs_codec else None
+    traffic = prompts.tokenised(traffic, codec, config.vocabulary)
+    conditions = Conditions(traffic, concurrency, scheduler, router, parsed, seed)
+
+    pace = {"rate": rate, "rate_scale": rate_scale, "concurrency": concurrency}
+    settings = {"model": model, "requests": requests, **pace, **vars(load), **vars(service)}
+    settings |= {"max_batch": max_batch, "chunk_tokens": chunk_tokens, "ttft": ttft, "tpot": tpot}
+    settings = {name: plain(each) for name, each in settings.items()}
+    settings |= arrangement.settings(arrangement.job(config, system, overrides, profile)[0])
+    opening = fleet.model.fabric, fleet.chips, values, settings
+    with ExitStack() as stack:
+        chips = Chips(fleet, rooms, timing, traffic) if values else None
+        if chips:
+            checkpoint, sizes = Checkpoint.open(folder, config), chips.job.weight_bytes()
+            running = session.open(*opening, kinds=fleet.kinds, chip_bytes=sizes, faults=on_chips)
+            chips.load(stack.enter_context(running), checkpoint)
+        else:
+            stack.enter_context(session.record(*opening, kinds=fleet.kinds))
+        sink = None if detail == "summary" else partial(_write_steps, session.trace)
+        show = stack.enter_context(status_line(progress))
+        with service.running_policies():
+            engine = Engine(fleet, rooms, chips or timing, conditions, sink)
+            book.on_emulation = report = partial(_report, show, engine, book)
+            samples = run_to_end(engine, report)
+        _write_tables(session.trace, engine, samples)
+    return session.finish(
+        Serving,
+        time_s=engine.calendar.now_ns / NS_PER_S,
+        digest=digest_of(engine),
+        **vars(figures_of(engine, samples, targets, prices)),
+        rate=None if concurrency else own_rate(traffic),
+        formats=fleet.model.options.narrowing.names(),
+        emulations=book.emulations,
+        tokens=tuple(map(tuple, chips.texts.made)) if chips else None,
+        timeline=tuple(samples),
+    )
+
+
+def _paced(
+    requests: Requests,
+    load: Load,
+    rate: float | None,
+    scale: float | None,
+    concurrency: int | None,
+    seed: int,
+) -> Requests:
+    if sum(each is not None for each in (rate, scale, concurrency)) > 1:
+        raise InputError("--rate, --rate-scale and --concurrency each set the pace. Give one.")
+    if concurrency is not None:
+        require_count("--concurrency", concurrency, 1, MOST_REQUESTS)
+    if scale is not None:
+        if (own := own_rate(requests)) is None:
+            raise InputError("--rate-scale needs a log with several arrival times. Give --rate.")
+        rate = own * require_number("--rate-scale", scale, _LEAST_RATE, _MOST_RATE)
+    elif rate is not None:
+        rate = require_number("--rate", rate, _LEAST_RATE, _MOST_RATE)
+    elif load.burstiness is not None:
+        raise InputError("--burstiness shapes the arrivals at a --rate. Give that too.")
+    return requests if rate is None else at_rate(requests, rate, load.burstiness, seed)
+
+
+def _faults_on_chips(faults: Sequence[Fault]) -> tuple[Fault, ...]:
+    """A chip that is down takes its replica out of service, so it is given no launch to fail."""
+    others = tuple(each for each in faults if not (each.down and each.chip is not None))
+    for each in others:
+        if each.start_ps or each.end_ps < NEVER_PS:
+            raise InputError(
+                f"--fault {quote(each.text)}: with --values, only chip-down takes a time. "
+                "The chips run the replicas' steps one after another, on a clock of their own."
+            )
+    return others
+
+
+def _report(show: Callable[[str], None], engine: Engine, book: Book) -> bool:
+    emulated = f", {book.emulations:,} shapes emulated" * bool(book.emulations)
+    show(f"{engine.ledger.ended:,} of {len(engine.ledger.requests):,} requests{emulated}")
+    return True
+
+
+def _write_steps(trace: TraceWriter, rows: Any) -> None:
+    columns = np.array(rows).reshape(-1, len(steplog.COLUMNS)).T
+    named = dict(zip(steplog.COLUMNS, columns, strict=True))
+    trace.write_table("steps", named | {"energy_j": named["energy_nj"] / 1e9})
+
+
+def _write_tables(trace: TraceWriter, engine: Engine, samples: Sequence[Sample]) -> None:
+    for replica in engine.replicas:
+        if replica.log:
+            replica.log.flush()
+    for first in range(0, len(engine.ledger.requests), _ROWS_AT_ONCE):
+        columns = engine.ledger.table(slice(first, first + _ROWS_AT_ONCE))
+        numbers = {name: or_null(each) for name, each in columns.items() if each.dtype != object}
+        trace.write_table("requests", columns | numbers)
+    trace.write_table(
+        "timeline", dict(zip(Sample._fields, zip(*samples, strict=True), strict=True))
+    )

@@ -1,0 +1,173 @@
+"""The results of serving and planning, as people read them."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.table import Table
+
+from maiaray.cli.results import print_facts, seconds
+from maiaray.systems.units import format_bytes
+
+if TYPE_CHECKING:
+    from maiaray.api.planning import Choice, Plan
+    from maiaray.api.serving import Serving
+
+_BARS, _MOST_BARS = " ▁▂▃▄▅▆▇█", 48
+_MOST_CHOICES = 12
+_POOLS = {"both": "Pool", "prefill": "Prefill pool", "decode": "Decode pool"}
+
+
+def print_serving(result: Serving) -> None:
+    reasons = ", ".join(f"{count:,} {reason}" for reason, count in result.rejections.items())
+    came = f", coming at {result.rate:,.4g} a second" if result.rate else ""
+    facts = {
+        "Requests": f"{result.completed:,} completed in {seconds(result.time_s)}{came}",
+        **({"Rejected": reasons} if reasons else {}),
+        "Tokens": f"{result.input_tokens:,} in, {result.output_tokens:,} out",
+        "Output tokens/s": f"{result.tokens_per_s:,.0f}: "
+        f"{result.tokens_per_s_per_chip:,.1f} a chip, "
+        f"{result.tokens_per_s_per_rack:,.0f} a rack, {result.tokens_per_s_per_watt:.3g} a watt",
+    }
+    if result.targets_s:
+        facts["Within the targets"] = (
+            f"{result.attainment:.1%}, a goodput of {result.goodput_requests_per_s:,.4g} requests/s"
+        )
+    print_facts(facts | _kv_facts(result) | _cost_facts(result))
+    spreads = {
+        "First token": result.ttft_s,
+        "  in the queue": result.queue_s,
+        "  KV transfer": result.kv_transfer_s,
+        "Each later token": result.tpot_s,
+        "Request": result.latency_s,
+        "Session": result.session_s,
+    }
+    rows = [[name, *map(seconds, each.values())] for name, each in spreads.items() if each]
+    if rows:
+        _print_table(["Time", "mean", "p50", "p90", "p99", "max"], rows)
+    for pool in result.pools:
+        own = [each for each in result.timeline if each.pool == pool.role]
+        waiting, running = [each.waiting for each in own], [each.running for each in own]
+        print()
+        print_facts(
+            {
+                _POOLS[pool.role]: f"{pool.replicas:,} x {pool.chips // pool.replicas:,} chips, "
+                f"{pool.busy:.0%} busy, with room for {pool.kv_tokens:,} tokens of KV",
+                "  waiting": f"{_bars(waiting)}  up to {max(waiting):,}",
+                "  running": f"{_bars(running)}  up to {max(running):,}",
+                "  KV in use": f"{_bars([each.kv_used_tokens for each in own])}  "
+                f"up to {pool.peak_kv_occupancy:.0%}",
+            }
+        )
+    print()
+    how = (
+        "each on the chips"
+        if result.tokens is not None
+        else f"{result.emulations:,} shapes newly emulated"
+    )
+    done = f"{result.steps:,} steps in {result.wall_s:.1f} s, {how}"
+    print_facts({"Replayed": done, "Digest": result.digest, "Trace": result.run_dir})
+
+
+def print_plan(result: Plan) -> None:
+    choice = result.best or result.nearest
+    assert choice is not None
+    if result.best:
+        print(
+            f"On {result.chips:,} chips, the targets hold up to {choice.rate:g} requests a second."
+        )
+    else:
+        refused = f", and must reject {choice.unserved:,} requests" * bool(choice.unserved)
+        print(f"Nothing on {result.chips:,} chips holds the targets. This comes nearest{refused}.")
+    print()
+    print_facts(
+        {
+            "Deployment": choice.deployment,
+            "At the percentile": f"{seconds(choice.ttft_s)} to the first token, "
+            f"{seconds(choice.tpot_s)} for each later one",
+            "Output tokens/s": f"{choice.tokens_per_s_per_chip:,.1f} a chip, "
+            f"{choice.tokens_per_s_per_watt:.3g} a watt",
+            "A million tokens": _per_million(choice.per_million_tokens),
+        }
+    )
+    print(f"\nmaiaray serve {shlex.join(choice.serve_args)}")
+    if front := result.frontier:
+        last = min(len(front), _MOST_CHOICES) - 1
+        shown = [front[n * (len(front) - 1) // max(last, 1)] for n in range(last + 1)]
+        print(f"\nThe Pareto front, {len(shown)} of {len(front)} points:")
+        titles = ["Deployment", "Rate", "Tokens/s a chip", "a user"]
+        _print_table(titles, list(map(_front_row, shown)))
+    print()
+    searched = (
+        f"{result.candidates:,} deployments, of which {result.pruned_by_memory:,} do not fit and "
+        f"{result.pruned_by_bounds:,} cannot win; "
+        f"{result.replays:,} replays in {result.wall_s:.1f} s"
+    )
+    resumed = f", with {result.resumed_tasks:,} tasks from the cache" * bool(result.resumed_tasks)
+    print_facts({"Searched": searched + resumed, "Digest": result.digest, "Trace": result.run_dir})
+
+
+def _front_row(choice: Choice) -> list[str]:
+    speeds = (choice.tokens_per_s_per_chip, choice.tokens_per_s_per_user or 0)
+    return [choice.deployment, f"{choice.rate:g}", *(f"{each:,.1f}" for each in speeds)]
+
+
+def _kv_facts(result: Serving) -> dict[str, str]:
+    facts = {}
+    if hits := result.prefix_hit_tokens:
+        facts["Prefix hits"] = (
+            f"{hits:,} tokens, {hits / max(result.input_tokens, hits):.1%} of the input"
+        )
+    if result.spilled_bytes:
+        facts["Host memory"] = (
+            f"{format_bytes(result.spilled_bytes)} spilled, {format_bytes(result.restored_bytes)} "
+            f"restored for {result.restored_tokens:,} of the hits"
+        )
+    if result.kv_transfer_bytes:
+        facts["KV transferred"] = format_bytes(result.kv_transfer_bytes)
+    if result.preemptions or result.restarts:
+        facts["Begun again"] = (
+            f"{result.preemptions:,} for lack of KV, {result.restarts:,} for faults"
+        )
+    return facts
+
+
+def _cost_facts(result: Serving) -> dict[str, str]:
+    return {
+        "Energy": f"{result.energy_j:,.4g} J at {result.power_w:.0f} W a chip",
+        "A million tokens": _per_million(result.per_million_tokens),
+    }
+
+
+def _per_million(figures: Mapping[str, float | None]) -> str:
+    forms = {
+        "energy_j": "{:,.0f} J",
+        "cost": "cost {:.4g}",
+        "capital_cost": "capital {:.4g}",
+        "power_cost": "power {:.4g}",
+        "co2e_g": "{:.4g} g of CO2e",
+    }
+    known = [form.format(figures[key]) for key, form in forms.items() if figures[key] is not None]
+    return ", ".join(known) or "none were made"
+
+
+def _bars(values: Sequence[int]) -> str:
+    """Over the run's time."""
+    count, top = min(len(values), _MOST_BARS), max(*values, 1)
+    parts = (
+        values[n * len(values) // count : (n + 1) * len(values) // count] for n in range(count)
+    )
+    return "".join(_BARS[-(-max(part) * (len(_BARS) - 1) // top)] for part in parts)
+
+
+def _print_table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    table = Table(titles[0], box=None, pad_edge=False)
+    for title in titles[1:]:
+        table.add_column(title, justify="right", no_wrap=True)
+    for row in rows:
+        table.add_row(*row)
+    print()
+    Console(markup=False, highlight=False, emoji=False).print(table)

@@ -1,0 +1,122 @@
+"""Hardware that runs every step and every move of KV on the chips, with a checkpoint's values.
+
+Launches go one after another on the pod's own clock. Each tells the engine how long it took.
+"""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+from maiaray.fabric.faults import Fault
+from maiaray.models.answers import answers_of, buffers_to_read
+from maiaray.models.checkpoint import Checkpoint
+from maiaray.models.feeding import Feed, TableLoader
+from maiaray.models.job import Job, step_tables
+from maiaray.models.loads import count_choices
+from maiaray.models.moves import Move, hand_over, programs_for, swap_blocks
+from maiaray.models.steps import Chunk, plan_batch
+from maiaray.runtime.pod import Outcome, Pod
+from maiaray.serving.batching import Batcher
+from maiaray.serving.cache import Lease
+from maiaray.serving.costs.grid import Cost
+from maiaray.serving.costs.timing import Timing
+from maiaray.serving.fleet import Fleet, Room
+from maiaray.serving.flows import Passage
+from maiaray.serving.hardware import Seat
+from maiaray.serving.prompts import Texts
+from maiaray.serving.replica import Stepper
+from maiaray.serving.request import Request
+from maiaray.serving.requests import Requests
+from maiaray.serving.rules import Role
+from maiaray.serving.work import Work
+
+
+class Chips:
+    def __init__(
+        self, fleet: Fleet, rooms: Mapping[Role, Room], timing: Timing, requests: Requests
+    ) -> None:
+        """`timing` says what is reachable, and which links a transfer shares."""
+        self.job: Job = fleet.model.job()
+        config, self._seed = fleet.model.config, fleet.model.seed
+        self.texts = Texts(requests, config.vocabulary, self._seed)
+        self._timing = timing
+        totals = (requests.input_tokens + requests.output_tokens).clip(1, config.max_context)
+        self._host_blocks = []
+        for pool, role in zip(self.job.pools, fleet.roles, strict=True):
+            room = rooms[role]
+            # Blocks are taken from the lowest, so no others are ever touched.
+            used = int((totals // room.block_tokens + 2).sum())
+            pool.reserve_blocks(min(room.blocks, used), int(totals.max()))
+            self._host_blocks.append(min(room.host_blocks, used))
+
+    def load(self, pod: Pod, checkpoint: Checkpoint) -> None:
+        self._pod = pod
+        pod.launch(programs_for(self.job, "load", {}), {}, [self.job.weights(checkpoint)])
+
+    def suffer(self, faults: Sequence[Fault]) -> None:
+        self._timing.suffer(faults)
+
+    def reaches(self, source: int, target: int) -> bool:
+        return self._timing.reaches(source, target)
+
+    def stepper(self, replica: int, groups: Sequence[Batcher]) -> Stepper | None:
+        return partial(self._step, replica, groups) if self._timing.is_up(replica) else None
+
+    def swap(self, seat: Seat, here: list[int], there: list[int], outward: bool) -> Cost:
+        pool, pairs = self.job.pools[seat.replica], list(zip(here, there, strict=True))
+        host_blocks = self._host_blocks[seat.replica]
+        return self._launch(swap_blocks(self.job, pool, seat.member, pairs, outward, host_blocks))[
+            0
+        ]
+
+    def passage(self, source: Seat, target: Seat, request: Request, lease: Lease) -> Passage:
+        here, there = (
+            self._place(source, request, request.lease),
+            self._place(target, request, lease),
+        )
+        pools, before = self.job.pools, self._pod.network_bytes
+        move = hand_over(
+            self.job,
+            pools[source.replica],
+            pools[target.replica],
+            {here: request.computed},
+            True,
+            {here: there},
+        )
+        cost, _ = self._launch(move)
+        return Passage(
+            *cost, self._pod.network_bytes - before, self._timing.route(source, target)[1]
+        )
+
+    def _step(self, replica: int, groups: Sequence[Batcher], works: list[Work]) -> Cost:
+        job, pool = self.job, self.job.pools[replica]
+        chunks, requests = [], {}
+        for member, (group, work) in enumerate(zip(groups, works, strict=True)):
+            for place, request in enumerate(group.stepping):
+                sequence = self._place(Seat(replica, member), request, request.lease)
+                span = work.starts[place], work.stops[place]
+                chunks.append(Chunk(sequence, *span, bool(work.answered[place])))
+                requests[sequence] = request
+                # A step that a fault cut short may have left a token.
+                del self.texts.made[request.number][request.made_tokens :]
+        batch = plan_batch(job.config, pool.layout, chunks, job.options.micro_batches)
+        feed = Feed({n: self.texts.so_far(each.number) for n, each in requests.items()}, self._seed)
+        counts = count_choices(job.config.experts, batch, None) if job.config.experts else None
+        tables = TableLoader(step_tables(pool, batch, counts, feed))
+        move = Move(programs_for(job, "step", {pool: batch.step}), tables)
+        cost, outcome = self._launch(move, buffers_to_read(False))
+        for chunk, token, _ in answers_of(pool, batch, outcome, False):
+            self.texts.made[requests[chunk.sequence].number].append(token)
+        return cost
+
+    def _place(self, seat: Seat, request: Request, lease: Lease) -> int:
+        """Gives the sequence's number, which also names its attention group."""
+        pool = self.job.pools[seat.replica]
+        sequence = request.number * pool.layout.groups + seat.member
+        pool.tables_of(sequence).assign(sequence, lease.blocks())
+        return sequence
+
+    def _launch(self, move: Move, reads: Sequence[str] = ()) -> tuple[Cost, Outcome]:
+        before_j = self._pod.dynamic_energy_j
+        outcome = self._pod.launch(move.programs, {}, [move.loader], reads)
+        time_ns = (outcome.end_ps - outcome.start_ps) / 1000
+        return (time_ns, self._pod.dynamic_energy_j - before_j), outcome

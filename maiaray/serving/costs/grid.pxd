@@ -1,0 +1,36 @@
+cimport cython
+from maiaray.sim.clock cimport i64
+
+ctypedef (double, double) pair
+
+@cython.final
+cdef class Curve:
+    cdef i64[::1] _knots
+    cdef double[::1] _times, _energies
+    cdef object _measure
+
+    @cython.locals(low=i64, share=double)
+    cpdef pair at(self, double x)
+    cdef pair _point(self, i64 place)
+
+@cython.final
+cdef class Surface:
+    cdef i64[::1] _knots
+    cdef list[Curve] _curves
+
+    @cython.locals(low=i64, share=double)
+    cpdef pair at(self, double x, double y)
+
+@cython.final
+cdef class Stairs:
+    cdef object _curve_at
+    cdef dict _curves
+
+    @cython.locals(low=i64, high=i64, middle=i64, lower=pair, upper=pair, between=pair)
+    cpdef pair at(self, i64 x, double y, double share, double beside_ns)
+    cdef Curve _curve(self, i64 x)
+
+cpdef pair blend(pair first, pair second, double share) noexcept
+cpdef pair added(pair total, pair more, double times) noexcept
+@cython.locals(low=i64, high=i64, middle=i64)
+cdef i64 below(i64[::1] knots, double x) except -1

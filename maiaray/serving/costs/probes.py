@@ -1,0 +1,228 @@
+"""The emulations that costs come from. Each runs the programs of a real step, without values."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property, wraps
+from itertools import cycle
+from pathlib import Path
+from typing import Concatenate, ParamSpec
+
+import numpy as np
+
+from maiaray.errors import ProgramError
+from maiaray.models.choices import Integers, choose_routing
+from maiaray.models.config import ModelConfig
+from maiaray.models.decoder import write_answers, write_attention
+from maiaray.models.deployment import Deployment, Part
+from maiaray.models.feeding import TableLoader
+from maiaray.models.job import Job, step_tables
+from maiaray.models.loads import count_choices
+from maiaray.models.moves import Move, hand_over, swap_blocks
+from maiaray.models.sharding import even_part
+from maiaray.models.steps import Batch, Chunk, Span, plan_batch
+from maiaray.runtime.backends import Where, open_backend
+from maiaray.runtime.orders import Setup
+from maiaray.runtime.pod import Pod
+from maiaray.runtime.release import emulator_version
+from maiaray.serving.costs.memo import Memo
+from maiaray.serving.costs.site import AMPLE_BYTES, Site
+
+Cost = tuple[float, float]
+"""Nanoseconds, and the joules of what was done in them. Static power is counted apart."""
+
+P = ParamSpec("P")
+
+_MOST_DECODES, _USUAL_CONTEXT = 128, 1024
+_MOST_DRAWS = 20_000_000
+_LEAST_DRAWN_LAYERS = 4
+
+
+def _kept(
+    probe: Callable[Concatenate["Probes", P], Cost],
+) -> Callable[Concatenate["Probes", P], Cost]:
+    @wraps(probe)
+    def recalled(self: "Probes", /, *shape: P.args, **named: P.kwargs) -> Cost:
+        def find() -> Cost:
+            self.on_emulation()
+            return probe(self, *shape, **named)
+
+        time_ns, energy_j = self.memo.recall(f"{probe.__name__} {shape} {named}", find)
+        return time_ns, energy_j
+
+    return recalled
+
+
+class Probes:
+    def __init__(self, site: Site, folder: Path, on_emulation: Callable[[], None]) -> None:
+        self.site, self.on_emulation = site, on_emulation
+        self.memo = Memo(folder / "costs", f"{emulator_version()} {site!r}")
+        self.launch_ns = site.fabric.control.launch_ps / 1000
+
+    @_kept
+    def layers(self, count: int, sparse: bool, lanes: int, rows: tuple[int, ...]) -> Cost:
+        """A step of that many layers, with no logits. `rows` are by attention group."""
+        config = self.site.config
+        experts = config.experts if sparse else None
+        cut = replace(
+            _shortened(config, count, max(*rows, _USUAL_CONTEXT)),
+            experts=experts and replace(experts, layers=frozenset(range(count))),
+        )
+        job = self.site.job(cut)
+        batch = self._batch(
+            job,
+            [each for own in usual_chunks(rows, job.pools[0].layout.groups) for each in own],
+            lanes,
+        )
+        batch = replace(batch, step=replace(batch.step, spans=(*batch.step.spans[:-1], Span(0, 0))))
+        counts = self._typical_choices(batch, count) if sparse else None
+        pool = job.pools[0]
+        loader = TableLoader(step_tables(pool, batch, counts, None))
+        return self._run(job, Move(pool.programs("layers", batch.step), loader))
+
+    @_kept
+    def attention(self, windowed: bool, count: int, tokens: int, *stops: int) -> Cost:
+        """In one layer, for `count` chunks that end at `stops` in turn.
+
+        One chip stands for all of the group.
+        """
+        config = _shortened(self.site.config, 1, max(stops))
+        chunks = [Chunk(n, stop - tokens, stop) for n, stop in zip(range(count), cycle(stops))]
+        job = self.site.job(replace(config, windowed=frozenset([0] * windowed)))
+        pool, batch = job.pools[0], self._batch(job, chunks)
+        chip = max(pool.chips, key=lambda each: (each.shape.kv_heads, each.shape.heads))
+        if faults := self.site.faults:
+            chip = pool.chips[job.chips.index(min(faults, key=lambda f: f.pace_ppm).chip or 0)]
+        programs = [pool.program("", chip.shape, "idle")] * len(pool.chips)
+        programs[chip.rank] = pool.program("", chip.shape, Part(batch.step, write_attention))
+        loader = TableLoader({chip.rank: step_tables(pool, batch, None, None)[chip.rank]})
+        time_ns, energy_j = self._run(job, Move(programs, loader))
+        return time_ns - self.launch_ns, energy_j * len(pool.chips)
+
+    @_kept
+    def answers(self, count: int) -> Cost:
+        """Logits and the choice of a token, for that many rows of one attention group."""
+        job = self.site.job(_shortened(self.site.config, 1, 1))
+        pool, batch = job.pools[0], self._batch(job, [Chunk(n, 0, 1) for n in range(count)])
+        programs = pool.programs("", Part(batch.step, write_answers))
+        move = Move(programs, TableLoader(step_tables(pool, batch, None, None)))
+        time_ns, energy_j = self._run(job, move)
+        return time_ns - self.launch_ns, energy_j
+
+    @_kept
+    def transfer(self, tokens: int) -> Cost:
+        """A prompt's KV from the first part to the second, with the fabric to itself."""
+        job = self.site.job()
+        for pool in job.pools:
+            pool.reserve([tokens], tokens)
+        return self._run(job, hand_over(job, job.prefill, job.decode, {0: tokens}, False))
+
+    @_kept
+    def swap(self, outward: bool, blocks: int) -> Cost:
+        job = self.site.job()
+        job.pools[0].reserve_blocks(blocks, 1)
+        pairs = [(block, block) for block in range(blocks)]
+        return self._run(job, swap_blocks(job, job.pools[0], 0, pairs, outward, blocks))
+
+    def is_connected(self) -> bool:
+        """Whether its chips can still reach each other."""
+
+        def find() -> bool:
+            layout = self.site.parts[0].layout
+            try:
+                if len(self.site.parts) > 1:
+                    self.transfer(1)
+                else:
+                    self.layers(layout.pp, layout.ep > 1, 1, (2,) * layout.groups)
+            except ProgramError:
+                return False
+            return True
+
+        return not self.site.faults or bool(self.memo.recall("connected", find))
+
+    def fixed_bytes(self, rows: int, answers: int) -> list[int]:
+        """For each chip, what the weights and the largest step take beside the KV cache."""
+
+        def find() -> list[int]:
+            self.on_emulation()
+            job, longest = self.site.job(), self.site.config.max_context
+            pool, groups = job.pools[0], job.pools[0].layout.groups
+            lengths = [1] * answers + [min(rows - answers, longest)] * (rows > answers)
+            chunks = [
+                Chunk(n * groups + group, longest - tokens, longest)
+                for n, tokens in enumerate(lengths)
+                for group in range(groups)
+            ]
+            pool.reserve_blocks(1, longest)
+            step = plan_batch(job.config, pool.layout, chunks, job.options.micro_batches).step
+            return [
+                AMPLE_BYTES - free_bytes - pool.plan.kv_bytes(chip.shape)
+                for chip, free_bytes in zip(pool.chips, pool.free_by_chip(step), strict=True)
+            ]
+
+        return list(self.memo.recall(f"fixed bytes {rows} {answers}", find))
+
+    @cached_property
+    def deployment(self) -> Deployment:
+        """With one block of KV."""
+        pool = self.site.job().pools[0]
+        pool.reserve_blocks(1, 1)
+        return pool
+
+    def _batch(self, job: Job, chunks: Sequence[Chunk], lanes: int = 1) -> Batch:
+        pool, lengths = job.pools[0], [each.stop for each in chunks]
+        pool.reserve(lengths, max(each.tokens for each in chunks))
+        return plan_batch(job.config, pool.layout, chunks, lanes)
+
+    def _typical_choices(self, batch: Batch, count: int) -> Integers:
+        """Those of `count` layers that stand for equal shares of all, from lightest to heaviest."""
+        site, experts = self.site, self.site.config.experts
+        assert experts is not None
+        rows = sum(each.tokens for group in batch.chunks for run in group for each in run)
+        drawn = sorted(experts.layers)[
+            : max(_MOST_DRAWS // (rows * experts.count), _LEAST_DRAWN_LAYERS)
+        ]
+        routing = choose_routing(site.routing, experts, site.seed)
+        counts = count_choices(replace(experts, layers=frozenset(drawn)), batch, routing)
+        ep, unit = site.parts[0].layout.ep, site.parts[0].system.tensor.rows
+        firsts = [even_part(experts.count, ep, n).start for n in range(ep)]
+        # The blocks of rows that the busiest chip multiplies.
+        loads = np.add.reduceat(-(-counts.sum(0) // unit), firsts, -1).max(-1).sum(0)
+        chosen, left = [], loads.mean() * count
+        for share in np.array_split(np.resize(np.sort(loads), max(count, len(loads))), count)[:-1]:
+            chosen.append(np.abs(loads - share.mean()).argmin())
+            left -= loads[chosen[-1]]
+        return counts[:, :, [*chosen, np.abs(loads - left).argmin()]]
+
+    def _run(self, job: Job, move: Move) -> Cost:
+        site = self.site
+        setup = Setup(site.fabric, (0,) * len(job.chips), False, "summary", site.seed)
+        setup = replace(setup, chips=job.chips, faults=site.faults, kinds=tuple(job.kinds))
+        with open_backend(setup, Where()) as backend:
+            pod = Pod(backend, None, setup.plan())
+            pod.launch(move.programs, {}, [move.loader])
+        return pod.now_ps / 1000, pod.dynamic_energy_j
+
+
+def usual_chunks(rows: Sequence[int], groups: int) -> list[list[Chunk]]:
+    """For each attention group. A step of few rows mostly decodes."""
+    if max(rows) > _MOST_DECODES:
+        return [[Chunk(group, 0, count)] * bool(count) for group, count in enumerate(rows)]
+    return [
+        [Chunk(n * groups + group, _USUAL_CONTEXT - 1, _USUAL_CONTEXT) for n in range(count)]
+        for group, count in enumerate(rows)
+    ]
+
+
+def _shortened(config: ModelConfig, layers: int, context: int) -> ModelConfig:
+    """With only full attention and dense layers."""
+    width = config.ffn_width
+    if config.experts and len(config.experts.layers) == config.layers:
+        width = config.experts.width
+    return replace(
+        config,
+        layers=layers,
+        ffn_width=width,
+        experts=None,
+        windowed=frozenset(),
+        max_context=max(config.max_context, context),
+    )

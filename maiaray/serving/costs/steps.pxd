@@ -1,0 +1,42 @@
+cimport cython
+from maiaray.serving.costs.attention cimport AttentionCosts
+from maiaray.serving.costs.grid cimport Curve, added, pair
+from maiaray.serving.work cimport Work
+from maiaray.sim.clock cimport i64
+
+@cython.final
+cdef class RowCosts:
+    cdef Curve _even, _lone
+    cdef i64 _groups
+
+    @cython.locals(cost=pair, fair=i64, share=double)
+    cpdef pair of(self, i64 rows, i64 most)
+
+@cython.final
+cdef class StageCosts:
+    cdef i64[::1] _layer_counts, _attention_counts
+    cdef list[RowCosts] _layers, _entrance
+    cdef list[AttentionCosts] _attention
+    cdef Curve _answers
+    cdef i64 _depth
+
+    @cython.locals(rows=i64, most=i64, own=i64, work=Work, kind=i64, micro=i64, first=i64, end=i64,
+                   total=pair, layer=pair, group=pair, beside_ns=double, slowest_ns=double,
+                   energy_j=double)
+    cdef pair of(self, list works, i64 turn, i64 turns, i64 lanes)
+    @cython.locals(total=pair, layer=pair, answers=i64, kind=i64, attention=AttentionCosts)
+    cdef pair _of_group(self, Work work, i64 first_row, i64 end_row, double beside_ns)
+
+@cython.final
+cdef class StepCosts:
+    cdef list[StageCosts] _stages
+    cdef object _cut
+    cdef dict _cuts
+    cdef double _launch_ns
+    cdef double[::1] _free_ns
+
+    @cython.locals(most=i64, work=Work, turns=i64, lanes=i64, turn=i64, place=i64, cost=pair,
+                   now_ns=double, energy_j=double)
+    cpdef pair of(self, list works)
+
+cdef i64 edge(Work work, i64 part, i64 parts) except -1

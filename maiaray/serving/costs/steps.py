@@ -1,0 +1,103 @@
+"""What a whole step costs, from the costs of its layers, its attention and its ends."""
+
+from array import array
+from collections.abc import Callable
+
+from maiaray.serving.costs.attention import AttentionCosts
+from maiaray.serving.costs.grid import Cost, Curve, added
+from maiaray.serving.work import Work
+
+
+class RowCosts:
+    """Of what depends only on how many rows each attention group has."""
+
+    def __init__(self, even: Curve, lone: Curve, groups: int) -> None:
+        """By the rows in all: spread evenly over the groups, or all in one."""
+        self._even, self._lone, self._groups = even, lone, groups
+
+    def of(self, rows: int, most: int) -> Cost:
+        cost, fair = self._even.at(rows), (rows + self._groups - 1) // self._groups
+        if most <= fair:
+            return cost
+        share = (most - fair) / (most - (most + self._groups - 1) // self._groups)
+        return added(added(cost, self._lone.at(most), share), self._even.at(most), -share)
+
+
+class StageCosts:
+    def __init__(
+        self,
+        layers: list[tuple[int, list[RowCosts]]],
+        attention: list[tuple[int, AttentionCosts]],
+        entrance: list[RowCosts],
+        answers: Curve | None,
+    ) -> None:
+        """Each kind of layer comes with its count. `RowCosts` are for one lane, and for two."""
+        self._layer_counts = array("q", [count for count, _ in layers])
+        self._layers = [each[lane] for _, each in layers for lane in range(2)]
+        self._attention_counts = array("q", [count for count, _ in attention])
+        self._attention = [each for _, each in attention]
+        self._entrance, self._answers = entrance, answers
+        self._depth = sum(self._layer_counts)
+
+    def of(self, works: list[Work], turn: int, turns: int, lanes: int) -> Cost:
+        rows = most = 0
+        for work in works:
+            own = edge(work, turn + 1, turns) - edge(work, turn, turns)
+            rows, most = rows + own, max(most, own)
+        total = (0.0, 0.0)
+        for kind in range(len(self._layer_counts)):
+            layer = self._layers[2 * kind + lanes - 1].of(rows, most)
+            total = added(total, layer, self._layer_counts[kind])
+        beside_ns = total[0] / self._depth
+        total = added(total, self._entrance[lanes - 1].of(rows, most), 1)
+        for micro in range(turn * lanes, (turn + 1) * lanes):
+            slowest_ns = energy_j = 0.0
+            for work in works:
+                first, end = edge(work, micro, turns * lanes), edge(work, micro + 1, turns * lanes)
+                group = self._of_group(work, first, end, beside_ns / lanes)
+                slowest_ns, energy_j = max(slowest_ns, group[0]), energy_j + group[1]
+            total = added(total, (slowest_ns, energy_j), 1)
+        return total
+
+    def _of_group(self, work: Work, first_row: int, end_row: int, beside_ns: float) -> Cost:
+        total, answers = (0.0, 0.0), 0
+        for kind in range(len(self._attention)):
+            attention = self._attention[kind]
+            layer = attention.of(work, first_row, end_row, beside_ns)
+            total, answers = added(total, layer, self._attention_counts[kind]), attention.answers
+        if self._answers is not None and answers:
+            total = added(total, self._answers.at(answers), 1)
+        return total
+
+
+class StepCosts:
+    def __init__(
+        self, stages: list[StageCosts], cut: Callable[[int], tuple[int, int]], launch_ns: float
+    ) -> None:
+        """`cut` gives the turns and lanes for the rows of the fullest group."""
+        self._stages, self._cut, self._launch_ns = stages, cut, launch_ns
+        self._cuts: dict[int, tuple[int, int]] = {}
+        self._free_ns = array("d", bytes(8 * len(stages)))
+
+    def of(self, works: list[Work]) -> Cost:
+        """A stage takes a turn's rows when it is free, and the stage before has done with them."""
+        most = 0
+        for work in works:
+            most = max(most, work.rows)
+        if most not in self._cuts:
+            self._cuts[most] = self._cut(most)
+        turns, lanes = self._cuts[most]
+        now_ns = energy_j = 0.0
+        for turn in range(turns):
+            now_ns = 0.0
+            for place in range(len(self._stages)):
+                cost = self._stages[place].of(works, turn, turns, lanes)
+                now_ns = max(now_ns, self._free_ns[place] if turn else 0.0) + cost[0]
+                self._free_ns[place] = now_ns
+                energy_j += cost[1]
+        return self._launch_ns + now_ns, energy_j
+
+
+def edge(work: Work, part: int, parts: int) -> int:
+    """The first row of one of equal parts."""
+    return work.rows * part if parts == 1 else (work.rows * part + parts - 1) // parts

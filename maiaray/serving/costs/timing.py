@@ -1,0 +1,99 @@
+"""Hardware that answers from emulated costs, and moves no bytes."""
+
+from collections.abc import Hashable, Sequence
+from functools import cache, partial
+
+from maiaray.fabric.faults import Fault
+from maiaray.serving.batching import Batcher
+from maiaray.serving.cache import Lease
+from maiaray.serving.costs.book import Book, Transfer
+from maiaray.serving.costs.grid import Cost, Curve, added
+from maiaray.serving.costs.links import Links
+from maiaray.serving.costs.site import Site
+from maiaray.serving.costs.steps import StepCosts
+from maiaray.serving.fleet import Fleet, Room
+from maiaray.serving.flows import Passage
+from maiaray.serving.hardware import Seat
+from maiaray.serving.replica import Stepper
+from maiaray.serving.request import Request
+from maiaray.serving.rules import Role
+from maiaray.serving.work import Work
+
+
+class Timing:
+    def __init__(self, fleet: Fleet, book: Book) -> None:
+        self._fleet, self._book = fleet, book
+        self.suffer(())
+
+    def rooms(self) -> dict[Role, Room]:
+        return {
+            role: self._fleet.room(role, self._book.probes)
+            for role in self._fleet.roles[:1] + self._fleet.roles[-1:]
+        }
+
+    def suffer(self, faults: Sequence[Fault]) -> None:
+        self._faults, self._links = faults, Links(self._fleet.model.fabric, faults)
+        self._swaps: dict[tuple[int, bool], Curve] = {}
+        self.route = cache(self._route)
+
+    def is_up(self, replica: int) -> bool:
+        site = self._site(replica)
+        stopped = any(each.down and each.chip is not None for each in site.faults)
+        return not stopped and self._book.probes(site).is_connected()
+
+    def stepper(self, replica: int, groups: Sequence[Batcher]) -> Stepper | None:
+        if not self.is_up(replica):
+            return None
+        site, fleet = self._site(replica), self._fleet
+        if fleet.draft is None:
+            return self._book.steps(site).of
+        draft, work = self._book.steps(fleet.draft_site(site)), Work(fleet.rules.max_batch)
+        return partial(_with_drafts, self._book.steps(site), draft, groups, work)
+
+    def swap(self, seat: Seat, here: list[int], there: list[int], outward: bool) -> Cost:
+        key = seat.replica, outward
+        if key not in self._swaps:
+            self._swaps[key] = self._book.swaps(self._site(seat.replica), outward)
+        return self._swaps[key].at(len(here))
+
+    def reaches(self, source: int, target: int) -> bool:
+        if not any(each.on_links for each in self._faults):
+            return True
+        return self._book.probes(self._site(source, target)).is_connected()
+
+    def passage(self, source: Seat, target: Seat, request: Request, lease: Lease) -> Passage:
+        transfer, loads = self.route(source, target)
+        tokens = request.computed
+        return Passage(*transfer.costs.at(tokens), transfer.size_bytes(tokens), loads)
+
+    def _route(self, source: Seat, target: Seat) -> tuple[Transfer, dict[Hashable, float]]:
+        """With each link's nanoseconds for a byte of it."""
+        transfer = self._book.transfer(self._site(source.replica, target.replica))
+        parts = self._fleet.model.parts
+        giver, taker = (
+            parts[each.replica].chips[each.member * parts[each.replica].layout.tp]
+            for each in (source, target)
+        )
+        shares = {(giver + a, taker + b): share for (a, b), share in transfer.shares.items()}
+        return transfer, self._links.ns_per_byte(shares)
+
+    def _site(self, *replicas: int) -> Site:
+        model = self._fleet.model
+        return model.narrowed([model.parts[each] for each in replicas], self._faults)
+
+
+def _with_drafts(
+    model: StepCosts, draft: StepCosts, groups: Sequence[Batcher], work: Work, works: list[Work]
+) -> Cost:
+    """The draft model follows the prefills, and takes a step for each guess."""
+    slowest_ns = energy_j = 0.0
+    for group in groups:
+        cost = (0.0, 0.0)
+        for guess in range(max((each.drafts or 1 for each in group.stepping), default=0)):
+            work.clear()
+            for each in group.stepping:
+                if not guess or guess < each.drafts:
+                    work.add(each.computed + guess, each.computed + guess + each.chunk, False)
+            cost = added(cost, draft.of([work]), 1)
+        slowest_ns, energy_j = max(slowest_ns, cost[0]), energy_j + cost[1]
+    return added(model.of(works), (slowest_ns, energy_j), 1)

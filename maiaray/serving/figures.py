@@ -1,0 +1,184 @@
+"""What a finished run comes to: latency, throughput, energy and cost."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from maiaray.serving.engine import Engine
+from maiaray.serving.latencies import Latencies, Targets, summary
+from maiaray.serving.ledger import REASONS
+from maiaray.serving.requests import NS_PER_S
+from maiaray.serving.rules import Role
+from maiaray.serving.timeline import Sample
+
+_S_PER_YEAR, _J_PER_KWH, _MILLION = 365.25 * 86_400, 3.6e6, 1e6
+
+Spread = dict[str, float] | None
+
+
+@dataclass(frozen=True)
+class Prices:
+    """The user's own, in any one currency."""
+
+    chip_price: float | None = None
+    lifetime_years: float = 5
+    power_price: float | None = None
+    """Of a kWh."""
+    grid_co2e: float | None = None
+    """Grams for a kWh."""
+    overhead_watts: float = 0
+    """For each chip: its share of hosts and switches."""
+    pue: float = 1
+
+
+@dataclass(frozen=True)
+class PoolUse:
+    role: Role
+    chips: int
+    replicas: int
+    kv_tokens: int
+    busy: float
+    mean_waiting: float
+    mean_running: float
+    mean_kv_occupancy: float
+    peak_kv_occupancy: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Figures:
+    """docs/serving.md explains each."""
+
+    completed: int
+    rejected: int
+    rejections: dict[str, int]
+    input_tokens: int
+    output_tokens: int
+    ttft_s: Spread
+    tpot_s: Spread
+    latency_s: Spread
+    queue_s: Spread
+    session_s: Spread
+    requests_per_s: float
+    targets_s: dict[str, float]
+    attainment: float
+    goodput_requests_per_s: float
+    goodput_tokens_per_s: float
+    chips: int
+    pools: tuple[PoolUse, ...]
+    steps: int
+    tokens_per_s: float
+    tokens_per_s_per_chip: float
+    tokens_per_s_per_rack: float
+    tokens_per_s_per_watt: float
+    tokens_per_s_per_user: float | None
+    preemptions: int
+    restarts: int
+    prefix_hit_tokens: int
+    restored_tokens: int
+    spilled_bytes: int
+    restored_bytes: int
+    kv_transfer_bytes: int
+    kv_transfer_s: Spread
+    energy_j: float
+    power_w: float
+    per_million_tokens: dict[str, float | None]
+
+
+def figures_of(
+    engine: Engine, samples: Sequence[Sample], targets: Targets, prices: Prices
+) -> Figures:
+    ledger, fleet, links = engine.ledger, engine.fleet, engine.host_links
+    latencies, time_s = Latencies(ledger), engine.calendar.now_ns / NS_PER_S
+    done, within, chips = latencies.done, latencies.within(targets), len(fleet.chips)
+    tokens, per_s = int(latencies.output_tokens.sum()), 1 / time_s if time_s else 0.0
+    energy_j = (
+        sum(each.energy_j for each in engine.replicas)
+        + sum(each.energy_j for each in links)
+        + engine.transfer_energy_j
+        + sum(each.power.static_watts for each in fleet.kinds) * time_s
+    )
+    drawn_j = (energy_j + prices.overhead_watts * chips * time_s) * prices.pue
+    reasons, tpot_s = np.bincount(ledger["reason"]).tolist(), summary(latencies.tpot_s)
+    return Figures(
+        completed=reasons[0],
+        rejected=sum(reasons[1:]),
+        rejections={name: n for name, n in zip(REASONS, reasons, strict=False) if name and n},
+        input_tokens=int(ledger.requests.input_tokens[done].sum()),
+        output_tokens=tokens,
+        ttft_s=summary(latencies.ttft_s),
+        tpot_s=tpot_s,
+        latency_s=summary(latencies.latency_s),
+        queue_s=summary(latencies.queue_s()),
+        session_s=summary(latencies.session_s()),
+        requests_per_s=reasons[0] * per_s,
+        targets_s={name[:-2]: each for name, each in vars(targets).items() if each < np.inf},
+        attainment=int(within.sum()) / len(done),
+        goodput_requests_per_s=int(within.sum()) * per_s,
+        goodput_tokens_per_s=int(latencies.output_tokens[within].sum()) * per_s,
+        chips=chips,
+        pools=tuple(_pool_use(engine, role, samples) for role in engine.rooms),
+        steps=sum(each.steps for each in engine.replicas),
+        tokens_per_s=tokens * per_s,
+        tokens_per_s_per_chip=tokens * per_s / chips,
+        tokens_per_s_per_rack=tokens * per_s / fleet.racks,
+        tokens_per_s_per_watt=tokens / drawn_j if drawn_j else 0.0,
+        tokens_per_s_per_user=1 / tpot_s["mean"] if tpot_s else None,
+        preemptions=int(ledger["preemptions"].sum()),
+        restarts=int(ledger["restarts"].sum()),
+        prefix_hit_tokens=int(ledger["hit_tokens"].sum()),
+        restored_tokens=int(ledger["restored_tokens"].sum()),
+        spilled_bytes=sum(each.spilled_bytes for each in links),
+        restored_bytes=sum(each.restored_bytes for each in links),
+        kv_transfer_bytes=int(ledger.transfer_bytes.sum(dtype=object)),
+        kv_transfer_s=summary(ledger.transfer_ns[ledger.transfer_bytes > 0] / NS_PER_S),
+        energy_j=energy_j,
+        power_w=energy_j * per_s / chips,
+        per_million_tokens=_per_million(tokens, drawn_j, chips * time_s, prices),
+    )
+
+
+def digest_of(engine: Engine) -> str:
+    """Of what became of each request and when, and of each replica's steps."""
+    steps = np.array([(each.steps, each.busy_ns) for each in engine.replicas], "<i8")
+    digest = hashlib.sha256(steps.data)
+    digest.update(engine.ledger.rows.astype("<i8", copy=False).data)
+    return digest.hexdigest()[:16]
+
+
+def _per_million(
+    tokens: int, energy_j: float, chip_s: float, prices: Prices
+) -> dict[str, float | None]:
+    def times(price: float | None, amount: float) -> float | None:
+        return None if price is None or not tokens else price * amount * _MILLION / tokens
+
+    capital = times(prices.chip_price, chip_s / (prices.lifetime_years * _S_PER_YEAR))
+    power = times(prices.power_price, energy_j / _J_PER_KWH)
+    return {
+        "energy_j": times(1, energy_j),
+        "capital_cost": capital,
+        "power_cost": power,
+        "cost": None if capital is power is None else (capital or 0) + (power or 0),
+        "co2e_g": times(prices.grid_co2e, energy_j / _J_PER_KWH),
+    }
+
+
+def _pool_use(engine: Engine, role: Role, samples: Sequence[Sample]) -> PoolUse:
+    numbers = [number for number, each in enumerate(engine.fleet.roles) if each == role]
+    layout, count = engine.fleet.model.parts[numbers[0]].layout, len(numbers)
+    kv_tokens = engine.rooms[role].tokens * layout.members * count
+    seen = [(s.waiting, s.running, s.kv_used_tokens / kv_tokens) for s in samples if s.pool == role]
+    busy_ns = sum(engine.replicas[each].busy_ns for each in numbers)
+    waiting, running, occupancy = np.mean(seen[:-1] or seen, 0).tolist()
+    return PoolUse(
+        role=role,
+        chips=layout.chips * count,
+        replicas=count,
+        kv_tokens=kv_tokens,
+        busy=busy_ns / count / max(engine.calendar.now_ns, 1),
+        mean_waiting=waiting,
+        mean_running=running,
+        mean_kv_occupancy=occupancy,
+        peak_kv_occupancy=max(each[2] for each in seen),
+    )

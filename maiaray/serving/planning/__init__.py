@@ -1,0 +1,1 @@
+"""The search for the deployment that serves the most under a target."""

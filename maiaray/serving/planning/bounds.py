@@ -1,0 +1,119 @@
+"""What a replica could do at the very best, from the costs of a few steps.
+
+These only rule deployments out. Every figure that a plan reports is that of a whole replay.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import inf
+
+import numpy as np
+
+from maiaray.models.steps import Chunk
+from maiaray.serving.costs.steps import StepCosts
+from maiaray.serving.latencies import Targets
+from maiaray.serving.prefixes import Chains
+from maiaray.serving.requests import NS_PER_S, Requests
+from maiaray.serving.rules import Rules
+from maiaray.serving.work import work_of
+
+_LEEWAY = 1.1
+"""For what a few even steps do not show."""
+
+
+@dataclass(frozen=True)
+class Demand:
+    """Of the requests that the model can take."""
+
+    fresh_tokens: float
+    """To prefill, if nothing were ever forgotten. This and the next are for each arrival."""
+    decodes: float
+    context: int
+    """Of the mean decode."""
+    long_prompt: int
+    """Fresh tokens, at the targets' percentile."""
+
+    @classmethod
+    def of(cls, requests: Requests, longest: int, percentile: float, cached: bool) -> "Demand":
+        inputs, outputs = requests.input_tokens, requests.output_tokens
+        taken = (inputs > 0) & (outputs > 0) & (inputs + outputs - 1 <= longest)
+        fresh, chains, seen = inputs.copy(), Chains(requests), set[int]()
+        for number in np.flatnonzero(taken).tolist() if cached else ():
+            chain = chains.of(number)
+            fresh[number] -= max((end for key, end in chain if key in seen), default=0)
+            seen.update(key for key, _ in chain)
+        fresh, steps = np.maximum(fresh[taken], 1), outputs[taken] - 1.0
+        arrivals, contexts = int((requests.parent < 0).sum()), inputs[taken] + steps / 2
+        return cls(
+            float(fresh.sum()) / arrivals,
+            float(steps.sum()) / arrivals,
+            max(int((contexts * steps).sum() / max(steps.sum(), 1)), 1),
+            int(np.percentile(fresh, percentile)) if len(fresh) else 0,
+        )
+
+
+@dataclass(frozen=True)
+class Ability:
+    """Of one replica."""
+
+    row_s: float
+    """For a row of a full step of prefills."""
+    first_token_s: float
+    """For the long prompt, alone."""
+    decodes: Sequence[Sequence[float]]
+    """Batches of each attention group, and the time of their steps."""
+    groups: int
+
+    @classmethod
+    def of(
+        cls,
+        costs: StepCosts,
+        groups: int,
+        demand: Demand,
+        rules: Rules,
+        kv_tokens: int,
+        longest: int,
+    ) -> "Ability":
+        def time_s(chunks: list[Chunk], busy: int = groups) -> float:
+            works = [work_of(chunks if group < busy else ()) for group in range(groups)]
+            return costs.of(works)[0] / NS_PER_S
+
+        size, short = rules.chunk_tokens, min(rules.chunk_tokens, longest, 256)
+        full = [Chunk(0, 0, min(short, size - row), False) for row in range(0, size, short)]
+        prompt, context = demand.long_prompt, demand.context
+        batch, batches = min(rules.max_batch, max(2 * kv_tokens // context, 1)), [1]
+        while batches[-1] < batch:
+            batches.append(min(2 * batches[-1], batch))
+        return cls(
+            time_s(full) / size / groups,
+            sum(time_s([Chunk(0, at, min(at + size, prompt))], 1) for at in range(0, prompt, size)),
+            [
+                (0, time_s([Chunk(0, 0, 1)], 1)),
+                *((n, time_s([Chunk(0, context - 1, context)] * n)) for n in batches),
+            ],
+            groups,
+        )
+
+    def decodes_per_s(self, most_batch: int, step_s: float) -> float:
+        """In steps no longer than that."""
+        batches, times_s = np.transpose(self.decodes)
+        batch = min(most_batch, np.interp(step_s, np.maximum.accumulate(times_s), batches))
+        return float(self.groups * batch / np.interp(batch, batches, times_s))
+
+
+def least_latencies(pools: Sequence[tuple[int, Ability]], rules: Rules) -> Targets:
+    """`pools` have their replicas, the first those that prefill and the last those that decode."""
+    step_s = pools[-1][1].decodes[0][1] / (1 + rules.speculate)
+    return Targets(pools[0][1].first_token_s / _LEEWAY, step_s / _LEEWAY)
+
+
+def most_rate(
+    pools: Sequence[tuple[int, Ability]], rules: Rules, demand: Demand, tpot_s: float
+) -> float:
+    """Arrivals a second that could be kept up with."""
+    (givers, giver), (takers, taker) = pools[0], pools[-1]
+    made = sum(rules.acceptance**guess for guess in range(rules.speculate + 1))
+    steps = demand.decodes / made
+    rows = demand.fresh_tokens + steps * (len(pools) == 1)
+    decoding = takers * taker.decodes_per_s(rules.max_batch, tpot_s * made * _LEEWAY)
+    return _LEEWAY * min(givers / (giver.row_s * rows), decoding / steps if steps else inf)

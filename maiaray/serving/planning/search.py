@@ -1,0 +1,153 @@
+"""Branch and bound over the candidates, for the targets and for ever shorter times per token.
+
+Tasks go out in waves of fixed sizes, so the answer does not depend on how many workers there are.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from maiaray.serving.costs.memo import Memo
+from maiaray.serving.latencies import Targets
+from maiaray.serving.planning.bounds import Ability, Demand, least_latencies, most_rate
+from maiaray.serving.planning.space import Candidate
+from maiaray.serving.planning.trials import Climb, Look, Trial, miss_of, rung_of
+from maiaray.serving.rules import Rules
+
+_RUNGS_DOWN = 200
+"""Below its bound, a deployment is as good as idle."""
+_TIGHTER, _MOST_TIGHTENINGS = 0.7, 5
+_LARGEST_WAVE, _NEAR_MISSES = 32, 3
+
+
+class Point(NamedTuple):
+    candidate: Candidate
+    trial: Trial
+
+
+class Search:
+    def __init__(
+        self,
+        candidates: Sequence[Candidate],
+        rules: Rules,
+        demand: Demand,
+        run: Callable[[Sequence[Any]], Iterator[tuple[int, Any]]],
+        memo: Memo,
+        show: Callable[[str], None],
+    ) -> None:
+        """What `run` has answered is kept in the `memo`, from which a search resumes."""
+        self._rules, self._demand, self._run, self._memo = rules, demand, run, memo
+        self._show, self._stage = show, "Sizing up layouts"
+        self.tried: list[Point] = []
+        self.resumed = 0
+        singles = list(dict.fromkeys(one for each in candidates for one in self._singles(each)))
+        found = dict(zip(singles, self._answers(singles), strict=True))
+        self.misfits = [each for each in found.values() if isinstance(each, str)]
+        self.pools = {
+            candidate: [
+                (pool.replicas, Ability(**found[one]))
+                for pool, one in zip(candidate.pools, self._singles(candidate), strict=True)
+            ]
+            for candidate in candidates
+            if not any(isinstance(found[one], str) for one in self._singles(candidate))
+        }
+
+    def best(self, targets: Targets) -> Point | None:
+        """At the highest rate that holds them."""
+        tops = {each: self._top(each, targets) for each in self.pools}
+        waiting = sorted((each for each in tops if tops[each] is not None), key=lambda c: -tops[c])  # type: ignore[operator]
+        size = 2
+        while True:
+            best = self.incumbent(targets)
+            climbs = [
+                Climb(
+                    each, targets, best.trial.rung + 1 if best else top - _RUNGS_DOWN, top, not best
+                )
+                for each in waiting
+                if (top := tops[each]) is not None and (not best or top > best.trial.rung)
+            ]
+            if not climbs:
+                return best
+            self._stage = (
+                f"Up to {len(climbs):,} deployments left for {targets.tpot_s * 1e3:.3g} ms a token"
+            )
+            self._try(climbs[:size])
+            waiting, size = [each.candidate for each in climbs[size:]], min(2 * size, _LARGEST_WAVE)
+
+    def frontier(self, targets: Targets) -> list[Point]:
+        """Of tokens per chip against tokens per user, among all replays that held the targets."""
+        tighter = targets
+        for _ in range(_MOST_TIGHTENINGS + 1):
+            best = self.best(tighter)
+            if best is None or not best.trial.tpot_s:
+                break
+            tighter = replace(targets, tpot_s=best.trial.tpot_s * _TIGHTER)
+        front: list[Point] = []
+        for point in sorted(self._holding(targets), key=_merits, reverse=True):
+            if not front or _merits(point)[1] > _merits(front[-1])[1]:
+                front.append(point)
+        return front
+
+    def nearest(self, targets: Targets) -> Point:
+        """For when nothing holds them: the least miss, with next to no load."""
+
+        def least_miss(candidate: Candidate) -> float:
+            least = least_latencies(self.pools[candidate], self._rules)
+            return miss_of(least.ttft_s, least.tpot_s, targets)
+
+        self._stage = "Looking for the nearest miss"
+        chosen = sorted(self.pools, key=least_miss)[:_NEAR_MISSES]
+        self._try([Look(each, (self._top(each, Targets()) or 0) - _RUNGS_DOWN) for each in chosen])
+        return min(
+            (each for each in self.tried if each.trial.ttft_s is not None),
+            key=lambda p: (p.trial.unserved, miss_of(p.trial.ttft_s, p.trial.tpot_s, targets)),
+        )
+
+    def _top(self, candidate: Candidate, targets: Targets) -> int | None:
+        """The highest rung that is not ruled out by its bounds, or by its replays so far."""
+        pools, rules = self.pools[candidate], replace(self._rules, max_batch=candidate.max_batch)
+        least = least_latencies(pools, rules)
+        rate = most_rate(pools, rules, self._demand, targets.tpot_s)
+        if miss_of(least.ttft_s, least.tpot_s, targets) > 1 or rate <= 0:
+            return None
+        # The targets only ever tighten.
+        failed = [
+            trial.rung - 1
+            for other, trial in self.tried
+            if other == candidate and not trial.holds(targets)
+        ]
+        return min([rung_of(rate), *failed])
+
+    def _holding(self, targets: Targets) -> list[Point]:
+        return [each for each in self.tried if each.trial.holds(targets)]
+
+    def incumbent(self, targets: Targets) -> Point | None:
+        return max(self._holding(targets), key=lambda p: (p.trial.rung, _merits(p)), default=None)
+
+    def _singles(self, candidate: Candidate) -> list[Candidate]:
+        return [
+            replace(
+                candidate,
+                pools=(replace(pool, replicas=1, first_chip=0),),
+                max_batch=self._rules.max_batch,
+            )
+            for pool in candidate.pools
+        ]
+
+    def _try(self, tasks: Sequence[Climb | Look]) -> None:
+        for task, trials in zip(tasks, self._answers(tasks), strict=True):
+            self.tried += [Point(task.candidate, Trial(*each)) for each in trials]
+
+    def _answers(self, tasks: Sequence[object]) -> list[Any]:
+        fresh = [each for each in tasks if repr(each) not in self._memo]
+        self.resumed += len(tasks) - len(fresh)
+        status = f"{self._stage}. {len(self.tried):,} replays done"
+        self._show(status)
+        for count, (place, answer) in enumerate(self._run(fresh), 1):
+            self._memo.keep(repr(fresh[place]), answer)
+            self._show(f"{status}, and {count} of this wave's {len(fresh)} tasks")
+        return [self._memo[repr(each)] for each in tasks]
+
+
+def _merits(point: Point) -> tuple[float, float]:
+    return point.trial.tokens_per_s_per_chip or 0, point.trial.tokens_per_s_per_user or 0

@@ -1,0 +1,26 @@
+cimport cython
+from maiaray.serving.batching cimport Batcher
+from maiaray.serving.calendar cimport Calendar
+from maiaray.serving.steplog cimport StepLog
+from maiaray.sim.clock cimport i64
+
+@cython.final
+cdef class Replica:
+    cdef readonly i64 number, steps, busy_ns
+    cdef readonly double energy_j
+    cdef readonly list groups
+    cdef readonly StepLog log
+    cdef public object stepper
+    cdef Calendar _calendar
+    cdef object _on_leaving, _on_room, _begin, _end
+    cdef list _works
+    cdef i64 _start_ns, _end_ns
+    cdef double _step_j
+    cdef bint _woken
+
+    cpdef object wake(self)
+    @cython.locals(now_ns=i64, rows=i64, group=Batcher, time_ns=double)
+    cpdef object begin_step(self)
+    @cython.locals(now_ns=i64, group=Batcher, decodes=i64, prefill_tokens=i64, made=i64,
+                   waiting=i64, running=i64, used=i64, left=i64)
+    cpdef object end_step(self)

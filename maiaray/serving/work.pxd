@@ -1,0 +1,11 @@
+cimport cython
+from maiaray.sim.clock cimport i64
+
+@cython.final
+cdef class Work:
+    cdef readonly i64[::1] starts, stops
+    cdef readonly signed char[::1] answered
+    cdef readonly i64 count, rows, longest
+
+    cpdef object clear(self)
+    cpdef object add(self, i64 start, i64 stop, bint answered)

@@ -1,0 +1,34 @@
+"""What one attention group computes in a step."""
+
+from array import array
+from collections.abc import Iterable
+
+from maiaray.models.steps import Chunk
+
+
+class Work:
+    """Chunks of tokens, as columns that are used again in every step."""
+
+    def __init__(self, most_chunks: int) -> None:
+        self.starts = array("q", bytes(8 * most_chunks))
+        self.stops = array("q", bytes(8 * most_chunks))
+        self.answered = array("b", bytes(most_chunks))
+        self.count = self.rows = self.longest = 0
+
+    def clear(self) -> None:
+        self.count = self.rows = self.longest = 0
+
+    def add(self, start: int, stop: int, answered: bool) -> None:
+        self.starts[self.count], self.stops[self.count] = start, stop
+        self.answered[self.count] = answered
+        self.count += 1
+        self.rows += stop - start
+        self.longest = max(self.longest, stop - start)
+
+
+def work_of(chunks: Iterable[Chunk]) -> Work:
+    listed = list(chunks)
+    work = Work(max(len(listed), 1))
+    for each in listed:
+        work.add(each.start, each.stop, each.answered)
+    return work
