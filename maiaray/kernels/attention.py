@@ -14,8 +14,8 @@ from maiaray.kernels.softmax import STATE_EXTRAS, RunningSoftmax, Scoring, merge
 from maiaray.kernels.workspace import Workspace
 from maiaray.lang import Int, Tensor, Value, bf16, ceil_div, fp32, high, maximum, minimum, round_up
 
-PREFILL_ROWS = 128
-_LEAST_KEYS = 128
+_PREFILL_ROWS = 128
+LEAST_KEYS = 128
 """A smaller share of a decode's keys costs more to merge than it saves."""
 
 _PADDING_BYTES = 8
@@ -57,13 +57,9 @@ def prefill_attention(
     """
     kernel, (groups, entry, scoring) = space.kernel, attention
     cluster, tile = kernel.cluster, kernel.tile
-    tokens, fitting = queries.shape[0], _most_rows(space, entry, queries)
+    tokens = queries.shape[0]
     for group in groups:
-        if fitting < group.size:
-            raise space.too_small("one group of queries")
-        fair = max(ceil_div(high(tokens), tile.count), kernel.system.tensor.rows // group.size)
-        rows = min(PREFILL_ROWS, fitting, _scored_rows(space, entry.granule))
-        share = max(min(fair, rows // group.size, high(tokens)), 1)
+        share = prefill_share(space, entry, queries, group.size)
         step = _most_keys(space, entry, share * group.size, 1)
         span = share * tile.count
         mine = slice(tile.index * share, (tile.index + 1) * share)
@@ -93,6 +89,20 @@ def prefill_attention(
             space.results.store([result], [out[ours]], mine)
 
 
+def prefill_share(space: Workspace, entry: Entry, queries: Tensor, group_size: int) -> int:
+    """How many tokens of a KV head's queries a tile takes at once."""
+    kernel, tokens, fitting = (
+        space.kernel,
+        high(queries.shape[0]),
+        _most_rows(space, entry, queries),
+    )
+    if fitting < group_size:
+        raise space.too_small("one group of queries")
+    fair = max(ceil_div(tokens, kernel.tile.count), kernel.system.tensor.rows // group_size)
+    rows = min(_PREFILL_ROWS, fitting, _scored_rows(space, entry.granule))
+    return max(min(fair, rows // group_size, tokens), 1)
+
+
 def decode_attention(
     space: Workspace,
     attention: Attention,
@@ -113,12 +123,12 @@ def decode_attention(
     batch, heads, width = queries.shape[0], high(queries.shape[1]), entry.value_width
     rows, splits = _deal_heads(space, attention, queries)
     most_items = high(batch) * sum(group.kv_heads for group in groups)
-    useful = ceil_div(high(longest), _LEAST_KEYS * splits)
+    useful = ceil_div(high(longest), LEAST_KEYS * splits)
     parts = cluster.count if by_cluster else max(min(cluster.count // most_items, useful), 1)
     most = _most_keys(space, entry, rows, splits)
     granule = math.gcd(most, math.lcm(entry.granule, kernel.system.tensor.columns))
     attended = longest - _oldest_seen(longest, scoring)
-    busy = minimum(ceil_div(ceil_div(attended, parts), _LEAST_KEYS), splits)
+    busy = minimum(ceil_div(ceil_div(attended, parts), LEAST_KEYS), splits)
     my_heads, split = _part(tile.index // splits, rows), tile.index % splits
     states = kernel.device.buffer((high(batch), heads, splits * parts, width + STATE_EXTRAS), fp32)
 

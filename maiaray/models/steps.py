@@ -121,10 +121,14 @@ def plan_batch(
     decoded = max(
         (c.stop for group in cut for run in group for c in run if c.tokens == 1), default=0
     )
-    bound = next((each for each in SHORT_CONTEXTS if decoded <= each), config.max_context)
+    bound = context_bound(config, decoded)
     # In powers of two, so that the chunks of a long prompt share programs.
     expanded = context and 1 << (context - 1).bit_length()
     return Batch(Step(turns, lanes, spans, longest, bound, expanded), cut)
+
+
+def context_bound(config: ModelConfig, longest_decode: int) -> int:
+    return next((each for each in SHORT_CONTEXTS if longest_decode <= each), config.max_context)
 
 
 def turns_and_lanes(

@@ -10,6 +10,7 @@ from maiaray.lang import Int, Tensor, fp32
 from maiaray.models.blocks.stage import Lane, Stage
 from maiaray.models.holdings import NORMS
 
+NORM = "norm"
 ALL_REDUCE, SCATTER, GATHER = "all-reduce", "scatter sums", "gather rows"
 
 
@@ -75,7 +76,7 @@ class Residual:
             (self._totals[half % 2], self._normed[: self.rows]),
         )
         assert gain is not None
-        with stage.operation("norm", lane, layer, half):
+        with stage.operation(NORM, lane, layer, half):
             epsilon = stage.config.norm_epsilon
             rms_norm(stage.space, terms, gain, epsilon, *results, residual=before, share=share)
         if stage.group and self._shards > 1:

@@ -1,24 +1,46 @@
 cimport cython
-from maiaray.serving.costs.grid cimport Curve, Stairs, Surface, added, pair
+from maiaray.serving.costs.grid cimport Curve, Stairs, Surface, added, blend, pair
 from maiaray.serving.work cimport Work
 from maiaray.sim.clock cimport i64
 
 cdef double _BRACKET
-cdef i64 _SHORT_CHUNK
+
+@cython.final
+cdef class DecodeCosts:
+    cdef Surface _even, _spread
+    cdef Curve _paces
+    cdef i64[::1] _queued
+    cdef i64 _ample, count, _tokens, _longest, _next
+
+    cdef object clear(self)
+    cdef object add(self, i64 context)
+    @cython.locals(queues=i64, done=i64, busy=i64, shortest=i64, place=i64, turns=i64,
+                   paced=double, mean=pair)
+    cdef pair total(self)
+    @cython.locals(even=pair, longest=i64, share=double)
+    cdef pair _at(self, i64 count, double context)
+
+@cython.final
+cdef class PrefillCosts:
+    cdef Stairs _pieces
+    cdef Curve _start
+    cdef double[::1] _busy_ns
+    cdef i64 _heads, _span, count
+    cdef double _energy_j
+
+    cdef object clear(self)
+    @cython.locals(span=i64, parts=i64, turn=i64, part=i64, own=i64, earlier=i64, piece=pair)
+    cdef object add(self, i64 before, i64 tokens, i64 longest, i64 window, double beside_ns)
+    @cython.locals(longest_ns=double)
+    cdef pair total(self)
 
 @cython.final
 cdef class AttentionCosts:
-    cdef Surface _decodes, _short_prefills
-    cdef Stairs _prefill
-    cdef Curve _paces
-    cdef i64 _queues, _window, _span
-    cdef i64[::1] _queued
+    cdef DecodeCosts _decodes
+    cdef PrefillCosts _prefills
+    cdef i64 _window
     cdef readonly i64 answers
 
-    @cython.locals(decodes=i64, prefills=i64, answers=i64, row=i64, queue=i64, place=i64,
-                   start=i64, stop=i64, ends_at=i64, before=i64, longest_ns=double, total=pair,
-                   alone=pair, least=i64, tokens=i64)
-    cpdef pair of(self, Work work, i64 first_row, i64 end_row, double beside_ns)
-    @cython.locals(tokens=i64, done=i64, busy=i64, shortest=i64, place=i64, turns=i64,
-                   paced=double, even=pair)
-    cdef pair _of_decodes(self, i64 count)
+    @cython.locals(decodes=DecodeCosts, prefills=PrefillCosts, answers=i64, row=i64, place=i64,
+                   start=i64, stop=i64, ends_at=i64, total=pair)
+    cpdef pair of(self, Work work, i64 first_row, i64 end_row, i64 longest, double beside_ns)

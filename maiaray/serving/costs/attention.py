@@ -1,86 +1,130 @@
-"""What attention costs in one layer, for any mix of decodes and prefills."""
+"""What attention costs in one layer, for any mix of decodes and prefills.
+
+Each piece was emulated. Here the pieces are only dealt to the clusters as the kernels deal them.
+"""
 
 from array import array
 
-from maiaray.serving.costs.grid import Cost, Curve, Stairs, Surface, added
+from maiaray.serving.costs.grid import Cost, Curve, Stairs, Surface, added, blend
 from maiaray.serving.work import Work
 
 _BRACKET = 0.03
-_SHORT_CHUNK = 256
-"""Longer ones keep all clusters busy by themselves."""
+
+
+class DecodeCosts:
+    def __init__(
+        self, even: Surface, spread: Surface, paces: Curve, queues: int, ample: int
+    ) -> None:
+        """`even` is by the count and the context of equal decodes.
+
+        The longest context says how many tiles share each, and `spread` is as if it were `ample`,
+        which takes all. Decodes go in turn to `queues` sets of clusters, and `paces` is the time of
+        a long one, by how many of those share the memory.
+        """
+        self._even, self._spread, self._paces, self._ample = even, spread, paces, ample
+        self._queued = array("q", bytes(8 * queues))
+        self.count = self._tokens = self._longest = self._next = 0
+
+    def clear(self) -> None:
+        self.count = self._tokens = self._longest = self._next = 0
+        for place in range(len(self._queued)):
+            self._queued[place] = 0
+
+    def add(self, context: int) -> None:
+        self._queued[self._next] += context
+        self._next = self._next + 1 if self._next + 1 < len(self._queued) else 0
+        self.count, self._tokens = self.count + 1, self._tokens + context
+        self._longest = max(self._longest, context)
+
+    def total(self) -> Cost:
+        """As for equal contexts that last as long. Queues speed up as others run out."""
+        queues, mean = len(self._queued), self._at(self.count, self._tokens / self.count)
+        if queues == 1 or 2 * self.count <= queues:
+            return mean
+        done, paced = 0, 0.0
+        while True:
+            busy, shortest = 0, self._tokens
+            for place in range(queues):
+                if self._queued[place] > done:
+                    busy, shortest = busy + 1, min(shortest, self._queued[place])
+            if not busy:
+                break
+            paced, done = paced + (shortest - done) * self._paces.at(busy)[0], shortest
+        busy, turns = min(self.count, queues), (self.count + queues - 1) // queues
+        return self._at(busy * turns, paced / self._paces.at(busy)[0] / turns)[0], mean[1]
+
+    def _at(self, count: int, context: float) -> Cost:
+        even, longest = self._even.at(count, context), min(self._longest, self._ample)
+        if longest <= context or self._longest * self.count == self._tokens:
+            return even
+        share = (longest - context) / (self._ample - context)
+        return blend(even, self._spread.at(count, context), share)
+
+
+class PrefillCosts:
+    def __init__(self, pieces: Stairs, start: Curve, clusters: int, heads: int, span: int) -> None:
+        """A piece is up to `span` tokens of one of the `heads`, on one cluster.
+
+        `pieces` is by its tokens and those before them, and `start` is paid once. With no `span`, a
+        piece is a whole chunk on all clusters.
+        """
+        self._pieces, self._start, self._heads, self._span = pieces, start, heads, span
+        self._busy_ns = array("d", bytes(8 * clusters))
+        self.count, self._energy_j = 0, 0.0
+
+    def clear(self) -> None:
+        self.count, self._energy_j = 0, 0.0
+        for place in range(len(self._busy_ns)):
+            self._busy_ns[place] = 0
+
+    def add(self, before: int, tokens: int, longest: int, window: int, beside_ns: float) -> None:
+        """The tiles' shares suit the step's `longest` chunk, so a shorter piece takes as long."""
+        span = min(longest, self._span) if self._span else tokens
+        parts = (tokens + span - 1) // span
+        turn = self.count * parts * self._heads
+        for part in range(parts):
+            own = min(span, tokens - part * span)
+            earlier = min(max(before + part * span + own - span, 0), window)
+            piece = self._pieces.at(span, earlier, _BRACKET, beside_ns)
+            self._energy_j += piece[1] * self._heads * own / span
+            for _ in range(self._heads):
+                self._busy_ns[turn % len(self._busy_ns)] += piece[0]
+                turn += 1
+        self.count += 1
+
+    def total(self) -> Cost:
+        longest_ns = 0.0
+        for place in range(len(self._busy_ns)):
+            longest_ns = max(longest_ns, self._busy_ns[place])
+        return self._start.at(0)[0] + longest_ns, self._energy_j
 
 
 class AttentionCosts:
-    def __init__(
-        self,
-        decodes: Surface,
-        prefill: Stairs,
-        short_prefills: Surface,
-        paces: Curve,
-        queues: int,
-        window: int,
-        span: int,
-    ) -> None:
-        """Decodes are dealt in turn to `queues` sets of clusters, which work side by side.
-
-        `paces` is the time of a long decode, by how many of those share the memory. A cluster takes
-        up to `span` tokens of a prefill at once.
-        """
-        self._decodes, self._prefill, self._short_prefills = decodes, prefill, short_prefills
-        self._paces, self._queues, self._window, self._span = paces, queues, window, span
-        self._queued = array("q", bytes(8 * queues))
+    def __init__(self, decodes: DecodeCosts, prefills: PrefillCosts, window: int) -> None:
+        self._decodes, self._prefills, self._window = decodes, prefills, window
         self.answers = 0
         """Among the rows that were last timed."""
 
-    def of(self, work: Work, first_row: int, end_row: int, beside_ns: float) -> Cost:
-        """For those rows. `beside_ns` is the rest of the layer, against which errors count."""
-        decodes = prefills = answers = row = queue = 0
-        longest_ns, total, alone = 0.0, (0.0, 0.0), (0.0, 0.0)
-        for place in range(self._queues):
-            self._queued[place] = 0
-        # The tiles' shares suit the step's longest chunk, so a shorter one takes as long.
-        least = min(work.longest, end_row - first_row, self._span)
+    def of(self, work: Work, first_row: int, end_row: int, longest: int, beside_ns: float) -> Cost:
+        """For those rows, in a step whose `longest` chunk is given.
+
+        `beside_ns` is the rest of the layer, against which errors count.
+        """
+        decodes, prefills, total = self._decodes, self._prefills, (0.0, 0.0)
+        decodes.clear()
+        prefills.clear()
+        answers = row = 0
         for place in range(work.count):
             start, stop = work.starts[place], work.stops[place]
             ends_at = row + stop - start
             start, stop = start + max(first_row - row, 0), stop - max(ends_at - end_row, 0)
             row = ends_at
             if stop - start == 1:
-                self._queued[queue] += min(stop, self._window)
-                queue = queue + 1 if queue + 1 < self._queues else 0
-                decodes += 1
+                decodes.add(min(stop, self._window))
             elif stop > start:
-                tokens, before = max(stop - start, least), min(start, self._window)
-                alone = self._prefill.at(tokens, before, _BRACKET, beside_ns)
-                longest_ns = max(longest_ns, alone[0])
-                if tokens <= _SHORT_CHUNK and work.count > decodes + 1:
-                    total = added(total, self._short_prefills.at(tokens, before), 1)
-                else:
-                    total = added(total, alone, 1)
-                prefills += 1
+                prefills.add(start, stop - start, longest, self._window, beside_ns)
                 answers += work.answered[place] * (ends_at <= end_row)
-        self.answers = answers + decodes
-        if prefills == 1:
-            total = alone
-        total = (max(total[0], longest_ns), total[1])
-        return added(total, self._of_decodes(decodes), 1) if decodes else total
-
-    def _of_decodes(self, count: int) -> Cost:
-        """As for equal contexts that last as long. Queues speed up as others run out."""
-        tokens = 0
-        for place in range(self._queues):
-            tokens += self._queued[place]
-        even = self._decodes.at(count, tokens / count)
-        if self._queues == 1 or 2 * count <= self._queues:
-            return even
-        done, paced = 0, 0.0
-        while True:
-            busy, shortest = 0, tokens
-            for place in range(self._queues):
-                if self._queued[place] > done:
-                    busy, shortest = busy + 1, min(shortest, self._queued[place])
-            if not busy:
-                break
-            paced, done = paced + (shortest - done) * self._paces.at(busy)[0], shortest
-        busy, turns = min(count, self._queues), (count + self._queues - 1) // self._queues
-        return self._decodes.at(busy * turns, paced / self._paces.at(busy)[0] / turns)[0], even[1]
+        self.answers = answers + decodes.count
+        if prefills.count:
+            total = prefills.total()
+        return added(total, decodes.total(), 1) if decodes.count else total

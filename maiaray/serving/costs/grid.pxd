@@ -24,6 +24,7 @@ cdef class Surface:
 @cython.final
 cdef class Stairs:
     cdef object _curve_at
+    cdef i64 _most
     cdef dict _curves
 
     @cython.locals(low=i64, high=i64, middle=i64, lower=pair, upper=pair, between=pair)

@@ -47,19 +47,19 @@ class Surface:
 class Stairs:
     """A surface that rises in steps along its first axis, at places that are not known."""
 
-    def __init__(self, curve_at: Callable[[int], Curve]) -> None:
-        self._curve_at = curve_at
+    def __init__(self, curve_at: Callable[[int], Curve], most: int) -> None:
+        self._curve_at, self._most = curve_at, most
         self._curves: dict[int, Curve] = {}
 
     def at(self, x: int, y: float, share: float, beside_ns: float) -> Cost:
         """Halves the span round `x` until its ends are within `share` of the whole time."""
-        low = 1
-        while 2 * low <= x:
-            low *= 2
-        high, lower = 2 * low, self._curve(low).at(y)
-        if low == x:
-            return lower
-        upper = self._curve(high).at(y)
+        high = self._most
+        while (high + 1) // 2 >= x and high > 2:
+            high = (high + 1) // 2
+        low, upper = max((high + 1) // 2, 2), self._curve(high).at(y)
+        if high == x:
+            return upper
+        lower = self._curve(low).at(y)
         while upper[0] - lower[0] > share * (beside_ns + lower[0]):
             middle = (low + high) // 2
             between = self._curve(middle).at(y)

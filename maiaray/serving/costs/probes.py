@@ -2,27 +2,33 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property, wraps
+from functools import cache, cached_property, lru_cache, wraps
 from itertools import cycle
 from pathlib import Path
-from typing import Concatenate, ParamSpec
+from typing import Concatenate, ParamSpec, TypeVar, cast
 
 import numpy as np
 
 from maiaray.errors import ProgramError
+from maiaray.kernels.attention import prefill_share
+from maiaray.kernels.caches import Paged
+from maiaray.kernels.workspace import Workspace
+from maiaray.lang import Kernel, bf16
+from maiaray.models.blocks.residual import NORM
+from maiaray.models.blocks.stage import COUNTS
 from maiaray.models.choices import Integers, choose_routing
 from maiaray.models.config import ModelConfig
 from maiaray.models.decoder import write_answers, write_attention
-from maiaray.models.deployment import Deployment, Part
-from maiaray.models.feeding import TableLoader
+from maiaray.models.deployment import Chip, Deployment, Part
+from maiaray.models.feeding import TableLoader, steering_tables
 from maiaray.models.job import Job, step_tables
 from maiaray.models.loads import count_choices
 from maiaray.models.moves import Move, hand_over, swap_blocks
 from maiaray.models.sharding import even_part
-from maiaray.models.steps import Batch, Chunk, Span, plan_batch
+from maiaray.models.steps import Batch, Chunk, Span, context_bound, plan_batch
 from maiaray.runtime.backends import Where, open_backend
 from maiaray.runtime.orders import Setup
-from maiaray.runtime.pod import Pod
+from maiaray.runtime.pod import Outcome, Pod
 from maiaray.runtime.release import emulator_version
 from maiaray.serving.costs.memo import Memo
 from maiaray.serving.costs.site import AMPLE_BYTES, Site
@@ -31,23 +37,22 @@ Cost = tuple[float, float]
 """Nanoseconds, and the joules of what was done in them. Static power is counted apart."""
 
 P = ParamSpec("P")
+T = TypeVar("T", bound=tuple[float, ...])
 
 _MOST_DECODES, _USUAL_CONTEXT = 128, 1024
+_LONGEST, _PROGRAMS_KEPT = 1 << 24, 256
 _MOST_DRAWS = 20_000_000
 _LEAST_DRAWN_LAYERS = 4
 
 
-def _kept(
-    probe: Callable[Concatenate["Probes", P], Cost],
-) -> Callable[Concatenate["Probes", P], Cost]:
+def _kept(probe: Callable[Concatenate["Probes", P], T]) -> Callable[Concatenate["Probes", P], T]:
     @wraps(probe)
-    def recalled(self: "Probes", /, *shape: P.args, **named: P.kwargs) -> Cost:
-        def find() -> Cost:
+    def recalled(self: "Probes", /, *shape: P.args, **named: P.kwargs) -> T:
+        def find() -> T:
             self.on_emulation()
             return probe(self, *shape, **named)
 
-        time_ns, energy_j = self.memo.recall(f"{probe.__name__} {shape} {named}", find)
-        return time_ns, energy_j
+        return cast(T, tuple(self.memo.recall(f"{probe.__name__} {shape} {named}", find)))
 
     return recalled
 
@@ -57,10 +62,17 @@ class Probes:
         self.site, self.on_emulation = site, on_emulation
         self.memo = Memo(folder / "costs", f"{emulator_version()} {site!r}")
         self.launch_ns = site.fabric.control.launch_ps / 1000
+        self._attending = cache(self._attending_job)
+        self._program = lru_cache(_PROGRAMS_KEPT)(lambda pool, *task: pool.program("", *task))
 
     @_kept
-    def layers(self, count: int, sparse: bool, lanes: int, rows: tuple[int, ...]) -> Cost:
-        """A step of that many layers, with no logits. `rows` are by attention group."""
+    def layers(
+        self, count: int, sparse: bool, lanes: int, rows: tuple[int, ...]
+    ) -> tuple[float, float, float]:
+        """A step of that many layers, with no logits. `rows` are by attention group.
+
+        Gives its cost, and the time from the middle of the first layer to that of the last.
+        """
         config = self.site.config
         experts = config.experts if sparse else None
         cut = replace(
@@ -74,29 +86,50 @@ class Probes:
             lanes,
         )
         batch = replace(batch, step=replace(batch.step, spans=(*batch.step.spans[:-1], Span(0, 0))))
-        counts = self._typical_choices(batch, count) if sparse else None
+        counts = (
+            self._typical_choices(batch, max(count - 1, 1))[:, :, [*range(count - 1), 0]]
+            if sparse
+            else None
+        )
         pool = job.pools[0]
         loader = TableLoader(step_tables(pool, batch, counts, None))
-        return self._run(job, Move(pool.programs("layers", batch.step), loader))
+        pod, outcome = self._launch(job, Move(pool.programs("layers", batch.step), loader))
+        program, operations = outcome.programs[0], outcome.operations
+        norms = program.first_operations[program.labels.index(NORM)]
+        first_ps, last_ps = (
+            int(operations["end_ps"][operations["operation"] == norms + 2 * layer + 1].max())
+            for layer in (0, count - 1)
+        )
+        return pod.now_ps / 1000, pod.dynamic_energy_j, (last_ps - first_ps) / 1000
 
     @_kept
-    def attention(self, windowed: bool, count: int, tokens: int, *stops: int) -> Cost:
-        """In one layer, for `count` chunks that end at `stops` in turn.
+    def attention(
+        self, windowed: bool, count: int, tokens: int, stops: tuple[int, ...], longest: int
+    ) -> Cost:
+        """In one layer, for `count` chunks that end at `stops` in turn, beside a `longest` decode.
 
         One chip stands for all of the group.
         """
-        config = _shortened(self.site.config, 1, max(stops))
+        job, chip = self._attending(windowed)
         chunks = [Chunk(n, stop - tokens, stop) for n, stop in zip(range(count), cycle(stops))]
-        job = self.site.job(replace(config, windowed=frozenset([0] * windowed)))
-        pool, batch = job.pools[0], self._batch(job, chunks)
-        chip = max(pool.chips, key=lambda each: (each.shape.kv_heads, each.shape.heads))
-        if faults := self.site.faults:
-            chip = pool.chips[job.chips.index(min(faults, key=lambda f: f.pace_ppm).chip or 0)]
-        programs = [pool.program("", chip.shape, "idle")] * len(pool.chips)
-        programs[chip.rank] = pool.program("", chip.shape, Part(batch.step, write_attention))
-        loader = TableLoader({chip.rank: step_tables(pool, batch, None, None)[chip.rank]})
-        time_ns, energy_j = self._run(job, Move(programs, loader))
+        pool, batch = job.pools[0], plan_batch(job.config, job.pools[0].layout, chunks, 1)
+        step = replace(batch.step, context=context_bound(job.config, longest))
+        tables = steering_tables(batch, 0)
+        tables[COUNTS][0, -1] = longest
+        programs = [self._program(pool, chip.shape, "idle")] * len(pool.chips)
+        programs[chip.rank] = self._program(pool, chip.shape, Part(step, write_attention))
+        time_ns, energy_j = self._run(job, Move(programs, TableLoader({chip.rank: tables})))
         return time_ns - self.launch_ns, energy_j * len(pool.chips)
+
+    def prefill_span(self) -> int:
+        """The most tokens of a chunk that a cluster takes at once."""
+        pool, config = self.deployment, self.site.config
+        shape = max((each.shape for each in pool.chips), key=lambda each: each.heads)
+        kernel = Kernel(pool.system)
+        pages = kernel.device.buffer(pool.plan.cache_shape(shape), pool.plan.narrowing.kv)
+        queries = kernel.device.buffer((_LONGEST, shape.heads, config.head_dim), bf16)
+        entry, size = Paged.entry_of(pages, config.head_dim), max(g.size for g in shape.groups)
+        return kernel.tile.count * prefill_share(Workspace(kernel), entry, queries, size)
 
     @_kept
     def answers(self, count: int) -> Cost:
@@ -139,27 +172,23 @@ class Probes:
 
         return not self.site.faults or bool(self.memo.recall("connected", find))
 
-    def fixed_bytes(self, rows: int, answers: int) -> list[int]:
+    @_kept
+    def fixed_bytes(self, rows: int, answers: int) -> tuple[int, ...]:
         """For each chip, what the weights and the largest step take beside the KV cache."""
-
-        def find() -> list[int]:
-            self.on_emulation()
-            job, longest = self.site.job(), self.site.config.max_context
-            pool, groups = job.pools[0], job.pools[0].layout.groups
-            lengths = [1] * answers + [min(rows - answers, longest)] * (rows > answers)
-            chunks = [
-                Chunk(n * groups + group, longest - tokens, longest)
-                for n, tokens in enumerate(lengths)
-                for group in range(groups)
-            ]
-            pool.reserve_blocks(1, longest)
-            step = plan_batch(job.config, pool.layout, chunks, job.options.micro_batches).step
-            return [
-                AMPLE_BYTES - free_bytes - pool.plan.kv_bytes(chip.shape)
-                for chip, free_bytes in zip(pool.chips, pool.free_by_chip(step), strict=True)
-            ]
-
-        return list(self.memo.recall(f"fixed bytes {rows} {answers}", find))
+        job, longest = self.site.job(), self.site.config.max_context
+        pool, groups = job.pools[0], job.pools[0].layout.groups
+        lengths = [1] * answers + [min(rows - answers, longest)] * (rows > answers)
+        chunks = [
+            Chunk(n * groups + group, longest - tokens, longest)
+            for n, tokens in enumerate(lengths)
+            for group in range(groups)
+        ]
+        pool.reserve_blocks(1, longest)
+        step = plan_batch(job.config, pool.layout, chunks, job.options.micro_batches).step
+        return tuple(
+            AMPLE_BYTES - free_bytes - pool.plan.kv_bytes(chip.shape)
+            for chip, free_bytes in zip(pool.chips, pool.free_by_chip(step), strict=True)
+        )
 
     @cached_property
     def deployment(self) -> Deployment:
@@ -167,6 +196,16 @@ class Probes:
         pool = self.site.job().pools[0]
         pool.reserve_blocks(1, 1)
         return pool
+
+    def _attending_job(self, windowed: bool) -> tuple[Job, Chip]:
+        """With the chip that takes longest."""
+        config = _shortened(self.site.config, 1, _LONGEST)
+        job = self.site.job(replace(config, windowed=frozenset([0] * windowed)))
+        pool = job.pools[0]
+        pool.reserve_blocks(config.max_context, config.max_context)
+        if faults := self.site.faults:
+            return job, pool.chips[min(faults, key=lambda each: each.pace_ppm).chip or 0]
+        return job, max(pool.chips, key=lambda each: (each.shape.kv_heads, each.shape.heads))
 
     def _batch(self, job: Job, chunks: Sequence[Chunk], lanes: int = 1) -> Batch:
         pool, lengths = job.pools[0], [each.stop for each in chunks]
@@ -194,13 +233,16 @@ class Probes:
         return counts[:, :, [*chosen, np.abs(loads - left).argmin()]]
 
     def _run(self, job: Job, move: Move) -> Cost:
+        pod, _ = self._launch(job, move)
+        return pod.now_ps / 1000, pod.dynamic_energy_j
+
+    def _launch(self, job: Job, move: Move) -> tuple[Pod, Outcome]:
         site = self.site
         setup = Setup(site.fabric, (0,) * len(job.chips), False, "summary", site.seed)
         setup = replace(setup, chips=job.chips, faults=site.faults, kinds=tuple(job.kinds))
         with open_backend(setup, Where()) as backend:
             pod = Pod(backend, None, setup.plan())
-            pod.launch(move.programs, {}, [move.loader])
-        return pod.now_ps / 1000, pod.dynamic_energy_j
+            return pod, pod.launch(move.programs, {}, [move.loader])
 
 
 def usual_chunks(rows: Sequence[int], groups: int) -> list[list[Chunk]]:

@@ -22,10 +22,10 @@ cdef class StageCosts:
 
     @cython.locals(rows=i64, most=i64, own=i64, work=Work, kind=i64, micro=i64, first=i64, end=i64,
                    total=pair, layer=pair, group=pair, beside_ns=double, slowest_ns=double,
-                   energy_j=double)
+                   energy_j=double, longest=i64)
     cdef pair of(self, list works, i64 turn, i64 turns, i64 lanes)
     @cython.locals(total=pair, layer=pair, answers=i64, kind=i64, attention=AttentionCosts)
-    cdef pair _of_group(self, Work work, i64 first_row, i64 end_row, double beside_ns)
+    cdef pair _of_group(self, Work work, i64 first_row, i64 end_row, i64 longest, double beside_ns)
 
 @cython.final
 cdef class StepCosts:
@@ -39,4 +39,4 @@ cdef class StepCosts:
                    now_ns=double, energy_j=double)
     cpdef pair of(self, list works)
 
-cdef i64 edge(Work work, i64 part, i64 parts) except -1
+cpdef i64 edge(Work work, i64 part, i64 parts) except -1

@@ -40,10 +40,11 @@ class StageCosts:
         self._depth = sum(self._layer_counts)
 
     def of(self, works: list[Work], turn: int, turns: int, lanes: int) -> Cost:
-        rows = most = 0
+        rows = most = longest = 0
         for work in works:
             own = edge(work, turn + 1, turns) - edge(work, turn, turns)
             rows, most = rows + own, max(most, own)
+            longest = max(longest, min(work.longest, edge(work, 1, turns * lanes)))
         total = (0.0, 0.0)
         for kind in range(len(self._layer_counts)):
             layer = self._layers[2 * kind + lanes - 1].of(rows, most)
@@ -54,16 +55,18 @@ class StageCosts:
             slowest_ns = energy_j = 0.0
             for work in works:
                 first, end = edge(work, micro, turns * lanes), edge(work, micro + 1, turns * lanes)
-                group = self._of_group(work, first, end, beside_ns / lanes)
+                group = self._of_group(work, first, end, longest, beside_ns / lanes)
                 slowest_ns, energy_j = max(slowest_ns, group[0]), energy_j + group[1]
             total = added(total, (slowest_ns, energy_j), 1)
         return total
 
-    def _of_group(self, work: Work, first_row: int, end_row: int, beside_ns: float) -> Cost:
+    def _of_group(
+        self, work: Work, first_row: int, end_row: int, longest: int, beside_ns: float
+    ) -> Cost:
         total, answers = (0.0, 0.0), 0
         for kind in range(len(self._attention)):
             attention = self._attention[kind]
-            layer = attention.of(work, first_row, end_row, beside_ns)
+            layer = attention.of(work, first_row, end_row, longest, beside_ns)
             total, answers = added(total, layer, self._attention_counts[kind]), attention.answers
         if self._answers is not None and answers:
             total = added(total, self._answers.at(answers), 1)

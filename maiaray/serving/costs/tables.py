@@ -1,30 +1,25 @@
 """Which shapes are emulated for a step's costs, and what is read from each."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable
 from functools import cache, partial
 
-from maiaray.kernels.attention import PREFILL_ROWS
-from maiaray.models.narrowing import Narrowing
 from maiaray.models.sharding import even_part
-from maiaray.models.steps import SHORT_CONTEXTS, turns_and_lanes
+from maiaray.models.steps import turns_and_lanes
 from maiaray.models.tensors import count_parameters
 from maiaray.serving.costs.attention import AttentionCosts
-from maiaray.serving.costs.grid import Cost, Curve, Stairs, Surface, added
+from maiaray.serving.costs.attention_tables import attending, attention_costs
+from maiaray.serving.costs.grid import Cost, Curve, added
+from maiaray.serving.costs.knots import powers, treads
 from maiaray.serving.costs.probes import Probes, usual_chunks
 from maiaray.serving.costs.site import Site
-from maiaray.serving.costs.steps import RowCosts, StageCosts, StepCosts
+from maiaray.serving.costs.steps import RowCosts, StageCosts, StepCosts, edge
 from maiaray.serving.work import work_of
 
 Rows = tuple[int, ...]
 """By attention group."""
 
-_MOST_ROWS = 1 << 30
 _NOISY_ROWS_PER_EXPERT, _NOISY_LAYERS = 16, 4
-_PRECEDING_TOKENS = (0, 512, 2048, 8192, 32768)
 _NOTABLE_SHARE = 0.05
-_LONG_CONTEXT = 32768
-_SHORT_CHUNKS, _CROWD = (2, 32, 256), 4
 
 
 class Tables:
@@ -62,7 +57,7 @@ class Tables:
                 if count
             ],
             [
-                (count, self._attention(_attending(stage), kind))
+                (count, self._attention(attending(stage), kind))
                 for kind, count in ((False, len(layers) - windowed), (True, windowed))
                 if count
             ],
@@ -76,8 +71,8 @@ class Tables:
         part = site.parts[0]
         groups, unit = part.layout.members, part.system.tensor.rows * lanes
         # Experts see the rows of all groups and choose among many, which evens the treads out.
-        knots = list(_treads(unit) if fine and groups == 1 else _powers(2 if fine else 4))
-        knots += [*_powers(2, unit)] * bool(fine and site.config.experts) + [2048] * (lanes > 1)
+        knots = list(treads(unit) if fine and groups == 1 else powers(2 if fine else 4))
+        knots += [*powers(2, end=unit), unit * 3 // 4] * fine + [2048] * (lanes > 1)
 
         def spread(rows: int) -> Rows:
             return tuple(len(even_part(rows, groups, group)) for group in range(groups))
@@ -89,7 +84,7 @@ class Tables:
     def _ends(self, site: Site, lanes: int, rows: Rows) -> Cost:
         """What a step takes beside its launch and its layers, which all take the same."""
         probes = self._probes_of(site)
-        one, two = (probes.layers(count, False, lanes, rows) for count in (1, 2))
+        one, two = (probes.layers(count, False, lanes, rows)[:2] for count in (1, 2))
         return added(added((-probes.launch_ns, 0), one, 2), two, -1)
 
     def _handoff(self, site: Site, lanes: int, rows: Rows) -> Cost:
@@ -98,7 +93,9 @@ class Tables:
         one = site.narrowed([part.at(part.chips[0], pp=1)], site.faults)
         # With two stages, a pair of micro-batches would be two turns.
         rows = tuple(-(-each // lanes) for each in rows)
-        apart, together = (self._probes_of(each).layers(2, False, 1, rows) for each in (site, one))
+        apart, together = (
+            self._probes_of(each).layers(2, False, 1, rows)[:2] for each in (site, one)
+        )
         return added(apart, together, -1)
 
     def _dense(self, site: Site, lanes: int, rows: Rows) -> Cost:
@@ -111,92 +108,33 @@ class Tables:
         return self._layer(site, lanes, rows, True, _NOISY_LAYERS if few else 1)
 
     def _layer(self, site: Site, lanes: int, rows: Rows, sparse: bool, count: int) -> Cost:
-        """Without its attention."""
+        """The mean of `count`, without attention. Each overlaps the next, so one more is run."""
         probes = self._probes_of(site)
-        whole = added(probes.layers(count, sparse, lanes, rows), (probes.launch_ns, 0), -1)
+        _, energy_j, time_ns = probes.layers(count + 1, sparse, lanes, rows)
         ends = self._rows(site, self._ends, lanes, False).of(sum(rows), max(rows))
-        layer = added((0, 0), added(whole, ends, -1), 1 / count)
-        attention, beside_ns = self._attention(_attending(site), False), layer[0] / lanes
+        layer = time_ns / count, (energy_j - ends[1]) / (count + 1)
+        attention, beside_ns = self._attention(attending(site), False), layer[0] / lanes
         works = [work_of(own) for own in usual_chunks(rows, len(rows))]
+        longest = max(min(work.longest, edge(work, 1, lanes)) for work in works)
         for lane in range(lanes):
             groups = [
-                attention.of(
-                    w, -(-w.rows * lane // lanes), -(-w.rows * (lane + 1) // lanes), beside_ns
-                )
+                attention.of(w, edge(w, lane, lanes), edge(w, lane + 1, lanes), longest, beside_ns)
                 for w in works
             ]
             layer = added(layer, (max(ns for ns, _ in groups), sum(j for _, j in groups)), -1)
         return layer
 
     def _attention_costs(self, site: Site, windowed: bool) -> AttentionCosts:
-        probes, config = self._probes_of(site), site.config
-        measure, chip = partial(probes.attention, windowed), site.parts[0].system.chip
-        longest = config.window if windowed else _MOST_ROWS
-        edges = [edge for each in SHORT_CONTEXTS for edge in (each, each + 1)]
-        contexts = [1, 2, *(min(each, longest) for each in (*_powers(2, start=128), *edges))]
-        preceding = [min(each, longest) for each in (*_PRECEDING_TOKENS, *[longest] * windowed)]
-        shape = max((each.shape for each in probes.deployment.chips), key=lambda s: s.kv_heads)
-        dealt = probes.deployment.plan.paging.readers == 1 and chip.clusters % shape.kv_heads == 0
-        queues = chip.clusters // shape.kv_heads if dealt else 1
-        sharing = 1 if config.latent else max(group.size for group in shape.groups)
-
-        def decodes(count: int) -> Curve:
-            return Curve(contexts, partial(measure, count, 1))
-
-        def prefills(count: int, tokens: int) -> Curve:
-            return Curve(
-                preceding,
-                lambda start: added((0, 0), measure(count, tokens, start + tokens), 1 / count),
-            )
-
-        def pace(busy: int) -> Cost:
-            return measure(queues, 1, *[_LONG_CONTEXT] * busy, *[1] * (queues - busy))
-
-        return AttentionCosts(
-            Surface([*range(1, chip.clusters), *_powers(2, start=chip.clusters)], decodes),
-            Stairs(partial(prefills, 1)),
-            Surface(_SHORT_CHUNKS, partial(prefills, _CROWD)),
-            Curve(range(1, queues + 1), pace),
-            queues,
-            longest,
-            chip.tiles_per_cluster * (PREFILL_ROWS // sharing),
-        )
+        return attention_costs(self._probes_of(site), windowed)
 
     def _answer_costs(self, site: Site) -> Curve:
         probes, config = self._probes_of(site), site.config
-        knots = [*_powers(2, start=site.parts[0].system.tensor.rows), 1]
+        knots = [*powers(2, start=site.parts[0].system.tensor.rows), 1]
         if config.vocabulary * config.width > _NOTABLE_SHARE * count_parameters(config):
-            knots = list(_treads(site.parts[0].system.tensor.rows))
+            knots = list(treads(site.parts[0].system.tensor.rows))
         return Curve(knots, probes.answers)
 
 
 def _one_group(site: Site) -> Site:
     part = site.parts[0]
     return site.narrowed([part.at(part.chips[0], ep=1)], site.faults)
-
-
-def _attending(site: Site) -> Site:
-    """Attention sends nothing and reads no weights. A slow chip counts wherever it is."""
-    part = site.parts[0]
-    slow = [
-        replace(each, chip=(each.chip - part.chips[0]) % part.layout.tp)
-        for each in site.faults
-        if each.chip is not None
-    ]
-    options = replace(site.options, narrowing=Narrowing(kv=site.options.narrowing.kv))
-    return replace(site, options=options, seed=0).narrowed([part.at(0, ep=1)], slow)
-
-
-def _powers(factor: int, end: int = _MOST_ROWS, start: int = 1) -> Iterator[int]:
-    while start <= end:
-        yield start
-        start *= factor
-
-
-def _treads(unit: int) -> Iterator[int]:
-    """Both ends of each run of rows that a multiply pads alike. Tilings are coarser for more."""
-    rows = 0
-    while rows < _MOST_ROWS:
-        yield rows + 1
-        rows += next((each for each in _powers(2, start=unit) if rows < 12 * each), rows)
-        yield rows
