@@ -3,7 +3,17 @@
 import sys
 from importlib import import_module
 
-NAMES = ("instructions", "rounds", "commands", "models", "checks", "fabric", "pods", "scaling")
+NAMES = (
+    "instructions",
+    "rounds",
+    "commands",
+    "models",
+    "checks",
+    "fabric",
+    "pods",
+    "scaling",
+    "serving",
+)
 
 chosen = sys.argv[1:] or NAMES
 if unknown := set(chosen) - set(NAMES):

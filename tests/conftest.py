@@ -40,3 +40,9 @@ def call(monkeypatch, capfd):
         return caught.value.code, *capfd.readouterr()
 
     return call
+
+
+@pytest.fixture(scope="session")
+def serving_cache(tmp_path_factory) -> Path:
+    """Costs that all tests share, and no user's."""
+    return tmp_path_factory.mktemp("cache")

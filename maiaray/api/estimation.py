@@ -106,7 +106,7 @@ def estimate(
         tokens_per_s=batch * (context if phase == "prefill" else 1) / time_s,
         parameters=count_parameters(config),
         chips=len(job.chips),
-        formats=job.options.narrowing.names(),
+        formats=pool.plan.narrowing.names(),
         weight_bytes=sum(shape.weight_bytes for shape in shapes),
         kv_bytes=kv_bytes,
         pinned_bytes=sum(shape.pinned_bytes for shape in shapes),

@@ -1,7 +1,7 @@
 """Generation with real values."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from tempfile import TemporaryDirectory
 from typing import Unpack
@@ -117,7 +117,7 @@ def generate(
     sequences = prompts.continuations(codec, folder, config, max_new_tokens)
     job, _ = lay_out(arrangement, config, sampling=sampling)
     generator = Generator(job, sequences, chunk_tokens, seed)
-    wide = replace(arrangement, weights="bf16", activations="bf16", kv="bf16")
+    wide = arrangement.in_bf16()
     if compare_bf16:
         Generator(lay_out(wide, config)[0], sequences, chunk_tokens, seed)
 
@@ -165,7 +165,7 @@ def generate(
         **vars(completions[0]) | {"ttft_s": max(each.ttft_s for each in completions)},
         sequences=tuple(completions),
         tpot_s=decoding_ps / len(decodes) / PS_PER_S if decodes else None,
-        formats=job.options.narrowing.names(),
+        formats=job.decode.plan.narrowing.names(),
         kv_transfer_bytes=steps.kv_transfer_bytes(prefills),
         ttft_by_operation_s={label: mean_s * len(prefills) for label, mean_s in first_s.items()},
         tpot_by_operation_s=time_by_operation(decodes, fabric, steps.reading_of(job)),

@@ -5,7 +5,7 @@ import runpy
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, redirect_stdout
+from contextlib import AbstractContextManager, contextmanager, redirect_stdout
 from pathlib import Path
 from typing import TypeVar
 
@@ -73,7 +73,7 @@ def function_from_file(file: Path, name: str) -> Callable[..., None]:
 def class_from_file(file: Path, base: type[T]) -> type[T]:
     """The one subclass that it defines."""
     with running_users_code(file):
-        names = runpy.run_path(str(_find(file)), run_name=_POLICY)
+        names = runpy.run_path(str(_find(file).absolute()), run_name=_POLICY)
     classes = [each for each in names.values() if isinstance(each, type) and issubclass(each, base)]
     own = list(dict.fromkeys(each for each in classes if each.__module__ == _POLICY))
     if len(own) != 1:
@@ -102,10 +102,13 @@ def _find(file: Path) -> Path:
     return path
 
 
+def running_users_code(file: Path) -> AbstractContextManager[None]:
+    return running_code_from(_find(file))
+
+
 @contextmanager
-def running_users_code(file: Path) -> Iterator[None]:
+def running_code_from(path: Path) -> Iterator[None]:
     """Its neighbours can be imported, and what it prints stays out of a JSON result."""
-    path = _find(file)
     folder = str(path.absolute().parent)
     sys.path.insert(0, folder)
     try:

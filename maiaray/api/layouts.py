@@ -80,6 +80,14 @@ class Arrangement:
         )
         return Job(config, fabric, pools, options), fabric
 
+    def in_bf16(self) -> "Arrangement":
+        pools = {
+            name: vars(replace(parse_pool(f"--{name}", pool), weights=None, activations=None))
+            for name, pool in (("prefill", self.prefill), ("decode", self.decode))
+            if pool is not None
+        }
+        return replace(self, weights="bf16", activations="bf16", kv="bf16", **pools)  # type: ignore[arg-type]
+
     def settings(self, job: Job) -> dict[str, object]:
         """For the trace."""
         given = {each.name: getattr(self, each.name) for each in fields(self)}
@@ -88,6 +96,7 @@ class Arrangement:
                 own = {
                     "first_chip": job.chips[pool.plan.first_rank],
                     "profile": pool.system.profile,
+                    **pool.plan.narrowing.names(),
                 }
                 given[name] = vars(pool.layout) | own | {"system": pool.system.name}
         return given | job.options.narrowing.names() | {"pin": job.options.pin}

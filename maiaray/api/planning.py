@@ -71,6 +71,8 @@ class Choice:
     tokens_per_s_per_watt: float
     per_million_tokens: dict[str, float | None]
     unserved: int
+    kept_up: float
+    """The share of the run in which requests still arrived."""
     serve_args: tuple[str, ...]
     """All that follows `maiaray serve`."""
 
@@ -169,7 +171,7 @@ def plan(
         percentile,
         prices,
         service.folder,
-        service.running_policies,
+        service.policy_guard(),
     )
     given = {"requests": requests, **options, "ttft": ttft, "tpot": tpot, "system": system}
     given |= {"overrides": overrides, "profile": profile, "faults": texts, "seed": seed}

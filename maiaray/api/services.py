@@ -1,15 +1,21 @@
 """What `serve` and `plan` share about a service: its engine's options, policies and prices."""
 
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from math import inf
 from pathlib import Path
 from typing import Any, TypedDict, TypeVar
 
 from maiaray.api.counts import require_count, require_number, require_time_ps
-from maiaray.api.kernel_file import class_from_file, running_users_code
+from maiaray.api.kernel_file import (
+    class_from_file,
+    find_file,
+    running_code_from,
+    running_users_code,
+)
 from maiaray.api.layouts import Arrangement
 from maiaray.errors import InputError
 from maiaray.models.choices import choose_routing
@@ -134,14 +140,10 @@ class Service:
             _policy("--router", self.router, ROUTERS, Router),
         )
 
-    @contextmanager
-    def running_policies(self) -> Iterator[None]:
-        """An error in a user's file is shown with its line."""
-        with ExitStack() as stack:
-            for each in (self.scheduler, self.router):
-                if _is_file(each):
-                    stack.enter_context(running_users_code(Path(str(each))))
-            yield
+    def policy_guard(self) -> Callable[[], AbstractContextManager[None]]:
+        """Within it, on any machine, an error in a user's file is shown with its line."""
+        files = filter(_is_file, (self.scheduler, self.router))
+        return partial(_running, [find_file(Path(str(each))).absolute() for each in files])
 
 
 def targets_of(ttft: float | str | None, tpot: float | str | None) -> Targets:
@@ -175,6 +177,14 @@ def plain(value: object) -> object:
     if isinstance(value, System):
         return value.name
     return value if isinstance(value, int | float | None) else str(value)
+
+
+@contextmanager
+def _running(paths: Sequence[Path]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for path in paths:
+            stack.enter_context(running_code_from(path))
+        yield
 
 
 def _is_file(choice: object) -> bool:

@@ -50,7 +50,6 @@ class ServeOptions(ModelOptions, LoadOptions, ServiceOptions, total=False):
 class Serving(Run, Figures):
     rate: float | None
     """At which requests without a parent came. None for all at once, or a concurrency."""
-    formats: dict[str, str]
     emulations: int
     """Of shapes whose cost was not in the cache."""
     tokens: tuple[tuple[int, ...], ...] | None
@@ -134,7 +133,7 @@ def serve(
             stack.enter_context(session.record(*opening, kinds=fleet.kinds))
         sink = None if detail == "summary" else partial(_write_steps, session.trace)
         show = stack.enter_context(status_line(progress))
-        with service.running_policies():
+        with service.policy_guard()():
             engine = Engine(fleet, rooms, chips or timing, conditions, sink)
             book.on_emulation = report = partial(_report, show, engine, book)
             samples = run_to_end(engine, report)
@@ -145,7 +144,6 @@ def serve(
         digest=digest_of(engine),
         **vars(figures_of(engine, samples, targets, prices)),
         rate=None if concurrency else own_rate(traffic),
-        formats=fleet.model.options.narrowing.names(),
         emulations=book.emulations,
         tokens=tuple(map(tuple, chips.texts.made)) if chips else None,
         timeline=tuple(samples),

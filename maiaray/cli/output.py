@@ -31,7 +31,9 @@ def show_result(result: Any, as_json: bool) -> None:
     if findings := getattr(result, "findings", ()):
         raise ProgramError("\n\n".join(map(str, findings)))
     if stranded := getattr(result, "rejections", {}).get("no replica left"):
-        raise ProgramError(f"The faults left no replica for {stranded:,} requests.")
+        raise ProgramError(
+            f"The faults left no replica for {results.counted(stranded, 'request')}."
+        )
     if getattr(result, "correct", None) is False:
         raise ProgramError("The data that the chips ended with is wrong.")
 

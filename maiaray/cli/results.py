@@ -129,6 +129,10 @@ def print_summary(
     )
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def seconds(time_s: float) -> str:
     return format_time(round(time_s * 1e12))
 

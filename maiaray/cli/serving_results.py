@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 from rich.table import Table
 
-from maiaray.cli.results import print_facts, seconds
+from maiaray.cli.results import counted, print_facts, seconds
 from maiaray.systems.units import format_bytes
 
 if TYPE_CHECKING:
-    from maiaray.api.planning import Choice, Plan
+    from maiaray.api.planning import Plan
     from maiaray.api.serving import Serving
 
 _BARS, _MOST_BARS = " ▁▂▃▄▅▆▇█", 48
-_MOST_CHOICES = 12
+_MOST_CHOICES, _KEPT_UP = 12, 0.7
 _POOLS = {"both": "Pool", "prefill": "Prefill pool", "decode": "Decode pool"}
 
 
@@ -54,7 +54,8 @@ def print_serving(result: Serving) -> None:
         print()
         print_facts(
             {
-                _POOLS[pool.role]: f"{pool.replicas:,} x {pool.chips // pool.replicas:,} chips, "
+                _POOLS[pool.role]: f"{pool.replicas:,} x "
+                f"{counted(pool.chips // pool.replicas, 'chip')}, "
                 f"{pool.busy:.0%} busy, with room for {pool.kv_tokens:,} tokens of KV",
                 "  waiting": f"{_bars(waiting)}  up to {max(waiting):,}",
                 "  running": f"{_bars(running)}  up to {max(running):,}",
@@ -73,15 +74,18 @@ def print_serving(result: Serving) -> None:
 
 
 def print_plan(result: Plan) -> None:
-    choice = result.best or result.nearest
+    choice, chips = result.best or result.nearest, counted(result.chips, "chip")
     assert choice is not None
     if result.best:
-        print(
-            f"On {result.chips:,} chips, the targets hold up to {choice.rate:g} requests a second."
-        )
+        print(f"On {chips}, the targets hold up to {choice.rate:g} requests a second.")
     else:
         refused = f", and must reject {choice.unserved:,} requests" * bool(choice.unserved)
-        print(f"Nothing on {result.chips:,} chips holds the targets. This comes nearest{refused}.")
+        print(f"Nothing on {chips} holds the targets. This comes nearest{refused}.")
+    if result.best and choice.kept_up < _KEPT_UP:
+        print(
+            f"The requests are too few to show a steady load: they arrive in {choice.kept_up:.0%} "
+            "of the run. Give more, or this rate may be too high."
+        )
     print()
     print_facts(
         {
@@ -98,8 +102,10 @@ def print_plan(result: Plan) -> None:
         last = min(len(front), _MOST_CHOICES) - 1
         shown = [front[n * (len(front) - 1) // max(last, 1)] for n in range(last + 1)]
         print(f"\nThe Pareto front, {len(shown)} of {len(front)} points:")
-        titles = ["Deployment", "Rate", "Tokens/s a chip", "a user"]
-        _print_table(titles, list(map(_front_row, shown)))
+        print(f"\n{'Rate':>8}  Tokens/s a chip  a user  Deployment")
+        for each in shown:
+            speeds = f"{each.tokens_per_s_per_chip:15,.0f} {each.tokens_per_s_per_user or 0:7,.0f}"
+            print(f"{each.rate:8g}  {speeds}  {each.deployment}")
     print()
     searched = (
         f"{result.candidates:,} deployments, of which {result.pruned_by_memory:,} do not fit and "
@@ -108,11 +114,6 @@ def print_plan(result: Plan) -> None:
     )
     resumed = f", with {result.resumed_tasks:,} tasks from the cache" * bool(result.resumed_tasks)
     print_facts({"Searched": searched + resumed, "Digest": result.digest, "Trace": result.run_dir})
-
-
-def _front_row(choice: Choice) -> list[str]:
-    speeds = (choice.tokens_per_s_per_chip, choice.tokens_per_s_per_user or 0)
-    return [choice.deployment, f"{choice.rate:g}", *(f"{each:,.1f}" for each in speeds)]
 
 
 def _kv_facts(result: Serving) -> dict[str, str]:

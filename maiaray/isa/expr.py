@@ -9,6 +9,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from enum import IntEnum
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias, overload
 from weakref import WeakValueDictionary
 
@@ -50,7 +51,9 @@ def _with_integers(method: Callable[[Expr, Int], Int]) -> Callable[[Expr, Int], 
     """Leave other operands, such as a vector program's values, to their own operators."""
 
     def checked(self: Expr, other: Int) -> Int:
-        if isinstance(other, Expr) or hasattr(other, "__index__"):
+        if type(other) is int or isinstance(other, Expr):
+            return method(self, other)
+        if hasattr(other, "__index__"):
             return method(self, integer(other))
         return NotImplemented  # type: ignore[no-any-return]
 
@@ -161,8 +164,7 @@ class Expr:
         equal = self.__eq__(other)
         return equal if equal is NotImplemented else 1 - equal
 
-    def __hash__(self) -> int:
-        return id(self)
+    __hash__ = object.__hash__
 
     def __bool__(self) -> bool:
         raise ProgramError(
@@ -366,6 +368,7 @@ def _sum(constant: int, terms: dict[Expr, int]) -> Int:
     return _node(Op.SUM, tuple(args), least, most)
 
 
+@lru_cache(1 << 13, typed=True)
 def _combine(a: Int, b: Int, by: int) -> Int:
     """a + by * b"""
     constant, terms = linear_form(a)

@@ -118,13 +118,16 @@ def choose_tiling(space: Workspace, problem: Problem) -> Tiling:
 @lru_cache(1 << 12)
 def _best_tiling(room: _Room, problem: Problem) -> Tiling | None:
     planner = _Planner(room, problem)
-    guesses = [
-        (planner.guess_s(tiling), planner.steps(tiling), tiling) for tiling in planner.tilings()
-    ]
+    slack = _NEARLY_AS_QUICK_IN_A_CHAIN if problem.chained else _NEARLY_AS_QUICK
+    guesses, enough_s = [], math.inf
+    for tiling in planner.tilings():
+        # Most lose by their arithmetic alone, which is quick to work out.
+        steps = planner.steps(tiling)
+        if (computing_s := planner.computing_s(tiling, steps)) <= enough_s:
+            guesses.append((planner.guess_s(tiling, steps, computing_s), steps, tiling))
+            enough_s = min(enough_s, guesses[-1][0] * slack)
     if not guesses:
         return None
-    slack = _NEARLY_AS_QUICK_IN_A_CHAIN if problem.chained else _NEARLY_AS_QUICK
-    enough_s = min(guess_s for guess_s, _, _ in guesses) * slack
     return min((each for each in guesses if each[0] <= enough_s), key=lambda each: each[1::-1])[2]
 
 
@@ -189,10 +192,29 @@ class _Planner:
     def steps(self, tiling: Tiling) -> int:
         return math.prod(self._passes(tiling)) * ceil_div(tiling.range_depth, tiling.step_depth)
 
-    def guess_s(self, tiling: Tiling) -> float:
+    def computing_s(self, tiling: Tiling, steps: int) -> float:
+        system, rows, columns = self._system, tiling.rows, tiling.columns
+        height, width = self._height, self._width
+        step_cycles = max(
+            ceil_div(tiling.step_depth, self._unit_depth),
+            system.tensor.rows
+            * system.tensor.columns
+            * fp32.group_bytes
+            / system.tensor.output_bandwidth_bytes_per_cycle,
+        )
+        blocks = (
+            rows.granules(height)
+            * columns.granules(width)
+            * columns.granule
+            // system.tensor.columns
+        )
+        cycles = blocks * step_cycles * tiling.range_depth / tiling.step_depth
+        return (cycles + steps * system.tensor.startup_cycles) / system.clock.compute_hz
+
+    def guess_s(self, tiling: Tiling, steps: int, computing_s: float) -> float:
         """The slowest stage of the pipeline, and the time to fill and drain the others."""
         system, rows, columns = self._system, tiling.rows, tiling.columns
-        height, width, steps = self._height, self._width, self.steps(tiling)
+        height, width = self._height, self._width
         row_passes, column_passes = self._passes(tiling)
         left_bytes, right_bytes = (
             _bytes(tiling.range_depth, each) for each in (self._left, self._right)
@@ -225,21 +247,6 @@ class _Planner:
             for chip, own in zip(by_chip, by_cluster, strict=True)
         ]
         inner_s = [own / tile_rate for own in by_tile]
-        step_cycles = max(
-            ceil_div(tiling.step_depth, self._unit_depth),
-            system.tensor.rows
-            * system.tensor.columns
-            * fp32.group_bytes
-            / system.tensor.output_bandwidth_bytes_per_cycle,
-        )
-        blocks = (
-            rows.granules(height)
-            * columns.granules(width)
-            * columns.granule
-            // system.tensor.columns
-        )
-        cycles = blocks * step_cycles * tiling.range_depth / tiling.step_depth
-        computing_s = (cycles + steps * system.tensor.startup_cycles) / clock.compute_hz
         # A block's round trip through HBM's latency bounds how often a ring's slots can turn.
         turning_s = steps * hbm.latency_ps / 10**12 / 2
         stages_s = (computing_s, sum(outer_s), sum(inner_s), turning_s)

@@ -86,6 +86,8 @@ class Deployment:
         regions, clusters = system.hbm.regions, system.chip.clusters
         window = config.window * bool(config.windowed)
         paging = Paging(options.page_tokens, window, regions, clusters if regions > 1 else 1)
+        narrowing = options.narrowing.chosen(layout.weights, layout.activations, None)
+        options = replace(options, narrowing=replace(narrowing, kv=options.narrowing.kv))
         self.plan = Plan(config, layout, first_rank, options.narrowing, paging, options.sampling)
         parts = clusters if regions > 1 or options.pin else 1
         pinned_bytes = int(system.cluster.sram_capacity_bytes * options.pin)

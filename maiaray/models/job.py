@@ -95,9 +95,11 @@ class Job:
 
     def weights(self, checkpoint: Checkpoint) -> WeightLoader:
         chips = {
-            c.rank: (c.shard, dict(c.shape.holdings)) for pool in self.pools for c in pool.chips
+            chip.rank: (chip.shard, dict(chip.shape.holdings), pool.plan.narrowing)
+            for pool in self.pools
+            for chip in pool.chips
         }
-        return WeightLoader(checkpoint, self.config, self.options.narrowing, chips)
+        return WeightLoader(checkpoint, self.config, chips)
 
     def weight_bytes(self) -> list[int]:
         """By rank."""

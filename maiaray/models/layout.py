@@ -45,6 +45,8 @@ class Layout:
     first_chip: int | None = None
     system: str | os.PathLike[str] | System | None = None
     profile: str | None = None
+    weights: str | None = None
+    activations: str | None = None
 
     @property
     def members(self) -> int:
@@ -139,7 +141,9 @@ def parse_pool(flag: str, pool: Pool) -> Layout:
             raise InputError(f"{flag} has no key {quote(key)}. {hint.lstrip()}")
         if name in given:
             raise InputError(f"{flag} gives {name} twice.")
-        counts = name not in ("system", "profile") and isinstance(value, str)
+        counts = name not in ("system", "profile", "weights", "activations") and isinstance(
+            value, str
+        )
         given[name] = (
             int(str(value)) if counts and re.fullmatch(r"[0-9]{1,9}", str(value)) else value
         )

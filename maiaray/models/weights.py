@@ -24,28 +24,27 @@ class WeightLoader:
 
     checkpoint: Checkpoint
     config: ModelConfig
-    narrowing: Narrowing
-    chips: Mapping[int, tuple[Shard, Mapping[str, Holding]]]
+    chips: Mapping[int, tuple[Shard, Mapping[str, Holding], Narrowing]]
     """By rank."""
 
     def __call__(self, rank: int) -> Iterator[HostWrite]:
-        shard, holdings = self.chips[rank]
+        shard, holdings, narrowing = self.chips[rank]
         frequencies = self.config.rope.inverse_frequencies(self.config.head_dim)
         yield HostWrite(f"{FREQUENCIES} weights", 0, frequencies)
         for name, stack in stacks(self.config, shard).items():
             holding = holdings[name]
             for index in range(stack.length):
-                pieces = [self._encoded(piece, holding) for piece in stack.pieces(index)]
+                pieces = [self._encoded(piece, holding, narrowing) for piece in stack.pieces(index)]
                 for buffer, arrays in zip(
                     holding.buffers(name), zip(*pieces, strict=True), strict=True
                 ):
                     yield from _in_parts(buffer, np.concatenate(arrays), holding, index)
 
     def identity(self, rank: int) -> str:
-        sources = (self.checkpoint.stamp(), self.config, self.narrowing, self.chips[rank])
+        sources = (self.checkpoint.stamp(), self.config, self.chips[rank])
         return hashlib.sha256(repr(sources).encode()).hexdigest()
 
-    def _encoded(self, piece: Piece, holding: Holding) -> list[Array]:
+    def _encoded(self, piece: Piece, holding: Holding, narrowing: Narrowing) -> list[Array]:
         """Its rows in each of the holding's buffers."""
         source, rows, columns = piece
         whole = self.checkpoint.read(source)
@@ -53,11 +52,11 @@ class WeightLoader:
         if columns is None:
             return [holding.dtype.encode(values)[None]]
         values = values[:, columns.start : columns.stop]
-        narrowed = source.is_narrowed(self.narrowing.experts_only)
-        dtype, extras = self.narrowing.weights if narrowed else bf16, []
+        narrowed = source.is_narrowed(narrowing.experts_only)
+        dtype, extras = narrowing.weights if narrowed else bf16, []
         scales: Array | float = 1
         if dtype is fp8:
-            scales = self._scales(piece, whole).spread(rows, columns)
+            scales = self._scales(piece, whole, narrowing).spread(rows, columns)
             values = values.astype(np.float32) / scales
             if holding.block:
                 extras.append(scales[:: holding.block[0], :: holding.block[1]])
@@ -70,9 +69,9 @@ class WeightLoader:
             extras.append(np.zeros_like(bias) if columns.start else bias)
         return [codes, *extras]
 
-    def _scales(self, piece: Piece, whole: Array) -> Scales:
+    def _scales(self, piece: Piece, whole: Array, narrowing: Narrowing) -> Scales:
         """The checkpoint's own, or those that bring each block's largest value to FP8's."""
-        height, width = self.narrowing.block or whole.shape
+        height, width = narrowing.block or whole.shape
         own = self.checkpoint.scales(piece.source)
         if own and own.block == (height, width) and own.values.all():
             return own

@@ -82,9 +82,11 @@ class Chips:
             True,
             {here: there},
         )
-        cost, _ = self._launch(move)
+        (time_ns, energy_j), _ = self._launch(move)
+        usual = self._timing.passage_of(source, target, request.computed)
+        sent_bytes = self._pod.network_bytes - before
         return Passage(
-            *cost, self._pod.network_bytes - before, self._timing.route(source, target)[1]
+            time_ns, energy_j, sent_bytes, usual.ns_per_byte, min(usual.latency_ns, time_ns)
         )
 
     def _step(self, replica: int, groups: Sequence[Batcher], works: list[Work]) -> Cost:

@@ -38,6 +38,7 @@ class PoolUse:
     role: Role
     chips: int
     replicas: int
+    formats: dict[str, str]
     kv_tokens: int
     busy: float
     mean_waiting: float
@@ -175,6 +176,7 @@ def _pool_use(engine: Engine, role: Role, samples: Sequence[Sample]) -> PoolUse:
         role=role,
         chips=layout.chips * count,
         replicas=count,
+        formats=dict(engine.rooms[role].formats),
         kv_tokens=kv_tokens,
         busy=busy_ns / count / max(engine.calendar.now_ns, 1),
         mean_waiting=waiting,

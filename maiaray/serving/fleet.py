@@ -1,6 +1,6 @@
 """A deployment: its replicas, their chips, and how much KV each has room for."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -24,6 +24,7 @@ class Room(NamedTuple):
     """On all of its chips together."""
     blocks: int
     host_blocks: int
+    formats: Mapping[str, str] = {}
 
     @property
     def tokens(self) -> int:
@@ -80,7 +81,9 @@ class Fleet:
         part = site.parts[0]
         options = replace(site.options, narrowing=self.draft.narrowing, micro_batches=None)
         own = replace(site, config=self.draft, options=options, routing="uniform")
-        return own.narrowed([part.at(part.chips[0], pp=1, ep=1)], site.faults)
+        return own.narrowed(
+            [part.at(part.chips[0], pp=1, ep=1, weights=None, activations=None)], site.faults
+        )
 
     def room(self, role: Role, probes_of: Callable[[Site], Probes]) -> Room:
         """Raises InputError if the model does not fit."""
@@ -111,4 +114,5 @@ class Fleet:
             blocks = min(blocks, max(rules.kv_tokens // size, 1))
         spills = rules.spill and rules.prefix_cache and role != "decode"
         host_blocks = part.system.host.capacity_bytes // max(block) if spills else 0
-        return Room(size, sum(block) // part.layout.members, blocks, host_blocks)
+        formats = probes_of(sites[0]).deployment.plan.narrowing.names()
+        return Room(size, sum(block) // part.layout.members, blocks, host_blocks, formats)

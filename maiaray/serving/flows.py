@@ -18,14 +18,21 @@ class Passage(NamedTuple):
     size_bytes: int
     ns_per_byte: Mapping[Hashable, float]
     """Of each link's time, for each byte of the whole transfer."""
+    latency_ns: float = 0
+    """The part of its time alone in which its bytes do not stream, and which nothing lengthens."""
+
+    @property
+    def bytes_per_ns(self) -> float:
+        return self.size_bytes / max(self.alone_ns - self.latency_ns, 1)
 
 
 @dataclass(eq=False)
 class Flow:
     passage: Passage
-    on_landing: Callable[[], None]
+    on_landing: Callable[[], object]
     left_bytes: float
     bytes_per_ns: float = 0
+    lost: bool = False
 
 
 class Flows:
@@ -34,7 +41,7 @@ class Flows:
         self._flows: list[Flow] = []
         self._since_ns = self._edition = 0
 
-    def start(self, passage: Passage, on_landing: Callable[[], None]) -> Flow:
+    def start(self, passage: Passage, on_landing: Callable[[], object]) -> Flow:
         self._advance()
         self._flows.append(flow := Flow(passage, on_landing, passage.size_bytes))
         self._share()
@@ -43,10 +50,8 @@ class Flows:
     def reroute(self, flow: Flow, passage: Passage | None) -> None:
         """None ends it."""
         self._advance()
-        if passage is None:
-            self._flows.remove(flow)
-        else:
-            flow.passage = passage
+        flow.passage, flow.lost = passage or flow.passage, passage is None
+        self._flows = [each for each in self._flows if not each.lost]
         self._share()
 
     def _advance(self) -> None:
@@ -56,7 +61,7 @@ class Flows:
 
     def _share(self) -> None:
         """All speed up together. Each stops at its speed alone, or when a link of its is full."""
-        rising = {flow: flow.passage.size_bytes / flow.passage.alone_ns for flow in self._flows}
+        rising = {flow: flow.passage.bytes_per_ns for flow in self._flows}
         taken: dict[Hashable, float] = defaultdict(float)
         while rising:
             wanted: dict[Hashable, float] = defaultdict(float)
@@ -76,9 +81,12 @@ class Flows:
         if self._flows:
             first = min(self._flows, key=lambda flow: flow.left_bytes / flow.bytes_per_ns)
             wait_ns = max(math.floor(first.left_bytes / first.bytes_per_ns + 0.5), 0)
-            self._calendar.at(self._since_ns + wait_ns, partial(self._land, first, self._edition))
+            self._calendar.at(self._since_ns + wait_ns, partial(self._drain, first, self._edition))
 
-    def _land(self, flow: Flow, edition: int) -> None:
+    def _drain(self, flow: Flow, edition: int) -> None:
         if edition == self._edition:
-            self.reroute(flow, None)
-            flow.on_landing()
+            self._advance()
+            self._flows.remove(flow)
+            self._share()
+            due_ns = self._calendar.now_ns + round(flow.passage.latency_ns)
+            self._calendar.at(due_ns, lambda: flow.lost or flow.on_landing())

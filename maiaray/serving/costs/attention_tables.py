@@ -27,7 +27,9 @@ def attending(site: Site) -> Site:
         if each.chip is not None
     ]
     options = replace(site.options, narrowing=Narrowing(kv=site.options.narrowing.kv))
-    return replace(site, options=options, seed=0).narrowed([part.at(0, ep=1)], slow)
+    return replace(site, options=options, seed=0).narrowed(
+        [part.at(0, ep=1, weights=None, activations=None)], slow
+    )
 
 
 def attention_costs(probes: Probes, windowed: bool) -> AttentionCosts:

@@ -41,6 +41,7 @@ T = TypeVar("T", bound=tuple[float, ...])
 
 _MOST_DECODES, _USUAL_CONTEXT = 128, 1024
 _LONGEST, _PROGRAMS_KEPT = 1 << 24, 256
+_LOSSY_TRANSFERS = 4
 _MOST_DRAWS = 20_000_000
 _LEAST_DRAWN_LAYERS = 4
 
@@ -147,7 +148,10 @@ class Probes:
         job = self.site.job()
         for pool in job.pools:
             pool.reserve([tokens], tokens)
-        return self._run(job, hand_over(job, job.prefill, job.decode, {0: tokens}, False))
+        move = hand_over(job, job.prefill, job.decode, {0: tokens}, False)
+        repeats = _LOSSY_TRANSFERS if self.site.loses_packets else 1
+        pod, _ = self._launch(job, move, repeats)
+        return pod.now_ps / 1000 / repeats, pod.dynamic_energy_j / repeats
 
     @_kept
     def swap(self, outward: bool, blocks: int) -> Cost:
@@ -236,13 +240,13 @@ class Probes:
         pod, _ = self._launch(job, move)
         return pod.now_ps / 1000, pod.dynamic_energy_j
 
-    def _launch(self, job: Job, move: Move) -> tuple[Pod, Outcome]:
+    def _launch(self, job: Job, move: Move, repeats: int = 1) -> tuple[Pod, Outcome]:
         site = self.site
         setup = Setup(site.fabric, (0,) * len(job.chips), False, "summary", site.seed)
         setup = replace(setup, chips=job.chips, faults=site.faults, kinds=tuple(job.kinds))
         with open_backend(setup, Where()) as backend:
             pod = Pod(backend, None, setup.plan())
-            return pod, pod.launch(move.programs, {}, [move.loader])
+            return pod, [pod.launch(move.programs, {}, [move.loader]) for _ in range(repeats)][-1]
 
 
 def usual_chunks(rows: Sequence[int], groups: int) -> list[list[Chunk]]:

@@ -27,7 +27,7 @@ class Part:
         first = self.layout.first_chip or 0
         return range(first, first + self.layout.chips)
 
-    def at(self, first_chip: int, **changes: int) -> "Part":
+    def at(self, first_chip: int, **changes: int | None) -> "Part":
         return replace(self, layout=replace(self.layout, first_chip=first_chip, **changes))  # type: ignore[arg-type]
 
 
@@ -40,6 +40,11 @@ class Site:
     faults: tuple[Fault, ...] = ()
     routing: str = "uniform"
     seed: int = 0
+
+    @property
+    def loses_packets(self) -> bool:
+        """By chance, so that no two launches take the same."""
+        return any(each.loss and not each.down for each in self.faults)
 
     def job(self, config: ModelConfig | None = None) -> Job:
         pools = [(part.layout, part.system) for part in self.parts]

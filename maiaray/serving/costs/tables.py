@@ -19,6 +19,8 @@ Rows = tuple[int, ...]
 """By attention group."""
 
 _NOISY_ROWS_PER_EXPERT, _NOISY_LAYERS = 16, 4
+_LOSSY_ROWS, _LOSSY_LAYERS = 512, 16
+"""A small step loses a packet only now and then, so its mean takes more layers."""
 _NOTABLE_SHARE = 0.05
 
 
@@ -110,6 +112,8 @@ class Tables:
     def _layer(self, site: Site, lanes: int, rows: Rows, sparse: bool, count: int) -> Cost:
         """The mean of `count`, without attention. Each overlaps the next, so one more is run."""
         probes = self._probes_of(site)
+        if site.loses_packets:
+            count = max(count, min(_LOSSY_ROWS // sum(rows), _LOSSY_LAYERS))
         _, energy_j, time_ns = probes.layers(count + 1, sparse, lanes, rows)
         ends = self._rows(site, self._ends, lanes, False).of(sum(rows), max(rows))
         layer = time_ns / count, (energy_j - ends[1]) / (count + 1)

@@ -34,7 +34,7 @@ class Timing:
     def suffer(self, faults: Sequence[Fault]) -> None:
         self._faults, self._links = faults, Links(self._fleet.model.fabric, faults)
         self._swaps: dict[tuple[int, bool], Curve] = {}
-        self.route = cache(self._route)
+        self._routes = cache(self._route)
 
     def is_up(self, replica: int) -> bool:
         site = self._site(replica)
@@ -62,9 +62,13 @@ class Timing:
         return self._book.probes(self._site(source, target)).is_connected()
 
     def passage(self, source: Seat, target: Seat, request: Request, lease: Lease) -> Passage:
-        transfer, loads = self.route(source, target)
-        tokens = request.computed
-        return Passage(*transfer.costs.at(tokens), transfer.size_bytes(tokens), loads)
+        return self.passage_of(source, target, request.computed)
+
+    def passage_of(self, source: Seat, target: Seat, tokens: int) -> Passage:
+        transfer, loads = self._routes(source, target)
+        time_ns, energy_j = transfer.costs.at(tokens)
+        latency_ns = min(transfer.costs.at(1)[0], time_ns)
+        return Passage(time_ns, energy_j, transfer.size_bytes(tokens), loads, latency_ns)
 
     def _route(self, source: Seat, target: Seat) -> tuple[Transfer, dict[Hashable, float]]:
         """With each link's nanoseconds for a byte of it."""

@@ -19,12 +19,16 @@ from maiaray.serving.work import work_of
 
 _LEEWAY = 1.1
 """For what a few even steps do not show."""
+_MOST_OVERLOAD = 4
+"""A few requests may hold the targets even if they come all at once."""
 
 
 @dataclass(frozen=True)
 class Demand:
     """Of the requests that the model can take."""
 
+    arrivals: int
+    percentile: float
     fresh_tokens: float
     """To prefill, if nothing were ever forgotten. This and the next are for each arrival."""
     decodes: float
@@ -45,6 +49,8 @@ class Demand:
         fresh, steps = np.maximum(fresh[taken], 1), outputs[taken] - 1.0
         arrivals, contexts = int((requests.parent < 0).sum()), inputs[taken] + steps / 2
         return cls(
+            arrivals,
+            percentile,
             float(fresh.sum()) / arrivals,
             float(steps.sum()) / arrivals,
             max(int((contexts * steps).sum() / max(steps.sum(), 1)), 1),
@@ -94,11 +100,11 @@ class Ability:
             groups,
         )
 
-    def decodes_per_s(self, most_batch: int, step_s: float) -> float:
-        """In steps no longer than that."""
+    def fullest_step(self, most_batch: int, most_s: float) -> tuple[float, float]:
+        """Its decodes and its time."""
         batches, times_s = np.transpose(self.decodes)
-        batch = min(most_batch, np.interp(step_s, np.maximum.accumulate(times_s), batches))
-        return float(self.groups * batch / np.interp(batch, batches, times_s))
+        batch = min(most_batch, np.interp(most_s, np.maximum.accumulate(times_s), batches))
+        return float(self.groups * batch), float(np.interp(batch, batches, times_s))
 
 
 def least_latencies(pools: Sequence[tuple[int, Ability]], rules: Rules) -> Targets:
@@ -108,12 +114,21 @@ def least_latencies(pools: Sequence[tuple[int, Ability]], rules: Rules) -> Targe
 
 
 def most_rate(
-    pools: Sequence[tuple[int, Ability]], rules: Rules, demand: Demand, tpot_s: float
+    pools: Sequence[tuple[int, Ability]], rules: Rules, demand: Demand, targets: Targets
 ) -> float:
-    """Arrivals a second that could be kept up with."""
+    """Of arrivals. Their work must be done in their span, but for what may be left at its end."""
     (givers, giver), (takers, taker) = pools[0], pools[-1]
     made = sum(rules.acceptance**guess for guess in range(rules.speculate + 1))
     steps = demand.decodes / made
-    rows = demand.fresh_tokens + steps * (len(pools) == 1)
-    decoding = takers * taker.decodes_per_s(rules.max_batch, tpot_s * made * _LEEWAY)
-    return _LEEWAY * min(givers / (giver.row_s * rows), decoding / steps if steps else inf)
+    batch, step_s = taker.fullest_step(rules.max_batch, targets.tpot_s * made * _LEEWAY)
+    if steps and not batch:
+        return 0
+    shared = len(pools) == 1
+    prefill_s = demand.arrivals * demand.fresh_tokens * giver.row_s / givers
+    rows_s = prefill_s + demand.arrivals * steps * giver.row_s / givers * shared
+    decode_s = steps and demand.arrivals * steps * step_s / (takers * batch)
+    # With no target for it, a queue of any length would do. Then none is allowed for.
+    queued_s = targets.ttft_s * 100 / demand.percentile if targets.ttft_s < inf else 0
+    running_s = min(steps * step_s, decode_s)
+    span_s = max(prefill_s, rows_s - running_s, decode_s - running_s) - queued_s
+    return _LEEWAY * demand.arrivals / max(span_s, max(rows_s, decode_s) / _MOST_OVERLOAD)

@@ -107,7 +107,7 @@ class Search:
         """The highest rung that is not ruled out by its bounds, or by its replays so far."""
         pools, rules = self.pools[candidate], replace(self._rules, max_batch=candidate.max_batch)
         least = least_latencies(pools, rules)
-        rate = most_rate(pools, rules, self._demand, targets.tpot_s)
+        rate = most_rate(pools, rules, self._demand, targets)
         if miss_of(least.ttft_s, least.tpot_s, targets) > 1 or rate <= 0:
             return None
         # The targets only ever tighten.

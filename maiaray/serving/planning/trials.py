@@ -50,6 +50,7 @@ class Trial(NamedTuple):
     per_million_tokens: dict[str, float | None] | None = None
     unserved: int = 0
     """Requests that another deployment could have taken."""
+    kept_up: float = 0
 
     def holds(self, targets: Targets) -> bool:
         return not self.unserved and miss_of(self.ttft_s, self.tpot_s, targets) <= 1
@@ -149,6 +150,7 @@ class Trials:
             figures.tokens_per_s_per_watt,
             figures.per_million_tokens,
             unserved,
+            int(engine.ledger["arrival_ns"].max()) / max(engine.calendar.now_ns, 1),
         )
 
 
