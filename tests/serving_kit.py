@@ -103,7 +103,7 @@ class Arithmetic:
     def passage(self, source, target, request, lease):
         pairs = zip(request.lease.blocks(), lease.blocks(), strict=False)
         self._copy((source, False), (target, False), pairs)
-        return Passage(SEND_NS * request.computed, 0.0, request.computed, {target: SEND_NS})
+        return Passage(SEND_NS * request.computed, 0.0, request.computed, {target.replica: SEND_NS})
 
 
 def engine_for(

@@ -122,6 +122,14 @@ class TestPlacement:
         # Interleaved, three quarters of 1.1 GB would take 2 ms to come that way.
         assert time_s("100GB/s") < time_s("2.25TB/s") + 100e-6
 
+    def test_many_short_decodes_are_quicker_than_on_the_older_chip(self):
+        model, step = shortened("llama-3.1-8b", 2), {"batch": 32, "context": 2000, "kv": "fp8"}
+        older, newer = (
+            maiaray.estimate(model, system=each, **step).time_by_operation_s["attention"]
+            for each in ("maia200", "maia300")
+        )
+        assert newer < 0.75 * older
+
     def test_pinned_weights_are_not_read_from_hbm(self):
         plain, pinned = (maiaray.estimate("smollm2-135m", pin=share) for share in (0, 0.6))
         assert 0.55 < pinned.pinned_bytes / (4 * 35 * 2**20) <= 0.6

@@ -101,6 +101,7 @@ def plan(
     ttft: float | str | None = None,
     tpot: float | str | None = None,
     percentile: float = 90,
+    tightenings: int = 4,
     layouts: Pool | Sequence[Pool] = (),
     formats: str | Sequence[str] = (),
     pools: int | str | Sequence[int] = (1, 2),
@@ -131,6 +132,7 @@ def plan(
         raise InputError("A plan needs a target: --ttft, --tpot or both, as in --tpot 30ms.")
     targets, prices = targets_of(ttft, tpot), service.prices()
     percentile = require_number("--percentile", percentile, 1, 100)
+    tightenings = require_count("--tightenings", tightenings, 0, 20)
     batches = counts_of("--max-batch", max_batch, MOST_BATCH)
     chunks = counts_of("--chunk-tokens", chunk_tokens, MOST_CHUNK_TOKENS)
     rules, config = service.rules(max(batches), max(chunks)), load_config(model)
@@ -176,7 +178,7 @@ def plan(
     given = {"requests": requests, **options, "ttft": ttft, "tpot": tpot, "system": system}
     given |= {"overrides": overrides, "profile": profile, "faults": texts, "seed": seed}
     settings = {"model": model, **given, "chips": budget, "percentile": percentile}
-    settings |= {"layouts": layouts, "formats": formats, "pools": pools}
+    settings |= {"layouts": layouts, "formats": formats, "pools": pools, "tightenings": tightenings}
     settings |= {"max_batch": batches, "chunk_tokens": chunks}
     subject = (release(), config, arrangement, rules, fabric, parsed, load.burstiness, percentile)
     memo = Memo(
@@ -190,7 +192,7 @@ def plan(
         search = Search(space, rules, demand, tasks.map, memo, show)
         if not search.pools:
             raise InputError(f"No layout on {budget:,} chips will do. {search.misfits[-1]}")
-        front = search.frontier(targets)
+        front = search.frontier(targets, tightenings)
         nearest = None if front else search.nearest(targets)
         best = search.incumbent(targets)
         rows = [

@@ -53,6 +53,7 @@ _PLAN_FLAGS: Flags = {
     "chips": flag(int | None, None, "The most chips."),
     "power": flag(str | None, None, "The most power, such as 40kW.", "WATTS"),
     "percentile": flag(float, 90, "At which the targets must hold."),
+    "tightenings": flag(int, 4, "Shorter times per token to search for, for the front."),
     "formats": flag(str | None, None, "To try; by default own,fp8.", "own,bf16,fp8,mxfp4,..."),
     "pools": flag(str, "1,2", "Try one pool, two, or both."),
     "max_batch": flag(str, "64,256", "Batch limits to try."),

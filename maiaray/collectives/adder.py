@@ -26,8 +26,8 @@ from maiaray.lang import (
 Fold = Callable[[Value, int], Value]
 
 _SLOTS = 2
-_LEAST_TILE_BYTES = 128 * 1024
-"""Of terms. With less, another tile saves less time than it takes to start."""
+_TILE_BYTES = 128 * 1024
+"""Of terms. With less, another tile saves too little time; with more, one waits for its slots."""
 _TILE_TO_NETWORK_RATE = 6
 """Each byte that arrives is moved about three times, and a tile's DMA is busy half of the time."""
 
@@ -59,9 +59,10 @@ class Adder:
         self._sums = 0
 
     def crew(self, term_bytes: int) -> Crew:
-        tiles = min(max(term_bytes // _LEAST_TILE_BYTES, 1), self._most_tiles)
+        tiles = min(max(ceil_div(term_bytes, _TILE_BYTES), 1), self._most_tiles)
         clusters = min(tiles, self._kernel.cluster.count)
-        return Crew(clusters, min(tiles // clusters, self._kernel.tile.count))
+        most = self._most_tiles // clusters
+        return Crew(clusters, min(ceil_div(tiles, clusters), most, self._kernel.tile.count))
 
     @contextmanager
     def between(self, go: Semaphore, done: Semaphore) -> Iterator[None]:

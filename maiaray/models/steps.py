@@ -15,6 +15,7 @@ _LEAST_ROWS, _LEAST_EXPERT_ROWS = 512, 128
 """With fewer, a micro-batch waits for the weights that it reads again."""
 _TURNS_PER_STAGE = 4
 SHORT_CONTEXTS = (1280, 2560)
+BRIEF_CONTEXT = 16384
 _MOST_OCCURRENCES = 100_000
 """Of one operation in a launch."""
 
@@ -70,6 +71,8 @@ class Step:
     """No decode has more. A short one is read by fewer clusters."""
     expanded: int
     """The most context that latent attention expands for a prefill."""
+    brief: bool
+    """The decodes are mostly too short to be worth cutting up, only to read from near memory."""
     handed: Traffic = Traffic()  # noqa: RUF009
 
     @property
@@ -118,13 +121,12 @@ def plan_batch(
     prefills = [each for group in cut for micro in group for each in micro if each.tokens > 1]
     longest = max((each.tokens for each in prefills), default=0)
     context = max((each.stop for each in prefills), default=0) * bool(config.latent)
-    decoded = max(
-        (c.stop for group in cut for run in group for c in run if c.tokens == 1), default=0
-    )
-    bound = context_bound(config, decoded)
+    decoded = [c.stop for group in cut for run in group for c in run if c.tokens == 1]
+    bound = context_bound(config, max(decoded, default=0))
+    brief = sum(decoded) < BRIEF_CONTEXT * len(decoded)
     # In powers of two, so that the chunks of a long prompt share programs.
     expanded = context and 1 << (context - 1).bit_length()
-    return Batch(Step(turns, lanes, spans, longest, bound, expanded), cut)
+    return Batch(Step(turns, lanes, spans, longest, bound, expanded, brief), cut)
 
 
 def context_bound(config: ModelConfig, longest_decode: int) -> int:

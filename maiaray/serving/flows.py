@@ -1,8 +1,7 @@
 """KV transfers as flows that share the fabric's links fairly."""
 
-import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -16,7 +15,7 @@ class Passage(NamedTuple):
     alone_ns: float
     energy_j: float
     size_bytes: int
-    ns_per_byte: Mapping[Hashable, float]
+    ns_per_byte: Mapping[int, float]
     """Of each link's time, for each byte of the whole transfer."""
     latency_ns: float = 0
     """The part of its time alone in which its bytes do not stream, and which nothing lengthens."""
@@ -60,11 +59,25 @@ class Flows:
             flow.left_bytes -= flow.bytes_per_ns * passed_ns
 
     def _share(self) -> None:
-        """All speed up together. Each stops at its speed alone, or when a link of its is full."""
+        self._edition += 1
+        if not self._flows:
+            return
+        first = self._flows[0]
+        if len(self._flows) == 1:
+            busiest = max(first.passage.ns_per_byte.values())
+            first.bytes_per_ns = min(first.passage.bytes_per_ns, 1 / busiest)
+        else:
+            self._fill_links()
+            first = min(self._flows, key=lambda flow: flow.left_bytes / flow.bytes_per_ns)
+        wait_ns = max(round(first.left_bytes / first.bytes_per_ns), 0)
+        self._calendar.at(self._since_ns + wait_ns, partial(self._drain, first, self._edition))
+
+    def _fill_links(self) -> None:
+        """All speed up together. Each stops at its speed alone, or at a link that is full."""
         rising = {flow: flow.passage.bytes_per_ns for flow in self._flows}
-        taken: dict[Hashable, float] = defaultdict(float)
+        taken: dict[int, float] = defaultdict(float)
         while rising:
-            wanted: dict[Hashable, float] = defaultdict(float)
+            wanted: dict[int, float] = defaultdict(float)
             for flow in rising:
                 for link, each in flow.passage.ns_per_byte.items():
                     wanted[link] += each
@@ -77,11 +90,6 @@ class Flows:
                     del rising[flow]
                     for link, each in flow.passage.ns_per_byte.items():
                         taken[link] += each * level
-        self._edition += 1
-        if self._flows:
-            first = min(self._flows, key=lambda flow: flow.left_bytes / flow.bytes_per_ns)
-            wait_ns = max(math.floor(first.left_bytes / first.bytes_per_ns + 0.5), 0)
-            self._calendar.at(self._since_ns + wait_ns, partial(self._drain, first, self._edition))
 
     def _drain(self, flow: Flow, edition: int) -> None:
         if edition == self._edition:

@@ -1,6 +1,7 @@
 """Who goes first, and where. Users' classes take the place of these."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any, Protocol
 
 from maiaray.serving.request import Request
@@ -53,7 +54,7 @@ class Router:
     """To the replica with the fewest requests."""
 
     def choose(self, request: Request, replicas: Sequence[ReplicaView]) -> ReplicaView:
-        return min(replicas, key=lambda each: each.requests)
+        return min(replicas, key=attrgetter("requests"))
 
 
 class InTurn(Router):

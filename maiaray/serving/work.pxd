@@ -5,7 +5,7 @@ from maiaray.sim.clock cimport i64
 cdef class Work:
     cdef readonly i64[::1] starts, stops
     cdef readonly signed char[::1] answered
-    cdef readonly i64 count, rows, longest
+    cdef readonly i64 count, rows, longest, decodes, decoded_tokens
 
     cpdef object clear(self)
     cpdef object add(self, i64 start, i64 stop, bint answered)

@@ -13,16 +13,18 @@ class Work:
         self.starts = array("q", bytes(8 * most_chunks))
         self.stops = array("q", bytes(8 * most_chunks))
         self.answered = array("b", bytes(most_chunks))
-        self.count = self.rows = self.longest = 0
+        self.count = self.rows = self.longest = self.decodes = self.decoded_tokens = 0
 
     def clear(self) -> None:
-        self.count = self.rows = self.longest = 0
+        self.count = self.rows = self.longest = self.decodes = self.decoded_tokens = 0
 
     def add(self, start: int, stop: int, answered: bool) -> None:
         self.starts[self.count], self.stops[self.count] = start, stop
         self.answered[self.count] = answered
         self.count += 1
         self.rows += stop - start
+        if stop - start == 1:
+            self.decodes, self.decoded_tokens = self.decodes + 1, self.decoded_tokens + stop
         self.longest = max(self.longest, stop - start)
 
 

@@ -67,6 +67,7 @@ class CachedAttention(Block):
     def decode(self, lane: Lane, layer: Int, queries: Tensor, out: Tensor) -> None:
         stage = self.stage
         longest = stage.load(stage.counts[lane.micro, -1], 1, stage.step.context)
+        crowded = stage.most.decodes * stage.shape.kv_heads >= stage.kernel.cluster.count
         decode_attention(
             stage.space,
             self.attention(layer),
@@ -74,7 +75,7 @@ class CachedAttention(Block):
             lambda sequence: self._sequence(lane, layer, sequence),
             longest,
             out[: lane.decodes],
-            by_cluster=stage.plan.paging.readers > 1,
+            by_cluster=stage.plan.paging.readers > 1 and not (stage.step.brief and crowded),
         )
 
     def prefills(self, lane: Lane, layer: Int) -> Iterator[tuple[Int, slice, Paged, Int]]:

@@ -10,12 +10,14 @@ cdef class DecodeCosts:
     cdef Surface _even, _spread
     cdef Curve _paces
     cdef i64[::1] _queued
-    cdef i64 _ample, count, _tokens, _longest, _next
+    cdef i64 _ample, count, _tokens, _longest, _next, _shorts, _short_tokens, _other_tokens
 
     cdef object clear(self)
     cdef object add(self, i64 context)
     @cython.locals(queues=i64, done=i64, busy=i64, shortest=i64, place=i64, turns=i64,
                    paced=double, mean=pair)
+    cdef pair _queued_total(self)
+    @cython.locals(total=pair, brief=pair, apart=pair, together=pair, count=i64, others=i64)
     cdef pair total(self)
     @cython.locals(even=pair, longest=i64, share=double)
     cdef pair _at(self, i64 count, double context)
@@ -36,11 +38,12 @@ cdef class PrefillCosts:
 
 @cython.final
 cdef class AttentionCosts:
-    cdef DecodeCosts _decodes
+    cdef DecodeCosts _brief, _long
     cdef PrefillCosts _prefills
     cdef i64 _window
     cdef readonly i64 answers
 
     @cython.locals(decodes=DecodeCosts, prefills=PrefillCosts, answers=i64, row=i64, place=i64,
                    start=i64, stop=i64, ends_at=i64, total=pair)
-    cpdef pair of(self, Work work, i64 first_row, i64 end_row, i64 longest, double beside_ns)
+    cpdef pair of(self, Work work, i64 first_row, i64 end_row, i64 longest, bint brief,
+                  double beside_ns)

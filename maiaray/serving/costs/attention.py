@@ -24,9 +24,11 @@ class DecodeCosts:
         self._even, self._spread, self._paces, self._ample = even, spread, paces, ample
         self._queued = array("q", bytes(8 * queues))
         self.count = self._tokens = self._longest = self._next = 0
+        self._shorts = self._short_tokens = self._other_tokens = 0
 
     def clear(self) -> None:
         self.count = self._tokens = self._longest = self._next = 0
+        self._shorts = self._short_tokens = self._other_tokens = 0
         for place in range(len(self._queued)):
             self._queued[place] = 0
 
@@ -35,8 +37,22 @@ class DecodeCosts:
         self._next = self._next + 1 if self._next + 1 < len(self._queued) else 0
         self.count, self._tokens = self.count + 1, self._tokens + context
         self._longest = max(self._longest, context)
+        if context < self._ample:
+            self._shorts, self._short_tokens = self._shorts + 1, self._short_tokens + context
+        else:
+            self._other_tokens += min(context, 4 * self._ample)
 
     def total(self) -> Cost:
+        """Short ones take some time whatever their length, which a mean context would hide."""
+        total, count, others = self._queued_total(), self.count, self.count - self._shorts
+        if self._shorts and others:
+            brief = self._at(count, self._short_tokens / self._shorts)
+            apart = blend(brief, self._at(count, self._other_tokens / others), others / count)
+            together = self._at(count, (self._short_tokens + self._other_tokens) / count)
+            total = added(added(total, apart, 1), together, -1)
+        return total
+
+    def _queued_total(self) -> Cost:
         """As for equal contexts that last as long. Queues speed up as others run out."""
         queues, mean = len(self._queued), self._at(self.count, self._tokens / self.count)
         if queues == 1 or 2 * self.count <= queues:
@@ -100,17 +116,21 @@ class PrefillCosts:
 
 
 class AttentionCosts:
-    def __init__(self, decodes: DecodeCosts, prefills: PrefillCosts, window: int) -> None:
-        self._decodes, self._prefills, self._window = decodes, prefills, window
+    def __init__(
+        self, brief: DecodeCosts, long: DecodeCosts, prefills: PrefillCosts, window: int
+    ) -> None:
+        self._brief, self._long, self._prefills, self._window = brief, long, prefills, window
         self.answers = 0
         """Among the rows that were last timed."""
 
-    def of(self, work: Work, first_row: int, end_row: int, longest: int, beside_ns: float) -> Cost:
-        """For those rows, in a step whose `longest` chunk is given.
+    def of(
+        self, work: Work, first_row: int, end_row: int, longest: int, brief: bool, beside_ns: float
+    ) -> Cost:
+        """For those rows, in a step with that `longest` chunk, whose decodes may be `brief`.
 
         `beside_ns` is the rest of the layer, against which errors count.
         """
-        decodes, prefills, total = self._decodes, self._prefills, (0.0, 0.0)
+        decodes, prefills, total = self._brief if brief else self._long, self._prefills, (0.0, 0.0)
         decodes.clear()
         prefills.clear()
         answers = row = 0

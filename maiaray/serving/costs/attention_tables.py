@@ -35,14 +35,20 @@ def attending(site: Site) -> Site:
 def attention_costs(probes: Probes, windowed: bool) -> AttentionCosts:
     window = probes.site.config.window if windowed else MOST
     heads = max(each.shape.kv_heads for each in probes.deployment.chips)
-    measure = partial(probes.attention, windowed)
-    return AttentionCosts(
-        _decodes(probes, measure, heads, window), _prefills(probes, measure, heads, window), window
+    brief, long = (partial(probes.attention, windowed, each) for each in (True, False))
+    whole, readers = (
+        _decodes(probes, brief, heads, window, 1),
+        probes.deployment.plan.paging.readers,
     )
+    near = _decodes(probes, long, heads, window, readers) if readers > 1 else whole
+    return AttentionCosts(whole, near, _prefills(probes, long, heads, window), window)
 
 
-def _decodes(probes: Probes, measure: Callable[..., Cost], heads: int, window: int) -> DecodeCosts:
-    chip, readers = probes.site.parts[0].system.chip, probes.deployment.plan.paging.readers
+def _decodes(
+    probes: Probes, measure: Callable[..., Cost], heads: int, window: int, readers: int
+) -> DecodeCosts:
+    """`readers` clusters share each."""
+    chip = probes.site.parts[0].system.chip
     queues = chip.clusters // heads if readers == 1 and chip.clusters % heads == 0 else 1
     ample = min(LEAST_KEYS * chip.tiles_per_cluster * readers, window)
     edges = [edge for each in SHORT_CONTEXTS for edge in (each, each + 1)]

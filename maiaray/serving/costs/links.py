@@ -1,7 +1,7 @@
 """Which links a transfer between two attention groups loads, and how much."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
 from maiaray.fabric.faults import Fault
@@ -18,9 +18,9 @@ class Links:
         self._down = [each for each in faults if each.down]
         self._rates: dict[tuple[range, range], int] = {}
 
-    def ns_per_byte(self, shares: Mapping[tuple[int, int], float]) -> dict[Hashable, float]:
+    def ns_per_byte(self, shares: Mapping[tuple[int, int], float]) -> dict[int, float]:
         """`shares` has the part of the transfer that goes from each chip to each other."""
-        fabric, loads = self._fabric, defaultdict[Hashable, float](float)
+        fabric, loads = self._fabric, defaultdict[int, float](float)
         framed = 1 + fabric.header_bytes / fabric.payload_bytes
         for (source, target), share in shares.items():
             chips = range(source, source + 1), range(target, target + 1)
@@ -29,10 +29,13 @@ class Links:
             direct, switched = self._rate(*chips), min(self._rate(*hop) for hop in hops)
             for hop in hops * bool(switched):
                 own = share * switched / (direct + switched)
-                loads[hop] += own * framed * NS_PER_S / self._rate(*hop)
+                loads[self._number(*hop)] += own * framed * NS_PER_S / self._rate(*hop)
             if direct:
-                loads[chips] += share * framed * NS_PER_S / (direct + switched)
+                loads[self._number(*chips)] += share * framed * NS_PER_S / (direct + switched)
         return dict(loads)
+
+    def _number(self, sources: range, targets: range) -> int:
+        return sources[0] * self._wiring.nodes + targets[0]
 
     def _switches(self, source: int, target: int) -> list[range]:
         wiring = self._wiring

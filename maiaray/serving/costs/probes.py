@@ -105,7 +105,13 @@ class Probes:
 
     @_kept
     def attention(
-        self, windowed: bool, count: int, tokens: int, stops: tuple[int, ...], longest: int
+        self,
+        windowed: bool,
+        brief: bool,
+        count: int,
+        tokens: int,
+        stops: tuple[int, ...],
+        longest: int,
     ) -> Cost:
         """In one layer, for `count` chunks that end at `stops` in turn, beside a `longest` decode.
 
@@ -114,7 +120,7 @@ class Probes:
         job, chip = self._attending(windowed)
         chunks = [Chunk(n, stop - tokens, stop) for n, stop in zip(range(count), cycle(stops))]
         pool, batch = job.pools[0], plan_batch(job.config, job.pools[0].layout, chunks, 1)
-        step = replace(batch.step, context=context_bound(job.config, longest))
+        step = replace(batch.step, context=context_bound(job.config, longest), brief=brief)
         tables = steering_tables(batch, 0)
         tables[COUNTS][0, -1] = longest
         programs = [self._program(pool, chip.shape, "idle")] * len(pool.chips)

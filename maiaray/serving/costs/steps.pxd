@@ -4,6 +4,8 @@ from maiaray.serving.costs.grid cimport Curve, added, pair
 from maiaray.serving.work cimport Work
 from maiaray.sim.clock cimport i64
 
+cdef i64 _BRIEF_CONTEXT
+
 @cython.final
 cdef class RowCosts:
     cdef Curve _even, _lone
@@ -19,13 +21,15 @@ cdef class StageCosts:
     cdef list[AttentionCosts] _attention
     cdef Curve _answers
     cdef i64 _depth
+    cdef double entrance_ns
 
     @cython.locals(rows=i64, most=i64, own=i64, work=Work, kind=i64, micro=i64, first=i64, end=i64,
                    total=pair, layer=pair, group=pair, beside_ns=double, slowest_ns=double,
-                   energy_j=double, longest=i64)
+                   energy_j=double, longest=i64, excess=i64, entrance=pair)
     cdef pair of(self, list works, i64 turn, i64 turns, i64 lanes)
     @cython.locals(total=pair, layer=pair, answers=i64, kind=i64, attention=AttentionCosts)
-    cdef pair _of_group(self, Work work, i64 first_row, i64 end_row, i64 longest, double beside_ns)
+    cdef pair _of_group(self, Work work, i64 first_row, i64 end_row, i64 longest, bint brief,
+                        double beside_ns)
 
 @cython.final
 cdef class StepCosts:
@@ -36,7 +40,7 @@ cdef class StepCosts:
     cdef double[::1] _free_ns
 
     @cython.locals(most=i64, work=Work, turns=i64, lanes=i64, turn=i64, place=i64, cost=pair,
-                   now_ns=double, energy_j=double)
+                   now_ns=double, early_ns=double, energy_j=double)
     cpdef pair of(self, list works)
 
 cpdef i64 edge(Work work, i64 part, i64 parts) except -1

@@ -3,9 +3,12 @@
 from array import array
 from collections.abc import Callable
 
+from maiaray.models.steps import BRIEF_CONTEXT
 from maiaray.serving.costs.attention import AttentionCosts
 from maiaray.serving.costs.grid import Cost, Curve, added
 from maiaray.serving.work import Work
+
+_BRIEF_CONTEXT = BRIEF_CONTEXT
 
 
 class RowCosts:
@@ -38,35 +41,39 @@ class StageCosts:
         self._attention = [each for _, each in attention]
         self._entrance, self._answers = entrance, answers
         self._depth = sum(self._layer_counts)
+        self.entrance_ns = 0.0
+        """Of the turn that was last timed: the part in which its rows came in."""
 
     def of(self, works: list[Work], turn: int, turns: int, lanes: int) -> Cost:
-        rows = most = longest = 0
+        rows = most = longest = excess = 0
         for work in works:
             own = edge(work, turn + 1, turns) - edge(work, turn, turns)
             rows, most = rows + own, max(most, own)
+            excess += work.decoded_tokens - _BRIEF_CONTEXT * work.decodes
             longest = max(longest, min(work.longest, edge(work, 1, turns * lanes)))
         total = (0.0, 0.0)
         for kind in range(len(self._layer_counts)):
             layer = self._layers[2 * kind + lanes - 1].of(rows, most)
             total = added(total, layer, self._layer_counts[kind])
         beside_ns = total[0] / self._depth
-        total = added(total, self._entrance[lanes - 1].of(rows, most), 1)
+        entrance = self._entrance[lanes - 1].of(rows, most)
+        total, self.entrance_ns = added(total, entrance, 1), entrance[0]
         for micro in range(turn * lanes, (turn + 1) * lanes):
             slowest_ns = energy_j = 0.0
             for work in works:
                 first, end = edge(work, micro, turns * lanes), edge(work, micro + 1, turns * lanes)
-                group = self._of_group(work, first, end, longest, beside_ns / lanes)
+                group = self._of_group(work, first, end, longest, excess < 0, beside_ns / lanes)
                 slowest_ns, energy_j = max(slowest_ns, group[0]), energy_j + group[1]
             total = added(total, (slowest_ns, energy_j), 1)
         return total
 
     def _of_group(
-        self, work: Work, first_row: int, end_row: int, longest: int, beside_ns: float
+        self, work: Work, first_row: int, end_row: int, longest: int, brief: bool, beside_ns: float
     ) -> Cost:
         total, answers = (0.0, 0.0), 0
         for kind in range(len(self._attention)):
             attention = self._attention[kind]
-            layer = attention.of(work, first_row, end_row, longest, beside_ns)
+            layer = attention.of(work, first_row, end_row, longest, brief, beside_ns)
             total, answers = added(total, layer, self._attention_counts[kind]), attention.answers
         if self._answers is not None and answers:
             total = added(total, self._answers.at(answers), 1)
@@ -95,7 +102,9 @@ class StepCosts:
             now_ns = 0.0
             for place in range(len(self._stages)):
                 cost = self._stages[place].of(works, turn, turns, lanes)
-                now_ns = max(now_ns, self._free_ns[place] if turn else 0.0) + cost[0]
+                # Rows travel from the stage before while this one is still busy.
+                early_ns = self._stages[place].entrance_ns if place else 0.0
+                now_ns = max(now_ns, self._free_ns[place] - early_ns if turn else 0.0) + cost[0]
                 self._free_ns[place] = now_ns
                 energy_j += cost[1]
         return self._launch_ns + now_ns, energy_j

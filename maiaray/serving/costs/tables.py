@@ -121,10 +121,8 @@ class Tables:
         works = [work_of(own) for own in usual_chunks(rows, len(rows))]
         longest = max(min(work.longest, edge(work, 1, lanes)) for work in works)
         for lane in range(lanes):
-            groups = [
-                attention.of(w, edge(w, lane, lanes), edge(w, lane + 1, lanes), longest, beside_ns)
-                for w in works
-            ]
+            spans = [(w, edge(w, lane, lanes), edge(w, lane + 1, lanes)) for w in works]
+            groups = [attention.of(*each, longest, True, beside_ns) for each in spans]
             layer = added(layer, (max(ns for ns, _ in groups), sum(j for _, j in groups)), -1)
         return layer
 

@@ -1,6 +1,6 @@
 """Hardware that answers from emulated costs, and moves no bytes."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from functools import cache, partial
 
 from maiaray.fabric.faults import Fault
@@ -70,7 +70,7 @@ class Timing:
         latency_ns = min(transfer.costs.at(1)[0], time_ns)
         return Passage(time_ns, energy_j, transfer.size_bytes(tokens), loads, latency_ns)
 
-    def _route(self, source: Seat, target: Seat) -> tuple[Transfer, dict[Hashable, float]]:
+    def _route(self, source: Seat, target: Seat) -> tuple[Transfer, dict[int, float]]:
         """With each link's nanoseconds for a byte of it."""
         transfer = self._book.transfer(self._site(source.replica, target.replica))
         parts = self._fleet.model.parts

@@ -16,7 +16,7 @@ from maiaray.serving.rules import Rules
 
 _RUNGS_DOWN = 200
 """Below its bound, a deployment is as good as idle."""
-_TIGHTER, _MOST_TIGHTENINGS = 0.7, 5
+_TIGHTER = 0.65
 _LARGEST_WAVE, _NEAR_MISSES = 32, 3
 
 
@@ -74,10 +74,10 @@ class Search:
             self._try(climbs[:size])
             waiting, size = [each.candidate for each in climbs[size:]], min(2 * size, _LARGEST_WAVE)
 
-    def frontier(self, targets: Targets) -> list[Point]:
+    def frontier(self, targets: Targets, tightenings: int) -> list[Point]:
         """Of tokens per chip against tokens per user, among all replays that held the targets."""
         tighter = targets
-        for _ in range(_MOST_TIGHTENINGS + 1):
+        for _ in range(tightenings + 1):
             best = self.best(tighter)
             if best is None or not best.trial.tpot_s:
                 break
