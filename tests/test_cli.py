@@ -21,7 +21,10 @@ import maiaray
 from maiaray import HostError, ProgramError
 from maiaray.cli.main import app
 
-MANUAL = (Path(__file__).parents[1] / "docs" / "commands.md").read_text(encoding="utf-8")
+MANUAL = "".join(
+    (Path(__file__).parents[1] / "docs" / f"{page}.md").read_text(encoding="utf-8")
+    for page in ("commands", "serving", "planning")
+)
 COMMAND = (sys.executable, "-m", "maiaray")
 SMALL = ("--set", "chip.clusters=1", "--set", "chip.tiles_per_cluster=2")
 GENERATE = ("generate", str(TINY), "--prompt-tokens", "14,53,74,107,58,97,197", *SMALL)
@@ -308,6 +311,8 @@ def test_the_manual_names_every_flag_and_key():
         maiaray.SystemInfo,
         maiaray.CollectiveRun,
         maiaray.TrafficRun,
+        maiaray.Serving,
+        maiaray.Plan,
     )
     keys = {each.name for result in results for each in fields(result)}
     assert keys | commands.keys() <= set(re.findall(r"`(\w+)`", MANUAL))

@@ -25,7 +25,7 @@ import maiaray
 from maiaray import HostError, InputError
 from maiaray.lang import Kernel, fp32
 from maiaray.runtime import partition
-from maiaray.trace.schemas import FORMAT_VERSION, SCHEMAS
+from maiaray.trace.schemas import FORMAT_VERSION, SCHEMAS, SERVING_SCHEMAS
 
 MANUAL = (Path(__file__).parents[1] / "docs" / "traces.md").read_text(encoding="utf-8")
 SYSTEM = maiaray.load_system("maia200", SMALL_CHIP)
@@ -284,5 +284,9 @@ def documented(heading):
 def test_the_manual_names_every_column_and_key(result):
     for name, schema in SCHEMAS.items():
         assert documented(f"{name}.arrow") == schema.names
+    for name, schema in SERVING_SCHEMAS.items():
+        section = MANUAL.split(f"\n### {name}.arrow\n")[1].split("\n#")[0]
+        cells = " ".join(re.findall(r"^\| (`.*?) \|", section, re.MULTILINE))
+        assert sorted(re.findall(r"\w+", cells)) == sorted(schema.names)
     assert documented("run.json") == list(read_json(f"{result.run_dir}/run.json"))
     assert f"This is format {FORMAT_VERSION}." in MANUAL

@@ -127,3 +127,16 @@ def test_the_shipped_workloads_run_on_one_layer(path):
     values = PRESETS[preset].values | {"num_hidden_layers": 1, "first_k_dense_replace": 0}
     model = written(json.dumps(values), "short.json")
     assert maiaray.run(f"workloads/models/{path.name}", {"model": model}).tokens_per_s > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["two_pools", "chat", "agents"])
+def test_the_shipped_serving_workloads_run_on_a_few_short_requests(name, serving_cache):
+    few = {"model": "smollm2-135m", "count": 8, "input-tokens": 40, "output-tokens": 4}
+    few |= {"cache": serving_cache, "actors": "none", "chunk-tokens": 64}
+    if name == "two_pools":
+        assert maiaray.run(f"workloads/serving/{name}.yaml", few).completed == 8
+        return
+    few |= {"chips": 2, "layout": "tp=1", "max-batch": 8}
+    few |= {"prefix-tokens": 16, "turn-tokens": 8} if name == "agents" else {}
+    assert maiaray.run(f"workloads/serving/{name}.yaml", few).best.rate > 0
