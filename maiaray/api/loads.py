@@ -8,8 +8,12 @@ from typing import TypedDict
 
 from maiaray.api.counts import require_count, require_number, require_time_ps
 from maiaray.errors import InputError
+from maiaray.models.config import ModelConfig
+from maiaray.models.source import fetch_model
+from maiaray.models.tokenizer import TextCodec
 from maiaray.serving.loads import Range, Recipe, generate_requests
 from maiaray.serving.logs import read_log
+from maiaray.serving.prompts import needs_tokenizer, tokenised
 from maiaray.serving.requests import MOST_REQUESTS, MOST_TOKENS, Requests
 from maiaray.systems.units import COUNT, parse_quantity, quote
 
@@ -78,6 +82,24 @@ class Load:
             _counts("--turn-tokens", self.turn_tokens or 0, 0, MOST_TOKENS),
             _range("--pause", self.pause or 0, lambda end: require_time_ps("--pause", end) // 1000),
         )
+
+
+def with_token_ids(
+    requests: Requests,
+    model: str | os.PathLike[str],
+    config: ModelConfig,
+    values: bool,
+    progress: bool,
+) -> Requests:
+    codec = None
+    if needs_tokenizer(requests, values):
+        try:
+            codec = TextCodec.open(fetch_model(model, progress=progress))
+        except InputError as error:
+            raise InputError(
+                f"The log's prompts are text, which needs a tokenizer. {error}"
+            ) from None
+    return tokenised(requests, codec, config.vocabulary)
 
 
 def _counts(flag: str, given: int | str, least: int, most: int) -> Range:

@@ -1,20 +1,18 @@
 """The best deployment for some traffic under a service target."""
 
 import hashlib
-import inspect
 import os
-import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from functools import partial
-from pathlib import Path
-from typing import Any, TypedDict, Unpack
+from typing import TypedDict, Unpack
 
 from maiaray.api.counts import require_count, require_number
 from maiaray.api.hosting import PodChoice, choose_hosts, retried
 from maiaray.api.layouts import Arrangement
-from maiaray.api.loads import Load, LoadOptions
+from maiaray.api.loads import Load, LoadOptions, with_token_ids
 from maiaray.api.progress import status_line
+from maiaray.api.repeating import mark_of, serve_flags
 from maiaray.api.search_space import Hardware, budget_chips, candidates_for, counts_of, fleet_of
 from maiaray.api.services import (
     MOST_BATCH,
@@ -29,20 +27,19 @@ from maiaray.api.session import Faults, Run, Session
 from maiaray.errors import InputError
 from maiaray.fabric.faults import parse_faults
 from maiaray.models.layout import Pool
-from maiaray.models.source import fetch_model, load_config
-from maiaray.models.tokenizer import TextCodec
+from maiaray.models.source import load_config
 from maiaray.runtime.release import release
 from maiaray.runtime.tasks import parallel_tasks
-from maiaray.serving import prompts
 from maiaray.serving.costs.memo import Memo
 from maiaray.serving.engine import LATEST_FAULT_PS, Conditions
+from maiaray.serving.latencies import Targets
 from maiaray.serving.planning.bounds import Demand
 from maiaray.serving.planning.search import Point, Search
-from maiaray.serving.planning.trials import Trials, rate_of
-from maiaray.serving.requests import Requests
+from maiaray.serving.planning.trials import Trial, Trials, rate_of
 from maiaray.systems import Overrides, System, load_system
 from maiaray.systems.wiring import Wiring
 from maiaray.trace.words import Detail
+from maiaray.trace.writer import TraceWriter
 
 
 class FormatOptions(TypedDict, total=False):
@@ -153,11 +150,7 @@ def plan(
     )
     build = partial(fleet_of, config, arrangement, service, hardware, seed)
     build(space[0])
-    traffic = load.requests(requests, seed)
-    codec = None
-    if prompts.needs_tokenizer(traffic, False):
-        codec = TextCodec.open(fetch_model(model, progress=progress))
-    traffic = prompts.tokenised(traffic, codec, config.vocabulary)
+    traffic = with_token_ids(load.requests(requests, seed), model, config, False, progress)
     demand = Demand.of(traffic, config.max_context, percentile, rules.prefix_cache)
     if not demand.fresh_tokens:
         raise InputError(
@@ -180,10 +173,8 @@ def plan(
     settings = {"model": model, **given, "chips": budget, "percentile": percentile}
     settings |= {"layouts": layouts, "formats": formats, "pools": pools, "tightenings": tightenings}
     settings |= {"max_batch": batches, "chunk_tokens": chunks}
-    subject = (release(), config, arrangement, rules, fabric, parsed, load.burstiness, percentile)
-    memo = Memo(
-        service.folder / "plans", f"{subject} {build(space[0])} {prices} {_mark(conditions)}"
-    )
+    subject = (release(), build(space[0]), arrangement, parsed, load.burstiness, percentile, prices)
+    memo = Memo(service.folder / "plans", f"{subject} {rules} {mark_of(conditions)}")
     with (
         session.record(fabric, range(budget), False, {k: plain(v) for k, v in settings.items()}),
         status_line(progress) as show,
@@ -195,24 +186,12 @@ def plan(
         front = search.frontier(targets, tightenings)
         nearest = None if front else search.nearest(targets)
         best = search.incumbent(targets)
-        rows = [
-            trial._asdict()
-            | {
-                "deployment": " ".join(each.flags()),
-                "chips": each.chips,
-                "rate": rate_of(trial.rung),
-            }
-            | {"holds": trial.holds(targets)}
-            for each, trial in search.tried
-        ]
-        session.trace.write_table("trials", {name: [row[name] for row in rows] for name in rows[0]})
-    choice = partial(_choice, [str(model), *_flags(given)])
+        digest = _record(session.trace, search.tried, targets)
+    choice = partial(_choice, [str(model), *serve_flags(given)])
     return session.finish(
         Plan,
         time_s=sum(each.trial.time_s for each in search.tried),
-        digest=hashlib.sha256(
-            repr([(r["deployment"], r["rate"], r["ttft_s"], r["tpot_s"]) for r in rows]).encode()
-        ).hexdigest()[:16],
+        digest=digest,
         best=best and choice(best),
         frontier=tuple(map(choice, front or filter(None, [best]))),
         nearest=None if best or not nearest else choice(nearest),
@@ -237,42 +216,16 @@ def _choice(common: Sequence[str], point: Point) -> Choice:
     )
 
 
-def _flags(given: Mapping[str, Any]) -> list[str]:
-    """Those that differ from the defaults of `serve`."""
-    usual = {**vars(Arrangement()), **vars(Service()), "system": "maia200", "seed": 0}
-    words: list[str] = []
-    for name, value in given.items():
-        flag = "--" + {"overrides": "set", "faults": "fault"}.get(name, name).replace("_", "-")
-        if value is None or value == usual.get(name):
-            continue
-        if isinstance(value, Mapping):
-            value = [f"{key}={each}" for key, each in value.items()]  # noqa: PLW2901
-        if isinstance(value, bool):
-            words.append(f"--no-{flag[2:]}")
-        elif name in ("overrides", "faults") and not isinstance(value, str):
-            words += [word for each in value for word in (flag, str(each))]
-        else:
-            unit = "s" * (name in ("ttft", "tpot", "pause") and not isinstance(value, str))
-            words += [flag, f"{plain(value)}{unit}"]
-    return words
-
-
-def _mark(conditions: Conditions) -> str:
-    """Equal only for the same requests and policies."""
-    requests, digest = conditions.requests, hashlib.sha256()
-    for each in fields(Requests):
-        digest.update(pickle.dumps(getattr(requests, each.name)))
-    for policy in (conditions.scheduler, conditions.router):
-        digest.update(_policy_text(policy).encode())
-    return f"{digest.hexdigest()} {conditions.seed}"
-
-
-def _policy_text(policy: object) -> str:
-    """With all of the files that its methods are in. Without those, it equals nothing."""
-    parts: list[object] = [type(policy).__qualname__, vars(policy)]
-    for _, method in inspect.getmembers(type(policy), inspect.isfunction):
-        try:
-            parts.append(Path(method.__code__.co_filename).read_bytes())
-        except OSError:
-            parts.append(os.urandom(16))
-    return repr(parts)
+def _record(trace: TraceWriter, tried: Sequence[Point], targets: Targets) -> str:
+    """Gives the digest."""
+    own = {
+        "deployment": [" ".join(each.flags()) for each, _ in tried],
+        "chips": [each.chips for each, _ in tried],
+        "rate": [rate_of(trial.rung) for _, trial in tried],
+        "holds": [trial.holds(targets) for _, trial in tried],
+    }
+    columns = dict(
+        zip(Trial._fields, zip(*(trial for _, trial in tried), strict=True), strict=True)
+    )
+    trace.write_table("trials", columns | own)
+    return hashlib.sha256(repr([own, columns["time_s"]]).encode()).hexdigest()[:16]

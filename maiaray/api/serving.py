@@ -12,7 +12,7 @@ import numpy as np
 from maiaray.api.counts import require_count, require_number
 from maiaray.api.hosting import PodChoice, choose_hosts, retried
 from maiaray.api.layouts import Arrangement, ModelOptions
-from maiaray.api.loads import Load, LoadOptions
+from maiaray.api.loads import Load, LoadOptions, with_token_ids
 from maiaray.api.progress import status_line
 from maiaray.api.services import Service, ServiceOptions, plain, sorted_out, targets_of
 from maiaray.api.session import Faults, Run, Session
@@ -20,8 +20,7 @@ from maiaray.errors import InputError
 from maiaray.fabric.faults import Fault, parse_faults, require_in_job
 from maiaray.models.checkpoint import Checkpoint
 from maiaray.models.source import fetch_model, load_config
-from maiaray.models.tokenizer import TextCodec
-from maiaray.serving import prompts, steplog
+from maiaray.serving import steplog
 from maiaray.serving.chips import Chips
 from maiaray.serving.costs.book import Book
 from maiaray.serving.costs.timing import Timing
@@ -110,11 +109,8 @@ def serve(
     book = Book(service.folder)
     timing = Timing(fleet, book)
     rooms = timing.rooms()
-    codec, needs_codec = None, prompts.needs_tokenizer(traffic, values)
-    if values or needs_codec:
-        folder = fetch_model(model, progress=progress)
-        codec = TextCodec.open(folder) if needs_codec else None
-    traffic = prompts.tokenised(traffic, codec, config.vocabulary)
+    folder = fetch_model(model, progress=progress) if values else None
+    traffic = with_token_ids(traffic, model, config, values, progress)
     conditions = Conditions(traffic, concurrency, scheduler, router, parsed, seed)
 
     pace = {"rate": rate, "rate_scale": rate_scale, "concurrency": concurrency}
@@ -125,7 +121,7 @@ def serve(
     opening = fleet.model.fabric, fleet.chips, values, settings
     with ExitStack() as stack:
         chips = Chips(fleet, rooms, timing, traffic) if values else None
-        if chips:
+        if chips and folder:
             checkpoint, sizes = Checkpoint.open(folder, config), chips.job.weight_bytes()
             running = session.open(*opening, kinds=fleet.kinds, chip_bytes=sizes, faults=on_chips)
             chips.load(stack.enter_context(running), checkpoint)

@@ -1,5 +1,6 @@
 """Which experts tokens go to, where no router computes it: drawn, or replayed from a run."""
 
+import hashlib
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -37,6 +38,12 @@ def choose_routing(choice: str | os.PathLike[str], experts: Experts, seed: int) 
             f"--routing skewed:S takes an S from 0 to {_MOST_SKEW}, not {quote(given)}."
         )
     return _Drawn(experts, seed, skew)
+
+
+def mark_of_routing(choice: str) -> str:
+    """Empty for one that is drawn."""
+    file = Path(os.path.expanduser(choice), f"{TABLE}.arrow")  # noqa: PTH111
+    return hashlib.sha256(file.read_bytes()).hexdigest() if os.path.isfile(file) else ""  # noqa: PTH113
 
 
 class _Drawn:

@@ -20,7 +20,7 @@ def release() -> str:
 def emulator_version() -> str:
     """A hash of all source that an emulated time can depend on."""
     files = [each for each in _PACKAGE.rglob("*.py") if _folder(each) not in _ABOVE_THE_EMULATOR]
-    return _hash_of([*files, _PACKAGE / "serving/costs/probes.py"])
+    return _hash_of([*files, *(_PACKAGE / "serving/costs").glob("*.py")])
 
 
 def _folder(file: Path) -> str:

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from maiaray.errors import InputError
+from maiaray.models.choices import mark_of_routing
 from maiaray.models.config import ModelConfig
 from maiaray.models.job import Job
 from maiaray.serving.costs.probes import Probes
@@ -59,7 +60,16 @@ class Fleet:
             for number in range(pool.layout.replicas):
                 parts.append(Part(one, pool.system).at(first + number * one.chips))
                 roles.append(role)
-        site = Site(job.config, job.options, fabric, tuple(parts), (), routing, seed)
+        site = Site(
+            job.config,
+            job.options,
+            fabric,
+            tuple(parts),
+            (),
+            routing,
+            seed,
+            mark_of_routing(routing),
+        )
         return cls(site, tuple(roles), rules, draft)
 
     @cached_property

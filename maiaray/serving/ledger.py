@@ -20,6 +20,8 @@ _COLUMNS = (
 class Ledger:
     def __init__(self, requests: Requests) -> None:
         self.requests, self.ended = requests, 0
+        self.unserved = 0
+        """Rejected by this deployment, where another might have taken them."""
         self.rows = np.full((len(requests), len(_COLUMNS)), NONE, np.int64)
         self.transfer_ns, self.transfer_bytes = np.zeros((2, len(requests)), np.int64)
         self.misses, self._targets_ns = [0, 0], (inf, inf)
@@ -35,6 +37,7 @@ class Ledger:
         if self.rows[request.number, 0] != NONE:
             raise AssertionError(f"Request {request.number} ended twice.")
         self.ended += 1
+        self.unserved += reason in (BEYOND_KV, NO_REPLICA)
         if not reason:
             first_ns, later = request.first_token_ns, max(request.made_tokens - 1, 1)
             self.misses[0] += first_ns - request.arrival_ns > self._targets_ns[0]

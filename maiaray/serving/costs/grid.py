@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from math import nan
 
 Cost = tuple[float, float]
+"""Nanoseconds, and the joules of what was done in them. Static power is counted apart."""
 
 
 class Curve:

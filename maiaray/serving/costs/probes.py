@@ -3,11 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, lru_cache, wraps
-from itertools import cycle
+from itertools import chain, cycle
 from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar, cast
-
-import numpy as np
 
 from maiaray.errors import ProgramError
 from maiaray.kernels.attention import prefill_share
@@ -16,25 +14,21 @@ from maiaray.kernels.workspace import Workspace
 from maiaray.lang import Kernel, bf16
 from maiaray.models.blocks.residual import NORM
 from maiaray.models.blocks.stage import COUNTS
-from maiaray.models.choices import Integers, choose_routing
 from maiaray.models.config import ModelConfig
 from maiaray.models.decoder import write_answers, write_attention
 from maiaray.models.deployment import Chip, Deployment, Part
 from maiaray.models.feeding import TableLoader, steering_tables
 from maiaray.models.job import Job, step_tables
-from maiaray.models.loads import count_choices
 from maiaray.models.moves import Move, hand_over, swap_blocks
-from maiaray.models.sharding import even_part
 from maiaray.models.steps import Batch, Chunk, Span, context_bound, plan_batch
 from maiaray.runtime.backends import Where, open_backend
 from maiaray.runtime.orders import Setup
 from maiaray.runtime.pod import Outcome, Pod
 from maiaray.runtime.release import emulator_version
+from maiaray.serving.costs.experts import typical_choices
+from maiaray.serving.costs.grid import Cost
 from maiaray.serving.costs.memo import Memo
 from maiaray.serving.costs.site import AMPLE_BYTES, Site
-
-Cost = tuple[float, float]
-"""Nanoseconds, and the joules of what was done in them. Static power is counted apart."""
 
 P = ParamSpec("P")
 T = TypeVar("T", bound=tuple[float, ...])
@@ -42,8 +36,6 @@ T = TypeVar("T", bound=tuple[float, ...])
 _MOST_DECODES, _USUAL_CONTEXT = 128, 1024
 _LONGEST, _PROGRAMS_KEPT = 1 << 24, 256
 _LOSSY_TRANSFERS = 4
-_MOST_DRAWS = 20_000_000
-_LEAST_DRAWN_LAYERS = 4
 
 
 def _kept(probe: Callable[Concatenate["Probes", P], T]) -> Callable[Concatenate["Probes", P], T]:
@@ -81,18 +73,15 @@ class Probes:
             experts=experts and replace(experts, layers=frozenset(range(count))),
         )
         job = self.site.job(cut)
-        batch = self._batch(
-            job,
-            [each for own in usual_chunks(rows, job.pools[0].layout.groups) for each in own],
-            lanes,
-        )
-        batch = replace(batch, step=replace(batch.step, spans=(*batch.step.spans[:-1], Span(0, 0))))
-        counts = (
-            self._typical_choices(batch, max(count - 1, 1))[:, :, [*range(count - 1), 0]]
-            if sparse
-            else None
-        )
         pool = job.pools[0]
+        batch = self._batch(job, [*chain(*usual_chunks(rows, pool.layout.groups))], lanes)
+        batch = replace(batch, step=replace(batch.step, spans=(*batch.step.spans[:-1], Span(0, 0))))
+        counts = None
+        if sparse:
+            # The last layer's experts lie outside what is timed.
+            counts = typical_choices(self.site, batch, max(count - 1, 1))[
+                :, :, [*range(count - 1), 0]
+            ]
         loader = TableLoader(step_tables(pool, batch, counts, None))
         pod, outcome = self._launch(job, Move(pool.programs("layers", batch.step), loader))
         program, operations = outcome.programs[0], outcome.operations
@@ -221,26 +210,6 @@ class Probes:
         pool, lengths = job.pools[0], [each.stop for each in chunks]
         pool.reserve(lengths, max(each.tokens for each in chunks))
         return plan_batch(job.config, pool.layout, chunks, lanes)
-
-    def _typical_choices(self, batch: Batch, count: int) -> Integers:
-        """Those of `count` layers that stand for equal shares of all, from lightest to heaviest."""
-        site, experts = self.site, self.site.config.experts
-        assert experts is not None
-        rows = sum(each.tokens for group in batch.chunks for run in group for each in run)
-        drawn = sorted(experts.layers)[
-            : max(_MOST_DRAWS // (rows * experts.count), _LEAST_DRAWN_LAYERS)
-        ]
-        routing = choose_routing(site.routing, experts, site.seed)
-        counts = count_choices(replace(experts, layers=frozenset(drawn)), batch, routing)
-        ep, unit = site.parts[0].layout.ep, site.parts[0].system.tensor.rows
-        firsts = [even_part(experts.count, ep, n).start for n in range(ep)]
-        # The blocks of rows that the busiest chip multiplies.
-        loads = np.add.reduceat(-(-counts.sum(0) // unit), firsts, -1).max(-1).sum(0)
-        chosen, left = [], loads.mean() * count
-        for share in np.array_split(np.resize(np.sort(loads), max(count, len(loads))), count)[:-1]:
-            chosen.append(np.abs(loads - share.mean()).argmin())
-            left -= loads[chosen[-1]]
-        return counts[:, :, [*chosen, np.abs(loads - left).argmin()]]
 
     def _run(self, job: Job, move: Move) -> Cost:
         pod, _ = self._launch(job, move)

@@ -40,6 +40,8 @@ class Site:
     faults: tuple[Fault, ...] = ()
     routing: str = "uniform"
     seed: int = 0
+    routing_mark: str = ""
+    """Of a recorded routing's content, since its folder's name may be used again."""
 
     @property
     def loses_packets(self) -> bool:

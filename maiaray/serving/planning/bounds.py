@@ -107,9 +107,9 @@ class Ability:
         return float(self.groups * batch), float(np.interp(batch, batches, times_s))
 
 
-def least_latencies(pools: Sequence[tuple[int, Ability]], rules: Rules) -> Targets:
+def least_latencies(pools: Sequence[tuple[int, Ability]], rules: Rules, demand: Demand) -> Targets:
     """`pools` have their replicas, the first those that prefill and the last those that decode."""
-    step_s = pools[-1][1].decodes[0][1] / (1 + rules.speculate)
+    step_s = pools[-1][1].decodes[0][1] / (1 + rules.speculate) * bool(demand.decodes)
     return Targets(pools[0][1].first_token_s / _LEEWAY, step_s / _LEEWAY)
 
 

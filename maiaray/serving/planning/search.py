@@ -54,18 +54,16 @@ class Search:
 
     def best(self, targets: Targets) -> Point | None:
         """At the highest rate that holds them."""
-        tops = {each: self._top(each, targets) for each in self.pools}
-        waiting = sorted((each for each in tops if tops[each] is not None), key=lambda c: -tops[c])  # type: ignore[operator]
-        size = 2
+        tops = {each: top for each in self.pools if (top := self._top(each, targets)) is not None}
+        waiting, size = sorted(tops, key=lambda each: -tops[each]), 2
         while True:
-            best = self.incumbent(targets)
-            climbs = [
-                Climb(
-                    each, targets, best.trial.rung + 1 if best else top - _RUNGS_DOWN, top, not best
-                )
-                for each in waiting
-                if (top := tops[each]) is not None and (not best or top > best.trial.rung)
-            ]
+            if best := self.incumbent(targets):
+                rung = best.trial.rung + 1
+                climbs = [
+                    Climb(c, targets, rung, tops[c], False) for c in waiting if tops[c] >= rung
+                ]
+            else:
+                climbs = [Climb(c, targets, tops[c] - _RUNGS_DOWN, tops[c], True) for c in waiting]
             if not climbs:
                 return best
             self._stage = (
@@ -92,7 +90,7 @@ class Search:
         """For when nothing holds them: the least miss, with next to no load."""
 
         def least_miss(candidate: Candidate) -> float:
-            least = least_latencies(self.pools[candidate], self._rules)
+            least = least_latencies(self.pools[candidate], self._rules, self._demand)
             return miss_of(least.ttft_s, least.tpot_s, targets)
 
         self._stage = "Looking for the nearest miss"
@@ -106,7 +104,7 @@ class Search:
     def _top(self, candidate: Candidate, targets: Targets) -> int | None:
         """The highest rung that is not ruled out by its bounds, or by its replays so far."""
         pools, rules = self.pools[candidate], replace(self._rules, max_batch=candidate.max_batch)
-        least = least_latencies(pools, rules)
+        least = least_latencies(pools, rules, self._demand)
         rate = most_rate(pools, rules, self._demand, targets)
         if miss_of(least.ttft_s, least.tpot_s, targets) > 1 or rate <= 0:
             return None

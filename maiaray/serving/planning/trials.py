@@ -17,7 +17,6 @@ from maiaray.serving.engine import Conditions, Engine
 from maiaray.serving.figures import Prices, figures_of
 from maiaray.serving.fleet import Fleet
 from maiaray.serving.latencies import Latencies, Targets
-from maiaray.serving.ledger import BEYOND_KV, NO_REPLICA
 from maiaray.serving.loads import at_rate
 from maiaray.serving.planning.bounds import Ability, Demand
 from maiaray.serving.planning.space import Candidate
@@ -25,6 +24,8 @@ from maiaray.serving.requests import NS_PER_S
 from maiaray.serving.timeline import run_to_end
 
 _RUNG = 1.025
+_RUNGS_BELOW_THE_TOP = (12, 36)
+"""The first guesses. If both fail, the next is whether any rate holds."""
 
 
 def rate_of(rung: int) -> float:
@@ -61,8 +62,8 @@ class Climb(NamedTuple):
     targets: Targets
     lowest: int
     highest: int
-    likely: bool
-    """Whether the lowest is expected to hold."""
+    from_the_top: bool
+    """Otherwise the lowest most likely fails, and is tried first."""
 
 
 class Look(NamedTuple):
@@ -113,10 +114,14 @@ class Trials:
         trials: list[Trial] = []
         holds, fails, stride = climb.lowest - 1, climb.highest + 1, 1
         while fails - holds > 1:
-            if climb.likely and holds < climb.lowest:
-                rung, stride = max(fails - 8 * stride, climb.lowest), 2 * stride
-            else:
+            if not climb.from_the_top:
                 rung, stride = min(holds + stride, (holds + fails) // 2), 2 * stride
+            elif holds >= climb.lowest:
+                rung = (holds + fails) // 2
+            elif len(trials) < len(_RUNGS_BELOW_THE_TOP):
+                rung = max(climb.highest - _RUNGS_BELOW_THE_TOP[len(trials)], climb.lowest)
+            else:
+                rung = climb.lowest
             trials.append(self.replay(climb.candidate, rung, climb.targets))
             holds, fails = (rung, fails) if trials[-1].holds(climb.targets) else (holds, rung)
         return trials
@@ -128,7 +133,11 @@ class Trials:
         engine = Engine(fleet, timing.rooms(), timing, replace(conditions, requests=requests))
         allowed = ceil(len(requests) * (1 - self.percentile / 100)) + 1
         engine.ledger.count_misses(targets.ttft_s * NS_PER_S, targets.tpot_s * NS_PER_S)
-        samples = run_to_end(engine, lambda: max(engine.ledger.misses) <= allowed, sampled=False)
+
+        def may_hold() -> bool:
+            return max(engine.ledger.misses) <= allowed and not engine.ledger.unserved
+
+        samples = run_to_end(engine, lambda: targets == Targets() or may_hold(), sampled=False)
         if not samples:
             return Trial(rung, engine.calendar.now_ns / NS_PER_S)
         latencies, figures = (
@@ -139,7 +148,6 @@ class Trials:
             float(np.percentile(each, self.percentile)) if len(each) else 0.0
             for each in (latencies.ttft_s, latencies.tpot_s)
         )
-        unserved = int(np.isin(engine.ledger["reason"], (BEYOND_KV, NO_REPLICA)).sum())
         return Trial(
             rung,
             engine.calendar.now_ns / NS_PER_S,
@@ -149,7 +157,7 @@ class Trials:
             figures.tokens_per_s_per_user,
             figures.tokens_per_s_per_watt,
             figures.per_million_tokens,
-            unserved,
+            engine.ledger.unserved,
             int(engine.ledger["arrival_ns"].max()) / max(engine.calendar.now_ns, 1),
         )
 

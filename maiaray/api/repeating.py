@@ -1,0 +1,56 @@
+"""What it takes to repeat a plan's replay: as a command, or from the cache."""
+
+import hashlib
+import inspect
+import os
+import pickle
+from collections.abc import Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from maiaray.api.layouts import Arrangement
+from maiaray.api.services import Service, plain
+from maiaray.serving.engine import Conditions
+from maiaray.serving.requests import Requests
+
+
+def serve_flags(given: Mapping[str, Any]) -> list[str]:
+    """Those that differ from the defaults of `serve`."""
+    usual = {**vars(Arrangement()), **vars(Service()), "system": "maia200", "seed": 0}
+    words: list[str] = []
+    for name, value in given.items():
+        flag = "--" + {"overrides": "set", "faults": "fault"}.get(name, name).replace("_", "-")
+        if value is None or value == usual.get(name):
+            continue
+        if isinstance(value, Mapping):
+            value = [f"{key}={each}" for key, each in value.items()]  # noqa: PLW2901
+        if isinstance(value, bool):
+            words.append(f"--no-{flag[2:]}")
+        elif name in ("overrides", "faults") and not isinstance(value, str):
+            words += [word for each in value for word in (flag, str(each))]
+        else:
+            unit = "s" * (name in ("ttft", "tpot", "pause") and not isinstance(value, str))
+            words += [flag, f"{plain(value)}{unit}"]
+    return words
+
+
+def mark_of(conditions: Conditions) -> str:
+    """Equal only for the same requests and policies."""
+    requests, digest = conditions.requests, hashlib.sha256()
+    for each in fields(Requests):
+        digest.update(pickle.dumps(getattr(requests, each.name)))
+    for policy in (conditions.scheduler, conditions.router):
+        digest.update(_policy_text(policy).encode())
+    return f"{digest.hexdigest()} {conditions.seed}"
+
+
+def _policy_text(policy: object) -> str:
+    """With all of the files that its methods are in. Without those, it equals nothing."""
+    parts: list[object] = [type(policy).__qualname__, vars(policy)]
+    for _, method in inspect.getmembers(type(policy), inspect.isfunction):
+        try:
+            parts.append(Path(method.__code__.co_filename).read_bytes())
+        except OSError:
+            parts.append(os.urandom(16))
+    return repr(parts)

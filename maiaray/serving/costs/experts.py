@@ -1,0 +1,35 @@
+"""The experts' loads in the few layers that are emulated for all."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from maiaray.models.choices import Integers, choose_routing
+from maiaray.models.loads import count_choices
+from maiaray.models.sharding import even_part
+from maiaray.models.steps import Batch
+from maiaray.serving.costs.site import Site
+
+_MOST_DRAWS = 20_000_000
+_LEAST_DRAWN_LAYERS = 4
+
+
+def typical_choices(site: Site, batch: Batch, count: int) -> Integers:
+    """Those of `count` layers that stand for equal shares of all, from lightest to heaviest."""
+    experts = site.config.experts
+    assert experts is not None
+    rows = sum(each.tokens for group in batch.chunks for run in group for each in run)
+    drawn = sorted(experts.layers)[
+        : max(_MOST_DRAWS // (rows * experts.count), _LEAST_DRAWN_LAYERS)
+    ]
+    routing = choose_routing(site.routing, experts, site.seed)
+    counts = count_choices(replace(experts, layers=frozenset(drawn)), batch, routing)
+    ep, unit = site.parts[0].layout.ep, site.parts[0].system.tensor.rows
+    firsts = [even_part(experts.count, ep, n).start for n in range(ep)]
+    # The blocks of rows that the busiest chip multiplies.
+    loads = np.add.reduceat(-(-counts.sum(0) // unit), firsts, -1).max(-1).sum(0)
+    chosen, left = [], loads.mean() * count
+    for share in np.array_split(np.resize(np.sort(loads), max(count, len(loads))), count)[:-1]:
+        chosen.append(np.abs(loads - share.mean()).argmin())
+        left -= loads[chosen[-1]]
+    return counts[:, :, [*chosen, np.abs(loads - left).argmin()]]
