@@ -54,6 +54,7 @@ def test_it_finds_what_trying_everything_finds(plan, serving_cache):
 def test_its_bounds_rule_out_nothing_that_would_have_won(plan, monkeypatch):
     pruned = plan(tpot="110us", tightenings=0)
     monkeypatch.setattr(search, "most_rate", lambda *_: 4 * pruned.best.rate)
+    monkeypatch.setattr(search, "_kind", lambda *_: object())
     monkeypatch.setattr(search, "least_latencies", lambda *_: search.Targets(0, 0))
     whole = plan(tpot="110us", tightenings=0)
     assert whole.best.rate == pruned.best.rate
@@ -127,13 +128,27 @@ def test_if_nothing_holds_it_says_what_comes_nearest(plan, call, serving_cache):
     for target, words in (("5us", "Nothing on 1 chip holds"), ("1s", "the targets hold up to")):
         status, out, _ = call("plan", str(TINY), *shlex.split(flags), "--tpot", target)
         assert (status, words in out, "maiaray serve " in out) == (0, True, True)
-    assert "too few" in out
 
 
 def test_a_deployment_that_must_reject_requests_does_not_hold(plan):
     result = plan(kv_tokens=32, layouts="tp=1", chips=1)
     assert result.best is None
     assert result.nearest.unserved > 0
+
+
+def test_it_says_when_its_rate_is_not_one_to_rely_on(plan, serving_cache):
+    one = {"chips": 1, "layouts": "tp=1", "max_batch": 8, "tightenings": 0, "tpot": "1ms"}
+    steady, patient = (plan(**one, count=3000, ttft=each) for each in (None, "100ms"))
+    at_once = maiaray.serve(
+        TINY, **LOAD | {"count": 3000}, max_batch=8, chunk_tokens=32, cache=serving_cache
+    )
+    assert steady.best.rate == pytest.approx(at_once.requests_per_s, rel=0.05)
+    assert patient.best.rate > 1.1 * steady.best.rate
+    assert (steady.caveats, "The queue grows" in patient.caveats[0]) == ((), True)
+    agents = plan(**one, count=20, turns=(2, 3), pause=(0.5, "1s"), input_tokens=(10, 600), ttft=1)
+    assert agents.rate_counts == "sessions"
+    assert [each.split()[-1] for each in agents.caveats] == ["rejected.", "rate.", "up."]
+    assert " --pause 0.5s:1s " in " ".join(agents.best.serve_args)
 
 
 def test_a_power_budget_is_so_many_chips(plan):
@@ -180,8 +195,8 @@ def test_the_usual_layouts_begin_where_the_model_fits():
         ({"max_batch": "8,big"}, "--max-batch takes"),
         ({"pools": 2, "chips": 1, "layouts": "tp=1"}, "Two pools do not fit"),
         ({"input_tokens": 9999}, "beyond the model's 512 tokens"),
-        ({"layouts": (), "overrides": "hbm.capacity=10kB"}, "does not fit on 4 chips"),
-        ({"overrides": [*SLOW, "hbm.capacity=100kB"]}, "No layout on 4 chips will do"),
+        ({"layouts": (), "overrides": "hbm.capacity=10kB"}, "does not fit on --chips 4"),
+        ({"overrides": [*SLOW, "hbm.capacity=100kB"]}, "No layout on --chips 4 will do"),
     ],
 )
 def test_bad_input(options, message, plan):

@@ -65,6 +65,35 @@ def test_agents_grow_their_context_and_keep_its_kv(serve):
     assert result.session_s["mean"] == pytest.approx(4 + 3 * result.latency_s["mean"])
 
 
+def test_without_pauses_a_turn_keeps_its_own_time_unless_its_parent_is_later(serve):
+    Path("log.csv").write_text(
+        "arrival_s,input_tokens,output_tokens,parent\n5,20,4,\n15,30,4,0\n15.000001,40,4,1\n"
+    )
+    rows = read_rows(serve("log.csv").run_dir, "requests")
+    assert [row["arrival_ns"] for row in rows] == [0, 10**10, rows[1]["end_ns"]]
+    assert [row["hit_tokens"] for row in rows] == [0, 16, 32]
+
+
+@pytest.mark.parametrize("name", ["request_time", "submitted_at", "Sent"])
+@pytest.mark.parametrize(
+    "form",
+    ["{},input_tokens,output_tokens\n5,6,7", '{{"{}": 5, "input_tokens": 6, "output_tokens": 7}}'],
+)
+def test_a_column_that_may_be_the_time_is_not_passed_over(name, form, serve):
+    Path("log").write_text(form.format(name))
+    with pytest.raises(InputError, match=f"unless `{name}` does"):
+        serve("log")
+
+
+def test_a_scheduler_that_ranks_nothing_is_refused(serve):
+    class Forgetful(maiaray.Scheduler):
+        def rank(self, request):
+            pass
+
+    with pytest.raises(InputError, match="not None"):
+        serve(**LOAD, scheduler=Forgetful)
+
+
 def test_the_figures_follow_from_the_tables_and_the_prices(serve):
     prices = {"chip_price": 9000, "lifetime_years": 3, "power_price": 0.2, "grid_co2e": 300}
     result = serve(
@@ -207,6 +236,7 @@ def test_the_example_policies(serve):
     [
         ("def choose(self, request, replicas):\n        return 1 / 0", "mine.py:4: ZeroDivision"),
         ("def choose(self, request, replicas):\n        return 0", "one of the replicas, not 0"),
+        ("def pick(self): pass", "Mine changes nothing: it defines none of choose"),
         ("pass\nclass Other(Mine): pass", "one subclass of maiaray.Router, not 2"),
     ],
 )

@@ -87,7 +87,7 @@ def drawn_case(seed):
 
 
 def assert_blocks_are_conserved(engine):
-    trips = engine._handover._trips.values()
+    trips = engine.handover._trips.values()
     for group in engine.seats:
         cache = group.cache
         leases = [each.lease for each in group.batch]

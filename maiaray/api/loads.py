@@ -1,10 +1,10 @@
 """What `serve` and `plan` share about their requests: a log, or a recipe for some."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from numbers import Integral
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from maiaray.api.counts import require_count, require_number, require_time_ps
 from maiaray.errors import InputError
@@ -17,6 +17,10 @@ from maiaray.serving.prompts import needs_tokenizer, tokenised
 from maiaray.serving.requests import MOST_REQUESTS, MOST_TOKENS, Requests
 from maiaray.systems.units import COUNT, parse_quantity, quote
 
+Count = int | str | Sequence[int]
+Time = float | str | Sequence[float | str]
+"""One value; or a range, as `LOW:HIGH` or a pair."""
+
 _MOST_TURNS, _MOST_BURSTINESS = 100_000, 30
 
 
@@ -25,12 +29,12 @@ class LoadOptions(TypedDict, total=False):
 
     limit: int | None
     count: int | None
-    input_tokens: int | str | None
-    output_tokens: int | str | None
+    input_tokens: Count | None
+    output_tokens: Count | None
     prefix_tokens: int | None
-    turns: int | str | None
-    turn_tokens: int | str | None
-    pause: float | str | None
+    turns: Count | None
+    turn_tokens: Count | None
+    pause: Time | None
     burstiness: float | None
 
 
@@ -38,12 +42,12 @@ class LoadOptions(TypedDict, total=False):
 class Load:
     limit: int | None = None
     count: int | None = None
-    input_tokens: int | str | None = None
-    output_tokens: int | str | None = None
+    input_tokens: Count | None = None
+    output_tokens: Count | None = None
     prefix_tokens: int | None = None
-    turns: int | str | None = None
-    turn_tokens: int | str | None = None
-    pause: float | str | None = None
+    turns: Count | None = None
+    turn_tokens: Count | None = None
+    pause: Time | None = None
     burstiness: float | None = None
 
     def requests(self, log: str | os.PathLike[str] | None, seed: int) -> Requests:
@@ -102,7 +106,7 @@ def with_token_ids(
     return tokenised(requests, codec, config.vocabulary)
 
 
-def _counts(flag: str, given: int | str, least: int, most: int) -> Range:
+def _counts(flag: str, given: Count, least: int, most: int) -> Range:
     def read(end: object) -> int:
         try:
             count = end if isinstance(end, Integral) else parse_quantity(str(end), COUNT)
@@ -115,8 +119,9 @@ def _counts(flag: str, given: int | str, least: int, most: int) -> Range:
     return _range(flag, given, read)
 
 
-def _range(flag: str, given: float | str, read: Callable[[float | str], int]) -> Range:
-    ends = given.split(":", 1) if isinstance(given, str) else [given]
+def _range(flag: str, given: Count | Time, read: Callable[[float | str], int]) -> Range:
+    ends: Any = given if isinstance(given, tuple | list) and len(given) == 2 else [given]
+    ends = given.split(":", 1) if isinstance(given, str) else ends
     least, most = read(ends[0]), read(ends[-1])
     if least > most:
         raise InputError(f"{flag} takes the lower end first, not {quote(str(given))}.")

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
 from typing import TypedDict, Unpack
@@ -35,11 +35,13 @@ from maiaray.serving.engine import LATEST_FAULT_PS, Conditions
 from maiaray.serving.latencies import Targets
 from maiaray.serving.planning.bounds import Demand
 from maiaray.serving.planning.search import Point, Search
-from maiaray.serving.planning.trials import Trial, Trials, rate_of
+from maiaray.serving.planning.trials import STEADY_GROWTH, Trial, Trials, rate_of
 from maiaray.systems import Overrides, System, load_system
 from maiaray.systems.wiring import Wiring
 from maiaray.trace.words import Detail
 from maiaray.trace.writer import TraceWriter
+
+_STEADY_SHARE = 0.7
 
 
 class FormatOptions(TypedDict, total=False):
@@ -68,8 +70,7 @@ class Choice:
     tokens_per_s_per_watt: float
     per_million_tokens: dict[str, float | None]
     unserved: int
-    kept_up: float
-    """The share of the run in which requests still arrived."""
+    rejected: int
     serve_args: tuple[str, ...]
     """All that follows `maiaray serve`."""
 
@@ -80,6 +81,9 @@ class Plan(Run):
     frontier: tuple[Choice, ...]
     nearest: Choice | None
     """Only if nothing holds the targets."""
+    rate_counts: str
+    """`requests`, or `sessions` if some requests follow others."""
+    caveats: tuple[str, ...]
     chips: int
     candidates: int
     pruned_by_memory: int
@@ -182,7 +186,7 @@ def plan(
     ):
         search = Search(space, rules, demand, tasks.map, memo, show)
         if not search.pools:
-            raise InputError(f"No layout on {budget:,} chips will do. {search.misfits[-1]}")
+            raise InputError(f"No layout on --chips {budget} will do. {search.misfits[-1]}")
         front = search.frontier(targets, tightenings)
         nearest = None if front else search.nearest(targets)
         best = search.incumbent(targets)
@@ -195,6 +199,8 @@ def plan(
         best=best and choice(best),
         frontier=tuple(map(choice, front or filter(None, [best]))),
         nearest=None if best or not nearest else choice(nearest),
+        rate_counts="sessions" if (traffic.parent >= 0).any() else "requests",
+        caveats=tuple(_caveats(best, search, targets, len(traffic))) if best else (),
         chips=budget,
         candidates=len(space),
         pruned_by_memory=len(space) - len(search.pools),
@@ -202,6 +208,27 @@ def plan(
         replays=len(search.tried),
         resumed_tasks=search.resumed,
     )
+
+
+def _caveats(best: Point, search: Search, targets: Targets, requests: int) -> Iterator[str]:
+    trial = best.trial
+    if trial.rejected:
+        yield (
+            f"{trial.rejected:,} of the {requests:,} requests are empty or beyond the model's "
+            "context. They count in the rate, and are rejected."
+        )
+    if trial.queue_growth > 2 * STEADY_GROWTH:
+        yield (
+            f"The queue grows all the while, as under {trial.queue_growth:.0%} of overload, so "
+            "more requests would hold only a lower rate."
+        )
+    elif trial.arriving_share < _STEADY_SHARE:
+        yield (
+            f"The requests are too few to show a steady load: they begin in the first "
+            f"{trial.arriving_share:.0%} of the run. More may hold only a lower rate."
+        )
+    if search.is_at_its_bound(best, targets):
+        yield "No higher rate was tried, since full chips could not keep it up."
 
 
 def _choice(common: Sequence[str], point: Point) -> Choice:

@@ -30,8 +30,14 @@ def serve_flags(given: Mapping[str, Any]) -> list[str]:
         elif name in ("overrides", "faults") and not isinstance(value, str):
             words += [word for each in value for word in (flag, str(each))]
         else:
-            unit = "s" * (name in ("ttft", "tpot", "pause") and not isinstance(value, str))
-            words += [flag, f"{plain(value)}{unit}"]
+            unit, ends = (
+                "s" * (name in ("ttft", "tpot", "pause")),
+                value if isinstance(value, tuple | list) else [value],
+            )
+            words += [
+                flag,
+                ":".join(e if isinstance(e, str) else f"{plain(e)}{unit}" for e in ends),
+            ]
     return words
 
 

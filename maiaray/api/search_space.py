@@ -84,14 +84,14 @@ def candidates_for(
     }
     if not any(by_formats.values()):
         raise InputError(
-            f"The model does not fit on {chips:,} chips: its weights take at least "
+            f"The model does not fit on --chips {chips}: its weights take at least "
             f"{format_bytes(min(lightest))} of a chip's "
             f"{format_bytes(system.hbm.capacity_bytes)}. "
             "Give more --chips, narrower --formats, or a --layout."
         )
     if found := list(candidates(by_formats, chips, pools, batches, chunks)):
         return found
-    raise InputError(f"Two pools do not fit on {chips:,} chips. Give more --chips, or --pools 1.")
+    raise InputError(f"Two pools do not fit on --chips {chips}. Give more --chips, or --pools 1.")
 
 
 def fleet_of(

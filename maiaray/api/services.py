@@ -192,14 +192,22 @@ def _is_file(choice: object) -> bool:
 
 
 def _policy(flag: str, choice: object, shipped: Mapping[str, type[T]], base: type[T]) -> T:
-    if isinstance(choice, base):
-        return choice
     if _is_file(choice):
         with running_users_code(Path(str(choice))):
-            return class_from_file(Path(str(choice)), base)()
+            choice = class_from_file(Path(str(choice)), base)()
+    if isinstance(choice, type) and issubclass(choice, base):
+        choice = choice()
+    if isinstance(choice, base):
+        methods = [name for name in vars(base) if not name.startswith("_")]
+        own = type(choice)
+        if own is not base and all(getattr(own, name) is getattr(base, name) for name in methods):
+            raise InputError(
+                f"{own.__name__} changes nothing: it defines none of {', '.join(methods)}."
+            )
+        return choice
     if str(choice).lower() not in shipped:
         raise InputError(
             f"{flag} takes {', '.join(shipped)}, or a Python file with a subclass of "
-            f"maiaray.{base.__name__}; not {quote(str(choice))}."
+            f"maiaray.{base.__name__}, or from Python an instance; not {quote(str(choice))}."
         )
     return shipped[str(choice).lower()]()

@@ -17,13 +17,16 @@ if TYPE_CHECKING:
     from maiaray.api.serving import Serving
 
 _BARS, _MOST_BARS = " ▁▂▃▄▅▆▇█", 48
-_MOST_CHOICES, _KEPT_UP = 12, 0.7
+_NOTABLY_QUICKER = 1.1
 _POOLS = {"both": "Pool", "prefill": "Prefill pool", "decode": "Decode pool"}
 
 
 def print_serving(result: Serving) -> None:
     reasons = ", ".join(f"{count:,} {reason}" for reason, count in result.rejections.items())
-    came = f", coming at {result.rate:,.4g} a second" if result.rate else ""
+    if any("beyond" in each for each in result.rejections):
+        reasons += f"; a request may have {result.longest_tokens:,} tokens in all"
+    what = "sessions" if result.later_turns else "requests"
+    came = f", from {result.rate:,.4g} {what} a second" if result.rate else ""
     facts = {
         "Requests": f"{result.completed:,} completed in {seconds(result.time_s)}{came}",
         **({"Rejected": reasons} if reasons else {}),
@@ -77,15 +80,12 @@ def print_plan(result: Plan) -> None:
     choice, chips = result.best or result.nearest, counted(result.chips, "chip")
     assert choice is not None
     if result.best:
-        print(f"On {chips}, the targets hold up to {choice.rate:g} requests a second.")
+        print(f"On {chips}, the targets hold up to {choice.rate:g} {result.rate_counts} a second.")
     else:
         refused = f", and must reject {choice.unserved:,} requests" * bool(choice.unserved)
         print(f"Nothing on {chips} holds the targets. This comes nearest{refused}.")
-    if result.best and choice.kept_up < _KEPT_UP:
-        print(
-            f"The requests are too few to show a steady load: they arrive in {choice.kept_up:.0%} "
-            "of the run. Give more, or this rate may be too high."
-        )
+    for caveat in result.caveats:
+        print(caveat)
     print()
     print_facts(
         {
@@ -99,20 +99,26 @@ def print_plan(result: Plan) -> None:
     )
     print(f"\nmaiaray serve {shlex.join(choice.serve_args)}")
     if front := result.frontier:
-        last = min(len(front), _MOST_CHOICES) - 1
-        shown = [front[n * (len(front) - 1) // max(last, 1)] for n in range(last + 1)]
-        print(f"\nThe Pareto front, {len(shown)} of {len(front)} points:")
+        shown = [front[0]]
+        for each in front:
+            if (each.tokens_per_s_per_user or 0) > _NOTABLY_QUICKER * (
+                shown[-1].tokens_per_s_per_user or 0
+            ):
+                shown.append(each)
+        print(f"\nThe Pareto front, {len(shown)} of {counted(len(front), 'point')}:")
         print(f"\n{'Rate':>8}  Tokens/s a chip  a user  Deployment")
         for each in shown:
             speeds = f"{each.tokens_per_s_per_chip:15,.0f} {each.tokens_per_s_per_user or 0:7,.0f}"
             print(f"{each.rate:8g}  {speeds}  {each.deployment}")
     print()
     searched = (
-        f"{result.candidates:,} deployments, of which {result.pruned_by_memory:,} do not fit and "
-        f"{result.pruned_by_bounds:,} cannot win; "
-        f"{result.replays:,} replays in {result.wall_s:.1f} s"
+        f"{counted(result.candidates, 'deployment')}, of which {result.pruned_by_memory:,} do not "
+        f"fit and {result.pruned_by_bounds:,} cannot win; {counted(result.replays, 'replay')} in "
+        f"{result.wall_s:.1f} s"
     )
-    resumed = f", with {result.resumed_tasks:,} tasks from the cache" * bool(result.resumed_tasks)
+    resumed = f", with {counted(result.resumed_tasks, 'task')} from the cache" * bool(
+        result.resumed_tasks
+    )
     print_facts({"Searched": searched + resumed, "Digest": result.digest, "Trace": result.run_dir})
 
 

@@ -20,7 +20,7 @@ class Arrivals:
         """With a `concurrency`, a request and all that descend from it take one place."""
         self._calendar, self._on_arrival, self._concurrency = calendar, on_arrival, concurrency
         self._times_ns, self._pauses_ns = requests.arrival_ns.data, requests.pause_ns.data
-        parents = requests.parent
+        parents, self._from_arrival = requests.parent, requests.pauses_from_arrival
         by_parent = np.argsort(parents, kind="stable")
         self._children = by_parent.data
         self._firsts = np.searchsorted(parents[by_parent], np.arange(len(parents) + 1)).data
@@ -36,10 +36,13 @@ class Arrivals:
         if not self._concurrency:
             self._calendar.at(self._times_ns[self._roots[0]], self._arrive)
 
-    def ended(self, number: int) -> None:
+    def ended(self, number: int, arrival_ns: int) -> None:
+        now_ns = self._calendar.now_ns
         for place in range(self._firsts[number], self._firsts[number + 1]):
             child = self._children[place]
-            due_ns = self._calendar.now_ns + self._pauses_ns[child]
+            due_ns = max(
+                (arrival_ns if self._from_arrival else now_ns) + self._pauses_ns[child], now_ns
+            )
             self._calendar.at(due_ns, partial(self._on_arrival, child))
         if self._concurrency:
             self._unfinished[self._root_of[number]] -= 1

@@ -54,7 +54,10 @@ class Batcher:
 
     def enqueue(self, request: Request) -> None:
         self.requests += 1
-        heappush(self.queue, (self._scheduler.rank(request), request.number, request))
+        rank = self._scheduler.rank(request)
+        if rank is None:
+            raise InputError("A scheduler's rank() must give something to sort by, not None.")
+        heappush(self.queue, (rank, request.number, request))
 
     def withdraw(self, request: Request) -> None:
         """One that waits."""

@@ -65,7 +65,7 @@ class Engine:
         self.host_links: list[HostLink] = []
         scheduler = deepcopy(conditions.scheduler)
         self.replicas = [self._replica(n, scheduler, step_sink) for n in range(len(fleet.roles))]
-        self._handover = Handover(self.calendar, hardware, self.seats, self._landed)
+        self.handover = Handover(self.calendar, hardware, self.seats, self._landed)
         self._entrances: list[Batcher] = []
         self._onward: dict[int, list[Batcher]] = {}
         """For each replica that prefills, the groups that it can hand requests to."""
@@ -131,7 +131,7 @@ class Engine:
             self._note_first_token(request)
             self._end(request, 0)
         elif targets := self._onward[replica]:
-            self._handover.begin(request, group, self._choose(1, request, targets))
+            self.handover.begin(request, group, self._choose(1, request, targets))
         else:
             group.cache.release(request.lease)
             request.restarts += 1
@@ -150,7 +150,7 @@ class Engine:
     def _found_room(self, group: Batcher) -> None:
         while group.evicted:
             self._submit(group.evicted.pop())
-        self._handover.admit(group)
+        self.handover.admit(group)
 
     def _note_first_token(self, request: Request) -> None:
         if request.first_token_ns < 0:
@@ -161,7 +161,7 @@ class Engine:
 
     def _end(self, request: Request, reason: int) -> None:
         self.ledger.close(request, self.calendar.now_ns, reason)
-        self._arrivals.ended(request.number)
+        self._arrivals.ended(request.number, request.arrival_ns)
         if self.ledger.ended == len(self.ledger.requests):
             self.calendar.stop()
 
@@ -190,7 +190,7 @@ class Engine:
             if onward or not self._split
             for group in self.replicas[number].groups
         ]
-        lost += self._handover.reconsider(
+        lost += self.handover.reconsider(
             lambda source, target: target in self._onward.get(self.seats[source].replica, ())
         )
         for group, seat in self.seats.items():

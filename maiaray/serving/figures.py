@@ -54,6 +54,8 @@ class Figures:
     completed: int
     rejected: int
     rejections: dict[str, int]
+    longest_tokens: int
+    later_turns: int
     input_tokens: int
     output_tokens: int
     ttft_s: Spread
@@ -106,6 +108,9 @@ def figures_of(
         completed=reasons[0],
         rejected=sum(reasons[1:]),
         rejections={name: n for name, n in zip(REASONS, reasons, strict=False) if name and n},
+        longest_tokens=min(fleet.model.config.max_context, engine.rooms[fleet.roles[-1]].tokens)
+        + 1,
+        later_turns=int((ledger.requests.parent >= 0).sum()),
         input_tokens=int(ledger.requests.input_tokens[done].sum()),
         output_tokens=tokens,
         ttft_s=summary(latencies.ttft_s),
@@ -160,7 +165,7 @@ def _per_million(
         "energy_j": times(1, energy_j),
         "capital_cost": capital,
         "power_cost": power,
-        "cost": None if capital is power is None else (capital or 0) + (power or 0),
+        "cost": None if capital is None or power is None else capital + power,
         "co2e_g": times(prices.grid_co2e, energy_j / _J_PER_KWH),
     }
 

@@ -38,6 +38,8 @@ class Handover:
         """`on_landed` is also told the two ends, what passed, and how long that took."""
         self._calendar, self._hardware, self._seats = calendar, hardware, seats
         self._on_landed, self._flows = on_landed, Flows(calendar)
+        self.held_back = 0
+        """Requests that found no room at once."""
         self._trips: dict[Request, _Trip] = {}
         self._outboxes: dict[Batcher, deque[_Trip]] = defaultdict(deque)
         """A group's chips send one request's KV after another."""
@@ -46,6 +48,7 @@ class Handover:
         self._trips[request] = _Trip(request, source, target)
         target.enqueue(request)
         self.admit(target)
+        self.held_back += self._trips[request].lease is None
 
     def admit(self, target: Batcher) -> None:
         while admitted := target.admit():

@@ -51,6 +51,18 @@ class Latencies:
         spans_s: Seconds = (last - first)[whole] / NS_PER_S
         return spans_s
 
+    def queue_growth(self) -> float:
+        """How much later first tokens come for each second of arrivals. 0.1 is 10% of overload."""
+        roots = (self._ledger.requests.parent == NONE)[self.done]
+        times_s, waits_s = (
+            self._ledger["arrival_ns"][self.done][roots] / NS_PER_S,
+            self.ttft_s[roots],
+        )
+        third = len(times_s) // 3
+        if not third or not (span_s := np.median(times_s[-third:]) - np.median(times_s[:third])):
+            return 0
+        return float((np.median(waits_s[-third:]) - np.median(waits_s[:third])) / span_s)
+
     def within(self, targets: Targets) -> NDArray[np.bool_]:
         return (self.ttft_s <= targets.ttft_s) & (self._each_tpot_s <= targets.tpot_s)
 

@@ -44,6 +44,8 @@ class Requests:
     prefixes: Prefixes | None = None
     prompts: Sequence[str | Sequence[int] | None] | None = None
     """Text or token ids, where the log has them. Until text is tokenised its length may be NONE."""
+    pauses_from_arrival: bool = False
+    """Pauses count from the parent's arrival, though a request still waits for its end."""
 
     def __len__(self) -> int:
         return len(self.arrival_ns)

@@ -16,16 +16,20 @@ TIMES_PER_TOKEN = ("25ms", "8ms")
 COUNTS = {"chat": 16_000, "agents": 1500}
 
 
+def count_for(traffic, system):
+    """The quicker rack gets more, so that its load is about as steady."""
+    return COUNTS[traffic] * (3 if system == "maia300" else 1)
+
+
 def best_of(traffic, tpot, system, formats):
-    # The quicker rack gets more requests, so that its load is about as steady.
-    count = COUNTS[traffic] * (3 if system == "maia300" else 1)
+    count = count_for(traffic, system)
     given = {"system": system, "chips": RACKS[system][0], "formats": formats, "count": count}
     workload = Path(__file__).with_name(f"{traffic}.yaml")
     return maiaray.run(workload, given | {"tpot": tpot}, progress=sys.stderr.isatty()).best
 
 
 def main(traffics):
-    print("| Traffic | Per token | Rack | Formats | Rate | Tokens/J | Kept up | Deployment |")
+    print("| Traffic | Per token | Rack | Formats | Rate | Tokens/J | Arrivals last | Deployment |")
     ratios = []
     for traffic in traffics:
         for tpot in TIMES_PER_TOKEN:
@@ -37,7 +41,7 @@ def main(traffics):
                     if best:
                         layout = best.deployment.partition(" --weights")[0]
                         figures = f"{best.rate:g} | {best.tokens_per_s_per_watt:.2f} | "
-                        figures += f"{best.kept_up:.0%} | `{layout}`"
+                        figures += f"{count_for(traffic, system) / best.rate:.0f} s | `{layout}`"
                     print(f"| {traffic} | {tpot} | {system} | {name} | {figures} |", flush=True)
             for older, newer in PAIRS:
                 old, new = found["maia200", older], found["maia300", newer]

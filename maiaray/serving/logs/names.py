@@ -56,7 +56,7 @@ _PATTERNS = {
 }
 # These are the time of arrival only where no column says so more clearly.
 _VAGUE_TIME = re.compile(f"(?:time|t|ts|date|datetime|created|createdat|starttime){_UNIT}")
-_TIME_LIKE = re.compile("arriv|timestamp")
+_TIME_LIKE = re.compile("arriv|time|date$|^start|^sent(at)?$|submit|creat|receiv|edat$")
 _OWN_OUTPUTS = ("outputtokens", "completiontokens")
 # Three formats call their time `timestamp`; the other columns tell its unit.
 _TIMESTAMP_DIGITS = {("inputlength", "outputlength"): 6, ("requesttokens", "responsetokens"): 9}
@@ -79,7 +79,9 @@ def meaning_of(name: str) -> Meaning | None:
 
 
 def may_be_read(name: str) -> bool:
-    return meaning_of(name) is not None or _VAGUE_TIME.fullmatch(plain(name)) is not None
+    return meaning_of(name) is not None or any(
+        (_VAGUE_TIME.fullmatch(plain(name)), _TIME_LIKE.search(plain(name)))
+    )
 
 
 def has_lengths(meanings: Iterable[Meaning | None]) -> bool:
@@ -106,10 +108,15 @@ def find_layout(names: Sequence[str], where: str) -> Layout:
             raise one_meaning(names[first], names[others[0]], meaning, where)
     places = {meaning: first for meaning, (first,) in found.items()}
     used = {meaning: keys[place] for meaning, place in places.items()}
-    if Meaning.TIME not in used and (
-        used[Meaning.OUTPUT] not in _OWN_OUTPUTS or any(map(_TIME_LIKE.search, keys))
-    ):
-        raise _unknown(names, Meaning.TIME, where)
+    if Meaning.TIME not in used:
+        if used[Meaning.OUTPUT] not in _OWN_OUTPUTS:
+            raise _unknown(names, Meaning.TIME, where)
+        for name in names:
+            if meaning_of(name) is None and _TIME_LIKE.search(plain(name)):
+                raise InputError(
+                    f"{where}: no column gives the time of arrival, unless {quote(name)} does. "
+                    "If so, name it `timestamp` or `arrival_s`. If not, remove it."
+                )
     pause = _PATTERNS[Meaning.PAUSE].fullmatch(used.get(Meaning.PAUSE, ""))
     return Layout(places, _time_digits(used), UNIT_DIGITS[(pause and pause["unit"]) or "s"])
 

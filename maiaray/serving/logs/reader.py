@@ -47,6 +47,9 @@ def read_log(path: str | os.PathLike[str], limit: int | None = None) -> Requests
             f"is more than {LONGEST_YEARS} years after the first request, on "
             f"{time.locate(first).rpartition(', ')[2]}.",
         )
+    by_the_clock = time is not None and Meaning.PAUSE not in table.columns
+    if by_the_clock:
+        pause_ns = family.arrival_ns - family.arrival_ns[family.parent]
     order = family.order[:limit]
     parent = family.parent[order]
     return Requests(
@@ -59,6 +62,7 @@ def read_log(path: str | os.PathLike[str], limit: int | None = None) -> Requests
         pause_ns=np.where(parent == NONE, 0, pause_ns[order]),
         prefixes=prompts.prefixes(order),
         prompts=prompts.contents(order),
+        pauses_from_arrival=by_the_clock,
     )
 
 

@@ -3,6 +3,8 @@
 Tasks go out in waves of fixed sizes, so the answer does not depend on how many workers there are.
 """
 
+import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -17,7 +19,7 @@ from maiaray.serving.rules import Rules
 _RUNGS_DOWN = 200
 """Below its bound, a deployment is as good as idle."""
 _TIGHTER = 0.65
-_LARGEST_WAVE, _NEAR_MISSES = 32, 3
+_LARGEST_WAVE, _NEAR_MISSES = 8, 3
 
 
 class Point(NamedTuple):
@@ -39,6 +41,9 @@ class Search:
         self._rules, self._demand, self._run, self._memo = rules, demand, run, memo
         self._show, self._stage = show, "Sizing up layouts"
         self.tried: list[Point] = []
+        self._own: dict[Candidate, list[Trial]] = defaultdict(list)
+        self._too_small: dict[object, list[tuple[int, int]]] = defaultdict(list)
+        """For each kind of pool: how many replicas failed, and at which rung."""
         self.resumed = 0
         singles = list(dict.fromkeys(one for each in candidates for one in self._singles(each)))
         found = dict(zip(singles, self._answers(singles), strict=True))
@@ -55,15 +60,22 @@ class Search:
     def best(self, targets: Targets) -> Point | None:
         """At the highest rate that holds them."""
         tops = {each: top for each in self.pools if (top := self._top(each, targets)) is not None}
-        waiting, size = sorted(tops, key=lambda each: -tops[each]), 2
+        waiting, size = list(tops), 2
+        lowest = {each: top - _RUNGS_DOWN for each, top in tops.items()}
         while True:
+            tops = {each: min(tops[each], self._ceiling(each, targets)) for each in waiting}
+            waiting.sort(key=lambda each: -tops[each])
             if best := self.incumbent(targets):
                 rung = best.trial.rung + 1
                 climbs = [
                     Climb(c, targets, rung, tops[c], False) for c in waiting if tops[c] >= rung
                 ]
             else:
-                climbs = [Climb(c, targets, tops[c] - _RUNGS_DOWN, tops[c], True) for c in waiting]
+                climbs = [
+                    Climb(c, targets, lowest[c], tops[c], True)
+                    for c in waiting
+                    if tops[c] >= lowest[c]
+                ]
             if not climbs:
                 return best
             self._stage = (
@@ -101,20 +113,28 @@ class Search:
             key=lambda p: (p.trial.unserved, miss_of(p.trial.ttft_s, p.trial.tpot_s, targets)),
         )
 
+    def is_at_its_bound(self, point: Point, targets: Targets) -> bool:
+        return point.trial.rung == self._top(point.candidate, targets)
+
+    def _ceiling(self, candidate: Candidate, targets: Targets) -> int:
+        """Below its failures, and those of a pool like one of its own but no smaller.
+
+        The targets only ever tighten, so a failure stands.
+        """
+        rungs = [trial.rung for trial in self._own.get(candidate, ()) if not trial.holds(targets)]
+        for place, pool in enumerate(candidate.pools):
+            failures = self._too_small.get(_kind(candidate, place), ())
+            rungs += [rung for replicas, rung in failures if replicas >= pool.replicas]
+        return min(rungs, default=sys.maxsize) - 1
+
     def _top(self, candidate: Candidate, targets: Targets) -> int | None:
-        """The highest rung that is not ruled out by its bounds, or by its replays so far."""
+        """The highest rung that is not ruled out by its bounds."""
         pools, rules = self.pools[candidate], replace(self._rules, max_batch=candidate.max_batch)
         least = least_latencies(pools, rules, self._demand)
         rate = most_rate(pools, rules, self._demand, targets)
         if miss_of(least.ttft_s, least.tpot_s, targets) > 1 or rate <= 0:
             return None
-        # The targets only ever tighten.
-        failed = [
-            trial.rung - 1
-            for other, trial in self.tried
-            if other == candidate and not trial.holds(targets)
-        ]
-        return min([rung_of(rate), *failed])
+        return rung_of(rate)
 
     def _holding(self, targets: Targets) -> list[Point]:
         return [each for each in self.tried if each.trial.holds(targets)]
@@ -134,7 +154,17 @@ class Search:
 
     def _try(self, tasks: Sequence[Climb | Look]) -> None:
         for task, trials in zip(tasks, self._answers(tasks), strict=True):
-            self.tried += [Point(task.candidate, Trial(*each)) for each in trials]
+            candidate = task.candidate
+            for trial in (Trial(*each) for each in trials):
+                self.tried.append(Point(candidate, trial))
+                self._own[candidate].append(trial)
+                if (
+                    isinstance(task, Climb)
+                    and trial.short_pool >= 0
+                    and not trial.holds(task.targets)
+                ):
+                    failure = candidate.pools[trial.short_pool].replicas, trial.rung
+                    self._too_small[_kind(candidate, trial.short_pool)].append(failure)
 
     def _answers(self, tasks: Sequence[object]) -> list[Any]:
         fresh = [each for each in tasks if repr(each) not in self._memo]
@@ -145,6 +175,11 @@ class Search:
             self._memo.keep(repr(fresh[place]), answer)
             self._show(f"{status}, and {count} of this wave's {len(fresh)} tasks")
         return [self._memo[repr(each)] for each in tasks]
+
+
+def _kind(candidate: Candidate, place: int) -> object:
+    layout = replace(candidate.pools[place], replicas=1, first_chip=0)
+    return len(candidate.pools), place, replace(candidate, pools=(layout,))
 
 
 def _merits(point: Point) -> tuple[float, float]:

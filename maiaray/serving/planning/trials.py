@@ -23,6 +23,8 @@ from maiaray.serving.planning.space import Candidate
 from maiaray.serving.requests import NS_PER_S
 from maiaray.serving.timeline import run_to_end
 
+STEADY_GROWTH = 0.02
+
 _RUNG = 1.025
 _RUNGS_BELOW_THE_TOP = (12, 36)
 """The first guesses. If both fail, the next is whether any rate holds."""
@@ -42,6 +44,8 @@ class Trial(NamedTuple):
 
     rung: int
     time_s: float
+    short_pool: int = -1
+    """Of two, the one that was too small for the targets that it missed; or -1."""
     ttft_s: float | None = None
     tpot_s: float | None = None
     """Both at the percentile."""
@@ -51,10 +55,14 @@ class Trial(NamedTuple):
     per_million_tokens: dict[str, float | None] | None = None
     unserved: int = 0
     """Requests that another deployment could have taken."""
-    kept_up: float = 0
+    rejected: int = 0
+    arriving_share: float = 0
+    """Of the run, in which requests without a parent still came."""
+    queue_growth: float = 0
 
     def holds(self, targets: Targets) -> bool:
-        return not self.unserved and miss_of(self.ttft_s, self.tpot_s, targets) <= 1
+        steady = targets.ttft_s < inf or self.queue_growth <= STEADY_GROWTH
+        return steady and not self.unserved and miss_of(self.ttft_s, self.tpot_s, targets) <= 1
 
 
 class Climb(NamedTuple):
@@ -138,8 +146,9 @@ class Trials:
             return max(engine.ledger.misses) <= allowed and not engine.ledger.unserved
 
         samples = run_to_end(engine, lambda: targets == Targets() or may_hold(), sampled=False)
+        outline = rung, engine.calendar.now_ns / NS_PER_S, _short_pool(engine)
         if not samples:
-            return Trial(rung, engine.calendar.now_ns / NS_PER_S)
+            return Trial(*outline)
         latencies, figures = (
             Latencies(engine.ledger),
             figures_of(engine, samples, targets, self.prices),
@@ -149,8 +158,7 @@ class Trials:
             for each in (latencies.ttft_s, latencies.tpot_s)
         )
         return Trial(
-            rung,
-            engine.calendar.now_ns / NS_PER_S,
+            *outline,
             ttft_s,
             tpot_s,
             figures.tokens_per_s_per_chip,
@@ -158,8 +166,20 @@ class Trials:
             figures.tokens_per_s_per_watt,
             figures.per_million_tokens,
             engine.ledger.unserved,
-            int(engine.ledger["arrival_ns"].max()) / max(engine.calendar.now_ns, 1),
+            figures.rejected,
+            int(requests.arrival_ns[requests.parent < 0].max()) / max(engine.calendar.now_ns, 1),
+            latencies.queue_growth(),
         )
+
+
+def _short_pool(engine: Engine) -> int:
+    """Or -1 where that is not plain. A first token may also wait for room to decode."""
+    late_firsts, late_others = engine.ledger.misses
+    if engine.fleet.roles[0] == "both" or engine.ledger.unserved:
+        return -1
+    if late_others > late_firsts:
+        return 1
+    return -1 if engine.handover.held_back or not late_firsts else 0
 
 
 def miss_of(ttft_s: float | None, tpot_s: float | None, targets: Targets) -> float:
