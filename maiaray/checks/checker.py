@@ -16,7 +16,16 @@ from maiaray.isa.program import MAX_AXES, Program
 from maiaray.systems.schema import Layout
 from maiaray.trace.words import INSTRUCTION_WORDS, OPERAND_WORDS, READS, Chunk, columns
 
-_UNREAD_WORDS = ("operation", "issued_ps", "work", "released_by")
+_UNREAD_WORDS = (
+    "operation",
+    "issued_ps",
+    "work",
+    "released_by",
+    "previous",
+    "resumed_by",
+    "hbm_ps",
+    "host_ps",
+)
 
 
 class Checker:

@@ -8,7 +8,7 @@ cdef i64 _LOOP, _END, _SET
 
 @cython.final
 cdef class ControlProcessor:
-    cdef readonly i64 place, first_queue, position, time_ps, decoded, issued, stalled_on
+    cdef readonly i64 place, first_queue, position, time_ps, decoded, issued, stalled_on, resumed_by
     cdef readonly i64 clock_hz, issue_ps
     cdef i64[2] signal_ps
     cdef readonly bint halted
@@ -22,6 +22,7 @@ cdef class ControlProcessor:
 @cython.final
 cdef class EngineQueue:
     cdef readonly i64 index, lane, length, free_ps, next_waiter, route_source, route_target
+    cdef readonly i64 last_retired
     cdef readonly ControlProcessor processor
     cdef readonly Slot oldest, unstarted, newest
     cdef readonly bint busy, parked

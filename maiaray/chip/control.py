@@ -37,6 +37,8 @@ class ControlProcessor:
         self.stalled_on = -1
         """The queue that is full, or that holds the instruction it halted for."""
         self.halted = False
+        self.resumed_by = -1
+        """The instruction whose end it last had to wait for."""
         self.registers.clear()
 
     def copy_from(self, other: "ControlProcessor") -> None:
@@ -95,6 +97,7 @@ class EngineQueue:
         self.parked = False
         """Its next instruction awaits a semaphore, its own issue or `free_ps`."""
         self.next_waiter = -1
+        self.last_retired = -1
 
     def append(self, slot: Slot) -> None:
         slot.later = None

@@ -108,11 +108,16 @@ class Chip(Sequencer):
         row, registers = slot.row, processor.registers
         slot.operation = registers.value(row.operation)
         slot.peer = registers.value(row.peer)
+        if self.recorder.keeps_instructions:
+            slot.resumed_by, slot.outer_ps = processor.resumed_by, 0
         if not slot.active:
             return
         if row.action == _COMPUTE:
             at = processor.place * _METERS
-            self.meters[at + row.meter] += registers.value(row.effort)
+            effort = registers.value(row.effort)
+            self.meters[at + row.meter] += effort
+            if row.on_tensor_unit:
+                self.operations[slot.operation * _OPERATION_WIDTH + 8] += effort
             self.meters[at + _OPERAND_BYTES] += registers.value(row.local_bytes)
             self.meters[at + (_TENSOR_CYCLES if row.on_tensor_unit else _VECTOR_CYCLES)] += (
                 slot.work
@@ -167,6 +172,8 @@ class Chip(Sequencer):
         slot.due_ps = route.book(now_ps, size_bytes, local_bytes)
         if self.pace is not None and not self._slow(slot):
             return
+        if route.held_outside and self.recorder.keeps_instructions:
+            slot.outer_ps += slot.due_ps - now_ps
         if slot.unmoved_bytes:
             self.at(slot.due_ps, slot.index, _BURST)
             return
@@ -193,7 +200,9 @@ class Chip(Sequencer):
         if slot.active:
             self._count(slot)
         if self.recorder.keeps_instructions:
-            record_instruction(self.recorder.instructions, self.chip, slot, self.end_ps)
+            record_instruction(
+                self.recorder.instructions, self.chip, slot, self.end_ps, queue.last_retired
+            )
 
     def _slow(self, slot: Slot) -> bool:
         """Put off a slot's `due_ps` by the chip's pace. False if it will never come."""

@@ -80,6 +80,7 @@ class Interconnect:
             hops.append(
                 Hop(self._clocked("global network", 0, system.noc.global_bandwidth_bytes_per_cycle))
             )
+        inner_ps = latency_ps
         for end, way in ((source, " to the chip"), (target, " from the chip")):
             if end == HOST_PLACE:
                 hops.append(
@@ -91,7 +92,9 @@ class Interconnect:
                 booked = stacks if self._stacks_apart else stacks[:1]
                 hops += [*(Hop(self._stack(stack), 1, len(stacks)) for stack in booked), *far]
                 latency_ps += system.hbm.latency_ps + system.hbm.far_latency_ps * bool(far)
-        return Route(hops, latency_ps)
+        route = Route(hops, latency_ps)
+        route.outer_latency_ps, route.to_host = latency_ps - inner_ps, HOST_PLACE in ends
+        return route
 
     def _tile_hops(self, mover: int, source: int, target: int) -> Iterator[Hop]:
         noc = self._system.noc
@@ -142,4 +145,5 @@ class Interconnect:
         name = kind + which + f" of {level.unit_name(unit, self._system.chip)}" * (place > 0)
         if name not in self.resources:
             self.resources[name] = Metered(Resource(name, bytes_per_s), kind, place)
+            self.resources[name].resource.outer = kind in ("HBM", "far HBM path", "host link")
         return self.resources[name].resource

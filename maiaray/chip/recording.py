@@ -1,10 +1,11 @@
 """Writes the records of instructions and their operands, word by word as in trace/words.py."""
 
 from maiaray.chip.registers import Registers
-from maiaray.chip.rows import Slot
+from maiaray.chip.rows import MOVE, Slot
 from maiaray.trace.records import Words
 from maiaray.trace.words import INEXACT, OPERAND_WORDS
 
+_MOVE = MOVE
 _NAMED_WORDS = 2
 """The chip and the instruction, which a row does not hold."""
 
@@ -15,7 +16,7 @@ _MODE, _OFFSET, _COUNT, _STRIDE = (
 )
 
 
-def record_instruction(words: Words, chip: int, slot: Slot, end_ps: int) -> None:
+def record_instruction(words: Words, chip: int, slot: Slot, end_ps: int, previous: int) -> None:
     row = slot.row
     words.put(chip)
     words.put(slot.identity)
@@ -34,6 +35,13 @@ def record_instruction(words: Words, chip: int, slot: Slot, end_ps: int) -> None
     for each in range(2):
         words.put(slot.signal_semaphore[each] if each < row.signals else -1)
         words.put(slot.signal_increment[each])
+    words.put(previous)
+    words.put(slot.resumed_by)
+    outer_ps, to_host = 0, False
+    if slot.active and row.action == _MOVE and slot.route is not None:
+        outer_ps, to_host = slot.outer_ps + slot.route.outer_latency_ps, slot.route.to_host
+    words.put(0 if to_host else outer_ps)
+    words.put(outer_ps if to_host else 0)
 
 
 def record_operands(words: Words, chip: int, slot: Slot, registers: Registers) -> None:

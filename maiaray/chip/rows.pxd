@@ -30,5 +30,6 @@ cdef class Slot:
     cdef readonly i64[2] signal_increment, signal_due_ps
     cdef readonly Route route
     cdef readonly i64 path, unmoved_bytes, unmoved_local_bytes
+    cdef readonly i64 outer_ps, resumed_by
 
     cdef object copy_timing(self, Slot other)

@@ -78,7 +78,9 @@ class Slot:
         self.due_ps = 0
         """No later than its end."""
         self.done = False
-        self.released_by = -1
+        self.released_by = self.resumed_by = -1
+        self.outer_ps = 0
+        """For which HBM or the host link was the slowest part of its route."""
         self.unmoved_bytes = 0
         self.unmoved_local_bytes = 0
         self.route: Route | None = None

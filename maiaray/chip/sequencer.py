@@ -207,6 +207,7 @@ class Sequencer(Handler):
         while slot is not None and slot.done:
             queue.remove_oldest(slot)
             self.retire(queue, slot)
+            queue.last_retired = slot.identity
             for each in range(slot.row.signals):
                 latency_ps = queue.processor.signal_ps[slot.row.signal_remote[each]]
                 slot.signal_due_ps[each] = self.events.now_ps + latency_ps
@@ -220,6 +221,8 @@ class Sequencer(Handler):
             slot = queue.oldest
         processor = queue.processor
         if processor.stalled_on == queue.index and not (processor.halted and queue.length):
+            if processor.time_ps <= self.events.now_ps:
+                processor.resumed_by = queue.last_retired
             self.issue(processor)
 
     def signal(self, slot: Slot, which: int) -> None:

@@ -7,6 +7,7 @@ cdef class Resource:
     cdef readonly i64 free_ps, carried_bytes
     cdef i64 _last_bytes, _last_ps
     cdef readonly i64 bytes_per_s
+    cdef public bint outer
     cdef readonly str name
     cdef int[8] contenders
 
@@ -28,6 +29,8 @@ cdef class Hop:
 cdef class Route:
     cdef readonly list[Hop] hops
     cdef readonly i64 latency_ps, slowest_bytes_per_s
+    cdef public i64 outer_latency_ps
+    cdef public bint to_host, held_outside
 
     cpdef i64 book(self, i64 earliest_ps, i64 size_bytes, i64 reshaped_bytes) except -1
     cdef object contend(self, i64 priority, i64 change)

@@ -11,6 +11,8 @@ class Resource:
         self.bytes_per_s = bytes_per_s
         self.free_ps = 0
         self.carried_bytes = 0
+        self.outer = False
+        """It is HBM, a way to it, or the host link."""
         self.contenders = [0, 0, 0, 0, 0, 0, 0, 0]
         """Unfinished transfers of each priority above the lowest."""
         self._last_bytes = 0
@@ -61,6 +63,9 @@ class Route:
     def __init__(self, hops: list[Hop], latency_ps: int) -> None:
         self.hops = hops
         self.latency_ps = latency_ps
+        self.outer_latency_ps = 0
+        self.to_host = self.held_outside = False
+        """The second: whether an outer resource was the slowest for the last burst."""
         self.slowest_bytes_per_s = min(
             [
                 -(-hop.resource.bytes_per_s * hop.whole // hop.parts)
@@ -73,7 +78,9 @@ class Route:
         through_ps = earliest_ps
         for hop in self.hops:
             share = reshaped_bytes if hop.reshaped else hop.share(size_bytes)
-            through_ps = max(through_ps, hop.resource.book(earliest_ps, share))
+            done_ps = hop.resource.book(earliest_ps, share)
+            if done_ps > through_ps:
+                through_ps, self.held_outside = done_ps, hop.resource.outer
         return through_ps
 
     def contend(self, priority: int, change: int) -> None:

@@ -11,9 +11,9 @@ _KINDS = {
     ),
     pa.int32(): (
         *("chip", "launch", "occurrence", "unit", "row", "line", "target", "channel"),
-        *("priority", "width", "position", "layer", "choice", "expert"),
+        *("peer", "priority", "width", "position", "layer", "choice", "expert"),
     ),
-    pa.bool_(): ("written", "switched", "marked", "holds"),
+    pa.bool_(): ("written", "switched", "marked", "holds", "persistent"),
     pa.float64(): (
         *("utilisation", "mean_queued_bytes", "energy_j", "rate", "ttft_s", "tpot_s"),
         *("tokens_per_s_per_chip", "tokens_per_s_per_user", "tokens_per_s_per_watt"),
@@ -33,16 +33,18 @@ SCHEMAS = {
     "operations": _schema(
         *("operation", "occurrence", "start_ps", "computing_ps", "end_ps", "instructions"),
         *("tensor_cycles", "vector_cycles", "hbm_read_bytes", "hbm_written_bytes"),
+        "multiply_adds",
     ),
     "instructions": _schema(
         *("instruction", "level", "unit", "queue", "opcode", "operation", "occurrence"),
         *("issued_ps", "start_ps", "end_ps", "cycles", "size_bytes", "released_by"),
-        *("row", "file", "line"),
+        *("row", "file", "line", "previous", "resumed_by", "peer", "hbm_ps", "host_ps"),
     ),
     "operands": _schema(
         *("instruction", "buffer", "memory", "unit", "written"),
         *("offset_bytes", "span_bytes", "size_bytes"),
     ),
+    "buffers": _schema("buffer", "memory", "size_bytes", "persistent"),
     "messages": _schema(
         *("target", "channel", "sequence", "instruction", "operation", "occurrence"),
         *("size_bytes", "packets", "retransmits"),

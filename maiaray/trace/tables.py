@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from maiaray.isa.program import MAX_AXES, PLACE_BITS, Engine, Program
+from maiaray.isa.program import MAX_AXES, PLACE_BITS, Engine, Opcode, Program
 from maiaray.systems.schema import Layout
 from maiaray.trace.words import PACKET_KINDS, WRITES, Columns
 
@@ -26,6 +26,7 @@ class Glossary:
             "line": pa.array([source.line for source in sources]),
         }
         self._counts_cycles = np.array([each.queue.engine in _COUNTS_CYCLES for each in rows])
+        self._has_peer = np.array([each.opcode in (Opcode.SEND, Opcode.RECEIVE) for each in rows])
         self._unit_by_place = np.array([0, *range(layout.clusters), *range(layout.tiles)])
 
     def operations(self, words: Columns) -> dict[str, Any]:
@@ -47,6 +48,9 @@ class Glossary:
                 "cycles": np.where(in_cycles, work, 0),
                 "size_bytes": np.where(in_cycles, 0, work),
                 "released_by": or_null(words["released_by"]),
+                "previous": or_null(words["previous"]),
+                "resumed_by": or_null(words["resumed_by"]),
+                "peer": np.where(self._has_peer[rows], words["peer"], -1),
             }
         )
 
@@ -71,6 +75,17 @@ class Glossary:
             "operation": pa.array(self._program.labels).take(labels),
             "occurrence": numbers - firsts[labels],
         }
+
+
+def buffer_columns(program: Program, rank: int) -> dict[str, Any]:
+    buffers = program.buffers
+    return {
+        "chip": np.full(len(buffers), rank),
+        "buffer": [each.name for each in buffers],
+        "memory": [each.memory_name for each in buffers],
+        "size_bytes": [each.size_bytes for each in buffers],
+        "persistent": [each.persistent for each in buffers],
+    }
 
 
 def flow_columns(words: Columns) -> dict[str, Any]:

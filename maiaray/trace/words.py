@@ -14,6 +14,7 @@ INSTRUCTION_WORDS = (
     *("issued_ps", "start_ps", "end_ps", "work", "released_by", "peer"),
     *("wait0", "threshold0", "decrement0", "wait1", "threshold1", "decrement1"),
     *("signal0", "increment0", "signal1", "increment1"),
+    *("previous", "resumed_by", "hbm_ps", "host_ps"),
 )
 """A chip's come in the order in which they retire. A wait or signal is a semaphore, or -1."""
 
@@ -45,7 +46,7 @@ PACKET_KINDS = ("data", "acknowledgement", "address", "increment", "receipt", "p
 OPERATION_WORDS = (
     *("instructions", "start_ps", "end_ps"),
     *("tensor_cycles", "vector_cycles", "hbm_read_bytes", "hbm_written_bytes"),
-    "computing_ps",
+    *("computing_ps", "multiply_adds"),
 )
 """`computing_ps` is 0 for an operation that only moves data."""
 

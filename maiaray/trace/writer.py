@@ -18,7 +18,7 @@ from maiaray.systems.schema import System
 from maiaray.trace import words
 from maiaray.trace.folder import claim_folder
 from maiaray.trace.schemas import FORMAT_VERSION, schemas_of
-from maiaray.trace.tables import Glossary, flow_columns, or_null, packet_columns
+from maiaray.trace.tables import Glossary, buffer_columns, flow_columns, or_null, packet_columns
 from maiaray.trace.words import Chunk, Columns, Detail
 
 _RESERVE, _RESERVE_BYTES = "reserve", 1 << 20
@@ -47,6 +47,7 @@ class TraceWriter:
         self._system, self._schemas = system, schemas_of(command)
         self._detail = detail
         self._glossaries: dict[Program, Glossary] = {}
+        self._listed: set[Program] = set()
         self._ranks: dict[Program, np.ndarray] = {}
         self._launches: list[dict[str, object]] = []
         self._description = {
@@ -87,6 +88,10 @@ class TraceWriter:
         }
         name = programs[0].name
         self._launches.append({"program": name, "arguments": dict(arguments), "start_ps": start_ps})
+        for program, ranks in self._ranks.items():
+            if self._detail != "summary" and program.buffers and program not in self._listed:
+                self._listed.add(program)
+                self.write_launch("buffers", buffer_columns(program, int(ranks.argmax())))
 
     def end_launch(self, end_ps: int) -> None:
         self._launches[-1]["end_ps"] = end_ps
@@ -145,7 +150,7 @@ class TraceWriter:
 
     def write_launch(self, table: str, named: dict[str, Any]) -> None:
         named["launch"] = np.full(len(next(iter(named.values()))), len(self._launches) - 1)
-        for name in named.keys() & {"chip", "target"}:
+        for name in named.keys() & {"chip", "target", "peer"}:
             named[name] = or_null(self._chips[named[name]])
         self.write_table(table, named)
 

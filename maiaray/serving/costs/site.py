@@ -59,7 +59,7 @@ class Site:
         felt = tuple(
             replace(each, text="", start_ps=0, end_ps=NEVER_PS)
             for each in faults
-            if _is_felt(each, chips, wiring)
+            if is_felt(each, chips, wiring)
         )
         if all(each.nodes is None for each in felt):
             parts = _moved_down(parts, wiring)
@@ -84,7 +84,7 @@ def _roomy(system: System) -> System:
     )
 
 
-def _is_felt(fault: Fault, chips: set[int], wiring: Wiring) -> bool:
+def is_felt(fault: Fault, chips: set[int], wiring: Wiring) -> bool:
     if fault.chip is not None:
         return fault.chip in chips
     racks = {wiring.rack_of(chip) for chip in chips}

@@ -1,0 +1,58 @@
+"""The finding of a replay or a plan, and what to do about it."""
+
+from typing import Any
+
+from maiaray.systems.units import PS_PER_S, format_time
+
+_FULL, _MOST = 0.9, 0.5
+
+
+def serving_sentence(result: dict[str, Any]) -> tuple[str, str]:
+    if not result["completed"]:
+        return f"All {result['rejected']:,} requests were rejected.", ", ".join(
+            result["rejections"]
+        )
+    first_s, queue_s = result["ttft_s"]["mean"], result["queue_s"]["mean"]
+    transfer_s = (result["kv_transfer_s"] or {"mean": 0})["mean"]
+    figures = f"{_time(result['ttft_s']['p90'])} to the first token"
+    if result["tpot_s"]:
+        figures += f" and {_time(result['tpot_s']['p90'])} for each later one"
+    figures += " at the 90th percentile"
+    last, first = result["pools"][-1], result["pools"][0]
+    if last["peak_kv_occupancy"] >= _FULL and (last["mean_waiting"] >= 1 or result["preemptions"]):
+        whose = "decode pool's " * (last is not first)
+        advice = "Narrow --kv or --weights, or add chips."
+        return f"The {whose}KV cache is full, so requests wait: {figures}.", advice
+    if last is not first and last["mean_waiting"] >= max(first["mean_waiting"], 1):
+        return (
+            f"The decode pool pushes back: {figures}.",
+            "Raise --max-batch, or give it more chips.",
+        )
+    if queue_s >= _MOST * first_s:
+        advice = "Add replicas, raise --max-batch if that is full, or lower the rate."
+        where = " to prefill" * (last is not first)
+        return (
+            f"Requests queue{where} for {queue_s / first_s:.0%} of their wait: {figures}.",
+            advice,
+        )
+    if transfer_s >= _MOST * first_s:
+        advice = "Place the pools closer, or narrow --kv."
+        return f"KV transfers take {transfer_s / first_s:.0%} of the wait: {figures}.", advice
+    advice = "Only quicker steps would shorten these: a higher --tp, or narrower formats."
+    return f"The deployment keeps up, with {figures}.", advice
+
+
+def plan_sentence(result: dict[str, Any]) -> tuple[str, str]:
+    if best := result["best"]:
+        rate = f"{best['rate']:g} {result['rate_counts']} a second"
+        return f"The targets hold up to {rate}, with {best['deployment']}.", " ".join(
+            result["caveats"]
+        )
+    nearest = result["nearest"]
+    first, later = _time(nearest["ttft_s"]), _time(nearest["tpot_s"])
+    figures = f"{first} to the first token and {later} for each later one"
+    return f"Nothing holds the targets: the nearest takes {figures}.", nearest["deployment"]
+
+
+def _time(time_s: float) -> str:
+    return format_time(round(time_s * PS_PER_S))

@@ -1,0 +1,124 @@
+"""A run's messages: when each could have gone, and what it would have taken alone."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from maiaray.analysis.traces import Trace
+from maiaray.analysis.waits import Integers, integers
+from maiaray.fabric.faults import Fault, parse_faults
+from maiaray.serving.costs.links import Links
+from maiaray.serving.costs.site import is_felt
+from maiaray.serving.engine import LATEST_FAULT_PS
+from maiaray.sim.events import NEVER_PS
+from maiaray.systems.wiring import Wiring
+
+
+class Leg(NamedTuple):
+    """A stretch of time that a message held the run up."""
+
+    start_ps: int
+    end_ps: int
+    cause: str
+    message: int
+
+
+class Transfers:
+    def __init__(self, trace: Trace) -> None:
+        self.table: pa.Table = trace.table("messages").combine_chunks()
+        own = {n: integers(self.table[n]) for n in self.table.column_names if n != "operation"}
+        self.launch, self.source, self.target = own["launch"], own["chip"], own["target"]
+        self.start_ps, self.addressed_ps = own["start_ps"], own["addressed_ps"]
+        self.delivered_ps, self.end_ps = own["delivered_ps"], own["end_ps"]
+        self.ready_ps = np.maximum(self.start_ps, self.addressed_ps)
+        self._sizes, self._resent = own["size_bytes"], own["retransmits"] > 0
+        pairs, self._pair = np.unique(self.source << 32 | self.target, return_inverse=True)
+        # The quickest acknowledgement shows the way's latency, whatever delays it.
+        self._flight_ps = np.full(len(pairs), NEVER_PS)
+        np.minimum.at(self._flight_ps, self._pair, self.end_ps - self.delivered_ps)
+        order = np.lexsort((self.delivered_ps, self._pair))
+        self._ahead = np.full(len(order), -1)
+        self._ahead[order[1:]] = np.where(np.diff(self._pair[order]) == 0, order[:-1], -1)
+        self._system = system = trace.system
+        self._wiring, self.faults = Wiring(system), faults_of(trace)
+        lasting = [each for each in self.faults if not each.start_ps and each.end_ps == NEVER_PS]
+        self._links, self._ps_per_byte = Links(system, lasting), dict[int, float]()
+
+    def back_from(self, message: int, now_ps: int) -> tuple[list[Leg], int]:
+        """Legs back to when a message was ready: this one, or one that it queued behind."""
+        legs = []
+        if now_ps > (delivered_ps := int(self.delivered_ps[message])):
+            legs += self.flight(message, delivered_ps, now_ps)
+            now_ps = delivered_ps
+        while True:
+            ahead, ready_ps = int(self._ahead[message]), min(int(self.ready_ps[message]), now_ps)
+            flight_ps = self.least_flight_ps(message)
+            queued = ahead >= 0 and ready_ps + flight_ps < self.delivered_ps[ahead] <= now_ps
+            from_ps = int(self.delivered_ps[ahead]) if queued else ready_ps
+            alone_ps = self._streaming_ps(message) + (0 if queued else self._latency_ps(message))
+            legs += self._split(message, from_ps, now_ps, alone_ps)
+            if not queued:
+                return legs, message
+            message, now_ps = ahead, from_ps
+
+    def flight(self, message: int, start_ps: int, end_ps: int) -> list[Leg]:
+        """Of its address, or its last acknowledgement."""
+        return self._split(message, start_ps, end_ps, self._latency_ps(message))
+
+    def least_flight_ps(self, message: int) -> int:
+        return int(self._flight_ps[self._pair[message]])
+
+    def delay_ps(self, message: int) -> int:
+        """That faults may have added."""
+        ends = int(self.source[message]), int(self.target[message])
+        return sum(
+            each.delay_ps
+            for each in self.faults
+            if each.delay_ps
+            and lies_between(each, *ends, self._wiring)
+            and each.start_ps < self.end_ps[message]
+            and self.start_ps[message] < each.end_ps
+        )
+
+    def link_names(self, messages: Integers) -> list[str]:
+        """The direct links between the two chips, or else the two chips."""
+        ends = zip(self.source[messages].tolist(), self.target[messages].tolist(), strict=True)
+        return [
+            f"{min(a, b)}{':' if self._wiring.links(a, b) else ' to '}{max(a, b)}" for a, b in ends
+        ]
+
+    def _latency_ps(self, message: int) -> int:
+        system = self._system
+        packet_bytes = min(self._sizes[message], system.fabric.payload_bytes)
+        # Each switch stores a packet before it passes it on. Memory is read and then written.
+        stored_ps = 4 * packet_bytes * 10**12 // self._wiring.switched_link_bytes_per_s
+        flight_ps = self.least_flight_ps(message)
+        return int(flight_ps + system.nic.startup_ps + 2 * system.hbm.latency_ps + stored_ps)
+
+    def _streaming_ps(self, message: int) -> int:
+        pair, ends = self._pair[message], (int(self.source[message]), int(self.target[message]))
+        if pair not in self._ps_per_byte:
+            loads = self._links.ns_per_byte({ends: 1}) if ends[0] != ends[1] else {}
+            self._ps_per_byte[pair] = 1000 * max(loads.values(), default=0)
+        return int(self._sizes[message] * self._ps_per_byte[pair])
+
+    def _split(self, message: int, start_ps: int, end_ps: int, alone_ps: int) -> list[Leg]:
+        """The later first. Beyond its time alone, it waited for others or for a loss."""
+        middle_ps, late = min(start_ps + alone_ps, end_ps), "congestion"
+        timed_out = end_ps - middle_ps >= self._system.fabric.timeout_ps // 2
+        if self.delay_ps(message):
+            late = "link"
+        elif self._resent[message] or (timed_out and any(each.loss for each in self.faults)):
+            late = "retransmission"
+        return [Leg(middle_ps, end_ps, late, message), Leg(start_ps, middle_ps, "link", message)]
+
+
+def faults_of(trace: Trace) -> tuple[Fault, ...]:
+    return parse_faults(trace.settings.get("faults") or (), Wiring(trace.system), LATEST_FAULT_PS)
+
+
+def lies_between(fault: Fault, a: int, b: int, wiring: Wiring) -> bool:
+    """Whether messages between two chips may meet it."""
+    return fault.on_links and is_felt(replace(fault, chip=None), {a, b}, wiring)
