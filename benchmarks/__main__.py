@@ -13,6 +13,7 @@ NAMES = (
     "pods",
     "scaling",
     "serving",
+    "traces",
 )
 
 chosen = sys.argv[1:] or NAMES

@@ -19,9 +19,14 @@ PROMPT = "The planets of the solar system are Mercury, Venus,"
 
 
 def run_command(*arguments: str) -> tuple[float, int, dict[str, Any]]:
+    with tempfile.TemporaryDirectory() as folder:
+        return timed_process(*arguments, "--out", folder)
+
+
+def timed_process(*arguments: str) -> tuple[float, int, dict[str, Any]]:
     """Seconds, peak bytes and the result. Pages that processes share count once for each."""
-    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as output:
-        command = [sys.executable, "-m", "maiaray", *arguments, "--json", "--out", folder]
+    with tempfile.TemporaryFile() as output:
+        command = [sys.executable, "-m", "maiaray", *arguments, "--json"]
         start = time.perf_counter()
         process, peak_bytes = psutil.Popen(command, stdout=output), 0
         while process.poll() is None:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from maiaray.errors import Finding, HostError, InputError, MaiarayError, ProgramError
 
 if TYPE_CHECKING:
+    from maiaray.api.comparison import Comparison, compare
     from maiaray.api.estimation import Estimate, estimate
     from maiaray.api.generation import Completion, Generation, generate
     from maiaray.api.multiplication import gemm
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from maiaray.api.serving import Serving, serve
     from maiaray.api.sweeps import CollectiveRun, collective
     from maiaray.api.systems import SystemInfo, list_systems, system
+    from maiaray.api.tuning import Tuning, tune
+    from maiaray.api.what_if import Sweep, sweep
     from maiaray.serving.policies import Router, Scheduler
     from maiaray.systems import System, load_system
 
@@ -32,6 +35,9 @@ _MODULES = {
     "api.serving": ("Serving", "serve"),
     "serving.policies": ("Router", "Scheduler"),
     "api.pods": ("LivePod", "PodStatus", "pod", "pod_down", "pod_status", "pod_up"),
+    "api.comparison": ("Comparison", "compare"),
+    "api.tuning": ("Tuning", "tune"),
+    "api.what_if": ("Sweep", "sweep"),
     "api.sweeps": ("CollectiveRun", "collective"),
     "api.running": ("KernelRun", "run"),
     "api.systems": ("SystemInfo", "list_systems", "system"),
@@ -40,6 +46,7 @@ _MODULES = {
 
 __all__ = [
     "CollectiveRun",
+    "Comparison",
     "Completion",
     "Estimate",
     "Finding",
@@ -55,10 +62,13 @@ __all__ = [
     "Router",
     "Scheduler",
     "Serving",
+    "Sweep",
     "System",
     "SystemInfo",
     "TrafficRun",
+    "Tuning",
     "collective",
+    "compare",
     "estimate",
     "gemm",
     "generate",
@@ -71,8 +81,10 @@ __all__ = [
     "pod_up",
     "run",
     "serve",
+    "sweep",
     "system",
     "traffic",
+    "tune",
 ]
 
 

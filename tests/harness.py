@@ -12,6 +12,7 @@ import pyarrow as pa
 import pytest
 
 import maiaray
+from maiaray.models.presets import PRESETS
 from maiaray.runtime.partition import Partition
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -37,6 +38,14 @@ def fatal_finding(kernel, arguments=None, **options):
     assert (result.finished, result.outputs) == (False, {})
     (finding,) = result.findings
     return finding
+
+
+def shortened(preset, layers, **changes):
+    """A real model's layers, but fewer of them and with hardly a vocabulary."""
+    path = Path(f"{preset}-{layers}.json")
+    values = PRESETS[preset].values | {"num_hidden_layers": layers, "vocab_size": 512} | changes
+    path.write_text(json.dumps(values))
+    return path
 
 
 def read_json(path):

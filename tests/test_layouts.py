@@ -1,12 +1,11 @@
 """Layouts, pools, placement and experts without values, against arithmetic."""
 
-import json
 from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import FIXTURES, SMALL_CHIP, TINY, read_json, read_rows
+from harness import FIXTURES, SMALL_CHIP, TINY, read_json, read_rows, shortened
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -19,14 +18,6 @@ from maiaray.models.steps import Chunk, plan_batch
 
 SUSTAINED_BYTES_PER_S = 7e12 * 0.88
 MIXTRAL, GPT_OSS, DEEPSEEK = (FIXTURES / name for name in ("mixtral", "gpt-oss", "deepseek-v3"))
-
-
-def shortened(preset, layers, **changes):
-    """A real model's layers, but fewer of them and with hardly a vocabulary."""
-    path = Path(f"{preset}-{layers}.json")
-    values = PRESETS[preset].values | {"num_hidden_layers": layers, "vocab_size": 512} | changes
-    path.write_text(json.dumps(values))
-    return path
 
 
 def small(model, **options):

@@ -74,5 +74,5 @@ def test_every_kernel_is_shown_to_be_right_and_the_last_to_be_fast() -> None:
 
 def test_the_page_ends_with_the_shipped_example() -> None:
     example = (ROOT / "workloads" / "kernels" / "tutorial_multiply.py").read_text()
-    first, *_, last = (text for language, text in BLOCKS if language == "python")
-    assert example.partition('"""\n\n')[2] == f"{first}\n\n{last}"
+    first, *_, last, tuned = (text for language, text in BLOCKS if language == "python")
+    assert example.partition('"""\n\n')[2] == f"{first}\n\n{last}\n\n{tuned}"

@@ -33,6 +33,8 @@ class _Walk:
     def __init__(self, trace: Trace) -> None:
         self._trace, self._transfers = trace, Transfers(trace)
         self.segments: list[Row] = []
+        self._last: Row | None = None
+        self._early_ps = 0
         keys = ("launch", "chip", "end_ps", "operation", "occurrence")
         self._table = trace.table("operations").sort_by([(key, "ascending") for key in keys])
         self._launches, chips, self._ends_ps = (integers(self._table[key]) for key in keys[:3])
@@ -113,7 +115,13 @@ class _Walk:
         )
         middle_ps = max(end_ps - int(needs[cause] * 10**6 / pace), start_ps)
         self._add(middle_ps, end_ps, cause, where)
-        self._add(start_ps, middle_ps, "on-chip network", where)
+        # What HBM could not have delivered in later operations' time, it did in this one's.
+        loading_ps = max(middle_ps - self._early_ps, start_ps)
+        self._add(loading_ps, middle_ps, "HBM", where)
+        self._add(start_ps, loading_ps, "on-chip network", where)
+        if operation is not self._last:
+            self._early_ps += int(needs["HBM"] * 10**6 / pace)
+        self._last, self._early_ps = operation, max(self._early_ps - (end_ps - start_ps), 0)
 
     def _add(self, start_ps: int, end_ps: int, cause: str, where: Row) -> None:
         if start_ps < end_ps:

@@ -45,6 +45,10 @@ def verdict_of(trace: Trace, path: CriticalPath | None) -> Verdict:
         return Verdict(*sentences, trace.command)
     if trace.command in ("sweep", "tune") and trace.result:
         return Verdict(trace.result["finding"], "", trace.command)
+    if trace.result.get("finished") is False:
+        finding = trace.result["findings"][0]
+        sentence = f"The kernel did not finish: it has a finding of the kind {finding['kind']}."
+        return Verdict(sentence, finding["message"], "failed")
     if path is None or not path.total_ps:
         return _without_path(trace)
     for look in (_slow_chip, _slow_link, _hot_expert, _single_buffer):

@@ -1,5 +1,6 @@
 """Runs users' Python files: kernels, algorithms for collectives, and serving policies."""
 
+import ast
 import inspect
 import runpy
 import sys
@@ -7,7 +8,7 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, redirect_stdout
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from maiaray.errors import InputError, MaiarayError, ProgramError
 from maiaray.lang import Kernel
@@ -45,6 +46,28 @@ def build_from_file(
         listed = f"There are {', '.join(known)}." if known else "There are none."
         raise InputError(f"{file} has no argument or parameter named {min(unknown)!r}. {listed}")
     return kernel, others
+
+
+def read_tuning(file: Path) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """Its `TUNED` and `TIMED`, and the arguments of its `build` with their defaults."""
+    with running_users_code(file):
+        names = runpy.run_path(str(_find(file)), run_name="__kernel__")
+        if not callable(names.get("build")):
+            raise InputError(f"{file} has no function build(system) that returns a Kernel.")
+        tuned, timed = names.get("TUNED", {}), names.get("TIMED", {})
+        if not (isinstance(tuned, dict) and isinstance(timed, dict)):
+            raise InputError(f"TUNED and TIMED in {file} are dicts, by the names of arguments.")
+        _, *named = inspect.signature(names["build"]).parameters.values()
+        values = {name: [own] if isinstance(own, str) else list(own) for name, own in tuned.items()}
+    return values, timed, {each.name: each.default for each in named}
+
+
+def literal(text: str) -> object:
+    """As Python reads it, or else as it is."""
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, TypeError, SyntaxError, RecursionError):
+        return text
 
 
 def _ignores(used: System, given: System) -> bool:

@@ -1,6 +1,5 @@
 """Workload files: a command and its flags, as YAML."""
 
-import ast
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -10,7 +9,7 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
-from maiaray.api.kernel_file import find_file
+from maiaray.api.kernel_file import find_file, literal
 from maiaray.errors import InputError
 from maiaray.systems.keys import suggest
 from maiaray.systems.units import quote
@@ -100,7 +99,7 @@ def run_workload(file: Path, changes: Mapping[str, object], given: Mapping[str, 
         if name in hints:
             joined = name in ("overrides", "faults")
             arguments[name] = (
-                [*_listed(arguments.get(name, ())), *_listed(value)] if joined else value
+                [*listed(arguments.get(name, ())), *listed(value)] if joined else value
             )
     for name, each in parameters.items():
         if each.default is Parameter.empty and name in hints and name not in arguments:
@@ -184,10 +183,7 @@ def _literal(node: Node) -> object:
     if isinstance(node.value, list):
         return list(map(_literal, node.value))
     text = str(_plain(node))
-    try:
-        return ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
-    except (ValueError, TypeError, SyntaxError, RecursionError):
-        return text
+    return literal({"true": "True", "false": "False"}.get(text, text))
 
 
 def _as_node(value: object, origin: str) -> Node:
@@ -198,7 +194,7 @@ def _as_node(value: object, origin: str) -> Node:
     return Node("" if value is None else str(value), origin)
 
 
-def _listed(settings: Any) -> list[str]:
+def listed(settings: Any) -> list[str]:
     if isinstance(settings, Mapping):
         return [f"{key}={value}" for key, value in settings.items()]
     return [settings] if isinstance(settings, str) else list(settings)

@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 def show_result(result: Any, as_json: bool) -> None:
     """Any command's. What it found wrong is then raised."""
-    from maiaray.cli import model_results, results, serving_results, systems
+    from maiaray.cli import answers, model_results, results, serving_results, systems
 
     kind = type(result).__name__
     render: Callable[[Any], None] = {
@@ -23,6 +23,9 @@ def show_result(result: Any, as_json: bool) -> None:
         "Serving": serving_results.print_serving,
         "Plan": serving_results.print_plan,
         "KernelRun": results.print_kernel_run,
+        "Comparison": answers.print_comparison,
+        "Sweep": answers.print_sweep,
+        "Tuning": answers.print_tuning,
         "CollectiveRun": results.print_collective,
         "TrafficRun": results.print_traffic,
         "SystemInfo": systems.print_system,

@@ -6,10 +6,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from rich.console import Console
-from rich.table import Table
-
-from maiaray.cli.results import counted, print_facts, seconds
+from maiaray.cli.results import counted, print_facts, print_table, seconds
 from maiaray.systems.units import format_bytes
 
 if TYPE_CHECKING:
@@ -50,7 +47,7 @@ def print_serving(result: Serving) -> None:
     }
     rows = [[name, *map(seconds, each.values())] for name, each in spreads.items() if each]
     if rows:
-        _print_table(["Time", "mean", "p50", "p90", "p99", "max"], rows)
+        print_table(["Time", "mean", "p50", "p90", "p99", "max"], rows)
     for pool in result.pools:
         own = [each for each in result.timeline if each.pool == pool.role]
         waiting, running = [each.waiting for each in own], [each.running for each in own]
@@ -168,13 +165,3 @@ def _bars(values: Sequence[int]) -> str:
         values[n * len(values) // count : (n + 1) * len(values) // count] for n in range(count)
     )
     return "".join(_BARS[-(-max(part) * (len(_BARS) - 1) // top)] for part in parts)
-
-
-def _print_table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    table = Table(titles[0], box=None, pad_edge=False)
-    for title in titles[1:]:
-        table.add_column(title, justify="right", no_wrap=True)
-    for row in rows:
-        table.add_row(*row)
-    print()
-    Console(markup=False, highlight=False, emoji=False).print(table)

@@ -116,6 +116,12 @@ class TraceWriter:
         with self._writing():
             self._files[table].write_batch(pa.record_batch(arrays, schema=schema))
 
+    def write_whole(self, name: str, table: pa.Table) -> None:
+        """A table whose columns depend on the run."""
+        table = table.replace_schema_metadata(self._schemas["links"].metadata)
+        with self._writing(), pa.ipc.new_file(self.folder / f"{name}.arrow", table.schema) as file:
+            file.write_table(table)
+
     def close(self, result: Mapping[str, object] | None) -> None:
         with self._writing():
             (self.folder / _RESERVE).unlink(missing_ok=True)

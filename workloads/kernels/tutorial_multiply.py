@@ -68,3 +68,13 @@ def build(
             tile.dma[1].copy(sums, staged_c[mine])
             cluster.dma[1].copy(staged_c, c[rows, columns])
     return kernel
+
+
+TUNED = {
+    "height": (64, 128, 256, 512),
+    "width": (64, 128, 256, 512),
+    "step": (128, 256, 512, 1024),
+    "operand_depth": (1, 2, 3),
+    "result_depth": (1, 2),
+}
+TIMED = {"large": True}
