@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from maiaray.api.patterns import TrafficRun, traffic
     from maiaray.api.planning import Plan, plan
     from maiaray.api.pods import LivePod, PodStatus, pod, pod_down, pod_status, pod_up
+    from maiaray.api.reporting import Report, report
     from maiaray.api.running import KernelRun, run
     from maiaray.api.serving import Serving, serve
     from maiaray.api.sweeps import CollectiveRun, collective
@@ -29,6 +30,7 @@ _MODULES = {
     "api.multiplication": ("gemm",),
     "api.patterns": ("TrafficRun", "traffic"),
     "api.planning": ("Plan", "plan"),
+    "api.reporting": ("Report", "report"),
     "api.serving": ("Serving", "serve"),
     "serving.policies": ("Router", "Scheduler"),
     "api.pods": ("LivePod", "PodStatus", "pod", "pod_down", "pod_status", "pod_up"),
@@ -52,6 +54,7 @@ __all__ = [
     "Plan",
     "PodStatus",
     "ProgramError",
+    "Report",
     "Router",
     "Scheduler",
     "Serving",
@@ -69,6 +72,7 @@ __all__ = [
     "pod_down",
     "pod_status",
     "pod_up",
+    "report",
     "run",
     "serve",
     "system",

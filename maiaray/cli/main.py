@@ -11,7 +11,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 from typer import Argument, Option
 
-from maiaray.cli import fabric, models, pods, serving
+from maiaray.cli import fabric, models, pods, report, serving
 from maiaray.cli.options import (
     JsonOption,
     ProfileOption,
@@ -104,6 +104,7 @@ def gemm(
 
 app.command()(fabric.collective)
 app.command()(fabric.traffic)
+app.command()(report.report)
 app.add_typer(pods.app, name="pod")
 
 

@@ -1,0 +1,133 @@
+"""One pass over the instructions, which leaves each engine's work in bins of time."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from maiaray.analysis.traces import Trace
+
+Lane = tuple[int, str, int, str]
+"""An engine: its chip, level, unit and queue."""
+
+_ROWS_AT_ONCE = 1 << 18
+_COLUMNS = (
+    *("chip", "launch", "instruction", "level", "unit", "queue", "opcode"),
+    *("start_ps", "end_ps"),
+)
+
+
+def pieces(trace: Trace, name: str, columns: Sequence[str]) -> Iterator[pa.Table]:
+    """A file's batches are too small for NumPy to pay."""
+    held, rows = [], 0
+    for batch in trace.batches(name, columns):
+        held.append(batch)
+        rows += batch.num_rows
+        if rows >= _ROWS_AT_ONCE:
+            yield pa.Table.from_batches(held)
+            held, rows = [], 0
+    if held:
+        yield pa.Table.from_batches(held)
+
+
+def array(table: pa.Table, column: str) -> np.ndarray:
+    """A null becomes -1."""
+    return np.asarray(table[column].fill_null(-1).to_numpy(), np.int64)
+
+
+def coded(table: pa.Table, column: str) -> tuple[np.ndarray, list[Any]]:
+    """Each row's place among the column's distinct values, and those."""
+    encoded = table[column].combine_chunks().dictionary_encode()
+    return encoded.indices.to_numpy().astype(np.int64), encoded.dictionary.to_pylist()
+
+
+def identities(table: pa.Table) -> np.ndarray:
+    """A 64-bit hash of the three columns that identify an instruction."""
+    owners = array(table, "launch") << 20 ^ array(table, "chip")
+    return np.asarray(array(table, "instruction") + owners * 0x1E3779B97F4A7C15)
+
+
+def find(ordered: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Which keys are there, and where those are."""
+    if not len(ordered):
+        return np.zeros(len(keys), bool), np.zeros(0, np.int64)
+    places = np.minimum(np.searchsorted(ordered, keys), len(ordered) - 1)
+    found = ordered[places] == keys
+    return found, places[found]
+
+
+class Activity:
+    """`on_path` has the identity of the critical path's instruction in each bin."""
+
+    def __init__(
+        self, trace: Trace, chips: Sequence[int], total_ps: int, on_path: np.ndarray
+    ) -> None:
+        self.chip, self.bins, self.total_ps = chips[0], len(on_path), total_ps
+        self.lanes: dict[Lane, int] = {}
+        self._changes: list[np.ndarray] = []
+        self._wanted, path_places = np.unique(on_path, return_inverse=True)
+        self._wanted_lanes = np.full(len(self._wanted), -1)
+        self._spans: list[tuple[np.ndarray, ...]] = []
+        for table in pieces(trace, "instructions", _COLUMNS):
+            chosen = pc.is_in(table["chip"], pa.array(chips, pa.int32()))
+            table = table.filter(pc.and_(chosen, pc.not_equal(table["opcode"], "sync")))  # noqa: PLW2901
+            if table.num_rows:
+                self._add(table)
+        self.path_lanes = self._wanted_lanes[path_places]
+
+    def busy_percent(self) -> np.ndarray:
+        """By lane and bin. Any work at all counts for 1, so that it stays in sight."""
+        shares = np.zeros((len(self.lanes), self.bins), np.uint8)
+        for lane, changes in enumerate(self._changes):
+            shares[lane] = np.ceil(np.clip(changes.cumsum()[: self.bins], 0, 1) * 100 - 1e-6)
+        return shares
+
+    def spans(self) -> tuple[np.ndarray, ...]:
+        """The first chip's instructions, by rising identity: that, and their first and last bin."""
+        if not self._spans:
+            return (np.zeros(0, np.int64),) * 3
+        columns = [np.concatenate(each) for each in zip(*self._spans, strict=True)]
+        order = columns[0].argsort()
+        return tuple(each[order] for each in columns)
+
+    def _add(self, table: pa.Table) -> None:
+        chips, keys = array(table, "chip"), identities(table)
+        (levels, level_names), (queues, queue_names) = coded(table, "level"), coded(table, "queue")
+        units = array(table, "unit")
+        engines = pa.table({"key": chips << 40 | units << 20 | queues << 2 | levels})
+        own, distinct = coded(engines, "key")
+        examples = np.zeros(len(distinct), np.int64)
+        examples[own] = np.arange(len(own))
+        lanes = np.array(
+            [
+                self._lane(
+                    (int(chips[i]), level_names[levels[i]], int(units[i]), queue_names[queues[i]])
+                )
+                for i in examples
+            ]
+        )
+        start, end = (
+            np.clip(array(table, name) * (self.bins / self.total_ps), 0, self.bins)
+            for name in ("start_ps", "end_ps")
+        )
+        # A start raises its own bin by the part that is left of it, and all later bins by 1.
+        changes = np.zeros((len(lanes), self.bins + 2))
+        for times, sign in ((start, 1), (end, -1)):
+            whole = times.astype(np.int64)
+            cells, part = own * (self.bins + 2) + whole, times - whole
+            np.add.at(changes.ravel(), cells, sign * (1 - part))
+            np.add.at(changes.ravel(), cells + 1, sign * part)
+        for lane, change in zip(lanes, changes, strict=True):
+            self._changes[lane] += change
+        found, places = find(self._wanted, keys)
+        self._wanted_lanes[places] = lanes[own[found]]
+        first = chips == self.chip
+        self._spans.append((keys[first], *(each[first].astype(np.int16) for each in (start, end))))
+
+    def _lane(self, lane: Lane) -> int:
+        if lane not in self.lanes:
+            self.lanes[lane] = len(self.lanes)
+            self._changes.append(np.zeros(self.bins + 2))
+        return self.lanes[lane]
