@@ -58,6 +58,7 @@ def engine_sections(diagnosis: Diagnosis) -> Iterator[Section]:
         colours |= {"busy": "#1f2d3d", "no work left": "#e3e6ea"}
         drawn = bars("", parts, axis("Share of the time", tickformat=".0%"), colours)
         note = "For each sort of engine, the time at work, and what it waited for in the rest."
+        note += " A send or receive is at work while it waits for its peer."
         yield Section("engines", "Idle engines", note, [drawn])
 
 

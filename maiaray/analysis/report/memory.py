@@ -1,20 +1,24 @@
 """How full SRAM and HBM are."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 
-from maiaray.analysis.report.activity import Activity, array, find, identities, pieces
+from maiaray.analysis.report.activity import Activity, array, coded, find, identities, pieces
 from maiaray.analysis.report.parts import Json, Section, Table, axis, figure, lines, series
 from maiaray.analysis.traces import Trace
 from maiaray.systems.units import PS_PER_S, format_bytes
 
-_POINTS = 512
+_POINTS = 256
+_MOST_PAGES, _PAGES_IN_ALL = 256, 8192
 _LARGEST = 8
-_BUFFER = ["launch", "memory", "buffer"]
+_OPERANDS = (
+    *("chip", "launch", "instruction", "unit", "memory", "buffer"),
+    *("written", "offset_bytes", "span_bytes"),
+)
 
 
 def memory_sections(trace: Trace, activity: Activity | None) -> Iterator[Section]:
@@ -35,7 +39,14 @@ def memory_sections(trace: Trace, activity: Activity | None) -> Iterator[Section
     shares = [used[name] / capacities[name] for name in used]
     data = series("", shares, list(used), [lines(each) for each in texts], type="bar", text=texts)
     x = axis("Share of the capacity", tickformat=".0%", range=[0, max(1, *shares)])
-    figures = [figure("Allocated", [data | {"orientation": "h"}], x, {"automargin": True})]
+    figures = [
+        figure(
+            "Allocated",
+            [data | {"orientation": "h"}],
+            x,
+            {"automargin": True, "ticklabelstandoff": 6},
+        )
+    ]
     rows = []
     for name in used:
         sizes: Counter[str] = Counter()
@@ -48,44 +59,62 @@ def memory_sections(trace: Trace, activity: Activity | None) -> Iterator[Section
     note = "The buffers of the program that needs the most, in one tile, cluster and chip."
     if activity and (in_use := _over_time(trace, activity, capacities)):
         figures.append(in_use)
-        note += " A buffer is in use from its first access in a launch to its last."
+        note += " Bytes are live while they are accessed, or will next be read."
     table = Table("The largest buffers", ("Memory", "Buffer", "Size"), rows, folded=True)
     yield Section("memory", "SRAM and HBM", note, figures, [table])
 
 
 def _over_time(trace: Trace, activity: Activity, capacities: dict[str, int]) -> Json | None:
-    changes: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(_POINTS + 2))
-    for each in _lives(trace, activity):
-        first, last = (each[key] * _POINTS // activity.bins for key in ("first_min", "last_max"))
-        changes[each["memory"]][first] += each["reach_max"]
-        changes[each["memory"]][last + 1] -= each["reach_max"]
+    table = trace.table("buffers").group_by(["memory", "buffer"]).aggregate([("size_bytes", "max")])
+    buffers = {(row["memory"], row["buffer"]): row["size_bytes_max"] for row in table.to_pylist()}
+    read, written = _accesses(trace, activity, buffers)
+    live, will_be_read = read | written, np.zeros(read.shape[1:], bool)
+    for point in reversed(range(_POINTS)):
+        live[point] |= will_be_read
+        will_be_read = (read[point] | will_be_read) & ~written[point]
+    live_bytes = live.mean(axis=2) * np.array(list(buffers.values()))
     times_s = (np.arange(_POINTS) * (activity.total_ps / _POINTS / PS_PER_S)).tolist()
-    data = [
-        series(name, times_s, (changes[name].cumsum()[:_POINTS] / capacity).tolist())
-        for name, capacity in capacities.items()
-        if name in changes
-    ]
-    title = f"In use on chip {activity.chip}, in its first cluster and tile"
-    y = axis("Share of the capacity", tickformat=".1~%")
+    data = []
+    for name, capacity in capacities.items():
+        own = live_bytes[:, [memory == name for memory, _ in buffers]].sum(axis=1)
+        if own.any():
+            hovers = [lines(name, format_bytes(round(each))) for each in own]
+            data.append(series(name, times_s, (own / capacity).tolist(), hovers))
+    title = f"Live on chip {activity.chip}, in its first cluster and tile"
+    y = axis("Share of the capacity", tickformat=".3~p")
     return figure(title, data, axis("Time", "s"), y, showlegend=True) if data else None
 
 
-def _lives(trace: Trace, activity: Activity) -> list[Json]:
-    """For each buffer in each launch: its first and last bin, and how far into it any reached."""
+def _accesses(trace: Trace, activity: Activity, buffers: dict[Any, int]) -> np.ndarray:
+    """Whether it was read, and written: by point in time, buffer, and equal part of the buffer."""
     keys, firsts, lasts = activity.spans()
-    columns = ("chip", "instruction", "unit", "offset_bytes", "span_bytes", *_BUFFER)
-    extremes = [("first", "min"), ("last", "max"), ("reach", "max")]
-    lives = []
-    for piece in pieces(trace, "operands", columns):
+    pages = max(min(_MOST_PAGES, _PAGES_IN_ALL // len(buffers)), 1)
+    numbers = {key: number for number, key in enumerate(buffers)}
+    page_bytes = np.maximum(list(buffers.values()), 1) / pages
+    # Each access is a rectangle of time and addresses. Its corners are marked, and summed below.
+    corners = np.zeros((2, _POINTS + 1, len(buffers), pages + 1), np.int32)
+    for piece in pieces(trace, "operands", _OPERANDS):
         table = piece.filter((array(piece, "chip") == activity.chip) & (array(piece, "unit") == 0))
-        found, places = find(keys, identities(table))
-        table = table.filter(found)
-        own = {name: table[name] for name in _BUFFER}
-        own["reach"] = pc.add(table["offset_bytes"], table["span_bytes"])
-        uses = pa.table(own | {"first": firsts[places], "last": lasts[places]})
-        life = uses.group_by(_BUFFER).aggregate(extremes)
-        lives.append(life.rename_columns({f"{name}_{how}": name for name, how in extremes}))
-    if not lives:
-        return []
-    rows: list[Json] = pa.concat_tables(lives).group_by(_BUFFER).aggregate(extremes).to_pylist()
-    return rows
+        if not table.num_rows:
+            continue
+        (memories, kinds), (codes, names) = coded(table, "memory"), coded(table, "buffer")
+        known = np.array([[numbers.get((kind, name), -1) for name in names] for kind in kinds])
+        listed = known[memories, codes] >= 0
+        found, places = find(keys, identities(table)[listed])
+        rows = np.flatnonzero(listed)[found]
+        buffer, written = known[memories, codes][rows], table["written"].to_numpy()[rows] * 1
+        offset, span = (array(table, name)[rows] for name in ("offset_bytes", "span_bytes"))
+        low, high = (
+            np.clip(each // page_bytes[buffer], 0, pages - 1).astype(np.int64)
+            for each in (offset, offset + span - 1)
+        )
+        first, last = (
+            np.minimum(each[places].astype(np.int64) * _POINTS // activity.bins, _POINTS - 1)
+            for each in (firsts, lasts)
+        )
+        for point, rise in ((first, 1), (last + 1, -1)):
+            for page, sign in ((low, rise), (high + 1, -rise)):
+                cells = np.ravel_multi_index((written, point, buffer, page), corners.shape)
+                np.add.at(corners.ravel(), cells, np.int32(sign))
+    counts = corners.cumsum(1, np.int32).cumsum(3, np.int32)
+    return counts[:, :_POINTS, :, :pages] > 0

@@ -107,10 +107,11 @@ def bars(
     y = {
         "tickvals": list(range(len(labels))),
         "ticktext": [literal(shorten(label)) for label in labels],
-        "range": [len(labels) - 0.5, -0.5],
+        "range": [max(len(labels), 3) - 0.5, -0.5],
         "automargin": True,
         "showgrid": False,
+        "ticklabelstandoff": 6,
         "zeroline": False,
     }
-    height = 150 + 22 * max(len(labels), 3)
+    height = 110 + 21 * max(len(labels), len(kinds), 4)
     return figure(title, data, x, y, barmode="stack", height=height, showlegend=True)

@@ -75,12 +75,12 @@ def roofline_sections(trace: Trace, peaks_flops_per_s: Mapping[str, int]) -> Ite
         for peak, formats in roofs.items()
     ]
     x = axis("FLOP for each byte of HBM traffic", log=True, dtick=1)
-    y = axis("On one chip", "FLOP/s", log=True, dtick=1)
+    y = axis("", "FLOP/s", log=True, dtick=1)
     note = (
         f"Operators that multiply and touch HBM, under its {format_rate(bytes_per_s)} and each "
         "format's peak. An operator's time counts from its first load, so overlap lowers its point."
     )
-    yield Section("roofline", "Roofline", note, [figure("", data, x, y, height=420)])
+    yield Section("roofline", "Roofline", note, [figure("On one chip", data, x, y, height=420)])
 
 
 def energy_sections(trace: Trace) -> Iterator[Section]:
