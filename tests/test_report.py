@@ -11,6 +11,8 @@ import pyarrow as pa
 import pytest
 from harness import SMALL_CHIP, TINY, picoseconds, read_json, read_rows
 from playwright.sync_api import expect, sync_playwright
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
 
 import maiaray
 from maiaray.trace.schemas import SCHEMAS
@@ -200,6 +202,7 @@ def test_labels_and_file_names_stay_text(view, kernel_run):
     assert page.locator("img, #partial").count() == 0
 
 
+@pytest.mark.slow
 def test_memory_is_live_only_while_it_holds_something_to_read(view, kernel_run):
     live = drawn(view(kernel_run.run_dir), "memory", 1)["tile SRAM"]["y"]
     capacity_bytes = maiaray.load_system("maia200").tile.sram_capacity_bytes
@@ -216,7 +219,9 @@ def test_a_partial_run_is_marked(view):
 
 
 def test_a_model_shows_its_prompt_and_what_its_tables_hold(view):
-    run = maiaray.generate(TINY, MARKUP, max_new_tokens=2, tp=2, **SMALL)
+    model = Path(shutil.copytree(TINY, "model"))
+    Tokenizer(WordLevel({"a": 0, "?": 1}, "?")).save(str(model / "tokenizer.json"))
+    run = maiaray.generate(model, MARKUP, max_new_tokens=2, tp=2, **SMALL)
     page = view(run.run_dir)
     assert MARKUP in page.text_content("#settings")
     assert "--detail instructions" in page.inner_text("#path .note")
@@ -233,6 +238,7 @@ def test_a_model_shows_its_prompt_and_what_its_tables_hold(view):
     assert drawn(page, "roofline")["qkv"]["x"] == [pytest.approx(sums["flops"] / sums["size"])]
 
 
+@pytest.mark.slow
 def test_a_collective_shows_bandwidth_and_links(view):
     run = maiaray.collective("all-reduce", chips=8, size="4KiB:256KiB", **SMALL)
     page = view(run.run_dir)
@@ -241,6 +247,7 @@ def test_a_collective_shows_bandwidth_and_links(view):
     assert max(loads) == run.busiest_link.utilisation
 
 
+@pytest.mark.slow
 def test_the_topology_of_a_whole_pod_is_drawn_by_rack(view, kernel_run):
     folder = rewritten(kernel_run, chips=list(range(6144)))
     ends = [(str(chip), f"rack{chip // 48}-plane{chip % 4}") for chip in range(6144)]
@@ -263,6 +270,7 @@ def test_the_topology_of_a_whole_pod_is_drawn_by_rack(view, kernel_run):
     assert [each for each in hovers if "90.0" in each] == ["rack 2 and rack2<br>90.0&#37;"]
 
 
+@pytest.mark.slow
 def test_a_sweep_has_a_line_for_each_other_value(view, kernel_run):
     rows = [
         {
@@ -290,6 +298,7 @@ def test_a_sweep_has_a_line_for_each_other_value(view, kernel_run):
     assert page.locator(".legendtext").all_text_contents() == ["name=a", f"name={MARKUP}"]
 
 
+@pytest.mark.slow
 def test_a_tuning_shows_the_best_so_far(view, kernel_run):
     trials = [
         {"arguments": {"depth": depth}, "time_s": time_s, "peak_share": 0.5, "discarded": None}

@@ -13,7 +13,7 @@ Json = dict[str, Any]
 PALETTE = (
     *("#4e79a7", "#59a14f", "#f28e2b", "#edc948", "#8c8c8c", "#b07aa1", "#e15759", "#7b3f2a"),
     *("#76b7b2", "#ff9da7", "#a0cbe8", "#8cd17d", "#ffbe7d", "#b6992d", "#499894", "#d37295"),
-    *("#d4a6c8", "#2f4b7c", "#d7b5a6", "#2e6b34", "#bab0ac", "#6a4c93"),
+    *("#d4a6c8", "#2f4b7c", "#d7b5a6", "#2e6b34"),
 )
 CAUSE_COLOURS = dict(zip(CAUSES, PALETTE, strict=False))
 MOST_BARS = 15

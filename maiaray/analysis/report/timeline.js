@@ -37,7 +37,8 @@ class Timeline {
     this.place = []; // Empty for the pod; then a chip, a cluster and a tile.
     this.times = [0, data.time_s];
     this.rowRange = null;
-    this.colours = data.labels.map((_, i) => data.palette[(i + 8) % data.palette.length]);
+    // Pale, so that none is taken for a cause of the critical path.
+    this.colours = data.labels.map((_, i) => `hsl(${(i * 137) % 360}, 55%, ${[80, 70, 87][i % 3]}%)`);
     this.lanes = data.lanes.map(([chip, level, unit, queue], index) => {
       const tiles = data.tiles_per_cluster;
       const within = { device: [], cluster: [unit], tile: [Math.floor(unit / tiles), unit % tiles] };
@@ -188,11 +189,16 @@ class Timeline {
         : chips.map((chip, i) => [chip, i]),
     );
     const half = columns.length > 1 ? (columns[1].time - columns[0].time) / 2 : 0;
-    const x = columns.flatMap(({ time }) => [time - half, time + half, null]);
-    const y = columns.flatMap(({ middle }) => {
+    const [x, y] = [[], []];
+    for (const { time, middle } of columns) {
       const row = rowOf.get((inside ? path_lanes : path_chips)[middle]) ?? null;
-      return [row, row, null];
-    });
+      if (row === y.at(-2)) {
+        x[x.length - 2] = time + half;
+      } else {
+        x.push(time - half, time + half, null);
+        y.push(row, row, null);
+      }
+    }
     return { type: "scatter", mode: "lines", x, y, line: { color: "#000", width: 3 }, hoverinfo: "skip" };
   }
 

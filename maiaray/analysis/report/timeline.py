@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from maiaray.analysis.paths import CAUSES, CriticalPath
 from maiaray.analysis.report.activity import Activity, array, coded, identities
-from maiaray.analysis.report.parts import CAUSE_COLOURS, PALETTE, Json, Section, literal, shorten
+from maiaray.analysis.report.parts import CAUSE_COLOURS, Json, Section, literal, shorten
 from maiaray.analysis.traces import Trace
 from maiaray.systems.units import PS_PER_S, format_time
 
@@ -35,7 +35,6 @@ def timeline_section(trace: Trace, path: CriticalPath) -> tuple[Section, Activit
         "time_s": total_ps / PS_PER_S,
         "chips": chips,
         "labels": [literal(shorten(each, 80)) for each in labels],
-        "palette": PALETTE,
         "operations": _packed(cells),
         "causes": list(CAUSE_COLOURS.items()),
         "path_causes": [CAUSES.index(each) for each in sampled["cause"].to_pylist()],
