@@ -143,5 +143,10 @@ def _picture(nodes: list[_Node], loads: dict[tuple[_Node, _Node], float]) -> Jso
     tiers = {"tickvals": [0, 1, 2], "ticktext": ["Trays", "Tier-0 switches", "Tier-1 switches"]}
     tiers_axis = tiers | {"showgrid": False, "zeroline": False, "automargin": True}
     return figure(
-        "", data, {"visible": False, "range": [-0.04, 1.04]}, tiers_axis, showlegend=False, height=400
+        "",
+        data,
+        {"visible": False, "range": [-0.04, 1.04]},
+        tiers_axis,
+        showlegend=False,
+        height=400,
     )
