@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePath
 
 import pyarrow as pa
@@ -40,6 +40,14 @@ class Verdict:
 
 
 def verdict_of(trace: Trace, path: CriticalPath | None) -> Verdict:
+    found = _verdict(trace, path)
+    if trace.partial and path is not None:
+        sentence = f"The run did not finish. Up to where it stopped: {found.sentence}"
+        return replace(found, sentence=sentence)
+    return found
+
+
+def _verdict(trace: Trace, path: CriticalPath | None) -> Verdict:
     if trace.command in ("serve", "plan") and trace.result:
         sentences = (serving_sentence if trace.command == "serve" else plan_sentence)(trace.result)
         return Verdict(*sentences, trace.command)

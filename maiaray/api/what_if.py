@@ -17,6 +17,7 @@ from maiaray.analysis.traces import Trace
 from maiaray.api.axes import Over, axes_of, is_parameter, number_of
 from maiaray.api.kernel_file import find_file, literal
 from maiaray.api.progress import progress_bar
+from maiaray.api.reporting import report
 from maiaray.api.running import RunOptions, run
 from maiaray.api.services import plain
 from maiaray.api.session import Run, Session
@@ -88,7 +89,7 @@ def sweep(
         if not any(each.figures for each in rows):
             raise InputError(f"No run of the sweep finished. The first: {rows[0].error}")
     digest = hashlib.sha256(repr([(each.values, each.figures) for each in rows]).encode())
-    return session.finish(
+    result = session.finish(
         Sweep,
         time_s=sum(each.figures.get("time_s", 0) for each in rows),
         digest=digest.hexdigest()[:16],
@@ -97,6 +98,8 @@ def sweep(
         metric=metric or "time_s",
         rows=tuple(rows),
     )
+    report(result.run_dir)
+    return result
 
 
 def _run_at(
