@@ -23,7 +23,7 @@ from maiaray.cli.main import app
 
 MANUAL = "".join(
     (Path(__file__).parents[1] / "docs" / f"{page}.md").read_text(encoding="utf-8")
-    for page in ("commands", "serving", "planning")
+    for page in ("commands", "serving", "planning", "report", "reading", "tuning")
 )
 COMMAND = (sys.executable, "-m", "maiaray")
 SMALL = ("--set", "chip.clusters=1", "--set", "chip.tiles_per_cluster=2")
@@ -313,6 +313,10 @@ def test_the_manual_names_every_flag_and_key():
         maiaray.TrafficRun,
         maiaray.Serving,
         maiaray.Plan,
+        maiaray.Report,
+        maiaray.Comparison,
+        maiaray.Sweep,
+        maiaray.Tuning,
     )
     keys = {each.name for result in results for each in fields(result)}
     assert keys | commands.keys() <= set(re.findall(r"`(\w+)`", MANUAL))

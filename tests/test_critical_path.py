@@ -259,5 +259,7 @@ def test_a_run_that_is_cut_off_is_partial_and_has_a_path():
     trace = Trace("cut")
     assert (trace.partial, read_json("cut/run.json")["result"]) == (True, None)
     last_ps = np.max(trace.table("instructions")["end_ps"])
-    assert diagnose(trace).path.total_ps == last_ps
+    found = diagnose(trace)
+    assert found.path.total_ps == last_ps
+    assert found.verdict.sentence.startswith("The run did not finish.")
     assert "partial" in maiaray.compare("cut", "cut").finding
