@@ -12,11 +12,13 @@ from maiaray.errors import Finding, HostError, InputError, MaiarayError, Program
 if TYPE_CHECKING:
     from maiaray.api.comparison import Comparison, compare
     from maiaray.api.estimation import Estimate, estimate
+    from maiaray.api.exporting import Export, export
     from maiaray.api.generation import Completion, Generation, generate
     from maiaray.api.multiplication import gemm
     from maiaray.api.patterns import TrafficRun, traffic
     from maiaray.api.planning import Plan, plan
     from maiaray.api.pods import LivePod, PodStatus, pod, pod_down, pod_status, pod_up
+    from maiaray.api.reading import Trace, open_run
     from maiaray.api.reporting import Report, report
     from maiaray.api.running import KernelRun, run
     from maiaray.api.serving import Serving, serve
@@ -29,6 +31,8 @@ if TYPE_CHECKING:
 
 _MODULES = {
     "api.estimation": ("Estimate", "estimate"),
+    "api.exporting": ("Export", "export"),
+    "api.reading": ("Trace", "open_run"),
     "api.generation": ("Completion", "Generation", "generate"),
     "api.multiplication": ("gemm",),
     "api.patterns": ("TrafficRun", "traffic"),
@@ -51,6 +55,7 @@ __all__ = [
     "Comparison",
     "Completion",
     "Estimate",
+    "Export",
     "Finding",
     "Generation",
     "HostError",
@@ -68,15 +73,18 @@ __all__ = [
     "Sweep",
     "System",
     "SystemInfo",
+    "Trace",
     "TrafficRun",
     "Tuning",
     "collective",
     "compare",
     "estimate",
+    "export",
     "gemm",
     "generate",
     "list_systems",
     "load_system",
+    "open_run",
     "plan",
     "pod",
     "pod_down",

@@ -314,6 +314,7 @@ def test_the_manual_names_every_flag_and_key():
         maiaray.Serving,
         maiaray.Plan,
         maiaray.Report,
+        maiaray.Export,
         maiaray.Comparison,
         maiaray.Sweep,
         maiaray.Tuning,

@@ -1,42 +1,43 @@
 """A run's folder, read as Arrow tables. Nothing is read before it is asked for."""
 
-import json
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from glob import escape, glob
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
+from maiaray.analysis.description import read_description, require_format
 from maiaray.errors import InputError
 from maiaray.systems import System, load_system
 from maiaray.systems.units import quote
-from maiaray.textfile import read_text
-from maiaray.trace.schemas import FORMAT_VERSION, SCHEMAS, SERVING_SCHEMAS
-
-_LIMIT_BYTES = 1 << 30
-_PARTS = {"command": str, "settings": dict, "system": dict, "chips": list, "launches": list}
+from maiaray.trace.folder import checksum_of
+from maiaray.trace.schemas import schemas_of
 
 
 class Trace:
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(os.path.expanduser(folder))  # noqa: PTH111
-        self.description = _read_description(self.folder)
+        self.description = read_description(self.folder)
         """All of run.json."""
         self.command: str = self.description["command"]
         self.settings: dict[str, Any] = self.description["settings"]
         self.result: dict[str, Any] = self.description.get("result") or {}
         self.partial: bool = self.description.get("status") != "complete"
+        self._schemas = schemas_of(self.command)
+        self._unchecked: dict[str, int] = dict(self.description.get("checksums", {}))
+        if self.partial and not self.description["launches"]:
+            self.description["launches"] = self._launches_in_tables()
 
     def __repr__(self) -> str:
         return f"Trace({str(self.folder)!r})"
 
     @property
     def tables(self) -> list[str]:
-        return sorted(each.stem for each in self.folder.glob("*.arrow"))
+        """With any that should be there and are not, so that their loss is noticed."""
+        return sorted({each.stem for each in self.folder.glob("*.arrow")} | self._schemas.keys())
 
     @cached_property
     def system(self) -> System:
@@ -50,12 +51,12 @@ class Trace:
     def table(self, name: str, columns: Sequence[str] | None = None) -> pa.Table:
         batches = list(self.batches(name, columns))
         return (
-            pa.Table.from_batches(batches) if batches else self._schema(name, columns).empty_table()
+            pa.Table.from_batches(batches) if batches else self.schema(name, columns).empty_table()
         )
 
     def batches(self, name: str, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
         """For a table that is too large to hold. Other columns are not even unpacked."""
-        chosen, whole = self._schema(name, columns), self._schema(name, None)
+        chosen, whole = self.schema(name, columns), self.schema(name, None)
         fields = [whole.get_field_index(each) for each in dict.fromkeys(chosen.names)]
         with self._opened(name, pa.ipc.IpcReadOptions(included_fields=fields)) as batches:
             for batch in batches:
@@ -66,20 +67,34 @@ class Trace:
     def has_rows(self, name: str) -> bool:
         if name not in self.tables:
             return False
-        return any(self.batches(name, self._schema(name, None).names[:1]))
+        return any(self.batches(name, self.schema(name, None).names[:1]))
 
-    def _schema(self, name: str, columns: Sequence[str] | None) -> pa.Schema:
+    def _launches_in_tables(self) -> list[dict[str, Any]]:
+        """A process that was killed did not list its launches. Each began as the last ended."""
+        ends_ps: dict[int, int] = {}
+        for name in ("operations", "messages", "instructions"):
+            for batch in self.batches(name, ["launch", "end_ps"]):
+                lasts = pa.table(batch).group_by("launch").aggregate([("end_ps", "max")])
+                for row in lasts.to_pylist():
+                    ends_ps[row["launch"]] = max(ends_ps.get(row["launch"], 0), row["end_ps_max"])
+        launches, start_ps = [], 0
+        for launch in range(max(ends_ps, default=-1) + 1):
+            end_ps = ends_ps.get(launch, start_ps)
+            launches.append({"program": "", "arguments": {}, "start_ps": start_ps})
+            launches[-1] |= {"end_ps": end_ps} if launch < max(ends_ps) else {}
+            start_ps = end_ps
+        return launches
+
+    def schema(self, name: str, columns: Sequence[str] | None = None) -> pa.Schema:
         with self._opened(name, None) as batches:
-            schema = batches.schema
+            schema, names = batches.schema, batches.schema.names
         version = (schema.metadata or {}).get(b"maiaray.format", b"").decode(errors="replace")
-        _require_format(
-            self.folder / f"{name}.arrow", int(version) if version.isdecimal() else None
-        )
+        require_format(self.folder / f"{name}.arrow", int(version) if version.isdecimal() else None)
         for each in columns or ():
-            if each not in schema.names:
+            if each not in names:
                 raise InputError(
                     f"{self.folder / name}.arrow has no column {quote(each)}. "
-                    f"It has {', '.join(schema.names)}."
+                    f"It has {', '.join(names)}."
                 )
         return schema if columns is None else pa.schema(map(schema.field, columns))
 
@@ -87,12 +102,15 @@ class Trace:
     def _opened(self, name: str, options: Any) -> Iterator["_Batches"]:
         path = self.folder / f"{name}.arrow"
         if name not in self.tables:
-            if name in SCHEMAS or (name in SERVING_SCHEMAS and self.command in ("serve", "plan")):
-                raise InputError(f"{path} is missing from this run.")
             raise InputError(
                 f"This run has no table {quote(name)}. It has {', '.join(self.tables)}."
             )
+        if not path.is_file():
+            raise InputError(f"{path} is missing from this run.")
         try:
+            if name in self._unchecked and checksum_of(path) != self._unchecked[name]:
+                raise InputError(f"{path} is damaged: its checksum is not the one in run.json.")
+            self._unchecked.pop(name, None)
             with pa.OSFile(str(path)) as file:
                 yield _Batches(file, options, self.partial)
         except (pa.ArrowException, OSError, UnicodeError) as error:
@@ -121,34 +139,3 @@ class _Batches:
             yield from self._stream or ()
         except (pa.ArrowInvalid, OSError):
             return
-
-
-def _read_description(folder: Path) -> dict[str, Any]:
-    path = folder / "run.json"
-    if not os.path.isfile(path):  # noqa: PTH113
-        runs = sorted(glob(os.path.join(escape(str(folder)), "*", "run.json")))  # noqa: PTH118, PTH207
-        hint = (
-            f"It holds runs, such as {Path(runs[-1]).parent}."
-            if runs
-            else "Give a run's folder, such as a result's run_dir."
-        )
-        raise InputError(f"{folder} is not a run: it has no run.json. {hint}")
-    try:
-        description: dict[str, Any] = json.loads(read_text(path, _LIMIT_BYTES))
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is damaged: {error}.") from None
-    _require_format(path, description.get("format") if isinstance(description, dict) else None)
-    for key, kind in _PARTS.items():
-        if not isinstance(description.get(key), kind):
-            raise InputError(f"{path} is damaged: `{key}` is missing or of the wrong kind.")
-    return description
-
-
-def _require_format(path: Path, version: object) -> None:
-    if type(version) is not int or version < 1:
-        raise InputError(f"{path} was not written by maiaray: it does not say its format.")
-    if version > FORMAT_VERSION:
-        raise InputError(
-            f"{path} is of format {version}, and this maiaray reads up to {FORMAT_VERSION}. "
-            "Upgrade it."
-        )

@@ -131,6 +131,8 @@ def serve(
         show = stack.enter_context(status_line(progress))
         with service.policy_guard()():
             engine = Engine(fleet, rooms, chips or timing, conditions, sink)
+            if chips:
+                chips.now_ns = lambda: engine.calendar.now_ns
             book.on_emulation = report = partial(_report, show, engine, book)
             samples = run_to_end(engine, report)
         _write_tables(session.trace, engine, samples)

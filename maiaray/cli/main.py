@@ -11,7 +11,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 from typer import Argument, Option
 
-from maiaray.cli import fabric, models, pods, questions, report, serving
+from maiaray.cli import export, fabric, models, pods, questions, report, serving
 from maiaray.cli.options import (
     JsonOption,
     ProfileOption,
@@ -104,6 +104,7 @@ def gemm(
 
 app.command()(fabric.collective)
 app.command()(fabric.traffic)
+app.command()(export.export)
 app.command()(report.report)
 app.command()(questions.compare)
 app.command()(questions.sweep)
@@ -158,9 +159,22 @@ def start() -> None:
     """As a process of its own, which need not free a large pod's millions of objects at its end."""
     gc.disable()
     try:
+        if sys.argv[1:2] not in ([], ["system"], ["pod"]) and "--help" not in sys.argv:
+            _load_arrow_without_pandas()
         main()
     finally:
         gc.freeze()
+
+
+def _load_arrow_without_pandas() -> None:
+    """Arrow looks for pandas once, at its first array, and takes up to a second to import it."""
+    sys.modules["pandas"] = None  # type: ignore[assignment]
+    try:
+        import pyarrow as pa
+
+        pa.array([0])
+    finally:
+        del sys.modules["pandas"]
 
 
 def _fail(error: MaiarayError) -> NoReturn:

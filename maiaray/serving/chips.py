@@ -3,8 +3,10 @@
 Launches go one after another on the pod's own clock. Each tells the engine how long it took.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+
+import numpy as np
 
 from maiaray.fabric.faults import Fault
 from maiaray.models.answers import answers_of, buffers_to_read
@@ -39,6 +41,8 @@ class Chips:
         config, self._seed = fleet.model.config, fleet.model.seed
         self.texts = Texts(requests, config.vocabulary, self._seed)
         self._timing = timing
+        self.now_ns: Callable[[], int] = lambda: 0
+        """The engine's clock, once there is an engine."""
         totals = (requests.input_tokens + requests.output_tokens).clip(1, config.max_context)
         self._host_blocks = []
         for pool, role in zip(self.job.pools, fleet.roles, strict=True):
@@ -83,6 +87,7 @@ class Chips:
             {here: there},
         )
         (time_ns, energy_j), _ = self._launch(move)
+        self._record("KV transfer", source.replica, self.now_ns(), [(request, 0, request.computed)])
         usual = self._timing.passage_of(source, target, request.computed)
         sent_bytes = self._pod.network_bytes - before
         return Passage(
@@ -91,13 +96,14 @@ class Chips:
 
     def _step(self, replica: int, groups: Sequence[Batcher], works: list[Work]) -> Cost:
         job, pool = self.job, self.job.pools[replica]
-        chunks, requests = [], {}
+        chunks, requests, carried = [], {}, []
         for member, (group, work) in enumerate(zip(groups, works, strict=True)):
             for place, request in enumerate(group.stepping):
                 sequence = self._place(Seat(replica, member), request, request.lease)
                 span = work.starts[place], work.stops[place]
                 chunks.append(Chunk(sequence, *span, bool(work.answered[place])))
                 requests[sequence] = request
+                carried.append((request, *span))
                 # A step that a fault cut short may have left a token.
                 del self.texts.made[request.number][request.made_tokens :]
         batch = plan_batch(job.config, pool.layout, chunks, job.options.micro_batches)
@@ -106,9 +112,20 @@ class Chips:
         tables = TableLoader(step_tables(pool, batch, counts, feed))
         move = Move(programs_for(job, "step", {pool: batch.step}), tables)
         cost, outcome = self._launch(move, buffers_to_read(False))
+        start_ns = max(self.now_ns(), *(group.cache.clear_ns for group in groups))
+        self._record("step", replica, start_ns, carried)
         for chunk, token, _ in answers_of(pool, batch, outcome, False):
             self.texts.made[requests[chunk.sequence].number].append(token)
         return cost
+
+    def _record(
+        self, kind: str, replica: int, time_ns: int, spans: Sequence[tuple[Request, int, int]]
+    ) -> None:
+        """Which requests the last launch carried, each with its first and stopping position."""
+        numbers, starts, stops = np.array([(each.number, *span) for each, *span in spans]).T
+        own = {"request": numbers, "position": starts, "tokens": stops - starts}
+        common = {"kind": kind, "replica": replica, "time_ns": time_ns}
+        self._pod.record("carried", own | {n: np.full(len(spans), v) for n, v in common.items()})
 
     def _place(self, seat: Seat, request: Request, lease: Lease) -> int:
         """Gives the sequence's number, which also names its attention group."""

@@ -5,6 +5,7 @@ import os
 import re
 import secrets
 import time
+import zlib
 from itertools import count
 from pathlib import Path
 
@@ -44,6 +45,15 @@ def set_aside(folder: Path) -> None:
             file.rename(aside / file.name)
     except OSError as error:
         raise HostError(f"Cannot move the failed run into {aside}: {error.strerror}.") from error
+
+
+def checksum_of(path: Path) -> int:
+    """Arrow has none of its own, and would read many a changed byte as another number."""
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
 
 
 def _own_files(folder: Path) -> list[Path]:

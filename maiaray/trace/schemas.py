@@ -87,13 +87,16 @@ SERVING_SCHEMAS = {
         "prefix_hit_tokens",
         leading=("time_ns", "pool"),
     ),
+    "carried": _schema(
+        "request", "replica", "kind", "time_ns", "position", "tokens", leading=("launch",)
+    ),
     "trials": _schema(
         *("chips", "rate", "holds", "ttft_s", "tpot_s"),
         *("tokens_per_s_per_chip", "tokens_per_s_per_user", "tokens_per_s_per_watt"),
         leading=("deployment",),
     ),
 }
-_BY_COMMAND = {"serve": ("requests", "steps", "timeline"), "plan": ("trials",)}
+_BY_COMMAND = {"serve": ("requests", "steps", "timeline", "carried"), "plan": ("trials",)}
 
 
 def schemas_of(command: str) -> dict[str, pa.Schema]:

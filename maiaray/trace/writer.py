@@ -16,7 +16,7 @@ from maiaray.errors import HostError
 from maiaray.isa.program import Program
 from maiaray.systems.schema import System
 from maiaray.trace import words
-from maiaray.trace.folder import claim_folder
+from maiaray.trace.folder import checksum_of, claim_folder
 from maiaray.trace.schemas import FORMAT_VERSION, schemas_of
 from maiaray.trace.tables import Glossary, buffer_columns, flow_columns, or_null, packet_columns
 from maiaray.trace.words import Chunk, Columns, Detail
@@ -163,7 +163,9 @@ class TraceWriter:
     def _describe(self, result: Mapping[str, object] | None) -> None:
         status = "partial" if result is None else "complete"
         draft = self.folder / "run.json.new"
-        content = self._description | {"status": status, "result": result}
+        whole = () if result is None else self._schemas
+        checksums = {name: checksum_of(self.folder / f"{name}.arrow") for name in whole}
+        content = self._description | {"status": status, "checksums": checksums, "result": result}
         # Settings and arguments may be NumPy's integers.
         text = json.dumps(content, indent=1, default=operator.index)
         draft.write_text(text + "\n", encoding="utf-8")
