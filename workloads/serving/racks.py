@@ -12,7 +12,7 @@ RACKS = {"maia200": (48, 64_000), "maia300": (96, 167_000)}
 """Chips, and the rack's rated watts: reported for the first, and published for the second."""
 FORMATS = {"maia200": ("bf16", "fp8", "mxfp4"), "maia300": ("fp8", "mxfp4")}
 PAIRS = (("fp8", "fp8"), ("mxfp4", "mxfp4"), ("fp8", "mxfp4"), ("bf16", "mxfp4"))
-TIMES_PER_TOKEN = ("25ms", "8ms")
+TIMES_PER_TOKEN = {"chat": ("25ms", "8ms"), "agents": ("25ms",)}
 COUNTS = {"chat": 16_000, "agents": 1500}
 
 
@@ -32,7 +32,7 @@ def main(traffics):
     print("| Traffic | Per token | Rack | Formats | Rate | Tokens/J | Arrivals last | Deployment |")
     ratios = []
     for traffic in traffics:
-        for tpot in TIMES_PER_TOKEN:
+        for tpot in TIMES_PER_TOKEN[traffic]:
             found = {}
             for system, names in FORMATS.items():
                 for name in names:
