@@ -73,7 +73,7 @@ def swap_kernel():
 
 def test_the_folder_holds_the_settings_and_versioned_tables(result):
     folder = Path(result.run_dir)
-    files = {"run.json", *(f"{name}.arrow" for name in (*TABLES, "routing"))}
+    files = {"run.json", *(f"{name}.arrow" for name in (*TABLES, "routing", "buffers"))}
     assert {path.name for path in folder.iterdir()} == files
     for name in SCHEMAS:
         schema = pa.ipc.open_file(str(folder / f"{name}.arrow")).schema

@@ -168,13 +168,18 @@ def start() -> None:
 
 def _load_arrow_without_pandas() -> None:
     """Arrow looks for pandas once, at its first array, and takes up to a second to import it."""
-    sys.modules["pandas"] = None  # type: ignore[assignment]
-    try:
-        import pyarrow as pa
+    import pyarrow as pa
 
+    class Refusal:
+        def find_spec(self, name: str, *_: object) -> None:
+            if name == "pandas":
+                raise ModuleNotFoundError(name)
+
+    sys.meta_path.insert(0, refusal := Refusal())  # type: ignore[arg-type]
+    try:
         pa.array([0])
     finally:
-        del sys.modules["pandas"]
+        sys.meta_path.remove(refusal)  # type: ignore[arg-type]
 
 
 def _fail(error: MaiarayError) -> NoReturn:
