@@ -175,11 +175,11 @@ def _load_arrow_without_pandas() -> None:
             if name == "pandas":
                 raise ModuleNotFoundError(name)
 
-    sys.meta_path.insert(0, refusal := Refusal())  # type: ignore[arg-type]
+    sys.meta_path.insert(0, refusal := Refusal())
     try:
         pa.array([0])
     finally:
-        sys.meta_path.remove(refusal)  # type: ignore[arg-type]
+        sys.meta_path.remove(refusal)
 
 
 def _fail(error: MaiarayError) -> NoReturn:
