@@ -3,16 +3,16 @@
 import hashlib
 import inspect
 import os
-import pickle
-from collections.abc import Mapping
-from dataclasses import fields
+from collections.abc import Iterator, Mapping
+from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from maiaray.api.layouts import Arrangement
 from maiaray.api.services import Service, plain
 from maiaray.serving.engine import Conditions
-from maiaray.serving.requests import Requests
 
 
 def serve_flags(given: Mapping[str, Any]) -> list[str]:
@@ -43,12 +43,22 @@ def serve_flags(given: Mapping[str, Any]) -> list[str]:
 
 def mark_of(conditions: Conditions) -> str:
     """Equal only for the same requests and policies."""
-    requests, digest = conditions.requests, hashlib.sha256()
-    for each in fields(Requests):
-        digest.update(pickle.dumps(getattr(requests, each.name)))
+    digest = hashlib.sha256()
+    for piece in _pieces(conditions.requests):
+        digest.update(piece)
     for policy in (conditions.scheduler, conditions.router):
         digest.update(_policy_text(policy).encode())
     return f"{digest.hexdigest()} {conditions.seed}"
+
+
+def _pieces(value: object) -> Iterator[bytes]:
+    if is_dataclass(value):
+        for each in vars(value).values():
+            yield from _pieces(each)
+    elif isinstance(value, np.ndarray):
+        yield from (f"{value.shape}".encode(), value.tobytes())
+    else:
+        yield repr(value).encode(errors="replace")
 
 
 def _policy_text(policy: object) -> str:
