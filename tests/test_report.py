@@ -106,6 +106,7 @@ def row_labels(page):
 
 def rewritten(run, **changes):
     folder = Path(shutil.copytree(run.run_dir, "copy"))
+    changes["checksums"] = {}
     (folder / "run.json").write_text(json.dumps(read_json(folder / "run.json") | changes))
     return folder
 

@@ -118,7 +118,9 @@ class _Walk:
         # What HBM could not have delivered in later operations' time, it did in this one's.
         loading_ps = max(middle_ps - self._early_ps, start_ps)
         self._add(loading_ps, middle_ps, "HBM", where)
-        self._add(start_ps, loading_ps, "on-chip network", where)
+        launched_ps = min(start_ps + self._trace.system.software.kernel_launch_ps, loading_ps)
+        self._add(launched_ps, loading_ps, "on-chip network", where)
+        self._add(start_ps, launched_ps, "control", where)
         if operation is not self._last:
             self._early_ps += int(needs["HBM"] * 10**6 / pace)
         self._last, self._early_ps = operation, max(self._early_ps - (end_ps - start_ps), 0)
@@ -130,7 +132,8 @@ class _Walk:
 
 def _least_times_ps(operation: Row, system: System) -> dict[str, float]:
     """If its work were spread evenly over the chip."""
-    cycles_per_s, hbm = system.chip.tiles * system.clock.compute_hz, system.hbm
+    clock, hbm = system.clock, system.hbm
+    cycles_per_s = system.chip.tiles * clock.compute_hz * clock.sustained_ppm // 10**6
     bytes_per_s = hbm.bandwidth_bytes_per_s * hbm.efficiency_ppm * system.clock.memory_ppm / 1e12
     moved_bytes = operation["hbm_read_bytes"] + operation["hbm_written_bytes"]
     trips = bool(operation["hbm_read_bytes"]) + bool(operation["hbm_written_bytes"])

@@ -124,8 +124,10 @@ def _described(trace: Trace, words: dict[str, Integers], transfers: Transfers) -
     """A move's stretch is cut in two where HBM or the host held it up."""
     columns = ["chip", "instruction", "operation", "file", "line", "end_ps", "hbm_ps", "host_ps"]
     named = words["row"] >= 0
-    own = take_rows(trace, words["row"].clip(0), columns)
+    own = take_rows(trace, words["row"].clip(0), [*columns, "cycles"])
     start_ps, end_ps, causes = words["start_ps"], words["end_ps"], words["cause"]
+    # A DMA engine counts cycles only when it pauses.
+    causes = np.where((causes == _ON_CHIP) & (integers(own["cycles"]) > 0), _CONTROL, causes)
     hbm_ps, host_ps, system = integers(own["hbm_ps"]), integers(own["host_ps"]), trace.system
     # The next move began while this one's last bytes were still on their way.
     unseen_ps = (end_ps < integers(own["end_ps"])) * (

@@ -11,6 +11,7 @@ from maiaray.models.config import ModelConfig
 from maiaray.models.deployment import Options
 from maiaray.models.job import Job
 from maiaray.models.layout import Layout, Pool, parse_pool
+from maiaray.numerics.formats import fp8, mxfp8
 from maiaray.systems import Overrides, System, load_system
 
 _MOST_PAGE_TOKENS, _MOST_MICRO_BATCHES, _MOST_PINNED = 1 << 12, 1 << 12, 0.9
@@ -68,9 +69,14 @@ class Arrangement:
                 chip = load_system(layout.system or system, overrides, layout.profile or profile)
                 own = _on_fabric(chip, fabric)
             pools.append((layout, own))
-        micro = self.micro_batches
+        micro, software = self.micro_batches, fabric.software
+        if micro is None and software.kernel_launch_ps and all(each.pp == 1 for each, _ in pools):
+            micro = 1  # Kernels that run one after another hide no messages.
+        narrowing = config.narrowing.chosen(self.weights, self.activations, self.kv)
+        if software.quantising_rows and self.activations is None and narrowing.weights is fp8:
+            narrowing = replace(narrowing, activations=mxfp8)
         options = Options(
-            config.narrowing.chosen(self.weights, self.activations, self.kv),
+            narrowing,
             require_count("--page-tokens", self.page_tokens, 1, _MOST_PAGE_TOKENS),
             require_number("--pin", self.pin, 0, _MOST_PINNED),
             micro

@@ -80,14 +80,16 @@ def _write(
     kernel: Kernel, m: int, n: int, k: int, dtype: Format, random: np.random.Generator | None
 ) -> None:
     product = kernel.output("product", (m, n), bf16)
+    # A stack that narrows activations in a kernel of its own is given them in BF16.
+    given = bf16 if kernel.system.software.quantising_rows else dtype
     if random is None:
         left, right = (
-            kernel.device.buffer((m, k), dtype, "left"),
+            kernel.device.buffer((m, k), given, "left"),
             kernel.device.buffer((n, k), dtype, "right"),
         )
     else:
         a, b = (dtype.rounded(random.standard_normal((rows, k), np.float32)) for rows in (m, n))
-        left, right = kernel.input("left", a, dtype), kernel.input("right", b, dtype)
+        left, right = kernel.input("left", a, given), kernel.input("right", b, dtype)
         kernel.expect(product, a @ b.T)
     with kernel.operation("multiply"):
-        multiply(Workspace(kernel), left, right, product)
+        multiply(Workspace(kernel), left, right, product, formats=(dtype, dtype))

@@ -106,6 +106,8 @@ def collective(
     root = require_count("--root", root, 0, len(numbers) - 1)
     if len(numbers) > _MOST_MESH_CHIPS and (operation == "all-to-all" or algorithm == "direct"):
         raise InputError(f"All chips may send to all only among up to {_MOST_MESH_CHIPS:,}.")
+    if algorithm == "auto" and hardware.software.staged_rings and operation in MEANINGS:
+        algorithm = "staged-rings"
     sizes = _sizes(size, require_count("--factor", factor, 2, 1 << 20))
     cases = [_write(operation, hardware, numbers, n, element, algorithm, root) for n in sizes]
     if values:

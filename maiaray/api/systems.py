@@ -50,7 +50,7 @@ def list_systems() -> list[SystemInfo]:
 
 def peak_flops_per_s(loaded: System) -> dict[str, int]:
     tensor = loaded.tensor
-    cluster_cycles_per_s = sum(map(loaded.clock.cluster_hz, range(loaded.chip.clusters)))
+    cluster_cycles_per_s = sum(map(loaded.clock.rated_hz, range(loaded.chip.clusters)))
     tile_cycles_per_s = loaded.chip.tiles_per_cluster * cluster_cycles_per_s
     outputs_per_s = tile_cycles_per_s * tensor.rows * tensor.columns
     return {

@@ -48,6 +48,8 @@ def cost(instruction: Instruction, program: Program, system: System) -> Cost:
             return Cost(outputs[0].size_bytes, outputs[0].size_bytes)
         case Opcode.SCATTER | Opcode.SEND:
             return Cost(inputs[0].size_bytes, inputs[0].size_bytes)
+        case Opcode.PAUSE:
+            return Cost(instruction.arguments[0])
         case Opcode.LOAD:
             near = program.buffers[inputs[0].buffer].level == instruction.queue.level
             control = system.control

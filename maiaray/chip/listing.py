@@ -36,6 +36,7 @@ from maiaray.trace.words import READS, WRITES
 
 _ACTIONS = {
     Opcode.SYNC: rows.PASS,
+    Opcode.PAUSE: rows.PASS,
     Opcode.COPY: rows.MOVE,
     Opcode.GATHER: rows.MOVE,
     Opcode.SCATTER: rows.MOVE,
@@ -194,7 +195,7 @@ class Listing:
     def _decode_work(self, row: Row, instruction: Instruction) -> None:
         inputs, outputs = instruction.inputs, instruction.outputs
         operands = (*inputs, *outputs)
-        active: Int = int(bool(operands))
+        active: Int = int(bool(operands) or instruction.opcode == Opcode.PAUSE)
         if row.action in (rows.SEND, rows.RECEIVE):
             row.peer = self._reference(instruction.arguments[0])
             row.path = self._reference(instruction.arguments[-1] * (row.action == rows.SEND))

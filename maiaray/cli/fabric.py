@@ -32,7 +32,8 @@ def collective(
         str,
         Option(
             metavar="NAME|FILE",
-            help="auto, direct, ring, multi-ring, halving-doubling, hierarchical or a Python file.",
+            help="auto, direct, ring, multi-ring, halving-doubling, hierarchical, stepped-rings, "
+            "staged-rings or a Python file.",
         ),
     ] = "auto",
     dtype: Annotated[

@@ -26,8 +26,8 @@ from maiaray.lang import (
 Fold = Callable[[Value, int], Value]
 
 _SLOTS = 2
-_TILE_BYTES = 128 * 1024
-"""Of terms. With less, another tile saves too little time; with more, one waits for its slots."""
+_TILE_CYCLES = 256
+"""Of loading terms. With less, another tile saves too little time; with more, one waits for its slots."""
 _TILE_TO_NETWORK_RATE = 6
 """Each byte that arrives is moved about three times, and a tile's DMA is busy half of the time."""
 
@@ -54,12 +54,13 @@ class Adder:
         network_rate = system.nic.count * system.fabric.link_bandwidth_bytes_per_s
         tile_rate = system.tile.dma_bandwidth_bytes_per_cycle * system.clock.compute_hz
         self._most_tiles = max(round(_TILE_TO_NETWORK_RATE * network_rate / tile_rate), 1)
+        self._tile_bytes = _TILE_CYCLES * system.tile.dma_bandwidth_bytes_per_cycle
         self._loading = cluster.dma[0]
         self._storing = cluster.dma[cluster.dma_engines - 1]
         self._sums = 0
 
     def crew(self, term_bytes: int) -> Crew:
-        tiles = min(max(ceil_div(term_bytes, _TILE_BYTES), 1), self._most_tiles)
+        tiles = min(max(ceil_div(term_bytes, self._tile_bytes), 1), self._most_tiles)
         clusters = min(tiles, self._kernel.cluster.count)
         most = self._most_tiles // clusters
         return Crew(clusters, min(ceil_div(tiles, clusters), most, self._kernel.tile.count))

@@ -8,6 +8,7 @@ has landed and been summed.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from maiaray.collectives.adder import Adder, Fold
@@ -31,6 +32,10 @@ class Machinery:
         self.summable, self.summed = (
             device.semaphore(each, count=clusters) for each in ("step summable", "step summed")
         )
+
+    @cached_property
+    def settled(self) -> Semaphore:
+        return self.kernel.device.semaphore("step settled")
 
 
 @dataclass(frozen=True)
@@ -65,9 +70,12 @@ class Schedule:
     def write(self) -> None:
         shared, call = self._with, self._call
         shared.network.receives.sync(writes=[call.target], wait=shared.idle, signal=shared.received)
-        shared.relay.sync(
-            reads=[call.source], wait=shared.received, signal=shared.ready.give(call.slices)
-        )
+        ready = shared.ready.give(call.slices)
+        if setup_ps := self._collective._setup_ps:
+            shared.relay.sync(reads=[call.source], wait=shared.received)
+            shared.relay.pause(setup_ps, signal=ready)
+        else:
+            shared.relay.sync(reads=[call.source], wait=shared.received, signal=ready)
         self._steps(self._collective._program)
         shared.network.sends.sync(
             reads=[call.source],
@@ -99,6 +107,10 @@ class Schedule:
             self._message(action, action in (opener, closer))
         if closer is None:
             shared.network.receives.sync(signal=shared.received)
+        if self._collective._in_lockstep:
+            shared.network.sends.sync(signal=shared.settled)
+            shared.network.receives.sync(signal=shared.settled)
+            shared.network.receives.sync(wait=shared.settled.take(2))
         for action in self._actions(step, ("copy",)):
             shared.relay.copy(self._tensor(action.terms[0]), self._tensor(action.parts))
             self._announce(shared.relay.sync, action.parts)

@@ -18,6 +18,7 @@ from maiaray.isa.program import (
 from maiaray.systems.schema import Layout
 
 _ARGUMENT_NAMES = {
+    Opcode.PAUSE: ("cycles",),
     Opcode.COPY: ("transpose", "stochastic", "saturate"),
     Opcode.GATHER: ("first_row", "fill"),
     Opcode.SCATTER: ("first_row", "skip"),

@@ -95,6 +95,8 @@ class Opcode(IntEnum):
     """Input 0 into the rows that input 1 chooses. Arguments as for a gather."""
     CONVOLVE = 12
     """Arguments: accumulate; then stride, dilation and leading padding, for rows and columns."""
+    PAUSE = 13
+    """Holds its queue. Argument: the cycles."""
 
 
 class Queue(NamedTuple):

@@ -58,6 +58,7 @@ def prefill_attention(
     kernel, (groups, entry, scoring) = space.kernel, attention
     cluster, tile = kernel.cluster, kernel.tile
     tokens = queries.shape[0]
+    space.launch(queries)
     for group in groups:
         share = prefill_share(space, entry, queries, group.size)
         step = _most_keys(space, entry, share * group.size, 1)
@@ -125,12 +126,16 @@ def decode_attention(
     most_items = high(batch) * sum(group.kv_heads for group in groups)
     useful = ceil_div(high(longest), LEAST_KEYS * splits)
     parts = cluster.count if by_cluster else max(min(cluster.count // most_items, useful), 1)
+    # One tile merges all of a query's partial results.
+    room_bytes = space.activations.held.slot_bytes - _PADDING_BYTES * 2 - heads * fp32.group_bytes
+    splits = max(min(splits, room_bytes // (parts * (width + STATE_EXTRAS) * fp32.group_bytes)), 1)
     most = _most_keys(space, entry, rows, splits)
     granule = math.gcd(most, math.lcm(entry.granule, kernel.system.tensor.columns))
     attended = longest - _oldest_seen(longest, scoring)
     busy = minimum(ceil_div(ceil_div(attended, parts), LEAST_KEYS), splits)
     my_heads, split = _part(tile.index // splits, rows), tile.index % splits
     states = kernel.device.buffer((high(batch), heads, splits * parts, width + STATE_EXTRAS), fp32)
+    space.launch(queries)
 
     for group in groups:
         items = batch * group.kv_heads * parts

@@ -61,6 +61,13 @@ def multiply_by(
 ) -> None:
     if not high(out.size):
         return
+    serial_rows = space.kernel.system.software.quantising_rows
+    if serial_rows and problem.left.element_bits < left.dtype.element_bits and not problem.alone:
+        narrow = space.kernel.device.buffer(list(map(high, left.shape)), problem.left)
+        wide, left = left, narrow[: left.shape[0], : left.shape[1]]
+        map_elements(space, lambda values: values, [wide], [left], serial_rows)
+        problem = problem._replace(stored=(left.dtype, *problem.stored[1:]))
+    space.launch(left)
     tiling = choose_tiling(space, problem)
     cluster = 0 if problem.alone else space.kernel.cluster.index
     if tiling.ranges == 1:

@@ -1,11 +1,11 @@
 """Norms, gates and rotations, which run on the vector processors alone."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from maiaray.kernels.rows import map_elements, map_rows
+from maiaray.kernels.rows import map_elements, map_rows, rows_per_tile
 from maiaray.kernels.workspace import Workspace
-from maiaray.lang import Tensor, Value, high
+from maiaray.lang import Tensor, Value, ceil_div, fp32, high
 
 
 class Clamp(NamedTuple):
@@ -33,13 +33,55 @@ def rms_norm(
 ) -> None:
     """`total = residual + share * sum(terms)`, and `normed` is its RMSNorm."""
 
-    def program(*values: Value) -> tuple[Value, Value]:
+    def added(*values: Value) -> Value:
         summed = sum(values[1 : len(terms)], values[0])
         summed = summed if share == 1 else summed * share
-        summed = summed + values[-2] if residual else summed
+        return summed + values[len(terms)] if residual else summed
+
+    def program(*values: Value) -> tuple[Value, Value]:
+        summed = added(*values)
         return summed, rms_normed(summed, values[-1], epsilon)
 
-    map_rows(space, program, [*terms, *filter(None, [residual])], [total, normed], [gain])
+    inputs = [*terms, *filter(None, [residual])]
+    if rows_per_tile(space, inputs, [total, normed], [gain]) > 0:
+        map_rows(space, program, inputs, [total, normed], [gain])
+    else:
+        _norm_in_pieces(space, added, inputs, gain, epsilon, total, normed)
+
+
+def _norm_in_pieces(
+    space: Workspace,
+    added: Callable[..., Value],
+    inputs: Sequence[Tensor],
+    gain: Tensor,
+    epsilon: float,
+    total: Tensor,
+    normed: Tensor,
+) -> None:
+    """For rows that a tile cannot hold. A first pass leaves each piece's sum of squares."""
+    kernel, rows, columns = space.kernel, total.shape[0], high(total.shape[1])
+    narrowest = [each[:, :1] for each in (*inputs, total)]
+    # A quarter is left for the gain and the sums.
+    pieces = ceil_div(columns, max(rows_per_tile(space, narrowest[:-1], narrowest[-1:]) * 3 // 4, 1))
+    width = ceil_div(columns, pieces)
+    squares = kernel.device.buffer((high(rows), pieces), fp32)[:rows]
+
+    def first(*values: Value) -> tuple[Value, Value]:
+        summed = added(*values)
+        return summed, (summed * summed).sum()
+
+    def second(summed: Value, parts: Value, own_gain: Value) -> Value:
+        return summed * (parts.sum() / columns + epsilon).rsqrt() * own_gain
+
+    space.launch(*inputs)
+    for piece in kernel.loop(pieces):
+        part = slice(piece * width, (piece + 1) * width)
+        outputs = [total[:, part], squares[:, piece, None]]
+        map_rows(space, first, [each[:, part] for each in inputs], outputs, launches=False)
+    for piece in kernel.loop(pieces):
+        part = slice(piece * width, (piece + 1) * width)
+        operands = [total[:, part], squares], [normed[:, part]], [gain[part]]
+        map_rows(space, second, *operands, launches=False)
 
 
 def swiglu(

@@ -21,23 +21,32 @@ def map_rows(
     shared: Sequence[Tensor] = (),
     numbered: bool = False,
     precision: Format = fp32,
+    *,
+    launches: bool = True,
+    serial_rows: int = 0,
 ) -> None:
     """`outputs[r] = function(*inputs[r], *shared)` for every index `r` of the first axis.
 
-    With `numbered`, the function's first argument is `r`.
+    With `numbered`, the function's first argument is `r`. Unless it `launches`, it is part of a
+    kernel that has begun. With `serial_rows`, a tile takes so many, and no more until they are
+    stored.
     """
     kernel = space.kernel
     cluster, tile = kernel.cluster, kernel.tile
     leading = (inputs or outputs)[0]
     rows = leading.shape[0]
-    most = rows_per_tile(space, inputs, outputs, shared)
-    if most < 1:
+    # Fewer tiles take part if a cluster cannot hold a row for each.
+    fitting = ((n, rows_per_tile(space, inputs, outputs, shared, n)) for n in range(tile.count, 0, -1))
+    tiles, most = next((each for each in fitting if each[1] > 0), (0, 0))
+    if not tiles:
         raise space.too_small(f"one row of {leading.name}")
+    if launches:
+        space.launch(*inputs)
     granule = _granule([*inputs, *outputs])
     least = ceil_div(_LEAST_SHARE_BYTES * granule, max(_row_bytes(inputs or outputs, granule), 1))
-    fair = ceil_div(rows, cluster.count * tile.count)
-    share = minimum(round_up(maximum(fair, least), granule), most)
-    cluster_rows = share * tile.count
+    fair = ceil_div(rows, cluster.count * tiles)
+    share = minimum(round_up(serial_rows or maximum(fair, least), granule), most)
+    cluster_rows = share * tiles
     mine = slice(tile.index * share, (tile.index + 1) * share)
     for turn in kernel.loop(ceil_div(ceil_div(rows, cluster_rows) - cluster.index, cluster.count)):
         first = (turn * cluster.count + cluster.index) * cluster_rows
@@ -65,6 +74,8 @@ def map_rows(
 
         tile.vector.run(program, held, results, precision=precision)
         space.results.store(results, [tensor[ours] for tensor in outputs], mine)
+        if serial_rows:
+            space.drain()
 
 
 def map_elements(
@@ -72,6 +83,7 @@ def map_elements(
     function: Callable[..., Any],
     inputs: Sequence[Tensor],
     outputs: Sequence[Tensor],
+    serial_rows: int = 0,
 ) -> None:
     """`map_rows` for an elementwise function of matrices, whose rows may be of any length."""
     columns = high(inputs[0].shape[1])
@@ -79,11 +91,11 @@ def map_elements(
     narrowest = ([each[:, :group] for each in side] for side in (inputs, outputs))
     pieces = ceil_div(columns, max(rows_per_tile(space, *narrowest), 1) * group)
     width = round_up(ceil_div(columns, pieces), group)
+    space.launch(*inputs)
     for piece in space.kernel.loop(pieces):
         part = slice(piece * width, (piece + 1) * width)
-        map_rows(
-            space, function, [each[:, part] for each in inputs], [each[:, part] for each in outputs]
-        )
+        sides = [each[:, part] for each in inputs], [each[:, part] for each in outputs]
+        map_rows(space, function, *sides, launches=False, serial_rows=serial_rows)
 
 
 def rows_per_tile(
@@ -91,8 +103,10 @@ def rows_per_tile(
     inputs: Sequence[Tensor | Picked],
     outputs: Sequence[Tensor],
     shared: Sequence[Tensor] = (),
+    tiles: int = 0,
 ) -> int:
-    tiles = space.kernel.tile.count
+    """When that many of a cluster's take part; by default all."""
+    tiles = tiles or space.kernel.tile.count
     padding = _PADDING_BYTES * (len(inputs) + len(outputs) + len(shared))
     fixed = padding + sum(high(tensor.size_bytes) for tensor in shared)
     granule = _granule([*inputs, *outputs])

@@ -139,13 +139,18 @@ class _Planner:
         self._left, self._right, self._out = problem.stored
         wider = max(problem.left, problem.right, key=lambda dtype: dtype.element_bits)
         self._unit_depth: int = getattr(system.tensor, f"depth_{wider.tensor_class or 'bf16'}")
+        self._step_latency_cycles = (
+            system.tile.dma_latency_cycles + 2 * system.control.local_signal_cycles
+        )
+        side = system.software.narrow_block * (wider.element_bits < 16)
+        self._library = _library_block(side, self._height) if side else None
 
     def tilings(self) -> Iterator[Tiling]:
         layout, problem = self._system.chip, self._problem
         formats = (self._left, self._right, problem.left, problem.right)
         group = math.lcm(*(each.group for each in formats), problem.rescaled_depth or 1)
         splits = _factor_pairs(1 if problem.alone else layout.clusters)
-        for ranges, others in splits[:1] if problem.whole_depth else splits:
+        for ranges, others in splits[:1] if problem.whole_depth or self._library else splits:
             range_depth = min(round_up(ceil_div(self._depth, ranges), group), self._depth)
             if (ranges - 1) * range_depth >= self._depth:
                 continue
@@ -167,13 +172,14 @@ class _Planner:
         lefts, rights = (self._left, problem.left), (self._right, problem.right)
         right_group = 1 if problem.transposed else math.lcm(*(each.group for each in rights))
         column_group = math.lcm(result.group, right_group)
-        across = math.lcm(unit.columns, column_group)
+        down, across = self._library or (1, 1)
+        down, across = math.lcm(unit.rows, down), math.lcm(unit.columns, column_group, across)
         shallowest = round_up(min(depth, self._unit_depth), group)
         tallest = min(
             most_sums // round_up(min(self._width, across), column_group),
             _fitting(left_bytes, *lefts) // shallowest,
         )
-        for rows in _splits(self._height, clusters[0], tiles[0], unit.rows, tallest):
+        for rows in _splits(self._height, clusters[0], tiles[0], down, tallest):
             widest = min(most_sums // rows.block, _fitting(right_bytes, *rights) // shallowest)
             if problem.column_bytes:
                 extras_bytes = min(room.activations.tile_bytes(tiles[1]), room.results.held_bytes)
@@ -203,7 +209,7 @@ class _Planner:
             / system.tensor.output_bandwidth_bytes_per_cycle,
         )
         blocks = (
-            rows.granules(height)
+            ceil_div(rows.busiest(height, 1), system.tensor.rows)
             * columns.granules(width)
             * columns.granule
             // system.tensor.columns
@@ -249,6 +255,9 @@ class _Planner:
         inner_s = [own / tile_rate for own in by_tile]
         # A block's round trip through HBM's latency bounds how often a ring's slots can turn.
         turning_s = steps * hbm.latency_ps / 10**12 / 2
+        # And a tile's slot is loaded, awaited and multiplied before it is loaded again.
+        waiting_s = steps * self._step_latency_cycles / clock.compute_hz
+        turning_s = max(turning_s, (inner_s[0] + waiting_s + computing_s) / 2)
         stages_s = (computing_s, sum(outer_s), sum(inner_s), turning_s)
         filling_s = (computing_s + outer_s[0] + inner_s[0]) / steps
         if self._problem.chained and sum(outer_s) == max(stages_s):
@@ -260,6 +269,12 @@ class _Planner:
     def _passes(self, tiling: Tiling) -> tuple[int, int]:
         rows, columns = tiling.rows.pass_length, tiling.columns.pass_length
         return ceil_div(self._height, rows), ceil_div(self._width, columns)
+
+
+def _library_block(side: int, height: int) -> tuple[int, int]:
+    """The block that a library of a few fixed kernels takes. It has flatter ones for few rows."""
+    rows = min(1 << max((height - 1).bit_length() - 1, 0), side)
+    return rows, side if 2 * rows >= side else ceil_div(side, 2)
 
 
 def _fitting(size_bytes: int, *dtypes: Format) -> int:

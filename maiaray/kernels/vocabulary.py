@@ -41,6 +41,7 @@ def best_of_logits(space: Workspace, logits: Tensor, first_token: Int, best: Ten
     candidates = best[:, None]
     if pieces > 1:
         candidates = space.kernel.device.buffer((high(rows), pieces, count, 2), fp32)[:rows]
+    space.launch(logits)
     for piece in space.kernel.loop(pieces):
         first = piece * columns // pieces
         # Spelt so that its bounds are plain to see.
@@ -50,7 +51,8 @@ def best_of_logits(space: Workspace, logits: Tensor, first_token: Int, best: Ten
             top, places = values.top_k(count)
             return _paired(top, places + token)
 
-        map_rows(space, program, [logits[:, first : first + width]], [candidates[:, piece]])
+        own = logits[:, first : first + width]
+        map_rows(space, program, [own], [candidates[:, piece]], launches=False)
     if pieces > 1:
         map_rows(space, lambda pairs: _paired(*_best(pairs, count)), [candidates], [best])
 

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from maiaray.errors import ProgramError
-from maiaray.lang import Format, Int, Kernel, Ring, Tensor, fp32
+from maiaray.lang import Format, Int, Kernel, Ring, Semaphore, Tensor, fp32
 
 ACTIVATIONS, WEIGHTS, RESULTS = range(3)
 """DMA lanes. With their own, the next operator's weights load while this one's results are due."""
@@ -57,7 +58,6 @@ class Stream:
 
     def stage(self, *sources: Tensor | Picked) -> list[Tensor]:
         """Bring tensors from HBM into one block of every cluster."""
-        cluster = self.kernel.cluster
         blocks = self.staged.next_parts([(source.shape, source.dtype) for source in sources])
         for source, block in zip(sources, blocks, strict=True):
             if isinstance(source, Tensor):
@@ -67,8 +67,7 @@ class Stream:
             if len(indices.shape) > 1:
                 rows = block.reshape(indices.size, *source.table.shape[1:])
                 indices = indices.reshape(indices.size)
-            dma = cluster.dma[self.lane % cluster.dma_engines]
-            dma.gather(source.table, indices, rows, first_row=source.first_row, fill=True)
+            self.cluster_dma.gather(source.table, indices, rows, first_row=source.first_row, fill=True)
         return blocks
 
     def fetch(self, *sources: Tensor) -> list[Tensor]:
@@ -97,9 +96,13 @@ class Stream:
         """The most that a tile can take when a cluster's block is divided among that many."""
         return min(self.held.slot_bytes, self.staged.slot_bytes // sharing_tiles)
 
-    def cluster_copy(self, source: Tensor, target: Tensor) -> None:
+    @property
+    def cluster_dma(self) -> Any:
         cluster = self.kernel.cluster
-        cluster.dma[self.lane % cluster.dma_engines].copy(source, target)
+        return cluster.dma[self.lane % cluster.dma_engines]
+
+    def cluster_copy(self, source: Tensor, target: Tensor) -> None:
+        self.cluster_dma.copy(source, target)
 
     def tile_copy(self, source: Tensor, target: Tensor, **reshaping: Any) -> None:
         tile = self.kernel.tile
@@ -144,6 +147,24 @@ class Workspace:
         self.weights = stream("weights", WEIGHTS, in_cluster[1], depth, in_tile[1])
         self.results = stream("results", RESULTS, in_cluster[2], 2, in_tile[2])
         self.sums = ring(True, "sums", in_tile[3], 2)
+
+    def launch(self, *inputs: Tensor | Picked) -> None:
+        """A kernel begins. Where kernels are launched one by one, it loads nothing until then."""
+        if time_ps := self.kernel.system.software.kernel_launch_ps:
+            self.drain(*inputs)
+            self.activations.cluster_dma.pause(time_ps, signal=self._gates[1])
+            self.weights.cluster_dma.sync(wait=self._gates[1])
+
+    def drain(self, *inputs: Tensor | Picked) -> None:
+        """A cluster's activations wait for all of its results so far, and for `inputs`."""
+        self.results.cluster_dma.sync(signal=self._gates[0])
+        tensors = [each for each in inputs if isinstance(each, Tensor)]
+        self.activations.cluster_dma.sync(reads=tensors, wait=self._gates[0])
+
+    @cached_property
+    def _gates(self) -> list[Semaphore]:
+        names = ("results stored", "kernel launched")
+        return [self.kernel.cluster.semaphore(name + self.suffix) for name in names]
 
     def too_small(self, what: str) -> ProgramError:
         share = f", or the share sram={self._sram:g}" * (self._sram < 1)

@@ -9,6 +9,7 @@ from maiaray.lang.draft import fixed, refuse, require
 from maiaray.lang.engines import EngineQueue, Options
 from maiaray.lang.tensor import Tensor, require_shape
 from maiaray.numerics.formats import int32
+from maiaray.systems.units import PS_PER_S
 
 
 class Dma(EngineQueue):
@@ -19,6 +20,15 @@ class Dma(EngineQueue):
 
     def __getitem__(self, lane: int) -> Self:
         return type(self)(self._draft, self._queue._replace(lane=fixed(lane, "a DMA engine")))
+
+    def pause(self, time_ps: int, **options: Unpack[Options]) -> None:
+        """Keep this engine from its next instruction, for the cycles nearest to that time."""
+        if not 0 <= fixed(time_ps, "a pause") <= PS_PER_S:
+            refuse(f"a pause is from 0 to {PS_PER_S} picoseconds, not {time_ps}.")
+        clock = self._draft.system.clock
+        clock_hz = clock.cluster_hz(0) if self._queue.level else clock.network_hz
+        cycles = (int(time_ps) * clock_hz + PS_PER_S // 2) // PS_PER_S
+        self._issue(Opcode.PAUSE, [], [], (cycles,), (), options)
 
     def copy(
         self,

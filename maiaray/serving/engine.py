@@ -54,6 +54,7 @@ class Engine:
         self.fleet, self.rooms, self._hardware = fleet, rooms, hardware
         self.calendar, self.ledger = Calendar(), ledger.Ledger(conditions.requests)
         self._conditions, self.transfer_energy_j = conditions, 0.0
+        self._software = fleet.model.fabric.software
         self._split = fleet.roles[0] == "prefill"
         self._limits = rooms[fleet.roles[0]].tokens, rooms[fleet.roles[-1]].tokens
         self._routers = deepcopy(conditions.router), deepcopy(conditions.router)
@@ -87,7 +88,10 @@ class Engine:
             self.host_links.append(link)
         on_room = self._found_room if role == "decode" else None
         log = sink and StepLog(number, sink)
-        return Replica(number, groups, self.calendar, log, self._leave, on_room)
+        replica = Replica(number, groups, self.calendar, log, self._leave, on_room)
+        host = self.fleet.model.parts[number].system.software
+        replica.host_ns, replica.sequence_ns = host.step_ps / 1000, host.sequence_ps / 1000
+        return replica
 
     def _arrive(self, number: int) -> None:
         prompt, answer = self._lengths[0][number], self._lengths[1][number]
@@ -102,7 +106,10 @@ class Engine:
         else:
             if self._chains:
                 request.chain = self._chains.of(number)
-            self._submit(request)
+            if delay_ns := self._software.request_ps // 1000:
+                self.calendar.at(self.calendar.now_ns + delay_ns, partial(self._submit, request))
+            else:
+                self._submit(request)
 
     def _submit(self, request: Request) -> None:
         if request.input_tokens + request.made_tokens > self._limits[0]:

@@ -11,6 +11,7 @@ cdef class Replica:
     cdef readonly list groups
     cdef readonly StepLog log
     cdef public object stepper
+    cdef public double host_ns, sequence_ns
     cdef Calendar _calendar
     cdef object _on_leaving, _on_room, _begin, _end
     cdef list _works
@@ -19,7 +20,7 @@ cdef class Replica:
     cdef bint _woken
 
     cpdef object wake(self)
-    @cython.locals(now_ns=i64, rows=i64, group=Batcher, time_ns=double)
+    @cython.locals(now_ns=i64, rows=i64, sequences=i64, group=Batcher, time_ns=double)
     cpdef object begin_step(self)
     @cython.locals(now_ns=i64, group=Batcher, decodes=i64, prefill_tokens=i64, made=i64,
                    waiting=i64, running=i64, used=i64, left=i64)

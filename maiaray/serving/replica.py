@@ -30,6 +30,8 @@ class Replica:
         """None while it is down."""
         self.steps = self.busy_ns = self._start_ns = 0
         self.energy_j = self._step_j = 0.0
+        self.host_ns = self.sequence_ns = 0.0
+        """What the host takes for a step, and for each of its sequences."""
         self._end_ns, self._woken = -1, False
         self._begin, self._end = self.begin_step, self.end_step
 
@@ -49,13 +51,14 @@ class Replica:
         if self.stepper is None:
             return
         now_ns = self._start_ns = self._calendar.now_ns
-        rows = 0
+        rows = sequences = 0
         for group in self.groups:
             group.begin_step(now_ns)
-            rows += group.work.rows
+            rows, sequences = rows + group.work.rows, sequences + len(group.stepping)
             self._start_ns = max(self._start_ns, group.cache.clear_ns)
         if rows:
             time_ns, self._step_j = self.stepper(self._works)
+            time_ns += self.host_ns + self.sequence_ns * sequences
             self._end_ns = self._start_ns + max(int(time_ns + 0.5), 1)
             self._calendar.at(self._end_ns, self._end)
         for group in self.groups:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from maiaray.errors import HostError, InputError
 from maiaray.systems.keys import SECTIONS, Key, find_key, suggest
-from maiaray.systems.settings import TAGS, USER_TAG, Setting, read_setting
+from maiaray.systems.settings import TAGS, USER_TAG, Setting, read_setting, with_range
 from maiaray.systems.units import quote
 from maiaray.systems.yamltree import Node, duplicate_key_error, parse_yaml
 from maiaray.textfile import read_text
@@ -17,8 +17,8 @@ FORMAT_VERSION = 1
 
 _LIMIT_BYTES = 256 * 1024
 _MAX_EXTENDS_DEPTH = 32
-_HEADER_KEYS = ("format", "name", "description", "extends")
-_ENTRY_KEYS = ("value", "tag", "source")
+_HEADER_KEYS = ("format", "name", "description", "extends", "fitted_to")
+_ENTRY_KEYS = ("value", "range", "tag", "source")
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Description:
     summary: str
     settings: Mapping[str, Setting]
     origin: str
+    fitted_to: tuple[str, ...] = ()
 
 
 def shipped_names() -> tuple[str, ...]:
@@ -83,11 +84,20 @@ def _read_file(path: Path, extended_by: tuple[Path, ...]) -> Description:
             raise duplicate_key_error(key.name, node.origin, own[key.name].origin)
         own[key.name] = _read_entry(key, node, default_source=f"Set in {path.name}.")
     name, summary = _text(top, "name") or path.stem, _text(top, "description")
+    marks = _fitted_marks(top)
     if "extends" not in top:
-        return Description(name, summary, own, str(path))
+        return Description(name, summary, own, str(path), marks)
     base = _read_base(_text(top, "extends"), top["extends"].origin, (*extended_by, path))
     inherited = {key: _inherit(setting, base.name) for key, setting in base.settings.items()}
-    return Description(name, summary or f"Based on {base.name}.", inherited | own, str(path))
+    summary, marks = summary or f"Based on {base.name}.", (*base.fitted_to, *marks)
+    return Description(name, summary, inherited | own, str(path), marks)
+
+
+def _fitted_marks(top: Mapping[str, Node]) -> tuple[str, ...]:
+    if "fitted_to" not in top:
+        return ()
+    files = _mapping(top["fitted_to"], "`fitted_to`", "each file's name and its rows' marks")
+    return tuple(mark for name in files for mark in _text(files, name).split())
 
 
 def _inherit(setting: Setting, base_name: str) -> Setting:
@@ -148,7 +158,7 @@ def _read_entry(key: Key, node: Node, default_source: str) -> Setting:
     for name, child in entry.items():
         if name not in _ENTRY_KEYS:
             hint = suggest(name, _ENTRY_KEYS) or (
-                "It takes value, tag and source. Inside braces, quote any text with a comma."
+                "It takes value, range, tag and source. Inside braces, quote any text with a comma."
             )
             raise InputError(f"{child.origin}: unknown key {quote(name)} in {key.name}. {hint}")
     if "value" not in entry:
@@ -159,7 +169,8 @@ def _read_entry(key: Key, node: Node, default_source: str) -> Setting:
         raise InputError(f"{entry['tag'].origin}: unknown tag {quote(tag)}. The tags are {known}.")
     if tag != USER_TAG and not source:
         raise InputError(f"{node.origin}: {key.name} is tagged {tag}, so it needs a `source`.")
-    return read_setting(key, entry["value"], tag, source or default_source)
+    setting = read_setting(key, entry["value"], tag, source or default_source)
+    return with_range(key, setting, entry["range"]) if "range" in entry else setting
 
 
 def _mapping(node: Node, what: str, expected: str) -> dict[str, Node]:

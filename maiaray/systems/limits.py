@@ -17,6 +17,7 @@ from maiaray.systems.wiring import Wiring
 MAX_RATE_BYTES_PER_S = 900 * 10**12
 _MAX_TRAY_CHIPS = 64
 _MAX_NODES = 1 << 17
+_LEAST_CLUSTER_HZ = 10**4
 
 _RANGE_BY_DIMENSION = {
     units.SIZE: (1, 10**15),
@@ -44,11 +45,15 @@ _MINIMUM_BY_KEY = {
     "switch.latency": 1,
     "fabric.timeout": 1,
     "rack.uplinks": 0,
+    "software.quantising_rows": 0,
+    "software.narrow_block": 0,
+    "software.staged_rings": 0,
+    "software.flagged_message": 0,
 }
 _MAXIMUM_BY_KEY = {
     # These multiply into the number of queues on every chip.
     "chip.clusters": 64,
-    "chip.tiles_per_cluster": 64,
+    "chip.tiles_per_cluster": 256,
     "tile.dma_engines": 64,
     "cluster.dma_engines": 64,
     "device.dma_engines": 64,
@@ -65,6 +70,7 @@ _MAXIMUM_BY_KEY = {
     "rack.links_per_plane": 1024,
     "rack.links_per_nic": 16,
     "rack.uplinks": 1024,
+    "software.staged_rings": 1,
     "switch.buffer": 2**32,
     "switch.pause": 2**32,
     "switch.mark": 2**32,
@@ -80,6 +86,7 @@ def check_system(system: System, settings: Mapping[str, Setting]) -> None:
         if key.dimension is units.CYCLE_RATE:
             _check_cycle_rate(system, key, settings)
     _check_cluster_clocks(system, settings)
+    _check_sustained_clock(system, settings)
     _check_memory_clock(system, settings)
     _check_regions(system, settings)
     _check_links(system, settings)
@@ -135,6 +142,15 @@ def _check_cluster_clocks(system: System, settings: Mapping[str, Setting]) -> No
             raise InputError(
                 f"{where} gives cluster {cluster} {percent}%; it must be {minimum} to {maximum}."
             )
+
+
+def _check_sustained_clock(system: System, settings: Mapping[str, Setting]) -> None:
+    if min(map(system.clock.cluster_hz, range(system.chip.clusters))) < _LEAST_CLUSTER_HZ:
+        setting = settings["clock.sustained"]
+        raise InputError(
+            f"{setting.origin}: clock.sustained of {setting.parameter.text} leaves a cluster less "
+            f"than {format_quantity(_LEAST_CLUSTER_HZ, units.FREQUENCY)}."
+        )
 
 
 def _check_memory_clock(system: System, settings: Mapping[str, Setting]) -> None:

@@ -10,7 +10,7 @@ from maiaray.systems.files import Description, read_description
 from maiaray.systems.keys import KEYS, SECTIONS, Key, find_key
 from maiaray.systems.limits import check_system
 from maiaray.systems.schema import System
-from maiaray.systems.settings import USER_TAG, Setting, read_setting
+from maiaray.systems.settings import USER_TAG, Setting, exact_text, read_setting
 from maiaray.systems.yamltree import Node, parse_yaml
 
 Overrides = Mapping[str, object] | Sequence[str]
@@ -81,7 +81,7 @@ def _describe(system: System) -> Description:
     settings: dict[str, Setting] = {}
     for key in KEYS.values():
         value = getattr(getattr(system, key.section), key.field)
-        node = _as_node(key, value if key.rank else _exact_text(value, key), origin)
+        node = _as_node(key, value if key.rank else exact_text(value, key), origin)
         setting = read_setting(key, node, USER_TAG, "Set in Python.")
         known = parameters.get(key.name)
         if known and known.value == setting.parameter.value:
@@ -89,13 +89,7 @@ def _describe(system: System) -> Description:
         settings[key.name] = setting
     clock = profiles.COMPUTE_CLOCK
     settings[clock] = profiles.prefill_clock(system, settings[clock])
-    return Description(system.name, system.description, settings, origin)
-
-
-def _exact_text(stored: int, key: Key) -> str:
-    if key.dimension is units.SHARE:
-        return f"{stored / units.PPM_PER_PERCENT}%"
-    return f"{stored} {key.dimension.stored_unit}"
+    return Description(system.name, system.description, settings, origin, system.fitted_to)
 
 
 def _build(description: Description) -> System:
@@ -114,6 +108,7 @@ def _build(description: Description) -> System:
         name=description.name,
         description=description.summary,
         parameters=tuple(settings[name].parameter for name in KEYS),
+        fitted_to=description.fitted_to,
         prefill_clock=settings[profiles.COMPUTE_CLOCK].parameter,
         **{section: kind(**fields[section]) for section, kind in SECTIONS.items()},
     )

@@ -34,9 +34,14 @@ class Clock:
     """Each cluster's clock as a percentage of `compute_hz`; empty if all are at 100."""
     decode_compute_ppm: int
     """The share of the compute clock that the decode profile keeps."""
+    sustained_ppm: int
+    """The share of its clock that a cluster keeps under the power limit."""
 
     def cluster_hz(self, cluster: int) -> int:
-        """The clock of one cluster and its tiles."""
+        """The clock at which one cluster and its tiles run."""
+        return self.rated_hz(cluster) * self.sustained_ppm // 10**6
+
+    def rated_hz(self, cluster: int) -> int:
         if not self.cluster_percent:
             return self.compute_hz
         return self.compute_hz * self.cluster_percent[cluster] // 100
@@ -141,6 +146,31 @@ class Control:
     local_signal_cycles: int
     remote_signal_cycles: int
     launch_ps: int
+
+
+@dataclass(frozen=True)
+class Software:
+    """What a stack of kernels, libraries and a serving engine adds. 0 leaves each out."""
+
+    kernel_launch_ps: int
+    """Each shipped kernel starts this long after the one before has ended, and loads no sooner."""
+    quantising_rows: int
+    """Activations are narrowed by a kernel of their own, whose tiles take so many at a time."""
+    narrow_block: int
+    """Multiplies below 16 bits come in a few fixed blocks, of at most this side."""
+    staged_rings: int
+    """1 if the `collective` command is to take the algorithm of that name."""
+    collective_launch_ps: int
+    bulk_setup_ps: int
+    """What staged rings pay once, to send data without flags."""
+    flagged_message_bytes: int
+    """The largest message of their all-to-all that goes with flags."""
+    step_ps: int
+    """The host's time between a serving engine's steps."""
+    sequence_ps: int
+    """And for each sequence in a step."""
+    request_ps: int
+    """From a request's arrival until the scheduler has it."""
 
 
 @dataclass(frozen=True)
@@ -260,6 +290,9 @@ class Parameter:
     source: str
     inherited_from: str = ""
     """The system that the tag and source are about, if it came through `extends`."""
+    range: tuple[int | float, int | float] | None = None
+    """The least and most that are plausible, in `unit`."""
+    range_text: tuple[str, str] | None = None
 
 
 @dataclass(frozen=True)
@@ -277,6 +310,7 @@ class System:
     hbm: Hbm
     host: Host
     control: Control
+    software: Software
     nic: Nic
     fabric: Fabric
     tray: Tray
@@ -289,3 +323,5 @@ class System:
     prefill_clock: Parameter
     """`clock.compute` before the profile lowered it, from which another profile starts."""
     profile: str = "prefill"
+    fitted_to: tuple[str, ...] = ()
+    """The marks of the measurements that any of its parameters was fitted to."""

@@ -1,6 +1,7 @@
 """One parameter's value as a file or an override gives it, with its provenance."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from maiaray.errors import InputError
 from maiaray.systems import units
@@ -40,6 +41,28 @@ def read_setting(key: Key, node: Node, tag: str, source: str) -> Setting:
         value, unit = _in_base_unit(stored, key, text)
         parameter = Parameter(key.name, value, unit, text, tag, source)
     return Setting(stored, parameter, node.origin)
+
+
+def with_range(key: Key, setting: Setting, node: Node) -> Setting:
+    """`node` has the least and the most that are plausible."""
+    if key.rank or not isinstance(node.value, list) or len(node.value) != 2:
+        form = "is for single values" if key.rank else "is [least, most], each with its unit"
+        raise InputError(f"{node.origin}: the `range` of {key.name} {form}.")
+    least, most = (read_setting(key, each, USER_TAG, "").parameter for each in node.value)
+    values: Any = least.value, most.value
+    if not values[0] <= setting.parameter.value <= values[1]:
+        raise InputError(
+            f"{node.origin}: {key.name} of {setting.parameter.text} is not within its `range`, "
+            f"from {least.text} to {most.text}."
+        )
+    ranged = replace(setting.parameter, range=values, range_text=(least.text, most.text))
+    return replace(setting, parameter=ranged)
+
+
+def exact_text(stored: int, key: Key) -> str:
+    if key.dimension is units.SHARE:
+        return f"{stored / units.PPM_PER_PERCENT}%"
+    return f"{stored} {key.dimension.stored_unit}"
 
 
 def _read_number(key: Key, node: Node) -> int:

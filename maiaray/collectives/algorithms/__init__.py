@@ -3,7 +3,7 @@
 Its `guess_s` is a rough time, or infinite where it would refuse.
 """
 
-from maiaray.collectives.algorithms import direct, halving_doubling, hierarchical, multi_ring, ring
+from maiaray.collectives.algorithms import direct, halving_doubling, hierarchical, multi_ring, ring, staged_rings, stepped_rings
 
 ALGORITHMS = {
     "direct": direct,
@@ -11,4 +11,6 @@ ALGORITHMS = {
     "multi-ring": multi_ring,
     "halving-doubling": halving_doubling,
     "hierarchical": hierarchical,
+    "stepped-rings": stepped_rings,
+    "staged-rings": staged_rings,
 }

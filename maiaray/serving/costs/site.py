@@ -74,11 +74,13 @@ class Site:
 
 
 def _roomy(system: System) -> System:
-    """No time depends on a capacity, or on where a number came from."""
+    """No launch's time depends on a capacity, on the host, or on where a number came from."""
     return replace(
         system,
         description="",
         parameters=(),
+        fitted_to=(),
+        software=replace(system.software, step_ps=0, sequence_ps=0, request_ps=0),
         hbm=replace(system.hbm, capacity_bytes=AMPLE_BYTES),
         host=replace(system.host, capacity_bytes=AMPLE_BYTES),
     )

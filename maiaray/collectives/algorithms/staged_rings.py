@@ -1,0 +1,109 @@
+"""Rings as a GPU's library runs them: data lands in its buffers, and tiles pass it on.
+
+Small messages carry as many bytes of flags as of data, so that the receiver needs no fence. Large
+ones pay `software.bulk_setup` instead. All-to-all goes straight to each peer.
+"""
+
+import math
+
+from maiaray.collectives.algorithms import ring
+from maiaray.collectives.meanings import Meaning
+from maiaray.collectives.neighbourhood import Neighbourhood
+from maiaray.collectives.parts import Parts
+from maiaray.collectives.recording import Collective
+from maiaray.lang import Int
+
+_S_PER_PS = 1e-12
+
+
+class _Channel:
+    def __init__(self, c: Collective, messages: int, flagged: bool | None = None) -> None:
+        """For that many messages from each member. By default it takes the way that looks quicker."""
+        setup_ps, wired = c._wired.system.software.bulk_setup_ps, c._wired
+        if flagged is None:
+            flags_s = wired.exchange_s([1], c.part_bytes * messages) - wired.exchange_s([1], 0)
+            flagged = flags_s < setup_ps * _S_PER_PS
+        self._c, self._flags = c, c.scratch(messages) if flagged else None
+        c._setup_ps += 0 if flagged else setup_ps
+
+    def swap(self, number: Int, outgoing: Parts, incoming: Parts, distance: Int = 1) -> None:
+        c = self._c
+        behind, ahead = (c.rank - distance) % c.size, (c.rank + distance) % c.size
+        # The flags are stood in for by a second copy of the data.
+        for target in [incoming, *([self._flags.at(number, incoming)] if self._flags else [])]:
+            c.receive(target, behind)
+            c.send(outgoing, ahead)
+
+
+def all_gather(c: Collective) -> None:
+    _gather(c, _Channel(c, c.size - 1), 0, c.input)
+
+
+def reduce_scatter(c: Collective) -> None:
+    total = _reduce(c, _Channel(c, c.size - 1))
+    with c.step():
+        c.copy(total, c.output)
+
+
+def all_reduce(c: Collective) -> None:
+    channel = _Channel(c, 2 * (c.size - 1))
+    _gather(c, channel, c.size - 1, _reduce(c, channel))
+
+
+def all_to_all(c: Collective) -> None:
+    small = c.part_bytes <= c._wired.system.software.flagged_message_bytes
+    channel = _Channel(c, c.size - 1, flagged=small)
+    inbox = c.scratch(1, c.size).at(0, c.output)
+    with c.step():
+        for other in c.loop(c.size - 1):
+            outgoing = c.input[(c.rank + other + 1) % c.size]
+            channel.swap(other, outgoing, _behind(c, inbox, other + 1), other + 1)
+        c.copy(c.input[c.rank], c.output[c.rank])
+        for others in (slice(c.rank), slice(c.rank + 1, c.size)):
+            c.add(inbox[others], out=c.output[others])
+
+
+broadcast = ring.broadcast
+
+
+def guess_s(wired: Neighbourhood, meaning: Meaning, part_bytes: int) -> float:
+    """It never beats a ring that writes in place."""
+    return math.inf
+
+
+def _gather(c: Collective, channel: _Channel, first_message: int, own: Parts) -> None:
+    inbox, passed = c.scratch(c.size - 1), c.scratch(c.size - 1)
+
+    def forward(step: Int, outgoing: Parts) -> None:
+        coming = _behind(c, c.output, step + 1)
+        with c.step():
+            channel.swap(first_message + step, outgoing, inbox.at(step, coming))
+            c.copy(outgoing, _behind(c, c.output, step))
+            c.add(inbox.at(step, coming), out=passed.at(step, coming))
+
+    forward(0, own)
+    for step in c.loop(c.size - 2):
+        forward(step + 1, passed.at(step, _behind(c, c.output, step + 1)))
+    last = _behind(c, c.output, c.size - 1)
+    with c.step():
+        c.copy(passed.at(c.size - 2, last), last)
+
+
+def _reduce(c: Collective, channel: _Channel) -> Parts:
+    """Gives the member's own sum, in the library's buffer."""
+    inbox, sums = c.scratch(c.size - 1), c.scratch(c.size - 1)
+
+    def forward(step: Int, outgoing: Parts) -> None:
+        own = _behind(c, c.input, step + 2)
+        with c.step():
+            channel.swap(step, outgoing, inbox.at(step, own))
+            c.add(own, inbox.at(step, own), out=sums.at(step, own))
+
+    forward(0, _behind(c, c.input, 1))
+    for step in c.loop(c.size - 2):
+        forward(step + 1, sums.at(step, _behind(c, c.input, step + 2)))
+    return sums.at(c.size - 2, c.input[c.rank])
+
+
+def _behind(c: Collective, parts: Parts, places: Int) -> Parts:
+    return parts[(c.rank - places) % c.size]
