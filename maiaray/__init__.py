@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from maiaray.errors import Finding, HostError, InputError, MaiarayError, ProgramError
 
 if TYPE_CHECKING:
+    from maiaray.api.calibration import Calibration, calibrate
     from maiaray.api.comparison import Comparison, compare
     from maiaray.api.estimation import Estimate, estimate
     from maiaray.api.exporting import Export, export
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from maiaray.api.sweeps import CollectiveRun, collective
     from maiaray.api.systems import SystemInfo, list_systems, system
     from maiaray.api.tuning import Tuning, tune
+    from maiaray.api.validation import Validation, validate
     from maiaray.api.what_if import Sweep, sweep
     from maiaray.serving.policies import Router, Scheduler
     from maiaray.systems import System, load_system
@@ -42,6 +44,8 @@ _MODULES = {
     "serving.policies": ("Router", "Scheduler"),
     "api.pods": ("LivePod", "PodStatus", "pod", "pod_down", "pod_status", "pod_up"),
     "api.comparison": ("Comparison", "compare"),
+    "api.calibration": ("Calibration", "calibrate"),
+    "api.validation": ("Validation", "validate"),
     "api.tuning": ("Tuning", "tune"),
     "api.what_if": ("Sweep", "sweep"),
     "api.sweeps": ("CollectiveRun", "collective"),
@@ -51,6 +55,7 @@ _MODULES = {
 }
 
 __all__ = [
+    "Calibration",
     "CollectiveRun",
     "Comparison",
     "Completion",
@@ -76,6 +81,8 @@ __all__ = [
     "Trace",
     "TrafficRun",
     "Tuning",
+    "Validation",
+    "calibrate",
     "collective",
     "compare",
     "estimate",
@@ -97,6 +104,7 @@ __all__ = [
     "system",
     "traffic",
     "tune",
+    "validate",
 ]
 
 

@@ -398,8 +398,8 @@ nic:
     tag: A
     source: As assumed for Maia 200.
   startup:
-    value: 500 ns
-    range: [250 ns, 1000 ns]
+    value: 350 ns
+    range: [100 ns, 700 ns]
     tag: A
     source: As assumed for Maia 200.
   latency:
@@ -514,7 +514,7 @@ switch:
     tag: A
     source: A switch of 25.6 Tb/s, typical of its time.
   latency:
-    value: 600 ns
+    value: 650 ns
     range: [300 ns, 1200 ns]
     tag: A
     source: As assumed for Maia 200.

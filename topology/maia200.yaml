@@ -384,20 +384,17 @@ nic:
     tag: A
     source: Enough for several transfers in flight to each peer.
   startup:
-    value: 500 ns
-    range: [250 ns, 1000 ns]
+    value: 350 ns
+    range: [100 ns, 700 ns]
     tag: A
     source: >-
-      To decode a command and look up its connection. Fitted: with it, a small all-gather on two
-      trays takes the 5.1 us that the paper measures. How that divides between this and a switch is
-      unknown; more here brings the size at which rings win nearer to the paper's.
+      To decode a command and look up its connection. With two NICs and a cable, that makes 950 ns,
+      within the reported 1 us of a direct link.
   latency:
     value: 250 ns
     range: [125 ns, 500 ns]
     tag: A
-    source: >-
-      Transport, encryption and MAC. Two NICs and a cable make 600 ns, within the reported
-      1 us of a direct link.
+    source: Transport, encryption and MAC.
 
 fabric:
   link_bandwidth:
@@ -501,12 +498,12 @@ switch:
     tag: P
     source: The paper.
   latency:
-    value: 600 ns
+    value: 650 ns
     range: [300 ns, 1200 ns]
     tag: A
     source: >-
-      Typical of a large Ethernet switch, and fitted: the paper's 4 us is read as the three legs of
-      a handshake through one switch.
+      Typical of a large Ethernet switch, and fitted: with it, a small all-gather on two trays takes
+      the 5.1 us that the paper measures. That is three legs of a handshake through one switch.
   buffer:
     value: 512 KiB
     range: [512 KiB, 1024 KiB]

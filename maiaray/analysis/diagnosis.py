@@ -14,11 +14,11 @@ from maiaray.analysis.waits import Waits
 from maiaray.errors import InputError
 
 _KEYS_BY_CAUSE = {
-    "tensor unit": r"tensor\.|clock\.compute",
-    "vector processor": r"vector\.|clock\.compute",
+    "tensor unit": r"tensor\.|clock\.(compute|sustained)",
+    "vector processor": r"vector\.|clock\.(compute|sustained)",
     "HBM": r"hbm\.(bandwidth|efficiency|latency|far_)|clock\.memory",
     "on-chip network": r"noc\.|(tile|cluster|device)\.(dma_|sram_bandwidth)|clock\.network",
-    "control": r"control\.",
+    "control": r"control\.|software\.(kernel_|collective_|bulk_)",
     "link": r"nic\.|fabric\.(link_|payload|header)|\w+\.cable_latency|switch\.latency",
     "congestion": r"switch\.(buffer|pause|mark)|fabric\.window|rack\.(uplinks|links_per)",
     "retransmission": r"fabric\.(timeout|reroute)",
@@ -73,6 +73,7 @@ def _assumptions(trace: Trace, path: CriticalPath | None) -> tuple[Assumption, .
         for place, cause in enumerate(notable)
         for each in parameters
         if each["tag"] == "A"
+        and (each.get("value") or not each["key"].startswith("software."))
         and re.match(_KEYS_BY_CAUSE[cause], each["key"])
         and not any(re.match(_KEYS_BY_CAUSE[other], each["key"]) for other in notable[:place])
     )

@@ -51,7 +51,7 @@ def _verdict(trace: Trace, path: CriticalPath | None) -> Verdict:
     if trace.command in ("serve", "plan") and trace.result:
         sentences = (serving_sentence if trace.command == "serve" else plan_sentence)(trace.result)
         return Verdict(*sentences, trace.command)
-    if trace.command in ("sweep", "tune") and trace.result:
+    if trace.command in ("sweep", "tune", "validate") and trace.result:
         return Verdict(trace.result["finding"], "", trace.command)
     if trace.result.get("finished") is False:
         finding = trace.result["findings"][0]

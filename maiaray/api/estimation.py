@@ -10,7 +10,9 @@ from maiaray.api.counts import require_count
 from maiaray.api.hosting import PodChoice, choose_hosts, retried
 from maiaray.api.layouts import Arrangement, ModelOptions
 from maiaray.api.session import Faults, Result, Session
+from maiaray.api.uncertainty import uncertain
 from maiaray.errors import InputError
+from maiaray.fidelity.intervals import Uncertainty
 from maiaray.models.choices import choose_routing
 from maiaray.models.deployment import HbmUse
 from maiaray.models.loads import ExpertLoad, count_choices, expert_load
@@ -43,8 +45,10 @@ class Estimate(Result):
     exposed_communication_s: float
     bound: str
     experts: ExpertLoad | None
+    uncertainty: Uncertainty | None = None
 
 
+@uncertain("time_s", "tokens_per_s|energy_j", draws=100)
 @retried
 def estimate(
     model: str | os.PathLike[str],
@@ -53,6 +57,8 @@ def estimate(
     batch: int = 1,
     context: int | None = None,
     routing: str | os.PathLike[str] = "uniform",
+    uncertainty: bool = False,
+    draws: int | None = None,
     system: str | os.PathLike[str] | System = "maia200",
     overrides: Overrides = (),
     profile: str | None = None,

@@ -8,6 +8,7 @@ from maiaray.api.counts import require_count
 from maiaray.api.hosting import PodChoice
 from maiaray.api.running import KernelRun, run
 from maiaray.api.session import Faults
+from maiaray.api.uncertainty import uncertain
 from maiaray.errors import InputError, ProgramError
 from maiaray.kernels.multiply import multiply
 from maiaray.kernels.workspace import Workspace
@@ -20,6 +21,7 @@ _MOST_VALUES = 1 << 28
 """In the three matrices of a run with values, which the host holds several times over."""
 
 
+@uncertain("time_s", "flops_per_s|energy_j", draws=100)
 def gemm(
     m: int,
     n: int,
@@ -27,6 +29,8 @@ def gemm(
     *,
     dtype: str = "bf16",
     values: bool = False,
+    uncertainty: bool = False,
+    draws: int | None = None,
     system: str | os.PathLike[str] | System = "maia200",
     overrides: Overrides = (),
     profile: str | None = None,

@@ -15,6 +15,7 @@ from maiaray.api.workload_file import SUFFIXES, run_workload
 from maiaray.checks.checker import Checker
 from maiaray.chip.probes import Snapshot
 from maiaray.errors import Finding, InputError, ProgramError
+from maiaray.fidelity.intervals import Uncertainty
 from maiaray.isa.program import Opcode, Program
 from maiaray.lang import Kernel
 from maiaray.numerics.formats import Array
@@ -42,6 +43,7 @@ class KernelRun(Result):
     hbm_bytes: int
     """Read and written."""
     time_by_operation_s: dict[str, float]
+    uncertainty: Uncertainty | None = None
 
 
 class RunOptions(TypedDict, total=False):

@@ -16,8 +16,10 @@ from maiaray.api.loads import Load, LoadOptions, with_token_ids
 from maiaray.api.progress import status_line
 from maiaray.api.services import Service, ServiceOptions, plain, sorted_out, targets_of
 from maiaray.api.session import Faults, Run, Session
+from maiaray.api.uncertainty import uncertain
 from maiaray.errors import InputError
 from maiaray.fabric.faults import Fault, parse_faults, require_in_job
+from maiaray.fidelity.intervals import Uncertainty
 from maiaray.models.checkpoint import Checkpoint
 from maiaray.models.source import fetch_model, load_config
 from maiaray.serving import steplog
@@ -54,8 +56,10 @@ class Serving(Run, Figures):
     tokens: tuple[tuple[int, ...], ...] | None
     """With values: each request's answer, in the order of the requests table."""
     timeline: tuple[Sample, ...] = field(metadata={"json": False}, repr=False)
+    uncertainty: Uncertainty | None = None
 
 
+@uncertain("tpot_s.mean", r"(ttft|tpot)_s\.(mean|p\d+)|time_s|tokens_per_s|energy_j", draws=24)
 @retried
 def serve(
     model: str | os.PathLike[str],
@@ -69,6 +73,8 @@ def serve(
     ttft: float | str | None = None,
     tpot: float | str | None = None,
     values: bool = False,
+    uncertainty: bool = False,
+    draws: int | None = None,
     system: str | os.PathLike[str] | System = "maia200",
     overrides: Overrides = (),
     profile: str | None = None,

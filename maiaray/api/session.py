@@ -1,6 +1,7 @@
 """What every emulating command shares: its chips, its trace, and the common part of its result."""
 
 import os
+import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -66,6 +67,13 @@ class Result(Run):
 
 
 R = TypeVar("R", bound=Run)
+
+
+@contextmanager
+def quietly() -> Iterator[dict[str, Any]]:
+    """The options of a run that leaves nothing behind."""
+    with tempfile.TemporaryDirectory(prefix="maiaray-") as folder:
+        yield {"actors": "none", "detail": "summary", "out": folder}
 
 
 class Session:

@@ -14,10 +14,12 @@ from maiaray.api.hosting import PodChoice, choose_hosts, retried
 from maiaray.api.jobs import INPUT, OUTPUT, Chips, RandomInput
 from maiaray.api.kernel_file import function_from_file, running_users_code
 from maiaray.api.session import Faults, Result, Session
+from maiaray.api.uncertainty import uncertain
 from maiaray.collectives import Group
 from maiaray.collectives.meanings import MEANINGS
 from maiaray.collectives.recording import Algorithm, UnsuitedError
 from maiaray.errors import CapacityError, InputError
+from maiaray.fidelity.intervals import Uncertainty
 from maiaray.isa.program import Program
 from maiaray.lang import Format, Kernel, Tensor, ceil_div, format_named
 from maiaray.numerics.formats import Array
@@ -58,6 +60,7 @@ class CollectiveRun(Result):
     busbw_bytes_per_s: float
     correct: bool | None
     rows: tuple[CollectiveRow, ...]
+    uncertainty: Uncertainty | None = None
 
 
 class _Case(NamedTuple):
@@ -68,6 +71,7 @@ class _Case(NamedTuple):
     """Elements on each chip."""
 
 
+@uncertain("time_s", r"(rows\.\d+\.)?(time_s|busbw_bytes_per_s)|energy_j", draws=100)
 @retried
 def collective(
     operation: str,
@@ -79,6 +83,8 @@ def collective(
     root: int = 0,
     factor: int = 2,
     values: bool = False,
+    uncertainty: bool = False,
+    draws: int | None = None,
     system: str | os.PathLike[str] | System = "maia200",
     overrides: Overrides = (),
     profile: str | None = None,

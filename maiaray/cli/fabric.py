@@ -5,6 +5,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from maiaray.cli.options import (
+    UNCERTAINTY_FLAGS,
     JsonOption,
     emulating,
 )
@@ -15,7 +16,7 @@ ChipsOption = Annotated[str, Option(metavar="N|0-3,48", help="How many chips, or
 ValuesOption = Annotated[bool, Option("--values", help="Move random data, and check it.")]
 
 
-@emulating()
+@emulating(UNCERTAINTY_FLAGS)
 def collective(
     operation: Annotated[
         str,

@@ -11,8 +11,9 @@ from typing import Annotated, Any, NoReturn
 import typer
 from typer import Argument, Option
 
-from maiaray.cli import export, fabric, models, pods, questions, report, serving
+from maiaray.cli import export, fabric, fidelity, models, pods, questions, report, serving
 from maiaray.cli.options import (
+    UNCERTAINTY_FLAGS,
     JsonOption,
     ProfileOption,
     SetOption,
@@ -75,7 +76,7 @@ def run(
 
 
 @app.command()
-@emulating()
+@emulating(UNCERTAINTY_FLAGS)
 def gemm(
     m: Annotated[int, Argument(help="Rows of the result.")],
     n: Annotated[int, Argument(help="Columns of the result.")],
@@ -109,6 +110,8 @@ app.command()(report.report)
 app.command()(questions.compare)
 app.command()(questions.sweep)
 app.command()(questions.tune)
+app.command()(fidelity.validate)
+app.command()(fidelity.calibrate)
 app.add_typer(pods.app, name="pod")
 
 

@@ -2,7 +2,7 @@
 
 import ast
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import wraps
 from inspect import Parameter, Signature, signature
 from pathlib import Path
@@ -77,12 +77,25 @@ MODEL_FLAGS: Flags = {
 }
 
 
-def emulating(more: Flags | None = None, defaults: bool = True) -> Callable[[Command], Command]:
+UNCERTAINTY_FLAGS: Flags = {
+    "uncertainty": (
+        Annotated[
+            bool, Option("--uncertainty", help="Also draw the assumed parameters at random.")
+        ],
+        False,
+    ),
+    "draws": flag(int | None, None, "How many times; by default 100, and 24 for serve.", "N"),
+}
+
+
+def emulating(
+    more: Flags | None = None, defaults: bool = True, without: Sequence[str] = ()
+) -> Callable[[Command], Command]:
     """Give a command the shared flags, as the arguments of its Python function in `shared`.
 
     Without `defaults`, only those that were given are there.
     """
-    flags = (more or {}) | {
+    common: Flags = {
         "system": (SystemOption, "maia200" if defaults else None),
         "overrides": (SetOption, None),
         "profile": (ProfileOption, None),
@@ -95,6 +108,7 @@ def emulating(more: Flags | None = None, defaults: bool = True) -> Callable[[Com
         "detail": (DetailOption, "ops" if defaults else None),
         "seed": (SeedOption, 0 if defaults else None),
     }
+    flags = (more or {}) | {name: each for name, each in common.items() if name not in without}
 
     def decorate(command: Command) -> Command:
         @wraps(command)

@@ -14,7 +14,14 @@ T = TypeVar("T")
 
 def show_result(result: Any, as_json: bool) -> None:
     """Any command's. What it found wrong is then raised."""
-    from maiaray.cli import answers, model_results, results, serving_results, systems
+    from maiaray.cli import (
+        answers,
+        fidelity_results,
+        model_results,
+        results,
+        serving_results,
+        systems,
+    )
 
     kind = type(result).__name__
     render: Callable[[Any], None] = {
@@ -28,9 +35,16 @@ def show_result(result: Any, as_json: bool) -> None:
         "Tuning": answers.print_tuning,
         "CollectiveRun": results.print_collective,
         "TrafficRun": results.print_traffic,
+        "Validation": fidelity_results.print_validation,
+        "Calibration": fidelity_results.print_calibration,
         "SystemInfo": systems.print_system,
     }[kind]  # type: ignore[assignment]
     show(result, as_json, asdict(result) if kind == "SystemInfo" else result.to_json(), render)
+    if not as_json and (found := getattr(result, "uncertainty", None)):
+        show(found, False, {}, fidelity_results.print_uncertainty)
+    if getattr(result, "passed", None) is False:
+        missed = [each.name for each in result.rows if each.passed is False]
+        raise ProgramError(f"{results.counted(len(missed), 'row')} missed. The first: {missed[0]}.")
     if findings := getattr(result, "findings", ()):
         raise ProgramError("\n\n".join(map(str, findings)))
     if stranded := getattr(result, "rejections", {}).get("no replica left"):

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from maiaray.cli.options import MODEL_FLAGS, Flags, JsonOption, emulating, flag
+from maiaray.cli.options import MODEL_FLAGS, UNCERTAINTY_FLAGS, Flags, JsonOption, emulating, flag
 from maiaray.cli.output import show_result
 
 _Model = Annotated[str, Argument(help="A preset, a config.json, a folder or a hub name.")]
@@ -62,7 +62,7 @@ _PLAN_FLAGS: Flags = {
 }
 
 
-@emulating(_SHARED_FLAGS | _SERVE_FLAGS)
+@emulating(_SHARED_FLAGS | _SERVE_FLAGS | UNCERTAINTY_FLAGS)
 def serve(model: _Model, *, shared: dict[str, Any], as_json: JsonOption = False) -> None:
     """Replay requests against a deployment: latency, throughput, energy and cost."""
     from maiaray.api import serving

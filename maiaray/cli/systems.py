@@ -36,11 +36,13 @@ def print_system(info: SystemInfo) -> None:
             table.add_row()
         for parameter in section:
             mark = "*" if parameter.inherited_from else ""
+            ends = parameter.range_text
+            ranged = f" Range: {ends[0]} to {ends[1]}." if ends and ends[0] != ends[1] else ""
             table.add_row(
                 _literal(parameter.key),
                 _literal(parameter.text),
                 _literal(parameter.tag + mark, _TAG_STYLES.get(parameter.tag, "")),
-                _literal(parameter.source),
+                _literal(parameter.source + ranged),
             )
     console.print()
     console.print(table)

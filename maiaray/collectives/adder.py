@@ -27,7 +27,7 @@ Fold = Callable[[Value, int], Value]
 
 _SLOTS = 2
 _TILE_CYCLES = 256
-"""Of loading terms. With less, another tile saves too little time; with more, one waits for its slots."""
+"""Of loading terms. With less, another tile saves too little; with more, one waits for slots."""
 _TILE_TO_NETWORK_RATE = 6
 """Each byte that arrives is moved about three times, and a tile's DMA is busy half of the time."""
 

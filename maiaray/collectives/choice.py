@@ -41,7 +41,8 @@ def record(
 def count_slices(collective: Collective) -> int:
     """More slices hide more of a step's sums and handshakes, but each adds some of its own."""
     program = collective._program
-    if collective._in_lockstep or (len(program.body) == 1 and not collective._meaning.reduces):
+    adds = any(each.kind == "add" for each in program.actions())
+    if len(program.body) == 1 and not adds:
         return 1
     sends = (each.parts for each in program.actions() if each.kind == "send")
     parts = [high(each.count) * (each._share[1] - each._share[0]) for each in sends]

@@ -67,7 +67,7 @@ class Collective:
         self._scratch: list[Store] = []
         self._setup_ps = wired.system.software.collective_launch_ps
         self._in_lockstep = False
-        """A step's receives start only when all of the step before has landed and been answered."""
+        """A slice's receives start only when its last step has landed and been answered."""
         self._program = Block(register=RANK + 1)
         self._open = [self._program]
         self._registers = RANK + 2

@@ -34,8 +34,9 @@ class Machinery:
         )
 
     @cached_property
-    def settled(self) -> Semaphore:
-        return self.kernel.device.semaphore("step settled")
+    def settled(self) -> list[Semaphore]:
+        """Count the steps whose sends have been answered, and those whose receives have landed."""
+        return [self.kernel.device.semaphore(each) for each in ("step answered", "step landed")]
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,9 @@ class Schedule:
             shared.relay.pause(setup_ps, signal=ready)
         else:
             shared.relay.sync(reads=[call.source], wait=shared.received, signal=ready)
+        self._settle(call.slices)
         self._steps(self._collective._program)
+        self._await_settled(call.slices)
         shared.network.sends.sync(
             reads=[call.source],
             writes=[call.target],
@@ -101,16 +104,14 @@ class Schedule:
         sends, receives = ([a for a in step.actions() if a.kind == k] for k in ("send", "receive"))
         opener = next((each for each in sends[:1] if each in step.body), None)
         closer = next((each for each in receives[-1:] if each in step.body), None)
+        self._await_settled(1)
         if opener is None:
             shared.network.sends.sync(wait=shared.ready)
         for action in self._actions(step, ("send", "receive")):
             self._message(action, action in (opener, closer))
         if closer is None:
             shared.network.receives.sync(signal=shared.received)
-        if self._collective._in_lockstep:
-            shared.network.sends.sync(signal=shared.settled)
-            shared.network.receives.sync(signal=shared.settled)
-            shared.network.receives.sync(wait=shared.settled.take(2))
+        self._settle(1)
         for action in self._actions(step, ("copy",)):
             shared.relay.copy(self._tensor(action.terms[0]), self._tensor(action.parts))
             self._announce(shared.relay.sync, action.parts)
@@ -135,6 +136,18 @@ class Schedule:
         for other in kernel.loop(crew.clusters - 1):
             shared.relay.sync(wait=shared.summed[other + 1])
         shared.relay.sync(wait=shared.summed[0], signal=shared.ready)
+
+    def _settle(self, slices: int) -> None:
+        if self._collective._in_lockstep:
+            network, (answered, landed) = self._with.network, self._with.settled
+            network.sends.sync(signal=answered.give(slices))
+            network.receives.sync(signal=landed.give(slices))
+
+    def _await_settled(self, slices: int) -> None:
+        if self._collective._in_lockstep:
+            self._with.network.receives.sync(
+                wait=[each.take(slices) for each in self._with.settled]
+            )
 
     def _message(self, action: Action, bounds_step: bool) -> None:
         call, network, parts = self._call, self._with.network, action.parts

@@ -62,7 +62,9 @@ def _norm_in_pieces(
     kernel, rows, columns = space.kernel, total.shape[0], high(total.shape[1])
     narrowest = [each[:, :1] for each in (*inputs, total)]
     # A quarter is left for the gain and the sums.
-    pieces = ceil_div(columns, max(rows_per_tile(space, narrowest[:-1], narrowest[-1:]) * 3 // 4, 1))
+    pieces = ceil_div(
+        columns, max(rows_per_tile(space, narrowest[:-1], narrowest[-1:]) * 3 // 4, 1)
+    )
     width = ceil_div(columns, pieces)
     squares = kernel.device.buffer((high(rows), pieces), fp32)[:rows]
 

@@ -36,7 +36,9 @@ def map_rows(
     leading = (inputs or outputs)[0]
     rows = leading.shape[0]
     # Fewer tiles take part if a cluster cannot hold a row for each.
-    fitting = ((n, rows_per_tile(space, inputs, outputs, shared, n)) for n in range(tile.count, 0, -1))
+    fitting = (
+        (n, rows_per_tile(space, inputs, outputs, shared, n)) for n in range(tile.count, 0, -1)
+    )
     tiles, most = next((each for each in fitting if each[1] > 0), (0, 0))
     if not tiles:
         raise space.too_small(f"one row of {leading.name}")
@@ -88,7 +90,7 @@ def map_elements(
     """`map_rows` for an elementwise function of matrices, whose rows may be of any length."""
     columns = high(inputs[0].shape[1])
     group = math.lcm(*(each.dtype.group for each in (*inputs, *outputs)))
-    narrowest = ([each[:, :group] for each in side] for side in (inputs, outputs))
+    narrowest = [each[:, :group] for each in inputs], [each[:, :group] for each in outputs]
     pieces = ceil_div(columns, max(rows_per_tile(space, *narrowest), 1) * group)
     width = round_up(ceil_div(columns, pieces), group)
     space.launch(*inputs)

@@ -67,7 +67,9 @@ class Stream:
             if len(indices.shape) > 1:
                 rows = block.reshape(indices.size, *source.table.shape[1:])
                 indices = indices.reshape(indices.size)
-            self.cluster_dma.gather(source.table, indices, rows, first_row=source.first_row, fill=True)
+            self.cluster_dma.gather(
+                source.table, indices, rows, first_row=source.first_row, fill=True
+            )
         return blocks
 
     def fetch(self, *sources: Tensor) -> list[Tensor]:

@@ -34,7 +34,7 @@ class Description:
 
 def shipped_names() -> tuple[str, ...]:
     """The names of the systems that come with maiaray."""
-    return tuple(sorted(path.stem for path in _shipped_folder().glob("*.yaml")))
+    return tuple(sorted(path.stem for path in shipped_folder().glob("*.yaml")))
 
 
 def read_description(system: str | os.PathLike[str]) -> Description:
@@ -45,7 +45,7 @@ def read_description(system: str | os.PathLike[str]) -> Description:
 
 
 @functools.cache
-def _shipped_folder() -> Path:
+def shipped_folder() -> Path:
     package = Path(__file__).resolve().parents[1]
     for folder in (package / "topology", package.parent / "topology"):  # a wheel, a checkout
         if folder.is_dir():
@@ -55,7 +55,7 @@ def _shipped_folder() -> Path:
 
 @functools.cache
 def _read_shipped(name: str) -> Description:
-    return _read_file(_shipped_folder() / f"{name}.yaml", extended_by=())
+    return _read_file(shipped_folder() / f"{name}.yaml", extended_by=())
 
 
 def _find_file(name: str, folder: Path, message_prefix: str) -> Path:

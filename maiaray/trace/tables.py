@@ -25,7 +25,9 @@ class Glossary:
             "file": pa.array([source.file for source in sources]),
             "line": pa.array([source.line for source in sources]),
         }
-        self._counts_cycles = np.array([each.queue.engine in _COUNTS_CYCLES or each.opcode == Opcode.PAUSE for each in rows])
+        self._counts_cycles = np.array(
+            [each.queue.engine in _COUNTS_CYCLES or each.opcode == Opcode.PAUSE for each in rows]
+        )
         self._has_peer = np.array([each.opcode in (Opcode.SEND, Opcode.RECEIVE) for each in rows])
         self._unit_by_place = np.array([0, *range(layout.clusters), *range(layout.tiles)])
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -162,14 +163,10 @@ class TraceWriter:
 
     def _describe(self, result: Mapping[str, object] | None) -> None:
         status = "partial" if result is None else "complete"
-        draft = self.folder / "run.json.new"
         whole = () if result is None else self._schemas
         checksums = {name: checksum_of(self.folder / f"{name}.arrow") for name in whole}
         content = self._description | {"status": status, "checksums": checksums, "result": result}
-        # Settings and arguments may be NumPy's integers.
-        text = json.dumps(content, indent=1, default=operator.index)
-        draft.write_text(text + "\n", encoding="utf-8")
-        draft.replace(self.folder / "run.json")
+        _write_description(self.folder, content)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -180,6 +177,22 @@ class TraceWriter:
                 f"Cannot write the trace in {self.folder}: {error.strerror or error}. "
                 "Free some space, or choose another --out or a lower --detail."
             ) from error
+
+
+def amend_result(run_dir: str, more: Mapping[str, object]) -> None:
+    """Add to the result of a run that has ended."""
+    try:
+        content = json.loads(Path(run_dir, "run.json").read_text("utf-8"))
+        _write_description(Path(run_dir), content | {"result": content["result"] | more})
+    except OSError as error:
+        raise HostError(f"Cannot write to {run_dir}: {error.strerror}.") from error
+
+
+def _write_description(folder: Path, content: Mapping[str, object]) -> None:
+    # Settings and arguments may be NumPy's integers.
+    text, draft = json.dumps(content, indent=1, default=operator.index), folder / "run.json.new"
+    draft.write_text(text + "\n", encoding="utf-8")
+    draft.replace(folder / "run.json")
 
 
 def _described(system: System) -> dict[str, object]:

@@ -9,7 +9,7 @@ from importlib.resources import files
 from jinja2 import Environment, StrictUndefined
 
 from maiaray.analysis.diagnosis import Diagnosis
-from maiaray.analysis.report import critical, rates, searches, serving
+from maiaray.analysis.report import critical, fidelity, rates, searches, serving
 from maiaray.analysis.report.memory import memory_sections
 from maiaray.analysis.report.parts import PALETTE, Json, Section, Table, shorten
 from maiaray.analysis.report.timeline import timeline_section
@@ -45,6 +45,8 @@ def render(trace: Trace, diagnosis: Diagnosis, peaks_flops_per_s: Mapping[str, i
 def _sections(
     trace: Trace, diagnosis: Diagnosis, peaks_flops_per_s: Mapping[str, int]
 ) -> Iterator[Section]:
+    yield from fidelity.validation_sections(trace)
+    yield from fidelity.uncertainty_sections(trace)
     yield from searches.sweep_sections(trace)
     yield from searches.tune_sections(trace)
     yield from serving.serve_sections(trace)

@@ -3,7 +3,15 @@
 Its `guess_s` is a rough time, or infinite where it would refuse.
 """
 
-from maiaray.collectives.algorithms import direct, halving_doubling, hierarchical, multi_ring, ring, staged_rings, stepped_rings
+from maiaray.collectives.algorithms import (
+    direct,
+    halving_doubling,
+    hierarchical,
+    multi_ring,
+    ring,
+    staged_rings,
+    stepped_rings,
+)
 
 ALGORITHMS = {
     "direct": direct,

@@ -18,7 +18,7 @@ _S_PER_PS = 1e-12
 
 class _Channel:
     def __init__(self, c: Collective, messages: int, flagged: bool | None = None) -> None:
-        """For that many messages from each member. By default it takes the way that looks quicker."""
+        """For that many messages from each member. By default, the way that looks quicker."""
         setup_ps, wired = c._wired.system.software.bulk_setup_ps, c._wired
         if flagged is None:
             flags_s = wired.exchange_s([1], c.part_bytes * messages) - wired.exchange_s([1], 0)
@@ -59,8 +59,12 @@ def all_to_all(c: Collective) -> None:
             outgoing = c.input[(c.rank + other + 1) % c.size]
             channel.swap(other, outgoing, _behind(c, inbox, other + 1), other + 1)
         c.copy(c.input[c.rank], c.output[c.rank])
-        for others in (slice(c.rank), slice(c.rank + 1, c.size)):
-            c.add(inbox[others], out=c.output[others])
+        if small:  # Each peer's flags are polled in turn.
+            for other in c.loop(c.size - 1):
+                c.add(_behind(c, inbox, other + 1), out=_behind(c, c.output, other + 1))
+        else:
+            for others in (slice(c.rank), slice(c.rank + 1, c.size)):
+                c.add(inbox[others], out=c.output[others])
 
 
 broadcast = ring.broadcast

@@ -1,4 +1,4 @@
-"""The weighted rings as plain sends and receives: each step waits for all of the one before.
+"""The weighted rings as plain sends and receives: a slice's step waits for all of its last.
 
 So each pays the whole handshake, which is how the Maia 200 paper describes its first ring.
 """

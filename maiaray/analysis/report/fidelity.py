@@ -1,0 +1,147 @@
+"""A validation's figures, and a result's interval."""
+
+from collections.abc import Iterator, Sequence
+
+from maiaray.analysis.report.parts import (
+    Json,
+    Section,
+    Table,
+    axis,
+    figure,
+    lines,
+    number,
+    seconds,
+    series,
+)
+from maiaray.analysis.traces import Trace
+
+_MOST_ROWS = 2000
+_MARKED: Json = {"mode": "lines+markers"}
+_BOUND: Json = {"line": {"color": "#333", "dash": "dot", "width": 1}, "hoverinfo": "skip"}
+
+
+def validation_sections(trace: Trace) -> Iterator[Section]:
+    if trace.command != "validate" or not (rows := trace.result.get("rows")):
+        return
+    note = "A fitted row had a part in setting a parameter, and so is no prediction."
+    if not (curves := trace.result["curves"]):
+        kinds = dict.fromkeys(row["kind"] for row in rows)
+        figures = [_against([row for row in rows if row["kind"] == kind]) for kind in kinds]
+        worst = sorted(rows, key=lambda row: -abs(row["error"] or 0))
+        tables = [_spreads(trace.result["errors"]), _table(worst, "Each row, the worst first")]
+        yield Section("validation", "Against the measurements", note, figures, tables)
+        return
+    yield Section("validation", "Against the published figures", note, (), [_table(rows, "")])
+    figures = [_roofline(dtype, each) for dtype, each in curves["rooflines"].items()]
+    note = "The paper's figures 4, 5 and 8, drawn from runs of the emulator."
+    yield Section(
+        "curves", "The paper's curves", note, [*figures, _all_gather(curves["all_gather"])]
+    )
+
+
+def uncertainty_sections(trace: Trace) -> Iterator[Section]:
+    if not (found := trace.result.get("uncertainty")):
+        return
+    intervals = [(name, *map(number, ends)) for name, ends in found["intervals"].items()]
+    causes = [
+        (
+            each["key"],
+            each["least"],
+            each["most"],
+            number(each["at_least"]),
+            number(each["at_most"]),
+        )
+        for each in found["assumptions"]
+    ]
+    titles = ("Assumption", "Least", "Most", f"{found['metric']} at the least", "At the most")
+    tables = [Table("", ("Figure", "From", "To"), intervals), Table("", titles, causes)]
+    note = f"95% of results, from {found['draws']} draws of the assumed parameters."
+    yield Section("uncertainty", "Uncertainty", note, (), tables)
+
+
+def _table(rows: Sequence[Json], title: str) -> Table:
+    def shown(row: Json, value: float | None) -> str:
+        return seconds(value) if row["unit"] == "s" else f"{number(value)} {row['unit']}"
+
+    verdicts = {True: "passes", False: "MISSES", None: ""}
+    cells = [
+        (
+            row["name"],
+            f"{row['relation']} " * (row["relation"] != "=") + shown(row, row["measured"]),
+            shown(row, row["emulated"]),
+            "" if row["error"] is None else f"{row['error']:+.1%}",
+            "fitted" if row["fitted"] else "predicted",
+            verdicts[row["passed"]],
+            row["note"],
+        )
+        for row in rows[:_MOST_ROWS]
+    ]
+    return Table(
+        title, ("Row", "Measured", "Emulated", "Error", "", "", "Note"), cells, folded=True
+    )
+
+
+def _spreads(errors: Sequence[Json]) -> Table:
+    cells = [
+        (
+            each["kind"],
+            "fitted" if each["fitted"] else "predicted",
+            number(each["rows"]),
+            *(f"{each[key]:.1%}" for key in ("median", "p90", "max", "bias")),
+        )
+        for each in errors
+    ]
+    return Table("", ("Error", "", "Rows", "Median", "90th percentile", "Worst", "Bias"), cells)
+
+
+def _against(rows: Sequence[Json]) -> Json:
+    data = [
+        series(
+            name,
+            [row["measured"] for row in own],
+            [100 * row["error"] for row in own],
+            [lines(row["name"], f"{row['error']:+.1%}") for row in own],
+            mode="markers",
+            marker={"symbol": symbol},
+        )
+        for name, fitted, symbol in (
+            ("predicted", False, "circle"),
+            ("fitted", True, "circle-open"),
+        )
+        if (own := [row for row in rows if row["fitted"] == fitted and row["error"] is not None])
+    ]
+    y = axis("Error", ticksuffix="%", zeroline=True)
+    return figure(rows[0]["kind"], data, axis("Measured", "s", log=True), y, showlegend=True)
+
+
+def _roofline(dtype: str, roof: Json) -> Json:
+    points, peak, rate = roof["points"], roof["peak_flops_per_s"], roof["hbm_bytes_per_s"]
+    across = [each["intensity"] for each in points]
+    corners = sorted([min(across) / 2, peak / rate, max(across) * 2])
+    hovers = [lines(" x ".join(map(str, each["shape"]))) for each in points]
+    data = [
+        series(
+            "multiplies", across, [each["flops_per_s"] for each in points], hovers, mode="markers"
+        ),
+        series("bound", corners, [min(each * rate, peak) for each in corners], **_BOUND),
+    ]
+    return figure(
+        f"{dtype.upper()} multiplies",
+        data,
+        axis("FLOP for each byte", log=True),
+        axis("Rate", "FLOP/s"),
+    )
+
+
+def _all_gather(curve: Json) -> Json:
+    data = [
+        series(
+            name,
+            curve["size_bytes"],
+            rates,
+            **(_BOUND if name == "bound" else _MARKED),
+        )
+        for name, rates in curve["bytes_per_s"].items()
+    ]
+    x = axis("From each chip", "B", log=True)
+    return figure("All-gather on 8 chips in two trays", data, x, axis("Received", "B/s"))

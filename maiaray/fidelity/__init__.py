@@ -1,0 +1,1 @@
+"""How far results can be trusted: measurements, fits to them, and the spread of assumptions."""

@@ -1,0 +1,29 @@
+"""Reading files of measurements."""
+
+import os
+from collections.abc import Sequence
+
+from maiaray.errors import InputError
+from maiaray.fidelity.measurements import Measurement
+from maiaray.fidelity.nccl_output import is_nccl_output, read_nccl_output
+from maiaray.fidelity.tables import read_table
+from maiaray.textfile import read_text
+
+Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+_LIMIT_BYTES = 8 * 2**20
+_MOST_ROWS = 20_000
+
+
+def read_measurements(files: Files) -> list[Measurement]:
+    found: list[Measurement] = []
+    for path in map(str, [files] if isinstance(files, str | os.PathLike) else files):
+        lines = read_text(path, _LIMIT_BYTES).removesuffix("\x1a").replace("\ufeff", "").split("\n")
+        before = len(found)
+        for each in (read_nccl_output if is_nccl_output(lines) else read_table)(path, lines):
+            found.append(each)
+            if len(found) > _MOST_ROWS:
+                raise InputError(f"{each.origin}: the limit is {_MOST_ROWS:,} measurements.")
+        if len(found) == before:
+            raise InputError(f"{path}: has no measurements, only a header.")
+    return found

@@ -1,0 +1,78 @@
+"""What was timed on real hardware."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Literal
+
+Kind = Literal["multiply", "collective", "tpot", "ttft"]
+KINDS: tuple[Kind, ...] = ("multiply", "collective", "tpot", "ttft")
+
+_MARK_LETTERS = 8
+
+
+@dataclass(frozen=True)
+class Multiply:
+    dtype: str
+    m: int
+    n: int
+    k: int
+
+    def __str__(self) -> str:
+        return f"gemm {self.m} {self.n} {self.k} {self.dtype}"
+
+
+@dataclass(frozen=True)
+class Exchange:
+    operation: str
+    chips: int
+    size_bytes: int
+
+    def __str__(self) -> str:
+        return f"{self.operation} of {self.size_bytes} B on {self.chips} chips"
+
+
+@dataclass(frozen=True)
+class Replay:
+    """Requests of one length, with a fixed number under way."""
+
+    model: str
+    weights: str | None
+    kv: str | None
+    tp: int
+    concurrency: int
+    input_tokens: int
+    output_tokens: int
+    chunk_tokens: int | None = None
+
+    def __str__(self) -> str:
+        formats = [self.weights, self.kv and f"KV in {self.kv}"]
+        chunks = [self.chunk_tokens and f"chunks of {self.chunk_tokens}"]
+        load = f"{self.concurrency} at once, {self.input_tokens} in, {self.output_tokens} out"
+        return ", ".join(
+            str(each) for each in (self.model, *formats, f"tp {self.tp}", load, *chunks) if each
+        )
+
+
+Case = Multiply | Exchange | Replay
+
+
+@dataclass(frozen=True)
+class Measurement:
+    case: Case
+    kind: Kind
+    time_s: float
+    file: str
+    line: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.kind} of {self.case}" if isinstance(self.case, Replay) else str(self.case)
+
+    @property
+    def origin(self) -> str:
+        return f"{self.file}, line {self.line}"
+
+    @property
+    def mark(self) -> str:
+        """How a system file remembers it, however its own file is saved or sorted."""
+        return hashlib.sha256(f"{self.name} {self.time_s:.6e}".encode()).hexdigest()[:_MARK_LETTERS]

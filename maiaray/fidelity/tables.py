@@ -1,0 +1,199 @@
+"""Measurements as CSV, as spreadsheets and scripts save it."""
+
+import csv
+import math
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from maiaray.collectives.meanings import MEANINGS
+from maiaray.errors import InputError
+from maiaray.fidelity.measurements import Case, Exchange, Kind, Measurement, Multiply, Replay
+from maiaray.models.presets import PRESETS
+from maiaray.systems.units import PS_PER_S, SIZE, TIME, parse_quantity, quote
+
+_DELIMITERS = ",;\t|"
+_MOST_TITLE_LINES, _LONGEST_LINE = 200, 10_000
+_FORMS = {
+    "multiplies": ("dtype", "m", "n", "k", "time"),
+    "collectives": ("op", "chips", "sizebytes", "time"),
+    "serving": ("model", "tp", "concurrency", "inputtokens", "outputtokens", "tpot"),
+}
+_FORMS_TEXT = (
+    "dtype,m,n,k,time_us; op,chips,size_bytes,time_us; "
+    "model,tp,concurrency,input_tokens,output_tokens,tpot_ms; or the output of nccl-tests"
+)
+_TIMED = re.compile(r"(time|tpot|ttft)(s|ms|us|ns)?")
+_UNITS_S = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
+_DTYPES = {"bfloat16": "bf16", "fp16": "bf16", "float16": "bf16", "half": "bf16", "float8": "fp8"}
+"""FP16 takes what BF16 takes."""
+_OPERATIONS = {name.replace("-", ""): name for name in MEANINGS} | {
+    "sendrecv": "send-receive",
+    "sendreceive": "send-receive",
+}
+_ABSENT = ("", "na", "n/a", "nan", "null", "none", "-")
+_GROUPED = re.compile(r"\d{1,3}([.,' _\u00a0\u202f])\d{3}(\1\d{3})*")
+
+
+def read_table(path: str, lines: Sequence[str]) -> Iterator[Measurement]:
+    start, delimiter, form = _find_header(path, lines)
+    names = _names(lines[start], delimiter)
+    columns = [timed[1] if (timed := _TIMED.fullmatch(name)) else name for name in names]
+    if twice := [each for each in columns if each and columns.count(each) > 1]:
+        raise InputError(f"{path}, line {start + 1}: two columns are {quote(twice[0])}.")
+    units = {timed[1]: timed[2] for name in names if (timed := _TIMED.fullmatch(name))}
+    rows = {}
+    for number, line in enumerate(lines[start + 1 :], start + 2):
+        if len(line) > _LONGEST_LINE:
+            raise InputError(f"{path}, line {number}: is longer than {_LONGEST_LINE:,} letters.")
+        cells = _cells(line, delimiter)
+        if not any(cells) or cells[0].startswith("#") or _names(line, delimiter) == names:
+            continue
+        if any(cells[len(columns) :]):
+            raise InputError(
+                f"{path}, line {number}: has {len(cells)} cells, and the header {len(columns)}."
+            )
+        rows[number] = dict(zip(columns, cells, strict=False))
+    point = _decimal_mark([row.get(name, "") for row in rows.values() for name in units], delimiter)
+    for number, row in rows.items():
+        record = _Record(f"{path}, line {number}", row, units, point)
+        case = _case(form, record, Path(path).parent)
+        for column, kind in _timed_columns(form, record):
+            yield Measurement(case, kind, record.time_s(column), path, number)
+
+
+def operation_named(name: str) -> str | None:
+    return _OPERATIONS.get(_plain(name).removesuffix("perf"))
+
+
+def _find_header(path: str, lines: Sequence[str]) -> tuple[int, str, str]:
+    nearest = (1, "")
+    for number, line in enumerate(lines[:_MOST_TITLE_LINES]):
+        for delimiter in _DELIMITERS:
+            names = _names(line[:_LONGEST_LINE], delimiter)
+            given = {timed[1] if (timed := _TIMED.fullmatch(name)) else name for name in names}
+            for form, needed in _FORMS.items():
+                if not (missing := [each for each in needed if each not in given]):
+                    return number, delimiter, form
+                if (found := len(needed) - len(missing)) > nearest[0]:
+                    nearest = found, f", line {number + 1}: has no column `{missing[0]}`"
+    raise InputError(f"{path}{nearest[1] or ': has no header'}. The forms are {_FORMS_TEXT}.")
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    row = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    return [cell.strip() for cell in row]
+
+
+def _names(line: str, delimiter: str) -> list[str]:
+    names = list(map(_plain, _cells(line, delimiter)))
+    while names and not names[-1]:
+        names.pop()
+    return names
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]", "", re.sub("[\u00b5\u03bc]", "u", name.lower()))
+
+
+def _decimal_mark(times: Sequence[str], delimiter: str) -> str:
+    """A comma, if some time shows it to be one. Else the one that goes with the delimiter."""
+    for cell in times:
+        if not _GROUPED.fullmatch(cell) and (marks := re.findall("[.,]", cell)):
+            return str(marks[-1])
+    return "," if delimiter == ";" and any("," in cell for cell in times) else "."
+
+
+class _Record:
+    def __init__(
+        self, origin: str, cells: Mapping[str, str], units: Mapping[str, str | None], point: str
+    ) -> None:
+        self.origin, self._cells, self._units, self._point = origin, cells, units, point
+
+    def optional(self, column: str) -> str | None:
+        cell = self._cells.get(column, "")
+        return None if cell.lower() in _ABSENT else cell
+
+    def text(self, column: str) -> str:
+        if (cell := self.optional(column)) is None:
+            raise InputError(f"{self.origin}: has no value for `{column}`.")
+        return cell
+
+    def count(self, column: str) -> int:
+        cell = self.text(column)
+        try:
+            if column == "sizebytes" and cell.endswith("B"):
+                value = float(parse_quantity(cell, SIZE))
+            else:
+                value = (
+                    float(re.sub(r"\D", "", cell))
+                    if _GROUPED.fullmatch(cell)
+                    else self._number(cell)
+                )
+        except InputError as error:
+            raise InputError(f"{self.origin}: {error}") from None
+        if not (1 <= value < 2**53 and value.is_integer()):
+            raise InputError(
+                f"{self.origin}: `{column}` is a whole number from 1, not {quote(cell)}."
+            )
+        return int(value)
+
+    def time_s(self, column: str) -> float:
+        cell, unit = self.text(column), self._units[column]
+        if cell.endswith("s"):
+            try:
+                value = parse_quantity(cell.replace(self._point, "."), TIME) / PS_PER_S
+            except InputError as error:
+                raise InputError(f"{self.origin}: {error}") from None
+        elif unit is None:
+            raise InputError(
+                f"{self.origin}: `{column}` has no unit. Name it such as `{column}_us`."
+            )
+        else:
+            value = self._number(cell) * _UNITS_S[unit]
+        if not 1e-12 <= value < 1e9:
+            raise InputError(f"{self.origin}: `{column}` is a time above 0, not {quote(cell)}.")
+        return float(f"{value:.9e}")
+
+    def _number(self, cell: str) -> float:
+        whole, point, fraction = cell.partition(self._point)
+        whole = re.sub(r"\D", "", whole) if _GROUPED.fullmatch(whole) else whole
+        try:
+            return float(whole + "." * bool(point) + fraction)
+        except ValueError:
+            return math.nan
+
+
+def _case(form: str, record: _Record, folder: Path) -> Case:
+    if form == "multiplies":
+        dtype = record.text("dtype").lower()
+        return Multiply(_DTYPES.get(dtype, dtype), *map(record.count, "mnk"))
+    if form == "collectives":
+        if (operation := operation_named(record.text("op"))) is None:
+            known = ", ".join(dict.fromkeys(_OPERATIONS.values()))
+            raise InputError(f"{record.origin}: {quote(record.text('op'))} is none of {known}.")
+        return Exchange(operation, record.count("chips"), record.count("sizebytes"))
+    weights, kv = (
+        cell and _DTYPES.get(cell.lower(), cell.lower())
+        for cell in map(record.optional, ("weights", "kv"))
+    )
+    tp, concurrency, prompt, answer = map(record.count, _FORMS[form][1:-1])
+    chunk = record.count("chunktokens") if record.optional("chunktokens") else None
+    model = _model(record.text("model"), folder)
+    return Replay(model, weights, kv, tp, concurrency, prompt, answer, chunk)
+
+
+def _timed_columns(form: str, record: _Record) -> list[tuple[str, Kind]]:
+    if form != "serving":
+        return [("time", "multiply" if form == "multiplies" else "collective")]
+    first: list[tuple[str, Kind]] = [("ttft", "ttft")] if record.optional("ttft") else []
+    return [("tpot", "tpot"), *first]
+
+
+def _model(name: str, folder: Path) -> str:
+    """A preset under its publisher's name, a config beside the file, or else as it is."""
+    short = re.sub(r"^meta-|(-instruct|-fp8|-hf)+$", "", name.lower().rpartition("/")[2])
+    if short in PRESETS:
+        return short
+    return str(folder / name) if os.path.exists(folder / name) else name  # noqa: PTH110
