@@ -128,12 +128,9 @@ tile:
     source: >-
       The white paper's 228 KiB of shared memory and 256 KiB of registers, which hold the sums.
   sram_bandwidth:
-    value: 96 B/cycle
-    range: [64 B/cycle, 128 B/cycle]
-    tag: A
-    source: >-
-      What all of a multiprocessor's moves share; at least its port to the L2, and with its
-      neighbours' multicasts at most the rate of shared memory.
+    value: 128 B/cycle
+    tag: P
+    source: The 32 banks of shared memory, 4 B each, in NVIDIA's programming guide.
   dma_engines:
     value: 3 engines
     range: [2 engines, 4 engines]
@@ -142,7 +139,8 @@ tile:
   dma_bandwidth:
     value: 64 B/cycle
     tag: R
-    source: A multiprocessor's port to the L2.
+    source: >-
+      What a multiprocessor can load from the L2 by itself; the other operand comes by multicast.
   dma_latency:
     value: 196 cycles
     tag: D

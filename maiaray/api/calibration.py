@@ -27,11 +27,10 @@ from maiaray.systems.keys import find_key
 
 _MOST_PARAMETERS, _MOST_ROWS = 12, 20_000
 _USUAL = (
-    *("clock.sustained", "hbm.efficiency", "tile.sram_bandwidth"),
-    *("control.launch", "software.kernel_launch"),
+    *("clock.sustained", "hbm.efficiency", "control.launch", "software.kernel_launch"),
     *("software.collective_launch", "software.bulk_setup"),
     *("switch.latency", "fabric.header", "device.dma_bandwidth"),
-    *("software.step", "software.sequence"),
+    *("software.step", "software.sequence", "software.request"),
 )
 _OWNERS: tuple[tuple[str, Kind], ...] = (
     (r"software\.request", "ttft"),

@@ -11,6 +11,7 @@ from maiaray.api.session import Faults
 from maiaray.api.uncertainty import uncertain
 from maiaray.errors import InputError, ProgramError
 from maiaray.kernels.multiply import multiply
+from maiaray.kernels.quantising import LEAST_SCALE, scaled_largest
 from maiaray.kernels.workspace import Workspace
 from maiaray.lang import Format, Kernel, bf16, format_named
 from maiaray.systems import Overrides, System, load_system
@@ -94,6 +95,9 @@ def _write(
     else:
         a, b = (dtype.rounded(random.standard_normal((rows, k), np.float32)) for rows in (m, n))
         left, right = kernel.input("left", a, given), kernel.input("right", b, dtype)
+        if given is not dtype:
+            scales = (abs(a).max(1, keepdims=True) / scaled_largest(dtype)).clip(LEAST_SCALE)
+            a = dtype.rounded(a / scales) * scales
         kernel.expect(product, a @ b.T)
     with kernel.operation("multiply"):
         multiply(Workspace(kernel), left, right, product, formats=(dtype, dtype))

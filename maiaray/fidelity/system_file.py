@@ -60,7 +60,7 @@ def fitted_system_text(
     ]
     heading = ["# Errors on the rows that were not fitted:\n", *held_out, "\n"] * bool(held_out)
     return "".join(heading) + yaml.safe_dump(
-        described, sort_keys=False, width=_LINE_LETTERS, allow_unicode=True
+        described, sort_keys=False, default_flow_style=None, width=_LINE_LETTERS, allow_unicode=True
     )
 
 

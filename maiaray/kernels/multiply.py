@@ -5,6 +5,7 @@ from typing import Any
 
 from maiaray.errors import ProgramError
 from maiaray.kernels.factor import Columns, Factor, if_used
+from maiaray.kernels.quantising import quantised
 from maiaray.kernels.rows import map_elements
 from maiaray.kernels.tiling import Problem, Tiling, choose_tiling
 from maiaray.kernels.workspace import Workspace
@@ -61,23 +62,21 @@ def multiply_by(
 ) -> None:
     if not high(out.size):
         return
-    serial_rows = space.kernel.system.software.quantising_rows
-    if serial_rows and problem.left.element_bits < left.dtype.element_bits and not problem.alone:
-        narrow = space.kernel.device.buffer(list(map(high, left.shape)), problem.left)
-        wide, left = left, narrow[: left.shape[0], : left.shape[1]]
-        map_elements(space, lambda values: values, [wide], [left], serial_rows)
+    narrows, row_scales = problem.left.element_bits < left.dtype.element_bits, None
+    if space.kernel.system.software.quantising_rows and narrows and not problem.alone:
+        left, row_scales = quantised(space, left, problem.left)
         problem = problem._replace(stored=(left.dtype, *problem.stored[1:]))
     space.launch(left)
     tiling = choose_tiling(space, problem)
     cluster = 0 if problem.alone else space.kernel.cluster.index
     if tiling.ranges == 1:
-        _multiply(space, tiling, problem, cluster, left, factor, out, activation)
+        _multiply(space, tiling, problem, cluster, left, factor, out, row_scales, activation)
         return
     partials = space.kernel.device.buffer((tiling.ranges, *map(high, out.shape)), fp32)
     partials = partials[:, : out.shape[0], : out.shape[1]]
     part = cluster % tiling.ranges
     ours = slice(part * tiling.range_depth, (part + 1) * tiling.range_depth)
-    operands = (left[:, ours], factor.within(ours), partials[part])
+    operands = (left[:, ours], factor.within(ours), partials[part], row_scales)
     _multiply(space, tiling, problem, cluster // tiling.ranges, *operands, bias_share=part == 0)
     terms = [partials[each] for each in range(tiling.ranges)]
     map_elements(space, finishing(activation), terms, [out])
@@ -101,6 +100,7 @@ def _multiply(
     left: Tensor,
     factor: Factor,
     out: Tensor,
+    row_scales: Tensor | None,
     activation: Activation | None = None,
     bias_share: Int | None = None,
 ) -> None:
@@ -116,6 +116,11 @@ def _multiply(
         rows, my_rows = tiling.rows.slices(
             height, row_turn, cluster // across.clusters, tile // across.tiles
         )
+        own_scales = None
+        if row_scales:
+            (staged,) = space.activations.stage(row_scales[rows])
+            own_scales = space.row_scales.next(staged[my_rows].shape)
+            space.activations.tile_copy(staged[my_rows], own_scales)
         kept = fetch_left(left[rows], my_rows, []) if tiling.keeps_left else None
         for column_turn in kernel.loop(ceil_div(factor.width, across.pass_length)):
             columns, my_columns = across.slices(
@@ -138,6 +143,8 @@ def _multiply(
                     accumulate=step > 0,
                     transposed=factor.transposed or factor.turning,
                 )
+            if own_scales:
+                kernel.tile.vector.run(lambda total, scale: total * scale, [sums, own_scales], sums)
             right.finish(sums, activation, bias_share)
             space.results.store([sums], [target], my_rows, my_columns)
 

@@ -85,7 +85,6 @@ def map_elements(
     function: Callable[..., Any],
     inputs: Sequence[Tensor],
     outputs: Sequence[Tensor],
-    serial_rows: int = 0,
 ) -> None:
     """`map_rows` for an elementwise function of matrices, whose rows may be of any length."""
     columns = high(inputs[0].shape[1])
@@ -97,7 +96,7 @@ def map_elements(
     for piece in space.kernel.loop(pieces):
         part = slice(piece * width, (piece + 1) * width)
         sides = [each[:, part] for each in inputs], [each[:, part] for each in outputs]
-        map_rows(space, function, *sides, launches=False, serial_rows=serial_rows)
+        map_rows(space, function, *sides, launches=False)
 
 
 def rows_per_tile(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from maiaray.kernels.workspace import Workspace
+from maiaray.kernels.workspace import MOST_SCALED_ROWS, Workspace
 from maiaray.lang import Format, Int, ceil_div, fp32, minimum, round_up
 from maiaray.systems import System
 
@@ -179,6 +179,8 @@ class _Planner:
             most_sums // round_up(min(self._width, across), column_group),
             _fitting(left_bytes, *lefts) // shallowest,
         )
+        if self._system.software.quantising_rows and problem.left.element_bits < 16:
+            tallest = min(tallest, MOST_SCALED_ROWS)
         for rows in _splits(self._height, clusters[0], tiles[0], down, tallest):
             widest = min(most_sums // rows.block, _fitting(right_bytes, *rights) // shallowest)
             if problem.column_bytes:

@@ -13,6 +13,9 @@ from maiaray.lang import Format, Int, Kernel, Ring, Semaphore, Tensor, fp32
 ACTIVATIONS, WEIGHTS, RESULTS = range(3)
 """DMA lanes. With their own, the next operator's weights load while this one's results are due."""
 
+MOST_SCALED_ROWS = 256
+"""In a tile's block of a multiply whose rows were narrowed beforehand."""
+
 _BALANCED, _FEW_ROWS = ((3, 6, 5), (2, 3, 2, 5), 4), ((3, 16, 2), (1, 5, 1, 1), 3)
 """The parts of a cluster's SRAM by lane; a tile's, with its sums last; the weights' slots."""
 
@@ -127,6 +130,10 @@ class Workspace:
         self.suffix = f" #{number}" * (number > 1)
         """Keeps the names of a kernel's several workspaces apart."""
 
+        if kernel.system.software.quantising_rows:
+            self.row_scales = kernel.tile.ring(
+                (MOST_SCALED_ROWS, 1), fp32, f"row scales{self.suffix}"
+            )
         free_bytes = {True: kernel.tile.free_bytes, False: kernel.cluster.free_bytes}
 
         def ring(in_tile: bool, name: str, share: Fraction, depth: int) -> Ring:
