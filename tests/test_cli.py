@@ -23,7 +23,16 @@ from maiaray.cli.main import app
 
 MANUAL = "".join(
     (Path(__file__).parents[1] / "docs" / f"{page}.md").read_text(encoding="utf-8")
-    for page in ("commands", "serving", "planning", "report", "reading", "tuning")
+    for page in (
+        "commands",
+        "serving",
+        "planning",
+        "report",
+        "reading",
+        "tuning",
+        "calibration",
+        "uncertainty",
+    )
 )
 COMMAND = (sys.executable, "-m", "maiaray")
 SMALL = ("--set", "chip.clusters=1", "--set", "chip.tiles_per_cluster=2")
@@ -318,6 +327,8 @@ def test_the_manual_names_every_flag_and_key():
         maiaray.Comparison,
         maiaray.Sweep,
         maiaray.Tuning,
+        maiaray.Validation,
+        maiaray.Calibration,
     )
     keys = {each.name for result in results for each in fields(result)}
     assert keys | commands.keys() <= set(re.findall(r"`(\w+)`", MANUAL))

@@ -22,13 +22,13 @@ def collective(operation, chips, size, **options):
 
 
 def is_refused(operation, algorithm, chips):
-    if algorithm in ("auto", "direct", "ring"):
+    if algorithm in ("auto", "direct", "ring", "staged-rings"):
         return False
     if operation == "all-to-all":
         return True
     if algorithm == "halving-doubling":
         return operation in ("all-gather", "reduce-scatter") and chips & (chips - 1) > 0
-    return algorithm == "multi-ring" and chips in (5, 7)
+    return algorithm in ("multi-ring", "stepped-rings") and chips in (5, 7)
 
 
 @pytest.mark.parametrize("algorithm", ["auto", *ALGORITHMS])

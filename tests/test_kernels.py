@@ -28,6 +28,8 @@ CHIPS: dict[str, dict[str, Any]] = {
     "tiny cluster SRAM": {"cluster.sram_capacity": "256KiB", "chip.clusters": 2},
     "3 of 7": TINY | {"chip.clusters": 3, "chip.tiles_per_cluster": 7},
     "1 of 1": TINY | {"chip.clusters": 1, "chip.tiles_per_cluster": 1},
+    "separate kernels": TINY
+    | {"chip.clusters": 2, "chip.tiles_per_cluster": 3, "software.kernel_launch": "1us"},
     "one DMA engine": TINY
     | {"chip.clusters": 2, "chip.tiles_per_cluster": 2}
     | {"tile.dma_engines": 1, "cluster.dma_engines": 1, "control.queue_depth": 2},
@@ -115,7 +117,9 @@ def test_map_rows_with_shared_tensors_and_row_numbers(
     assert_allclose(got["narrow"][:, 0], a.max(1) + np.arange(rows), rtol=1e-6)
 
 
-@pytest.mark.parametrize(("rows", "width", "terms"), [(1, 1, 1), (43, 129, 2), (257, 31, 3)])
+@pytest.mark.parametrize(
+    ("rows", "width", "terms"), [(1, 1, 1), (43, 129, 2), (257, 31, 3), (5, 1031, 2)]
+)
 def test_rms_norm(space: Workspace, normal: Any, rows: int, width: int, terms: int) -> None:
     kernel = space.kernel
     addends, gain = normal(terms, rows, width), normal(width)

@@ -315,6 +315,26 @@ def test_a_tuning_shows_the_best_so_far(view, kernel_run):
 
 
 @pytest.mark.slow
+def test_a_validation_draws_the_papers_three_figures(view):
+    result = maiaray.validate(quick=True)
+    page = view(result.run_dir)
+    rates = [each["flops_per_s"] for each in result.curves["rooflines"]["fp8"]["points"]]
+    assert drawn(page, "curves", 1)["multiplies"]["y"] == rates
+    assert list(drawn(page, "curves", 2)) == ["direct", "stepped-rings", "bound"]
+    assert page.inner_text("#validation").count("\tfitted\t") == 3
+
+
+def test_measurements_and_an_interval_are_shown(view):
+    Path(FILE_NAME).write_text("dtype,m,n,k,time_us\nbf16,1,8,8,10\n")
+    result = maiaray.validate(FILE_NAME, **SMALL)
+    page = view(result.run_dir)
+    assert drawn(page, "validation")["predicted"]["y"] == [100 * result.rows[0].error]
+    assert FILE_NAME in page.text_content("#validation")
+    page = view(maiaray.gemm(1, 8, 8, uncertainty=True, draws=8, **SMALL).run_dir)
+    assert "control.launch" in page.inner_text("#uncertainty")
+
+
+@pytest.mark.slow
 def test_a_replay_shows_its_latencies_and_queues(view, serving_cache):
     run = maiaray.serve(TINY, **LOAD, **SMALL, rate=2e4, max_batch=8, cache=serving_cache)
     page = view(run.run_dir)

@@ -11,6 +11,8 @@ COVERAGE = 0.95
 """Of further draws, with as much confidence."""
 FREE_DRAWS = 93
 """From so many on, the least and the most hold that share whatever the distribution (Wilks)."""
+_NORMAL_CONFIDENCE = 0.98
+"""Fewer lean on the results being about log-normal, and so ask for more."""
 
 
 @dataclass(frozen=True)
@@ -72,5 +74,5 @@ def _tolerance_factor(count: int) -> float:
     """Howe's, for a normal distribution."""
     from scipy.special import chdtri, ndtri
 
-    spread = (count - 1) * (1 + 1 / count) / chdtri(count - 1, COVERAGE)
+    spread = (count - 1) * (1 + 1 / count) / chdtri(count - 1, _NORMAL_CONFIDENCE)
     return float(ndtri((1 + COVERAGE) / 2) * math.sqrt(spread))

@@ -1,0 +1,139 @@
+"""Files of measurements, as people and nccl-tests write them."""
+
+import contextlib
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from maiaray import InputError
+from maiaray.fidelity.files import read_measurements
+from maiaray.fidelity.measurements import Exchange, Multiply, Replay
+
+CLEAN = "dtype,m,n,k,time_us\nbf16,1,2560,2048,6.5\nfp8,4096,512,768,1250.25\n"
+MULTIPLIES = [
+    (Multiply("bf16", 1, 2560, 2048), 6.5e-6),
+    (Multiply("fp8", 4096, 512, 768), 1.25025e-3),
+]
+RANKS = "".join(
+    f"#  Rank  {n} Group  0 Pid 7{n} on node device  {n} [0x18] GPU\n" for n in range(4)
+)
+NCCL = f"""# nThread 1 nGpus 1 minBytes 0 maxBytes 2048 step: 2(factor) warmup iters: 5 iters: 20
+#
+# Using devices
+{RANKS}#
+#                                                      out-of-place              in-place
+#   size   count  type  redop  root   time  algbw  busbw #wrong   time  algbw  busbw #wrong
+#    (B)  (elements)                  (us) (GB/s) (GB/s)          (us) (GB/s) (GB/s)
+       0       0 float    sum    -1   0.11   0.00   0.00      0   0.10   0.00   0.00      0
+node:71:71 [0] NCCL INFO Connected all rings
+    1024     256 float    sum    -1  12.50   0.08   0.12      0  12.10   0.08   0.13      0
+    2048     512 float    sum    -1  12345   0.00   0.00      0  12001   0.00   0.00    N/A
+# Out of bounds values : 0 OK
+"""
+
+
+def read(text, name="times.csv", encoding="utf-8"):
+    Path(name).write_bytes(text.encode(encoding))
+    return [(each.case, each.time_s) for each in read_measurements(name)]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        "sep=;\nMy times;;\n\n" + CLEAN.replace(",", ";").replace(".", ",") + ";;;;\n",
+        CLEAN.replace(",", "\t").upper(),
+        CLEAN.replace(",", " , ").replace("time_us", "Time (\u00b5s)"),
+        CLEAN.replace("2560", '"2,560"').replace("1250.25", '"1,250.25"').replace("768", "768.0"),
+        CLEAN.replace(",", ";").replace("6.5", "6,5").replace("1250.25", "1.250,25"),
+        "k,note,time_ms,n,m,dtype\n2048,x,0.0065,2560,1,bfloat16\n768,,1.25025e0,512,4096,fp8\n",
+        CLEAN.replace("_us", "").replace("6.5", "6.5 us").replace("1250.25", "1.25025ms"),
+        CLEAN.replace("\nfp8", "\n# again\ndtype,m,n,k,time_us\nfp8"),
+    ],
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_table_as_people_save_it_reads_like_a_clean_one(text, encoding):
+    assert read(text, encoding=encoding) == MULTIPLIES
+
+
+def test_collectives_and_serving_are_known_by_their_columns():
+    assert read("op,chips,size_bytes,time_us\nAllReduce,8,1 MiB,25\n") == [
+        (Exchange("all-reduce", 8, 2**20), 25e-6)
+    ]
+    header = "model,engine,weights,tp,concurrency,input_tokens,output_tokens,ttft_ms,tpot_ms\n"
+    rows = "meta-llama/Meta-Llama-3.1-8B-Instruct,x,FP8,2,4,100,10,50,7\nmine/own,x,,1,1,5,5,,3\n"
+    first = Replay("llama-3.1-8b", "fp8", None, 2, 4, 100, 10)
+    second = Replay("mine/own", None, None, 1, 1, 5, 5)
+    assert read(header + rows) == [(first, 7e-3), (first, 50e-3), (second, 3e-3)]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (",k,", ",depth,", "line 1: has no column `k`"),
+        ("time_us", "time", "line 2: `time` has no unit"),
+        ("time_us", "time_us,time_ms", "line 1: two columns are `time`"),
+        ("6.5", "6,5", "line 2: has 6 cells, and the header 5"),
+        ("6.5", "-1", "line 2: `time` is a time above 0, not `-1`"),
+        ("6.5", "", "line 2: has no value for `time`"),
+        ("512", "51.2", "line 3: `n` is a whole number from 1"),
+        (CLEAN, "dtype,m,n,k,time_us\n", "has no measurements"),
+        (CLEAN, "", "has no header"),
+        (CLEAN, "op,chips,size_bytes,time_us\nscan,2,8,1\n", "line 2: `scan` is none of"),
+        ("\nfp8", "\nfp8,1,1,1,1" * 20_001 + "\nfp8", "the limit is 20,000"),
+    ],
+    ids=lambda each: each[:20],
+)
+def test_what_is_wrong_is_named_with_its_line(old, new, message):
+    with pytest.raises(InputError, match=f"^times.csv.*{message}"):
+        read(CLEAN.replace(old, new))
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("all_reduce.txt", NCCL),
+        ("out.log", "# Collective test starting: all_reduce_perf\n" + NCCL),
+        ("all_gather.txt", "$ mpirun -np 4 ./build/all_reduce_perf -b 0\n" + NCCL),
+        ("AllReduce-4.txt", "".join(f"[1,0]<stdout>:{line}\r\n" for line in NCCL.splitlines())),
+        ("all_reduce.txt", NCCL.replace("  root", "").replace("    -1", "")),
+        ("all_reduce.txt", NCCL.replace(RANKS, "").replace("nGpus 1", "nGpus 4")),
+    ],
+    ids=range(6),
+)
+def test_the_output_of_nccl_tests(name, text):
+    sizes = {1024: 12.5e-6, 2048: 12345e-6}
+    assert read(text, name) == [(Exchange("all-reduce", 4, n), time) for n, time in sizes.items()]
+
+
+def test_several_tests_in_one_output_keep_their_own_collective_and_ranks():
+    second = NCCL.replace(RANKS, RANKS.partition("#  Rank  2")[0]).replace("sum", "none")
+    found = read(f"# all_reduce_perf\n{NCCL}# alltoall_perf\n{second}", "both.txt")
+    kinds = [(case.operation, case.chips) for case, _ in found]
+    assert kinds == [("all-reduce", 4)] * 2 + [("all-to-all", 2)] * 2
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (NCCL, "line 14: nothing says which collective"),
+        ("# hypercube_perf\n" + NCCL, "no collective `hypercube`"),
+        ("# all_reduce_perf\n" + NCCL.partition("2.50")[0], "line 15: has no time, or is cut"),
+    ],
+    ids=range(3),
+)
+def test_output_that_does_not_say_enough(text, message):
+    with pytest.raises(InputError, match=message):
+        read(text, "out.txt")
+
+
+@given(st.sampled_from([CLEAN, "# all_reduce_perf\n" + NCCL]), st.data())
+def test_any_damage_is_read_or_refused(tmp_path_factory, text, data):
+    at, cut = data.draw(st.integers(0, len(text))), data.draw(st.integers(0, 9))
+    extra = data.draw(st.text('0123456789.,;"e-# \t\nsB\u00b2\u0663', max_size=6))
+    path = tmp_path_factory.getbasetemp() / "damaged.txt"
+    with contextlib.suppress(InputError):
+        assert all(time_s > 0 for _, time_s in read(text[:at] + extra + text[at + cut :], path))
