@@ -14,6 +14,7 @@ NAMES = (
     "scaling",
     "serving",
     "traces",
+    "pytorch",
 )
 
 chosen = sys.argv[1:] or NAMES

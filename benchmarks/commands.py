@@ -24,9 +24,13 @@ def run_command(*arguments: str) -> tuple[float, int, dict[str, Any]]:
 
 
 def timed_process(*arguments: str) -> tuple[float, int, dict[str, Any]]:
+    return timed_module("maiaray", *arguments, "--json")
+
+
+def timed_module(*arguments: str) -> tuple[float, int, dict[str, Any]]:
     """Seconds, peak bytes and the result. Pages that processes share count once for each."""
     with tempfile.TemporaryFile() as output:
-        command = [sys.executable, "-m", "maiaray", *arguments, "--json"]
+        command = [sys.executable, "-m", *arguments]
         start = time.perf_counter()
         process, peak_bytes = psutil.Popen(command, stdout=output), 0
         while process.poll() is None:

@@ -1,7 +1,7 @@
 """An emulator of Maia accelerators in which one instruction moves the bytes and takes the time.
 
-The names here and in `lang`, `operators` and `collectives` are the public interface. They load on
-first use, which keeps `maiaray --help` quick.
+The names here and in `lang`, `operators`, `collectives` and `torch` are the public interface. They
+load on first use, which keeps `maiaray --help` quick.
 """
 
 from importlib import import_module
@@ -101,6 +101,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
+    if name == "torch":
+        return import_module("maiaray.torch")
     for module, names in _MODULES.items():
         if name in names:
             return getattr(import_module(f"maiaray.{module}"), name)

@@ -117,6 +117,8 @@ class Draft:
         self.occurrence: Int = 0
         self.credited: tuple[str, int] | None = None
         """The user's line for what is being written, where that is no longer on the stack."""
+        self.translated: SourceLine | None = None
+        """The line in another language that is being lowered, which stands for the stack's."""
         self.built = False
         self.failure: ProgramError | None = None
         """Why waits could not be inferred. The tree is left half done, so this is final."""
@@ -132,7 +134,7 @@ class Draft:
         return require((rank >= 0) * (rank < self.chips), message, rank, self.chips)
 
     def origin(self) -> dict[str, Any]:
-        line = caller()
+        line = self.translated or caller()
         line = line._replace(called_from=self.credited or line.called_from)
         source = self.sources.setdefault(line, len(self.sources))
         return {"source": source, "label": self.label, "occurrence": self.occurrence}

@@ -53,6 +53,11 @@ class Context:
         self._freed.update((tensor, whole))
         self._spare["result", lengths_of(whole), whole.dtype].append(whole[...])
 
+    def free_all_but(self, kept: Sequence[Tensor]) -> None:
+        names = {each.name for each in kept}
+        for result in [each for name, each in self._results.items() if name not in names]:
+            self.free(result)
+
     def scratch(self, shape: Sequence[int], dtype: Format) -> Tensor:
         """A tensor that lasts until the operator ends."""
         self._scratch.append(self._take("scratch", tuple(shape), dtype))

@@ -155,6 +155,29 @@ def gather(
     return out
 
 
+def scatter(
+    context: Context, table: Tensor, indices: Tensor, rows: Tensor, *, out: Tensor | None = None
+) -> Tensor:
+    """A copy of `table` in which `table[indices] = rows`. Of equal indices, the last counts."""
+    (length, *row), count = shape_of(table), math.prod(shape_of(indices))
+    if not indices.dtype.is_integer or shape_of(rows) != (*shape_of(indices), *row):
+        raise ProgramError(f"cannot put {rows!r} into {table!r} at {indices!r}.")
+    out = context.result(shape_of(table), table.dtype, None, out)
+    width = math.prod(row)
+    direct = viewed(out, length, width) if out.dtype.group == 1 else None
+    target = direct or context.scratch((length, width), _ungrouped(out.dtype))
+    copy_blocks(context.space, table, target.reshape(length, *row))
+    if count and width:
+        indices = indices if indices.dtype is int32 else context.copied(indices, int32)
+        rows = rows if rows.dtype is target.dtype else context.copied(rows, target.dtype)
+        indices, rows = context.reshaped(indices, count), context.reshaped(rows, count, width)
+        # One engine, since two would race for a row that is named twice.
+        context.kernel.device.dma.scatter(rows, indices, target)
+    if direct is None:
+        copy_blocks(context.space, target.reshape(length, *row), out)
+    return out
+
+
 def _ungrouped(dtype: Format) -> Format:
     """A format without groups that holds the same values."""
     return bf16 if dtype.element_bits <= 8 or dtype.name.startswith(bf16.name) else fp32

@@ -4,13 +4,13 @@ import inspect
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from maiaray.errors import ProgramError
 from maiaray.kernels.broadcast import copy_blocks
-from maiaray.lang import Int, Kernel, Tensor
+from maiaray.lang import Format, Int, Kernel, Tensor
 from maiaray.operators import attention, elementwise, images, layout, products, reductions
 from maiaray.operators.context import Context, shape_of
 
@@ -26,13 +26,8 @@ def _operator(
     @wraps(write)
     def method(self: "Operators", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         context, frame = self._context, inspect.currentframe()
-        context.label = self._prefix + name
-        occurrence = self._occurrence
-        if occurrence is None:
-            occurrence = self._calls[context.label] % _OCCURRENCES
-        self._calls[context.label] += 1
         try:
-            with context.kernel.operation(context.label, occurrence):
+            with self.labelled(name):
                 result: Result = _apart(context, write, args, kwargs)
                 return result
         except ProgramError as error:
@@ -88,6 +83,7 @@ class Operators:
     """
 
     def __init__(self, kernel: Kernel, sram: float = 1.0) -> None:
+        self.kernel = kernel
         self._context = Context(kernel, sram)
         self._prefix = ""
         self._occurrence: Int | None = None
@@ -103,6 +99,24 @@ class Operators:
             yield
         finally:
             self._prefix, self._occurrence = outer
+
+    def labelled(self, name: str) -> AbstractContextManager[None]:
+        """Label your own instructions as an operator of this name would be."""
+        label = self._context.label = self._prefix + name
+        occurrence = self._occurrence
+        if occurrence is None:
+            occurrence = self._calls[label] % _OCCURRENCES
+        self._calls[label] += 1
+        return self.kernel.operation(label, occurrence)
+
+    def empty(self, shape: Sequence[int], dtype: Format) -> Tensor:
+        """A result that is yet to be written."""
+        self._context.label = self._prefix + "empty"
+        return self._context.result(shape, dtype, dtype, None)
+
+    def free_all_but(self, *kept: Tensor) -> None:
+        """Free every result of which no view is among these."""
+        self._context.free_all_but(kept)
 
     def free(self, *results: Tensor) -> None:
         """Let later results of the same shape and format use these results' HBM."""
@@ -138,3 +152,4 @@ class Operators:
     transpose = _operator("transpose", layout.transpose)
     concat = _operator("concat", layout.concat)
     gather = _operator("gather", layout.gather)
+    scatter = _operator("scatter", layout.scatter)

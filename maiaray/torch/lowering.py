@@ -1,0 +1,191 @@
+"""Writes a captured graph into a kernel, step by step."""
+
+import operator
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.fx.node import map_arg
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from maiaray.errors import InputError, ProgramError
+from maiaray.torch.builder import Builder
+from maiaray.torch.capture import Capture
+from maiaray.torch.formats import FORMATS
+from maiaray.torch.fusion import Step, steps_of
+from maiaray.torch.graph import Node, Origin, arguments_of, example_of, module_of, origin_of
+from maiaray.torch.placed import Operand, Placed, shape_of
+from maiaray.torch.plan import styles_for
+from maiaray.torch.pointwise import precision_of
+from maiaray.torch.rules import has_rule, is_users
+from maiaray.torch.rules.elementwise import map_elements
+from maiaray.torch.rules.images import CONVOLUTIONS
+from maiaray.torch.rules.products import LINEAR_LAYERS
+from maiaray.torch.rules.table import Call, rule_for
+from maiaray.torch.simplify import fold, simplify
+
+_NO_RULE = "it has no lowering."
+
+
+class UnsupportedError(InputError):
+    """A module uses operators that cannot run on the chips."""
+
+    def __init__(self, reasons: Mapping[Origin, str]) -> None:
+        self.operators = tuple(reasons)
+        """Every use of one."""
+        uses: dict[tuple[str, str], list[Origin]] = {}
+        for origin, reason in reasons.items():
+            uses.setdefault((origin.operator, reason), []).append(origin)
+        lines = [
+            f"  {first}{f' and {len(others)} more' * bool(others)}: {reason}"
+            for (_, reason), (first, *others) in uses.items()
+        ]
+        advice = "Give an operator a lowering of your own with maiaray.torch.register."
+        super().__init__("\n".join(["These cannot run on the chips:", *lines, advice]))
+
+
+class Lowering:
+    def __init__(
+        self, builder: Builder, captured: Capture, plan: Mapping[str, object], fuse: bool
+    ) -> None:
+        self._builder, self._problems = builder, dict[Origin, str]()
+        graph = captured.graph
+        simplify(graph)
+        self._values, self.folded = fold(graph, captured.weights)
+        nodes = [n for n in graph.nodes if n.op == "call_function" and n not in self._values]
+        self._require_fixed_shapes(nodes)
+        layers = [node for node in nodes if self._is_linear_layer(node)]
+        styles = styles_for(plan, map(module_of, layers))
+        self._styles = {node: styles.get(module_of(node)) for node in layers if builder.chips > 1}
+        activated = {
+            node
+            for node in nodes
+            if node.target in (*LINEAR_LAYERS, *CONVOLUTIONS) and not is_users(node.target)
+            if self._styles.get(node) != "rowwise"
+        }
+        for node, weight in captured.weights.items():
+            builder.host.name(weight, node.name.partition("_module_")[2] or node.name)
+        for number, node in enumerate(captured.inputs):
+            if node not in self._values and node.users:
+                self._values[node] = self._input(f"input {number}", example_of(node))
+        returned = graph.output_node().args[0]
+        self._write(steps_of(nodes, activated, fuse), returned)
+        if self._problems:
+            raise UnsupportedError(self._problems)
+        self.outputs: list[Operand] = [self._output(node) for node in returned]
+        self.examples: list[torch.Tensor] = list(map(example_of, returned))
+
+    def _require_fixed_shapes(self, nodes: list[Node]) -> None:
+        """Without them no rule can be tried, so only the operators that have none are listed."""
+        examples = [each for node in nodes for each in tree_leaves(example_of(node))]
+        lengths = (n for each in examples for n in getattr(each, "shape", [each]))
+        if any(isinstance(n, torch.SymInt | torch.SymFloat | torch.SymBool) for n in lengths):
+            reasons = {origin_of(node): _problem_of(node) for node in nodes}
+            raise UnsupportedError({origin: why for origin, why in reasons.items() if why})
+
+    def _is_linear_layer(self, node: Node) -> bool:
+        place = LINEAR_LAYERS.get(node.target)
+        return place is not None and node.args[place] in self._values and not is_users(node.target)
+
+    def _input(self, name: str, example: torch.Tensor) -> Operand:
+        if example.dtype not in FORMATS:
+            raise InputError(
+                f"The module's {name} is {example.dtype}, which the chips do not have."
+            )
+        if not example.numel():
+            return torch.empty(example.shape, dtype=example.dtype)
+        return self._builder.host.input(name, example)
+
+    def _write(self, steps: list[Step], returned: list[Node]) -> None:
+        last_use = {each: step for step in steps for each in step.inputs}
+        live: dict[Node, Any] = {}
+        for step in steps:
+            last = step.nodes[-1]
+            self._values[last] = live[last] = self._result_of(step)
+            for each in step.inputs:
+                if last_use[each] is step and each not in returned:
+                    live.pop(each, None)
+            placed = [each for each in tree_leaves(list(live.values())) if isinstance(each, Placed)]
+            self._builder.ops.free_all_but(*(each.tensor for each in placed))
+
+    def _result_of(self, step: Step) -> Any:
+        """After a problem it goes on with stand-ins, to find the others."""
+        node = step.head or step.chain[-1]
+        if node.target is operator.getitem:
+            return self._values[node.args[0]][node.args[1]]
+        problems = {origin_of(each): why for each in step.nodes if (why := _problem_of(each))}
+        if not problems:
+            try:
+                with self._at(node):
+                    return self._apply(step)
+            except ProgramError as error:
+                if is_users(node.target):
+                    raise
+                place = f"{error.finding.file}:{error.finding.line}: "
+                problems = {origin_of(node): str(error).removeprefix(place)}
+        self._problems |= problems
+        return tree_map_only(torch.Tensor, self._stand_in, example_of(step.nodes[-1]))
+
+    def _apply(self, step: Step) -> Any:
+        builder, example = self._builder, example_of(step.nodes[-1])
+        if step.head is None:
+            names = (node.target.overloadpacket.__name__.strip("_") for node in step.chain)
+            operands = [self._values[each] for each in step.inputs]
+            with builder.ops.named("+".join(dict.fromkeys(names))):
+                precision = precision_of(step.chain[-1])
+                return map_elements(builder, step.program, operands, example.dtype, precision)
+        args, kwargs = map_arg(arguments_of(step.head), self._values.__getitem__)
+        activation = step.program if step.chain else None
+        style = self._styles.get(step.head)
+        call = Call(builder, example, origin_of(step.head), activation, style)
+        return rule_for(step.head.target)(call, *args, **kwargs)
+
+    def _stand_in(self, example: torch.Tensor) -> Placed:
+        dtype = FORMATS.get(example.dtype, FORMATS[torch.float32])
+        return Placed(self._builder.ops.empty((1,), dtype), (), shape_of(example))
+
+    def _output(self, node: Node) -> Operand:
+        x, builder = self._values[node], self._builder
+        if isinstance(x, Placed):
+            with self._at(node):
+                x = replace(x, tensor=builder.packed(x.tensor))
+                if not builder.host.fills_its_buffer(x.tensor):
+                    x = replace(x, tensor=builder.ops.copy(x.tensor))
+            builder.host.want(x.tensor)
+        return x
+
+    @contextmanager
+    def _at(self, node: Node) -> Iterator[None]:
+        origin, builder = origin_of(node), self._builder
+        with (
+            builder.host.crediting(origin),
+            builder.ops.named(origin.module) if origin.module else nullcontext(),
+        ):
+            yield
+
+
+def _problem_of(node: Node) -> str | None:
+    """What can be told without trying its rule."""
+    if node.target is operator.getitem or not _reads_tensors(node):
+        return None
+    if "dropout" in str(node.target) or "legit_functional" in str(node.target):
+        return "it is for training. Call the module's eval() first."
+    if not has_rule(node.target):
+        return _NO_RULE
+    for each in tree_leaves(example_of(node)):
+        if not isinstance(each, torch.Tensor):
+            return "its result is not a tensor."
+        if each.dtype not in FORMATS:
+            return f"the chips do not compute in {each.dtype}."
+        if is_users(node.target) and not all(type(length) is int for length in each.shape):
+            return "a shape depends on a tensor's values."
+    return None
+
+
+def _reads_tensors(node: Node) -> bool:
+    """False for the bookkeeping around a length that depends on values."""
+    examples = tree_leaves([example_of(each) for each in (node, *node.all_input_nodes)])
+    has_tensors = any(isinstance(each, torch.Tensor) for each in examples)
+    return has_tensors and node.target != torch.ops.aten.sym_size.int

@@ -1,0 +1,143 @@
+"""PyTorch's elementwise operators, as steps of a vector program."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from maiaray.lang import Format, Value, fp32, int32
+from maiaray.operators import gelu, gelu_tanh, relu, silu
+from maiaray.torch.formats import format_of
+from maiaray.torch.graph import Node, arguments_of, aten, example_of
+
+
+def _truncated(x: Value) -> Value:
+    return (x < 0).choose(-(-x).floor(), x.floor())
+
+
+def _nearest_even(x: Value) -> Value:
+    below = x.floor()
+    return below + (x - below == 0.5).choose(below % 2, x - below > 0.5)
+
+
+def _divide(a: Value, b: Any, rounding_mode: str | None = None) -> Value:
+    if rounding_mode == "trunc":
+        return ((a < 0) != (b < 0)).choose(-(abs(a) // abs(b)), abs(a) // abs(b))
+    return a / b if rounding_mode is None else a // b
+
+
+def _clamp(x: Value, least: Any, most: Any) -> Value:
+    x = x if least is None else x.maximum(least)
+    return x if most is None else x.minimum(most)
+
+
+def _power(x: Any, exponent: Any) -> Any:
+    """The common ones without the slow general power."""
+    match exponent if isinstance(exponent, int | float) else None:
+        case 0:
+            return (x == 0).maximum(1)
+        case 0.5:
+            return x.sqrt()
+        case 3:
+            return x * x * x
+    return x**exponent
+
+
+def _times(x: Any, alpha: float) -> Any:
+    return x if alpha == 1 else x * alpha
+
+
+def _log1p(x: Value) -> Value:
+    """Kahan's way to keep the digits that 1 + x loses."""
+    whole = x + 1
+    return (whole == 1).choose(x, (x > 1).choose(whole.log(), whole.log() * x / (whole - 1)))
+
+
+def _expm1(x: Value) -> Value:
+    half = (x * 0.5).tanh()
+    return (abs(x) < 1).choose(2 * half / (1 - half), x.exp() - 1)
+
+
+_LOGICAL: dict[str, Callable[..., Any]] = {
+    "and": lambda a, b: (a != 0) * (b != 0),
+    "or": lambda a, b: (a != 0).maximum(b != 0),
+    "xor": lambda a, b: (a != 0) != (b != 0),
+    "not": lambda a: a == 0,
+}
+_OF_ONE = ("sqrt", "rsqrt", "exp", "log", "sin", "cos", "tanh", "sigmoid", "erf", "floor")
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{name: operator.methodcaller(name) for name in _OF_ONE},
+    **{name: getattr(operator, name) for name in ("lt", "le", "gt", "ge", "eq", "ne")},
+    **{f"bitwise_{name}": getattr(operator, f"__{name}__") for name in ("and", "or", "xor")},
+    **{f"logical_{name}": function for name, function in _LOGICAL.items()},
+    "bitwise_not": operator.invert,
+    "add": lambda a, b, alpha=1: a + _times(b, alpha),
+    "sub": lambda a, b, alpha=1: a - _times(b, alpha),
+    "mul": operator.mul,
+    "div": _divide,
+    "remainder": operator.mod,
+    "fmod": lambda a, b: (a < 0).choose(-(abs(a) % abs(b)), abs(a) % abs(b)),
+    "pow": _power,
+    "neg": operator.neg,
+    "abs": abs,
+    "sign": lambda x: (x > 0) - (x < 0),
+    "reciprocal": lambda x: 1 / x,
+    "ceil": lambda x: -(-x).floor(),
+    "trunc": _truncated,
+    "round": _nearest_even,
+    "log2": lambda x: x.log() * (1 / math.log(2)),
+    "log10": lambda x: x.log() * (1 / math.log(10)),
+    "log1p": _log1p,
+    "expm1": _expm1,
+    "isnan": lambda x: x != x,
+    "isinf": lambda x: abs(x) == math.inf,
+    "maximum": lambda a, b: a.maximum(b),
+    "minimum": lambda a, b: a.minimum(b),
+    "clamp": _clamp,
+    "where": lambda condition, a, b: condition.choose(a, b),
+    "relu": relu,
+    "silu": silu,
+    "gelu": lambda x, approximate: gelu_tanh(x) if approximate == "tanh" else gelu(x),
+    "_to_copy": lambda x, **_: x,
+}
+_OVERLOADS = (
+    *("default", "Tensor", "Scalar", "Tensor_mode", "Scalar_mode", "self"),
+    *("Tensor_Tensor", "Tensor_Scalar"),
+)
+
+POINTWISE: dict[Any, Callable[..., Any]] = {
+    getattr(packet, overload): function
+    for name, function in _FUNCTIONS.items()
+    for overload in _OVERLOADS
+    if overload in (packet := getattr(aten, name)).overloads()
+    and (overload != "default" or "Tensor" in str(packet.default._schema))
+}
+
+
+def precision_of(node: Node) -> Format:
+    """FP32, unless only integers come and go, which it might round."""
+    floats = [example_of(each).is_floating_point() for each in (node, *node.all_input_nodes)]
+    return fp32 if any(floats) or any(type(each) is float for each in node.args) else int32
+
+
+def step(node: Node, value_of: Callable[[Node], Value]) -> Value:
+    """Its result. Floats stay in FP32 from step to step, except through a cast."""
+    args, kwargs = torch.fx.node.map_arg(arguments_of(node), value_of)
+    function, dtype = POINTWISE[node.target], example_of(node).dtype
+    name = node.target.overloadpacket.__name__
+    if dtype == torch.bool and name.startswith("bitwise_"):
+        return _LOGICAL[name.removeprefix("bitwise_")](*args)  # type: ignore[no-any-return]
+    result: Value = function(*args, **kwargs)
+    if dtype == torch.bool:
+        return result != 0 if name in ("_to_copy", "add") else result
+    if dtype.is_floating_point:
+        narrows = name == "_to_copy" and dtype != torch.float32
+        return result.rounded(format_of(dtype)) if narrows else result
+    result = _truncated(result) if precision_of(node) is fp32 else result
+    if dtype.itemsize >= 4:
+        return result
+    # PyTorch's narrow integers wrap round, where a store would saturate.
+    least = torch.iinfo(dtype).min
+    return (result - least) % 2 ** (8 * dtype.itemsize) + least  # type: ignore[no-any-return]

@@ -1,0 +1,99 @@
+"""Takes out of a graph what the chips need not do."""
+
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.fx.node import map_arg
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from maiaray.torch.blame import users_code
+from maiaray.torch.graph import Node, Origin, arguments_of, aten, example_of, origin_of
+from maiaray.torch.rules import is_users
+
+_MAY_CHANGE_NOTHING = (
+    *(aten.clone.default, aten.alias.default, aten.detach.default, aten._to_copy.default),
+    *(aten.view.default, aten._unsafe_view.default, aten.expand.default, aten.slice.Tensor),
+    aten.lift_fresh_copy.default,
+)
+_READ_ONLY_A_SHAPE = (aten.full_like.default, aten.empty_like.default)
+
+
+def simplify(graph: torch.fx.Graph) -> None:
+    for node in list(graph.nodes):
+        if node.target == aten._assert_tensor_metadata.default:
+            graph.erase_node(node)
+        elif node.target in _MAY_CHANGE_NOTHING and _kind(node) == _kind(node.args[0]):
+            node.replace_all_uses_with(node.args[0])
+    for node in graph.find_nodes(
+        op="call_function", target=aten.scaled_dot_product_attention.default
+    ):
+        keys, values = map(_before_repeating_heads, node.args[1:3])
+        if keys and values and example_of(keys).shape[1] == example_of(values).shape[1]:
+            node.args = (node.args[0], keys, values, *node.args[3:])
+    graph.eliminate_dead_code()
+
+
+def fold(
+    graph: torch.fx.Graph, weights: Mapping[Node, torch.Tensor]
+) -> tuple[dict[Node, Any], list[Origin]]:
+    """Work out on the host whatever depends on no input, and say which operators that ran."""
+    constants: dict[Node, Any] = dict(weights)
+    folded = []
+    for node in graph.nodes:
+        if node.op != "call_function":
+            continue
+        example = example_of(node)
+        if isinstance(example, torch.Tensor) and _kind(node)[0].count("0"):
+            constants[node] = torch.empty(example.shape, dtype=example.dtype)
+        elif node.target in _READ_ONLY_A_SHAPE and all(type(n) is int for n in example.shape):
+            filling = node.args[1] if node.args[1:] else 0
+            constants[node] = torch.full((), filling, dtype=example.dtype).expand(example.shape)
+            folded.append(origin_of(node))
+        elif _is_foldable(node) and all(each in constants for each in node.all_input_nodes):
+            constants[node] = _evaluate(node, constants)
+            if node.target is not operator.getitem and not node.target.is_view:
+                folded.append(origin_of(node))
+    return constants, folded
+
+
+def _is_foldable(node: Node) -> bool:
+    if node.target is operator.getitem:
+        return True
+    return isinstance(node.target, torch._ops.OpOverload) and not (
+        torch.Tag.nondeterministic_seeded in node.target.tags or is_users(node.target)
+    )
+
+
+def _evaluate(node: Node, constants: Mapping[Node, Any]) -> Any:
+    """With values even for a module on the meta device, where no weight is involved."""
+    args, kwargs = map_arg((node.args, dict(node.kwargs)), constants.__getitem__)
+    tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+    device = "meta" if any(each.is_meta for each in tensors) else "cpu"
+    args, kwargs = tree_map_only(torch.Tensor, lambda each: each.to(device), (args, kwargs))
+    with users_code():
+        return node.target(
+            *args, **{**kwargs, **({"device": device} if "device" in kwargs else {})}
+        )
+
+
+def _kind(node: Node) -> tuple[list[str], torch.dtype]:
+    """As text, since comparing a length that depends on values is an error."""
+    return list(map(str, example_of(node).shape)), example_of(node).dtype
+
+
+def _before_repeating_heads(node: Node) -> Node | None:
+    """While it is traced, transformers copies each KV head for its query heads."""
+    source = node
+    for operators in (
+        (aten.view.default, aten._unsafe_view.default),
+        (aten.expand.default,),
+        (aten.unsqueeze.default,),
+    ):
+        if source.target not in operators:
+            return None
+        last, source = source, source.args[0]
+    before, after = example_of(source).shape, example_of(node).shape
+    repeats = len(before) == len(after) == 4 and arguments_of(last)[0][1] % 5 == 2
+    return source if repeats and (before[0], *before[2:]) == (after[0], *after[2:]) else None
