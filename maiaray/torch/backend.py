@@ -12,7 +12,7 @@ from maiaray.torch.graph import Origin
 
 
 class Backend:
-    """For `torch.compile(module, backend=Backend(...), fullgraph=True)`, with `compile`'s options."""
+    """For `torch.compile(module, backend=Backend(...))`. It takes the options of `compile`."""
 
     def __init__(self, **options: Unpack[Options]) -> None:
         require_known(options)

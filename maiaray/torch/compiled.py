@@ -60,9 +60,9 @@ def compile(  # noqa: A001
     if not isinstance(module, torch.nn.Module):
         raise InputError(f"compile takes a torch.nn.Module, not {type(module).__name__}.")
     kwargs = dict(example_kwargs or {})
-    if isinstance(example_inputs, Mapping):
-        example_inputs, kwargs = (), {**example_inputs, **kwargs}
     args = example_inputs if isinstance(example_inputs, tuple | list) else [example_inputs]
+    if isinstance(example_inputs, Mapping):
+        args, kwargs = (), {**example_inputs, **kwargs}
     compiled = Compiled(module, options)
     compiled._prepare(args, kwargs)
     return compiled

@@ -8,7 +8,7 @@ import torch
 from torch._decomp import get_decompositions
 
 from maiaray.torch.graph import aten
-from maiaray.torch.rules import has_rule
+from maiaray.torch.rules.table import has_rule
 
 _BEYOND_CORE = [
     *(aten.hardtanh, aten.leaky_relu, aten.elu),

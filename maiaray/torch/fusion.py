@@ -9,7 +9,7 @@ import torch
 from maiaray.lang import Value, fp32
 from maiaray.torch import pointwise
 from maiaray.torch.graph import Node, aten, example_of
-from maiaray.torch.rules import is_users
+from maiaray.torch.rules.table import is_users
 
 
 @dataclass(frozen=True)

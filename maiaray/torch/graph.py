@@ -2,14 +2,14 @@
 
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
 from maiaray.torch.blame import line_in
 
 aten = torch.ops.aten
-Node = torch.fx.Node
+Node: TypeAlias = torch.fx.Node
 
 _ROOT = re.compile(r"^(module|L\['self'\]|L\['fn'\]|fn|self)(\.|$)")
 """How `capture` and torch.compile call the user's module."""
@@ -36,8 +36,8 @@ def origin_of(node: Node) -> Origin:
 
 
 def module_of(node: Node) -> str:
-    *_, (path, _) = ("", ""), *(node.meta.get("nn_module_stack") or {}).values()
-    return _ROOT.sub("", path)
+    paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
+    return _ROOT.sub("", paths[-1]) if paths else ""
 
 
 def example_of(node: Node) -> Any:

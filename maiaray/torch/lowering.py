@@ -19,11 +19,10 @@ from maiaray.torch.graph import Node, Origin, arguments_of, example_of, module_o
 from maiaray.torch.placed import Operand, Placed, shape_of
 from maiaray.torch.plan import styles_for
 from maiaray.torch.pointwise import precision_of
-from maiaray.torch.rules import has_rule, is_users
 from maiaray.torch.rules.elementwise import map_elements
 from maiaray.torch.rules.images import CONVOLUTIONS
 from maiaray.torch.rules.products import LINEAR_LAYERS
-from maiaray.torch.rules.table import Call, rule_for
+from maiaray.torch.rules.table import Call, has_rule, is_users, rule_for
 from maiaray.torch.simplify import fold, simplify
 
 _NO_RULE = "it has no lowering."

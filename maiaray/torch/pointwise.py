@@ -22,7 +22,7 @@ def _nearest_even(x: Value) -> Value:
     return below + (x - below == 0.5).choose(below % 2, x - below > 0.5)
 
 
-def _divide(a: Value, b: Any, rounding_mode: str | None = None) -> Value:
+def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
     if rounding_mode == "trunc":
         return ((a < 0) != (b < 0)).choose(-(abs(a) // abs(b)), abs(a) // abs(b))
     return a / b if rounding_mode is None else a // b

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from maiaray.torch.blame import users_code
 from maiaray.torch.graph import Node, Origin, arguments_of, aten, example_of, origin_of
-from maiaray.torch.rules import is_users
+from maiaray.torch.rules.table import is_users
 
 _MAY_CHANGE_NOTHING = (
     *(aten.clone.default, aten.alias.default, aten.detach.default, aten._to_copy.default),

@@ -1,9 +1,5 @@
 """How each of PyTorch's operators is written with ours. Importing a file enters its rules."""
 
 from maiaray.torch.rules import attention, images, indexing, products, reductions, views
-from maiaray.torch.rules.table import has_rule, is_users
 
-__all__ = [
-    *("attention", "images", "indexing", "products", "reductions", "views"),
-    *("has_rule", "is_users"),
-]
+__all__ = ["attention", "images", "indexing", "products", "reductions", "views"]
