@@ -3,6 +3,8 @@
 
 PYTHON ?= python3
 VENV ?= .venv
+# What `make test-torch` installs. A CPU build of torch that is already there is kept.
+TORCH ?= torch==2.13.0 'transformers==5.27.*'
 
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
@@ -15,12 +17,13 @@ UNBUILT := $(strip $(foreach module,$(COMPILED:.py=),$(if $(wildcard $(module).*
 ORPHANS := $(filter-out $(foreach module,$(COMPILED:.py=),$(module).%),\
 	$(shell find maiaray -name '*.so'))
 
-.PHONY: help demo test test-slow lint bench build clean always
+.PHONY: help demo test test-slow test-torch lint bench build clean always
 
 help:
 	@echo 'make demo       generate text with a real model on four emulated chips'
 	@echo 'make test       run the tests'
 	@echo 'make test-slow  run the tests that take minutes'
+	@echo 'make test-torch install PyTorch and transformers, and test maiaray.torch'
 	@echo 'make lint       check style, types and the layering of imports'
 	@echo 'make bench      run the benchmarks'
 	@echo 'make build      set up $(VENV) and compile what has changed; the above do so too'
@@ -36,6 +39,10 @@ test: build
 # Status 5 means that no test is marked slow.
 test-slow: build
 	$(BIN)/python -m pytest -m slow || [ $$? -eq 5 ]
+
+test-torch: build
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check $(TORCH)
+	$(BIN)/python -m pytest tests/pytorch
 
 lint: build
 	$(BIN)/ruff check .

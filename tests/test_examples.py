@@ -49,6 +49,10 @@ def test_the_explicit_example_needs_every_wait(semaphore: str, tmp_path: Path) -
     [("kernels.md", 6), ("engines.md", 3), ("operators.md", 2), ("collectives.md", 3)],
 )
 def test_the_manuals_code_runs(page: str, least_blocks: int) -> None:
+    run_manual(page, least_blocks)
+
+
+def run_manual(page: str, least_blocks: int) -> None:
     """Its blocks form one script. Blank lines stand for the prose, so line numbers are true."""
     manual = ROOT / "docs" / page
     text = manual.read_text(encoding="utf-8")

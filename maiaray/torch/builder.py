@@ -95,6 +95,7 @@ class Builder:
     def _constant(
         self, x: torch.Tensor, order: Sequence[int], split: int | None, stretches: bool
     ) -> Tensor:
+        x = x.float() if x.dtype == torch.float64 else x
         if stretches:
             x = x[tuple(slice(None if stride else 1) for stride in x.stride())]
         if split is None or x.shape[split] == 1:

@@ -13,6 +13,7 @@ from maiaray.api.session import Faults
 from maiaray.errors import CapacityError, InputError, ProgramError
 from maiaray.lang import Kernel
 from maiaray.systems import Overrides, System, load_system
+from maiaray.systems.wiring import Wiring
 from maiaray.torch.builder import Builder
 from maiaray.torch.capture import capture
 from maiaray.torch.graph import Origin
@@ -138,7 +139,8 @@ class Compiled:
         system = load_system(
             options.get("system", "maia200"), options.get("overrides", ()), options.get("profile")
         )
-        kernel = Kernel(system, chips=options.get("chips", 1), name=type(self._module).__name__)
+        chips = Wiring(system).choose(options.get("chips", 1))
+        kernel = Kernel(system, chips=chips, name=type(self._module).__name__)
         if kernel.chips > 1 and not options.get("plan"):
             raise InputError(f"Without a plan, all {kernel.chips} chips would do the same work.")
         self._builder = Builder(kernel, options.get("sram", 1.0))

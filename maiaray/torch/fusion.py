@@ -8,6 +8,7 @@ import torch
 
 from maiaray.lang import Value, fp32
 from maiaray.torch import pointwise
+from maiaray.torch.formats import FORMATS
 from maiaray.torch.graph import Node, aten, example_of
 from maiaray.torch.rules.table import is_users
 
@@ -57,7 +58,8 @@ def steps_of(nodes: list[Node], activated: Collection[Node], fuse: bool) -> list
 
 
 def _is_elementwise(node: Node) -> bool:
-    return node.target in pointwise.POINTWISE and not is_users(node.target)
+    is_shipped = node.target in pointwise.POINTWISE and not is_users(node.target)
+    return is_shipped and example_of(node).dtype in FORMATS
 
 
 def _chains_to_join(node: Node, ends: Mapping[Node, set[Node]]) -> set[Node]:

@@ -11,7 +11,7 @@ from maiaray.torch.blame import line_in
 aten = torch.ops.aten
 Node: TypeAlias = torch.fx.Node
 
-_ROOT = re.compile(r"^(module|L\['self'\]|L\['fn'\]|fn|self)(\.|$)")
+_ROOT = re.compile(r"^(module|fn|L\['(self|fn)'\]|L\['args'\]\[0\])(\.|$)")
 """How `capture` and torch.compile call the user's module."""
 
 

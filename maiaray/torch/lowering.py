@@ -22,27 +22,9 @@ from maiaray.torch.pointwise import precision_of
 from maiaray.torch.rules.elementwise import map_elements
 from maiaray.torch.rules.images import CONVOLUTIONS
 from maiaray.torch.rules.products import LINEAR_LAYERS
-from maiaray.torch.rules.table import Call, has_rule, is_users, rule_for
+from maiaray.torch.rules.table import Call, is_users, rule_for
 from maiaray.torch.simplify import fold, simplify
-
-_NO_RULE = "it has no lowering."
-
-
-class UnsupportedError(InputError):
-    """A module uses operators that cannot run on the chips."""
-
-    def __init__(self, reasons: Mapping[Origin, str]) -> None:
-        self.operators = tuple(reasons)
-        """Every use of one."""
-        uses: dict[tuple[str, str], list[Origin]] = {}
-        for origin, reason in reasons.items():
-            uses.setdefault((origin.operator, reason), []).append(origin)
-        lines = [
-            f"  {first}{f' and {len(others)} more' * bool(others)}: {reason}"
-            for (_, reason), (first, *others) in uses.items()
-        ]
-        advice = "Give an operator a lowering of your own with maiaray.torch.register."
-        super().__init__("\n".join(["These cannot run on the chips:", *lines, advice]))
+from maiaray.torch.support import UnsupportedError, problem_of, require_fixed_shapes
 
 
 class Lowering:
@@ -54,7 +36,7 @@ class Lowering:
         simplify(graph)
         self._values, self.folded = fold(graph, captured.weights)
         nodes = [n for n in graph.nodes if n.op == "call_function" and n not in self._values]
-        self._require_fixed_shapes(nodes)
+        require_fixed_shapes(nodes)
         layers = [node for node in nodes if self._is_linear_layer(node)]
         styles = styles_for(plan, map(module_of, layers))
         self._styles = {node: styles.get(module_of(node)) for node in layers if builder.chips > 1}
@@ -75,14 +57,6 @@ class Lowering:
             raise UnsupportedError(self._problems)
         self.outputs: list[Operand] = [self._output(node) for node in returned]
         self.examples: list[torch.Tensor] = list(map(example_of, returned))
-
-    def _require_fixed_shapes(self, nodes: list[Node]) -> None:
-        """Without them no rule can be tried, so only the operators that have none are listed."""
-        examples = [each for node in nodes for each in tree_leaves(example_of(node))]
-        lengths = (n for each in examples for n in getattr(each, "shape", [each]))
-        if any(isinstance(n, torch.SymInt | torch.SymFloat | torch.SymBool) for n in lengths):
-            reasons = {origin_of(node): _problem_of(node) for node in nodes}
-            raise UnsupportedError({origin: why for origin, why in reasons.items() if why})
 
     def _is_linear_layer(self, node: Node) -> bool:
         place = LINEAR_LAYERS.get(node.target)
@@ -114,17 +88,15 @@ class Lowering:
         node = step.head or step.chain[-1]
         if node.target is operator.getitem:
             return self._values[node.args[0]][node.args[1]]
-        problems = {origin_of(each): why for each in step.nodes if (why := _problem_of(each))}
-        if not problems:
+        if (problem := problem_of(node)) is None:
             try:
                 with self._at(node):
                     return self._apply(step)
             except ProgramError as error:
                 if is_users(node.target):
                     raise
-                place = f"{error.finding.file}:{error.finding.line}: "
-                problems = {origin_of(node): str(error).removeprefix(place)}
-        self._problems |= problems
+                problem = str(error).removeprefix(f"{error.finding.file}:{error.finding.line}: ")
+        self._problems[origin_of(node)] = problem
         return tree_map_only(torch.Tensor, self._stand_in, example_of(step.nodes[-1]))
 
     def _apply(self, step: Step) -> Any:
@@ -163,28 +135,3 @@ class Lowering:
             builder.ops.named(origin.module) if origin.module else nullcontext(),
         ):
             yield
-
-
-def _problem_of(node: Node) -> str | None:
-    """What can be told without trying its rule."""
-    if node.target is operator.getitem or not _reads_tensors(node):
-        return None
-    if "dropout" in str(node.target) or "legit_functional" in str(node.target):
-        return "it is for training. Call the module's eval() first."
-    if not has_rule(node.target):
-        return _NO_RULE
-    for each in tree_leaves(example_of(node)):
-        if not isinstance(each, torch.Tensor):
-            return "its result is not a tensor."
-        if each.dtype not in FORMATS:
-            return f"the chips do not compute in {each.dtype}."
-        if is_users(node.target) and not all(type(length) is int for length in each.shape):
-            return "a shape depends on a tensor's values."
-    return None
-
-
-def _reads_tensors(node: Node) -> bool:
-    """False for the bookkeeping around a length that depends on values."""
-    examples = tree_leaves([example_of(each) for each in (node, *node.all_input_nodes)])
-    has_tensors = any(isinstance(each, torch.Tensor) for each in examples)
-    return has_tensors and node.target != torch.ops.aten.sym_size.int
