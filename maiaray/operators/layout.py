@@ -8,6 +8,7 @@ from maiaray.errors import ProgramError
 from maiaray.kernels.broadcast import copy_blocks, viewed
 from maiaray.kernels.factor import is_scaled
 from maiaray.kernels.grid import OPERAND_AXES
+from maiaray.kernels.workspace import RESULTS
 from maiaray.lang import Format, Tensor, bf16, ceil_div, fp32, int32
 from maiaray.operators.context import Context, axis_of, common_format, shape_of
 
@@ -149,7 +150,8 @@ def gather(
     cluster = context.kernel.cluster
     share = ceil_div(count, cluster.count)
     ours = slice(cluster.index * share, (cluster.index + 1) * share)
-    cluster.dma.gather(table, indices[ours], rows[ours])
+    # An engine cannot overlap loads from a buffer that it also writes, as the activations' would.
+    cluster.dma[RESULTS % cluster.dma_engines].gather(table, indices[ours], rows[ours])
     if direct is None:
         copy_blocks(context.space, rows.reshape(*out.shape), out)
     return out

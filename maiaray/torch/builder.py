@@ -53,7 +53,9 @@ class Builder:
         full = tuple(self.local(shape, split)[axis] for axis in order)
         if stretches or tensor.shape == full:
             return tensor
-        return self.ops.map(lambda same: same, tensor, out=self.ops.empty(full, tensor.dtype))  # type: ignore[no-any-return]
+        filled = self.ops.empty(full, tensor.dtype)
+        self.ops.map(lambda same: same, tensor, out=filled)
+        return filled
 
     def whole(self, x: Placed) -> Placed:
         """With all parts on every chip."""

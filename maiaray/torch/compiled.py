@@ -146,9 +146,9 @@ class Compiled:
         self._builder = Builder(kernel, options.get("sram", 1.0))
         examples = [torch.empty(t.shape, dtype=t.dtype, device=device) for t in given.tensors]
         self._captured = capture(self._module, Structure(given.filled(examples)))
-        self._lowering = Lowering(
-            self._builder, self._captured, options.get("plan", {}), options.get("fuse", True)
-        )
+        plan, fuse = options.get("plan", {}), options.get("fuse", True)
+        with torch.device("cpu"):  # The caller's default may be the meta device.
+            self._lowering = Lowering(self._builder, self._captured, plan, fuse)
         self.folded = tuple(self._lowering.folded)
         try:
             kernel.build()

@@ -23,7 +23,7 @@ from maiaray.torch.rules.elementwise import map_elements
 from maiaray.torch.rules.images import CONVOLUTIONS
 from maiaray.torch.rules.products import LINEAR_LAYERS
 from maiaray.torch.rules.table import Call, is_users, rule_for
-from maiaray.torch.simplify import fold, simplify
+from maiaray.torch.simplify import simplify
 from maiaray.torch.support import UnsupportedError, problem_of, require_fixed_shapes
 
 
@@ -33,8 +33,7 @@ class Lowering:
     ) -> None:
         self._builder, self._problems = builder, dict[Origin, str]()
         graph = captured.graph
-        simplify(graph)
-        self._values, self.folded = fold(graph, captured.weights)
+        self._values, self.folded = simplify(graph, captured.weights)
         nodes = [n for n in graph.nodes if n.op == "call_function" and n not in self._values]
         require_fixed_shapes(nodes)
         layers = [node for node in nodes if self._is_linear_layer(node)]

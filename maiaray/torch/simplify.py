@@ -12,19 +12,29 @@ from maiaray.torch.blame import users_code
 from maiaray.torch.graph import Node, Origin, arguments_of, aten, example_of, origin_of
 from maiaray.torch.rules.table import is_users
 
+_RESHAPES = (aten.view.default, aten._unsafe_view.default)
 _MAY_CHANGE_NOTHING = (
     *(aten.clone.default, aten.alias.default, aten.detach.default, aten._to_copy.default),
-    *(aten.view.default, aten._unsafe_view.default, aten.expand.default, aten.slice.Tensor),
+    *(*_RESHAPES, aten.expand.default, aten.slice.Tensor),
     aten.lift_fresh_copy.default,
 )
 _READ_ONLY_A_SHAPE = (aten.full_like.default, aten.empty_like.default)
 
 
-def simplify(graph: torch.fx.Graph) -> None:
-    for node in list(graph.nodes):
-        if node.target == aten._assert_tensor_metadata.default:
-            graph.erase_node(node)
-        elif node.target in _MAY_CHANGE_NOTHING and _kind(node) == _kind(node.args[0]):
+def simplify(
+    graph: torch.fx.Graph, weights: Mapping[Node, torch.Tensor]
+) -> tuple[dict[Node, Any], list[Origin]]:
+    """Returns the values that depend on no input, and the operators that the host ran for them."""
+    for node in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
+        graph.erase_node(node)
+    graph.eliminate_dead_code()
+    constants, folded = _fold(graph, weights)
+    for node in graph.nodes:
+        if (
+            node not in constants
+            and node.target in _MAY_CHANGE_NOTHING
+            and _kind(node) == _kind(node.args[0])
+        ):
             node.replace_all_uses_with(node.args[0])
     for node in graph.find_nodes(
         op="call_function", target=aten.scaled_dot_product_attention.default
@@ -33,21 +43,21 @@ def simplify(graph: torch.fx.Graph) -> None:
         if keys and values and example_of(keys).shape[1] == example_of(values).shape[1]:
             node.args = (node.args[0], keys, values, *node.args[3:])
     graph.eliminate_dead_code()
+    return constants, folded
 
 
-def fold(
+def _fold(
     graph: torch.fx.Graph, weights: Mapping[Node, torch.Tensor]
 ) -> tuple[dict[Node, Any], list[Origin]]:
-    """Work out on the host whatever depends on no input, and say which operators that ran."""
     constants: dict[Node, Any] = dict(weights)
     folded = []
     for node in graph.nodes:
         if node.op != "call_function":
             continue
         example = example_of(node)
-        if isinstance(example, torch.Tensor) and _kind(node)[0].count("0"):
+        if isinstance(example, torch.Tensor) and _is_empty(example):
             constants[node] = torch.empty(example.shape, dtype=example.dtype)
-        elif node.target in _READ_ONLY_A_SHAPE and all(type(n) is int for n in example.shape):
+        elif node.target in _READ_ONLY_A_SHAPE and _is_fixed(example):
             filling = node.args[1] if node.args[1:] else 0
             constants[node] = torch.full((), filling, dtype=example.dtype).expand(example.shape)
             folded.append(origin_of(node))
@@ -56,6 +66,14 @@ def fold(
             if node.target is not operator.getitem and not node.target.is_view:
                 folded.append(origin_of(node))
     return constants, folded
+
+
+def _is_fixed(example: torch.Tensor) -> bool:
+    return all(type(length) is int for length in example.shape)
+
+
+def _is_empty(example: torch.Tensor) -> bool:
+    return _is_fixed(example) and not example.numel()
 
 
 def _is_foldable(node: Node) -> bool:
@@ -73,6 +91,9 @@ def _evaluate(node: Node, constants: Mapping[Node, Any]) -> Any:
     device = "meta" if any(each.is_meta for each in tensors) else "cpu"
     args, kwargs = tree_map_only(torch.Tensor, lambda each: each.to(device), (args, kwargs))
     with users_code():
+        if node.target in _RESHAPES:
+            # A filled tensor is kept as one number, whose strides allow few views.
+            return aten.reshape(*args)
         return node.target(
             *args, **{**kwargs, **({"device": device} if "device" in kwargs else {})}
         )
@@ -86,11 +107,7 @@ def _kind(node: Node) -> tuple[list[str], torch.dtype]:
 def _before_repeating_heads(node: Node) -> Node | None:
     """While it is traced, transformers copies each KV head for its query heads."""
     source = node
-    for operators in (
-        (aten.view.default, aten._unsafe_view.default),
-        (aten.expand.default,),
-        (aten.unsqueeze.default,),
-    ):
+    for operators in (_RESHAPES, (aten.expand.default,), (aten.unsqueeze.default,)):
         if source.target not in operators:
             return None
         last, source = source, source.args[0]

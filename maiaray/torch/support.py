@@ -9,7 +9,9 @@ from torch.utils._pytree import tree_leaves
 from maiaray.errors import InputError
 from maiaray.torch.formats import FORMATS
 from maiaray.torch.graph import Node, Origin, example_of, origin_of
-from maiaray.torch.rules.table import has_rule
+from maiaray.torch.rules.images import CONVOLUTIONS
+from maiaray.torch.rules.products import PRODUCTS
+from maiaray.torch.rules.table import has_rule, is_users
 
 _FOR_TRAINING = ("native_dropout", "batch_norm_legit_functional")
 
@@ -37,6 +39,9 @@ def problem_of(node: Node) -> str | None:
         return "it is for training. Call the module's eval() first."
     if not has_rule(node.target):
         return "it has no lowering."
+    multiplies = node.target in (*PRODUCTS, *CONVOLUTIONS) and not is_users(node.target)
+    if multiplies and not example_of(node).is_floating_point():
+        return "the tensor unit would round integers."
     for each in tree_leaves(example_of(node)):
         if isinstance(each, torch.Tensor) and each.dtype not in FORMATS:
             return f"the chips do not compute in {each.dtype}."

@@ -103,10 +103,11 @@ def test_all_unsupported_operators_are_listed_at_once():
         (lambda x: x[x > 0].sum(), "aten.index.Tensor: a shape or"),
         (lambda x: x * x.sum().item(), "_local_scalar_dense"),
         (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, [x]), "cond"),
+        (lambda x: x.long() @ x.long()[:, None], "would round integers"),
         (lambda x: nn.functional.dropout(x, 0.5), r"eval\(\)"),
     ],
 )
-def test_what_depends_on_values_or_chance_is_refused(function, named):
+def test_what_the_chips_would_get_wrong_is_refused(function, named):
     with pytest.raises(UnsupportedError, match=named):
         run(function, torch.randn(4))
 
@@ -262,6 +263,31 @@ def test_the_back_end_follows_shapes_and_weights_and_warns_of_the_host():
         torch.testing.assert_close(result, block(x), rtol=0, atol=0.03)
         assert backend.last_run.digest == run(block, x)[1].last_run.digest
         assert labels(backend) == {"up/linear", "down/linear", "add+tanh+mul/map"}
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.enable_grad])
+def test_the_callers_gradient_mode_makes_no_difference(mode):
+    with mode():
+        compiled = check(Block(), torch.randn(4, 16), tolerance=0.02)
+    assert labels(compiled) == {"up/linear", "down/linear", "add+tanh+mul/map"}
+
+
+def test_layers_in_containers_have_their_names_on_both_routes():
+    torch.compiler.reset()
+    inner = nn.Sequential(nn.Linear(4, 4), nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4)))
+    x, backend = torch.randn(2, 4), Backend(system=SMALL)
+    torch.compile(inner, backend=backend, fullgraph=True)(x)
+    assert (
+        labels(backend) == labels(run(inner, x)[1]) == {"0/linear", "1.0/linear", "1.1/layer_norm"}
+    )
+
+
+def test_timing_alone_leaves_real_inputs_as_they_were():
+    x = torch.ones(4)
+    result, compiled = run(lambda x: x.add_(1) * 2, x, values=False)
+    assert result.is_meta
+    assert x.tolist() == [1] * 4
+    assert compiled.last_run.digest == run(lambda x: x.add_(1) * 2, x)[1].last_run.digest
 
 
 def test_actors_give_the_same_bits_and_times(shared_ray):

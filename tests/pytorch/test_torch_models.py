@@ -71,6 +71,14 @@ MODELS = {
         lambda: padded() | {"decoder_input_ids": torch.randint(128, (2, 3))},
     ),
     "vit": (vit, image),
+    "swin": (
+        lambda: hf.SwinForImageClassification(
+            hf.SwinConfig(
+                image_size=32, embed_dim=16, depths=[2], num_heads=[2], window_size=4, num_labels=50
+            )
+        ),
+        image,
+    ),
     "resnet": (resnet, image),
     "convnext": (
         lambda: hf.ConvNextForImageClassification(
@@ -144,12 +152,12 @@ def test_decoding_goes_on_from_the_cache_that_the_chips_filled(kind):
     cache = hf.DynamicCache() if kind == "dynamic" else hf.StaticCache(model.config, 8)
     if kind == "static":
         cache.early_initialization(1, 4, 8, torch.float32, torch.device("cpu"))
-    first = {"input_ids": text[:, :5], "past_key_values": cache}
+    first = {"input_ids": text[:, :5], "cache": cache}
     compiled = maiaray.torch.compile(model, first, system=SMALL, chips=2, plan=PLAN)
     assert cache.get_seq_length() == 0
     for span in (slice(0, 5), slice(5, 6), slice(6, 7)):
-        result = compiled(input_ids=text[:, span], past_key_values=cache)
-        assert result.past_key_values is cache
+        result = compiled(input_ids=text[:, span], cache=cache)
+        assert result.cache is cache
         assert cache.get_seq_length() == span.stop
         assert error(result.logits, expected[:, span]) < 0.02
 
@@ -158,7 +166,9 @@ def test_decoding_goes_on_from_the_cache_that_the_chips_filled(kind):
 def test_a_model_on_the_meta_device_takes_the_same_time(make, inputs):
     model, inputs = make().eval(), inputs()
     real = maiaray.torch.compile(model, inputs, system=SMALL)
-    meta = maiaray.torch.compile(copy.deepcopy(model).to("meta"), inputs, system=SMALL)
+    hollow = copy.deepcopy(model).to("meta")
+    with torch.device("meta"):
+        meta = maiaray.torch.compile(hollow, inputs, system=SMALL)
     with_values, without = real(**inputs).logits, meta(**inputs).logits
     assert without.is_meta
     assert without.shape == with_values.shape

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from maiaray.errors import ProgramError
-from maiaray.lang import Value, int32
+from maiaray.lang import Value, int32, uint8
+from maiaray.torch.formats import format_of
 from maiaray.torch.graph import aten
 from maiaray.torch.placed import Operand, Placed, order_of, shape_of, split_of
 from maiaray.torch.rules.elementwise import map_elements
@@ -117,7 +118,7 @@ def _as_rows(
     """`x` with its indexed axes joined into a first one, positions along that, and their order."""
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     for index in given.values():
-        if (index.tensor.dtype.name if isinstance(index, Placed) else index.dtype) in _MASKS:
+        if (index.tensor.dtype if isinstance(index, Placed) else format_of(index.dtype)) is uint8:
             raise ProgramError("it cannot index with a mask. Use torch.where.")
     lengths = [x.shape[axis] for axis in given]
     others = [axis for axis in range(len(x.shape)) if axis not in given]
@@ -135,9 +136,6 @@ def _as_rows(
 
     positions = map_elements(call.builder, position, [*given.values()], torch.int32, int32)
     return table, positions, [*given, *others]
-
-
-_MASKS = ("uint8", torch.bool, torch.uint8)
 
 
 def _turn(indices: Sequence[object], rank: int, others: int) -> list[int]:

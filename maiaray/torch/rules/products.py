@@ -15,6 +15,8 @@ from maiaray.torch.rules.views import expanded, permuted, reshaped
 
 LINEAR_LAYERS = {aten.linear.default: 1, aten.addmm.default: 2}
 """And which argument holds the weights."""
+_MULTIPLIES = (aten.matmul.default, aten.mm.default, aten.bmm.default)
+PRODUCTS = (*LINEAR_LAYERS, *_MULTIPLIES)
 
 
 @rule(aten.linear.default)
@@ -30,7 +32,7 @@ def _addmm(
     return _layer(call, x, right, bias if beta else None, alpha, beta)
 
 
-@rule(aten.matmul.default, aten.mm.default, aten.bmm.default)
+@rule(*_MULTIPLIES)
 def _matmul(call: Call, left: Operand, right: Operand) -> Operand:
     builder = call.builder
     if len(right.shape) == 1:
