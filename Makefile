@@ -3,7 +3,7 @@
 
 PYTHON ?= python3
 VENV ?= .venv
-# What `make test-torch` installs. A CPU build of torch that is already there is kept.
+# What `make test-torch` installs. It keeps a CPU build of this torch that is already there.
 TORCH ?= torch==2.13.0 'transformers==5.27.*'
 
 BIN := $(VENV)/bin

@@ -281,6 +281,37 @@ def gather(b: Bench) -> None:
     b.expect(b.ops.gather(table, indices, dtype=b.pick(None, fp32)), x[chosen])
 
 
+@case
+def scatter(b: Bench) -> None:
+    dtype = b.pick(*PLAIN, int8, fp4)
+    table, x = b.whole(b.shape(b.pick(1, 2, 2, 3, 5), 1100), dtype)
+    chosen = b.random.integers(min(len(x), 128), size=b.shape(b.pick(1, 2), 33))
+    indices, _ = b.given(chosen, b.pick(int32, int8))
+    rows, new = b.whole((*chosen.shape, *x.shape[1:]), b.pick(dtype, fp32))
+    x[chosen] = new
+    b.expect(b.ops.scatter(table, indices, rows), x)
+
+
+def test_only_results_that_are_not_kept_are_used_again() -> None:
+    ops = Operators(Kernel())
+    kept, dropped = ops.empty((4, 4), fp32), ops.empty((4, 4), fp32)
+    ops.free_all_but(kept[1:])
+    first, second = (ops.empty((4, 4), fp32).name for _ in range(2))
+    assert first == dropped.name
+    assert second not in (kept.name, dropped.name)
+
+
+def test_a_gather_does_not_slow_a_later_multiply_of_its_rows() -> None:
+    def multiply_s(gathers: bool) -> float:
+        kernel = Kernel()
+        ops, table = Operators(kernel), kernel.device.buffer((8, 3584), bf16)
+        x = ops.gather(table, kernel.input("row", [3], int32)) if gathers else ops.copy(table[3:4])
+        ops.linear(x, kernel.device.buffer((18_944, 3584), bf16))
+        return maiaray.run(kernel, values=False, checks=False).time_by_operation_s["linear"]
+
+    assert multiply_s(True) == pytest.approx(multiply_s(False), rel=0.05)
+
+
 def slides(b: Bench, dilations: Sequence[int]) -> tuple[tuple[int, ...], dict[str, Any]]:
     """A window and how it moves."""
     taps = b.pick(1, 2, 3, 3, 5), b.pick(1, 2, 3, 3)

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
-from tokenizers import CompiledTokenizer, Tokenizer
+from tokenizers import Tokenizer
 
 from maiaray.errors import InputError
 from maiaray.models.chat_template import render_chat
@@ -20,7 +20,14 @@ class TextCodec:
     their class, which for SmolLM2 splits a run of whitespace before a digit differently.
     """
 
-    def __init__(self, tokenizer: CompiledTokenizer, folder: Path) -> None:
+    def __init__(self, tokenizer: Any, folder: Path) -> None:
+        self._options: dict[str, None] = {}
+        if hasattr(tokenizer, "compile"):
+            tokenizer, self._options = tokenizer.compile(), {"padding": None, "truncation": None}
+        else:
+            # tokenizers before 1.0, which transformers 5.27 requires.
+            tokenizer.no_padding()
+            tokenizer.no_truncation()
         self._tokenizer = tokenizer
         self._folder = folder
 
@@ -36,9 +43,10 @@ class TextCodec:
                 "Add that file, or give token ids with --prompt-tokens."
             )
         path = folder / TOKENIZER_FILE
+        text = read_json_text(path)
         try:
-            return cls(Tokenizer.from_str(read_json_text(path)).compile(), folder)
-        except ValueError as error:
+            return cls(Tokenizer.from_str(text), folder)
+        except Exception as error:  # Before 1.0, tokenizers raises nothing narrower.
             raise InputError(
                 f"{path} is not a usable tokenizer: {error}. Download it again."
             ) from error
@@ -54,7 +62,7 @@ class TextCodec:
 
     def decode(self, tokens: Sequence[int]) -> str:
         """The text of `tokens`, without special ones such as the end of a turn."""
-        return self._tokenizer.decode(tokens, skip_special_tokens=True)
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
 
     def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         try:
@@ -62,6 +70,7 @@ class TextCodec:
         except UnicodeEncodeError as error:
             # Python passes on a command line's undecodable bytes as lone surrogates.
             raise InputError("The prompt is not valid UTF-8. Convert it and try again.") from error
-        return self._tokenizer.encode(
-            text, add_special_tokens=add_special_tokens, padding=None, truncation=None
-        ).ids
+        encoded = self._tokenizer.encode(
+            text, add_special_tokens=add_special_tokens, **self._options
+        )
+        return list(encoded.ids)

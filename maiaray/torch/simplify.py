@@ -29,13 +29,8 @@ def simplify(
         graph.erase_node(node)
     graph.eliminate_dead_code()
     constants, folded = _fold(graph, weights)
-    for node in graph.nodes:
-        if (
-            node not in constants
-            and node.target in _MAY_CHANGE_NOTHING
-            and _kind(node) == _kind(node.args[0])
-        ):
-            node.replace_all_uses_with(node.args[0])
+    for node in [each for each in graph.nodes if each not in constants and _changes_nothing(each)]:
+        node.replace_all_uses_with(node.args[0])
     for node in graph.find_nodes(
         op="call_function", target=aten.scaled_dot_product_attention.default
     ):
@@ -66,6 +61,17 @@ def _fold(
             if node.target is not operator.getitem and not node.target.is_view:
                 folded.append(origin_of(node))
     return constants, folded
+
+
+def _changes_nothing(node: Node) -> bool:
+    if node.target == aten.as_strided.default:
+        # Pooling to one pixel restates the strides of its axes of length 1.
+        return _layout(example_of(node)) == _layout(example_of(node.args[0]))
+    return node.target in _MAY_CHANGE_NOTHING and _kind(node) == _kind(node.args[0])
+
+
+def _layout(x: torch.Tensor) -> object:
+    return x.storage_offset(), [(n, n > 1 and x.stride(axis)) for axis, n in enumerate(x.shape)]
 
 
 def _is_fixed(example: torch.Tensor) -> bool:

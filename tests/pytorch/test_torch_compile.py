@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -305,6 +306,14 @@ def test_the_example_runs_from_outside_the_package():
     printed = subprocess.check_output([sys.executable, example], text=True)
     assert printed.startswith("correct: True")
     assert "example.add_and_norm/map_rows" in printed
+
+
+def test_the_qwen_step_reads_its_weights_once_and_moves_its_cache_thrice():
+    example = runpy.run_path(str(ROOT / "workloads" / "pytorch" / "qwen_decode.py"))
+    step = example["through_pytorch"](fuse=False, layers=1)
+    weights = 3584 * (151_936 + 3 * 18_944 + 2 * 3584 + 2 * 512)
+    assert step.hbm_bytes == pytest.approx(2 * (weights + 3 * 2 * 512 * 16_384), rel=0.005)
+    assert sum(example["by_part"](step).values()) == pytest.approx(step.time_s)
 
 
 def test_the_manuals_code_runs():
