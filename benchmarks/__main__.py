@@ -15,6 +15,7 @@ NAMES = (
     "serving",
     "traces",
     "fidelity",
+    "pytorch",
 )
 
 chosen = sys.argv[1:] or NAMES

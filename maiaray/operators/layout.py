@@ -8,6 +8,7 @@ from maiaray.errors import ProgramError
 from maiaray.kernels.broadcast import copy_blocks, viewed
 from maiaray.kernels.factor import is_scaled
 from maiaray.kernels.grid import OPERAND_AXES
+from maiaray.kernels.workspace import RESULTS
 from maiaray.lang import Format, Tensor, bf16, ceil_div, fp32, int32
 from maiaray.operators.context import Context, axis_of, common_format, shape_of
 
@@ -149,9 +150,33 @@ def gather(
     cluster = context.kernel.cluster
     share = ceil_div(count, cluster.count)
     ours = slice(cluster.index * share, (cluster.index + 1) * share)
-    cluster.dma.gather(table, indices[ours], rows[ours])
+    # An engine cannot overlap loads from a buffer that it also writes, as the activations' would.
+    cluster.dma[RESULTS % cluster.dma_engines].gather(table, indices[ours], rows[ours])
     if direct is None:
         copy_blocks(context.space, rows.reshape(*out.shape), out)
+    return out
+
+
+def scatter(
+    context: Context, table: Tensor, indices: Tensor, rows: Tensor, *, out: Tensor | None = None
+) -> Tensor:
+    """A copy of `table` in which `table[indices] = rows`. Of equal indices, the last counts."""
+    (length, *row), count = shape_of(table), math.prod(shape_of(indices))
+    if not indices.dtype.is_integer or shape_of(rows) != (*shape_of(indices), *row):
+        raise ProgramError(f"cannot put {rows!r} into {table!r} at {indices!r}.")
+    out = context.result(shape_of(table), table.dtype, None, out)
+    width = math.prod(row)
+    direct = viewed(out, length, width) if out.dtype.group == 1 else None
+    target = direct or context.scratch((length, width), _ungrouped(out.dtype))
+    copy_blocks(context.space, table, target.reshape(length, *row))
+    if count and width:
+        indices = indices if indices.dtype is int32 else context.copied(indices, int32)
+        rows = rows if rows.dtype is target.dtype else context.copied(rows, target.dtype)
+        indices, rows = context.reshaped(indices, count), context.reshaped(rows, count, width)
+        # One engine, since two would race for a row that is named twice.
+        context.kernel.device.dma.scatter(rows, indices, target)
+    if direct is None:
+        copy_blocks(context.space, target.reshape(length, *row), out)
     return out
 
 
