@@ -1,7 +1,7 @@
 """An emulator of Maia accelerators in which one instruction moves the bytes and takes the time.
 
-The names here and in `lang`, `operators` and `collectives` are the public interface. They load on
-first use, which keeps `maiaray --help` quick.
+The names here and in `lang`, `operators`, `collectives` and `extending` are the public interface.
+They load on first use, which keeps `maiaray --help` quick.
 """
 
 from importlib import import_module

@@ -55,6 +55,10 @@ class InputError(MaiarayError):
     exit_status = 2
 
 
+class UserCodeError(InputError):
+    """A user's Python failed. No other layout would mend that, so a search does not go on."""
+
+
 class HostError(MaiarayError):
     """The machine that runs the emulator failed: a dead worker, a full disk."""
 

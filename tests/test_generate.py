@@ -274,7 +274,7 @@ def test_token_ids_are_not_a_prompt():
 
 
 def test_a_model_that_does_not_fit_is_not_downloaded(monkeypatch):
-    monkeypatch.setattr(hub, "fetch_config", lambda name: load_preset("llama-3.1-405b"))
+    monkeypatch.setattr(hub, "fetch_config", lambda *_: load_preset("llama-3.1-405b"))
     monkeypatch.setattr(hub, "_download", lambda *_: pytest.fail("it was downloaded"))
     with pytest.raises(InputError, match=r"does not fit, by 59\d(\.\d)? GB"):
         maiaray.generate("someone/large", "Hello")

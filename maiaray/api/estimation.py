@@ -7,6 +7,7 @@ from typing import Literal, Unpack
 from maiaray.analysis import steps
 from maiaray.analysis.breakdown import time_by_operation
 from maiaray.api.counts import require_count
+from maiaray.api.gains import Compared, compared
 from maiaray.api.hosting import PodChoice, choose_hosts, retried
 from maiaray.api.layouts import Arrangement, ModelOptions
 from maiaray.api.session import Faults, Result, Session
@@ -15,7 +16,6 @@ from maiaray.models.choices import choose_routing
 from maiaray.models.deployment import HbmUse
 from maiaray.models.loads import ExpertLoad, count_choices, expert_load
 from maiaray.models.sizing import MOST_SEQUENCES, even_step, largest_batch
-from maiaray.models.source import load_config
 from maiaray.models.tensors import count_parameters
 from maiaray.sim.clock import PS_PER_S
 from maiaray.systems import Overrides, System
@@ -25,7 +25,7 @@ _USUAL_CONTEXT = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
-class Estimate(Result):
+class Estimate(Result, Compared):
     tokens_per_s: float
     parameters: int
     chips: int
@@ -45,6 +45,7 @@ class Estimate(Result):
     experts: ExpertLoad | None
 
 
+@compared
 @retried
 def estimate(
     model: str | os.PathLike[str],
@@ -77,7 +78,7 @@ def estimate(
     if phase not in ("prefill", "decode"):
         raise InputError(f"--phase takes prefill or decode, not {phase!r}.")
     batch = require_count("--batch", batch, 1, MOST_SEQUENCES)
-    config = load_config(model)
+    config = arrangement.config(model)
     if context is None:
         context = min(_USUAL_CONTEXT, config.max_context)
     context = require_count("For this model, --context", context, 1, config.max_context)

@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Unpack
 
@@ -12,6 +13,8 @@ from maiaray.analysis import steps
 from maiaray.analysis.breakdown import time_by_operation
 from maiaray.analysis.drift import LogitDrift, logit_drift
 from maiaray.api.counts import require_count, require_number
+from maiaray.api.drawn_weights import drawn_weights
+from maiaray.api.gains import Compared, compared
 from maiaray.api.hosting import PodChoice, choose_hosts, retried
 from maiaray.api.layouts import Arrangement, ModelOptions
 from maiaray.api.progress import progress_bar
@@ -24,8 +27,9 @@ from maiaray.models.config import ModelConfig
 from maiaray.models.generator import Continuation, Generator
 from maiaray.models.job import Job
 from maiaray.models.loads import ExpertLoad, expert_load
-from maiaray.models.source import fetch_model, load_config
+from maiaray.models.source import fetch_model, fetch_tokenizer
 from maiaray.models.tokenizer import TextCodec
+from maiaray.models.weights import Weights
 from maiaray.numerics.formats import Array
 from maiaray.runtime.backends import Where
 from maiaray.sim.clock import PS_PER_S
@@ -48,7 +52,7 @@ class Completion:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Generation(Result, Completion):
+class Generation(Result, Completion, Compared):
     """The text and tokens are those of the first sequence; `ttft_s` is the last one's."""
 
     sequences: tuple[Completion, ...]
@@ -62,6 +66,7 @@ class Generation(Result, Completion):
     logit_drift: LogitDrift | None
 
 
+@compared
 @retried
 def generate(
     model: str | os.PathLike[str],
@@ -77,6 +82,7 @@ def generate(
     top_p: float = 1,
     chunk_tokens: int = 8192,
     compare_bf16: bool = False,
+    random_weights: bool = False,
     system: str | os.PathLike[str] | System = "maia200",
     overrides: Overrides = (),
     profile: str | None = None,
@@ -102,7 +108,7 @@ def generate(
         Prompts(prompt, prompt_tokens, force_tokens, chat),
     )
     # All that the config alone can refuse is refused before the weights are downloaded.
-    config = load_config(model)
+    config = arrangement.config(model)
     max_new_tokens = require_count("--max-new-tokens", max_new_tokens, 1, config.max_context)
     top_logits = require_count("--top-logits", top_logits, 0, config.vocabulary)
     chunk_tokens = require_count("--chunk-tokens", chunk_tokens, 1, _MOST_CHUNK)
@@ -110,10 +116,18 @@ def generate(
     job, fabric = lay_out(arrangement, config)
     sampling = _sampling(temperature, top_k, top_p, job)
     least = partial(Generator, job, [Continuation([0], max_new_tokens)], 1, seed)
-    folder = fetch_model(model, progress=progress, before_download=least)
-    config = load_config(folder)
-    checkpoint = Checkpoint.open(folder, config)
-    codec = TextCodec.open(folder) if prompts.texts or TextCodec.exists(folder) else None
+    checkpoint: Weights
+    if random_weights:
+        least()
+        checkpoint = drawn_weights(job, where, seed)
+        folder = fetch_tokenizer(model) if prompts.texts else Path()
+    else:
+        family = arrangement.family_file
+        folder = fetch_model(model, progress=progress, before_download=least, family=family)
+        config = arrangement.config(folder)
+        checkpoint = Checkpoint.open(folder, config)
+    decodes_text = prompts.texts or (not random_weights and TextCodec.exists(folder))
+    codec = TextCodec.open(folder) if decodes_text else None
     sequences = prompts.continuations(codec, folder, config, max_new_tokens)
     job, _ = lay_out(arrangement, config, sampling=sampling)
     generator = Generator(job, sequences, chunk_tokens, seed)
@@ -131,6 +145,7 @@ def generate(
         "top_logits": top_logits,
         "chunk_tokens": chunk_tokens,
         "compare_bf16": compare_bf16,
+        "random_weights": random_weights,
         **sampling._asdict(),
         **arrangement.settings(job),
     }

@@ -4,22 +4,21 @@ import ast
 import inspect
 import runpy
 import sys
-import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, redirect_stdout
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
-from maiaray.errors import InputError, MaiarayError, ProgramError
+from maiaray.errors import InputError
 from maiaray.lang import Kernel
 from maiaray.systems import System, load_system
 from maiaray.systems.settings import USER_TAG
+from maiaray.user_code import errors_explained
+from maiaray.user_code import find_file as find_file
 
 T = TypeVar("T")
 
 _POLICY = "__policy__"
-_EXAMPLE_FOLDERS = (Path(__file__).parents[1], Path(__file__).parents[2])
-"""Where workloads/ lies in a wheel, and in a checkout."""
 
 
 def build_from_file(
@@ -106,15 +105,6 @@ def class_from_file(file: Path, base: type[T]) -> type[T]:
     return own[0]
 
 
-def find_file(file: Path) -> Path:
-    """The shipped workloads are found from any folder."""
-    shipped = [folder / file for folder in _EXAMPLE_FOLDERS if file.parts[:1] == ("workloads",)]
-    path = next((each for each in (file.expanduser(), *shipped) if each.is_file()), None)
-    if path is None:
-        raise InputError(f"There is no file {file}.")
-    return path
-
-
 def _find(file: Path) -> Path:
     path = find_file(file)
     if path.suffix != ".py":
@@ -135,29 +125,7 @@ def running_code_from(path: Path) -> Iterator[None]:
     folder = str(path.absolute().parent)
     sys.path.insert(0, folder)
     try:
-        with redirect_stdout(sys.stderr):
+        with errors_explained(str(path), lambda file: str(Path(file).absolute().parent) == folder):
             yield
-    except ProgramError as error:
-        if error.finding.file is not None or error.finding.kind == "unsuited":
-            raise
-        source = _origin(error, folder) or (str(path), 1)
-        message = "{}:{}: {}".format(*source, error)
-        raise ProgramError(message, kind=error.finding.kind, source=source) from error
-    except MaiarayError:
-        raise
-    except (Exception, SystemExit) as error:
-        where = ":".join(map(str, _origin(error, folder) or [path]))
-        cause = error.msg if isinstance(error, SyntaxError) else error
-        raise InputError(f"{where}: {type(error).__name__}: {cause}") from error
     finally:
         sys.path.remove(folder)
-
-
-def _origin(error: BaseException, folder: str) -> tuple[str, int] | None:
-    """The user's own line that is nearest to where an error arose."""
-    if isinstance(error, SyntaxError) and error.filename and error.lineno:
-        return error.filename, error.lineno
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if str(Path(frame.filename).absolute().parent) == folder and frame.lineno:
-            return frame.filename, frame.lineno
-    return None

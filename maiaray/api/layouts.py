@@ -1,6 +1,7 @@
 """What the commands that run a model share: its layout, its formats and its pages."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import TypedDict
 
@@ -11,13 +12,28 @@ from maiaray.models.config import ModelConfig
 from maiaray.models.deployment import Options
 from maiaray.models.job import Job
 from maiaray.models.layout import Layout, Pool, parse_pool
+from maiaray.models.own_family import model_types
+from maiaray.models.replacing.files import replacements_in
+from maiaray.models.source import load_config
 from maiaray.systems import Overrides, System, load_system
+from maiaray.user_code import UserFile
 
 _MOST_PAGE_TOKENS, _MOST_MICRO_BATCHES, _MOST_PINNED = 1 << 12, 1 << 12, 0.9
 _FABRIC = ("nic", "fabric", "tray", "rack", "pod", "switch")
 
 
-class ModelOptions(TypedDict, total=False):
+File = str | os.PathLike[str]
+
+
+class CodeOptions(TypedDict, total=False):
+    """docs/extending.md explains each."""
+
+    family: File | None
+    replacements: File | Sequence[File]
+    checks: bool
+
+
+class ModelOptions(CodeOptions, total=False):
     """docs/models.md explains each."""
 
     tp: int
@@ -50,6 +66,36 @@ class Arrangement:
     kv: str | None = None
     page_tokens: int = 16
     pin: float = 0
+    family: File | UserFile | None = None
+    replacements: File | Sequence[File | UserFile] = ()
+    checks: bool = True
+
+    def __post_init__(self) -> None:
+        """Users' files are read once, so that their text goes wherever this does."""
+        vars(self).update(family=self.family_file, replacements=self._replacing_files)
+
+    @property
+    def family_file(self) -> UserFile | None:
+        return None if self.family is None else UserFile.read(self.family, "--family")
+
+    @property
+    def _replacing_files(self) -> tuple[UserFile, ...]:
+        given = self.replacements
+        several = given if isinstance(given, list | tuple) else [given]
+        return tuple(UserFile.read(each, "--replace") for each in several if each is not None)
+
+    def config(self, model: File, draft: File | None = None) -> ModelConfig:
+        """Raises InputError if a user's family is for neither model."""
+        family = self.family_file
+        config = load_config(model, family)
+        if family is None or config.family in (types := model_types(family)):
+            return config
+        if draft is None or load_config(draft, family).family not in types:
+            raise InputError(
+                f"{family} is for a `model_type` of {', '.join(types)}, but that of {model} is "
+                f"{config.family}. Add it to MODEL_TYPES, or leave out --family."
+            )
+        return config
 
     def job(
         self,
@@ -77,6 +123,7 @@ class Arrangement:
             if micro is None
             else require_count("--micro-batches", micro, 1, _MOST_MICRO_BATCHES),
             sampling,
+            replacements_in(self._replacing_files, bool(self.checks)),
         )
         return Job(config, fabric, pools, options), fabric
 
@@ -91,6 +138,10 @@ class Arrangement:
     def settings(self, job: Job) -> dict[str, object]:
         """For the trace."""
         given = {each.name: getattr(self, each.name) for each in fields(self)}
+        given |= {
+            "family": self.family and str(self.family),
+            "replacements": list(map(str, self._replacing_files)),
+        }
         for name, pool in (("prefill", job.prefill), ("decode", job.decode)):
             if given[name] is not None:
                 own = {

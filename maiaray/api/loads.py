@@ -9,7 +9,7 @@ from typing import Any, TypedDict
 from maiaray.api.counts import require_count, require_number, require_time_ps
 from maiaray.errors import InputError
 from maiaray.models.config import ModelConfig
-from maiaray.models.source import fetch_model
+from maiaray.models.source import fetch_tokenizer
 from maiaray.models.tokenizer import TextCodec
 from maiaray.serving.loads import Range, Recipe, generate_requests
 from maiaray.serving.logs import read_log
@@ -93,12 +93,11 @@ def with_token_ids(
     model: str | os.PathLike[str],
     config: ModelConfig,
     values: bool,
-    progress: bool,
 ) -> Requests:
     codec = None
     if needs_tokenizer(requests, values):
         try:
-            codec = TextCodec.open(fetch_model(model, progress=progress))
+            codec = TextCodec.open(fetch_tokenizer(model))
         except InputError as error:
             raise InputError(
                 f"The log's prompts are text, which needs a tokenizer. {error}"

@@ -8,8 +8,9 @@ from functools import partial
 from typing import TypedDict, Unpack
 
 from maiaray.api.counts import require_count, require_number
+from maiaray.api.gains import Compared, compared
 from maiaray.api.hosting import PodChoice, choose_hosts, retried
-from maiaray.api.layouts import Arrangement
+from maiaray.api.layouts import Arrangement, CodeOptions
 from maiaray.api.loads import Load, LoadOptions, with_token_ids
 from maiaray.api.progress import status_line
 from maiaray.api.repeating import mark_of, serve_flags
@@ -27,7 +28,6 @@ from maiaray.api.session import Faults, Run, Session
 from maiaray.errors import InputError
 from maiaray.fabric.faults import parse_faults
 from maiaray.models.layout import Pool
-from maiaray.models.source import load_config
 from maiaray.runtime.release import release
 from maiaray.runtime.tasks import parallel_tasks
 from maiaray.serving.costs.memo import Memo
@@ -51,7 +51,7 @@ class FormatOptions(TypedDict, total=False):
     page_tokens: int
 
 
-class PlanOptions(FormatOptions, LoadOptions, ServiceOptions, total=False):
+class PlanOptions(FormatOptions, CodeOptions, LoadOptions, ServiceOptions, total=False):
     pass
 
 
@@ -76,7 +76,7 @@ class Choice:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan(Run):
+class Plan(Run, Compared):
     best: Choice | None
     frontier: tuple[Choice, ...]
     nearest: Choice | None
@@ -92,6 +92,7 @@ class Plan(Run):
     resumed_tasks: int
 
 
+@compared
 @retried
 def plan(
     model: str | os.PathLike[str],
@@ -136,7 +137,10 @@ def plan(
     tightenings = require_count("--tightenings", tightenings, 0, 20)
     batches = counts_of("--max-batch", max_batch, MOST_BATCH)
     chunks = counts_of("--chunk-tokens", chunk_tokens, MOST_CHUNK_TOKENS)
-    rules, config = service.rules(max(batches), max(chunks)), load_config(model)
+    rules, config = (
+        service.rules(max(batches), max(chunks)),
+        arrangement.config(model, service.draft),
+    )
     hardware: Hardware = (load_system(system, overrides, profile), (), None)
     fabric, seed = hardware[0], require_count("--seed", seed, 0, 2**63 - 1)
     budget = budget_chips(chips, power, fabric, prices)
@@ -154,7 +158,7 @@ def plan(
     )
     build = partial(fleet_of, config, arrangement, service, hardware, seed)
     build(space[0])
-    traffic = with_token_ids(load.requests(requests, seed), model, config, False, progress)
+    traffic = with_token_ids(load.requests(requests, seed), model, config, False)
     demand = Demand.of(traffic, config.max_context, percentile, rules.prefix_cache)
     if not demand.fresh_tokens:
         raise InputError(

@@ -20,14 +20,16 @@ def serve_flags(given: Mapping[str, Any]) -> list[str]:
     usual = {**vars(Arrangement()), **vars(Service()), "system": "maia200", "seed": 0}
     words: list[str] = []
     for name, value in given.items():
-        flag = "--" + {"overrides": "set", "faults": "fault"}.get(name, name).replace("_", "-")
+        flag = "--" + {"overrides": "set", "faults": "fault", "replacements": "replace"}.get(
+            name, name
+        ).replace("_", "-")
         if value is None or value == usual.get(name):
             continue
         if isinstance(value, Mapping):
             value = [f"{key}={each}" for key, each in value.items()]  # noqa: PLW2901
         if isinstance(value, bool):
             words.append(f"--no-{flag[2:]}")
-        elif name in ("overrides", "faults") and not isinstance(value, str):
+        elif name in ("overrides", "faults", "replacements") and not isinstance(value, str | Path):
             words += [word for each in value for word in (flag, str(each))]
         else:
             unit, ends = (

@@ -119,7 +119,7 @@ class Service:
             raise InputError("--routing chooses among experts, and this model has none.")
         draft = None
         if self.draft is not None:
-            draft = load_config(self.draft)
+            draft = load_config(self.draft, arrangement.family_file)
             draft = replace(draft, max_context=config.max_context)
             for pool in job.pools:
                 Layout(pool.layout.tp).checked(draft, "For the draft model, {} {}")

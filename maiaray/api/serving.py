@@ -10,6 +10,8 @@ from typing import Any, Unpack
 import numpy as np
 
 from maiaray.api.counts import require_count, require_number
+from maiaray.api.drawn_weights import drawn_weights
+from maiaray.api.gains import Compared, compared
 from maiaray.api.hosting import PodChoice, choose_hosts, retried
 from maiaray.api.layouts import Arrangement, ModelOptions
 from maiaray.api.loads import Load, LoadOptions, with_token_ids
@@ -19,7 +21,7 @@ from maiaray.api.session import Faults, Run, Session
 from maiaray.errors import InputError
 from maiaray.fabric.faults import Fault, parse_faults, require_in_job
 from maiaray.models.checkpoint import Checkpoint
-from maiaray.models.source import fetch_model, load_config
+from maiaray.models.source import fetch_model
 from maiaray.serving import steplog
 from maiaray.serving.chips import Chips
 from maiaray.serving.costs.book import Book
@@ -46,7 +48,7 @@ class ServeOptions(ModelOptions, LoadOptions, ServiceOptions, total=False):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Serving(Run, Figures):
+class Serving(Run, Figures, Compared):
     rate: float | None
     """At which requests without a parent came. None for all at once, or a concurrency."""
     emulations: int
@@ -56,6 +58,7 @@ class Serving(Run, Figures):
     timeline: tuple[Sample, ...] = field(metadata={"json": False}, repr=False)
 
 
+@compared
 @retried
 def serve(
     model: str | os.PathLike[str],
@@ -69,6 +72,7 @@ def serve(
     ttft: float | str | None = None,
     tpot: float | str | None = None,
     values: bool = False,
+    random_weights: bool = False,
     system: str | os.PathLike[str] | System = "maia200",
     overrides: Overrides = (),
     profile: str | None = None,
@@ -99,7 +103,9 @@ def serve(
         raise InputError(
             "--speculate and --routing draw what --values would compute. Leave one out."
         )
-    config = load_config(model)
+    if random_weights and not values:
+        raise InputError("--random-weights needs --values. Without, no weights are read at all.")
+    config = arrangement.config(model, service.draft)
     fleet = service.fleet(config, arrangement, rules, (system, overrides, profile), seed)
     wiring = Wiring(fleet.model.fabric)
     parsed = parse_faults(texts, wiring, LATEST_FAULT_PS)
@@ -109,20 +115,26 @@ def serve(
     book = Book(service.folder)
     timing = Timing(fleet, book)
     rooms = timing.rooms()
-    folder = fetch_model(model, progress=progress) if values else None
-    traffic = with_token_ids(traffic, model, config, values, progress)
+    folder = None
+    if values and not random_weights:
+        folder = fetch_model(model, progress=progress, family=arrangement.family_file)
+    traffic = with_token_ids(traffic, model, config, values)
     conditions = Conditions(traffic, concurrency, scheduler, router, parsed, seed)
 
     pace = {"rate": rate, "rate_scale": rate_scale, "concurrency": concurrency}
     settings = {"model": model, "requests": requests, **pace, **vars(load), **vars(service)}
     settings |= {"max_batch": max_batch, "chunk_tokens": chunk_tokens, "ttft": ttft, "tpot": tpot}
+    settings |= {"random_weights": random_weights}
     settings = {name: plain(each) for name, each in settings.items()}
     settings |= arrangement.settings(arrangement.job(config, system, overrides, profile)[0])
     opening = fleet.model.fabric, fleet.chips, values, settings
     with ExitStack() as stack:
         chips = Chips(fleet, rooms, timing, traffic) if values else None
-        if chips and folder:
-            checkpoint, sizes = Checkpoint.open(folder, config), chips.job.weight_bytes()
+        if chips:
+            checkpoint = (
+                Checkpoint.open(folder, config) if folder else drawn_weights(chips.job, where, seed)
+            )
+            sizes = chips.job.weight_bytes()
             running = session.open(*opening, kinds=fleet.kinds, chip_bytes=sizes, faults=on_chips)
             chips.load(stack.enter_context(running), checkpoint)
         else:

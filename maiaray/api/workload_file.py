@@ -37,6 +37,7 @@ _PARAMETERS = {
     "arg": "arguments",
     "file": "kernel",
     "layout": "layouts",
+    "replace": "replacements",
 }
 """Where a flag's name is not its parameter's."""
 _PATHS = (
@@ -50,6 +51,8 @@ _PATHS = (
     "draft",
     "scheduler",
     "router",
+    "family",
+    "replacements",
 )
 _NOT_IN_FILES = ("address", "pod")
 """A file from someone else must not choose who is sent the user's token and weights."""
@@ -91,8 +94,7 @@ def run_workload(file: Path, changes: Mapping[str, object], given: Mapping[str, 
         if node.value not in _NOTHING or (name == "prompt" and node.value):
             arguments[name] = _value(name, node, hints[name])
     for name in arguments.keys() & set(_PATHS) - set(map(_parameter, changes)):
-        if os.path.exists(beside := path.parent / str(arguments[name])):  # noqa: PTH110
-            arguments[name] = beside
+        arguments[name] = _beside(path, arguments[name])
     for name, value in given.items():
         if name not in hints and name != "progress":
             raise InputError(f"{file} runs {command}, which does not take `{name}`.")
@@ -111,6 +113,12 @@ def run_workload(file: Path, changes: Mapping[str, object], given: Mapping[str, 
             f"{nodes['kernel'].origin}: a workload runs a kernel, not another workload."
         )
     return function(**arguments)
+
+
+def _beside(file: Path, value: object) -> object:
+    if isinstance(value, list):
+        return [_beside(file, each) for each in value]
+    return beside if os.path.exists(beside := file.parent / str(value)) else value  # noqa: PTH110
 
 
 def _parameter(key: str) -> str:

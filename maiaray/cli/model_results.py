@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from maiaray.cli.results import print_summary, seconds
+from maiaray.cli.results import print_facts, print_summary, print_table, seconds
 from maiaray.systems.units import format_bytes, format_rate
 
 if TYPE_CHECKING:
     from maiaray.api.estimation import Estimate
+    from maiaray.api.gains import Gain
     from maiaray.api.generation import Generation
 
 _BOUNDS = {
@@ -68,6 +69,28 @@ def print_estimate(result: Estimate) -> None:
             f"{seconds(exposed_s)}, {exposed_s / result.time_s:.0%} of the step"
         )
     print_summary(result, facts | _shared_facts(result), {"Time": result.time_by_operation_s})
+
+
+def print_gain(gain: Gain) -> None:
+    def shown(name: str, value: float | None) -> str:
+        if value is None:
+            return "none"
+        return seconds(value) if name.endswith("_s") and "_per_" not in name else f"{value:,.4g}"
+
+    rows = [
+        [name, shown(name, without), shown(name, gain.replaced[name])]
+        for name, without in gain.shipped.items()
+    ]
+    print_table(["With --replace", "Shipped", "Replaced"], rows)
+    verdict = f"{gain.speedup:.3f} times as quick" if gain.speedup else "nothing to compare"
+    if not gain.changed:
+        verdict = "none: no call was replaced, or only by the same instructions"
+    facts = {"Gain": verdict}
+    if gain.same_tokens is not None:
+        facts["Tokens"] = "the same" if gain.same_tokens else "not the same"
+    facts["Checks"] = "passed on every shape" if gain.checked else "skipped"
+    print()
+    print_facts(facts | {"Shipped trace": gain.shipped_run_dir})
 
 
 def _shared_facts(result: Generation | Estimate) -> dict[str, str]:

@@ -4,11 +4,11 @@ from typing import Annotated, Any, cast
 
 from typer import Argument, Option
 
-from maiaray.cli.options import MODEL_FLAGS, JsonOption, emulating, token_list
+from maiaray.cli.options import MODEL_FLAGS, RANDOM_WEIGHTS, JsonOption, emulating, token_list
 from maiaray.cli.output import show_result
 
 
-@emulating(MODEL_FLAGS)
+@emulating(RANDOM_WEIGHTS | MODEL_FLAGS)
 def generate(
     model: Annotated[str, Argument(help="A Hugging Face name or a folder.")],
     prompt: Annotated[

@@ -58,6 +58,21 @@ def flag(
     return Annotated[kind, Option(help=text, metavar=metavar)], default
 
 
+CODE_FLAGS: Flags = {
+    "family": flag(str | None, None, "A Python file that describes the model's family.", "FILE"),
+    "replacements": (
+        Annotated[
+            list[str] | None,
+            Option("--replace", metavar="FILE", help="Your kernels or collectives. Repeatable."),
+        ],
+        None,
+    ),
+    "checks": flag(bool, True, "Compare those with the shipped ones before they run."),
+}
+RANDOM_WEIGHTS: Flags = {
+    "random_weights": flag(bool, False, "Draw the weights from --seed, and read no checkpoint.")
+}
+
 MODEL_FLAGS: Flags = {
     "tp": flag(int, 1, "Chips that share each layer."),
     "pp": flag(int, 1, "Pipeline stages."),
@@ -74,6 +89,7 @@ MODEL_FLAGS: Flags = {
     "kv": flag(str | None, None, "The KV cache's format.", _FORMATS),
     "page_tokens": flag(int, 16, "Tokens in a page of the KV cache."),
     "pin": flag(float, 0, "The share of cluster SRAM that keeps weights.", "SHARE"),
+    **CODE_FLAGS,
 }
 
 

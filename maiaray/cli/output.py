@@ -31,6 +31,8 @@ def show_result(result: Any, as_json: bool) -> None:
         "SystemInfo": systems.print_system,
     }[kind]  # type: ignore[assignment]
     show(result, as_json, asdict(result) if kind == "SystemInfo" else result.to_json(), render)
+    if (gain := getattr(result, "gain", None)) and not as_json:
+        show(gain, False, {}, model_results.print_gain)
     if findings := getattr(result, "findings", ()):
         raise ProgramError("\n\n".join(map(str, findings)))
     if stranded := getattr(result, "rejections", {}).get("no replica left"):

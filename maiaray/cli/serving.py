@@ -4,7 +4,15 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from maiaray.cli.options import MODEL_FLAGS, Flags, JsonOption, emulating, flag
+from maiaray.cli.options import (
+    CODE_FLAGS,
+    MODEL_FLAGS,
+    RANDOM_WEIGHTS,
+    Flags,
+    JsonOption,
+    emulating,
+    flag,
+)
 from maiaray.cli.output import show_result
 
 _Model = Annotated[str, Argument(help="A preset, a config.json, a folder or a hub name.")]
@@ -47,6 +55,7 @@ _SERVE_FLAGS: Flags = {
     "max_batch": flag(int, 256, "The most requests that a replica runs at once."),
     "chunk_tokens": flag(int, 2048, "The most tokens in a step that prefills."),
     "values": flag(bool, False, "Run every step on the chips, with a checkpoint."),
+    **RANDOM_WEIGHTS,
     **{name: each for name, each in MODEL_FLAGS.items() if name != "pin"},
 }
 _PLAN_FLAGS: Flags = {
@@ -59,6 +68,7 @@ _PLAN_FLAGS: Flags = {
     "max_batch": flag(str, "64,256", "Batch limits to try."),
     "chunk_tokens": flag(str, "512,2048", "Sizes of a step that prefills to try."),
     **{name: MODEL_FLAGS[name] for name in ("weights", "activations", "kv", "page_tokens")},
+    **CODE_FLAGS,
 }
 
 

@@ -1,6 +1,6 @@
 """A softmax that takes its keys a block at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from maiaray.kernels.workspace import Workspace
@@ -19,6 +19,8 @@ class Scoring(NamedTuple):
     """How many keys a query sees, its own included."""
     sinks: Tensor | None = None
     """For each head, the score of a key that has no value."""
+    adjust: Callable[[Value], Value] | None = None
+    """Of the scaled scores, before any mask."""
 
 
 class RunningSoftmax:
@@ -33,13 +35,13 @@ class RunningSoftmax:
     def attend(self, block: Sequence[Tensor], visible: Int | None = None) -> None:
         """Take in a block's keys and values. Token t's own is at `visible + t`; or it sees all."""
         keys, values = block
-        tile, (scale, window, _) = self._space.kernel.tile, self._scoring
+        tile, (scale, window, _, adjust) = self._space.kernel.tile, self._scoring
         shape = (*self._queries.shape[:2], keys.shape[0])
         scores, weights = self._space.results.held.next_parts([(shape, fp32), (shape, bf16)])
         tile.tensor.multiply(self._flat(self._queries), keys, self._flat(scores), transposed=True)
 
         def update(score: Value, total: Value, top: Value, mass: Value) -> tuple[Value, ...]:
-            score = score * scale
+            score = adjust(score * scale) if adjust else score * scale
             if visible is not None:
                 key, own = score.positions(2), score.positions(0) + visible
                 seen = key <= own if window is None else (key <= own) * (key > own - window)

@@ -4,6 +4,7 @@ import json
 import math
 import mmap
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -13,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from maiaray.errors import InputError
 from maiaray.models.config import ModelConfig
 from maiaray.models.jsonfile import LFS_ADVICE, LFS_POINTER
-from maiaray.models.tensors import EMBEDDING, OUTPUT_HEAD, Source, all_sources
+from maiaray.models.tensors import Source, all_sources, end_sources
 from maiaray.models.weight_files import weight_files
 from maiaray.numerics.formats import Array, bf16, fp8, fp16, fp32, mxfp4, uint8
 
@@ -68,9 +69,10 @@ class Checkpoint:
                         f"Both {stored[name].path} and {file} hold {name}, so they are not "
                         "parts of one checkpoint. Download the model again."
                     )
-        if config.tied_embeddings and OUTPUT_HEAD in stored:
+        ends = end_sources(replace(config, tied_embeddings=False))
+        if config.tied_embeddings and ends["output head"].name in stored:
             # Exporters keep either name of a tied pair.
-            stored.setdefault(EMBEDDING, stored[OUTPUT_HEAD])
+            stored.setdefault(ends["embedding"].name, stored[ends["output head"].name])
         checkpoint = cls(stored, config.narrowing.block)
         needed = {
             name: form for each in all_sources(config) for name, form in checkpoint._forms(each)
@@ -103,18 +105,20 @@ class Checkpoint:
         else:
             values = self._array(source.name)
             values = values if source.expert is None else values[source.expert]
+            if scaled := self.scales(source):
+                values = fp8.decode(values) * scaled.spread(*map(range, values.shape))
             values = values.T if source.transposed else values
-        if scaled := self.scales(source):
-            values = fp8.decode(values) * scaled.spread(*map(range, values.shape))
-        share = source.outputs
-        return values if share is None else values[share.start : share.stop : share.step]
+        if (share := source.outputs) is None:
+            return values
+        grouped = values.reshape(source.groups, -1, *values.shape[1:])
+        return grouped[:, share.start : share.stop : share.step].reshape(source.shape)
 
     def scales(self, source: Source) -> Scales | None:
         """None unless it is stored in FP8."""
         if not self._is_scaled(source):
             return None
         values = np.asarray(self._array(self._scale_name(source)), np.float32)
-        rows, columns = self._block or source.shape
+        rows, columns = self._block or source.stored_shape
         return Scales(values if self._block else values.reshape(1, 1), (rows, columns))
 
     def _forms(self, source: Source) -> list[tuple[str, tuple[list[str], tuple[int, ...]]]]:

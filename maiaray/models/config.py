@@ -5,6 +5,7 @@ from typing import Literal
 
 from maiaray.kernels.pointwise import Clamp
 from maiaray.kernels.routing import Router
+from maiaray.models.anatomy import Function, Layer, Linear, Norm
 from maiaray.models.narrowing import Narrowing
 from maiaray.models.rope import Rope
 
@@ -49,7 +50,7 @@ class Experts:
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """Layers of RMSNorm, attention with rotary embedding, and a gated feed-forward block."""
+    """Layers of norms, attention and a feed-forward block."""
 
     family: str
     layers: int
@@ -65,10 +66,13 @@ class ModelConfig:
     score_scale: float
     tied_embeddings: bool
     end_tokens: tuple[int, ...]
+    layer: Layer
+    final_norm: Norm
     qkv_bias: bool = False
     output_bias: bool = False
     ffn_bias: bool = False
-    qk_norm: bool = False
+    head_norms: tuple[Norm, ...] = ()
+    """Of each head's query, and its key."""
     sinks: bool = False
     window: int = 0
     windowed: frozenset[int] = frozenset()
@@ -80,9 +84,22 @@ class ModelConfig:
     logit_gain: float = 1
     narrowing: Narrowing = Narrowing()  # noqa: RUF009
     """The checkpoint's own."""
+    names: tuple[tuple[str, Linear], ...] = ()
+    """Of the matrices that are not where Llama has them."""
+    positions: int = 0
+    """The rows of a learned table of positions."""
+    gated: bool = True
+    activation: Function | None = None
+    """Instead of SiLU."""
+    scores: Function | None = None
+    logits: Function | None = None
 
     def is_sparse(self, layer: int) -> bool:
         return self.experts is not None and layer in self.experts.layers
+
+    @property
+    def rotary_dim(self) -> int:
+        return int(self.head_dim * self.rope.share) // 2 * 2
 
     @property
     def kv_entry(self) -> tuple[int, int]:

@@ -10,8 +10,11 @@ from maiaray.models.config import ModelConfig
 from maiaray.models.families import FAMILIES, MOST_HEAD_DIM, MOST_LAYERS, MOST_WIDTH
 from maiaray.models.jsonfile import Fields, show
 from maiaray.models.narrowing import read_narrowing
+from maiaray.models.norms import rms_norm, usual_layer
+from maiaray.models.own_family import describe_with, model_types
 from maiaray.models.rope import MOST_CONTEXT, read_rope
 from maiaray.models.tensors import narrowed_names
+from maiaray.user_code import UserFile
 
 CONFIG_FILE = "config.json"
 GENERATION_FILE = "generation_config.json"
@@ -22,29 +25,43 @@ _PORTED_CODE = "modeling_deepseek.DeepseekV3ForCausalLM"
 """What DeepSeek's configs name, and transformers has since taken in."""
 
 
-def read_config(path: Path, origin: str | None = None) -> ModelConfig:
+def read_config(
+    path: Path, origin: str | None = None, family: UserFile | None = None
+) -> ModelConfig:
     """Read a config.json under any name. Errors name `origin`, by default the path."""
-    return config_from(Fields.read(path, origin))
+    return config_from(Fields.read(path, origin), family)
 
 
-def config_from(fields: Fields) -> ModelConfig:
-    name = _family(fields)
-    family = FAMILIES[name]
-    fields = replace(fields, values={**family.defaults, **fields.values})
-    _refuse_variants(fields, name)
+def config_from(fields: Fields, family: UserFile | None = None) -> ModelConfig:
+    """A user's `family` comes before the shipped ones, for the types of model that it lists."""
+    if family and fields.get("model_type") in model_types(family):
+        config = describe_with(family, fields)
+    else:
+        name = _family(fields, family)
+        _refuse_variants(fields, name)
+        config = read_like(fields, name, partly_rotated=False)
+    _require_uniform_narrowing(fields, config)
+    return config
+
+
+def read_like(fields: Fields, name: str | None, partly_rotated: bool = True) -> ModelConfig:
+    """As the shipped family of that name; with none, the plain decoder of the common fields."""
+    family = FAMILIES[name] if name else None
+    fields = replace(fields, values={**(family.defaults if family else {}), **fields.values})
     width = fields.count("hidden_size", MOST_WIDTH)
     heads = fields.count("num_attention_heads", _MOST_HEADS)
     kv_heads = fields.count("num_key_value_heads", _MOST_HEADS, heads)
     if heads % kv_heads:
         raise fields.invalid("num_key_value_heads", f"a divisor of the {heads} attention heads")
     max_context = fields.count("max_position_embeddings", MOST_CONTEXT)
-    rope = read_rope(fields, max_context)
+    rope = read_rope(fields, max_context, partly_rotated and name != "deepseek_v3")
     if rope.scaling == "yarn":
         # Users add YaRN to a config to go past the context that it states.
         max_context = min(max(max_context, int(rope.original_context * rope.factor)), MOST_CONTEXT)
     head_dim = _head_dim(fields, "qk_rope_head_dim" if name == "deepseek_v3" else "head_dim")
+    epsilon = fields.number("rms_norm_eps", 1e-30, 1, default=1e-6)
     plain = ModelConfig(
-        family=name,
+        family=fields.text("model_type", "") or name or "",
         layers=fields.count("num_hidden_layers", MOST_LAYERS),
         width=width,
         ffn_width=fields.count("intermediate_size", MOST_WIDTH),
@@ -53,34 +70,35 @@ def config_from(fields: Fields) -> ModelConfig:
         head_dim=head_dim,
         vocabulary=fields.count("vocab_size", _MOST_VOCABULARY),
         max_context=max_context,
-        norm_epsilon=fields.number("rms_norm_eps", 1e-30, 1, default=1e-6),
+        norm_epsilon=epsilon,
         rope=rope,
         score_scale=head_dim**-0.5,
         tied_embeddings=fields.flag("tie_word_embeddings"),
         end_tokens=_end_tokens(fields),
+        layer=usual_layer(epsilon),
+        final_norm=rms_norm("model.norm", epsilon),
         narrowing=read_narrowing(fields),
     )
-    config = family.describe(fields, plain)
+    config = family.describe(fields, plain) if family else plain
     if config.experts and not config.experts.layers:
         config = replace(config, experts=None)
-    _require_uniform_narrowing(fields, config)
     return config
 
 
-def read_folder_config(folder: Path) -> ModelConfig:
+def read_folder_config(folder: Path, family: UserFile | None = None) -> ModelConfig:
     """Read a folder's config.json, with the end tokens of its generation config if it has any."""
     if not (folder / CONFIG_FILE).exists():
         raise InputError(
             f"{folder} has no {CONFIG_FILE}. Give the folder that holds the model's files."
         )
-    config = read_config(folder / CONFIG_FILE)
+    config = read_config(folder / CONFIG_FILE, None, family)
     if not (folder / GENERATION_FILE).exists():
         return config
     end_tokens = _end_tokens(Fields.read(folder / GENERATION_FILE))
     return replace(config, end_tokens=end_tokens or config.end_tokens)
 
 
-def _family(fields: Fields) -> str:
+def _family(fields: Fields, own: UserFile | None) -> str:
     architectures = fields.texts("architectures")
     family = fields.text("model_type", "")
     if not family and not architectures:
@@ -96,9 +114,13 @@ def _family(fields: Fields) -> str:
     found = ", ".join(architectures) or family
     if architectures and family:
         found += f" (`model_type` {show(family)})"
+    advice = "Or describe it in a Python file, and give that as --family."
+    if own:
+        advice = f"{own} is for a `model_type` of {', '.join(model_types(own))}."
     raise InputError(
         f"{fields.origin}: the architecture {found} is not supported. "
-        f"Use a model of one of these: {', '.join(each[0] for each in FAMILIES.values())}."
+        f"Use a model of one of these: {', '.join(each[0] for each in FAMILIES.values())}. "
+        + advice
     )
 
 

@@ -7,6 +7,7 @@ from maiaray.models.blocks.experts import ExpertTables, MixtureOfExperts
 from maiaray.models.blocks.feed_forward import FeedForward
 from maiaray.models.blocks.handover import Sender
 from maiaray.models.blocks.latent import LatentAttention
+from maiaray.models.blocks.parallel import SideBySide
 from maiaray.models.blocks.residual import Residual
 from maiaray.models.blocks.stage import Block, Stage
 
@@ -39,13 +40,31 @@ class Decoder:
     def __init__(self, stage: Stage) -> None:
         self._stage, lanes, sparse = stage, range(stage.step.lanes), stage.shape.sparse
         sender = Sender(stage) if stage.step.handed.messages else None
-        self._attention: list[Block] = [_attention_of(stage, sender) for _ in lanes]
-        self._feed_forward: dict[bool, list[Block]] = {}
+        attention: list[Block] = [_attention_of(stage, sender) for _ in lanes]
+        feed_forward: dict[bool | None, list[Block]] = {}
         if not all(sparse):
-            self._feed_forward[False] = [FeedForward(stage) for _ in lanes]
+            feed_forward[False] = [FeedForward(stage) for _ in lanes]
         if any(sparse):
             tables = ExpertTables.of(stage)
-            self._feed_forward[True] = [MixtureOfExperts(stage, tables) for _ in lanes]
+            feed_forward[True] = [MixtureOfExperts(stage, tables) for _ in lanes]
+        self._halves: list[dict[bool | None, list[Block]]] = []
+        """Each lane's block, by whether the layer is sparse; None is for any layer."""
+        for first, *others in stage.config.layer:
+            if not others:
+                self._halves.append(
+                    {None: attention} if first.block == "attention" else feed_forward
+                )
+                continue
+            way = 1 if first.block == "attention" else -1
+            self._halves.append(
+                {
+                    kind: [
+                        SideBySide(stage, *pair[::way])
+                        for pair in zip(attention, blocks, strict=True)
+                    ]
+                    for kind, blocks in feed_forward.items()
+                }
+            )
 
     def write(self) -> None:
         stage, kernel, step = self._stage, self._stage.kernel, self._stage.step
@@ -57,10 +76,12 @@ class Decoder:
             for stream in streams:
                 entrance.enter(stream)
             for layer in kernel.loop(layers):
-                self._half(self._attention, streams, layer, 0)
-                for sparse, blocks in self._feed_forward.items():
-                    with stage.when(stage.by_layer(stage.shape.sparse, layer) == sparse):
-                        self._half(blocks, streams, layer, 1)
+                for half, choices in enumerate(self._halves):
+                    for sparse, blocks in choices.items():
+                        with stage.when(
+                            sparse is None or stage.by_layer(stage.shape.sparse, layer) == sparse
+                        ):
+                            self._half(blocks, streams, layer, half)
             way_out.leave(streams[0])
             for stream in streams[1:]:
                 stream.begin_sum(layers, 0)

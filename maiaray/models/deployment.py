@@ -22,6 +22,8 @@ from maiaray.models.holdings import holdings
 from maiaray.models.layout import Layout, Place
 from maiaray.models.narrowing import Narrowing
 from maiaray.models.paging import KINDS, PageTables, Paging
+from maiaray.models.replacing.cases import Case
+from maiaray.models.replacing.files import REFUSED, Replacement
 from maiaray.models.sharding import Shard, shard
 from maiaray.models.steps import Step, Traffic
 from maiaray.systems import System
@@ -54,6 +56,7 @@ class Options:
     """The share of each cluster's SRAM that keeps weights."""
     micro_batches: int | None
     sampling: Sampling = Sampling()  # noqa: RUF009
+    replacements: tuple[Replacement, ...] = ()
 
 
 class Chip(NamedTuple):
@@ -88,7 +91,15 @@ class Deployment:
         paging = Paging(options.page_tokens, window, regions, clusters if regions > 1 else 1)
         narrowing = options.narrowing.chosen(layout.weights, layout.activations, None)
         options = replace(options, narrowing=replace(narrowing, kv=options.narrowing.kv))
-        self.plan = Plan(config, layout, first_rank, options.narrowing, paging, options.sampling)
+        self.plan = Plan(
+            config,
+            layout,
+            first_rank,
+            options.narrowing,
+            paging,
+            options.sampling,
+            options.replacements,
+        )
         parts = clusters if regions > 1 or options.pin else 1
         pinned_bytes = int(system.cluster.sram_capacity_bytes * options.pin)
 
@@ -168,16 +179,17 @@ class Deployment:
         """The same, sooner, and negative for what does not fit. Only the last stage has logits."""
         shapes = self._fullest_first()
         likely = dict.fromkeys([shapes[0], next(each for each in shapes if each.last)])
-        return min(self._write("", shape, task).device.free_bytes for shape in likely)
+        return min(self._write("", shape, task)[0].device.free_bytes for shape in likely)
 
     def free_by_chip(self, task: Task) -> list[int]:
         try:
-            free = {s: self._write("", s, task).device.free_bytes for s in self._fullest_first()}
+            free = {s: self._write("", s, task)[0].device.free_bytes for s in self._fullest_first()}
         except ProgramError as error:
             raise self._unsuited(error) from None
         return [free[chip.shape] for chip in self.chips]
 
-    def _write(self, name: str, shape: Shape, task: Task) -> Kernel:
+    def _write(self, name: str, shape: Shape, task: Task) -> tuple[Kernel, list[Case]]:
+        """With the uses of users' kernels in it."""
         new_kernel = partial(Kernel, self.system, chips=self._job, name=name)
         if not isinstance(task, Step | Part):
             kernel, layers = new_kernel(), self.plan.config.layers
@@ -190,25 +202,34 @@ class Deployment:
                 write_swap(kernel, resident, self.plan.paging, task)
             elif task == "pin":
                 resident.pin()
-            return kernel
+            return kernel, []
         step, write = task if isinstance(task, Part) else (task, write_step)
         # A row may be too long for what the larger blocks of weights leave.
         with suppress(ProgramError):
             if step.most.rows <= _FEW_ROWS:
-                write(Stage(kernel := new_kernel(), self.plan, shape, step, True))
-                return kernel
-        write(Stage(kernel := new_kernel(), self.plan, shape, step, False))
-        return kernel
+                write(stage := Stage(new_kernel(), self.plan, shape, step, True))
+                return stage.kernel, stage.replacer.cases
+        write(stage := Stage(new_kernel(), self.plan, shape, step, False))
+        return stage.kernel, stage.replacer.cases
 
     def program(self, name: str, shape: Shape, task: Task) -> Program:
         try:
-            return self._write(name, shape, task).build()
+            kernel, cases = self._write(name, shape, task)
+            program = kernel.build()
         except ProgramError as error:
             if isinstance(error, CapacityError) and error.memory == Level.DEVICE.memory_name:
                 raise self._misfit(shape, self._use(shape, error.needed_bytes)) from None
             raise self._unsuited(error) from None
+        for case in cases:
+            # Imported here because it needs Arrow, which a chip's actor is spared.
+            from maiaray.models.replacing.checking import check
 
-    def _unsuited(self, error: ProgramError) -> InputError:
+            check(case)
+        return program
+
+    def _unsuited(self, error: ProgramError) -> InputError | ProgramError:
+        if error.finding.kind == REFUSED:
+            return error
         pinned = any(chip.shape.pinned_bytes for chip in self.chips)
         advice = " Or lower --pin." * (pinned and error.finding.kind == "overflow")
         return InputError(f"The model cannot run on {self.system.name}. {error}{advice}")

@@ -8,13 +8,14 @@ from maiaray.kernels.pointwise import Clamp
 from maiaray.kernels.routing import Router
 from maiaray.models.config import ExpertNames, Experts, Latent, ModelConfig
 from maiaray.models.jsonfile import Fields
+from maiaray.models.norms import usual_head_norms
 from maiaray.models.rope import MOST_CONTEXT
 
 # Far beyond any published model, so only a damaged file reaches them.
-MOST_LAYERS, MOST_HEAD_DIM, MOST_WIDTH, _MOST_EXPERTS = 2**10, 2**12, 2**20, 2**12
+MOST_LAYERS, MOST_HEAD_DIM, MOST_WIDTH, MOST_EXPERTS = 2**10, 2**12, 2**20, 2**12
 
 _LAYER_TYPES = ("full_attention", "sliding_attention")
-_NUMBERED = ExpertNames(
+NUMBERED = ExpertNames(
     "mlp.gate",
     "mlp.experts.{}.gate_proj.weight",
     "mlp.experts.{}.up_proj.weight",
@@ -44,7 +45,10 @@ def _qwen2(fields: Fields, config: ModelConfig) -> ModelConfig:
 
 
 def _qwen3(fields: Fields, config: ModelConfig) -> ModelConfig:
-    return replace(_biased(fields, _qwen_window(fields, config)), qk_norm=True)
+    return replace(
+        _biased(fields, _qwen_window(fields, config)),
+        head_norms=usual_head_norms(config.norm_epsilon),
+    )
 
 
 def _mixtral(fields: Fields, config: ModelConfig) -> ModelConfig:
@@ -54,7 +58,7 @@ def _mixtral(fields: Fields, config: ModelConfig) -> ModelConfig:
 
 
 def _qwen3_moe(fields: Fields, config: ModelConfig) -> ModelConfig:
-    experts = _experts(fields, config, _NUMBERED)
+    experts = _experts(fields, config, NUMBERED)
     every = fields.count("decoder_sparse_step", MOST_LAYERS, 1)
     dense = fields.numbers("mlp_only_layers", 0, MOST_LAYERS)
     experts = replace(
@@ -65,7 +69,9 @@ def _qwen3_moe(fields: Fields, config: ModelConfig) -> ModelConfig:
     )
     if fields.flag("use_sliding_window"):
         config = _windowed(fields, config, range(config.layers))
-    return replace(_biased(fields, config), qk_norm=True, experts=experts)
+    return replace(
+        _biased(fields, config), head_norms=usual_head_norms(config.norm_epsilon), experts=experts
+    )
 
 
 def _granite_moe(fields: Fields, config: ModelConfig) -> ModelConfig:
@@ -96,7 +102,7 @@ def _deepseek_v3(fields: Fields, config: ModelConfig) -> ModelConfig:
         fields.count("v_head_dim", MOST_HEAD_DIM),
         fields.flag("rope_interleave"),
     )
-    experts = _experts(fields, config, _NUMBERED)
+    experts = _experts(fields, config, NUMBERED)
     groups = fields.count("n_group", max(experts.count // 2, 1))
     chosen_groups = fields.count("topk_group", groups)
     if experts.count % groups or experts.count // groups * chosen_groups < experts.router.chosen:
@@ -111,7 +117,7 @@ def _deepseek_v3(fields: Fields, config: ModelConfig) -> ModelConfig:
         width=width,
         router=Router(experts.router.chosen, "sigmoid", normalised, gain, groups, chosen_groups),
         layers=frozenset(range(dense, config.layers)),
-        shared_width=width * fields.count("n_shared_experts", _MOST_EXPERTS, 0, least=0),
+        shared_width=width * fields.count("n_shared_experts", MOST_EXPERTS, 0, least=0),
     )
     scale = (latent.plain_dim + config.head_dim) ** -0.5 * config.rope.head_gain**2
     return replace(config, kv_heads=1, latent=latent, experts=experts, score_scale=scale)
@@ -138,7 +144,7 @@ def _gain(fields: Fields, key: str, default: float = 1) -> float:
 def _experts(fields: Fields, config: ModelConfig, names: ExpertNames) -> Experts:
     spellings = ("n_routed_experts", "num_experts", "num_local_experts")
     key = next((each for each in spellings if fields.get(each) is not None), spellings[-1])
-    count = fields.count(key, _MOST_EXPERTS)
+    count = fields.count(key, MOST_EXPERTS)
     router = Router(fields.count("num_experts_per_tok", count))
     return Experts(count, config.ffn_width, router, frozenset(range(config.layers)), names)
 

@@ -10,11 +10,11 @@ import numpy as np
 from maiaray.models import choices
 from maiaray.models.answers import answers_of, buffers_to_read
 from maiaray.models.blocks.experts import CHOICES
-from maiaray.models.checkpoint import Checkpoint
 from maiaray.models.feeding import Feed
 from maiaray.models.job import Job, Launch, Phase
 from maiaray.models.loads import count_choices, recorded_choices
 from maiaray.models.steps import Chunk
+from maiaray.models.weights import Weights
 from maiaray.numerics.formats import Array
 from maiaray.runtime.orders import Loader
 from maiaray.runtime.pod import Outcome, Pod
@@ -57,7 +57,7 @@ class Generator:
     def run(
         self,
         pod: Pod,
-        checkpoint: Checkpoint,
+        checkpoint: Weights,
         keep: Callable[[Array], object] | None,
         advance: Callable[[], None],
     ) -> None:

@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from maiaray.lang import Format, bf16, ceil_div, fp8, fp32, round_up
+from maiaray.models.anatomy import inputs_of
 from maiaray.models.config import ModelConfig
 from maiaray.models.narrowing import Narrowing
 from maiaray.models.sharding import Shard
-from maiaray.models.tensors import Source, end_sources, expert_sources, layer_sources
+from maiaray.models.tensors import Source, end_sources, expert_sources, layer_sources, norm_sources
 
 EMBEDDING, OUTPUT_HEAD, NORMS, KV_UP = "embedding", "output head", "norm gains", "kv up"
-FREQUENCIES = "rotary frequencies"
+FREQUENCIES, POSITION_TABLE = "rotary frequencies", "positions"
 
 Buffers = dict[str, tuple[tuple[int, ...], Format]]
 _Part = tuple[str, range | None, range | None]
@@ -100,14 +102,9 @@ def stacks(config: ModelConfig, shard: Shard) -> dict[str, Stack]:
 
         return Stack(len(sparse) * len(shard.experts), pieces)
 
-    def norm(index: int) -> list[Piece]:
-        layer, key = layers.start + index // 2, ("attention norm", "feed-forward norm")[index % 2]
-        last = layer == config.layers
-        return [_piece(ends["final norm"] if last else layer_sources(config, layer)[key])]
-
     found = {name: each_of(layers, *parts) for name, parts in _attention(config, shard).items()}
     found |= {
-        NORMS: Stack(2 * len(layers) + 1, norm),
+        **_norms(config, layers),
         "router": each_of(sparse, ("router", None, None)),
         "router shift": each_of(sparse, ("router shift", None, None)),
     }
@@ -120,6 +117,8 @@ def stacks(config: ModelConfig, shard: Shard) -> dict[str, Stack]:
             "gate and up": [("gate", inner, None), ("up", inner, None)],
             "down": [("down", None, inner)],
         }
+        if not config.gated:
+            gated = {"up": [("up", inner, None)], "down": gated["down"]}
         for name, parts in gated.items():
             routed = prefix == "expert "
             stack = of_experts(*parts) if routed else each_of(sparse if prefix else dense, *parts)
@@ -128,9 +127,12 @@ def stacks(config: ModelConfig, shard: Shard) -> dict[str, Stack]:
     for name, held in (
         (EMBEDDING, first or (last and config.tied_embeddings)),
         (OUTPUT_HEAD, last),
+        (POSITION_TABLE, first),
     ):
         if held and name in ends:
-            piece = _piece(ends[name], shard.vocabulary)
+            piece = _piece(
+                ends[name], shard.positions if name == POSITION_TABLE else shard.vocabulary
+            )
             found[name] = Stack(1, lambda _, piece=piece: [piece])  # type: ignore[misc]
     return {name: stack for name, stack in found.items() if stack.length}
 
@@ -143,12 +145,17 @@ def holdings(
         name: _holding(name, stack, narrowing, parts)
         for name, stack in stacks(config, shard).items()
     }
-    found[FREQUENCIES] = Holding(1, 1, config.head_dim // 2, fp32)
+    if config.rotary_dim:
+        found[FREQUENCIES] = Holding(1, 1, config.rotary_dim // 2, fp32)
     looked_up = (
         {EMBEDDING} if not config.tied_embeddings or shard.layers.stop < config.layers else set()
     )
     for name, holding in sorted(found.items(), key=lambda item: item[1].part_bytes):
-        if holding.rows > 1 and holding.parts == parts and name not in (KV_UP, *looked_up):
+        if (
+            holding.rows > 1
+            and holding.parts == parts
+            and name not in (KV_UP, POSITION_TABLE, *looked_up)
+        ):
             found[name] = holding._replace(
                 pinned=min(pinned_bytes // holding.part_bytes, holding.length)
             )
@@ -183,6 +190,35 @@ def _piece(source: Source, rows: range | None = None, columns: range | None = No
     return Piece(source, range(outputs) if rows is None else rows, columns)
 
 
+def _norms(config: ModelConfig, layers: range) -> dict[str, Stack]:
+    """An entry for the stage's start and for each sum, with all vectors that are needed there."""
+    sums = len(config.layer)
+
+    def needed(index: int) -> list[Source]:
+        layer, place = divmod(sums * layers.start + index, sums)
+        befores = [config.final_norm] if layer == config.layers else inputs_of(config.layer[place])
+        norms = [(each, layer) for each in befores]
+        norms += [(config.layer[place - 1][0].after, layer - (not place))] * bool(index)
+        return [each for norm in norms for each in norm_sources(*norm, config.width).values()]
+
+    def of_heads(number: int, index: int) -> list[Piece]:
+        sources = norm_sources(config.head_norms[number], layers[index], config.head_dim)
+        return list(map(_piece, sources.values()))
+
+    stacks = {
+        f"{'qk'[number]} norm": Stack(len(layers), partial(of_heads, number))
+        for number, norm in enumerate(config.head_norms)
+        if norm.tensors
+    }
+    length = sums * len(layers) + 1
+    # Entries are of one size, so the shorter ones are filled up with vectors that nothing reads.
+    if longest := max(map(needed, (*range(sums + 1), length - 1)), key=len):
+        stacks[NORMS] = Stack(
+            length, lambda index: list(map(_piece, (needed(index) + longest)[: len(longest)]))
+        )
+    return stacks
+
+
 def _attention(config: ModelConfig, shard: Shard) -> dict[str, list[_Part]]:
     def scaled(heads: range, width: int) -> range:
         return range(heads.start * width, heads.stop * width)
@@ -190,14 +226,14 @@ def _attention(config: ModelConfig, shard: Shard) -> dict[str, list[_Part]]:
     latent, heads = config.latent, shard.heads
     output = scaled(heads, latent.value_dim if latent else config.head_dim)
     found: dict[str, list[_Part]] = {
-        "attention output": [("o", None, output)],
+        "attention output": [("output", None, output)],
         "q norm": [("q norm", None, None)],
         "k norm": [("k norm", None, None)],
         "sinks": [("sinks", heads, None)],
     }
     if not latent:
         kv = scaled(shard.kv_heads, config.head_dim)
-        return found | {"qkv": [("q", output, None), ("k", kv, None), ("v", kv, None)]}
+        return found | {"qkv": [("query", output, None), ("key", kv, None), ("value", kv, None)]}
     queries = ("q", scaled(heads, latent.plain_dim + config.head_dim), None)
     found[KV_UP] = [("kv up", scaled(heads, latent.plain_dim + latent.value_dim), None)]
     found["qkv"] = [

@@ -19,6 +19,7 @@ from maiaray.models.config import ModelConfig
 from maiaray.models.config_file import CONFIG_FILE, GENERATION_FILE, read_config
 from maiaray.models.tokenizer import TOKENIZER_FILE
 from maiaray.models.weight_files import INDEX_FILE, SINGLE_FILE, require_weights, weight_files
+from maiaray.user_code import UserFile
 
 _SMALL_FILES = [
     CONFIG_FILE,
@@ -39,18 +40,33 @@ class _UnreachableError(InputError):
     """The hub gave no answer."""
 
 
-def fetch_config(name: str) -> ModelConfig:
+def fetch_config(name: str, family: UserFile | None = None) -> ModelConfig:
     """Read a model's config.json, downloading nothing else."""
     with _hub_calls(name):
         path = _cached_file(name, CONFIG_FILE)
         if path is None:
             _list_files(name)
             path = huggingface_hub.hf_hub_download(name, CONFIG_FILE, tqdm_class=_HiddenBar)
-    return read_config(Path(path), origin=name)
+    return read_config(Path(path), name, family)
+
+
+def fetch_small_files(name: str) -> Path:
+    """The cache's folder for a model, with its config and tokenizer."""
+    with _hub_calls(name):
+        if (config := _cached_file(name, CONFIG_FILE)) and _has_small_files(
+            name, Path(config).parent
+        ):
+            return Path(config).parent
+        _list_files(name)
+        return _download_small_files(name)
 
 
 def fetch_snapshot(
-    name: str, *, progress: bool, before_download: Callable[[], object] = lambda: None
+    name: str,
+    *,
+    progress: bool,
+    before_download: Callable[[], object] = lambda: None,
+    family: UserFile | None = None,
 ) -> Path:
     """The cache's folder for a model, with its config, tokenizer and safetensors weights."""
     with _hub_calls(name):
@@ -60,7 +76,7 @@ def fetch_snapshot(
     before_download()
     try:
         with _hub_calls(name):
-            return _download(name, progress)
+            return _download(name, progress, family)
     except _UnreachableError:
         # Another tool may have cached weights without a tokenizer, and they run on token ids.
         if cached:
@@ -104,13 +120,17 @@ def _list_files(name: str) -> list[str]:
     return files
 
 
-def _download(name: str, progress: bool) -> Path:
-    require_weights(name, _list_files(name))
-    folder = Path(
+def _download_small_files(name: str) -> Path:
+    return Path(
         huggingface_hub.snapshot_download(name, allow_patterns=_SMALL_FILES, tqdm_class=_HiddenBar)
     )
+
+
+def _download(name: str, progress: bool, family: UserFile | None) -> Path:
+    require_weights(name, _list_files(name))
+    folder = _download_small_files(name)
     # A model that cannot run is refused before its gigabytes are fetched.
-    read_config(folder / CONFIG_FILE, origin=name)
+    read_config(folder / CONFIG_FILE, name, family)
     # Going by the index skips second copies of the weights, such as consolidated.safetensors.
     for part in weight_files(folder) if (folder / INDEX_FILE).exists() else [SINGLE_FILE]:
         if "/" in part or not part.endswith(".safetensors"):

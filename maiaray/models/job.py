@@ -7,7 +7,6 @@ from typing import Literal
 
 from maiaray.errors import InputError
 from maiaray.isa.program import Program
-from maiaray.models.checkpoint import Checkpoint
 from maiaray.models.choices import Integers
 from maiaray.models.config import ModelConfig
 from maiaray.models.deployment import Deployment, Options, Task
@@ -16,7 +15,7 @@ from maiaray.models.layout import Layout
 from maiaray.models.loads import expert_tables
 from maiaray.models.steps import Batch, Chunk, plan_batch
 from maiaray.models.transfers import Transfers
-from maiaray.models.weights import WeightLoader
+from maiaray.models.weights import WeightLoader, Weights
 from maiaray.systems import System
 from maiaray.systems.wiring import Wiring
 
@@ -93,7 +92,7 @@ class Job:
                     own |= transfers.tables(side, chip, bool(feed))
         return TableLoader(tables)
 
-    def weights(self, checkpoint: Checkpoint) -> WeightLoader:
+    def weights(self, checkpoint: Weights) -> WeightLoader:
         chips = {
             chip.rank: (chip.shard, dict(chip.shape.holdings), pool.plan.narrowing)
             for pool in self.pools

@@ -39,6 +39,10 @@ class Rope:
     """Of what is rotated."""
     head_gain: float = 1.0
     """Of a whole head's query and key. Only latent attention applies it."""
+    share: float = 1.0
+    """Of a head, from its start, that is rotated."""
+    interleaved: bool = False
+    """The pairs lie side by side instead."""
 
     def inverse_frequencies(self, head_dim: int) -> NDArray[np.float32]:
         """Radians per position for each of the `head_dim / 2` pairs."""
@@ -75,12 +79,19 @@ class Rope:
         return np.asarray(np.clip((pairs - first) / (last - first or 0.001), 0, 1), np.float32)
 
 
-def read_rope(fields: Fields, max_context: int) -> Rope:
+def read_rope(fields: Fields, max_context: int, partly: bool = False) -> Rope:
+    """Unless `partly`, whole heads must turn."""
     # As in transformers, the old spelling wins: it is the one that users add to extend a context.
     section = fields.section("rope_scaling" if fields.get("rope_scaling") else "rope_parameters")
-    for place in (fields, section):
-        if place.number("partial_rotary_factor", 0, 1, default=1) != 1:
+    share = 1.0
+    for place in (fields, fields.section("rope_parameters"), section):
+        share = place.number("partial_rotary_factor", 0, 1, default=share)
+        if share != 1 and not partly:
             raise place.unsupported("partial_rotary_factor", "Use a model that turns whole heads.")
+    return replace(_scaled(fields, section, max_context), share=share)
+
+
+def _scaled(fields: Fields, section: Fields, max_context: int) -> Rope:
     type_key = "rope_type" if section.get("rope_type") is not None else "type"
     scaling = section.text(type_key, "default")
     if scaling not in _SCALING_KEYS:

@@ -21,6 +21,7 @@ class Shard:
     experts: range
     expert_ffn: range
     vocabulary: range
+    positions: range
 
 
 def shard(config: ModelConfig, layout: Layout, place: Place[int], narrowing: Narrowing) -> Shard:
@@ -55,6 +56,7 @@ def shard(config: ModelConfig, layout: Layout, place: Place[int], narrowing: Nar
         even_part(experts.count if experts else 0, layout.ep, block),
         columns(experts.width if experts else 0, splits),
         even_part(config.vocabulary, layout.tp, place.shard),
+        even_part(config.positions, layout.tp, place.shard),
     )
 
 

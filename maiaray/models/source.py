@@ -8,15 +8,17 @@ from pathlib import Path
 
 from maiaray.errors import InputError
 from maiaray.models.config import ModelConfig
-from maiaray.models.config_file import read_config, read_folder_config
-from maiaray.models.presets import PRESETS, load_preset
+from maiaray.models.config_file import config_from, read_config, read_folder_config
+from maiaray.models.jsonfile import Fields
+from maiaray.models.presets import PRESETS
 from maiaray.models.weight_files import weight_files
+from maiaray.user_code import UserFile
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _FILE_SUFFIXES = (".json", ".safetensors", ".bin", ".gguf")
 
 
-def load_config(model: str | os.PathLike[str]) -> ModelConfig:
+def load_config(model: str | os.PathLike[str], family: UserFile | None = None) -> ModelConfig:
     """The config of a preset, a config file, a folder or a hub name. No weights are fetched.
 
     Only a folder's generation config is read, so generate with `load_config(fetch_model(...))`.
@@ -24,17 +26,17 @@ def load_config(model: str | os.PathLike[str]) -> ModelConfig:
     source = _resolve(model)
     if isinstance(source, Path):
         if source.is_dir():
-            return read_folder_config(source)
+            return read_folder_config(source, family)
         if source.suffix in _FILE_SUFFIXES[1:]:
             raise InputError(f"{source} holds weights, not a config. Give the model's folder.")
-        return read_config(source)
+        return read_config(source, None, family)
     if source in PRESETS:
-        return load_preset(source)
+        return config_from(Fields(PRESETS[source].values, source), family)
     # Imported here because huggingface_hub is slow to load and most runs never need it.
     from maiaray.models import hub
 
     try:
-        return hub.fetch_config(source)
+        return hub.fetch_config(source, family)
     except hub.UnknownModelError as error:
         raise InputError(f"{error} {_suggest_preset(source)}") from error
 
@@ -44,6 +46,7 @@ def fetch_model(
     *,
     progress: bool,
     before_download: Callable[[], object] = lambda: None,
+    family: UserFile | None = None,
 ) -> Path:
     """The folder that holds a model's weights, downloaded first if it is an uncached hub name.
 
@@ -65,7 +68,24 @@ def fetch_model(
         )
     from maiaray.models import hub
 
-    return hub.fetch_snapshot(source, progress=progress, before_download=before_download)
+    return hub.fetch_snapshot(
+        source, progress=progress, before_download=before_download, family=family
+    )
+
+
+def fetch_tokenizer(model: str | os.PathLike[str]) -> Path:
+    """The folder that would hold a model's tokenizer. No weights are fetched."""
+    source = _resolve(model)
+    if isinstance(source, Path):
+        return source if source.is_dir() else source.parent
+    if source in PRESETS:
+        raise InputError(
+            f"The preset {source} has no tokenizer. Give token ids, or a Hugging Face name such "
+            f"as {PRESETS[source].hub_name}."
+        )
+    from maiaray.models import hub
+
+    return hub.fetch_small_files(source)
 
 
 def _resolve(model: str | os.PathLike[str]) -> Path | str:

@@ -4,9 +4,8 @@ import math
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
+from maiaray.models.anatomy import Linear, Norm
 from maiaray.models.config import ModelConfig
-
-EMBEDDING, OUTPUT_HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 Role = Literal["wide", "dense", "expert", "constant"]
 """Dense and expert matrices can be narrowed. A constant is not counted among the parameters."""
@@ -24,11 +23,13 @@ class Source(NamedTuple):
     transposed: bool = False
     outputs: range | None = None
     """Which of the tensor's, if it shares them with another."""
+    groups: int = 1
+    """The tensor's outputs are that many equal runs, and `outputs` count within each."""
 
     @property
     def shape(self) -> tuple[int, ...]:
         shape = self.stored_shape[self.expert is not None :][:: -1 if self.transposed else 1]
-        return shape if self.outputs is None else (len(self.outputs), *shape[1:])
+        return shape if self.outputs is None else (len(self.outputs) * self.groups, *shape[1:])
 
     def is_narrowed(self, experts_only: bool) -> bool:
         return self.role == "expert" or (self.role == "dense" and not experts_only)
@@ -36,25 +37,40 @@ class Source(NamedTuple):
 
 def end_sources(config: ModelConfig) -> dict[str, Source]:
     """Those outside the layers."""
-    embedding = Source(EMBEDDING, (config.vocabulary, config.width))
-    sources = {"embedding": embedding, "final norm": Source("model.norm.weight", (config.width,))}
+    shape = (config.vocabulary, config.width)
+    sources = {"embedding": Source("model.embed_tokens.weight", shape)}
+    if config.positions:
+        sources["positions"] = Source("", (config.positions, config.width))
     if not config.tied_embeddings:
-        sources["output head"] = embedding._replace(name=OUTPUT_HEAD)
-    return sources
+        sources["output head"] = Source("lm_head.weight", shape)
+    return _as_named(config, sources) | norm_sources(config.final_norm, config.layers, config.width)
+
+
+def norm_sources(norm: Norm | None, layer: int, width: int) -> dict[str, Source]:
+    names = (_spelt(each, layer) for each in (norm.tensors if norm else ()))
+    return {name: Source(name, (width,)) for name in names}
 
 
 def layer_sources(config: ModelConfig, layer: int) -> dict[str, Source]:
     """All but the routed experts."""
-    prefix, width, experts = f"model.layers.{layer}", config.width, config.experts
     attention = _latent_sources if config.latent else _grouped_sources
-    sources = attention(config, f"{prefix}.self_attn") | {
-        "attention norm": Source(f"{prefix}.input_layernorm.weight", (width,)),
-        "feed-forward norm": Source(f"{prefix}.post_attention_layernorm.weight", (width,)),
-    }
+    sources = attention(config, f"model.layers.{layer}.self_attn")
+    for each in config.head_norms:
+        sources |= norm_sources(each, layer, config.head_dim)
+    for norm in (n for branches in config.layer for b in branches for n in (b.before, b.after)):
+        sources |= norm_sources(norm, layer, config.width)
+    return _as_named(config, sources | _feed_forward_sources(config, layer), layer)
+
+
+def _feed_forward_sources(config: ModelConfig, layer: int) -> dict[str, Source]:
+    prefix, width, experts = f"model.layers.{layer}", config.width, config.experts
     if not (experts and config.is_sparse(layer)):
-        return sources | _gated(f"{prefix}.mlp", width, config.ffn_width, config.ffn_bias)
+        sources = _gated(f"{prefix}.mlp", width, config.ffn_width, config.ffn_bias)
+        return {part: each for part, each in sources.items() if config.gated or part != "gate"}
     router = f"{prefix}.{experts.names.router}"
-    sources["router"] = _linear(router, experts.count, width, experts.biased)._replace(role="wide")
+    sources = {
+        "router": _linear(router, experts.count, width, experts.biased)._replace(role="wide")
+    }
     if experts.router.scoring == "sigmoid":
         name = f"{router}.e_score_correction_bias"
         sources["router shift"] = Source(name, (experts.count,), "constant")
@@ -87,7 +103,7 @@ def expert_sources(config: ModelConfig, layer: int, expert: int) -> dict[str, So
         sources[part] = Source(
             name, shape, "expert", bias if config.experts.biased else None, expert, turned, share
         )
-    return sources
+    return _as_named(config, sources, layer, expert)
 
 
 def all_sources(config: ModelConfig, experts: int | None = None) -> Iterator[Source]:
@@ -119,6 +135,36 @@ def narrowed_names(config: ModelConfig) -> list[str]:
     return [each.name for each in all_sources(config, experts=1) if each.is_narrowed(only)]
 
 
+def _as_named(
+    config: ModelConfig, sources: dict[str, Source], layer: int = 0, expert: int | None = None
+) -> dict[str, Source]:
+    """Where a family says that they are."""
+    names, prefix = dict(config.names), "expert " * (expert is not None)
+    return {
+        key: _stored(names[prefix + key], each, layer, expert or 0)
+        if prefix + key in names
+        else each
+        for key, each in sources.items()
+    }
+
+
+def _stored(linear: Linear, usual: Source, layer: int, expert: int) -> Source:
+    name, (outputs, inputs) = _spelt(linear.name, layer, expert), usual.shape
+    share, period, groups = linear._share or (None, outputs, 1)
+    if share and len(share) * groups != outputs:
+        raise ValueError(
+            f"this part of {name} has {len(share) * groups} outputs; the config needs {outputs}."
+        )
+    bias = Source(f"{name}.bias", (period * groups,), outputs=share, groups=groups)
+    shape = (period * groups, inputs)[:: -1 if linear.transposed else 1]
+    own = (bias if linear.bias else None, None, linear.transposed, share, groups)
+    return Source(f"{name}.weight", shape, usual.role, *own)
+
+
+def _spelt(name: str, layer: int, expert: int = 0) -> str:
+    return name.replace("{layer}", str(layer)).replace("{expert}", str(expert))
+
+
 def _linear(module: str, outputs: int, inputs: int, biased: bool = False) -> Source:
     bias = Source(f"{module}.bias", (outputs,)) if biased else None
     return Source(f"{module}.weight", (outputs, inputs), "dense", bias)
@@ -132,12 +178,16 @@ def _gated(module: str, width: int, inner: int, biased: bool) -> dict[str, Sourc
 def _grouped_sources(config: ModelConfig, module: str) -> dict[str, Source]:
     width, head_dim = config.width, config.head_dim
     sources = {
-        part: _linear(f"{module}.{part}_proj", heads * head_dim, width, config.qkv_bias)
-        for part, heads in (("q", config.heads), ("k", config.kv_heads), ("v", config.kv_heads))
+        part: _linear(f"{module}.{part[0]}_proj", heads * head_dim, width, config.qkv_bias)
+        for part, heads in (
+            ("query", config.heads),
+            ("key", config.kv_heads),
+            ("value", config.kv_heads),
+        )
     }
-    sources["o"] = _linear(f"{module}.o_proj", width, config.heads * head_dim, config.output_bias)
-    for part in "qk" * config.qk_norm:
-        sources[f"{part} norm"] = Source(f"{module}.{part}_norm.weight", (head_dim,))
+    sources["output"] = _linear(
+        f"{module}.o_proj", width, config.heads * head_dim, config.output_bias
+    )
     if config.sinks:
         sources["sinks"] = Source(f"{module}.sinks", (config.heads,))
     return sources
@@ -152,7 +202,7 @@ def _latent_sources(config: ModelConfig, module: str) -> dict[str, Source]:
         "kv down": _linear(f"{module}.kv_a_proj_with_mqa", latent.kv_rank + config.head_dim, width),
         "k norm": Source(f"{module}.kv_a_layernorm.weight", (latent.kv_rank,)),
         "kv up": _linear(f"{module}.kv_b_proj", expanded, latent.kv_rank),
-        "o": _linear(f"{module}.o_proj", width, heads * latent.value_dim),
+        "output": _linear(f"{module}.o_proj", width, heads * latent.value_dim),
     }
     if rank is None:
         return sources | {"q": _linear(f"{module}.q_proj", queries, width)}

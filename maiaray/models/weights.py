@@ -11,9 +11,12 @@ from maiaray.models.checkpoint import Checkpoint, Scales
 from maiaray.models.config import ModelConfig
 from maiaray.models.holdings import FREQUENCIES, Holding, Piece, stacks
 from maiaray.models.narrowing import Narrowing
+from maiaray.models.random_weights import RandomWeights
 from maiaray.models.sharding import Shard
 from maiaray.numerics.formats import Array
 from maiaray.runtime.orders import HostWrite
+
+Weights = Checkpoint | RandomWeights
 
 _FP8_LARGEST = np.float32(448)
 
@@ -22,23 +25,27 @@ _FP8_LARGEST = np.float32(448)
 class WeightLoader:
     """Reads only one chip's shard at a time."""
 
-    checkpoint: Checkpoint
+    checkpoint: Weights
     config: ModelConfig
     chips: Mapping[int, tuple[Shard, Mapping[str, Holding], Narrowing]]
     """By rank."""
 
     def __call__(self, rank: int) -> Iterator[HostWrite]:
         shard, holdings, narrowing = self.chips[rank]
-        frequencies = self.config.rope.inverse_frequencies(self.config.head_dim)
-        yield HostWrite(f"{FREQUENCIES} weights", 0, frequencies)
+        if width := self.config.rotary_dim:
+            yield HostWrite(
+                f"{FREQUENCIES} weights", 0, self.config.rope.inverse_frequencies(width)
+            )
         for name, stack in stacks(self.config, shard).items():
             holding = holdings[name]
             for index in range(stack.length):
-                pieces = [self._encoded(piece, holding, narrowing) for piece in stack.pieces(index)]
+                own = stack.pieces(index)
+                pieces = [self._encoded(piece, holding, narrowing) for piece in own]
                 for buffer, arrays in zip(
                     holding.buffers(name), zip(*pieces, strict=True), strict=True
                 ):
-                    yield from _in_parts(buffer, np.concatenate(arrays), holding, index)
+                    joined = np.concatenate(arrays, int(own[0].columns is None))
+                    yield from _in_parts(buffer, joined, holding, index)
 
     def identity(self, rank: int) -> str:
         sources = (self.checkpoint.stamp(), self.config, self.chips[rank])
@@ -73,7 +80,8 @@ class WeightLoader:
         """The checkpoint's own, or those that bring each block's largest value to FP8's."""
         height, width = narrowing.block or whole.shape
         own = self.checkpoint.scales(piece.source)
-        if own and own.block == (height, width) and own.values.all():
+        as_stored = piece.source.outputs is None and not piece.source.transposed
+        if own and as_stored and own.block == (height, width) and own.values.all():
             return own
         largest = np.abs(whole.astype(np.float32))
         for axis, size in enumerate((height, width)):

@@ -10,12 +10,12 @@ import numpy as np
 
 from maiaray.fabric.faults import Fault
 from maiaray.models.answers import answers_of, buffers_to_read
-from maiaray.models.checkpoint import Checkpoint
 from maiaray.models.feeding import Feed, TableLoader
 from maiaray.models.job import Job, step_tables
 from maiaray.models.loads import count_choices
 from maiaray.models.moves import Move, hand_over, programs_for, swap_blocks
 from maiaray.models.steps import Chunk, plan_batch
+from maiaray.models.weights import Weights
 from maiaray.runtime.pod import Outcome, Pod
 from maiaray.serving.batching import Batcher
 from maiaray.serving.cache import Lease
@@ -52,7 +52,7 @@ class Chips:
             pool.reserve_blocks(min(room.blocks, used), int(totals.max()))
             self._host_blocks.append(min(room.host_blocks, used))
 
-    def load(self, pod: Pod, checkpoint: Checkpoint) -> None:
+    def load(self, pod: Pod, checkpoint: Weights) -> None:
         self._pod = pod
         pod.launch(programs_for(self.job, "load", {}), {}, [self.job.weights(checkpoint)])
 

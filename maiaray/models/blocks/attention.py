@@ -5,11 +5,13 @@ from collections.abc import Iterator
 
 from maiaray.kernels.attention import Attention, decode_attention, prefill_attention
 from maiaray.kernels.caches import Paged
-from maiaray.kernels.pointwise import Rotation, rms_normed
+from maiaray.kernels.pointwise import Rotation
 from maiaray.kernels.rows import map_rows
 from maiaray.kernels.softmax import Scoring
 from maiaray.lang import Int, Tensor, Value
+from maiaray.models.blocks.calls import DecodeAttention
 from maiaray.models.blocks.handover import Sender
+from maiaray.models.blocks.norming import apply_norm
 from maiaray.models.blocks.stage import Block, Lane, Stage
 from maiaray.models.holdings import FREQUENCIES
 
@@ -60,13 +62,16 @@ class CachedAttention(Block):
                 config.window if each else config.max_context for each in stage.shape.windowed
             ]
             window = stage.by_layer(lengths, layer)
-        scoring = Scoring(config.score_scale, window, stage.resident.vector("sinks", layer))
+        sinks = stage.resident.vector("sinks", layer)
+        scoring = Scoring(config.score_scale, window, sinks, config.scores)
         entry = Paged.entry_of(stage.resident.cache, self._value_width)
         return Attention(stage.shape.groups, entry, scoring)
 
     def decode(self, lane: Lane, layer: Int, queries: Tensor, out: Tensor) -> None:
         stage = self.stage
         longest = stage.load(stage.counts[lane.micro, -1], 1, stage.step.context)
+        if self._is_replaced(lane, layer, queries, longest, out):
+            return
         crowded = stage.most.decodes * stage.shape.kv_heads >= stage.kernel.cluster.count
         decode_attention(
             stage.space,
@@ -77,6 +82,19 @@ class CachedAttention(Block):
             out[: lane.decodes],
             by_cluster=stage.plan.paging.readers > 1 and not (stage.step.brief and crowded),
         )
+
+    def _is_replaced(
+        self, lane: Lane, layer: Int, queries: Tensor, longest: Int, out: Tensor
+    ) -> bool:
+        """A user's kernel is offered only plain attention."""
+        stage, config, rows = self.stage, self.stage.config, slice(lane.decodes)
+        special = config.latent or config.window or config.sinks or config.scores
+        if "decode_attention" not in stage.replacer or special or len(stage.shape.groups) > 1:
+            return False
+        cache = stage.resident.cache[self._pages_of(layer)[1] :]
+        pages, contexts = stage.pages[lane.micro, 0, rows], stage.sequences[lane.micro, rows, 2:]
+        operands = (queries[rows], cache, pages, contexts, longest, config.score_scale, out[rows])
+        return stage.replacer.takes(DecodeAttention(stage.space, *operands))
 
     def prefills(self, lane: Lane, layer: Int) -> Iterator[tuple[Int, slice, Paged, Int]]:
         """A loop that gives each one's number, rows, cache and context."""
@@ -116,13 +134,15 @@ class GroupedAttention(CachedAttention):
         parts = [projected[:, :heads], projected[:, heads:keys_end], projected[:, keys_end:]]
 
         def program(
-            position: Value, query: Value, key: Value, value: Value, speeds: Value, *gains: Value
+            position: Value, query: Value, key: Value, value: Value, *shared: Value
         ) -> tuple[Value, ...]:
-            if gains:
-                query = rms_normed(query, gains[0], config.norm_epsilon)
-                key = rms_normed(key, gains[1], config.norm_epsilon)
-            rotate = Rotation(position, speeds, config.rope.gain)
-            return rotate(query), rotate(key).join(value).reshape(*key.shape[:2], *config.kv_entry)
+            vectors, both = iter(shared[bool(config.rotary_dim) :]), [query, key]
+            for n, norm in enumerate(config.head_norms):
+                both[n] = apply_norm(norm, both[n], next(vectors) if norm.tensors else None)
+            if config.rotary_dim:
+                rotate = Rotation(position, shared[0], config.rope.gain)
+                both = [self._rotated(rotate, each) for each in both]
+            return both[0], both[1].join(value).reshape(*key.shape[:2], *config.kv_entry)
 
         with stage.operation("rotary", lane, layer):
             map_rows(
@@ -133,6 +153,13 @@ class GroupedAttention(CachedAttention):
                 self.vectors(layer, "q norm", "k norm"),
             )
         self.store(lane, layer)
+
+    def _rotated(self, rotate: Rotation, heads: Value) -> Value:
+        config = self.stage.config
+        if config.rotary_dim == config.head_dim:
+            return rotate(heads, config.rope.interleaved)
+        turned = rotate(heads.columns(0, config.rotary_dim), config.rope.interleaved)
+        return turned.join(heads.columns(config.rotary_dim, config.head_dim))
 
     def attend(self, lane: Lane, layer: Int) -> Tensor:
         stage, queries, out = self.stage, self._queries, self._attended

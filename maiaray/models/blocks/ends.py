@@ -1,12 +1,12 @@
 """How rows enter a stage and leave it: as tokens at the model's ends, and else as activations."""
 
-from maiaray.kernels.rows import map_elements
+from maiaray.kernels.rows import map_elements, map_rows
 from maiaray.kernels.vocabulary import best_of_logits, choose_token, copy_rows
 from maiaray.kernels.workspace import Picked
-from maiaray.lang import Int, Tensor, fp32, high
+from maiaray.lang import Int, Tensor, Value, fp32, high
 from maiaray.models.blocks.residual import Residual
 from maiaray.models.blocks.stage import STAGE_CHANNEL, Lane, Stage
-from maiaray.models.holdings import EMBEDDING, OUTPUT_HEAD
+from maiaray.models.holdings import EMBEDDING, OUTPUT_HEAD, POSITION_TABLE
 
 TOKENS, LAST_ROWS, DRAWS = "tokens", "last rows", "draws"
 LOGITS, BEST_LOGITS, NEXT_TOKENS = "logits", "best logits", "next tokens"
@@ -27,7 +27,10 @@ class Entrance:
             tokens = self._tokens[lane.micro, : lane.rows]
             rows = Picked(stage.resident.matrix(EMBEDDING, 0), tokens, _first_token(stage))
             with kernel.operation("embedding", lane.micro):
-                copy_rows(stage.space, rows, lane.partial[: lane.rows])
+                if stage.config.positions:
+                    self._add_positions(rows, lane)
+                else:
+                    copy_rows(stage.space, rows, lane.partial[: lane.rows])
             stream.start(None)
             return
         arriving = _passing(stage, "arriving rows", stream)
@@ -35,6 +38,15 @@ class Entrance:
             network = kernel.device.network[STAGE_CHANNEL]
             network.receive(arriving, kernel.rank - stage.layout.stage_chips)
         stream.start(arriving)
+
+    def _add_positions(self, rows: Picked, lane: Lane) -> None:
+        """The table is dealt out like the vocabulary. The embedding's gain is not for it."""
+        stage, share = self._stage, 1 / self._stage.config.embedding_gain
+        first = stage.place.shard * stage.config.positions // stage.layout.tp
+        table = stage.resident.matrix(POSITION_TABLE, 0)
+        places = Picked(table, stage.positions[lane.micro, : lane.rows], first)
+        out = lane.partial[: lane.rows]
+        map_rows(stage.space, lambda token, place: token + place * share, [rows, places], [out])
 
 
 class Exit:
@@ -70,8 +82,8 @@ class Exit:
             if stage.most.prefills:
                 last = stage.buffer("last normed", stage.most.answers, stage.config.width)[own[1]]
                 copy_rows(space, Picked(lane.normed, self._last_rows[own]), last)
-            scaled = None if gain == 1 else lambda logits: logits * gain
-            stage.resident.apply(space, self._head, 0, last, self._logits[own], activation=scaled)
+            adjusted = None if gain == 1 and not stage.config.logits else self._adjusted
+            stage.multiply(self._head, 0, last, self._logits[own], adjusted)
         with operation("next token", lane.micro):
             best_of_logits(space, self._logits[own], _first_token(stage), self._best[own])
         candidates = self._best[lane.micro, None]
@@ -79,10 +91,15 @@ class Exit:
             shape = (stage.layout.tp, stage.most.answers, stage.plan.sampling.top_k, 2)
             candidates = stage.buffer("candidates", *shape, dtype=fp32)
             with operation(CANDIDATES, lane.micro):
-                stage.group.all_gather(self._best[lane.micro], candidates)
+                stage.collective("all_gather", self._best[lane.micro], candidates)
         with operation("choose token", lane.micro):
             by_row = candidates.permute(1, 0, 2, 3)[: lane.answers]
             choose_token(space, by_row, self._draws[own], stage.plan.sampling, self._chosen[own])
+
+    def _adjusted(self, logits: Value) -> Value:
+        config = self._stage.config
+        scaled = logits if config.logit_gain == 1 else logits * config.logit_gain
+        return config.logits(scaled) if config.logits else scaled
 
 
 def _passing(stage: Stage, name: str, stream: Residual) -> Tensor:

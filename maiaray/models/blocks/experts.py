@@ -7,7 +7,6 @@ experts of the chips that have its place in their groups. The all-reduce then ad
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from maiaray.kernels.pointwise import swiglu
 from maiaray.kernels.routing import Routes, combine, route
 from maiaray.lang import Int, Tensor, ceil_div, fp32, high, int32, round_up
 from maiaray.models.blocks.exchange import Exchange
@@ -143,9 +142,11 @@ class MixtureOfExperts(Block):
                     stage.resident.apply(stage.space, *operands, likely_rows=likely, alone=alone)
 
         apply("expert gate and up", rows, both)
-        with stage.operation("expert swiglu", lane, layer):
+        with stage.operation(
+            "expert gate" if stage.config.activation else "expert swiglu", lane, layer
+        ):
             used = slice(*(stage.kernel.load(starts[at], 0, room) for at in (0, own)))
-            swiglu(stage.space, both[used, :width], both[used, width:], gated[used], experts.clamp)
+            stage.gate(both[used, :width], both[used, width:], gated[used], experts.clamp)
         apply("expert down", gated, rows)
 
     def _own(self, lane: Lane, layer: Int) -> ExpertTables:

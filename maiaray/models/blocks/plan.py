@@ -11,6 +11,7 @@ from maiaray.models.holdings import Holding
 from maiaray.models.layout import Layout
 from maiaray.models.narrowing import Narrowing
 from maiaray.models.paging import Paging
+from maiaray.models.replacing.files import Replacement
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class Plan:
     narrowing: Narrowing
     paging: Paging
     sampling: Sampling
+    replacements: tuple[Replacement, ...] = ()
 
     def cache_shape(self, shape: Shape) -> tuple[int, ...]:
         pages = self.paging.regions * self.paging.first_pages(shape.windowed)[-1]

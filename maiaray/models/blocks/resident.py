@@ -43,6 +43,14 @@ class Resident:
         matrix = self._buffers[f"{name} weights"][:, index]
         return matrix.reshape(holding.parts * holding.part_rows, holding.columns)[: holding.rows]
 
+    def plain(self, name: str, index: Int) -> tuple[Tensor, Tensor | None] | None:
+        """A matrix and its bias, if it takes no more than those to multiply by it."""
+        holding, biases = self.holdings[name], self._buffers.get(f"{name} biases")
+        converts = holding.dtype is not bf16 and self._activations is not bf16
+        if holding.parts > 1 or holding.pinned or holding.block or converts:
+            return None
+        return self.matrix(name, index), biases and biases[0, index, 0]
+
     def apply(
         self,
         space: Workspace,

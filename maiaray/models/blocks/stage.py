@@ -9,11 +9,17 @@ from typing import NamedTuple
 
 from maiaray.collectives import Group
 from maiaray.collectives.recording import lookup
+from maiaray.kernels.multiply import Activation
+from maiaray.kernels.pointwise import Clamp, swiglu
+from maiaray.kernels.rows import map_elements
 from maiaray.kernels.workspace import Workspace
 from maiaray.lang import Format, Int, Kernel, Tensor, bf16, fp32, int32, maximum, minimum, round_up
+from maiaray.models.anatomy import inputs_of
+from maiaray.models.blocks.calls import Multiply, Swiglu
 from maiaray.models.blocks.plan import Plan, Shape
 from maiaray.models.blocks.resident import Resident
 from maiaray.models.paging import KINDS
+from maiaray.models.replacing.replacer import Replacer
 from maiaray.models.steps import Counts, Step
 
 KV_CHANNEL, STAGE_CHANNEL, FIRST_EXPERT_CHANNEL = range(3)
@@ -34,8 +40,8 @@ class Lane(NamedTuple):
     normed: Tensor
     partial: Tensor
     """A block's result on this chip, with room for the most rows."""
-    all_normed: Tensor
-    """`normed`, with that room too."""
+    all_normed: tuple[Tensor, ...]
+    """`normed` with that room too, and another if blocks side by side have norms of their own."""
 
 
 class Stage:
@@ -49,6 +55,7 @@ class Stage:
         ranks, tp = range(plan.first_rank, plan.first_rank + plan.layout.chips), plan.layout.tp
         teams = [ranks[first : first + tp] for first in range(0, len(ranks), tp)]
         self.group = Group(kernel, teams) if tp > 1 else None
+        self.replacer = Replacer(kernel, plan.replacements, teams[0], few_rows)
         self.space = Workspace(kernel, few_rows=few_rows)
         # Rows are added up where they are normed, which needs all terms in one tile at once.
         row_bytes = self.config.width * ((tp + 1) * bf16.group_bytes + 2 * fp32.group_bytes)
@@ -81,11 +88,12 @@ class Stage:
             self.load(self.counts[micro, column], *span)
             for column, span in enumerate(self.step.spans)
         )
-        normed, partial = (
+        inputs = max(len(inputs_of(each)) for each in self.config.layer)
+        *normed, partial = (
             self.buffer(name, self.padded_rows, self.config.width)
-            for name in ("normed", "partial sums")
+            for name in (*["normed"] * inputs, "partial sums")
         )
-        return Lane(micro, rows, decodes, prefills, answers, normed[:rows], partial, normed)
+        return Lane(micro, rows, decodes, prefills, answers, normed[0][:rows], partial, (*normed,))
 
     def load(self, element: Tensor, least: int, most: int) -> Int:
         return least if least == most else self.kernel.load(element, least, most)
@@ -119,7 +127,29 @@ class Stage:
     ) -> None:
         """Multiply by matrix `index` of a stack, as an operation of the same name."""
         with self.operation(name, lane, layer):
-            self.resident.apply(self.space, name, index, left, out)
+            self.multiply(name, index, left, out)
+
+    def multiply(
+        self, name: str, index: Int, left: Tensor, out: Tensor, activation: Activation | None = None
+    ) -> None:
+        if "multiply" in self.replacer and not activation:
+            plain = self.resident.plain(name, index)
+            if plain and self.replacer.takes(Multiply(self.space, name, left, *plain, out)):
+                return
+        self.resident.apply(self.space, name, index, left, out, activation=activation)
+
+    def gate(self, gate: Tensor, up: Tensor, out: Tensor, clamp: Clamp | None = None) -> None:
+        if activation := self.config.activation:
+            map_elements(self.space, lambda g, u: activation(g) * u, [gate, up], [out])
+        elif clamp:
+            swiglu(self.space, gate, up, out, clamp)
+        else:
+            self.replacer.write(Swiglu(self.space, gate, up, out))
+
+    def collective(self, name: str, source: Tensor, target: Tensor) -> None:
+        """Within the attention group."""
+        assert self.group
+        self.replacer.collective(self.group, name, source, target)
 
 
 def clamped(value: Int, least: int, most: int) -> Int:

@@ -20,6 +20,7 @@ from maiaray.models.deployment import Chip, Deployment, Part
 from maiaray.models.feeding import TableLoader, steering_tables
 from maiaray.models.job import Job, step_tables
 from maiaray.models.moves import Move, hand_over, swap_blocks
+from maiaray.models.replacing.files import REFUSED
 from maiaray.models.steps import Batch, Chunk, Span, context_bound, plan_batch
 from maiaray.runtime.backends import Where, open_backend
 from maiaray.runtime.orders import Setup
@@ -165,7 +166,9 @@ class Probes:
                     self.transfer(1)
                 else:
                     self.layers(layout.pp, layout.ep > 1, 1, (2,) * layout.groups)
-            except ProgramError:
+            except ProgramError as error:
+                if error.finding.kind == REFUSED:
+                    raise
                 return False
             return True
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from maiaray.errors import InputError
+from maiaray.errors import InputError, UserCodeError
 from maiaray.serving.costs.book import Book
 from maiaray.serving.costs.timing import Timing
 from maiaray.serving.engine import Conditions, Engine
@@ -110,6 +110,8 @@ class Trials:
         fleet = self.fleet_of(candidate)
         try:
             room = fleet.room("both", self._book.probes)
+        except UserCodeError:
+            raise
         except InputError as error:
             return str(error)
         site = fleet.model.narrowed(fleet.model.parts[:1], ())

@@ -1,0 +1,1 @@
+"""Users' kernels and collectives in place of the shipped ones, and their checks."""

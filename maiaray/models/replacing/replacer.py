@@ -1,0 +1,66 @@
+"""Offers a stage's calls to users' functions, and notes the shapes that those take."""
+
+from collections.abc import Sequence
+
+from maiaray.collectives import Group
+from maiaray.collectives.recording import UnsuitedError
+from maiaray.errors import ProgramError, UserCodeError
+from maiaray.lang import Kernel, Tensor, high
+from maiaray.models.blocks.calls import Call
+from maiaray.models.replacing.cases import Case, CollectiveCase, KernelCase, Room, algorithm_of
+from maiaray.models.replacing.files import Replacement
+
+
+class Replacer:
+    def __init__(
+        self, kernel: Kernel, replacements: Sequence[Replacement], ranks: range, few_rows: bool
+    ) -> None:
+        """`ranks` are one attention group's. The workspace must be the next to take SRAM."""
+        self._own = {each.name: each for each in replacements}
+        self._room = Room(
+            kernel.system, kernel.tile.free_bytes, kernel.cluster.free_bytes, few_rows
+        )
+        self._chips = tuple(kernel.chip_numbers[rank] for rank in ranks)
+        self.cases: list[Case] = []
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._own
+
+    def write(self, call: Call) -> None:
+        if not self.takes(call):
+            call._write_shipped()
+
+    def takes(self, call: Call) -> bool:
+        """If so, it has been written."""
+        own, draft = self._own.get(call._NAME), call.kernel._draft
+        if own is None:
+            return False
+        before, loop = draft._issued, draft.open_loops[-1]
+        answer = own(call)
+        if draft.open_loops[-1] is not loop:
+            raise UserCodeError(f"{own.where}: `break` and `return` cannot leave a kernel.loop.")
+        if answer is NotImplemented and draft._issued > before:
+            raise UserCodeError(f"{own.where}: return NotImplemented before writing anything.")
+        if answer is not NotImplemented and own.checked:
+            self.cases.append(KernelCase.of(own, self._room, call))
+        return answer is not NotImplemented
+
+    def collective(self, group: Group, name: str, source: Tensor, target: Tensor) -> None:
+        write = getattr(group, name)
+        if (own := self._own.get(name)) is None:
+            write(source, target)
+            return
+        try:
+            write(source, target, algorithm=algorithm_of(own))
+        except UnsuitedError:
+            write(source, target)
+            return
+        except ProgramError as error:
+            if error.finding.kind == "overflow":
+                raise
+            raise own.refused(f"among {group.size} chips", str(error)) from error
+        if own.checked:
+            sizes = (high(source.size), high(target.size))
+            self.cases.append(
+                CollectiveCase(own, self._room.system, self._chips, source.dtype, *sizes)
+            )

@@ -1,0 +1,45 @@
+"""A SwiGLU for decodes. The shipped one deals out whole rows, so a single row gets a single tile.
+
+This deals out the columns instead, which keeps every tile busy however few the rows are.
+
+    maiaray estimate llama-3.2-1b --replace workloads/replacements/spread_swiglu.py
+"""
+
+from maiaray.extending import Swiglu
+from maiaray.lang import bf16, ceil_div, high, round_up
+
+MOST_ROWS = 16
+
+
+def swiglu(call: Swiglu):
+    kernel, cluster, tile = call.kernel, call.kernel.cluster, call.kernel.tile
+    rows, width = map(high, call.out.shape)
+    share = round_up(ceil_div(width, cluster.count * tile.count), 32)
+    # A tile holds its columns of the gate and of up, and its cluster those of all its tiles.
+    room_bytes = min(
+        *(ring.slot_bytes for ring in call.tile_rings),
+        *(ring.slot_bytes // tile.count for ring in call.cluster_rings),
+    )
+    if rows > MOST_ROWS or 2 * rows * share * bf16.group_bytes > room_bytes:
+        return NotImplemented
+
+    first = cluster.index * tile.count * share
+    ours = slice(first, first + tile.count * share)
+    mine = slice(tile.index * share, (tile.index + 1) * share)
+    sources, target = [call.gate[:, ours], call.up[:, ours]], call.out[:, ours]
+
+    staged = call.cluster_rings.activations.next_parts([(target.shape, bf16)] * 2)
+    held = call.tile_rings.activations.next_parts([(target[:, mine].shape, bf16)] * 2)
+    for source, in_cluster in zip(sources, staged, strict=True):
+        cluster.dma[0].copy(source, in_cluster)
+    for in_cluster, in_tile in zip(staged, held, strict=True):
+        tile.dma[0].copy(in_cluster[:, mine], in_tile)
+
+    result = call.tile_rings.results.next(held[0].shape, bf16)
+    kernel.tile.vector.run(lambda gate, up: gate * gate.sigmoid() * up, held, result)
+
+    # Engine 1 is left to the next multiply's weights, which load meanwhile.
+    gathered = call.cluster_rings.results.next(target.shape, bf16)
+    tile.dma[2 % tile.dma_engines].copy(result, gathered[:, mine])
+    cluster.dma[2 % cluster.dma_engines].copy(gathered, target)
+    return None
