@@ -26,8 +26,7 @@ NEOX, MORE = EXAMPLES / "gpt_neox.py", ROOT / "tests/own_code/families.py"
 FILES = {"gpt-neox": NEOX, "gpt-neox-serial": NEOX, "gemma2": EXAMPLES / "gemma2.py"}
 FILES |= dict.fromkeys(("gpt2", "cohere", "olmo", "phi"), MORE)
 QUICK = {
-    ("gpt-neox", "tp 4, two lanes"),
-    ("gpt-neox", "pp 2"),
+    ("gpt-neox", "tp 3"),
     ("gemma2", "tp 3"),
     ("gpt2", "tp 3"),
     ("phi", "alone"),
@@ -82,6 +81,7 @@ def test_a_shipped_family_is_the_same_through_a_file(path):
     assert load_config(path, UserFile.read(file, "")) == load_config(path)
 
 
+@pytest.mark.slow
 def test_mixtral_spelt_out_runs_as_the_shipped_one_does():
     cases = read_json(FIXTURES / "mixtral/reference.json")[1:2]
     ours, theirs = (
@@ -91,6 +91,7 @@ def test_mixtral_spelt_out_runs_as_the_shipped_one_does():
     assert (theirs.digest, theirs.top_logits) == (ours.digest, ours.top_logits)
 
 
+@pytest.mark.slow
 def test_parallel_blocks_share_one_all_reduce():
     Path("serial.json").write_text(
         json.dumps(read_json(OWN / "gpt-neox/config.json") | {"use_parallel_residual": False})
@@ -153,6 +154,7 @@ def test_a_plan_on_ray_tasks_is_repeated_by_its_flags(shared_ray, call):
     assert (status, json.loads(out)["tpot_s"]["p90"]) == (0, plan.best.tpot_s)
 
 
+@pytest.mark.slow
 def test_chips_on_actors_run_the_same(shared_ray):
     here, there = (
         maiaray.generate(**TINY_NEOX, prompt_tokens=[5, 6], max_new_tokens=1, tp=2, actors=each)

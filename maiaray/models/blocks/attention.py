@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 from maiaray.kernels.attention import Attention, decode_attention, prefill_attention
 from maiaray.kernels.caches import Paged
+from maiaray.kernels.calls import DecodeAttention
 from maiaray.kernels.pointwise import Rotation
 from maiaray.kernels.rows import map_rows
 from maiaray.kernels.softmax import Scoring
 from maiaray.lang import Int, Tensor, Value
-from maiaray.models.blocks.calls import DecodeAttention
 from maiaray.models.blocks.handover import Sender
 from maiaray.models.blocks.norming import apply_norm
 from maiaray.models.blocks.stage import Block, Lane, Stage

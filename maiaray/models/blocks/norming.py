@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from maiaray.kernels.calls import RmsNorm
 from maiaray.kernels.rows import map_rows
 from maiaray.lang import Int, Tensor, Value, high
 from maiaray.models.anatomy import Norm
-from maiaray.models.blocks.calls import RmsNorm
 from maiaray.models.blocks.stage import Stage
 from maiaray.models.holdings import NORMS
 from maiaray.models.norms import RootMeanSquare

@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 from maiaray.collectives import Group
 from maiaray.collectives.recording import lookup
+from maiaray.kernels.calls import Multiply, Swiglu
 from maiaray.kernels.multiply import Activation
 from maiaray.kernels.pointwise import Clamp, swiglu
 from maiaray.kernels.rows import map_elements
 from maiaray.kernels.workspace import Workspace
 from maiaray.lang import Format, Int, Kernel, Tensor, bf16, fp32, int32, maximum, minimum, round_up
 from maiaray.models.anatomy import inputs_of
-from maiaray.models.blocks.calls import Multiply, Swiglu
 from maiaray.models.blocks.plan import Plan, Shape
 from maiaray.models.blocks.resident import Resident
 from maiaray.models.paging import KINDS

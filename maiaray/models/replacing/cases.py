@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from maiaray.collectives.recording import Algorithm, Collective, UnsuitedError
 from maiaray.isa.expr import low
+from maiaray.kernels.calls import Call
 from maiaray.lang import Format, Int, Tensor, high
-from maiaray.models.blocks.calls import Call
 from maiaray.models.replacing.files import Replacement
 from maiaray.systems import System
 

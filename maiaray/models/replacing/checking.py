@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import lru_cache
+from pathlib import Path
 
 import numpy as np
 
@@ -11,8 +12,8 @@ from maiaray.checks.checker import Checker
 from maiaray.collectives import Group
 from maiaray.errors import ProgramError
 from maiaray.isa.program import Program
+from maiaray.kernels.calls import Call
 from maiaray.lang import Kernel
-from maiaray.models.blocks.calls import Call
 from maiaray.models.replacing.cases import Case, CollectiveCase, Form, KernelCase, algorithm_of
 from maiaray.models.replacing.samples import ROWS, Sample
 from maiaray.numerics.formats import Array
@@ -23,6 +24,7 @@ from maiaray.runtime.pod import Pod
 _SMALL_ELEMENTS = 1 << 21
 _DISTINCT_ELEMENTS = 65_521
 _EXACT_IN_BF16 = 256
+_STAND_INS = f"\nLines of {Path(__file__).name} stand for the kernels before and after yours."
 
 
 @lru_cache(1 << 12)
@@ -105,7 +107,8 @@ def _run(kernel: Kernel, arguments: Mapping[str, int], checked: bool) -> dict[st
             checker.observe if checked else None,
         )
     if checked and (findings := checker.findings()):
-        raise ProgramError("\n".join(map(str, findings)))
+        text = "\n".join(map(str, findings))
+        raise ProgramError(text + _STAND_INS * (Path(__file__).name in text))
     return {name: each.collect(outcome.contents, chips) for name, each in kernel._outputs.items()}
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from maiaray.errors import InputError, ProgramError, UserCodeError
-from maiaray.models.blocks.calls import CALLS
+from maiaray.kernels.calls import CALLS
 from maiaray.systems.keys import suggest
 from maiaray.user_code import UserFile
 

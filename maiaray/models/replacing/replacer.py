@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from maiaray.collectives import Group
 from maiaray.collectives.recording import UnsuitedError
 from maiaray.errors import ProgramError, UserCodeError
+from maiaray.kernels.calls import Call
 from maiaray.lang import Kernel, Tensor, high
-from maiaray.models.blocks.calls import Call
 from maiaray.models.replacing.cases import Case, CollectiveCase, KernelCase, Room, algorithm_of
 from maiaray.models.replacing.files import Replacement
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from maiaray.kernels.calls import Call, DecodeAttention, RmsNorm
 from maiaray.kernels.workspace import Workspace
 from maiaray.lang import Format, Int, Kernel, Tensor, ceil_div, high, int32, uint8
-from maiaray.models.blocks.calls import Call, DecodeAttention, RmsNorm
 from maiaray.models.replacing.cases import Form, KernelCase
 from maiaray.numerics.formats import Array
 
@@ -89,6 +89,7 @@ class Sample:
         contexts = [longest, 1, *random.integers(1, most + 1, sequences)][:sequences]
         count = ceil_div(longest, size)
         pages = random.integers(0, _DISTINCT_ROWS, (sequences, count))
+        self.inputs |= {"contexts", "pages"}
         table = kernel.input("contexts", contexts, int32, control=True)
         form = Form((_DISTINCT_ROWS, size, *entry), operands["cache"].dtype)
         return {

@@ -1,14 +1,28 @@
-"""A SwiGLU for decodes. The shipped one deals out whole rows, so a single row gets a single tile.
-
-This deals out the columns instead, which keeps every tile busy however few the rows are.
-
-    maiaray estimate llama-3.2-1b --replace workloads/replacements/spread_swiglu.py
-"""
+"""The kernels that no example replaces. SwiGLU deals out columns instead of rows."""
 
 from maiaray.extending import Swiglu
 from maiaray.lang import bf16, ceil_div, high, round_up
 
 MOST_ROWS = 16
+
+
+def rms_norm(call):
+    def program(*values):
+        *terms, gain = values
+        total = sum(terms[1 : len(call.terms)], terms[0]) * call.share
+        total = total + terms[-1] if call.residual else total
+        return total, total / ((total * total).mean() + call.epsilon).sqrt() * gain
+
+    inputs = [*call.terms, *filter(None, [call.residual])]
+    call.map_rows(program, inputs, [call.total, call.out], [call.gain])
+
+
+def multiply(call):
+    half = high(call.weights.shape[0]) // 2
+    for part in (slice(half), slice(half, None)):
+        call.multiply(
+            call.left, call.weights[part], call.out[:, part], call.bias and call.bias[part]
+        )
 
 
 def swiglu(call: Swiglu):
