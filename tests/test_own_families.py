@@ -16,8 +16,11 @@ from test_reference import LAYOUTS, assert_matches, forced
 
 import maiaray
 from maiaray import InputError
+from maiaray.extending import Linear
+from maiaray.models.checkpoint import Checkpoint, _read_header
 from maiaray.models.families import FAMILIES
 from maiaray.models.source import load_config
+from maiaray.models.tensors import Source, _stored, count_parameters
 from maiaray.user_code import UserFile
 
 ROOT = Path(__file__).parents[1]
@@ -58,7 +61,7 @@ def estimate(model=TINY, **options):
 )
 def test_a_family_matches_transformers(model, layout):
     cases = read_json(OWN / model / "reference.json")
-    options = {"overrides": SMALL_CHIP} | LAYOUTS[layout]
+    options = {"overrides": SMALL_CHIP, "top_logits": 97} | LAYOUTS[layout]
     result = forced(OWN / model, cases, family=FILES[model], **options)
     for sequence, case in zip(result.sequences, cases, strict=True):
         assert_matches(sequence, case, mean=0.06, worst=0.25)
@@ -66,8 +69,6 @@ def test_a_family_matches_transformers(model, layout):
 
 @pytest.mark.parametrize("model", FILES)
 def test_parameters_are_counted_as_transformers_does(model):
-    from maiaray.models.tensors import count_parameters
-
     config = load_config(OWN / model, UserFile.read(FILES[model], ""))
     assert count_parameters(config) == read_json(OWN / model / "facts.json")["parameters"]
 
@@ -141,7 +142,7 @@ def test_costs_are_filed_under_the_familys_code_and_its_neighbours():
         return maiaray.serve(TINY, family=file, cache="cache", overrides=SMALL_CHIP, **LOAD)
 
     first, again, slower = map(served, ("x", "x", "x" + ".tanh()" * 40))
-    assert (again.emulations, again.digest) == (0, first.emulations and first.digest)
+    assert (again.emulations, again.digest) == (0, first.digest)
     assert slower.emulations == first.emulations
     assert slower.time_s > first.time_s
 
@@ -181,10 +182,6 @@ def test_a_file_travels_with_its_neighbours_and_needs_no_disk():
 @settings(max_examples=25)
 @given(st.lists(st.integers(1, 3), min_size=1, max_size=3), st.integers(1, 3), st.booleans())
 def test_a_split_tensor_is_read_as_it_was_joined(tmp_path_factory, sizes, groups, transposed):
-    from maiaray.extending import Linear
-    from maiaray.models.checkpoint import Checkpoint, _read_header
-    from maiaray.models.tensors import Source, _stored
-
     random = np.random.default_rng(0)
     parts = [random.random((groups, size, 5), np.float32) for size in sizes]
     joined = np.concatenate(parts, 1).reshape(-1, 5)

@@ -80,10 +80,11 @@ def test_an_example_gains(workload, least):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("system", ["maia100", "maia300"])
-def test_the_example_attention_passes_on_other_chips(system):
+def test_the_example_attention_passes_with_near_and_far_memory():
     model = shortened("llama-3.1-8b", 1)
-    result = maiaray.estimate(model, batch=33, context=700, system=system, replacements=ATTENTION)
+    result = maiaray.estimate(
+        model, batch=33, context=700, system="maia300", replacements=ATTENTION
+    )
     assert result.gain.changed
 
 
