@@ -20,7 +20,7 @@ COMMIT = "a" * 40
 FETCH = f"fetch_model({NAME!r}, progress=False)"
 CLIENT = """
 from maiaray.errors import MaiarayError
-from maiaray.models.source import fetch_model, load_config
+from maiaray.models.source import fetch_model, fetch_tokenizer, load_config
 try:
     print({call})
 except MaiarayError as error:
@@ -122,6 +122,13 @@ def hub(tmp_path):
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     yield server
     server.stop()
+
+
+def test_a_tokenizer_comes_without_the_weights(hub):
+    folder = Path(hub.output(f"fetch_tokenizer({NAME!r})"))
+    assert (folder / "tokenizer.json").exists()
+    assert not list(folder.glob("*.safetensors"))
+    assert hub.output(f"fetch_tokenizer({NAME!r})", HF_HUB_OFFLINE="1") == str(folder)
 
 
 def test_only_needed_files_are_fetched_silently_and_once(hub):

@@ -29,7 +29,8 @@ def describe(config):
     second = FeedForward(**norms)
     if config.flag("sparse"):
         second = Experts(**norms, count=2, chosen=2, width=config.count("intermediate_size"))
-    layer = {"parallel": Parallel(first, second), "usual": [first, second], "turned": [second, first]}
+    layer = {"parallel": Parallel(first, second), "usual": [first, second]}
+    layer["turned"] = [second, first]
     return decoder(config, layer[config.get("order")], final_norm=norm("final"))
 """
 

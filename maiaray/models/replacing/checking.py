@@ -1,5 +1,6 @@
 """Runs a user's function beside the shipped one, with values and the checks, and compares."""
 
+import gc
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -15,7 +16,7 @@ from maiaray.isa.program import Program
 from maiaray.kernels.calls import Call
 from maiaray.lang import Kernel
 from maiaray.models.replacing.cases import Case, CollectiveCase, Form, KernelCase, algorithm_of
-from maiaray.models.replacing.samples import ROWS, Sample
+from maiaray.models.replacing.samples import ROWS, Repeating, Sample
 from maiaray.numerics.formats import Array
 from maiaray.runtime.backends import Where, open_backend
 from maiaray.runtime.orders import Setup
@@ -44,10 +45,10 @@ def _check_kernel(case: KernelCase) -> None:
     arguments = [{ROWS: count} if least < most else {} for count in counts]
     sample, program = _written(case, case.replacement)
     _require_inputs_kept(sample, program)
-    reference = _written(case, case.kind._write_shipped)[0].kernel
-    wanted = _run(reference, arguments[-1], False)
+    reference = _written(case, case.kind._write_shipped)[0]
+    wanted = _run(reference.kernel, reference.loader, arguments[-1], False)
     for count, given in zip(counts, arguments, strict=True):
-        for name, got in _run(sample.kernel, given, True).items():
+        for name, got in _run(sample.kernel, sample.loader, given, True).items():
             own, tolerance = name.removeprefix("kept "), case.replacement.tolerance
             _compare(own, got[:count], wanted[name][:count], tolerance)
 
@@ -88,21 +89,27 @@ def _check_collective(case: CollectiveCase) -> None:
         kernel._inputs.stored["source"] = stored
         target = kernel.output("target", case.outputs, case.dtype)
         getattr(Group(kernel), case.replacement.name)(source, target, algorithm=algorithm)
-        results.append(_run(kernel, {}, algorithm != "auto")["target"])
+        results.append(_run(kernel, Repeating({}), {}, algorithm != "auto")["target"])
     _compare("target", results[0], results[1], 0)
 
 
-def _run(kernel: Kernel, arguments: Mapping[str, int], checked: bool) -> dict[str, Array]:
+def _run(
+    kernel: Kernel, loader: Repeating, arguments: Mapping[str, int], checked: bool
+) -> dict[str, Array]:
+    # The last run's chips lie in cycles with all their memory, and a command collects none itself.
+    gc.collect(1)
     program, chips = kernel.build(), kernel.chips
     setup = Setup(kernel.system, (0,) * chips, True, "summary", checked=checked)
     setup = replace(setup, chips=tuple(kernel.chip_numbers))
     # What is unwritten shows where it is read, or as a wrong value.
-    checker = Checker(program, kernel.system.chip, chips, kernel._inputs.stored, ())
+    checker = Checker(
+        program, kernel.system.chip, chips, [*kernel._inputs.stored, *loader.blocks], ()
+    )
     with open_backend(setup, Where()) as backend:
         outcome = Pod(backend, None, setup.plan()).launch(
             [program] * chips,
             arguments,
-            [kernel._inputs],
+            [kernel._inputs, loader],
             list(kernel._outputs),
             checker.observe if checked else None,
         )
@@ -116,10 +123,11 @@ def _compare(name: str, got: Array, wanted: Array, tolerance: float) -> None:
     """A value may be off by that share of itself and of its row's root mean square."""
     if np.array_equal(got, wanted):
         return
+    allowed = np.abs(wanted)
+    allowed += np.sqrt(np.mean(np.square(wanted), -1, keepdims=True))
+    allowed *= tolerance
     errors = np.abs(got - wanted)
-    typical = np.sqrt(np.mean(np.square(wanted), -1, keepdims=True))
-    wrong = ~(errors <= tolerance * (np.abs(wanted) + typical))
-    if wrong.any():
+    if (wrong := ~(errors <= allowed)).any():
         ranked = np.where(wrong, np.nan_to_num(errors, nan=np.inf), -1)
         worst = tuple(map(int, np.unravel_index(ranked.argmax(), ranked.shape)))
         raise ProgramError(

@@ -1,6 +1,8 @@
 """Random operands of a case's shapes, in a kernel of their own."""
 
 import math
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,7 @@ from maiaray.kernels.workspace import Workspace
 from maiaray.lang import Format, Int, Kernel, Tensor, ceil_div, high, int32, uint8
 from maiaray.models.replacing.cases import Form, KernelCase
 from maiaray.numerics.formats import Array
+from maiaray.runtime.orders import HostWrite
 
 ROWS = "rows"
 
@@ -17,6 +20,19 @@ _DISTINCT_ROWS = 509
 """Then they repeat, which spares drawing billions. A prime, so that no tiling hides a mix-up."""
 _LONGEST_CONTEXT, _OTHER_TOKENS = 1 << 15, 1 << 15
 _FAINT = 2.0**-9
+
+
+@dataclass(frozen=True)
+class Repeating:
+    """Fills buffers with a block over and over, so the host never holds a second copy of them."""
+
+    blocks: dict[str, tuple[Array, int]]
+    """By buffer, with the length of that one's first axis."""
+
+    def __call__(self, rank: int) -> Iterator[HostWrite]:
+        for name, (block, rows) in self.blocks.items():
+            for first in range(0, rows, _DISTINCT_ROWS if block.ndim > 1 else rows):
+                yield HostWrite(name, first * block[:1].nbytes, block[: rows - first])
 
 
 class Sample:
@@ -35,6 +51,7 @@ class Sample:
         self.arriving: list[tuple[Tensor, Tensor]] = []
         self.leaving: list[tuple[Tensor, Tensor]] = []
         """Sources and targets of the copies that stand for the kernels before and after."""
+        self.loader = Repeating({})
         self.inputs: set[str] = set()
         operands = dict(case.operands)
         own = self._paging(operands) if case.kind is DecodeAttention else {}
@@ -73,10 +90,7 @@ class Sample:
         return self._filled(buffer, values, form.dtype, rows)
 
     def _filled(self, name: str, values: Array, dtype: Format, rows: int) -> Tensor:
-        stored = np.asarray(dtype.encode(values))
-        if len(values) < rows:
-            stored = stored[np.arange(rows) % len(values)]
-        self.kernel._inputs.stored[name] = [stored]
+        self.loader.blocks[name] = np.asarray(dtype.encode(values)), rows
         return self.kernel.device.buffer((rows, *values.shape[1:]), dtype, name)
 
     def _paging(self, operands: dict[str, Any]) -> dict[str, Any]:
