@@ -13,14 +13,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import save_file
 from test_reference import LAYOUTS, assert_matches, forced
+from test_serving_costs import by_layers
 
 import maiaray
 from maiaray import InputError
+from maiaray.api.layouts import Arrangement
+from maiaray.api.services import Service
 from maiaray.extending import Linear
 from maiaray.models.checkpoint import Checkpoint, _read_header
 from maiaray.models.families import FAMILIES
 from maiaray.models.source import load_config
+from maiaray.models.steps import Chunk
 from maiaray.models.tensors import Source, _stored, count_parameters
+from maiaray.serving.costs.book import Book
+from maiaray.serving.work import work_of
 from maiaray.user_code import UserFile
 
 ROOT = Path(__file__).parents[1]
@@ -128,6 +134,17 @@ def test_servings_costs_agree_with_steps_on_the_chips(model, serving_cache):
     )
     assert timed.completed == real.completed == 3
     assert timed.time_s == pytest.approx(real.time_s, rel=0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("decodes", [1, 32])
+def test_the_cost_of_a_parallel_layer_is_that_of_emulating_it(decodes, serving_cache):
+    arrangement, service = Arrangement(family=NEOX, tp=2), Service()
+    config, rules = arrangement.config(EXAMPLES / "pythia-1.4b.json"), service.rules(32, 32)
+    site = service.fleet(config, arrangement, rules, ("maia200", (), None), 0).model
+    chunks = [Chunk(n, 1023, 1024) for n in range(decodes)]
+    time_ns, _ = Book(serving_cache).steps(site).of([work_of(chunks)])
+    assert time_ns == pytest.approx(by_layers(site, chunks)[0], rel=0.01)
 
 
 @pytest.mark.slow
