@@ -30,7 +30,10 @@ R = TypeVar("R", bound=Run)
 _LEAST_DRAWS, _MOST_DRAWS = 8, 10_000
 _WORTH_STARTING_RAY_S = 30
 _NOTABLE = 0.002
-_OF_THE_HOST = ("address", "pod", "retries", "progress", "values", "uncertainty", "draws")
+_OF_THE_HOST = (
+    *("address", "pod", "retries", "progress"),
+    *("values", "random_weights", "uncertainty", "draws"),
+)
 
 
 def uncertain(metric: str, others: str, draws: int) -> Callable[[Callable[P, R]], Callable[P, R]]:

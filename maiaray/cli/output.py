@@ -40,6 +40,8 @@ def show_result(result: Any, as_json: bool) -> None:
         "SystemInfo": systems.print_system,
     }[kind]  # type: ignore[assignment]
     show(result, as_json, asdict(result) if kind == "SystemInfo" else result.to_json(), render)
+    if (gain := getattr(result, "gain", None)) and not as_json:
+        show(gain, False, {}, model_results.print_gain)
     if not as_json and (found := getattr(result, "uncertainty", None)):
         show(found, False, {}, fidelity_results.print_uncertainty)
     if getattr(result, "passed", None) is False:
