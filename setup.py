@@ -71,7 +71,19 @@ if __name__ == "__main__":
         packages=[*find_packages(include=["maiaray", "maiaray.*"]), *data_packages()],
         package_dir={"maiaray": "maiaray"} | {f"maiaray.{name}": name for name in DATA_FOLDERS},
         package_data={
-            "": ["py.typed", "*.pxd", "*.json", "*.md", "*.yaml", "*.css", "*.jinja", "*.js"]
+            "": [
+                "py.typed",
+                "*.pxd",
+                "*.json",
+                "*.md",
+                "*.yaml",
+                "*.css",
+                "*.jinja",
+                "*.js",
+                "*.cm",
+                "*.csv",
+                "*.et",
+            ]
         },
         ext_modules=compiled_modules(),
         cmdclass={"build_ext": CythonBuild},

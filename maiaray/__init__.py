@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from maiaray.api.planning import Plan, plan
     from maiaray.api.pods import LivePod, PodStatus, pod, pod_down, pod_status, pod_up
     from maiaray.api.reading import Trace, open_run
+    from maiaray.api.replaying import Replay, replay
     from maiaray.api.reporting import Report, report
     from maiaray.api.running import KernelRun, run
     from maiaray.api.serving import Serving, serve
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from maiaray.api.systems import SystemInfo, list_systems, system
     from maiaray.api.tuning import Tuning, tune
     from maiaray.api.what_if import Sweep, sweep
+    from maiaray.fabric.schemes import CongestionControl, PathChoice
     from maiaray.serving.policies import Router, Scheduler
     from maiaray.systems import System, load_system
 
@@ -37,6 +39,8 @@ _MODULES = {
     "api.multiplication": ("gemm",),
     "api.patterns": ("TrafficRun", "traffic"),
     "api.planning": ("Plan", "plan"),
+    "api.replaying": ("Replay", "replay"),
+    "fabric.schemes": ("CongestionControl", "PathChoice"),
     "api.reporting": ("Report", "report"),
     "api.serving": ("Serving", "serve"),
     "serving.policies": ("Router", "Scheduler"),
@@ -54,6 +58,7 @@ __all__ = [
     "CollectiveRun",
     "Comparison",
     "Completion",
+    "CongestionControl",
     "Estimate",
     "Export",
     "Finding",
@@ -63,9 +68,11 @@ __all__ = [
     "KernelRun",
     "LivePod",
     "MaiarayError",
+    "PathChoice",
     "Plan",
     "PodStatus",
     "ProgramError",
+    "Replay",
     "Report",
     "Router",
     "Scheduler",
@@ -90,6 +97,7 @@ __all__ = [
     "pod_down",
     "pod_status",
     "pod_up",
+    "replay",
     "report",
     "run",
     "serve",

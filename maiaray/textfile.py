@@ -1,7 +1,10 @@
 """Reading a text file as people and their editors save it."""
 
 import codecs
+import gzip
+import io
 import os
+import zlib
 from pathlib import Path
 
 from maiaray.errors import InputError
@@ -22,7 +25,26 @@ def read_text(path: str | os.PathLike[str], limit_bytes: int) -> str:
     Reads UTF-8, UTF-16, UTF-32 and Windows-1252. Raises `InputError`, naming the file, if it
     cannot be read, is not text or is larger than `limit_bytes`.
     """
+    return as_text(path, _read_bytes(os.fspath(path), limit_bytes))
+
+
+def read_unpacked(path: str | os.PathLike[str], limit_bytes: int) -> bytes:
+    """A file's bytes, or what they unpack to if they are gzip. The limit holds for both."""
     data = _read_bytes(os.fspath(path), limit_bytes)
+    if not data.startswith(b"\x1f\x8b"):
+        return data
+    try:
+        data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(limit_bytes + 1)
+    except (EOFError, OSError, zlib.error) as error:
+        raise InputError(f"{os.fspath(path)}: the gzip data is damaged: {error}.") from None
+    if len(data) > limit_bytes:
+        raise InputError(
+            f"{os.fspath(path)}: unpacks to more than the limit of {limit_bytes:,} bytes."
+        )
+    return data
+
+
+def as_text(path: str | os.PathLike[str], data: bytes) -> str:
     for encoding in likely_encodings(data):
         try:
             text = data.decode(encoding)

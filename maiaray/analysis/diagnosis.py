@@ -9,6 +9,7 @@ from maiaray.analysis.exact_path import exact_path
 from maiaray.analysis.findings import Verdict, verdict_of
 from maiaray.analysis.idle import EngineTime, engine_times
 from maiaray.analysis.paths import CriticalPath
+from maiaray.analysis.replay_path import replay_path
 from maiaray.analysis.traces import Trace
 from maiaray.analysis.waits import Waits
 from maiaray.errors import InputError
@@ -53,6 +54,8 @@ def diagnose(trace: Trace) -> Diagnosis:
         if trace.has_rows("instructions"):
             waits = Waits(trace)
             path, engines = exact_path(trace, waits), engine_times(trace, waits)
+        elif trace.command == "replay" and trace.has_rows("nodes"):
+            path = replay_path(trace)
         elif trace.has_rows("operations"):
             path = coarse_path(trace)
         del waits

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from maiaray.analysis.paths import LAUNCH, NETWORK, CriticalPath
+from maiaray.analysis.replay_path import WAITING
 from maiaray.analysis.serving_findings import plan_sentence, serving_sentence
 from maiaray.analysis.traces import Trace
 from maiaray.analysis.transfers import faults_of, lies_between
@@ -59,7 +60,7 @@ def _verdict(trace: Trace, path: CriticalPath | None) -> Verdict:
         return Verdict(sentence, finding["message"], "failed")
     if path is None or not path.total_ps:
         return _without_path(trace)
-    for look in (_slow_chip, _slow_link, _hot_expert, _single_buffer):
+    for look in (_slow_chip, _slow_link, _hot_expert, _single_buffer, _as_recorded):
         if found := look(trace, path):
             return found
     return _main_cause(path)
@@ -194,6 +195,26 @@ def _single_buffer(trace: Trace, path: CriticalPath) -> Verdict | None:
         f"loads have {_share(time_ps, path)}."
     )
     return Verdict(sentence, "Give its ring a depth of 2.", "single buffer", worst["buffer"])
+
+
+def _as_recorded(trace: Trace, path: CriticalPath) -> Verdict | None:
+    """In a replay, the times that the workload itself sets. No faster chip would shorten them."""
+    if trace.command != "replay":
+        return None
+    cause, cause_ps = next(iter(path.time_by("cause").items()))
+    nodes = trace.table("nodes", ["name", "kind"])
+    names = nodes.filter(pc.is_in(nodes["kind"], pa.array(["host", "recorded"])))["name"]
+    times, given = path.time_by("operation", causes=[cause]), {WAITING, *names.unique().to_pylist()}
+    time_ps = sum(ps for name, ps in times.items() if name in given)
+    if cause in NETWORK or time_ps < _MOST * cause_ps:
+        return None
+    if next(iter(times)) == WAITING:
+        sentence = f"The workload's own start times are the limit, with {_share(time_ps, path)}."
+        return Verdict(sentence, "Judge the network by the flow times.", "replay")
+    where = "on the host" if cause == "control" else "of compute nodes"
+    sentence = f"The recorded durations {where} are the limit, with {_share(time_ps, path)}."
+    advice = "They are another machine's. Only nodes with `num_ops` are timed on this chip."
+    return Verdict(sentence, advice, "replay")
 
 
 def _share(time_ps: int, path: CriticalPath) -> str:

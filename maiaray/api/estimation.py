@@ -9,7 +9,8 @@ from maiaray.analysis.breakdown import time_by_operation
 from maiaray.api.counts import require_count
 from maiaray.api.hosting import PodChoice, choose_hosts, retried
 from maiaray.api.layouts import Arrangement, ModelOptions
-from maiaray.api.session import Faults, Result, Session
+from maiaray.api.session import Background, Faults, Result, Session
+from maiaray.api.transports import Transport
 from maiaray.errors import InputError
 from maiaray.models.choices import choose_routing
 from maiaray.models.deployment import HbmUse
@@ -57,6 +58,8 @@ def estimate(
     overrides: Overrides = (),
     profile: str | None = None,
     faults: Faults = (),
+    transport: Transport = None,
+    background: Background = None,
     actors: int | str = "auto",
     address: str | None = None,
     pod: PodChoice = None,
@@ -72,7 +75,7 @@ def estimate(
     By default that is 1,024, or the model's whole context if it is shorter.
     """
     where = choose_hosts(actors, address, pod, retries)
-    session = Session("estimate", where, out, detail, seed, faults, progress)
+    session = Session("estimate", where, out, detail, seed, faults, progress, transport, background)
     arrangement = Arrangement(**options)
     if phase not in ("prefill", "decode"):
         raise InputError(f"--phase takes prefill or decode, not {phase!r}.")

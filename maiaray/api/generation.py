@@ -16,7 +16,8 @@ from maiaray.api.hosting import PodChoice, choose_hosts, retried
 from maiaray.api.layouts import Arrangement, ModelOptions
 from maiaray.api.progress import progress_bar
 from maiaray.api.prompts import Prompts, Texts, Tokens
-from maiaray.api.session import Faults, Result, Session
+from maiaray.api.session import Background, Faults, Result, Session
+from maiaray.api.transports import Transport
 from maiaray.errors import InputError
 from maiaray.kernels.vocabulary import Sampling
 from maiaray.models.checkpoint import Checkpoint
@@ -81,6 +82,8 @@ def generate(
     overrides: Overrides = (),
     profile: str | None = None,
     faults: Faults = (),
+    transport: Transport = None,
+    background: Background = None,
     actors: int | str = "auto",
     address: str | None = None,
     pod: PodChoice = None,
@@ -96,7 +99,7 @@ def generate(
     Each of `force_tokens` is fed to the next step in place of the model's own choice.
     """
     where = choose_hosts(actors, address, pod, retries)
-    session = Session("generate", where, out, detail, seed, faults)
+    session = Session("generate", where, out, detail, seed, faults, False, transport, background)
     arrangement, prompts = (
         Arrangement(**options),
         Prompts(prompt, prompt_tokens, force_tokens, chat),

@@ -1,10 +1,10 @@
-"""Runs users' Python files: kernels, algorithms for collectives, and serving policies."""
+"""Runs users' Python files: kernels, algorithms for collectives, policies and transports."""
 
 import ast
 import inspect
+import os
 import runpy
 import sys
-import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, redirect_stdout
 from pathlib import Path
@@ -14,6 +14,7 @@ from maiaray.errors import InputError, MaiarayError, ProgramError
 from maiaray.lang import Kernel
 from maiaray.systems import System, load_system
 from maiaray.systems.settings import USER_TAG
+from maiaray.usercode import explained, origin
 
 T = TypeVar("T")
 
@@ -93,12 +94,17 @@ def function_from_file(file: Path, name: str) -> Callable[..., None]:
     return function
 
 
-def class_from_file(file: Path, base: type[T]) -> type[T]:
-    """The one subclass that it defines."""
+def classes_from_file(file: Path, base: type | tuple[type, ...]) -> list[Any]:
+    """The subclasses that it defines itself."""
     with running_users_code(file):
         names = runpy.run_path(str(_find(file).absolute()), run_name=_POLICY)
     classes = [each for each in names.values() if isinstance(each, type) and issubclass(each, base)]
-    own = list(dict.fromkeys(each for each in classes if each.__module__ == _POLICY))
+    return list(dict.fromkeys(each for each in classes if each.__module__ == _POLICY))
+
+
+def class_from_file(file: Path, base: type[T]) -> type[T]:
+    """The one subclass that it defines."""
+    own: list[type[T]] = classes_from_file(file, base)
     if len(own) != 1:
         raise InputError(
             f"{file} must define one subclass of maiaray.{base.__name__}, not {len(own)}."
@@ -106,11 +112,17 @@ def class_from_file(file: Path, base: type[T]) -> type[T]:
     return own[0]
 
 
-def find_file(file: Path) -> Path:
+def find_shipped(name: str | os.PathLike[str]) -> Path:
     """The shipped workloads are found from any folder."""
+    file = Path(name)
     shipped = [folder / file for folder in _EXAMPLE_FOLDERS if file.parts[:1] == ("workloads",)]
-    path = next((each for each in (file.expanduser(), *shipped) if each.is_file()), None)
-    if path is None:
+    own = file.expanduser()
+    return next((each for each in (own, *shipped) if os.path.exists(each)), own)  # noqa: PTH110
+
+
+def find_file(file: Path) -> Path:
+    path = find_shipped(file)
+    if not path.is_file():
         raise InputError(f"There is no file {file}.")
     return path
 
@@ -140,24 +152,12 @@ def running_code_from(path: Path) -> Iterator[None]:
     except ProgramError as error:
         if error.finding.file is not None or error.finding.kind == "unsuited":
             raise
-        source = _origin(error, folder) or (str(path), 1)
+        source = origin(error, folder) or (str(path), 1)
         message = "{}:{}: {}".format(*source, error)
         raise ProgramError(message, kind=error.finding.kind, source=source) from error
     except MaiarayError:
         raise
     except (Exception, SystemExit) as error:
-        where = ":".join(map(str, _origin(error, folder) or [path]))
-        cause = error.msg if isinstance(error, SyntaxError) else error
-        raise InputError(f"{where}: {type(error).__name__}: {cause}") from error
+        raise explained(error, path) from error
     finally:
         sys.path.remove(folder)
-
-
-def _origin(error: BaseException, folder: str) -> tuple[str, int] | None:
-    """The user's own line that is nearest to where an error arose."""
-    if isinstance(error, SyntaxError) and error.filename and error.lineno:
-        return error.filename, error.lineno
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if str(Path(frame.filename).absolute().parent) == folder and frame.lineno:
-            return frame.filename, frame.lineno
-    return None

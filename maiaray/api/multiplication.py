@@ -7,7 +7,8 @@ import numpy as np
 from maiaray.api.counts import require_count
 from maiaray.api.hosting import PodChoice
 from maiaray.api.running import KernelRun, run
-from maiaray.api.session import Faults
+from maiaray.api.session import Background, Faults
+from maiaray.api.transports import Transport
 from maiaray.errors import InputError, ProgramError
 from maiaray.kernels.multiply import multiply
 from maiaray.kernels.workspace import Workspace
@@ -31,6 +32,8 @@ def gemm(
     overrides: Overrides = (),
     profile: str | None = None,
     faults: Faults = (),
+    transport: Transport = None,
+    background: Background = None,
     actors: int | str = "auto",
     address: str | None = None,
     pod: PodChoice = None,
@@ -72,6 +75,8 @@ def gemm(
         detail=detail,
         seed=seed,
         faults=faults,
+        transport=transport,
+        background=background,
         progress=progress,
     )
 

@@ -4,11 +4,13 @@ import os
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from maiaray.api import jobs
 from maiaray.api.hosting import PodChoice, choose_hosts, retried
 from maiaray.api.jobs import INPUT, OUTPUT, Chips, RandomInput
-from maiaray.api.session import Faults, Result, Session
+from maiaray.api.session import Background, Faults, Result, Session
+from maiaray.api.transports import Transport
 from maiaray.errors import CapacityError, InputError
 from maiaray.lang import Kernel, ceil_div, int32, uint8
 from maiaray.runtime.orders import Loader
@@ -43,6 +45,8 @@ def traffic(
     overrides: Overrides = (),
     profile: str | None = None,
     faults: Faults = (),
+    transport: Transport = None,
+    background: Background = None,
     actors: int | str = "auto",
     address: str | None = None,
     pod: PodChoice = None,
@@ -54,7 +58,7 @@ def traffic(
 ) -> TrafficRun:
     """Sends of `size` bytes: the first chip to the last, each to one other, or all to the first."""
     where = choose_hosts(actors, address, pod, retries)
-    session = Session("traffic", where, out, detail, seed, faults, progress)
+    session = Session("traffic", where, out, detail, seed, faults, progress, transport, background)
     hardware = jobs.resident_system(system, overrides, profile)
     if pattern not in PATTERNS:
         raise InputError(
@@ -90,16 +94,19 @@ def traffic(
         )
     operations = outcome.operations
     sends = operations["operation"] == program.first_operations[program.labels.index(_SEND)]
-    times_s = (operations["end_ps"] - operations["start_ps"])[sends] / PS_PER_S
-    ranked = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
     return session.conclude(
         TrafficRun,
         flows=len(targets),
         data_packets=running.data_packets,
-        flow_time_s={"mean": float(times_s.mean())}
-        | {name: float(np.percentile(times_s, rank)) for name, rank in ranked.items()},
+        flow_time_s=spread_s((operations["end_ps"] - operations["start_ps"])[sends]),
         correct=correct,
     )
+
+
+def spread_s(times_ps: NDArray[np.int64]) -> dict[str, float]:
+    times_s, ranked = times_ps / PS_PER_S, {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
+    percentiles = {name: float(np.percentile(times_s, rank)) for name, rank in ranked.items()}
+    return {"mean": float(times_s.mean())} | percentiles
 
 
 def _targets(pattern: str, count: int, seed: int) -> dict[int, int]:

@@ -9,8 +9,9 @@ from typing import Any, TypedDict, Unpack, cast, overload
 from maiaray.analysis.breakdown import time_by_operation
 from maiaray.api.hosting import PodChoice, choose_hosts, retried
 from maiaray.api.kernel_file import build_from_file
-from maiaray.api.session import Faults, Result, Session
+from maiaray.api.session import Background, Faults, Result, Session
 from maiaray.api.systems import peak_flops_per_s
+from maiaray.api.transports import Transport
 from maiaray.api.workload_file import SUFFIXES, run_workload
 from maiaray.checks.checker import Checker
 from maiaray.chip.probes import Snapshot
@@ -52,6 +53,8 @@ class RunOptions(TypedDict, total=False):
     overrides: Overrides
     profile: str | None
     faults: Faults
+    transport: Transport
+    background: Background
     actors: int | str
     address: str | None
     pod: PodChoice
@@ -102,6 +105,8 @@ def _run_kernel(
     overrides: Overrides = (),
     profile: str | None = None,
     faults: Faults = (),
+    transport: Transport = None,
+    background: Background = None,
     actors: int | str | None = None,
     address: str | None = None,
     pod: PodChoice = None,
@@ -114,7 +119,7 @@ def _run_kernel(
     if actors is None:
         actors = "none" if address is None and pod is None else "auto"
     where = choose_hosts(actors, address, pod, retries)
-    session = Session("run", where, out, detail, seed, faults, progress)
+    session = Session("run", where, out, detail, seed, faults, progress, transport, background)
     if stop_at_nan and not values:
         raise InputError("A run without values has no NaN to stop at.")
     given = dict(arguments or {})

@@ -31,6 +31,7 @@ from maiaray.serving.rules import Rules
 from maiaray.sim.clock import PS_PER_S
 from maiaray.systems import Overrides, System
 from maiaray.systems.units import quote
+from maiaray.usercode import require_change
 
 T = TypeVar("T")
 
@@ -198,12 +199,7 @@ def _policy(flag: str, choice: object, shipped: Mapping[str, type[T]], base: typ
     if isinstance(choice, type) and issubclass(choice, base):
         choice = choice()
     if isinstance(choice, base):
-        methods = [name for name in vars(base) if not name.startswith("_")]
-        own = type(choice)
-        if own is not base and all(getattr(own, name) is getattr(base, name) for name in methods):
-            raise InputError(
-                f"{own.__name__} changes nothing: it defines none of {', '.join(methods)}."
-            )
+        require_change(type(choice), base)
         return choice
     if str(choice).lower() not in shipped:
         raise InputError(

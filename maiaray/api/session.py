@@ -1,23 +1,27 @@
 """What every emulating command shares: its chips, its trace, and the common part of its result."""
 
 import os
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, TypeVar
 
 from maiaray.analysis.resources import energy_by_part, utilisation
 from maiaray.api.counts import require_count
 from maiaray.api.progress import modelled_time
+from maiaray.api.transports import Transport, load_scheme
 from maiaray.errors import HostError, InputError
 from maiaray.fabric.faults import Fault, parse_faults, require_in_job
 from maiaray.fabric.ledger import Link
 from maiaray.runtime.backends import Where, open_backend
 from maiaray.runtime.machines import LostError
 from maiaray.runtime.orders import Setup
-from maiaray.runtime.placement import Actor
+from maiaray.runtime.placement import Actor, count_actors
+from maiaray.runtime.playbill import Playbill
 from maiaray.runtime.pod import Pod
+from maiaray.runtime.script import Script
 from maiaray.runtime.signals import signals_deferred
 from maiaray.sim.clock import PS_PER_S
 from maiaray.systems import System
@@ -26,6 +30,12 @@ from maiaray.trace.words import DETAILS, Detail
 from maiaray.trace.writer import TraceWriter
 
 Faults = str | Iterable[str]
+Background = str | os.PathLike[str] | None
+
+_NO_CHOICE = (
+    "{} is never asked, because trains of packets spread evenly over all paths. "
+    "Add --set fabric.train_packets=1."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +62,8 @@ class Result(Run):
     instructions: int
     network_bytes: int
     """Payload that crossed links."""
+    background_bytes: int | None
+    """The part of that which `--background` sent. None without one."""
     retransmits: int
     """Data packets that were sent again."""
     busiest_link: Link | None
@@ -80,6 +92,8 @@ class Session:
         seed: int,
         faults: Faults = (),
         progress: bool = False,
+        transport: Transport = None,
+        background: Background = None,
     ) -> None:
         self._faults = [faults] if isinstance(faults, str) else list(faults)
         self._progress = progress
@@ -89,6 +103,10 @@ class Session:
             raise InputError(f"--detail takes {', '.join(DETAILS)}, not {detail!r}.")
         self._command, self._where, self._out, self._detail = command, where, out, detail
         self._seed = require_count("--seed", seed, 0, 2**63 - 1)
+        self._scheme, self._background = load_scheme(transport), background
+        self._own = {"background": os.fspath(background)} if background is not None else {}
+        if self._scheme is not None:
+            self._own["transport"] = ", ".join(each.__name__ for each in self._scheme if each)
 
     @contextmanager
     def open(
@@ -103,6 +121,7 @@ class Session:
         kinds: Sequence[System] = (),
         chip_bytes: Sequence[int] = (),
         faults: tuple[Fault, ...] | None = None,
+        script: Script | None = None,
     ) -> Iterator[Pod]:
         """`chips` is a count or their numbers. No chips is a run that launches nothing.
 
@@ -111,23 +130,48 @@ class Session:
         wiring = Wiring(system)
         numbers = wiring.choose(chips or 1)
         faults = parse_faults(self._faults, wiring) if faults is None else faults
-        require_in_job(faults if chips else (), numbers, wiring)
-        where = replace(self._where, chip_bytes=chip_bytes) if chips else Where()
         owners = (0,) * len(numbers)
         setup = Setup(
             system, owners, values, self._detail, self._seed, checked, stops_at_nan, numbers, faults
         )
-        setup = replace(setup, kinds=tuple(kinds))
+        setup = replace(setup, kinds=tuple(kinds), scheme=self._scheme, script=script)
+        where = replace(self._where, chip_bytes=chip_bytes) if chips else Where()
+        if chips and self._background is not None:
+            setup, where = self._with_background(setup, where, self._background)
+        require_in_job(faults if chips else (), setup.chips, wiring)
         plan = setup.plan()
-        self._kinds = plan.kinds
+        self._kinds = plan.kinds[: len(numbers)]
+        if self._scheme and self._scheme.paths and plan.grouped:
+            print(_NO_CHOICE.format(self._scheme.paths.__name__), file=sys.stderr)
         with (
-            self.record(system, numbers, values, settings, kinds=kinds, link_name=plan.link_name),
+            self.record(
+                system, setup.chips, values, settings, kinds=setup.kinds, link_name=plan.link_name
+            ),
+            # What a user's transport prints stays out of a JSON result.
+            redirect_stdout(sys.stderr) if self._scheme else nullcontext(),
             open_backend(setup, where) as backend,
             modelled_time(self._progress) as show,
         ):
             self._pod = Pod(backend, self.trace, plan)
             self._pod.progress = show
+            self.trace.channels = plan.channels
+            if setup.script or setup.background:
+                self._pod.playbill = Playbill((setup.script, setup.background), setup.chips)
             yield self._pod
+
+    @staticmethod
+    def _with_background(
+        setup: Setup, where: Where, file: str | os.PathLike[str]
+    ) -> tuple[Setup, Where]:
+        # Late, since it loads the kernel language and protobuf.
+        from maiaray.api.backgrounds import with_background
+
+        own, setup = len(setup.chips), with_background(setup, file)
+        if where.actors == "auto" and where.address is None and where.pod is None:
+            # The background's chips hold no values, and so need no actors of their own.
+            where = replace(where, actors=count_actors("auto", own, setup.values) or "none")
+        spare = [0] * (len(setup.chips) - own) if where.chip_bytes else []
+        return setup, replace(where, chip_bytes=[*where.chip_bytes, *spare])
 
     @contextmanager
     def record(
@@ -142,7 +186,7 @@ class Session:
     ) -> Iterator[None]:
         """Only the trace, for a run with no pod of its own."""
         common = {"actors": self._where.actors, "detail": self._detail, "seed": self._seed}
-        settings = {**settings, **common, "values": values, "faults": self._faults}
+        settings = {**settings, **common, "values": values, "faults": self._faults, **self._own}
         self.trace = TraceWriter(
             self._out, self._command, system, self._detail, settings, chips, link_name, kinds
         )
@@ -158,9 +202,14 @@ class Session:
         with signals_deferred():
             with suppress(HostError):
                 if self._pod is not None:
-                    self.trace.write_table("links", self._pod.ledger().table())
+                    self._write_last_tables(self._pod)
             with suppress(HostError):
                 self.trace.discard() if refused else self.trace.close(None)
+
+    def _write_last_tables(self, pod: Pod) -> None:
+        self.trace.write_table("links", pod.ledger().table())
+        if pod.playbill is not None:
+            pod.playbill.write(self.trace, self._detail != "summary")
 
     def utilisation(self) -> dict[str, float]:
         pod = self._pod
@@ -178,6 +227,7 @@ class Session:
             digest=pod.digest,
             instructions=pod.instructions,
             network_bytes=pod.network_bytes,
+            background_bytes=None if self._background is None else pod.background_bytes,
             retransmits=pod.retransmits,
             busiest_link=link,
             sync_rounds=pod.rounds,
@@ -191,7 +241,7 @@ class Session:
     def finish(self, kind: type[R], **particular: Any) -> R:
         if self._pod is not None:
             try:
-                self.trace.write_table("links", self._pod.ledger().table())
+                self._write_last_tables(self._pod)
             except HostError:
                 self.trace.close(None)
                 raise

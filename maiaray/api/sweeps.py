@@ -13,7 +13,8 @@ from maiaray.api.counts import require_count
 from maiaray.api.hosting import PodChoice, choose_hosts, retried
 from maiaray.api.jobs import INPUT, OUTPUT, Chips, RandomInput
 from maiaray.api.kernel_file import function_from_file, running_users_code
-from maiaray.api.session import Faults, Result, Session
+from maiaray.api.session import Background, Faults, Result, Session
+from maiaray.api.transports import Transport
 from maiaray.collectives import Group
 from maiaray.collectives.meanings import MEANINGS
 from maiaray.collectives.recording import Algorithm, UnsuitedError
@@ -83,6 +84,8 @@ def collective(
     overrides: Overrides = (),
     profile: str | None = None,
     faults: Faults = (),
+    transport: Transport = None,
+    background: Background = None,
     actors: int | str = "auto",
     address: str | None = None,
     pod: PodChoice = None,
@@ -94,7 +97,9 @@ def collective(
 ) -> CollectiveRun:
     """`size` is one, a list, or `"least:most"`. `algorithm` is a name, a function or a file."""
     where = choose_hosts(actors, address, pod, retries)
-    session = Session("collective", where, out, detail, seed, faults, progress)
+    session = Session(
+        "collective", where, out, detail, seed, faults, progress, transport, background
+    )
     hardware = jobs.resident_system(system, overrides, profile)
     if operation not in OPERATIONS:
         raise InputError(

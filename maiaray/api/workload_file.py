@@ -27,6 +27,7 @@ _COMMANDS = {
     "gemm": "multiplication",
     "collective": "sweeps",
     "traffic": "patterns",
+    "replay": "replaying",
     "run": "running",
     "system": "systems",
 }
@@ -50,6 +51,9 @@ _PATHS = (
     "draft",
     "scheduler",
     "router",
+    "transport",
+    "background",
+    "workload",
 )
 _NOT_IN_FILES = ("address", "pod")
 """A file from someone else must not choose who is sent the user's token and weights."""

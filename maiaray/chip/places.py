@@ -51,6 +51,11 @@ def operand_place(operand: Operand, buffer: Buffer, system: System) -> Int:
     return _FIRST_HBM_PLACE - first * hbm.stacks - last
 
 
+def hbm_place(system: System) -> int:
+    """Of a buffer that is interleaved over all stacks."""
+    return _FIRST_HBM_PLACE - (system.hbm.stacks - 1)
+
+
 def stacks_at(place: int, system: System) -> range:
     """Empty if the place is not in HBM."""
     if place > _FIRST_HBM_PLACE:

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from maiaray.cli.options import (
+    NETWORK_FLAGS,
     JsonOption,
     emulating,
 )
@@ -15,7 +16,7 @@ ChipsOption = Annotated[str, Option(metavar="N|0-3,48", help="How many chips, or
 ValuesOption = Annotated[bool, Option("--values", help="Move random data, and check it.")]
 
 
-@emulating()
+@emulating(NETWORK_FLAGS)
 def collective(
     operation: Annotated[
         str,
@@ -64,7 +65,7 @@ def collective(
     show_result(result, as_json)
 
 
-@emulating()
+@emulating(NETWORK_FLAGS)
 def traffic(
     pattern: Annotated[str, Argument(help="flow, permutation or incast.")],
     chips: ChipsOption,
@@ -85,3 +86,26 @@ def traffic(
         **shared,
     )
     show_result(result, as_json)
+
+
+@emulating(NETWORK_FLAGS)
+def replay(
+    workload: Annotated[
+        str, Argument(help="A Chakra trace (NAME.0.et), an htsim matrix or a CSV of flows.")
+    ],
+    chips: Annotated[
+        str | None, Option(metavar="0-3,48", help="Each rank's chip; by default its own number.")
+    ] = None,
+    compute: Annotated[
+        str, Option(metavar="emulated|recorded", help="Where compute nodes' times come from.")
+    ] = "emulated",
+    algorithm: Annotated[str, Option(metavar="NAME", help="For the collectives.")] = "auto",
+    *,
+    shared: dict[str, Any],
+    as_json: JsonOption = False,
+) -> None:
+    """Replay another tool's workload: ASTRA-sim's, htsim's, or a table of flows."""
+    from maiaray.api import replaying
+
+    own: dict[str, Any] = {"chips": chips, "compute": compute, "algorithm": algorithm}
+    show_result(replaying.replay(workload, **own, **shared), as_json)

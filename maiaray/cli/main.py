@@ -13,6 +13,7 @@ from typer import Argument, Option
 
 from maiaray.cli import export, fabric, models, pods, questions, report, serving
 from maiaray.cli.options import (
+    NETWORK_FLAGS,
     JsonOption,
     ProfileOption,
     SetOption,
@@ -38,7 +39,7 @@ app.command()(serving.plan)
 
 
 @app.command()
-@emulating(defaults=False)
+@emulating(NETWORK_FLAGS, defaults=False)
 def run(
     file: Annotated[
         str, Argument(help="A workload in YAML, or Python whose build(system) returns a Kernel.")
@@ -75,7 +76,7 @@ def run(
 
 
 @app.command()
-@emulating()
+@emulating(NETWORK_FLAGS)
 def gemm(
     m: Annotated[int, Argument(help="Rows of the result.")],
     n: Annotated[int, Argument(help="Columns of the result.")],
@@ -104,6 +105,7 @@ def gemm(
 
 app.command()(fabric.collective)
 app.command()(fabric.traffic)
+app.command()(fabric.replay)
 app.command()(export.export)
 app.command()(report.report)
 app.command()(questions.compare)

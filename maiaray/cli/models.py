@@ -4,11 +4,11 @@ from typing import Annotated, Any, cast
 
 from typer import Argument, Option
 
-from maiaray.cli.options import MODEL_FLAGS, JsonOption, emulating, token_list
+from maiaray.cli.options import MODEL_FLAGS, NETWORK_FLAGS, JsonOption, emulating, token_list
 from maiaray.cli.output import show_result
 
 
-@emulating(MODEL_FLAGS)
+@emulating(MODEL_FLAGS | NETWORK_FLAGS)
 def generate(
     model: Annotated[str, Argument(help="A Hugging Face name or a folder.")],
     prompt: Annotated[
@@ -56,7 +56,7 @@ def generate(
     show_result(result, as_json)
 
 
-@emulating(MODEL_FLAGS)
+@emulating(MODEL_FLAGS | NETWORK_FLAGS)
 def estimate(
     model: Annotated[str, Argument(help="A preset, a config.json, a folder or a hub name.")],
     phase: Annotated[str, Option(metavar="prefill|decode", help="The step to time.")] = "decode",

@@ -76,6 +76,11 @@ MODEL_FLAGS: Flags = {
     "pin": flag(float, 0, "The share of cluster SRAM that keeps weights.", "SHARE"),
 }
 
+NETWORK_FLAGS: Flags = {
+    "transport": flag(str | None, None, "Your own congestion control or path choice.", "FILE"),
+    "background": flag(str | None, None, "Traffic beside the run, as for `replay`.", "FILE"),
+}
+
 
 def emulating(more: Flags | None = None, defaults: bool = True) -> Callable[[Command], Command]:
     """Give a command the shared flags, as the arguments of its Python function in `shared`.

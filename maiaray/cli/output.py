@@ -28,6 +28,7 @@ def show_result(result: Any, as_json: bool) -> None:
         "Tuning": answers.print_tuning,
         "CollectiveRun": results.print_collective,
         "TrafficRun": results.print_traffic,
+        "Replay": results.print_replay,
         "SystemInfo": systems.print_system,
     }[kind]  # type: ignore[assignment]
     show(result, as_json, asdict(result) if kind == "SystemInfo" else result.to_json(), render)

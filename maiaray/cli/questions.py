@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from maiaray.cli.options import JsonOption, emulating, named_values
+from maiaray.cli.options import NETWORK_FLAGS, JsonOption, emulating, named_values
 from maiaray.cli.output import show_result
 
 _Arguments = Annotated[
@@ -24,7 +24,7 @@ def compare(
     show_result(comparison.compare(first, second), as_json)
 
 
-@emulating(defaults=False)
+@emulating(NETWORK_FLAGS, defaults=False)
 def sweep(
     file: Annotated[str, Argument(help="A workload in YAML, or a kernel in Python.")],
     over: Annotated[

@@ -12,6 +12,7 @@ from maiaray.systems.units import format_bytes, format_rate, format_time
 
 if TYPE_CHECKING:
     from maiaray.api.patterns import TrafficRun
+    from maiaray.api.replaying import Replay
     from maiaray.api.running import KernelRun
     from maiaray.api.session import Result
     from maiaray.api.sweeps import CollectiveRun
@@ -58,16 +59,35 @@ def print_collective(result: CollectiveRun) -> None:
 
 
 def print_traffic(result: TrafficRun) -> None:
-    times = ", ".join(f"{name} {seconds(each)}" for name, each in result.flow_time_s.items())
     rate = format_rate(result.network_bytes / result.time_s)
     facts = {
         "Time": f"{seconds(result.time_s)}, {rate} in all",
         "Flows": f"{result.flows:,}, in {result.data_packets:,} data packets",
-        "Flow time": times,
+        "Flow time": _spread(result.flow_time_s),
     }
     if result.correct is not None:
         facts["Data"] = "right" if result.correct else "WRONG"
     print_summary(result, facts, {})
+
+
+def print_replay(result: Replay) -> None:
+    kinds = ", ".join(f"{count:,} {kind}" for kind, count in result.nodes.items())
+    facts = {
+        "Time": seconds(result.time_s),
+        "Nodes": f"{kinds}, on {counted(result.ranks, 'rank')}",
+    }
+    if result.format == "chakra":
+        facts["Time"] += (
+            f", with {seconds(result.exposed_communication_s)} of exposed communication"
+        )
+    for title, times in (("Flow", result.flow_time_s), ("Collective", result.collective_time_s)):
+        if times:
+            facts[f"{title} time"] = _spread(times)
+    print_summary(result, facts, {})
+
+
+def _spread(times_s: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {seconds(each)}" for name, each in times_s.items())
 
 
 def speed_facts(result: KernelRun) -> dict[str, str]:
@@ -98,6 +118,8 @@ def print_summary(
     if result.network_bytes:
         resent = f", and {result.retransmits:,} packets again" * bool(result.retransmits)
         facts = {**facts, "Between chips": format_bytes(result.network_bytes) + resent}
+    if result.background_bytes is not None:
+        facts = {**facts, "Background": f"{format_bytes(result.background_bytes)} sent meanwhile"}
     if link := result.busiest_link:
         facts = {**facts, "Busiest link": f"{link.name}, {link.utilisation:.0%} of the time"}
     busy = [f"{kind} {share:.0%}" for kind, share in result.utilisation.items()]

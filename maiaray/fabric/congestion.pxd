@@ -12,7 +12,9 @@ cdef class Congestion:
 
     cpdef i64 entropy(self, i64 plane) except -1
     @cython.locals(gained_bytes=i64)
-    cpdef object acknowledged(self, i64 size_bytes, bint marked, i64 entropy)
-    cpdef object timed_out(self, i64 size_bytes, bint silent)
+    cpdef object acknowledged(
+        self, i64 size_bytes, bint marked, i64 entropy, i64 round_trip_ps, i64 in_flight_bytes, i64 now_ps
+    )
+    cpdef object timed_out(self, i64 size_bytes, bint silent, i64 entropy, i64 in_flight_bytes, i64 now_ps)
     cdef object _resize(self, i64 change_bytes)
-    cdef i64 lead(self, i64 plane) except? -1
+    cpdef i64 lead(self, i64 plane) except? -1

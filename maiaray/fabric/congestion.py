@@ -4,7 +4,8 @@ from array import array
 
 from maiaray.systems.schema import Fabric
 
-_ENTROPIES = 1 << 16
+ENTROPIES = 1 << 16
+_ENTROPIES = ENTROPIES
 _KEPT = 8
 """Good entropies for each plane. They begin its words, and these counts follow."""
 _SENT, _FRESH, _TAKEN, _GIVEN, _WORDS = range(_KEPT, _KEPT + 5)
@@ -46,7 +47,16 @@ class Congestion:
         self.words[at + _FRESH] += 1
         return plane * _ENTROPIES + self.words[at + _FRESH] % _ENTROPIES
 
-    def acknowledged(self, size_bytes: int, marked: bool, entropy: int) -> None:
+    def acknowledged(
+        self,
+        size_bytes: int,
+        marked: bool,
+        entropy: int,
+        round_trip_ps: int,
+        in_flight_bytes: int,
+        now_ps: int,
+    ) -> None:
+        """Here and at a timeout, the last three are for users' schemes."""
         if marked:
             self.regain_bytes = 0
             self._resize(-(size_bytes // 2))
@@ -64,7 +74,9 @@ class Congestion:
             self.words[at + (given - 1) % _KEPT] = entropy
             self.words[at + _TAKEN] = max(self.words[at + _TAKEN], given - _KEPT)
 
-    def timed_out(self, size_bytes: int, silent: bool) -> None:
+    def timed_out(
+        self, size_bytes: int, silent: bool, entropy: int, in_flight_bytes: int, now_ps: int
+    ) -> None:
         """`silent`: nothing has been acknowledged since the packet was sent."""
         if silent:
             self.regain_bytes = max(self.regain_bytes, self.window_bytes // 2)

@@ -10,8 +10,10 @@ cdef i64 _DATA, _WAKE, _NEVER_PS, _TRAINS_PER_WINDOW, _TRAINS_PER_REST, _ANY_PAT
 cdef i64 _TRAINS_PER_MESSAGE, _MOST_PASSED
 
 cdef class Egress(Node):
-    cdef readonly i64 rank, sent_bytes, data_packets
+    cdef readonly i64 rank, sent_bytes, data_packets, background_bytes
+    cdef public i64 background_channel
     cdef readonly object pace
+    cdef public object scheme
     cdef i64 payload_bytes, train_packets, tray_chips, first_in_tray
     cdef readonly list[Outlet] outlets
     cdef list[Outlet] direct_outlets
@@ -22,7 +24,7 @@ cdef class Egress(Node):
 
     cdef Outlet outlet(self, i64 peer, bint switched)
     @cython.locals(connection=Connection)
-    cdef Connection connection(self, i64 peer, i64 priority, i64 path)
+    cdef Connection connection(self, i64 peer, i64 priority, i64 path, i64 guest)
     cdef bint is_open(self, i64 peer, Outlet outlet, Port port) except -1
     cdef object send_control(self, Packet packet, bint switched, i64 ready_ps)
     cdef object stir(self, Connection connection)
@@ -46,4 +48,5 @@ cdef class Egress(Node):
     cdef bint _is_usable(self, Flow flow) except -1
     cdef object _wake_at(self, Outlet outlet, i64 time_ps)
     cdef Outlet _new_outlet(self, list cables, bint switched)
+    @cython.locals(congestion=Congestion)
     cdef Flow _new_flow(self, Connection connection, Outlet outlet)

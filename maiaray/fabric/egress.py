@@ -4,6 +4,8 @@ A port with room takes the next flow in turn, of the highest priority that is no
 flow reads a train from memory. Nothing is buffered: a packet that is sent again is read again.
 """
 
+from collections.abc import Callable
+
 from maiaray.fabric import packets
 from maiaray.fabric.congestion import Congestion
 from maiaray.fabric.flows import Connection, Flow, Outlet
@@ -39,7 +41,12 @@ class Egress(Node):
         self.connections: dict[int, Connection] = {}
         self.flows: list[Flow] = []
         self.sent_bytes = 0
+        self.background_channel = plan.channels
+        self.background_bytes = 0
+        """The part of those that went on that channel or a later one."""
         self.data_packets = 0
+        self.scheme: Callable[[int, int, bool, int, int, int], Congestion] | None = None
+        """A user's, in place of the built-in congestion control."""
         self.switched_outlet: Outlet | None = None
 
     def outlet(self, peer: int, switched: bool) -> Outlet | None:
@@ -59,11 +66,11 @@ class Egress(Node):
             self.switched_outlet = self._new_outlet(cables, True)
         return None if peer == self.rank else self.switched_outlet
 
-    def connection(self, peer: int, priority: int, path: int) -> Connection:
-        key = (((peer << 3) | priority) << 2) | path
+    def connection(self, peer: int, priority: int, path: int, guest: int) -> Connection:
+        key = (((((guest << 17) | peer) << 3) | priority) << 2) | path
         connection = self.connections.get(key)
         if connection is None:
-            connection = Connection(peer, priority, path)
+            connection = Connection(peer, priority, path, guest)
             direct = self._new_flow(connection, self.outlet(peer, False))
             switched = self._new_flow(connection, self.outlet(peer, True))
             connection.direct, connection.switched = direct, switched
@@ -153,6 +160,7 @@ class Egress(Node):
         packet.priority = flow.connection.priority
         packet.switched = flow.outlet.switched
         packet.entropy = flow.congestion.entropy(position // flow.outlet.ports_per_plane)
+        flow.entropy = packet.entropy
         packet.sent_ps = now_ps
         packet.tail_ps = 0
         if send.content is not None:
@@ -245,7 +253,10 @@ class Egress(Node):
         if send.slot.peer != self.rank:
             self.data_packets += count
             left_bytes = send.slot.work - send.written * self.payload_bytes
-            self.sent_bytes += min(left_bytes, count * self.payload_bytes)
+            size_bytes = min(left_bytes, count * self.payload_bytes)
+            self.sent_bytes += size_bytes
+            if flow.connection.guest >= self.background_channel:
+                self.background_bytes += size_bytes
         send.written += count
         if send.written == send.packets:
             flow.connection.remove_oldest(send)
@@ -304,7 +315,13 @@ class Egress(Node):
         most_bytes = (
             plan.system.fabric.window_bytes if outlet.switched else plan.direct_window_bytes
         )
-        flow = Flow(connection, outlet, Congestion(plan.system.fabric, most_bytes, planes), lossy)
+        if self.scheme is None or not (outlet.switched or lossy):
+            congestion = Congestion(plan.system.fabric, most_bytes, planes)
+        else:
+            congestion = self.scheme(
+                self.rank, connection.peer, outlet.switched, connection.priority, most_bytes, planes
+            )
+        flow = Flow(connection, outlet, congestion, lossy)
         flow.index = len(self.flows)
         self.flows.append(flow)
         return flow

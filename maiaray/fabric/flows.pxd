@@ -12,7 +12,7 @@ cdef class Outlet
 
 @cython.final
 cdef class Connection:
-    cdef readonly i64 peer, priority, path, spill_bytes, silences, silent_ps, heard_ps
+    cdef readonly i64 peer, priority, path, guest, spill_bytes, silences, silent_ps, heard_ps
     cdef Transfer oldest, newest
     cdef Flow direct, switched, first, second
 
@@ -25,7 +25,7 @@ cdef class Flow:
     cdef Outlet outlet
     cdef Congestion congestion
     cdef bint windowed, listed, timed
-    cdef i64 index, in_flight_bytes, round_trip_ps, heard_ps, sampled_ps
+    cdef i64 index, in_flight_bytes, round_trip_ps, heard_ps, sampled_ps, entropy
     cdef Flow later
     cdef object unanswered, retries
 

@@ -14,10 +14,12 @@ _RANKS = 16
 class Connection:
     """The sends of one priority and path to one peer, oldest first, and their two ways."""
 
-    def __init__(self, peer: int, priority: int, path: int) -> None:
+    def __init__(self, peer: int, priority: int, path: int, guest: int) -> None:
         self.peer = peer
         self.priority = priority
         self.path = path
+        self.guest = guest
+        """A replayed message's channel, which has connections of its own. Otherwise 0."""
         self.spill_bytes = -1
         """A message with more than this left takes both ways. Negative if none does."""
         self.oldest: Transfer | None = None
@@ -62,11 +64,13 @@ class Flow:
         self.round_trip_ps = 0
         self.heard_ps = -1
         self.sampled_ps = -1
+        self.entropy = 0
+        """Of its last packet."""
         self.listed = False
         self.later: Flow | None = None
         self.timed = False
-        self.unanswered: deque[tuple[Transfer, int, int]] | None = deque() if lossy else None
-        """Each packet in flight, with the time at which it left."""
+        self.unanswered: deque[tuple[Transfer, int, int, int]] | None = deque() if lossy else None
+        """Each packet in flight, with the time at which it left and its entropy."""
         self.retries: deque[tuple[Transfer, int]] | None = deque() if lossy else None
 
     def has_room(self) -> bool:

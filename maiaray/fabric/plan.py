@@ -35,10 +35,13 @@ class Plan:
         chips: Sequence[int],
         faults: Sequence[Fault] = (),
         kinds: Sequence[System] = (),
+        guest_channels: int = 0,
     ) -> None:
         self.system = system
         self.kinds = tuple(kinds) or (system,) * len(chips)
         """What each rank's chip is like inside."""
+        self.channels = system.nic.channels + guest_channels
+        """Those after the NIC's own keep the messages of replayed workloads apart."""
         self.wiring = wiring = Wiring(system)
         self.chips = tuple(chips)
         """By rank."""

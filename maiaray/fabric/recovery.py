@@ -43,7 +43,7 @@ class Recovery(Egress):
         assert send.bitmap is not None
         assert flow.unanswered is not None
         send.bitmap[first] = _SWITCHED if flow.outlet.switched else _DIRECT
-        flow.unanswered.append((send, first, self.events.now_ps))
+        flow.unanswered.append((send, first, self.events.now_ps, flow.entropy))
         self._arm(flow, self.events.now_ps)
 
     def retry(self, flow: Flow, position: int) -> None:
@@ -66,7 +66,7 @@ class Recovery(Egress):
         patience_ps = self.patience_ps(flow.round_trip_ps, connection.silences)
         flow.timed = False
         while flow.unanswered:
-            send, first, sent_ps = flow.unanswered[0]
+            send, first, sent_ps, entropy = flow.unanswered[0]
             assert send.bitmap is not None
             if send.bitmap[first] != _THERE:
                 if sent_ps + patience_ps > now_ps:
@@ -80,7 +80,8 @@ class Recovery(Egress):
                 size_bytes = self._size_bytes(send, first)
                 send.bitmap[first] = _WAITING
                 flow.in_flight_bytes -= size_bytes
-                flow.congestion.timed_out(size_bytes, flow.heard_ps < sent_ps)
+                silent = flow.heard_ps < sent_ps
+                flow.congestion.timed_out(size_bytes, silent, entropy, flow.in_flight_bytes, now_ps)
                 taker.retries.append((send, first))
             flow.unanswered.popleft()
         self.stir(connection)

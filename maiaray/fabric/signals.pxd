@@ -8,6 +8,7 @@ cdef i64 _INCREMENT, _RECEIPT, _CONTROL_TIMER
 cdef class Signals(Recovery):
     cdef readonly Chip chip
     cdef i64 startup_ps, signals_sent
+    cdef public object listener
     cdef dict unconfirmed
     cdef set applied
 

@@ -1,5 +1,7 @@
 """Signals to other chips' semaphores. Each takes effect once, however often it is sent."""
 
+from collections.abc import Callable
+
 from maiaray.chip.datapath import Datapath
 from maiaray.chip.engines import Chip
 from maiaray.fabric import packets
@@ -18,6 +20,8 @@ class Signals(Recovery):
         system, pace = network.plan.kinds[rank], network.plan.pace(rank, stops=True)
         self.chip = Chip(rank, system, self.events, network.recorder, datapath, pace)
         self.startup_ps = system.nic.startup_ps
+        self.listener: Callable[[int], None] | None = None
+        """Takes the signals of replayed workloads, whose semaphores have negative numbers."""
         self.signals_sent = 0
         self.unconfirmed: dict[int, tuple[int, int, int, int]] = {}
         """The peer, semaphore, amount and tries of each that has no receipt yet."""
@@ -46,7 +50,10 @@ class Signals(Recovery):
             if name in self.applied:
                 return
             self.applied.add(name)
-        self.chip.take_signal(semaphore, amount)
+        if semaphore < 0 and self.listener is not None:
+            self.listener(-1 - semaphore)
+        else:
+            self.chip.take_signal(semaphore, amount)
 
     def send_request(self, packet: Packet, number: int, tries: int) -> None:
         """Send an address or a signal. Tries take the direct links and the switches in turn."""

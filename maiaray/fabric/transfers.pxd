@@ -1,10 +1,12 @@
 cimport cython
+from maiaray.chip.engines cimport Chip
 from maiaray.chip.rows cimport Slot
 from maiaray.sim.clock cimport i64
 
 @cython.final
 cdef class Transfer:
     cdef readonly Slot slot
+    cdef Chip owner
     cdef Transfer later
     cdef readonly bint sending
     cdef readonly i64 handle, far_handle, rank, peer, message, size_bytes, packets, order
@@ -15,7 +17,7 @@ cdef class Transfer:
     cdef object connection
 
     cpdef object begin(self, i64 rank, i64 peer, bint sending, i64 message)
-    cdef object post(self, Slot slot, i64 packets)
+    cdef object post(self, Chip owner, Slot slot, i64 packets)
 
 @cython.final
 cdef class Stream:

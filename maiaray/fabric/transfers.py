@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from maiaray.chip.engines import Chip
 from maiaray.chip.rows import Slot
 
 
@@ -45,7 +46,9 @@ class Transfer:
         self.connection: Any = None
         self.later: Transfer | None = None
 
-    def post(self, slot: Slot, packets: int) -> None:
+    def post(self, owner: Chip, slot: Slot, packets: int) -> None:
+        self.owner = owner
+        """The chip itself, or a guest on it."""
         self.slot = slot
         self.packets = packets
 

@@ -1,5 +1,5 @@
 cimport cython
-from maiaray.chip.engines cimport NetworkPort
+from maiaray.chip.engines cimport Chip, NetworkPort
 from maiaray.chip.rows cimport Slot
 from maiaray.fabric.flows cimport Connection, Flow
 from maiaray.fabric.transfers cimport Stream, Transfer
@@ -15,14 +15,14 @@ cdef i64 _WAKE, _READY, _FINISH, _DATA_TIMER
 
 cdef class Nic(Signals):
     cdef Outlook outlook
-    cdef i64 ranks, channels
+    cdef i64 ranks, channels, own_channels
     cdef dict[object, Stream] streams
     cdef dict[object, Transfer] unreceipted
     cdef Stream outgoing, incoming
 
-    cdef object post_receive(self, Slot slot, i64 channel)
+    cdef object post_receive(self, Chip owner, Slot slot, i64 channel)
     @cython.locals(connection=Connection, stream=Stream)
-    cdef object post_send(self, Slot slot, i64 channel)
+    cdef object post_send(self, Chip owner, Slot slot, i64 channel)
     cdef object deliver(self, Packet packet)
     cdef object arrive(self, Packet packet)
     @cython.locals(receive=Transfer)
@@ -32,7 +32,7 @@ cdef class Nic(Signals):
     cdef list[Transfer] _open_transfers(self)
     @cython.locals(stream=Stream)
     cdef Stream _stream(self, Stream likely, i64 peer, i64 channel)
-    cdef object _post(self, Transfer transfer, Slot slot)
+    cdef object _post(self, Transfer transfer, Chip owner, Slot slot)
     cdef Transfer _half(self, Stream stream, i64 peer, i64 message)
     @cython.locals(stream=Stream)
     cdef object _take_address(self, Packet packet)
@@ -54,8 +54,10 @@ cdef class Nic(Signals):
     cdef object _transfer_at(self, Transfer transfer, i64 time_ps, i64 kind)
     cdef i64 _timer(self, i64 sender, i64 message) except -1
 
-cdef class _Doorway(NetworkPort):
+cdef class Doorway(NetworkPort):
     cdef Nic nic
+    cdef Chip owner
+    cdef i64 first_channel
 
     cdef object post(self, Slot slot, i64 channel, bint sending)
     cdef object signal(self, i64 peer, i64 semaphore, i64 amount)

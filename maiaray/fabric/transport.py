@@ -6,7 +6,7 @@ chip to another on a channel meets the n-th receive there from that chip on that
 """
 
 from maiaray.chip.datapath import Datapath
-from maiaray.chip.engines import NetworkPort
+from maiaray.chip.engines import Chip, NetworkPort
 from maiaray.chip.rows import Slot
 from maiaray.fabric import packets
 from maiaray.fabric.flows import Flow
@@ -28,34 +28,36 @@ class Nic(Signals):
         Signals.__init__(self, network, rank, datapath)
         self.outlook = outlook
         self.ranks = len(network.plan.chips)
-        self.channels = network.plan.system.nic.channels
+        self.own_channels = network.plan.system.nic.channels
+        self.channels = network.plan.channels
         self.streams: dict[int, Stream] = {}
         self.outgoing = self.incoming = Stream(-1)
         """The streams used last."""
         self.unreceipted: dict[int, Transfer] = {}
         """Receives whose address may have been lost, by the number of their timer."""
-        self.chip.port = _Doorway(self)
+        self.chip.port = Doorway(self, self.chip)
 
-    def post_receive(self, slot: Slot, channel: int) -> None:
+    def post_receive(self, owner: Chip, slot: Slot, channel: int) -> None:
         self.incoming = self._stream(self.incoming, slot.peer, channel)
         receive = self.network.new_transfer()
         receive.begin(self.rank, slot.peer, False, self.incoming.receives * self.channels + channel)
         self.incoming.receives += 1
-        self._post(receive, slot)
+        self._post(receive, owner, slot)
         receive.addressed_ps = receive.ready_ps + self.outlook.flight_ps
         self._send_address(receive)
         self._await(receive)
 
-    def post_send(self, slot: Slot, channel: int) -> None:
+    def post_send(self, owner: Chip, slot: Slot, channel: int) -> None:
         stream = self.outgoing = self._stream(self.outgoing, slot.peer, channel)
         send = self._half(stream, slot.peer, stream.sends * self.channels + channel)
         stream.sends += 1
-        self._post(send, slot)
+        self._post(send, owner, slot)
         connection = stream.connection
         if connection is None or (
             connection.priority != slot.row.priority or connection.path != slot.path
         ):
-            stream.connection = self.connection(slot.peer, slot.row.priority, slot.path)
+            guest = channel if channel >= self.own_channels else 0
+            stream.connection = self.connection(slot.peer, slot.row.priority, slot.path, guest)
         send.connection = stream.connection
         if send.addressed_ps >= 0:
             self._meet(stream, send)
@@ -137,8 +139,10 @@ class Nic(Signals):
             stream = self.streams[key] = Stream(key)
         return stream
 
-    def _post(self, transfer: Transfer, slot: Slot) -> None:
-        transfer.post(slot, max(1, (slot.work + self.payload_bytes - 1) // self.payload_bytes))
+    def _post(self, transfer: Transfer, owner: Chip, slot: Slot) -> None:
+        transfer.post(
+            owner, slot, max(1, (slot.work + self.payload_bytes - 1) // self.payload_bytes)
+        )
         self.order += 1
         transfer.order = self.order
         transfer.ready_ps = self.events.now_ps + self.startup_ps
@@ -183,7 +187,7 @@ class Nic(Signals):
 
     def _meet(self, stream: Stream, send: Transfer) -> None:
         if send.size_bytes != send.slot.work:
-            raise self.chip.listing.source_of(send.slot.row).error(
+            raise send.owner.listing.source_of(send.slot.row).error(
                 f"chip {self.rank} sends {send.slot.work} B to chip {send.peer} on "
                 f"channel {send.message % self.channels}, but the receive there is for "
                 f"{send.size_bytes} B.",
@@ -222,7 +226,7 @@ class Nic(Signals):
                 packet.received = self.bitmap_word(receive, packet.first)
             if receive.arrived == receive.packets:
                 self._contend(receive.slot, -1)
-                self.chip.complete(receive.slot, receive.delivered_ps)
+                receive.owner.complete(receive.slot, receive.delivered_ps)
                 self.network.release(receive)
         packet.kind = _ACKNOWLEDGEMENT
         packet.target = packet.source
@@ -273,7 +277,14 @@ class Nic(Signals):
         flow.round_trip_ps = round_trip_ps
         flow.heard_ps = connection.heard_ps = self.events.now_ps
         connection.silences = 0
-        flow.congestion.acknowledged(answer.size_bytes, answer.marked, answer.echo)
+        flow.congestion.acknowledged(
+            answer.size_bytes,
+            answer.marked,
+            answer.echo,
+            round_trip_ps,
+            flow.in_flight_bytes,
+            self.events.now_ps,
+        )
         self.network.recycle(answer)
         self._sample(flow)
         self.stir(connection)
@@ -289,9 +300,9 @@ class Nic(Signals):
         ):
             direct.round_trip_ps = send.round_trip_ps
             self._sample(direct)
-        record_message(self.network.recorder, self.rank, send, self.channels, self.events.now_ps)
+        record_message(send.owner.recorder, self.rank, send, self.channels, self.events.now_ps)
         self._contend(send.slot, -1)
-        self.chip.complete(send.slot, self.events.now_ps)
+        send.owner.complete(send.slot, self.events.now_ps)
         self.network.release(send)
 
     def _sample(self, flow: Flow) -> None:
@@ -335,15 +346,17 @@ class Nic(Signals):
         return (message * self.ranks + sender) * 2
 
 
-class _Doorway(NetworkPort):
-    def __init__(self, nic: Nic) -> None:
+class Doorway(NetworkPort):
+    def __init__(self, nic: Nic, owner: Chip) -> None:
         self.nic = nic
+        self.owner = owner
+        self.first_channel = 0
 
     def post(self, slot: Slot, channel: int, sending: bool) -> None:
         if sending:
-            self.nic.post_send(slot, channel)
+            self.nic.post_send(self.owner, slot, self.first_channel + channel)
         else:
-            self.nic.post_receive(slot, channel)
+            self.nic.post_receive(self.owner, slot, self.first_channel + channel)
 
     def signal(self, peer: int, semaphore: int, amount: int) -> None:
         self.nic.signal(peer, semaphore, amount)

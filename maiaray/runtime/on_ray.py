@@ -8,12 +8,14 @@ from itertools import groupby
 from typing import Any
 
 from maiaray.errors import HostError, MaiarayError
+from maiaray.fabric.schemes import Scheme
 from maiaray.runtime.actor import Shards
 from maiaray.runtime.channel import RunKey, Wire, channel_folder
 from maiaray.runtime.crew import Crew
 from maiaray.runtime.machines import LostError, Machine, Watch
 from maiaray.runtime.orders import FileLoader, HostWrite, Launch, Reply, Setup
 from maiaray.runtime.placement import Actor
+from maiaray.runtime.shipping import pack
 
 _PARCEL_BYTES = 16 << 20
 _PARCELS_IN_FLIGHT = 4
@@ -44,7 +46,11 @@ class OnRay:
             stack.callback(self._close)
         pids = self._all(each.pid.remote() for each in handles)
         self.actors = tuple(map(Actor, pids, (home.address for home in homes), self._chips))
-        offered = self._all(each.open.remote(setup, n, routes[n]) for n, each in enumerate(handles))
+        if isinstance(scheme := setup.scheme, Scheme):
+            setup = replace(setup, scheme=pack(scheme, filter(None, scheme)))
+        offered = self._all(
+            each.open.remote(setup.share(n), n, routes[n]) for n, each in enumerate(handles)
+        )
         if any(offered):
             self._all(
                 each.join.remote({peer: own[n] for peer, own in enumerate(offered) if n in own})

@@ -1,7 +1,7 @@
 """What the driver tells a partition, and what it hears back."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from maiaray.checks.stalls import Stall
@@ -9,8 +9,10 @@ from maiaray.chip.probes import Snapshot
 from maiaray.chip.usage import Usage
 from maiaray.fabric.faults import Fault
 from maiaray.fabric.plan import Plan
+from maiaray.fabric.schemes import Scheme
 from maiaray.isa.program import Program
 from maiaray.numerics.formats import Array
+from maiaray.runtime.script import Script
 from maiaray.systems.schema import System
 from maiaray.trace.words import Chunk, Detail
 
@@ -54,9 +56,24 @@ class Setup:
     faults: tuple[Fault, ...] = ()
     kinds: tuple[System, ...] = ()
     """By rank, where not all chips are those of `system`. They share its fabric."""
+    scheme: Scheme | bytes | None = None
+    """A user's transport; on its way to an actor, packed."""
+    script: Script | None = None
+    """A workload that the run replays."""
+    background: Script | None = None
+    """One that goes on beside the run, and need not end."""
 
     def plan(self) -> Plan:
-        return Plan(self.system, self.chips or range(len(self.owners)), self.faults, self.kinds)
+        chips = self.chips or range(len(self.owners))
+        channels = sum(each.channels for each in (self.script, self.background) if each)
+        return Plan(self.system, chips, self.faults, self.kinds, channels)
+
+    def share(self, partition: int) -> "Setup":
+        """Without the nodes that other partitions play."""
+        script, background = (
+            each and each.share(self.owners, partition) for each in (self.script, self.background)
+        )
+        return replace(self, script=script, background=background)
 
 
 @dataclass(frozen=True)
@@ -64,7 +81,7 @@ class Launch:
     new_programs: Mapping[int, Program]
     """By number. A partition is sent each program once."""
     programs: tuple[int, ...]
-    """Each chip's."""
+    """Each chip's. Any chips after those only play a script."""
     arguments: Mapping[str, int]
     loaders: tuple[Loader, ...]
     reads: tuple[str, ...]
@@ -90,6 +107,11 @@ class Ending:
     contents: Mapping[tuple[int, str], bytes]
     snapshots: tuple[Snapshot, ...]
     usages: Mapping[int, Usage]
+    background_bytes: int
+    unplayed: int
+    """Nodes of the run's own script that have not ended."""
+    reached_ps: int
+    """Up to which a background has been emulated."""
 
 
 @dataclass(frozen=True)

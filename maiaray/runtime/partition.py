@@ -3,23 +3,32 @@
 import os
 import time
 from collections.abc import Iterator
+from typing import cast
 
 import numpy as np
 
 from maiaray.checks.stalls import stalls
 from maiaray.chip.datapath import Datapath
+from maiaray.chip.engines import Chip
+from maiaray.runtime.player import Player
 from maiaray.chip.listing import Listing
 from maiaray.chip.probes import Probes
 from maiaray.chip.usage import measure_usage
+from maiaray.fabric.guests import is_at_work
 from maiaray.fabric.ledger import port_records
 from maiaray.fabric.network import Network
 from maiaray.fabric.outlook import Outlook
+from maiaray.fabric.schemes import Scheme
 from maiaray.fabric.switch import Switch
 from maiaray.fabric.transport import Nic
+from maiaray.fabric.users_congestion import Schemer
 from maiaray.isa.program import Program
 from maiaray.numerics.formats import Array
+from maiaray.runtime.cast import Cast
 from maiaray.runtime.channel import Channel
+from maiaray.runtime.lockstep import Lockstep
 from maiaray.runtime.orders import Ending, Launch, Reply, Setup
+from maiaray.runtime.shipping import unpack
 from maiaray.runtime.synchronise import Synchroniser
 from maiaray.sim.bandwidth import Resource
 from maiaray.trace.records import Recorder
@@ -52,12 +61,23 @@ class Partition:
                 probes = Probes(rank, plan.kinds[rank].chip, setup.stops_at_nan)
                 datapath = Datapath(plan.kinds[rank], setup.values, (setup.seed, rank), probes)
                 self._nics[rank] = Nic(network, rank, datapath, outlook)
+        if scheme := setup.scheme:
+            own = cast(Scheme, unpack(scheme)) if isinstance(scheme, bytes) else scheme
+            schemer = Schemer(own, plan, setup.seed)
+            for nic in self._nics.values():
+                nic.scheme = schemer
         for switch in plan.switches() if len(plan.chips) > 1 else ():
             if network.owners[switch] == index:
                 Switch(network, switch)
-        self._synchroniser = (
-            None if channel is None else Synchroniser(network, self._nics, outlook, channel)
-        )
+        self._cast = Cast(setup, self._nics)
+        self._plays = bool(setup.script or setup.background)
+        self._running: dict[int, Nic] = {}
+        """Those whose chips have a program."""
+        self._synchroniser: Synchroniser | None = None
+        if self._plays:
+            self._synchroniser = Lockstep(network, self._nics, outlook, channel, self._has_work)
+        elif channel is not None:
+            self._synchroniser = Synchroniser(network, self._nics, outlook, channel)
         self._programs: dict[int, Program] = {}
         self._listings: dict[int, Listing] = {}
         self._replies: Iterator[Reply] = iter(())
@@ -78,7 +98,8 @@ class Partition:
         self._begin(launch)
         recorder, synchroniser = self._recorder, self._synchroniser
         more = synchroniser is None or synchroniser.exchange()
-        tables, replied_s = recorder.tables(), time.monotonic()
+        tables = (*recorder.tables(), self._cast.records, self._cast.recorder.messages)
+        replied_s = time.monotonic()
         # Otherwise this would compute on while a peer waits for packets that are ready, and from
         # then on the two would take turns. That is worth more rounds only if each has a core.
         parallel = 0 < max(self._setup.owners) < (os.cpu_count() or 1)
@@ -91,57 +112,74 @@ class Partition:
             if full or time.monotonic() > replied_s + _PROGRESS_S:
                 yield Reply(self._drain({}), None, self._agenda.now_ps)
                 replied_s = time.monotonic()
-        operations = {number: bytes(nic.chip.operations) for number, nic in self._nics.items()}
+        operations = {number: bytes(nic.chip.operations) for number, nic in self._running.items()}
         yield Reply(self._drain(operations), self._ending(launch))
 
     def _begin(self, launch: Launch) -> None:
         system = self._setup.system
         self._programs |= launch.new_programs
-        for chip in self._nics:
+        self._running = {n: nic for n, nic in self._nics.items() if n < len(launch.programs)}
+        for chip in self._running:
             if (number := launch.programs[chip]) not in self._listings:
                 self._listings[number] = Listing(self._programs[number], self._kinds[chip])
         running_ps = launch.start_ps + system.control.launch_ps
-        self._agenda.restart(running_ps)
+        if not self._plays:
+            self._agenda.restart(running_ps)
         if self._synchroniser is not None:
             self._synchroniser.begin([self._programs[number] for number in set(launch.programs)])
-        for number, nic in self._nics.items():
+        for number, nic in self._running.items():
             listing = self._listings[launch.programs[number]]
             nic.chip.datapath.admit(listing.program)
             for loader in launch.loaders:
                 for write in loader(number):
                     nic.chip.datapath.write(*write)
             nic.chip.begin(listing, number, launch.arguments, running_ps)
+        if self._plays:
+            self._agenda.refresh()
+
+    def _has_work(self) -> bool:
+        return any(each.left for each in self._cast.leading.values()) or any(
+            is_at_work(nic.chip) for nic in self._running.values()
+        )
 
     def _drain(self, operations: dict[int, bytes]) -> Chunk:
         instructions, operands, messages, flows, packets = (
             each.drain() for each in self._recorder.tables()
         )
-        return Chunk(instructions, operands, messages, flows, packets, operations)
+        played = self._cast.records.drain(), self._cast.recorder.messages.drain()
+        return Chunk(instructions, operands, messages, flows, packets, operations, *played)
 
     def _ending(self, launch: Launch) -> Ending:
         nics = self._nics.values()
-        for nic in nics:
-            nic.chip.end()
+        chips, players = [nic.chip for nic in self._running.values()], self._cast.leading
+        for chip in chips:
+            chip.end()
+        workers: list[Chip | Player] = [*chips, *players.values()]
         unreached = tuple((nic.rank, peer) for nic in nics for peer in nic.unreached)
         return Ending(
-            end_ps=max(nic.chip.end_ps for nic in nics),
-            digest=self._recorder.digest.total,
+            end_ps=max((each.end_ps for each in workers), default=0),
+            digest=self._recorder.digest.total + self._cast.digest,
             rounds=0 if self._synchroniser is None else self._synchroniser.rounds,
             network_bytes=sum(nic.sent_bytes for nic in nics),
             data_packets=sum(nic.data_packets for nic in nics),
             retransmits=sum(nic.retransmits for nic in nics),
             ports=port_records(self._network),
             unreached=unreached,
-            stopped=tuple(nic.rank for nic in nics if nic.chip.stopped),
-            instructions=sum(nic.chip.retired for nic in nics),
-            stalls=tuple(
-                stall for nic in nics if not nic.chip.stopped for stall in stalls(nic.chip)
+            stopped=(
+                *(chip.chip for chip in chips if chip.stopped),
+                *(rank for rank, each in players.items() if each.stopped),
             ),
+            instructions=sum(each.retired for each in workers),
+            stalls=tuple(stall for chip in chips if not chip.stopped for stall in stalls(chip)),
             snapshots=tuple(each for nic in nics for each in nic.chip.datapath.probes.drain()),
             usages={
                 number: measure_usage(nic.chip, _lines(nic), self._kinds[number])
                 for number, nic in self._nics.items()
+                if number in self._running or number in players
             },
+            background_bytes=sum(nic.background_bytes for nic in nics),
+            unplayed=sum(each.left for each in players.values()),
+            reached_ps=self._synchroniser.reached_ps if self._plays and self._synchroniser else 0,
             contents={
                 (number, name): nic.chip.datapath.memory.content(name).tobytes()
                 for number, nic in self._nics.items()

@@ -13,6 +13,7 @@ from maiaray.fabric.plan import Plan
 from maiaray.isa.program import Program
 from maiaray.runtime.backends import Backend
 from maiaray.runtime.orders import Ending, Launch, Loader
+from maiaray.runtime.playbill import Playbill
 from maiaray.trace.digest import digest_text
 from maiaray.trace.words import Chunk, Columns, operation_columns
 from maiaray.trace.writer import TraceWriter
@@ -37,6 +38,7 @@ class Pod:
     def __init__(self, backend: Backend, trace: TraceWriter | None, plan: Plan) -> None:
         self.progress: Callable[[int], None] | None = None
         """Is told the modelled time now and then."""
+        self.playbill: Playbill | None = None
         self._plan = plan
         self.actors = backend.actors
         self.now_ps = 0
@@ -54,7 +56,8 @@ class Pod:
         observe: Callable[[Chunk], None] | None = None,
     ) -> Outcome:
         """Run `programs[chip]` on each chip to its end. `observe` sees the records as they come."""
-        start_ps = self.now_ps
+        reached_ps = max((each.reached_ps for each in self._endings), default=0)
+        start_ps = max(self.now_ps, reached_ps - self._plan.system.control.launch_ps)
         fresh = [program for program in dict.fromkeys(programs) if program not in self._numbers]
         for program in fresh:
             self._numbers[program] = len(self._numbers)
@@ -75,6 +78,8 @@ class Pod:
         for reply in self._backend.run(launch):
             if self._trace:
                 self._trace.write(reply.chunk)
+                if self.playbill:
+                    self.playbill.observe(reply.chunk, self._trace)
             if observe is not None:
                 observe(reply.chunk)
             operations |= reply.chunk.operations
@@ -86,7 +91,7 @@ class Pod:
         stalls = [stall for ending in self._endings for stall in ending.stalls]
         unreached = [pair for ending in self._endings for pair in ending.unreached]
         stopped = [rank for ending in self._endings for rank in ending.stopped]
-        if stopped or (stalls and unreached):
+        if stopped or (stalls and unreached) or any(each.unplayed for each in self._endings):
             raise cut_off_error(self._plan, unreached, stopped)
         if stalls:
             raise deadlock_error(self.now_ps, stalls)
@@ -114,6 +119,10 @@ class Pod:
     @property
     def network_bytes(self) -> int:
         return sum(ending.network_bytes for ending in self._endings)
+
+    @property
+    def background_bytes(self) -> int:
+        return sum(ending.background_bytes for ending in self._endings)
 
     @property
     def data_packets(self) -> int:

@@ -25,12 +25,12 @@ from maiaray.runtime.wire import (
 )
 from maiaray.sim.events import NEVER_PS
 
-_ALL_IDLE = -1
+ALL_IDLE = -1
 
 
 class Synchroniser:
     def __init__(
-        self, network: Network, nics: dict[int, Nic], outlook: Outlook, channel: Channel
+        self, network: Network, nics: dict[int, Nic], outlook: Outlook, channel: Channel | None
     ) -> None:
         self._network = network
         self._agenda = network.agenda
@@ -41,6 +41,8 @@ class Synchroniser:
         self._lookaheads: dict[int, Lookahead] = {}
         self._predicted: set[int] = set()
         self.rounds = 0
+        self.reached_ps = 0
+        """The last horizon that all partitions agreed on."""
 
     def begin(self, programs: Sequence[Program]) -> None:
         self._predicted.clear()
@@ -57,6 +59,7 @@ class Synchroniser:
 
     def exchange(self) -> bool:
         """Take part in one round and set the new horizon. False once every partition is idle."""
+        assert self._channel is not None
         self.rounds += 1
         outgoing, arrivals_ps = self._network.collect()
         own = (
@@ -73,9 +76,7 @@ class Synchroniser:
         for partition, batch in self._channel.exchange(batches).items():
             reports[partition] = decode_batch(batch, self._partitions, self._network.admit)
         if not self._network.awaits:
-            return self._run_until(
-                _horizons_ps(reports, self._network.flight_ps)[self._network.own]
-            )
+            return self._run_until(self._horizons_ps(reports)[self._network.own])
         firsts_ps = _first_arrivals_ps(reports)
         due_ps = [min(each.next_ps, first) for each, first in zip(reports, firsts_ps, strict=True)]
         if min(due_ps) < NEVER_PS:
@@ -85,6 +86,7 @@ class Synchroniser:
 
     def _through_hub(self, own: Report, outgoing: Sequence[Sequence[Fields]]) -> int:
         """All tell the hub, which answers each with its packets and its horizon."""
+        assert self._channel is not None
         brief, count = own._replace(arrivals_ps=[]), self._partitions
         sent = [
             (to, encode_batch(brief, packets)) for to, packets in enumerate(outgoing) if packets
@@ -97,7 +99,7 @@ class Synchroniser:
             others = peers_of(HUB, self._partitions)
             bundles = self._channel.exchange(dict.fromkeys(others, b""))
             told = [(own, sent), *(decode_bundle(bundles[each], count, count) for each in others)]
-            horizons_ps = _horizons_ps([each for each, _ in told], self._network.flight_ps)
+            horizons_ps = self._horizons_ps([each for each, _ in told])
             inboxes: list[list[tuple[int, bytes]]] = [[] for _ in told]
             for sender, (_, batches) in enumerate(told):
                 for to, batch in batches:
@@ -109,11 +111,15 @@ class Synchroniser:
             decode_batch(batch, 0, self._network.admit)
         return horizon_ps
 
+    def _horizons_ps(self, reports: Sequence[Report]) -> list[int]:
+        return _horizons_ps(reports, self._network.flight_ps)
+
     def _run_until(self, horizon_ps: int) -> bool:
-        if horizon_ps != _ALL_IDLE:
+        if horizon_ps != ALL_IDLE:
+            self.reached_ps = horizon_ps
             self._agenda.lift_horizon()
             self._agenda.stop_before(horizon_ps)
-        return horizon_ps != _ALL_IDLE
+        return horizon_ps != ALL_IDLE
 
     def _report(self, arrivals_ps: list[int]) -> Report:
         """Its `send_ps` is for any packet at all, unless one arrives first."""
@@ -178,7 +184,7 @@ def _horizons_ps(reports: Sequence[Report], flight_ps: int) -> list[int]:
     """For each partition, a flight after any other could send."""
     firsts_ps = _first_arrivals_ps(reports)
     if min(*firsts_ps, *(each.next_ps for each in reports)) == NEVER_PS:
-        return [_ALL_IDLE] * len(reports)
+        return [ALL_IDLE] * len(reports)
     sends_ps = [min(each.send_ps, first) for each, first in zip(reports, firsts_ps, strict=True)]
     soonest, second = sorted(sends_ps)[:2]
     return [(second if each == soonest else soonest) + flight_ps for each in sends_ps]

@@ -30,6 +30,11 @@ class Agenda:
             self.queues[place].restart(now_ps)
             self.due_ps[place] = now_ps
 
+    def refresh(self) -> None:
+        """After events were scheduled from outside any event."""
+        for place in range(len(self.queues)):
+            self.due_ps[place] = self.queues[place].next_ps()
+
     def next_ps(self) -> int:
         if self.shared:
             return self.queues[0].next_ps()

@@ -50,6 +50,12 @@ OPERATION_WORDS = (
 )
 """`computing_ps` is 0 for an operation that only moves data."""
 
+NODE_WORDS = (
+    *("script", "rank", "node", "ready_ps", "start_ps", "end_ps", "after_rank", "after_node"),
+    *("instructions", "first_ps", "last_ps", *OPERATION_WORDS[3:]),
+)
+"""Of a replayed workload. It started when the node `after` ended; -1 if at a time of its own."""
+
 Columns = dict[str, NDArray[np.int64]]
 
 
@@ -62,6 +68,9 @@ class Chunk:
     packets: bytes = b""
     operations: dict[int, bytes] = field(default_factory=dict)
     """By chip, once a launch has ended: a record for every operation of its program."""
+    nodes: bytes = b""
+    played_messages: bytes = b""
+    """Those of a replayed workload. Their `operation` is a node."""
 
 
 def columns(records: bytes, words: tuple[str, ...]) -> Columns:
@@ -74,5 +83,5 @@ def operation_columns(by_chip: dict[int, bytes]) -> Columns:
     found = columns(b"".join(by_chip.values()), OPERATION_WORDS)
     counts = [len(records) // (8 * len(OPERATION_WORDS)) for records in by_chip.values()]
     found["chip"] = np.repeat(list(by_chip), counts)
-    found["operation"] = np.concatenate([np.arange(count) for count in counts])
+    found["operation"] = np.concatenate([np.arange(count) for count in counts or [0]])
     return {name: column[found["instructions"] > 0] for name, column in found.items()}

@@ -43,6 +43,8 @@ class TraceWriter:
         self._kinds = kinds or [system] * len(chips)
         self._chips = np.array([*chips, -1])
         self._link_name = link_name
+        self.channels = system.nic.channels
+        """By which messages are numbered."""
         self.folder = claim_folder(folder, command)
         self._system, self._schemas = system, schemas_of(command)
         self._detail = detail
@@ -86,7 +88,7 @@ class TraceWriter:
             program: np.array([each is program for each in programs])
             for program in dict.fromkeys(programs)
         }
-        name = programs[0].name
+        name = programs[0].name if programs else "replay"
         self._launches.append({"program": name, "arguments": dict(arguments), "start_ps": start_ps})
         for program, ranks in self._ranks.items():
             if self._detail != "summary" and program.buffers and program not in self._listed:
@@ -105,8 +107,7 @@ class TraceWriter:
             self.write_launch("flows", flow_columns(words.columns(chunk.flows, words.FLOW_WORDS)))
         if chunk.packets:
             records = words.columns(chunk.packets, words.PACKET_WORDS)
-            channels = self._system.nic.channels
-            self.write_launch("packets", packet_columns(records, channels, self._link_name))
+            self.write_launch("packets", packet_columns(records, self.channels, self._link_name))
         if chunk.operations and self._detail != "summary":
             self._append("operations", words.operation_columns(chunk.operations))
 

@@ -1,0 +1,1 @@
+"""Other tools' workloads: reading them, and making scripts that chips can play."""

@@ -1,0 +1,160 @@
+"""Joins the ranks of a Chakra trace: which collectives are one, and which messages meet."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from maiaray.errors import InputError
+from maiaray.replays.chakra_files import read_nodes, sibling
+from maiaray.replays.chakra_nodes import Rank, read_rank
+from maiaray.replays.completion import require_completion
+from maiaray.replays.workload import Meeting, Workload
+from maiaray.runtime.script import Kind, Node
+from maiaray.systems.units import quote
+
+_MOST_GROUPS_OF_A_RANK = 1000
+
+
+def read_chakra(path: str, files: Sequence[Path], emulates: bool) -> Workload:
+    """With `emulates`, the chip runs the compute nodes that say how much work they are."""
+    ranks: list[Rank] = []
+    count = 0
+    for rank, file in enumerate(files):
+        ranks.append(read_rank(rank, file, read_nodes(file, count), emulates))
+        count += len(ranks[-1].nodes)
+    if not count:
+        raise InputError(f"{path}: the trace has no nodes.")
+    orders = [each.in_order() for each in ranks]
+    if any(len(order) < len(each.nodes) for order, each in zip(orders, ranks, strict=True)):
+        require_completion(_workload(path, ranks, (), ()))
+    groups, collectives = _join_collectives(ranks, orders)
+    _join_messages(ranks, orders, len(collectives))
+    return _workload(path, ranks, groups, collectives)
+
+
+def _workload(
+    path: str, ranks: list[Rank], groups: Sequence[Sequence[int]], collectives: Sequence[Meeting]
+) -> Workload:
+    nodes: dict[int, list[Node]] = {}
+    for rank, own in enumerate(ranks):
+        waits = Counter(number for later in own.later for number in later)
+        nodes[rank] = [
+            node._replace(
+                counter=number,
+                threshold=waits[number],
+                gives=tuple((rank, later) for later in own.later[number]),
+            )
+            for number, node in enumerate(own.nodes)
+        ]
+    return Workload(
+        "chakra", path, nodes, lambda n, node: ranks[n].place(node), groups, collectives
+    )
+
+
+def _join_collectives(
+    ranks: list[Rank], orders: list[list[int]]
+) -> tuple[list[list[int]], list[Meeting]]:
+    """As on one NCCL communicator, a group's n-th collectives are one, and they go in order."""
+    calls: dict[str, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for rank, own in enumerate(ranks):
+        for number in filter(own.collectives.__contains__, orders[rank]):
+            calls[own.collectives[number][0]][rank].append(number)
+        if len({group for group, _ in own.collectives.values()}) > _MOST_GROUPS_OF_A_RANK:
+            raise InputError(f"{own.file}: is in more than {_MOST_GROUPS_OF_A_RANK:,} groups.")
+    groups: list[list[int]] = []
+    meetings: list[Meeting] = []
+    for name, by_rank in calls.items():
+        groups.append(_members(ranks, name, by_rank))
+        longest = max(by_rank, key=lambda rank: len(by_rank[rank]))
+        first = ranks[longest]
+        for turn, leader in enumerate(by_rank[longest]):
+            meeting = _meeting(first, leader, len(groups) - 1)
+            for rank in groups[-1]:
+                own, numbers = ranks[rank], by_rank[rank]
+                if turn >= len(numbers):
+                    raise InputError(
+                        f"{first.place(first.nodes[leader])}: rank {rank} is missing from this "
+                        f"{meeting.operation}. It has {len(numbers):,} of the "
+                        f"{len(by_rank[longest]):,} collectives of {_group(name)}."
+                    )
+                node, theirs = own.nodes[numbers[turn]], _meeting(own, numbers[turn], meeting.group)
+                if theirs != meeting:
+                    raise InputError(
+                        f"{own.place(node)}: is {_described(theirs)}, but meets "
+                        f"{_described(meeting)} in {first.place(first.nodes[leader])}."
+                    )
+                own.nodes[numbers[turn]] = (
+                    node._replace(meeting=len(meetings), channel=meeting.group)
+                    if len(groups[-1]) > 1
+                    else node._replace(kind=Kind.MARKER)
+                )
+                if turn:
+                    own.later[numbers[turn - 1]].append(numbers[turn])
+            meetings.append(meeting)
+    return groups, meetings
+
+
+def _members(ranks: list[Rank], name: str, by_rank: dict[int, list[int]]) -> list[int]:
+    """As the trace lists them; or else all that use the group's name, and without a name, all."""
+    user = ranks[min(by_rank)]
+    place = user.place(user.nodes[by_rank[min(by_rank)][0]])
+    listed = user.groups.get(name, None if name else [])
+    members = sorted(by_rank if listed is None else set(listed) or range(len(ranks)))
+    if outside := by_rank.keys() - set(members):
+        raise InputError(f"{place}: rank {min(outside)} uses {_group(name)}, but is not in it.")
+    absent = [rank for rank in members if not 0 <= rank < len(ranks)]
+    if absent or (len(ranks) == 1 and not listed):
+        raise _missing(place, absent[0] if absent else 1, ranks)
+    return members
+
+
+def _join_messages(ranks: list[Rank], orders: list[list[int]], meetings: int) -> None:
+    """The n-th send from one rank to another with a tag meets the n-th such receive."""
+    ends: dict[tuple[int, int, int], tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
+    for rank, own in enumerate(ranks):
+        for number in filter(own.tags.__contains__, orders[rank]):
+            node = own.nodes[number]
+            if node.peer >= len(ranks):
+                raise _missing(own.place(node), node.peer, ranks)
+            pair = (rank, node.peer) if node.kind == Kind.SEND else (node.peer, rank)
+            ends[*pair, own.tags[number]][node.kind == Kind.RECEIVE].append(number)
+    between: Counter[tuple[int, int]] = Counter()
+    for (source, target, tag), (sends, receives) in ends.items():
+        sender, receiver = ranks[source], ranks[target]
+        if len(sends) != len(receives):
+            own, spare = (sender, sends) if len(sends) > len(receives) else (receiver, receives)
+            node = own.nodes[spare[min(len(sends), len(receives))]]
+            wanted = "receive from" if node.kind == Kind.SEND else "send to"
+            raise InputError(
+                f"{own.place(node)}: rank {node.peer} has no {wanted} rank "
+                f"{source + target - node.peer} with tag {tag} for it."
+            )
+        for send, receive in zip(sends, receives, strict=True):
+            out, back = sender.nodes[send], receiver.nodes[receive]
+            if out.size_bytes != back.size_bytes:
+                raise InputError(
+                    f"{sender.place(out)}: sends {out.size_bytes:,} B, but "
+                    f"{receiver.place(back)} receives {back.size_bytes:,} B."
+                )
+            channel = between[source, target]
+            sender.nodes[send] = out._replace(meeting=meetings, channel=channel)
+            receiver.nodes[receive] = back._replace(meeting=meetings, channel=channel)
+            between[source, target] += 1
+            meetings += 1
+
+
+def _meeting(own: Rank, number: int, group: int) -> Meeting:
+    return Meeting(own.collectives[number][1], own.nodes[number].size_bytes, group)
+
+
+def _missing(place: str, rank: int, ranks: list[Rank]) -> InputError:
+    name = sibling(ranks[0].file, rank)
+    return InputError(f"{place}: rank {rank} is missing. There is no {name} beside it.")
+
+
+def _group(name: str) -> str:
+    return f"the group {quote(name)}" if name else "the group of all ranks"
+
+
+def _described(meeting: Meeting) -> str:
+    return f"{meeting.operation} of {meeting.size_bytes:,} B"

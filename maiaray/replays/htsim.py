@@ -1,0 +1,126 @@
+"""Reads htsim's connection matrices. The format is that of Broadcom/csg-htsim."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from maiaray.errors import InputError
+from maiaray.replays import cells
+from maiaray.replays.flows import Flow, require_few_enough, workload_of
+from maiaray.replays.workload import Workload
+from maiaray.systems.units import quote
+
+BEGINNING = re.compile(r"(?:\s*#[^\n]*\n)*\s*(?:(?:nodes|connections)\s+\d|\d+\s*->)", re.I)
+
+_COUNTS = ("nodes", "connections", "triggers", "failures")
+_SORTS = ("oneshot", "multishot", "barrier")
+_USUAL_PRIORITY = 2_000_000
+"""Of a flow without `prio`. In htsim, lower is better."""
+_FIRES = ("send_done_trigger", "recv_done_trigger")
+_Keys = dict[str, Callable[[str], int] | None]
+_FLOW_KEYS: _Keys = {
+    "start": partial(cells.time_ps, unit="ps"),
+    "size": cells.size_bytes,
+    **dict.fromkeys(("id", "trigger", *_FIRES, "prio"), cells.count),
+    "addon": None,
+}
+_TRIGGER_KEYS: _Keys = {"id": cells.count, "count": cells.count, **dict.fromkeys(_SORTS)}
+
+
+def read_matrix(path: str, text: str) -> Workload:
+    require_few_enough(path, text.count("->"))
+    stated: dict[str, int] = {}
+    triggers: dict[int, int | None] = {}
+    """After how many firings each starts its flows; None if each firing starts the next."""
+    flows: list[Flow] = []
+    for line, words in _lines(text):
+        first = words[0].lower()
+        try:
+            if "->" in first:
+                flows.append(_flow(line, words, stated.get("nodes")))
+            elif first == "trigger":
+                _add_trigger(triggers, _pairs(words[1:], _TRIGGER_KEYS))
+            elif first == "failure":
+                raise ValueError("this names a switch of htsim's fat tree. Use --fault instead.")
+            elif first in _COUNTS and len(words) == 2:
+                stated[first] = cells.count(words[1])
+            else:
+                raise ValueError(
+                    f"{quote(' '.join(words))} is not a count such as `Nodes 16`, a flow such as "
+                    "`0->1 start 0 size 4096`, or a trigger."
+                )
+        except ValueError as cause:
+            raise InputError(f"{path}, line {line}: {cause}") from None
+    for name, found in (("connections", len(flows)), ("triggers", len(triggers))):
+        if stated.get(name, found) != found:
+            raise InputError(
+                f"{path}: says `{name.title()} {stated[name]}`, but has {found}. Is it cut short?"
+            )
+    return workload_of("htsim", path, list(_with_triggers(path, flows, triggers)))
+
+
+def _lines(text: str) -> Iterator[tuple[int, list[str]]]:
+    for line, written in enumerate(text.split("\n"), 1):
+        if words := re.sub(r"\s*->\s*", "->", written.partition("#")[0]).split():
+            yield line, words
+
+
+def _pairs(words: list[str], keys: _Keys) -> dict[str, int]:
+    values, rest = {}, iter(words)
+    for word in rest:
+        if (key := word.lower()) not in keys:
+            raise ValueError(f"there is no word {quote(word)}. There are {', '.join(keys)}.")
+        if key in values:
+            raise ValueError(f"`{key}` is given twice.")
+        try:
+            values[key] = 1 if (read := keys[key]) is None else read(next(rest, ""))
+        except ValueError as cause:
+            raise ValueError(f"`{key}`: {cause}") from None
+    return values
+
+
+def _flow(line: int, words: list[str], nodes: int | None) -> Flow:
+    source, target = map(cells.rank, words[0].split("->", 1))
+    values = _pairs(words[1:], _FLOW_KEYS)
+    if nodes is not None and max(source, target) >= nodes:
+        raise ValueError(f"there is no node {max(source, target)} among `Nodes {nodes}`.")
+    if not values.get("size"):
+        raise ValueError("a flow needs a `size`. Without one, it would never end.")
+    if ("start" in values) == ("trigger" in values):
+        raise ValueError("a flow takes either a `start` or a `trigger`.")
+    sent, received = ((values[key],) if values.get(key) else () for key in _FIRES)
+    priority = -values.get("prio", _USUAL_PRIORITY)
+    waits = values.get("trigger", 0), int("trigger" in values)
+    start_ps = values.get("start", 0)
+    return Flow(line, source, target, values["size"], start_ps, priority, *waits, sent, received)
+
+
+def _add_trigger(triggers: dict[int, int | None], values: dict[str, int]) -> None:
+    if "id" not in values or sum(sort in values for sort in _SORTS) != 1:
+        raise ValueError(f"a trigger takes an `id` and one of {', '.join(_SORTS)}.")
+    if values["id"] in triggers:
+        raise ValueError(f"trigger {values['id']} is already defined.")
+    if "barrier" in values and not values.get("count"):
+        raise ValueError("a barrier takes a `count` of at least 1.")
+    firings = values["count"] if "barrier" in values else 1
+    triggers[values["id"]] = None if "multishot" in values else firings
+
+
+def _with_triggers(path: str, flows: list[Flow], triggers: dict[int, int | None]) -> Iterator[Flow]:
+    """Triggers get small numbers, and each flow the firing that it waits for."""
+    numbers, turns = {own: n for n, own in enumerate(triggers)}, Counter[int]()
+    for flow in flows:
+        named = (*[flow.trigger] * flow.firings, *flow.when_sent, *flow.when_received)
+        if unknown := [each for each in named if each not in triggers]:
+            raise InputError(f"{path}, line {flow.line}: trigger {unknown[0]} is never defined.")
+        if not named:
+            yield flow
+            continue
+        turns[flow.trigger] += flow.firings
+        yield flow._replace(
+            trigger=numbers.get(flow.trigger, 0),
+            firings=flow.firings and (triggers[flow.trigger] or turns[flow.trigger]),
+            when_sent=tuple(numbers[each] for each in flow.when_sent),
+            when_received=tuple(numbers[each] for each in flow.when_received),
+        )

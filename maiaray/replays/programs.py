@@ -1,0 +1,95 @@
+"""The programs that a trace's compute, memory and collective nodes run."""
+
+from collections.abc import Sequence
+
+from maiaray.collectives import Group
+from maiaray.isa.program import Program
+from maiaray.lang import Int, Kernel, Tensor, bf16, ceil_div, fp32, high, uint8
+from maiaray.systems import System
+
+_SIDE, _DEPTH = 256, 1024
+"""Of a tile's multiply, which is then long beside its start-up."""
+_CHUNK_BYTES = 4 << 20
+_MOST = 1 << 50
+_SRAM_FOR_SUMS = 1 / 4
+
+
+def computation(system: System) -> Program:
+    """All tiles share out `flops` in BF16, while the clusters read `bytes` from HBM."""
+    kernel = Kernel(system, name="compute")
+    cluster, tile = kernel.cluster, kernel.tile
+    flops, size_bytes = kernel.parameter("flops", 0, 1 << 57), kernel.parameter("bytes", 0, _MOST)
+    left, right = (tile.buffer((_SIDE, _DEPTH), bf16, manual=True) for _ in range(2))
+    sums = tile.buffer((_SIDE, _SIDE), fp32, manual=True)
+    depth = ceil_div(flops, 2 * _SIDE * _SIDE * system.chip.tiles)
+    for turn in kernel.loop(ceil_div(depth, _DEPTH)):
+        rest = slice(depth - turn * _DEPTH)
+        tile.tensor.multiply(left[:, rest], right[:, rest], sums, transposed=True)
+    stored = kernel.device.buffer(_CHUNK_BYTES, uint8, manual=True)
+    staged = cluster.buffer(_CHUNK_BYTES, uint8, manual=True)
+    share_bytes = ceil_div(size_bytes, cluster.count)
+    for turn in kernel.loop(ceil_div(share_bytes, _CHUNK_BYTES)):
+        cluster.dma.copy(*_chunks(share_bytes, turn, stored, staged))
+    return kernel.build()
+
+
+def transfer(system: System, loads: bool) -> Program:
+    """`bytes` from the host's memory to HBM, or back."""
+    kernel = Kernel(system, name="load" if loads else "store")
+    device, size_bytes = kernel.device, kernel.parameter("bytes", 0, _MOST)
+    far, near = (device.buffer(_CHUNK_BYTES, uint8, manual=True, host=h) for h in (True, False))
+    for turn in kernel.loop(ceil_div(size_bytes, _CHUNK_BYTES)):
+        device.dma.copy(*_chunks(size_bytes, turn, *((far, near) if loads else (near, far))))
+    return kernel.build()
+
+
+def _chunks(size_bytes: Int, turn: Int, source: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    rest = slice(size_bytes - turn * _CHUNK_BYTES)
+    return source[rest], target[rest]
+
+
+def collective(
+    system: System, chips: Sequence[int], operation: str, size_bytes: int, algorithm: str
+) -> Program:
+    """In BF16, on channel 0. `size_bytes` is each member's input, and the first is the root."""
+    kernel = Kernel(system, chips=chips, name=operation)
+    group, members = Group(kernel, sram=_SRAM_FOR_SUMS, channel=0), len(chips)
+    whole = max(ceil_div(size_bytes, bf16.group_bytes), 1)
+    part = ceil_div(whole, members)
+
+    def buffer(*shape: int) -> Tensor:
+        return kernel.device.buffer(shape, bf16)
+
+    match operation:
+        case "barrier":
+            group.barrier()
+        case "all-reduce":
+            group.all_reduce(buffer(whole), buffer(whole), algorithm=algorithm)
+        case "broadcast":
+            group.broadcast(buffer(whole), buffer(whole), algorithm=algorithm)
+        case "all-gather":
+            group.all_gather(buffer(whole), buffer(members, whole), algorithm=algorithm)
+        case "all-to-all":
+            own = algorithm if algorithm in ("direct", "ring") else "auto"
+            group.all_to_all(buffer(members, part), buffer(members, part), algorithm=own)
+        case "reduce-scatter" | "reduce":
+            summed = buffer(part)
+            group.reduce_scatter(buffer(members, part), summed, algorithm=algorithm)
+            if operation == "reduce":
+                _with_root(kernel, summed, buffer(members, part), gathers=True)
+        case _:
+            length = whole if operation == "gather" else part
+            _with_root(kernel, buffer(length), buffer(members, length), operation == "gather")
+    return kernel.build()
+
+
+def _with_root(kernel: Kernel, own: Tensor, parts: Tensor, gathers: bool) -> None:
+    """Each member's part goes straight to the root, or comes from it."""
+    network, rank = kernel.device.network, kernel.rank
+    at_root, elsewhere = (
+        (network.receive, network.send) if gathers else (network.send, network.receive)
+    )
+    for other in kernel.loop((high(parts.shape[0]) - 1) * (rank == 0)):
+        at_root(parts.manual()[other + 1], other + 1)
+    with kernel.when(rank != 0):
+        elsewhere(own, 0)

@@ -1,0 +1,33 @@
+"""Tells the formats apart."""
+
+import os
+from pathlib import Path
+
+from maiaray.errors import InputError
+from maiaray.replays.chakra import read_chakra
+from maiaray.replays.chakra_files import find_ranks
+from maiaray.replays.completion import require_completion
+from maiaray.replays.flow_table import read_flow_table
+from maiaray.replays.htsim import BEGINNING, read_matrix
+from maiaray.replays.workload import Workload
+from maiaray.textfile import as_text, read_unpacked
+
+_MOST_TEXT_BYTES = 1 << 28
+
+
+def read_workload(file: str | os.PathLike[str], emulates: bool = True) -> Workload:
+    """A Chakra trace goes by its name, and the others by their content."""
+    path = os.fspath(file)
+    try:
+        files = find_ranks(Path(path))
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error.strerror}.") from None
+    if files:
+        workload = read_chakra(path, files, emulates)
+    else:
+        text = as_text(path, read_unpacked(path, _MOST_TEXT_BYTES)).removesuffix("\x1a")
+        is_matrix = BEGINNING.match(text) or path.lower().removesuffix(".gz").endswith(".cm")
+        workload = (read_matrix if is_matrix else read_flow_table)(path, text)
+    if any(node.threshold for nodes in workload.nodes.values() for node in nodes):
+        require_completion(workload)
+    return workload

@@ -1,0 +1,36 @@
+"""A workload as it was read, before it meets any system."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from maiaray.runtime.script import Node
+
+MOST_NODES = 2_000_000
+"""In all ranks. A flow is two."""
+MOST_RANKS = 1 << 16
+LATEST_PS = 3600 * 10**12
+"""Of a start or a duration."""
+MOST_BYTES = 10**13
+"""Of one node."""
+
+
+class Meeting(NamedTuple):
+    """A collective. Its size is that of each member's input."""
+
+    operation: str
+    size_bytes: int
+    group: int
+
+
+@dataclass(frozen=True)
+class Workload:
+    format: str
+    path: str
+    nodes: Mapping[int, Sequence[Node]]
+    """By rank. A higher `priority` goes first, on any scale."""
+    place: Callable[[int, Node], str]
+    """Where a rank's node is written, for messages."""
+    groups: Sequence[Sequence[int]] = ()
+    collectives: Sequence[Meeting] = ()
+    """These have the first numbers among the meetings."""

@@ -1,0 +1,50 @@
+"""Synchronisation for runs that replay a workload, whose sends no program foretells.
+
+All partitions run the same windows of one flight, on a grid that starts at time 0. A launch stops
+after the window in which its own work ended, so the background is in the same state then, however
+the chips are dealt out, and goes on from there under the next launch.
+"""
+
+from collections.abc import Callable, Sequence
+
+from maiaray.fabric.network import Network
+from maiaray.fabric.outlook import Outlook
+from maiaray.fabric.transport import Nic
+from maiaray.isa.program import Program
+from maiaray.runtime.channel import Channel
+from maiaray.runtime.synchronise import ALL_IDLE, Synchroniser
+from maiaray.runtime.wire import Report
+from maiaray.sim.events import NEVER_PS
+
+
+class Lockstep(Synchroniser):
+    def __init__(
+        self,
+        network: Network,
+        nics: dict[int, Nic],
+        outlook: Outlook,
+        channel: Channel | None,
+        has_work: Callable[[], bool],
+    ) -> None:
+        super().__init__(network, nics, outlook, channel)
+        self._has_work = has_work
+
+    def begin(self, programs: Sequence[Program]) -> None:
+        """No packet is awaited by itself, so the programs do not matter."""
+
+    def exchange(self) -> bool:
+        if self._channel is not None:
+            return super().exchange()
+        return self._run_until(self._horizons_ps([self._report([NEVER_PS])])[0])
+
+    def _report(self, arrivals_ps: list[int]) -> Report:
+        """Its `horizon_ps` is 0 once it needs no more windows."""
+        next_ps = self._agenda.next_ps()
+        return Report(next_ps, NEVER_PS * self._has_work(), next_ps, next_ps, arrivals_ps, [])
+
+    def _horizons_ps(self, reports: Sequence[Report]) -> list[int]:
+        next_ps = min(min(each.next_ps, *each.arrivals_ps) for each in reports)
+        if next_ps == NEVER_PS or not any(each.horizon_ps for each in reports):
+            return [ALL_IDLE] * len(reports)
+        flight_ps = self._network.flight_ps
+        return [(next_ps // flight_ps + 1) * flight_ps] * len(reports)
