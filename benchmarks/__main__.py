@@ -11,6 +11,7 @@ NAMES = (
     "checks",
     "fabric",
     "pods",
+    "replays",
     "scaling",
     "serving",
     "traces",

@@ -12,7 +12,8 @@ def origin(error: BaseException, folder: str) -> tuple[str, int] | None:
     if isinstance(error, SyntaxError) and error.filename and error.lineno:
         return error.filename, error.lineno
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if str(Path(frame.filename).absolute().parent) == folder and frame.lineno:
+        is_own = str(Path(frame.filename).absolute().parent) == folder
+        if is_own and frame.lineno and not frame.filename.startswith("<frozen"):
             return frame.filename, frame.lineno
     return None
 

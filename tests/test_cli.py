@@ -23,7 +23,7 @@ from maiaray.cli.main import app
 
 MANUAL = "".join(
     (Path(__file__).parents[1] / "docs" / f"{page}.md").read_text(encoding="utf-8")
-    for page in ("commands", "serving", "planning", "report", "reading", "tuning")
+    for page in ("commands", "serving", "planning", "report", "reading", "tuning", "replay")
 )
 COMMAND = (sys.executable, "-m", "maiaray")
 SMALL = ("--set", "chip.clusters=1", "--set", "chip.tiles_per_cluster=2")
@@ -311,6 +311,7 @@ def test_the_manual_names_every_flag_and_key():
         maiaray.SystemInfo,
         maiaray.CollectiveRun,
         maiaray.TrafficRun,
+        maiaray.Replay,
         maiaray.Serving,
         maiaray.Plan,
         maiaray.Report,

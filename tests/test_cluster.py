@@ -188,3 +188,16 @@ def test_a_retry_on_what_is_left_gives_the_same_digest(
     (survivor,) = {*cluster.workers} - {*unplugged}
     assert {actor["node"] for actor in result["actors"]} == {survivor.address}
     assert_no_actors(cluster.head, survivor)
+
+
+def test_a_transport_and_a_replay_reach_hosts_without_their_files(cluster: Cluster) -> None:
+    own = cluster.head.path(f"{WORK}/own")
+    shutil.copytree(Path(__file__).parents[1] / "workloads/replays", own)
+    shutil.copy(Path(__file__).parents[1] / "workloads/transports/delay.py", own / "beside.py")
+    (own / "control.py").write_text("import beside\nclass Own(beside.TargetDelay): pass\n")
+    replay = (*MAIARAY, "replay", "own/training", "--chips=0,4,48,52", "--json")
+    replay += ("--background=own/shuffle.csv", "--transport=own/control.py")
+
+    result = json.loads(cluster.run(*replay, "--actors=2"))
+    assert len({actor["node"] for actor in result["actors"]}) == 2
+    assert result["digest"] == json.loads(cluster.head.run(*replay, "--actors=none"))["digest"]

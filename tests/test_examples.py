@@ -46,7 +46,14 @@ def test_the_explicit_example_needs_every_wait(semaphore: str, tmp_path: Path) -
 
 @pytest.mark.parametrize(
     ("page", "least_blocks"),
-    [("kernels.md", 6), ("engines.md", 3), ("operators.md", 2), ("collectives.md", 3)],
+    [
+        ("kernels.md", 6),
+        ("engines.md", 3),
+        ("operators.md", 2),
+        ("collectives.md", 3),
+        ("transports.md", 1),
+        ("replay.md", 2),
+    ],
 )
 def test_the_manuals_code_runs(page: str, least_blocks: int) -> None:
     """Its blocks form one script. Blank lines stand for the prose, so line numbers are true."""

@@ -35,6 +35,8 @@ class CriticalPath:
     """In the order of time, with `SCHEMA`."""
     exact: bool
     """From instructions. From operations, causes within one are estimated by its counts."""
+    by_nodes: bool = False
+    """From the nodes of a replay, which records no instructions."""
 
     @property
     def total_ps(self) -> int:

@@ -20,7 +20,7 @@ _NUMBERS = ("chip", "rank", "node", "meeting", "start_ps", "end_ps", "after_rank
 
 
 def replay_path(trace: Trace) -> CriticalPath:
-    return CriticalPath(pa.Table.from_pylist(_Walk(trace).segments[::-1], SCHEMA), False)
+    return CriticalPath(pa.Table.from_pylist(_Walk(trace).segments[::-1], SCHEMA), False, True)
 
 
 class _Walk:

@@ -30,7 +30,7 @@ class Report:
     subject: str | None
     partial: bool
     exact: bool
-    """The critical path is from instructions, and not estimated from operations."""
+    """The critical path is from instructions or a replay's nodes, not estimated from operations."""
     time_ps: int
     """The critical path's length; 0 if the run recorded no operations."""
     critical_path_ps: dict[str, int]
@@ -75,7 +75,7 @@ def report(run: str | os.PathLike[str], out: str | os.PathLike[str] | None = Non
         kind=verdict.kind,
         subject=verdict.subject,
         partial=trace.partial,
-        exact=bool(path and path.exact),
+        exact=bool(path and (path.exact or path.by_nodes)),
         time_ps=sum(causes.values()),
         critical_path_ps=causes,
         by_operation_ps=top("operation"),

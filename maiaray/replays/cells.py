@@ -53,7 +53,7 @@ def _quantity(text: str, kind: Dimension, unit: str, decimal_commas: bool, most:
         unit = match[2] or unit
         number = _plain(match[1], decimal_commas, is_whole=kind.scales.get(unit) == 1)
         try:
-            value = parse_quantity(f"{number} {unit}", kind)
+            value = parse_quantity(f"{number} {unit}".strip(), kind)
         except InputError as error:
             raise ValueError(str(error)) from None
     if value > most:

@@ -13,15 +13,21 @@ from maiaray.runtime.script import Kind, Node
 from maiaray.systems.units import quote
 
 _MOST_GROUPS_OF_A_RANK = 1000
+_MOST_DEPENDENCIES = 50_000_000
 
 
 def read_chakra(path: str, files: Sequence[Path], emulates: bool) -> Workload:
     """With `emulates`, the chip runs the compute nodes that say how much work they are."""
     ranks: list[Rank] = []
-    count = 0
+    count = dependencies = 0
     for rank, file in enumerate(files):
         ranks.append(read_rank(rank, file, read_nodes(file, count), emulates))
         count += len(ranks[-1].nodes)
+        dependencies += sum(map(len, ranks[-1].later))
+        if dependencies > _MOST_DEPENDENCIES:
+            raise InputError(
+                f"{file}: the trace has more than {_MOST_DEPENDENCIES:,} dependencies."
+            )
     if not count:
         raise InputError(f"{path}: the trace has no nodes.")
     orders = [each.in_order() for each in ranks]
@@ -38,11 +44,12 @@ def _workload(
     nodes: dict[int, list[Node]] = {}
     for rank, own in enumerate(ranks):
         waits = Counter(number for later in own.later for number in later)
+        counters = [(rank, number) for number in range(len(own.nodes))]
         nodes[rank] = [
             node._replace(
                 counter=number,
                 threshold=waits[number],
-                gives=tuple((rank, later) for later in own.later[number]),
+                gives=tuple(map(counters.__getitem__, own.later[number])),
             )
             for number, node in enumerate(own.nodes)
         ]

@@ -17,7 +17,7 @@ _NAME = re.compile(r"(.*?)(?:([._-]?)([0-9]{1,9}))?\.et(?:\.gz)?", re.IGNORECASE
 _READ = {
     name.encode(): name
     for name in (
-        *("is_cpu_op", "num_ops", "tensor_size", "pg_name", "involved_dim"),
+        *("is_cpu_op", "num_ops", "tensor_size", "pg_name", "involved_dim", "rf_id"),
         *("comm_type", "comm_size", "comm_src", "comm_dst", "comm_tag"),
     )
 }

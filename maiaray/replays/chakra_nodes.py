@@ -65,14 +65,17 @@ def read_rank(rank: int, file: Path, written: list[Written], emulates: bool) -> 
     written.sort(key=lambda each: each.id)
     numbers = {each.id: number for number, each in enumerate(written)}
     own = Rank(file, [], [[] for _ in written], {}, {}, {})
+    # PyTorch's converter puts all order into `data_deps`. Its `ctrl_deps` name an operator's
+    # caller, which may be left out of the file, or end later.
+    from_pytorch = any("rf_id" in each.attributes for each in written)
     for number, each in enumerate(written):
+        earlier = {*each.data_deps, *(() if from_pytorch else each.ctrl_deps)}
         try:
             if numbers[each.id] != number:
                 raise ValueError("another node has the same id.")
-            if unknown := [other for other in each.data_deps if other not in numbers]:
-                raise ValueError(f"depends on node {unknown[0]}, which the file does not have.")
-            # PyTorch's converter leaves out the threads' roots, which their children still name.
-            for other in {*each.data_deps, *each.ctrl_deps} & numbers.keys():
+            if unknown := [other for other in earlier if other not in numbers]:
+                raise ValueError(f"depends on node {min(unknown)}, which the file does not have.")
+            for other in earlier:
                 own.later[numbers[other]].append(number)
             own.nodes.append(_node(rank, number, each, own, emulates))
         except ValueError as cause:

@@ -52,11 +52,9 @@ def read_matrix(path: str, text: str) -> Workload:
                 )
         except ValueError as cause:
             raise InputError(f"{path}, line {line}: {cause}") from None
-    for name, found in (("connections", len(flows)), ("triggers", len(triggers))):
-        if stated.get(name, found) != found:
-            raise InputError(
-                f"{path}: says `{name.title()} {stated[name]}`, but has {found}. Is it cut short?"
-            )
+    # htsim's own generators miscount the triggers, and a lost one is noticed where it is used.
+    if (said := stated.get("connections", len(flows))) != len(flows):
+        raise InputError(f"{path}: says `Connections {said}`, but has {len(flows)}. Is it whole?")
     return workload_of("htsim", path, list(_with_triggers(path, flows, triggers)))
 
 
@@ -90,7 +88,7 @@ def _flow(line: int, words: list[str], nodes: int | None) -> Flow:
     if ("start" in values) == ("trigger" in values):
         raise ValueError("a flow takes either a `start` or a `trigger`.")
     sent, received = ((values[key],) if values.get(key) else () for key in _FIRES)
-    priority = -values.get("prio", _USUAL_PRIORITY)
+    priority = _USUAL_PRIORITY - values.get("prio", _USUAL_PRIORITY)
     waits = values.get("trigger", 0), int("trigger" in values)
     start_ps = values.get("start", 0)
     return Flow(line, source, target, values["size"], start_ps, priority, *waits, sent, received)

@@ -1,6 +1,7 @@
 """Tells the formats apart."""
 
 import os
+import re
 from pathlib import Path
 
 from maiaray.errors import InputError
@@ -26,6 +27,8 @@ def read_workload(file: str | os.PathLike[str], emulates: bool = True) -> Worklo
         workload = read_chakra(path, files, emulates)
     else:
         text = as_text(path, read_unpacked(path, _MOST_TEXT_BYTES)).removesuffix("\x1a")
+        if re.match(r'\s*[{[]\s*["{]', text):
+            raise InputError(f"{path}: is JSON. Give a Chakra trace in protobuf, as NAME.0.et.")
         is_matrix = BEGINNING.match(text) or path.lower().removesuffix(".gz").endswith(".cm")
         workload = (read_matrix if is_matrix else read_flow_table)(path, text)
     if any(node.threshold for nodes in workload.nodes.values() for node in nodes):

@@ -24,8 +24,9 @@ class Lockstep(Synchroniser):
         nics: dict[int, Nic],
         outlook: Outlook,
         channel: Channel | None,
-        has_work: Callable[[], bool],
+        has_work: Callable[[], bool] | None,
     ) -> None:
+        """Without `has_work` there is no background, and a launch lasts until all is quiet."""
         super().__init__(network, nics, outlook, channel)
         self._has_work = has_work
 
@@ -35,12 +36,15 @@ class Lockstep(Synchroniser):
     def exchange(self) -> bool:
         if self._channel is not None:
             return super().exchange()
+        if self._has_work is None:
+            return self._agenda.next_ps() < NEVER_PS
         return self._run_until(self._horizons_ps([self._report([NEVER_PS])])[0])
 
     def _report(self, arrivals_ps: list[int]) -> Report:
         """Its `horizon_ps` is 0 once it needs no more windows."""
         next_ps = self._agenda.next_ps()
-        return Report(next_ps, NEVER_PS * self._has_work(), next_ps, next_ps, arrivals_ps, [])
+        goes_on = self._has_work is None or self._has_work()
+        return Report(next_ps, NEVER_PS * goes_on, next_ps, next_ps, arrivals_ps, [])
 
     def _horizons_ps(self, reports: Sequence[Report]) -> list[int]:
         next_ps = min(min(each.next_ps, *each.arrivals_ps) for each in reports)

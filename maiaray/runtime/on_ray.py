@@ -59,7 +59,7 @@ class OnRay:
 
     def run(self, launch: Launch) -> Iterator[Reply]:
         stored = [each for each in launch.loaders if isinstance(each, FileLoader)]
-        files = self._provide(stored)
+        files = self._provide(stored, len(launch.programs))
         launch = replace(launch, loaders=tuple(e for e in launch.loaders if e not in stored))
         calls = {each.launch.remote(launch, files[n]): n for n, each in enumerate(self._handles)}
         while calls:
@@ -68,11 +68,11 @@ class OnRay:
                 calls[self._handles[index].advance.remote()] = index
             yield reply
 
-    def _provide(self, loaders: Sequence[FileLoader]) -> list[list[Shards]]:
+    def _provide(self, loaders: Sequence[FileLoader], running: int) -> list[list[Shards]]:
         """For each actor. Those that cannot read the files are sent what they do not hold yet."""
         files: list[list[Shards]] = [
             [
-                (each if self._local else None, {n: each.identity(n) for n in ranks})
+                (each if self._local else None, {n: each.identity(n) for n in ranks if n < running})
                 for each in loaders
             ]
             for ranks in self._ranks

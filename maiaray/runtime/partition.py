@@ -10,7 +10,6 @@ import numpy as np
 from maiaray.checks.stalls import stalls
 from maiaray.chip.datapath import Datapath
 from maiaray.chip.engines import Chip
-from maiaray.runtime.player import Player
 from maiaray.chip.listing import Listing
 from maiaray.chip.probes import Probes
 from maiaray.chip.usage import measure_usage
@@ -28,6 +27,7 @@ from maiaray.runtime.cast import Cast
 from maiaray.runtime.channel import Channel
 from maiaray.runtime.lockstep import Lockstep
 from maiaray.runtime.orders import Ending, Launch, Reply, Setup
+from maiaray.runtime.player import Player
 from maiaray.runtime.shipping import unpack
 from maiaray.runtime.synchronise import Synchroniser
 from maiaray.sim.bandwidth import Resource
@@ -75,7 +75,8 @@ class Partition:
         """Those whose chips have a program."""
         self._synchroniser: Synchroniser | None = None
         if self._plays:
-            self._synchroniser = Lockstep(network, self._nics, outlook, channel, self._has_work)
+            has_work = self._has_work if setup.background else None
+            self._synchroniser = Lockstep(network, self._nics, outlook, channel, has_work)
         elif channel is not None:
             self._synchroniser = Synchroniser(network, self._nics, outlook, channel)
         self._programs: dict[int, Program] = {}

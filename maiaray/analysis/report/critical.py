@@ -11,6 +11,7 @@ from maiaray.analysis.report.parts import MOST_BARS, PALETTE, Json, Section, Tab
 from maiaray.systems.units import PS_PER_S, format_time
 
 _EXACT = "The chain of waits from the run's start to its end. Each picosecond has one cause."
+_BY_NODES = "The chain of nodes that waited for each other. A collective counts as time on links."
 _ESTIMATED = (
     "Estimated from operations and their counts. Run with --detail instructions to make it exact."
 )
@@ -30,7 +31,8 @@ def path_sections(diagnosis: Diagnosis) -> Iterator[Section]:
         figures.append(_split(path, "By link", "link"))
     rows = [(cause, format_time(ps), f"{ps / total_ps:.1%}") for cause, ps in causes.items()]
     table = Table("The causes in numbers", ("Cause", "Time", "Share"), rows, folded=True)
-    yield Section("path", "Critical path", _EXACT if path.exact else _ESTIMATED, figures, [table])
+    text = _BY_NODES if path.by_nodes else _EXACT if path.exact else _ESTIMATED
+    yield Section("path", "Critical path", text, figures, [table])
 
 
 def source_sections(diagnosis: Diagnosis) -> Iterator[Section]:
