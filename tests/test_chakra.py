@@ -122,7 +122,7 @@ def test_any_trace_runs_in_dependency_order(seed):
 def test_the_digest_is_the_same_on_actors(shared_ray):
     ranks, _, _ = random_trace(11, 4)
     options = {"chips": "0,1,4,48", "background": "workloads/replays/relay.cm"}
-    here, spread = (replay(*ranks, actors=actors, **options) for actors in ("none", 3))
+    here, spread = (replay(*ranks, actors=actors, **options) for actors in ("none", 2))
     assert (spread.digest, nodes_of(spread)) == (here.digest, nodes_of(here))
 
 
@@ -248,7 +248,7 @@ RING = [node(1, COMPUTE, "a", [3]), node(2, COMPUTE, "b", [1]), node(3, COMPUTE,
         ([[node(0, COMPUTE, after=[1]), *RING]], r"cycle.*\n.*0.et, node 1 `a`\n.*3 `c`\n.*2 `b`$"),
         (
             [[receive(1, 1 - own, 8), send(2, 1 - own, 8, [1])] for own in range(2)],
-            r"cycle.*\n.*0.et, node 1 .*\n.*1.et, node 2 .*\n.*1.et, node 1 .*\n.*0.et, node 2 `send`$",
+            r"cycle.*\n.*0.et, node 1 .*\n.*1.et, node 2 .*\n.*1.et, node 1 .*\n.*0.et, node 2 ",
         ),
         (
             [

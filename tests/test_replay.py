@@ -113,7 +113,7 @@ def flows_in(file):
         "sep=;\nSRC;DST;Bytes;Start (\u00b5s)\n0;4;1.048.576;0\n5;4;2.500;1,5\n;;;\n".encode(
             "cp1252"
         ),
-        'My flows\n\nFrom, To, Size (KiB), Note, Start\n0, 4, "1,024.0", x, 0\n5, 4, 2500 B,, 1.5us\n',
+        'My flows\n\nFrom, To, Size (KiB), X, Start\n0, 4, "1,024.0", x, 0\n5, 4, 2500 B,, 1.5us\n',
         "# src dst size_bytes start_s\n0 4 1.048576e+06 0\n# a note\n5 4 2500.0 1.5e-6",
         "Nodes 8\nConnections 2\n0->4 start 0 size 1048576\n5->4 id 2 start 1500000 size 2500\n",
         "NODES 8\r\n0 -> 4\tSize 1MiB  START 0 # big\r\n5->4 start 1.5e6 size 2500".encode(
@@ -208,7 +208,7 @@ def test_a_background_slows_a_model_alike_on_any_actors(shared_ray):
     file = saved(HEADER + "8,3,1GB,0\n9,3,1GB,0\n3,4,1GB,0\n48,4,1GB,7")
     alone = maiaray.generate(TINY, actors="none", **GENERATE)
     here, spread = (
-        maiaray.generate(TINY, actors=each, background=file, **GENERATE) for each in ("none", 3)
+        maiaray.generate(TINY, actors=each, background=file, **GENERATE) for each in ("none", 2)
     )
     assert here.tokens == spread.tokens == alone.tokens
     assert here.time_s > 1.05 * alone.time_s

@@ -96,7 +96,7 @@ def test_a_scheme_sees_what_the_trace_shows():
             losses.extend([loss] * self.own)
 
     options = {"faults": "loss=0.02", "detail": "packets", "overrides": "switch.mark=1KiB"}
-    Path("rival.csv").write_text("source,target,size\n52,48,1MiB")
+    Path("rival.csv").write_text("source,target,size\n" + "52,48,8MiB\n56,48,8MiB\n" * 2)
     options["background"] = "rival.csv"
     result = maiaray.traffic("flow", chips="4,48", size="1MiB", transport=Listener, **options)
     (flow,) = flows
@@ -215,6 +215,23 @@ def test_actors_get_the_code_without_its_files(shared_ray):
     here = maiaray.traffic("incast", **options)
     assert maiaray.traffic("incast", actors=2, **options).digest == here.digest
     assert here.digest != maiaray.traffic("incast", faults="loss=0.001", **INCAST).digest
+
+
+def test_what_cannot_travel_is_named(shared_ray):
+    Path("own.py").write_text(
+        "import threading\nLOCK = threading.Lock()\n" + FAILS.replace("ack.rtt", "LOCK")
+    )
+    with pytest.raises(InputError, match=r"own.py: Own cannot be sent to the actors: .*lock"):
+        maiaray.traffic("incast", actors=1, transport="own.py", **INCAST)
+
+
+def test_a_package_that_the_actors_lack_is_named(shared_ray, monkeypatch):
+    Path("elsewhere").mkdir()
+    Path("elsewhere/only_here.py").touch()
+    monkeypatch.syspath_prepend("elsewhere")
+    Path("own.py").write_text("import only_here\n" + FAILS.replace("ack.rtt", "only_here"))
+    with pytest.raises(maiaray.HostError, match=r"^Your code imports only_here, [^\n]*$"):
+        maiaray.traffic("incast", actors=1, transport="own.py", **INCAST)
 
 
 def test_a_mistake_on_an_actor_is_shown_at_its_own_line(shared_ray):

@@ -62,7 +62,7 @@ def read_flow_table(path: str, text: str) -> Workload:
     for number, names in afters.items():
         flows[number] = flows[number]._replace(trigger=number, firings=len(names))
         for name in names:
-            if len(found := numbers.get(name, ())) != 1:
+            if len(found := numbers.get(name, [])) != 1:
                 raise InputError(
                     f"{path}, line {flows[number].line}: `after` names {quote(name)}, which is the "
                     f"id of {len(found) or 'no'} flows."

@@ -1,6 +1,7 @@
 """A run's partitions as Ray actors, seen from the driver."""
 
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -8,14 +9,13 @@ from itertools import groupby
 from typing import Any
 
 from maiaray.errors import HostError, MaiarayError
-from maiaray.fabric.schemes import Scheme
 from maiaray.runtime.actor import Shards
 from maiaray.runtime.channel import RunKey, Wire, channel_folder
 from maiaray.runtime.crew import Crew
 from maiaray.runtime.machines import LostError, Machine, Watch
 from maiaray.runtime.orders import FileLoader, HostWrite, Launch, Reply, Setup
 from maiaray.runtime.placement import Actor
-from maiaray.runtime.shipping import pack
+from maiaray.runtime.shipping import with_their_code
 
 _PARCEL_BYTES = 16 << 20
 _PARCELS_IN_FLIGHT = 4
@@ -46,11 +46,11 @@ class OnRay:
             stack.callback(self._close)
         pids = self._all(each.pid.remote() for each in handles)
         self.actors = tuple(map(Actor, pids, (home.address for home in homes), self._chips))
-        if isinstance(scheme := setup.scheme, Scheme):
-            setup = replace(setup, scheme=pack(scheme, filter(None, scheme)))
-        offered = self._all(
-            each.open.remote(setup.share(n), n, routes[n]) for n, each in enumerate(handles)
-        )
+        with with_their_code(crew.ray, filter(None, setup.scheme or ())):
+            calls = [
+                each.open.remote(setup.share(n), n, routes[n]) for n, each in enumerate(handles)
+            ]
+        offered = self._all(calls)
         if any(offered):
             self._all(
                 each.join.remote({peer: own[n] for peer, own in enumerate(offered) if n in own})
@@ -120,6 +120,11 @@ class OnRay:
             result = self._ray.get(ready[0])
         except self._ray.exceptions.RayError as error:
             cause = getattr(error, "cause", None)
+            if lacking := re.search(r"No module named '(.+?)'", str(cause)):
+                raise HostError(
+                    f"Your code imports {lacking[1]}, which the actors on "
+                    f"{self._homes[index].address} cannot. Install it there."
+                ) from error
             raise (HostError if cause else LostError)(
                 f"The actor of chip {_listed(self._chips[index])} failed"
                 f"{'' if self._local else f' on {self._homes[index].address}'}: "

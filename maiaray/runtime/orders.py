@@ -56,8 +56,8 @@ class Setup:
     faults: tuple[Fault, ...] = ()
     kinds: tuple[System, ...] = ()
     """By rank, where not all chips are those of `system`. They share its fabric."""
-    scheme: Scheme | bytes | None = None
-    """A user's transport; on its way to an actor, packed."""
+    scheme: Scheme | None = None
+    """A user's transport."""
     script: Script | None = None
     """A workload that the run replays."""
     background: Script | None = None

@@ -3,7 +3,6 @@
 import os
 import time
 from collections.abc import Iterator
-from typing import cast
 
 import numpy as np
 
@@ -17,7 +16,6 @@ from maiaray.fabric.guests import is_at_work
 from maiaray.fabric.ledger import port_records
 from maiaray.fabric.network import Network
 from maiaray.fabric.outlook import Outlook
-from maiaray.fabric.schemes import Scheme
 from maiaray.fabric.switch import Switch
 from maiaray.fabric.transport import Nic
 from maiaray.fabric.users_congestion import Schemer
@@ -28,7 +26,6 @@ from maiaray.runtime.channel import Channel
 from maiaray.runtime.lockstep import Lockstep
 from maiaray.runtime.orders import Ending, Launch, Reply, Setup
 from maiaray.runtime.player import Player
-from maiaray.runtime.shipping import unpack
 from maiaray.runtime.synchronise import Synchroniser
 from maiaray.sim.bandwidth import Resource
 from maiaray.trace.records import Recorder
@@ -61,9 +58,8 @@ class Partition:
                 probes = Probes(rank, plan.kinds[rank].chip, setup.stops_at_nan)
                 datapath = Datapath(plan.kinds[rank], setup.values, (setup.seed, rank), probes)
                 self._nics[rank] = Nic(network, rank, datapath, outlook)
-        if scheme := setup.scheme:
-            own = cast(Scheme, unpack(scheme)) if isinstance(scheme, bytes) else scheme
-            schemer = Schemer(own, plan, setup.seed)
+        if setup.scheme is not None:
+            schemer = Schemer(setup.scheme, plan, setup.seed)
             for nic in self._nics.values():
                 nic.scheme = schemer
         for switch in plan.switches() if len(plan.chips) > 1 else ():

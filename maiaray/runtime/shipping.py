@@ -1,42 +1,37 @@
 """Users' classes on their way to machines that do not have their files."""
 
-import pickle
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
-from maiaray.errors import HostError
+from maiaray.errors import InputError
 from maiaray.usercode import place_of
 
 
-def pack(content: object, classes: Iterable[type]) -> bytes:
-    """With the code of the classes, and of whatever they use from modules in their folders."""
-    from ray import cloudpickle
-
-    folders = {place_of(each)[0].absolute().parent for each in classes}
-    modules = [each for each in list(sys.modules.values()) if _is_in(each, folders)]
-    for module in modules:
-        cloudpickle.register_pickle_by_value(module)  # type: ignore[no-untyped-call]
+@contextmanager
+def with_their_code(ray: Any, classes: Iterable[type]) -> Iterator[None]:
+    """Ray's calls then carry the classes' code, and what they use from modules in their folders."""
+    places = {own: place_of(own)[0] for own in classes}
+    folders = {path.absolute().parent for path in places.values()}
+    modules = {each.__name__: each for each in list(sys.modules.values()) if _is_in(each, folders)}
+    for module in modules.values():
+        ray.cloudpickle.register_pickle_by_value(module)
     try:
-        return bytes(cloudpickle.dumps(content))  # type: ignore[no-untyped-call]
-    except (TypeError, pickle.PicklingError) as error:
-        raise HostError(
-            f"Your code cannot be sent to the actors: {error}. Keep such objects out of its "
-            "globals, or use --actors none."
-        ) from error
+        for own, path in places.items():
+            try:
+                ray.cloudpickle.dumps(own)
+            except Exception as error:
+                raise InputError(
+                    f"{path}: {own.__name__} cannot be sent to the actors: {error}. Keep such "
+                    "objects out of the globals that it uses, or run with --actors none."
+                ) from error
+        yield
     finally:
-        for module in {each.__name__: each for each in modules}.values():
-            cloudpickle.unregister_pickle_by_value(module)  # type: ignore[no-untyped-call]
-
-
-def unpack(packed: bytes) -> object:
-    try:
-        return pickle.loads(packed)
-    except ImportError as error:
-        raise HostError(
-            f"Your code imports {error.name}, which an actor's machine lacks. Install it there."
-        ) from error
+        for module in modules.values():
+            ray.cloudpickle.unregister_pickle_by_value(module)
 
 
 def _is_in(module: object, folders: set[Path]) -> bool:
