@@ -152,6 +152,12 @@ def test_collectives_with_a_root_send_their_parts(operation, sent_bytes):
     assert replay(*[[collective(1, operation, MIB)]] * 4).network_bytes == sent_bytes
 
 
+def test_an_algorithm_can_be_named():
+    alone = maiaray.collective("all-reduce", chips=4, size=MIB, dtype="bf16", algorithm="ring")
+    nodes = [collective(1, "all-reduce", MIB)]
+    assert replay(*[nodes] * 4, algorithm="ring").time_s == pytest.approx(alone.time_s, abs=3e-9)
+
+
 def test_groups_work_side_by_side_and_each_in_order():
     def rank(name):
         first = collective(1, "all-reduce", 8 * MIB, [3], pg_name=name)

@@ -1,5 +1,6 @@
 """Users' congestion control and path choice."""
 
+import importlib
 import json
 import shutil
 from pathlib import Path
@@ -217,6 +218,19 @@ def test_actors_get_the_code_without_its_files(shared_ray):
     assert here.digest != maiaray.traffic("incast", faults="loss=0.001", **INCAST).digest
 
 
+@pytest.mark.slow
+def test_so_do_classes_from_a_package_of_the_users(shared_ray, monkeypatch):
+    Path("own_package").mkdir()
+    Path("own_package/__init__.py").touch()
+    shutil.copy(EXAMPLES / "delay.py", "own_package")
+    monkeypatch.syspath_prepend(Path.cwd())
+    options = {"transport": importlib.import_module("own_package.delay").TargetDelay, **INCAST}
+    Path("own_package/delay.py").unlink()
+    here = maiaray.traffic("incast", **options)
+    assert maiaray.traffic("incast", actors=1, **options).digest == here.digest
+
+
+@pytest.mark.slow
 def test_what_cannot_travel_is_named(shared_ray):
     Path("own.py").write_text(
         "import threading\nLOCK = threading.Lock()\n" + FAILS.replace("ack.rtt", "LOCK")
@@ -225,6 +239,7 @@ def test_what_cannot_travel_is_named(shared_ray):
         maiaray.traffic("incast", actors=1, transport="own.py", **INCAST)
 
 
+@pytest.mark.slow
 def test_a_package_that_the_actors_lack_is_named(shared_ray, monkeypatch):
     Path("elsewhere").mkdir()
     Path("elsewhere/only_here.py").touch()

@@ -42,7 +42,8 @@ def compare(first: str | os.PathLike[str], second: str | os.PathLike[str]) -> Co
         where=where,
         time_s=times_s,
         partial=partial,
-        exact=bool(moved) and all(each.path and each.path.exact for each in both),
+        exact=bool(moved)
+        and all(each.path and (each.path.exact or each.path.by_nodes) for each in both),
         settings=found.differences(*map(found.settings_of, traces)),
         figures=found.differences(*(found.figures_of(each.result) for each in traces)),
         moved=moved,

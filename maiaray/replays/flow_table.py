@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from maiaray.errors import InputError
 from maiaray.replays import cells
-from maiaray.replays.flows import Flow, require_few_enough, workload_of
+from maiaray.replays.flows import MOST_FLOWS, Flow, require_few_enough, workload_of
 from maiaray.replays.workload import Workload
 from maiaray.systems.units import SIZE, TIME, quote
 
@@ -46,7 +46,8 @@ class _Header(NamedTuple):
 
 
 def read_flow_table(path: str, text: str) -> Workload:
-    require_few_enough(path, text.count("\n") // 2 - _MOST_TITLE_LINES)
+    lines_with_numbers = islice(re.finditer(r"(?m)^[^#\n0-9]*+[0-9]", text), 2 * MOST_FLOWS)
+    require_few_enough(path, sum(1 for _ in lines_with_numbers) - _MOST_TITLE_LINES)
     file = io.StringIO(text)
     header = _find_header(path, file)
     flows: list[Flow] = []

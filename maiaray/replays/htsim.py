@@ -11,7 +11,7 @@ from maiaray.replays.flows import Flow, require_few_enough, workload_of
 from maiaray.replays.workload import Workload
 from maiaray.systems.units import quote
 
-BEGINNING = re.compile(r"(?:\s*#[^\n]*\n)*\s*(?:(?:nodes|connections)\s+\d|\d+\s*->)", re.I)
+BEGINNING = re.compile(r"(?:\s*+#[^\n]*+\n)*+\s*+(?:(?:nodes|connections)\s+\d|\d+\s*->)", re.I)
 
 _COUNTS = ("nodes", "connections", "triggers", "failures")
 _SORTS = ("oneshot", "multishot", "barrier")
@@ -60,7 +60,8 @@ def read_matrix(path: str, text: str) -> Workload:
 
 def _lines(text: str) -> Iterator[tuple[int, list[str]]]:
     for line, written in enumerate(text.split("\n"), 1):
-        if words := re.sub(r"\s*->\s*", "->", written.partition("#")[0]).split():
+        ends = written.partition("#")[0].split("->")
+        if words := "->".join(map(str.strip, ends)).split():
             yield line, words
 
 

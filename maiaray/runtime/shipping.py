@@ -1,5 +1,6 @@
 """Users' classes on their way to machines that do not have their files."""
 
+import os
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -15,7 +16,8 @@ from maiaray.usercode import place_of
 def with_their_code(ray: Any, classes: Iterable[type]) -> Iterator[None]:
     """Ray's calls then carry the classes' code, and what they use from modules in their folders."""
     places = {own: place_of(own)[0] for own in classes}
-    folders = {path.absolute().parent for path in places.values()}
+    roots = (_root_of(path.absolute().parent) for path in places.values())
+    folders = {root for root in roots if root.name not in ("site-packages", "dist-packages")}
     modules = {each.__name__: each for each in list(sys.modules.values()) if _is_in(each, folders)}
     for module in modules.values():
         ray.cloudpickle.register_pickle_by_value(module)
@@ -32,6 +34,14 @@ def with_their_code(ray: Any, classes: Iterable[type]) -> Iterator[None]:
     finally:
         for module in modules.values():
             ray.cloudpickle.unregister_pickle_by_value(module)
+
+
+def _root_of(folder: Path) -> Path:
+    """From where a module in that folder is imported, as part of a package or not."""
+    is_package = (folder / "__init__.py").is_file() and str(folder.parent) in map(
+        os.path.abspath, sys.path
+    )
+    return folder.parent if is_package and folder.name in sys.modules else folder
 
 
 def _is_in(module: object, folders: set[Path]) -> bool:

@@ -1,4 +1,4 @@
-"""A window that follows the round trip and ignores marks, after Swift (Kumar et al., 2020).
+"""A window that follows the round trip and ignores marks, as delay-based schemes do.
 
     maiaray traffic incast --chips 33 --size 4MiB --transport workloads/transports/delay.py
 
