@@ -1,12 +1,12 @@
-"""Users' Python files: where they are, how they travel, and their errors at their own lines."""
+"""Users' Python files: where they are, and how they travel."""
 
 import ast
 import builtins
 import hashlib
+import os
 import sys
-import traceback
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, redirect_stdout
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
@@ -15,8 +15,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from maiaray.errors import InputError, MaiarayError, ProgramError, UserCodeError
+from maiaray.errors import InputError
 from maiaray.textfile import read_text
+from maiaray.user_errors import errors_explained
 
 _EXAMPLE_FOLDERS = (Path(__file__).parent, Path(__file__).parents[1])
 """Where workloads/ lies in a wheel, and in a checkout."""
@@ -24,42 +25,18 @@ _LIMIT_BYTES = 16 << 20
 _MAIN = "_main_"
 
 
-def find_file(file: Path) -> Path:
+def find_shipped(name: str | os.PathLike[str]) -> Path:
     """The shipped workloads are found from any folder."""
+    file = Path(name)
     shipped = [folder / file for folder in _EXAMPLE_FOLDERS if file.parts[:1] == ("workloads",)]
-    path = next((each for each in (file.expanduser(), *shipped) if each.is_file()), None)
-    if path is None:
+    own = file.expanduser()
+    return next((each for each in (own, *shipped) if os.path.exists(each)), own)  # noqa: PTH110
+
+
+def find_file(file: Path) -> Path:
+    if not os.path.isfile(path := find_shipped(file)):  # noqa: PTH113
         raise InputError(f"There is no file {file}.")
     return path
-
-
-@contextmanager
-def errors_explained(path: str, is_own: Callable[[str], bool]) -> Iterator[None]:
-    """An error names the nearest line in a file that `is_own`. Prints stay out of a JSON result."""
-    try:
-        with redirect_stdout(sys.stderr):
-            yield
-    except ProgramError as error:
-        if error.finding.file is not None or error.finding.kind == "unsuited":
-            raise
-        source = _origin(error, is_own) or (path, 1)
-        message = "{}:{}: {}".format(*source, error)
-        raise ProgramError(message, kind=error.finding.kind, source=source) from error
-    except MaiarayError:
-        raise
-    except (Exception, SystemExit) as error:
-        where = ":".join(map(str, _origin(error, is_own) or [path]))
-        cause = error.msg if isinstance(error, SyntaxError) else error
-        raise UserCodeError(f"{where}: {type(error).__name__}: {cause}") from error
-
-
-def _origin(error: BaseException, is_own: Callable[[str], bool]) -> tuple[str, int] | None:
-    if isinstance(error, SyntaxError) and error.filename and error.lineno:
-        return error.filename, error.lineno
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if is_own(frame.filename) and frame.lineno:
-            return frame.filename, frame.lineno
-    return None
 
 
 @dataclass(frozen=True)

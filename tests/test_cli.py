@@ -32,6 +32,7 @@ MANUAL = "".join(
         "tuning",
         "calibration",
         "uncertainty",
+        "replay",
     )
 )
 COMMAND = (sys.executable, "-m", "maiaray")
@@ -320,6 +321,7 @@ def test_the_manual_names_every_flag_and_key():
         maiaray.SystemInfo,
         maiaray.CollectiveRun,
         maiaray.TrafficRun,
+        maiaray.Replay,
         maiaray.Serving,
         maiaray.Plan,
         maiaray.Report,

@@ -52,6 +52,8 @@ def test_the_explicit_example_needs_every_wait(semaphore: str, tmp_path: Path) -
         ("operators.md", 2),
         ("collectives.md", 3),
         ("extending.md", 4),
+        ("transports.md", 1),
+        ("replay.md", 2),
     ],
 )
 def test_the_manuals_code_runs(page: str, least_blocks: int) -> None:

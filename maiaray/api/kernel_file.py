@@ -1,4 +1,4 @@
-"""Runs users' Python files: kernels, algorithms for collectives, and serving policies."""
+"""Runs users' Python files: kernels, algorithms for collectives, policies and transports."""
 
 import ast
 import inspect
@@ -13,8 +13,8 @@ from maiaray.errors import InputError
 from maiaray.lang import Kernel
 from maiaray.systems import System, load_system
 from maiaray.systems.settings import USER_TAG
-from maiaray.user_code import errors_explained
-from maiaray.user_code import find_file as find_file
+from maiaray.user_code import find_file
+from maiaray.user_errors import beside, errors_explained
 
 T = TypeVar("T")
 
@@ -92,12 +92,17 @@ def function_from_file(file: Path, name: str) -> Callable[..., None]:
     return function
 
 
-def class_from_file(file: Path, base: type[T]) -> type[T]:
-    """The one subclass that it defines."""
+def classes_from_file(file: Path, base: type | tuple[type, ...]) -> list[Any]:
+    """The subclasses that it defines itself."""
     with running_users_code(file):
         names = runpy.run_path(str(_find(file).absolute()), run_name=_POLICY)
     classes = [each for each in names.values() if isinstance(each, type) and issubclass(each, base)]
-    own = list(dict.fromkeys(each for each in classes if each.__module__ == _POLICY))
+    return list(dict.fromkeys(each for each in classes if each.__module__ == _POLICY))
+
+
+def class_from_file(file: Path, base: type[T]) -> type[T]:
+    """The one subclass that it defines."""
+    own: list[type[T]] = classes_from_file(file, base)
     if len(own) != 1:
         raise InputError(
             f"{file} must define one subclass of maiaray.{base.__name__}, not {len(own)}."
@@ -125,7 +130,7 @@ def running_code_from(path: Path) -> Iterator[None]:
     folder = str(path.absolute().parent)
     sys.path.insert(0, folder)
     try:
-        with errors_explained(str(path), lambda file: str(Path(file).absolute().parent) == folder):
+        with errors_explained(str(path), beside(path)):
             yield
     finally:
         sys.path.remove(folder)

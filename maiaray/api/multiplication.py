@@ -7,7 +7,8 @@ import numpy as np
 from maiaray.api.counts import require_count
 from maiaray.api.hosting import PodChoice
 from maiaray.api.running import KernelRun, run
-from maiaray.api.session import Faults
+from maiaray.api.session import Background, Faults
+from maiaray.api.transports import Transport
 from maiaray.api.uncertainty import uncertain
 from maiaray.errors import InputError, ProgramError
 from maiaray.kernels.multiply import multiply
@@ -36,6 +37,8 @@ def gemm(
     overrides: Overrides = (),
     profile: str | None = None,
     faults: Faults = (),
+    transport: Transport = None,
+    background: Background = None,
     actors: int | str = "auto",
     address: str | None = None,
     pod: PodChoice = None,
@@ -77,6 +80,8 @@ def gemm(
         detail=detail,
         seed=seed,
         faults=faults,
+        transport=transport,
+        background=background,
         progress=progress,
     )
 

@@ -13,7 +13,7 @@ from maiaray.analysis.climbing import Climber
 from maiaray.api.axes import Over, axes_of
 from maiaray.api.counts import require_count
 from maiaray.api.hosting import PodChoice, choose_hosts, retried
-from maiaray.api.kernel_file import find_file, literal, read_tuning
+from maiaray.api.kernel_file import literal, read_tuning
 from maiaray.api.progress import progress_bar
 from maiaray.api.running import KernelRun, run
 from maiaray.api.services import plain
@@ -25,6 +25,7 @@ from maiaray.systems import Overrides, System, load_system
 from maiaray.systems.units import PS_PER_S, format_time
 from maiaray.systems.wiring import Wiring
 from maiaray.trace.words import Detail
+from maiaray.user_code import find_file
 
 _MOST_TRIALS = 100_000
 

@@ -15,7 +15,7 @@ from maiaray.analysis.diagnosis import diagnose
 from maiaray.analysis.differences import figures_of
 from maiaray.analysis.traces import Trace
 from maiaray.api.axes import Over, axes_of, is_parameter, number_of
-from maiaray.api.kernel_file import find_file, literal
+from maiaray.api.kernel_file import literal
 from maiaray.api.progress import progress_bar
 from maiaray.api.reporting import report
 from maiaray.api.running import RunOptions, run
@@ -27,6 +27,7 @@ from maiaray.runtime.backends import Where
 from maiaray.systems import load_system
 from maiaray.systems.keys import suggest
 from maiaray.systems.units import quote
+from maiaray.user_code import find_file
 
 _MOST_POINTS = 10_000
 _METRICS = ("best.rate", "latency_s.p90", "time_s")

@@ -9,12 +9,13 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
-from maiaray.api.kernel_file import find_file, literal
+from maiaray.api.kernel_file import literal
 from maiaray.errors import InputError
 from maiaray.systems.keys import suggest
 from maiaray.systems.units import quote
 from maiaray.systems.yamltree import Node, parse_yaml
 from maiaray.textfile import read_text
+from maiaray.user_code import find_file
 
 FORMAT_VERSION = 1
 SUFFIXES = (".yaml", ".yml")
@@ -27,6 +28,7 @@ _COMMANDS = {
     "gemm": "multiplication",
     "collective": "sweeps",
     "traffic": "patterns",
+    "replay": "replaying",
     "run": "running",
     "system": "systems",
 }
@@ -53,6 +55,9 @@ _PATHS = (
     "router",
     "family",
     "replacements",
+    "transport",
+    "background",
+    "workload",
 )
 _NOT_IN_FILES = ("address", "pod")
 """A file from someone else must not choose who is sent the user's token and weights."""

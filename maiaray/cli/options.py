@@ -92,6 +92,11 @@ MODEL_FLAGS: Flags = {
     **CODE_FLAGS,
 }
 
+NETWORK_FLAGS: Flags = {
+    "transport": flag(str | None, None, "Your own congestion control or path choice.", "FILE"),
+    "background": flag(str | None, None, "Traffic beside the run, as for `replay`.", "FILE"),
+}
+
 
 UNCERTAINTY_FLAGS: Flags = {
     "uncertainty": (

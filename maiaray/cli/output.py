@@ -35,6 +35,7 @@ def show_result(result: Any, as_json: bool) -> None:
         "Tuning": answers.print_tuning,
         "CollectiveRun": results.print_collective,
         "TrafficRun": results.print_traffic,
+        "Replay": results.print_replay,
         "Validation": fidelity_results.print_validation,
         "Calibration": fidelity_results.print_calibration,
         "SystemInfo": systems.print_system,

@@ -1,6 +1,7 @@
 """A run's partitions as Ray actors, seen from the driver."""
 
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -14,6 +15,7 @@ from maiaray.runtime.crew import Crew
 from maiaray.runtime.machines import LostError, Machine, Watch
 from maiaray.runtime.orders import FileLoader, HostWrite, Launch, Reply, Setup
 from maiaray.runtime.placement import Actor
+from maiaray.runtime.shipping import with_their_code
 
 _PARCEL_BYTES = 16 << 20
 _PARCELS_IN_FLIGHT = 4
@@ -44,7 +46,11 @@ class OnRay:
             stack.callback(self._close)
         pids = self._all(each.pid.remote() for each in handles)
         self.actors = tuple(map(Actor, pids, (home.address for home in homes), self._chips))
-        offered = self._all(each.open.remote(setup, n, routes[n]) for n, each in enumerate(handles))
+        with with_their_code(crew.ray, filter(None, setup.scheme or ())):
+            calls = [
+                each.open.remote(setup.share(n), n, routes[n]) for n, each in enumerate(handles)
+            ]
+        offered = self._all(calls)
         if any(offered):
             self._all(
                 each.join.remote({peer: own[n] for peer, own in enumerate(offered) if n in own})
@@ -53,7 +59,7 @@ class OnRay:
 
     def run(self, launch: Launch) -> Iterator[Reply]:
         stored = [each for each in launch.loaders if isinstance(each, FileLoader)]
-        files = self._provide(stored)
+        files = self._provide(stored, len(launch.programs))
         launch = replace(launch, loaders=tuple(e for e in launch.loaders if e not in stored))
         calls = {each.launch.remote(launch, files[n]): n for n, each in enumerate(self._handles)}
         while calls:
@@ -62,11 +68,11 @@ class OnRay:
                 calls[self._handles[index].advance.remote()] = index
             yield reply
 
-    def _provide(self, loaders: Sequence[FileLoader]) -> list[list[Shards]]:
+    def _provide(self, loaders: Sequence[FileLoader], running: int) -> list[list[Shards]]:
         """For each actor. Those that cannot read the files are sent what they do not hold yet."""
         files: list[list[Shards]] = [
             [
-                (each if self._local else None, {n: each.identity(n) for n in ranks})
+                (each if self._local else None, {n: each.identity(n) for n in ranks if n < running})
                 for each in loaders
             ]
             for ranks in self._ranks
@@ -114,6 +120,11 @@ class OnRay:
             result = self._ray.get(ready[0])
         except self._ray.exceptions.RayError as error:
             cause = getattr(error, "cause", None)
+            if lacking := re.search(r"No module named '(.+?)'", str(cause)):
+                raise HostError(
+                    f"Your code imports {lacking[1]}, which the actors on "
+                    f"{self._homes[index].address} cannot. Install it there."
+                ) from error
             raise (HostError if cause else LostError)(
                 f"The actor of chip {_listed(self._chips[index])} failed"
                 f"{'' if self._local else f' on {self._homes[index].address}'}: "
