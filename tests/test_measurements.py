@@ -52,6 +52,7 @@ def read(text, name="times.csv", encoding="utf-8"):
         "k,note,time_ms,n,m,dtype\n2048,x,0.0065,2560,1,bfloat16\n768,,1.25025e0,512,4096,fp8\n",
         CLEAN.replace("_us", "").replace("6.5", "6.5 us").replace("1250.25", "1.25025ms"),
         CLEAN.replace("\nfp8", "\n# again\ndtype,m,n,k,time_us\nfp8"),
+        CLEAN + "Total,4097,3072,2816,1256.75\n",
     ],
 )
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
@@ -79,6 +80,8 @@ def test_collectives_and_serving_are_known_by_their_columns():
         ("6.5", "6,5", "line 2: has 6 cells, and the header 5"),
         ("6.5", "-1", "line 2: `time` is a time above 0, not `-1`"),
         ("6.5", "", "line 2: has no value for `time`"),
+        ("fp8", "fp9", "line 3: Unknown format 'fp9'"),
+        ("fp8", "fp\x1b8", "line 3: `dtype` has a control character"),
         ("512", "51.2", "line 3: `n` is a whole number from 1"),
         (CLEAN, "dtype,m,n,k,time_us\n", "has no measurements"),
         (CLEAN, "", "has no header"),

@@ -11,6 +11,7 @@ from maiaray.collectives.meanings import MEANINGS
 from maiaray.errors import InputError
 from maiaray.fidelity.measurements import Case, Exchange, Kind, Measurement, Multiply, Replay
 from maiaray.models.presets import PRESETS
+from maiaray.numerics.formats import format_named
 from maiaray.systems.units import PS_PER_S, SIZE, TIME, parse_quantity, quote
 
 _DELIMITERS = ",;\t|"
@@ -32,6 +33,8 @@ _OPERATIONS = {name.replace("-", ""): name for name in MEANINGS} | {
     "sendrecv": "send-receive",
     "sendreceive": "send-receive",
 }
+_REMARK = re.compile(r"#|(grand |sub)?totals?:?$|(sum|mean|average):?$", re.IGNORECASE)
+"""A comment, or the row with which a spreadsheet sums up."""
 _ABSENT = ("", "na", "n/a", "nan", "null", "none", "-")
 _GROUPED = re.compile(r"\d{1,3}([.,' _\u00a0\u202f])\d{3}(\1\d{3})*")
 
@@ -48,7 +51,7 @@ def read_table(path: str, lines: Sequence[str]) -> Iterator[Measurement]:
         if len(line) > _LONGEST_LINE:
             raise InputError(f"{path}, line {number}: is longer than {_LONGEST_LINE:,} letters.")
         cells = _cells(line, delimiter)
-        if not any(cells) or cells[0].startswith("#") or _names(line, delimiter) == names:
+        if not any(cells) or _REMARK.match(cells[0]) or _names(line, delimiter) == names:
             continue
         if any(cells[len(columns) :]):
             raise InputError(
@@ -118,7 +121,17 @@ class _Record:
     def text(self, column: str) -> str:
         if (cell := self.optional(column)) is None:
             raise InputError(f"{self.origin}: has no value for `{column}`.")
+        if not cell.replace("\u00a0", "").replace("\u202f", "").isprintable():
+            raise InputError(f"{self.origin}: `{column}` has a control character: {quote(cell)}.")
         return cell
+
+    def format(self, column: str) -> str:
+        name = self.text(column).lower()
+        try:
+            format_named(name := _DTYPES.get(name, name))
+        except InputError as error:
+            raise InputError(f"{self.origin}: {error}") from None
+        return name
 
     def count(self, column: str) -> int:
         cell = self.text(column)
@@ -167,17 +180,13 @@ class _Record:
 
 def _case(form: str, record: _Record, folder: Path) -> Case:
     if form == "multiplies":
-        dtype = record.text("dtype").lower()
-        return Multiply(_DTYPES.get(dtype, dtype), *map(record.count, "mnk"))
+        return Multiply(record.format("dtype"), *map(record.count, "mnk"))
     if form == "collectives":
         if (operation := operation_named(record.text("op"))) is None:
             known = ", ".join(dict.fromkeys(_OPERATIONS.values()))
             raise InputError(f"{record.origin}: {quote(record.text('op'))} is none of {known}.")
         return Exchange(operation, record.count("chips"), record.count("sizebytes"))
-    weights, kv = (
-        cell and _DTYPES.get(cell.lower(), cell.lower())
-        for cell in map(record.optional, ("weights", "kv"))
-    )
+    weights, kv = (record.optional(each) and record.format(each) for each in ("weights", "kv"))
     tp, concurrency, prompt, answer = map(record.count, _FORMS[form][1:-1])
     chunk = record.count("chunktokens") if record.optional("chunktokens") else None
     model = _model(record.text("model"), folder)

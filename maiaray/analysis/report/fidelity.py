@@ -63,13 +63,17 @@ def _table(rows: Sequence[Json], title: str) -> Table:
     def shown(row: Json, value: float | None) -> str:
         return seconds(value) if row["unit"] == "s" else f"{number(value)} {row['unit']}"
 
+    def error(row: Json) -> str:
+        holds = row["relation"] != "=" and not row["error"]
+        return "" if holds or row["error"] is None else f"{row['error']:+.1%}"
+
     verdicts = {True: "passes", False: "MISSES", None: ""}
     cells = [
         (
             row["name"],
             f"{row['relation']} " * (row["relation"] != "=") + shown(row, row["measured"]),
             shown(row, row["emulated"]),
-            "" if row["error"] is None else f"{row['error']:+.1%}",
+            error(row),
             "fitted" if row["fitted"] else "predicted",
             verdicts[row["passed"]],
             row["note"],
