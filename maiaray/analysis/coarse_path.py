@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from maiaray.analysis.columns import integers
 from maiaray.analysis.paths import LAUNCH, SCHEMA, CriticalPath, launch_spans
 from maiaray.analysis.traces import Trace
 from maiaray.analysis.transfers import Transfers
-from maiaray.analysis.waits import integers
 from maiaray.sim.clock import PS_PER_S
 from maiaray.systems import System
 

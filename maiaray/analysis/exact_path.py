@@ -7,10 +7,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from maiaray.analysis import waits as kinds
+from maiaray.analysis.columns import Integers, integers
 from maiaray.analysis.paths import CAUSES, LAUNCH, SCHEMA, CriticalPath, launch_spans
 from maiaray.analysis.traces import Trace
 from maiaray.analysis.transfers import Leg, Transfers
-from maiaray.analysis.waits import Integers, Waits, integers, take_rows
+from maiaray.analysis.waits import Waits, take_rows
 
 _TENSOR, _VECTOR, _HBM, _ON_CHIP, _CONTROL, _LINK = range(6)
 _BY_ENGINE = (_CONTROL, _TENSOR, _VECTOR, _ON_CHIP, _ON_CHIP, _ON_CHIP, _LINK, _LINK)

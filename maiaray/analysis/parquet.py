@@ -3,14 +3,12 @@
 from contextlib import ExitStack
 from pathlib import Path
 
-import pyarrow as pa
 import pyarrow.parquet as pq
 
 from maiaray.analysis.drafts import drafted
 from maiaray.analysis.traces import Trace
 
 _GROUP_ROWS = 1 << 17
-"""A run's batches can be a few rows each, which would make poor row groups."""
 
 
 def write_parquet(trace: Trace, folder: Path) -> dict[str, int]:
@@ -23,15 +21,9 @@ def write_parquet(trace: Trace, folder: Path) -> dict[str, int]:
 
 
 def _write(trace: Trace, name: str, path: Path) -> int:
-    held: list[pa.RecordBatch] = []
-    rows = written = 0
+    rows = 0
     with pq.ParquetWriter(str(path), trace.schema(name), compression="zstd") as writer:
-        for batch in trace.batches(name):
-            held.append(batch)
-            rows += batch.num_rows
-            if rows - written >= _GROUP_ROWS:
-                writer.write_table(pa.Table.from_batches(held))
-                held, written = [], rows
-        if held:
-            writer.write_table(pa.Table.from_batches(held))
+        for group in trace.pieces(name, least_rows=_GROUP_ROWS):
+            writer.write_table(group)
+            rows += group.num_rows
     return rows

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from maiaray.analysis.columns import integers
 from maiaray.analysis.paths import SCHEMA, CriticalPath
 from maiaray.analysis.traces import Trace
 from maiaray.analysis.transfers import Transfers
-from maiaray.analysis.waits import integers
 from maiaray.sim.clock import PS_PER_S
 
 WAITING = "its start time"
@@ -26,7 +26,7 @@ def replay_path(trace: Trace) -> CriticalPath:
 class _Walk:
     def __init__(self, trace: Trace) -> None:
         self._trace, self._table = trace, trace.table("nodes").combine_chunks()
-        self._own = own = {name: integers(self._table[name].fill_null(-1)) for name in _NUMBERS}
+        self._own = own = {name: integers(self._table[name]) for name in _NUMBERS}
         self._keys = own["rank"] << 32 | own["node"]
         self._by_meeting = np.argsort(own["meeting"], kind="stable")
         self._meetings = own["meeting"][self._by_meeting]

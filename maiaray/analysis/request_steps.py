@@ -3,9 +3,9 @@
 import numpy as np
 import pyarrow as pa
 
+from maiaray.analysis.columns import Integers, integers
 from maiaray.analysis.selection import Where, distinct, select
 from maiaray.analysis.traces import Trace
-from maiaray.analysis.waits import Integers, integers
 from maiaray.errors import InputError
 
 _MOST_PAIRS = 20_000_000

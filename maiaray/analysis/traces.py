@@ -64,6 +64,20 @@ class Trace:
                     batch.validate(full=True)
                     yield batch.select(chosen.names)
 
+    def pieces(
+        self, name: str, columns: Sequence[str] | None = None, least_rows: int = 1 << 18
+    ) -> Iterator[pa.Table]:
+        """Its batches in runs, since one can be only a few rows."""
+        held, rows = [], 0
+        for batch in self.batches(name, columns):
+            held.append(batch)
+            rows += batch.num_rows
+            if rows >= least_rows:
+                yield pa.Table.from_batches(held)
+                held, rows = [], 0
+        if held:
+            yield pa.Table.from_batches(held)
+
     def has_rows(self, name: str) -> bool:
         if name not in self.tables:
             return False

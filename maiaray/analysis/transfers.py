@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from maiaray.analysis.columns import Integers, integers
 from maiaray.analysis.traces import Trace
-from maiaray.analysis.waits import Integers, integers
 from maiaray.fabric.faults import Fault, parse_faults
 from maiaray.serving.costs.links import Links
 from maiaray.serving.costs.site import is_felt

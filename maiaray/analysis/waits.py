@@ -8,10 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from maiaray.analysis.columns import Integers, integers
 from maiaray.analysis.traces import Trace
 from maiaray.isa.program import PLACE_BITS
-
-Integers = NDArray[np.int64]
 
 ENGINES = (
     *("control processor", "tensor unit", "vector processor"),
@@ -119,8 +118,3 @@ def take_rows(trace: Trace, rows: Integers, columns: Any) -> pa.Table:
         for own, batch in numbered(trace, columns)
     ]
     return pa.Table.from_batches(batches).combine_chunks().take(places)
-
-
-def integers(column: Any) -> Integers:
-    """With -1 for null."""
-    return np.asarray(column.fill_null(-1) if column.null_count else column, np.int64)

@@ -7,10 +7,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from maiaray.analysis.columns import Integers, integers
 from maiaray.analysis.perfetto.events import Anchor, Events, nanoseconds
 from maiaray.analysis.perfetto.scope import Scope
 from maiaray.analysis.traces import Trace
-from maiaray.analysis.waits import Integers, integers
 
 _SHOWN = (
     *("launch", "instruction", "occurrence", "start_ps", "end_ps"),

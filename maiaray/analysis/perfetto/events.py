@@ -13,8 +13,8 @@ from typing import Any, NamedTuple, TextIO
 import numpy as np
 import pyarrow as pa
 
+from maiaray.analysis.columns import Integers
 from maiaray.analysis.perfetto.scope import Scope
-from maiaray.analysis.waits import Integers
 
 _ROWS_AT_ONCE = 1 << 14
 

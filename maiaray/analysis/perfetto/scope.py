@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from maiaray.analysis.columns import integers
 from maiaray.analysis.traces import Trace
-from maiaray.analysis.waits import integers
 from maiaray.errors import InputError
 
 _PERIODS = {

@@ -2,11 +2,11 @@
 
 import pyarrow.compute as pc
 
+from maiaray.analysis.columns import integers
 from maiaray.analysis.perfetto.chips import groups
 from maiaray.analysis.perfetto.events import Events
 from maiaray.analysis.perfetto.scope import Scope
 from maiaray.analysis.traces import Trace
-from maiaray.analysis.waits import integers
 
 _PHASES = {
     "waiting": ("arrival_ns", "admitted_ns"),

@@ -1,52 +1,27 @@
 """One pass over the instructions, which leaves each engine's work in bins of time."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from maiaray.analysis.columns import coded, integers
 from maiaray.analysis.traces import Trace
 
 Lane = tuple[int, str, int, str]
 """An engine: its chip, level, unit and queue."""
 
-_ROWS_AT_ONCE = 1 << 18
 _COLUMNS = (
     *("chip", "launch", "instruction", "level", "unit", "queue", "opcode"),
     *("start_ps", "end_ps"),
 )
 
 
-def pieces(trace: Trace, name: str, columns: Sequence[str]) -> Iterator[pa.Table]:
-    """A file's batches are too small for NumPy to pay."""
-    held, rows = [], 0
-    for batch in trace.batches(name, columns):
-        held.append(batch)
-        rows += batch.num_rows
-        if rows >= _ROWS_AT_ONCE:
-            yield pa.Table.from_batches(held)
-            held, rows = [], 0
-    if held:
-        yield pa.Table.from_batches(held)
-
-
-def array(table: pa.Table, column: str) -> np.ndarray:
-    """A null becomes -1."""
-    return np.asarray(table[column].fill_null(-1).to_numpy(), np.int64)
-
-
-def coded(table: pa.Table, column: str) -> tuple[np.ndarray, list[Any]]:
-    """Each row's place among the column's distinct values, and those."""
-    encoded = table[column].combine_chunks().dictionary_encode()
-    return encoded.indices.to_numpy().astype(np.int64), encoded.dictionary.to_pylist()
-
-
 def identities(table: pa.Table) -> np.ndarray:
     """A 64-bit hash of the three columns that identify an instruction."""
-    owners = array(table, "launch") << 20 ^ array(table, "chip")
-    return np.asarray(array(table, "instruction") + owners * 0x1E3779B97F4A7C15)
+    owners = integers(table["launch"]) << 20 ^ integers(table["chip"])
+    return np.asarray(integers(table["instruction"]) + owners * 0x1E3779B97F4A7C15)
 
 
 def find(ordered: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -70,7 +45,7 @@ class Activity:
         self._wanted, path_places = np.unique(on_path, return_inverse=True)
         self._wanted_lanes = np.full(len(self._wanted), -1)
         self._spans: list[tuple[np.ndarray, ...]] = []
-        for table in pieces(trace, "instructions", _COLUMNS):
+        for table in trace.pieces("instructions", _COLUMNS):
             chosen = pc.is_in(table["chip"], pa.array(chips, pa.int32()))
             table = table.filter(pc.and_(chosen, pc.not_equal(table["opcode"], "sync")))  # noqa: PLW2901
             if table.num_rows:
@@ -93,11 +68,11 @@ class Activity:
         return tuple(each[order] for each in columns)
 
     def _add(self, table: pa.Table) -> None:
-        chips, keys = array(table, "chip"), identities(table)
-        (levels, level_names), (queues, queue_names) = coded(table, "level"), coded(table, "queue")
-        units = array(table, "unit")
+        chips, keys = integers(table["chip"]), identities(table)
+        (levels, level_names), (queues, queue_names) = coded(table["level"]), coded(table["queue"])
+        units = integers(table["unit"])
         engines = pa.table({"key": chips << 40 | units << 20 | queues << 2 | levels})
-        own, distinct = coded(engines, "key")
+        own, distinct = coded(engines["key"])
         examples = np.zeros(len(distinct), np.int64)
         examples[own] = np.arange(len(own))
         lanes = np.array(
@@ -109,7 +84,7 @@ class Activity:
             ]
         )
         start, end = (
-            np.clip(array(table, name) * (self.bins / self.total_ps), 0, self.bins)
+            np.clip(integers(table[name]) * (self.bins / self.total_ps), 0, self.bins)
             for name in ("start_ps", "end_ps")
         )
         # A start raises its own bin by the part that is left of it, and all later bins by 1.

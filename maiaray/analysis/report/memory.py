@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import pyarrow.compute as pc
 
-from maiaray.analysis.report.activity import Activity, array, coded, find, identities, pieces
+from maiaray.analysis.columns import coded, integers
+from maiaray.analysis.report.activity import Activity, find, identities
 from maiaray.analysis.report.parts import Json, Section, Table, axis, figure, lines, series
 from maiaray.analysis.traces import Trace
 from maiaray.systems.units import PS_PER_S, format_bytes
@@ -93,17 +94,19 @@ def _accesses(trace: Trace, activity: Activity, buffers: dict[Any, int]) -> np.n
     page_bytes = np.maximum(list(buffers.values()), 1) / pages
     # Each access is a rectangle of time and addresses. Its corners are marked, and summed below.
     corners = np.zeros((2, _POINTS + 1, len(buffers), pages + 1), np.int32)
-    for piece in pieces(trace, "operands", _OPERANDS):
-        table = piece.filter((array(piece, "chip") == activity.chip) & (array(piece, "unit") == 0))
+    for piece in trace.pieces("operands", _OPERANDS):
+        table = piece.filter(
+            (integers(piece["chip"]) == activity.chip) & (integers(piece["unit"]) == 0)
+        )
         if not table.num_rows:
             continue
-        (memories, kinds), (codes, names) = coded(table, "memory"), coded(table, "buffer")
+        (memories, kinds), (codes, names) = coded(table["memory"]), coded(table["buffer"])
         known = np.array([[numbers.get((kind, name), -1) for name in names] for kind in kinds])
         listed = known[memories, codes] >= 0
         found, places = find(keys, identities(table)[listed])
         rows = np.flatnonzero(listed)[found]
         buffer, written = known[memories, codes][rows], table["written"].to_numpy()[rows] * 1
-        offset, span = (array(table, name)[rows] for name in ("offset_bytes", "span_bytes"))
+        offset, span = (integers(table[name])[rows] for name in ("offset_bytes", "span_bytes"))
         low, high = (
             np.clip(each // page_bytes[buffer], 0, pages - 1).astype(np.int64)
             for each in (offset, offset + span - 1)

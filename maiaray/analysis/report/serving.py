@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow.compute as pc
 
-from maiaray.analysis.report.activity import array
+from maiaray.analysis.columns import integers
 from maiaray.analysis.report.parts import (
     Json,
     Section,
@@ -49,7 +49,7 @@ def _latencies(trace: Trace) -> Iterator[Section]:
     names = ("arrival_ns", "admitted_ns", "first_token_ns", "end_ns", "made_tokens")
     table = trace.table("requests", (*names, "rejection"))
     table = table.filter(pc.and_(pc.is_null(table["rejection"]), pc.is_valid(table["end_ns"])))
-    arrival, admitted, first, end, made = (array(table, name) for name in names)
+    arrival, admitted, first, end, made = (integers(table[name]) for name in names)
     later = (end - first)[made > 1] / (made[made > 1] - 1)
     samples_ns = (first - arrival, later, admitted - arrival, end - arrival)
     shares, figures = np.linspace(0, 1, 501), []
@@ -83,12 +83,12 @@ def _over_time(trace: Trace) -> Iterator[Section]:
         data = [
             series(
                 label if len(pools) == 1 else f"{pool}: {label}",
-                (array(own, "time_ns") / _NS_PER_S).tolist(),
+                (integers(own["time_ns"]) / _NS_PER_S).tolist(),
                 own[column].to_pylist(),
             )
             for pool, own in pools.items()
             for column, label in columns.items()
-            if array(own, column).any()
+            if integers(own[column]).any()
         ]
         if data:
             x = axis("Time in seconds")

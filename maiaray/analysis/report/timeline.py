@@ -6,8 +6,9 @@ import zlib
 import numpy as np
 import pyarrow as pa
 
+from maiaray.analysis.columns import coded, integers
 from maiaray.analysis.paths import CAUSES, CriticalPath
-from maiaray.analysis.report.activity import Activity, array, coded, identities
+from maiaray.analysis.report.activity import Activity, identities
 from maiaray.analysis.report.parts import CAUSE_COLOURS, Json, Section, literal, shorten
 from maiaray.analysis.traces import Trace
 from maiaray.systems.units import PS_PER_S, format_time
@@ -27,7 +28,7 @@ def timeline_section(trace: Trace, path: CriticalPath) -> tuple[Section, Activit
     engines = system.chip.tiles * (system.tile.dma_engines + 3) + 2 * system.nic.channels
     bins = min(_MOST_BINS, _MOST_CELLS // max(len(chips), path.exact * len(opened) * engines) or 1)
     times_ps = ((np.arange(bins) + 0.5) * (total_ps / bins)).astype(np.int64)
-    places = np.searchsorted(array(path.segments, "end_ps"), times_ps, "right")
+    places = np.searchsorted(integers(path.segments["end_ps"]), times_ps, "right")
     sampled = path.segments.take(np.minimum(places, path.segments.num_rows - 1))
     labels, cells = _operations_at(operations, chips, times_ps)
     data: Json = {
@@ -38,7 +39,7 @@ def timeline_section(trace: Trace, path: CriticalPath) -> tuple[Section, Activit
         "operations": _packed(cells),
         "causes": list(CAUSE_COLOURS.items()),
         "path_causes": [CAUSES.index(each) for each in sampled["cause"].to_pylist()],
-        "path_chips": array(sampled, "chip").tolist(),
+        "path_chips": integers(sampled["chip"]).tolist(),
         "lanes": [],
     }
     note = "Each chip's operations; a black line marks the critical path. Drag to zoom, down to "
@@ -68,10 +69,10 @@ def _operations_at(
     if not table.num_rows:
         return [], cells
     table = table.sort_by([(key, "ascending") for key in ("chip", "end_ps", "operation")])
-    codes, labels = coded(table, "operation")
+    codes, labels = coded(table["operation"])
     if len(labels) > _MOST_LABELS:
         codes, labels = np.minimum(codes, _MOST_LABELS), [*labels[:_MOST_LABELS], "others"]
-    owners, starts_ps, ends_ps = (array(table, key) for key in ("chip", "start_ps", "end_ps"))
+    owners, starts_ps, ends_ps = (integers(table[key]) for key in ("chip", "start_ps", "end_ps"))
     for row, chip in enumerate(chips):
         first, end = np.searchsorted(owners, (chip, chip + 1))
         if first < end:

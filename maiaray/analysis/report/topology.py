@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from maiaray.analysis.report.activity import coded
+from maiaray.analysis.columns import coded
 from maiaray.analysis.report.parts import Json, Section, Table, figure, lines, series
 from maiaray.analysis.traces import Trace
 from maiaray.systems.units import format_bytes
@@ -27,7 +27,7 @@ class _Node(NamedTuple):
 
 def topology_sections(trace: Trace) -> Iterator[Section]:
     links = trace.table("links", ("link", "from_node", "to_node", "utilisation", *_COUNTS))
-    ends = [coded(links, column) for column in ("from_node", "to_node")]
+    ends = [coded(links[column]) for column in ("from_node", "to_node")]
     merged = _merge({name for _, names in ends for name in names}, Wiring(trace.system))
     nodes = sorted(set(merged.values()))
     index = {node: place for place, node in enumerate(nodes)}
