@@ -8,6 +8,7 @@ from maiaray.analysis.request_steps import carried_by_steps, request_steps
 from maiaray.analysis.selection import Where, distinct, select
 from maiaray.analysis.traces import Trace
 from maiaray.errors import InputError
+from maiaray.trace.words import DETAILS
 
 KEYS = {
     "requests": ["request"],
@@ -20,7 +21,6 @@ KEYS = {
 }
 """In the chain's order: the columns that identify a row of each."""
 
-_DETAILS = ("summary", "ops", "instructions")
 _LEAST_DETAIL = {"requests": 0, "links": 0, "instructions": 2, "lines": 2}
 _SUMMED = ("cycles", "size_bytes", "busy_ps")
 
@@ -86,8 +86,8 @@ def _require_joinable(trace: Trace, source: str, target: str) -> None:
         trace.settings.get("detail"),
         max(_LEAST_DETAIL.get(n, 1) for n in (source, target)),
     )
-    if detail in _DETAILS[:least]:
+    if detail in DETAILS[:least]:
         raise InputError(
-            f"Joining {source} to {target} needs --detail {_DETAILS[least]}, "
+            f"Joining {source} to {target} needs --detail {DETAILS[least]}, "
             f"and this run has {detail}."
         )

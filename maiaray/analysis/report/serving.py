@@ -18,8 +18,8 @@ from maiaray.analysis.report.parts import (
     series,
 )
 from maiaray.analysis.traces import Trace
+from maiaray.serving.requests import NS_PER_S
 
-_NS_PER_S = 1e9
 _LATENCIES = {
     "ttft_s": "Time to the first token",
     "tpot_s": "Time for each later token",
@@ -55,7 +55,7 @@ def _latencies(trace: Trace) -> Iterator[Section]:
     shares, figures = np.linspace(0, 1, 501), []
     for (key, title), times_ns in zip(_LATENCIES.items(), samples_ns, strict=True):
         if len(times_ns):
-            times_s = (np.quantile(times_ns, shares) / _NS_PER_S).tolist()
+            times_s = (np.quantile(times_ns, shares) / NS_PER_S).tolist()
             data = [series("requests", times_s, shares.tolist())]
             if target_s := (trace.result.get("targets_s") or {}).get(key.removesuffix("_s")):
                 data.append(series("target", [target_s] * 2, [0, 1], line={"dash": "dash"}))
@@ -83,7 +83,7 @@ def _over_time(trace: Trace) -> Iterator[Section]:
         data = [
             series(
                 label if len(pools) == 1 else f"{pool}: {label}",
-                (integers(own["time_ns"]) / _NS_PER_S).tolist(),
+                (integers(own["time_ns"]) / NS_PER_S).tolist(),
                 own[column].to_pylist(),
             )
             for pool, own in pools.items()
