@@ -7,8 +7,8 @@ from maiaray.kernels.caches import Contiguous
 from maiaray.kernels.softmax import Scoring
 from maiaray.lang import Format, Int, Tensor, bf16, fp32, high
 from maiaray.operators.context import Context, float_format, joint_shape, shape_of
+from maiaray.operators.norms import softmax
 from maiaray.operators.products import matmul
-from maiaray.operators.reductions import softmax
 
 
 def attention(

@@ -1,8 +1,4 @@
-"""Operators along one axis: reductions, top-k, softmax and the norms.
-
-An axis that fits a tile takes one pass over HBM. A longer one is cut into pieces, whose partial
-results are reduced in turn.
-"""
+"""Reductions and top-k."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,7 +6,7 @@ from typing import Any
 
 from maiaray.errors import ProgramError
 from maiaray.kernels.broadcast import Pieces, map_blocks, viewed
-from maiaray.lang import Format, Int, Tensor, Value, ceil_div, fp32, int32, round_up
+from maiaray.lang import Format, Int, Tensor, Value, ceil_div, fp32, int32
 from maiaray.operators.context import (
     Context,
     axis_of,
@@ -19,15 +15,10 @@ from maiaray.operators.context import (
     precision_for,
     shape_of,
 )
+from maiaray.operators.folding import Fold, fold_along, most_at_once, piece_width, unchanged
 
-_LEAST_COLUMNS = 32
-"""Of a block that is reduced down its rows."""
-_LEAST_PIECE = 1024
-_PADDING_BYTES = 64
 _MOST_POSITIONS = 1 << 24
 """FP32 lanes count exactly this far."""
-
-Fold = Callable[[Value, int], Value]
 
 
 def reduction(name: str) -> Callable[..., Tensor]:
@@ -58,10 +49,10 @@ def reduction(name: str) -> Callable[..., Tensor]:
             view = viewed(x, *joined) if axes[-1] == last - 1 and last < len(shape) - 1 else None
             if view is None:
                 view = context.scratch((*shape[:last], 1, *shape[last + 1 :]), precision)
-                _fold(context, fold, [x], view, last, precision=precision)
+                fold_along(context, fold, [x], view, last, precision=precision)
             x = view
-        after = (lambda total: total / count) if name == "mean" else _same
-        _fold(context, fold, [x], kept, axes[0], after=after, precision=precision)
+        after = (lambda total: total / count) if name == "mean" else unchanged
+        fold_along(context, fold, [x], kept, axes[0], after=after, precision=precision)
         return out
 
     reduce.__doc__ = f"The {name} along one axis, several, or all, as in NumPy."
@@ -97,115 +88,6 @@ def argmax(
     return out
 
 
-def softmax(
-    context: Context,
-    x: Tensor,
-    axis: int = -1,
-    *,
-    log: bool = False,
-    dtype: Format | None = None,
-    out: Tensor | None = None,
-) -> Tensor:
-    """The softmax along an axis, or its logarithm."""
-    axis = axis_of(shape_of(x), axis)
-    out = context.result(shape_of(x), float_format(x), dtype, out)
-
-    def weigh(value: Value, top: Value) -> Value:
-        return (value - top).exp()
-
-    def normalised(value: Value, top: Value, mass: Value, weight: Value | None = None) -> Value:
-        if log:
-            return value - top - mass.log()
-        return (weigh(value, top) if weight is None else weight) * (1 / mass)
-
-    (source, target), along = _turned([x, out], axis)
-
-    def program(value: Value) -> Value:
-        weight = weigh(value, top := value.max(along))
-        return normalised(value, top, weight.sum(along), weight)
-
-    if shape_of(x)[axis] <= _most(context, [source], target, along):
-        map_blocks(context.space, program, [source], [target], whole=along)
-    else:
-        top = _statistic(context, Value.max, [x], axis)
-        mass = _statistic(context, Value.sum, [x, top], axis, weigh)
-        map_blocks(context.space, normalised, [x, top, mass], [out])
-    return out
-
-
-def layer_norm(
-    context: Context,
-    x: Tensor,
-    gain: Tensor | None = None,
-    bias: Tensor | None = None,
-    *,
-    epsilon: float = 1e-5,
-    dtype: Format | None = None,
-    out: Tensor | None = None,
-) -> Tensor:
-    """`(x - mean) / sqrt(variance + epsilon) * gain + bias`, along the last axis."""
-    out = context.result(shape_of(x), float_format(x), dtype, out)
-    _normalise(context, x, gain, bias, epsilon, out, centred=True)
-    return out
-
-
-def rms_norm(
-    context: Context,
-    x: Tensor,
-    gain: Tensor | None = None,
-    *,
-    epsilon: float = 1e-6,
-    dtype: Format | None = None,
-    out: Tensor | None = None,
-) -> Tensor:
-    """`x / sqrt(mean(x * x) + epsilon) * gain`, along the last axis."""
-    out = context.result(shape_of(x), float_format(x), dtype, out)
-    _normalise(context, x, gain, None, epsilon, out, centred=False)
-    return out
-
-
-def _normalise(
-    context: Context,
-    x: Tensor,
-    gain: Tensor | None,
-    bias: Tensor | None,
-    epsilon: float,
-    out: Tensor,
-    centred: bool,
-) -> None:
-    length, last = shape_of(x)[-1], len(x.shape) - 1
-    affine = [each for each in (gain, bias) if each is not None]
-    for each in affine:
-        if shape_of(each) != (length,):
-            raise ProgramError(f"{each.name} has shape {each.shape}, not ({length},).")
-    if not length:
-        return
-
-    def scaled(deviation: Value, squares: Value, *terms: Value) -> Value:
-        normed = deviation * (squares / length + epsilon).rsqrt()
-        normed = normed if gain is None else normed * terms[0]
-        return normed if bias is None else normed + terms[-1]
-
-    def program(value: Value, *terms: Value) -> Value:
-        value = value - value.mean() if centred else value
-        return scaled(value, (value**2).sum(), *terms)
-
-    if length <= _most(context, [x, *affine], out, -1):
-        map_blocks(context.space, program, [x, *affine], [out], whole=-1)
-    elif centred:
-        mean = _statistic(context, Value.sum, [x], last, after=lambda total: total / length)
-        squares = _statistic(context, Value.sum, [x, mean], last, lambda v, m: (v - m) ** 2)
-        inputs = [x, mean, squares, *affine]
-        map_blocks(context.space, lambda v, m, *rest: scaled(v - m, *rest), inputs, [out])
-    else:
-        squares = _statistic(context, Value.sum, [x], last, lambda value: value**2)
-        map_blocks(context.space, scaled, [x, squares, *affine], [out])
-
-
-def _same(value: Value) -> Value:
-    return value
-
-
 def _reduced(
     context: Context,
     shape: Sequence[int],
@@ -226,54 +108,6 @@ def _reduced(
     return out, out[tuple(None if axis in axes else slice(None) for axis in range(len(shape)))]
 
 
-def _statistic(
-    context: Context,
-    fold: Fold,
-    inputs: list[Tensor],
-    axis: int,
-    before: Callable[..., Value] = _same,
-    after: Callable[[Value], Value] = _same,
-) -> Tensor:
-    shape = shape_of(inputs[0])
-    result = context.scratch((*shape[:axis], 1, *shape[axis + 1 :]), fp32)
-    _fold(context, fold, inputs, result, axis, before, after)
-    return result
-
-
-def _fold(
-    context: Context,
-    fold: Fold,
-    inputs: list[Tensor],
-    out: Tensor,
-    axis: int,
-    before: Callable[..., Value] = _same,
-    after: Callable[[Value], Value] = _same,
-    precision: Format = fp32,
-) -> None:
-    """`out = after(fold(before(*inputs)))` along an axis, which `out` has with length 1."""
-    (out, *inputs), along = _turned([out, *inputs], axis)
-    shape = list(shape_of(inputs[0]))
-    length, most = shape[along], _most(context, inputs, None, along)
-    if length <= most:
-
-        def program(*values: Value) -> Value:
-            return after(fold(before(*values), along))
-
-        map_blocks(context.space, program, inputs, [out], whole=along, precision=precision)
-        return
-    pieces = Pieces(_piece_width(context, inputs[0], along, most, 1))
-    shape[along] = ceil_div(length, pieces.width)
-    partials = context.scratch(shape, precision)
-
-    def part(_: Int, *values: Value) -> Value:
-        return fold(before(*values), along)
-
-    map_blocks(
-        context.space, part, inputs, [partials], whole=along, pieces=pieces, precision=precision
-    )
-    _fold(context, fold, [partials], out, len(shape) + along, after=after, precision=precision)
-
-
 def _top_k(context: Context, x: Tensor, k: int, best: Tensor, positions: Tensor) -> None:
     precision = precision_for([x], [])
     if precision is fp32 and shape_of(x)[-1] > _MOST_POSITIONS:
@@ -284,8 +118,8 @@ def _top_k(context: Context, x: Tensor, k: int, best: Tensor, positions: Tensor)
         return top, earlier[0].take(where) if earlier else where + start
 
     inputs = [x]
-    while (shape := shape_of(inputs[0]))[-1] > (most := _most(context, inputs, None, -1)):
-        pieces = Pieces(_piece_width(context, inputs[0], -1, most, k), k)
+    while (shape := shape_of(inputs[0]))[-1] > (most := most_at_once(context, inputs, None, -1)):
+        pieces = Pieces(piece_width(context, inputs[0], -1, most, k), k)
         fewer = (*shape[:-1], ceil_div(shape[-1], pieces.width) * k)
         outputs = [context.scratch(fewer, precision), context.scratch(fewer, int32)]
         map_blocks(
@@ -297,38 +131,3 @@ def _top_k(context: Context, x: Tensor, k: int, best: Tensor, positions: Tensor)
         return program(0, *values)
 
     map_blocks(context.space, last, inputs, [best, positions], whole=-1, precision=precision)
-
-
-def _turned(tensors: Sequence[Tensor], axis: int) -> tuple[list[Tensor], int]:
-    """Views in which `axis` is last or last but one, and which of those it is."""
-    last = len(tensors[0].shape) - 1
-    if axis == last:
-        return list(tensors), -1
-    order = [each for each in range(last) if each != axis]
-    return [each.permute(*order, axis, last) for each in tensors], -2
-
-
-def _most(context: Context, inputs: Sequence[Tensor], out: Tensor | None, along: int) -> int:
-    """How much of an axis a tile can take at once, in any format."""
-    space, tiles = context.space, context.kernel.tile.count
-    room = space.activations.tile_bytes(tiles) // len(inputs)
-    if out is not None:
-        room = min(room, space.results.tile_bytes(tiles))
-    each_bytes = fp32.group_bytes
-    if along == -2:
-        group_bytes = max(each.dtype.group_bytes for each in (*inputs, out or inputs[0]))
-        each_bytes = max(min(shape_of(inputs[0])[-1], _LEAST_COLUMNS) * each_bytes, group_bytes)
-    return max((room - _PADDING_BYTES) // each_bytes, 1)
-
-
-def _piece_width(context: Context, x: Tensor, along: int, most: int, results: int) -> int:
-    """Enough pieces for every tile, each of which holds at least the results that it gives."""
-    kernel, length = context.kernel, shape_of(x)[along]
-    group = x.dtype.group if along == -1 else 1
-    fair = max(ceil_div(length, kernel.cluster.count * kernel.tile.count), _LEAST_PIECE)
-    widest = most - most % group
-    wanted = min(round_up(max(fair, 4 * results), group), widest)
-    for width in (*range(wanted, 2 * results - 1, -group), *range(widest, wanted, -group)):
-        if not 0 < length % width < results:
-            return int(width)
-    raise context.space.too_small(f"a piece of {x.name} that is twice the {results} it gives")

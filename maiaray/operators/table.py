@@ -11,7 +11,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from maiaray.errors import ProgramError
 from maiaray.kernels.broadcast import copy_blocks
 from maiaray.lang import Format, Int, Kernel, Tensor
-from maiaray.operators import attention, elementwise, images, layout, products, reductions
+from maiaray.operators import attention, elementwise, images, layout, norms, products, reductions
 from maiaray.operators.context import Context, shape_of
 
 Arguments = ParamSpec("Arguments")
@@ -141,9 +141,9 @@ class Operators:
     min = _operator("min", reductions.reduction("min"))
     argmax = _operator("argmax", reductions.argmax)
     top_k = _operator("top_k", reductions.top_k)
-    softmax = _operator("softmax", reductions.softmax)
-    layer_norm = _operator("layer_norm", reductions.layer_norm)
-    rms_norm = _operator("rms_norm", reductions.rms_norm)
+    softmax = _operator("softmax", norms.softmax)
+    layer_norm = _operator("layer_norm", norms.layer_norm)
+    rms_norm = _operator("rms_norm", norms.rms_norm)
 
     copy = _operator("copy", layout.copy)
     cast = _operator("cast", layout.cast)
