@@ -9,13 +9,12 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import NamedTuple
 
-from maiaray.kernels.workspace import Stream, Workspace
+from maiaray.kernels.workspace import PADDING_BYTES, Stream, Workspace
 from maiaray.lang import Format, Int, Tensor, ceil_div, high, maximum, round_up
 
 OPERAND_AXES = 4
 """The most that an instruction's operand has."""
 
-_PADDING_BYTES = 4
 _ROW_COST_BYTES = 32
 """Counted for each row of a block, so that among equal cuts the one with long rows is taken."""
 _LEAST_BLOCK_CYCLES = 8
@@ -166,7 +165,7 @@ class _Planner:
         space, grid, tiles = self._space, self._grid, self._space.kernel.tile.count
 
         def overflows(parts: Sequence[Part], stream: Stream, held_bytes: int) -> bool:
-            padding = _PADDING_BYTES * len(parts)
+            padding = PADDING_BYTES * len(parts)
             return (
                 sum(part.held_bytes(block) for part in parts) + padding > held_bytes
                 or sum(part.staged_bytes(block) for part in parts) * tiles + padding

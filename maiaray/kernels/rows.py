@@ -4,13 +4,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from maiaray.kernels.workspace import Picked, Workspace
+from maiaray.kernels.workspace import PADDING_BYTES, Picked, Workspace
 from maiaray.lang import Format, Tensor, Value, ceil_div, fp32, high, maximum, minimum, round_up
 
 _LEAST_SHARE_BYTES = 4096
 """Below this, another tile's start-up costs more than it saves."""
-
-_PADDING_BYTES = 4
 
 
 def map_rows(
@@ -108,7 +106,7 @@ def rows_per_tile(
 ) -> int:
     """When that many of a cluster's take part; by default all."""
     tiles = tiles or space.kernel.tile.count
-    padding = _PADDING_BYTES * (len(inputs) + len(outputs) + len(shared))
+    padding = PADDING_BYTES * (len(inputs) + len(outputs) + len(shared))
     fixed = padding + sum(high(tensor.size_bytes) for tensor in shared)
     granule = _granule([*inputs, *outputs])
     return granule * min(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from maiaray.kernels.workspace import MOST_SCALED_ROWS, Workspace
+from maiaray.kernels.workspace import MOST_SCALED_ROWS, PADDING_BYTES, Workspace
 from maiaray.lang import Format, Int, ceil_div, fp32, minimum, round_up
 from maiaray.systems import System
 
@@ -17,7 +17,6 @@ _NEARLY_AS_QUICK_IN_A_CHAIN = 1.03
 """There, larger blocks also load further ahead while the operator before ends."""
 
 _SIZES_TRIED = 5
-_PADDING_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -185,7 +184,7 @@ class _Planner:
             widest = min(most_sums // rows.block, _fitting(right_bytes, *rights) // shallowest)
             if problem.column_bytes:
                 extras_bytes = min(room.activations.tile_bytes(tiles[1]), room.results.held_bytes)
-                widest = min(widest, (extras_bytes - _PADDING_BYTES) // problem.column_bytes)
+                widest = min(widest, (extras_bytes - PADDING_BYTES) // problem.column_bytes)
             keeps = problem.chained and _fitting(left_bytes // rows.block, *lefts) >= depth
             widest -= widest % column_group
             for columns in _splits(self._width, clusters[1], tiles[1], across, widest):

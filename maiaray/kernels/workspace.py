@@ -13,6 +13,9 @@ from maiaray.lang import Format, Int, Kernel, Ring, Semaphore, Tensor, fp32
 ACTIVATIONS, WEIGHTS, RESULTS = range(3)
 """DMA lanes. With their own, the next operator's weights load while this one's results are due."""
 
+PADDING_BYTES = 4
+"""The most that aligning adds to one part of a ring's slot."""
+
 MOST_SCALED_ROWS = 256
 """In a tile's block of a multiply whose rows were narrowed beforehand."""
 
@@ -82,11 +85,10 @@ class Stream:
             self.tile_copy(source, block)
         return blocks
 
-    def fetch_as(self, source: Tensor, dtype: Format, transpose: bool = False) -> Tensor:
+    def fetch_as(self, source: Tensor, dtype: Format) -> Tensor:
         """`fetch` through the reshaper."""
-        shape = (*source.shape[:-2], *source.shape[:-3:-1]) if transpose else source.shape
-        block = self.held.next(shape, dtype)
-        self.tile_copy(source, block, transpose=transpose)
+        block = self.held.next(source.shape, dtype)
+        self.tile_copy(source, block)
         return block
 
     def store(self, pieces: Sequence[Tensor], targets: Sequence[Tensor], *where: slice) -> None:
