@@ -168,7 +168,7 @@ class _Draft:
         self.change(
             score_scale=_number("scale", block.scale),
             scores=self.function("scores", block.scores),
-            rope=replace(model.rope, interleaved=bool(block.interleaved)),
+            rope=replace(model.rope, interleaved=True) if block.interleaved else None,
         )
         if block.window is None:
             if block.windowed_layers is not None:

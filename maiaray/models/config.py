@@ -19,7 +19,6 @@ class Latent:
     plain_dim: int
     """Of a head's query and key, beside the `head_dim` that is rotated."""
     value_dim: int
-    interleaved: bool
 
 
 @dataclass(frozen=True)

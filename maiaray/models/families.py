@@ -100,7 +100,6 @@ def _deepseek_v3(fields: Fields, config: ModelConfig) -> ModelConfig:
         fields.count("kv_lora_rank", MOST_WIDTH),
         fields.count("qk_nope_head_dim", MOST_HEAD_DIM),
         fields.count("v_head_dim", MOST_HEAD_DIM),
-        fields.flag("rope_interleave"),
     )
     experts = _experts(fields, config, NUMBERED)
     groups = fields.count("n_group", max(experts.count // 2, 1))
@@ -120,7 +119,8 @@ def _deepseek_v3(fields: Fields, config: ModelConfig) -> ModelConfig:
         shared_width=width * fields.count("n_shared_experts", MOST_EXPERTS, 0, least=0),
     )
     scale = (latent.plain_dim + config.head_dim) ** -0.5 * config.rope.head_gain**2
-    return replace(config, kv_heads=1, latent=latent, experts=experts, score_scale=scale)
+    rope = replace(config.rope, interleaved=fields.flag("rope_interleave"))
+    return replace(config, kv_heads=1, latent=latent, rope=rope, experts=experts, score_scale=scale)
 
 
 def _gpt_oss(fields: Fields, config: ModelConfig) -> ModelConfig:

@@ -44,12 +44,12 @@ class LatentAttention(CachedAttention):
 
         def cached(position: Value, kv: Value, speeds: Value, gain: Value) -> Value:
             rotate = Rotation(position, speeds, config.rope.gain)
-            rotated = rotate(kv.columns(rank, entry), latent.interleaved)
+            rotated = rotate(kv.columns(rank, entry), config.rope.interleaved)
             return rms_normed(kv.columns(0, rank), gain, _EPSILON).join(rotated)
 
         def query(position: Value, heads: Value, speeds: Value) -> Value:
             rotate = Rotation(position, speeds, config.rope.gain)
-            rotated = rotate(heads.columns(plain, plain + config.head_dim), latent.interleaved)
+            rotated = rotate(heads.columns(plain, plain + config.head_dim), config.rope.interleaved)
             return heads.columns(0, plain).join(rotated)
 
         inputs = [positions, self._projected[:rows, -entry:]]
