@@ -90,22 +90,16 @@ class Deployment:
         window = config.window * bool(config.windowed)
         paging = Paging(options.page_tokens, window, regions, clusters if regions > 1 else 1)
         narrowing = options.narrowing.chosen(layout.weights, layout.activations, None)
-        options = replace(options, narrowing=replace(narrowing, kv=options.narrowing.kv))
+        narrowing = replace(narrowing, kv=options.narrowing.kv)
         self.plan = Plan(
-            config,
-            layout,
-            first_rank,
-            options.narrowing,
-            paging,
-            options.sampling,
-            options.replacements,
+            config, layout, first_rank, narrowing, paging, options.sampling, options.replacements
         )
         parts = clusters if regions > 1 or options.pin else 1
         pinned_bytes = int(system.cluster.sram_capacity_bytes * options.pin)
 
         @cache
         def part_at(place: Place[int]) -> tuple[Shard, Shape]:
-            own = shard(config, layout, place, options.narrowing)
+            own = shard(config, layout, place, narrowing)
             return own, Shape(
                 own.layers.start == 0,
                 own.layers.stop == config.layers,
@@ -113,7 +107,7 @@ class Deployment:
                 tuple(map(config.is_sparse, own.layers)),
                 own.groups,
                 len(own.experts),
-                tuple(holdings(config, own, options.narrowing, parts, pinned_bytes).items()),
+                tuple(holdings(config, own, narrowing, parts, pinned_bytes).items()),
             )
 
         self.chips = [

@@ -28,11 +28,15 @@ class ExpertLoad:
 
 def expert_load(counts: Integers, ep: int) -> ExpertLoad:
     """`counts` is (layers, experts)."""
-    by_chip = np.add.reduceat(
-        counts, [even_part(counts.shape[1], ep, n).start for n in range(ep)], 1
-    )
+    by_chip = sums_by_chip(counts, ep)
     experts, chips = (float((each.max(1) / each.mean(1)).mean()) for each in (counts, by_chip))
     return ExpertLoad(experts, chips, float((counts > 0).sum(1).mean()))
+
+
+def sums_by_chip(counts: Integers, ep: int) -> Integers:
+    """Over each of the `ep` runs of experts, which are the last axis."""
+    firsts = [even_part(counts.shape[-1], ep, n).start for n in range(ep)]
+    return np.add.reduceat(counts, firsts, -1)
 
 
 def count_choices(experts: Experts, batch: Batch, routing: Routing | None) -> Integers:

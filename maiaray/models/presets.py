@@ -6,6 +6,7 @@ from typing import NamedTuple
 from maiaray.models.config import ModelConfig
 from maiaray.models.config_file import config_from
 from maiaray.models.jsonfile import Fields
+from maiaray.user_code import UserFile
 
 Values = dict[str, object]
 
@@ -17,8 +18,8 @@ class Preset(NamedTuple):
     """As in its config.json."""
 
 
-def load_preset(name: str) -> ModelConfig:
-    return config_from(Fields(PRESETS[name].values, name))
+def load_preset(name: str, family: UserFile | None = None) -> ModelConfig:
+    return config_from(Fields(PRESETS[name].values, name), family)
 
 
 def _family(name: str, vocabulary: int, context: int, theta: float, **others: object) -> Values:

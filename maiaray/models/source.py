@@ -8,9 +8,8 @@ from pathlib import Path
 
 from maiaray.errors import InputError
 from maiaray.models.config import ModelConfig
-from maiaray.models.config_file import config_from, read_config, read_folder_config
-from maiaray.models.jsonfile import Fields
-from maiaray.models.presets import PRESETS
+from maiaray.models.config_file import read_config, read_folder_config
+from maiaray.models.presets import PRESETS, load_preset
 from maiaray.models.weight_files import weight_files
 from maiaray.user_code import UserFile
 
@@ -31,7 +30,7 @@ def load_config(model: str | os.PathLike[str], family: UserFile | None = None) -
             raise InputError(f"{source} holds weights, not a config. Give the model's folder.")
         return read_config(source, None, family)
     if source in PRESETS:
-        return config_from(Fields(PRESETS[source].values, source), family)
+        return load_preset(source, family)
     # Imported here because huggingface_hub is slow to load and most runs never need it.
     from maiaray.models import hub
 

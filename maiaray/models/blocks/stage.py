@@ -104,7 +104,9 @@ class Stage:
 
     def by_layer(self, values: Sequence[int], layer: Int) -> Int:
         """`layer` counts this stage's."""
-        return clamped(lookup([int(each) for each in values], layer), min(values), max(values))
+        numbers = [int(each) for each in values]
+        # It lies within these anyway, but its expression does not show that.
+        return minimum(maximum(lookup(numbers, layer), min(numbers)), max(numbers))
 
     def among(self, chosen: Sequence[bool], layer: Int) -> Int:
         """A layer's place among the chosen ones."""
@@ -150,11 +152,6 @@ class Stage:
         """Within the attention group."""
         assert self.group
         self.replacer.collective(self.group, name, source, target)
-
-
-def clamped(value: Int, least: int, most: int) -> Int:
-    """For a value that lies there anyway, but whose expression does not show it."""
-    return minimum(maximum(value, int(least)), int(most))
 
 
 class Block(ABC):

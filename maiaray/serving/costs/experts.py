@@ -5,8 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from maiaray.models.choices import Integers, choose_routing
-from maiaray.models.loads import count_choices
-from maiaray.models.sharding import even_part
+from maiaray.models.loads import count_choices, sums_by_chip
 from maiaray.models.steps import Batch
 from maiaray.serving.costs.site import Site
 
@@ -25,9 +24,8 @@ def typical_choices(site: Site, batch: Batch, count: int) -> Integers:
     routing = choose_routing(site.routing, experts, site.seed)
     counts = count_choices(replace(experts, layers=frozenset(drawn)), batch, routing)
     ep, unit = site.parts[0].layout.ep, site.parts[0].system.tensor.rows
-    firsts = [even_part(experts.count, ep, n).start for n in range(ep)]
     # The blocks of rows that the busiest chip multiplies.
-    loads = np.add.reduceat(-(-counts.sum(0) // unit), firsts, -1).max(-1).sum(0)
+    loads = sums_by_chip(-(-counts.sum(0) // unit), ep).max(-1).sum(0)
     chosen, left = [], loads.mean() * count
     for share in np.array_split(np.resize(np.sort(loads), max(count, len(loads))), count)[:-1]:
         chosen.append(np.abs(loads - share.mean()).argmin())
