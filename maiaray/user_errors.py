@@ -27,7 +27,7 @@ def errors_explained(path: str, is_own: IsOwn) -> Iterator[None]:
     except ProgramError as error:
         if error.finding.file is not None or error.finding.kind == "unsuited":
             raise
-        source = _origin(error, is_own) or (path, 1)
+        source = origin_of(error, is_own) or (path, 1)
         message = "{}:{}: {}".format(*source, error)
         raise ProgramError(message, kind=error.finding.kind, source=source) from error
     except MaiarayError:
@@ -38,12 +38,13 @@ def errors_explained(path: str, is_own: IsOwn) -> Iterator[None]:
 
 def explained(error: BaseException, is_own: IsOwn, *otherwise: object) -> UserCodeError:
     """`otherwise` is the file, and perhaps the line, to name if no frame is the user's."""
-    where = ":".join(map(str, _origin(error, is_own) or otherwise))
+    where = ":".join(map(str, origin_of(error, is_own) or otherwise))
     cause = error.msg if isinstance(error, SyntaxError) else error
     return UserCodeError(f"{where}: {type(error).__name__}: {cause}")
 
 
-def _origin(error: BaseException, is_own: IsOwn) -> tuple[str, int] | None:
+def origin_of(error: BaseException, is_own: IsOwn) -> tuple[str, int] | None:
+    """The innermost of the user's lines."""
     if isinstance(error, SyntaxError) and error.filename and error.lineno:
         return error.filename, error.lineno
     for frame in reversed(traceback.extract_tb(error.__traceback__)):

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from traceback import extract_tb
 
 from maiaray.collectives.algorithms import ALGORITHMS
 from maiaray.collectives.algorithms.ring import MOST_SLICES
@@ -12,6 +11,7 @@ from maiaray.collectives.recording import Algorithm, Collective, UnsuitedError
 from maiaray.collectives.verification import MOST_MEMBERS, verify
 from maiaray.errors import ProgramError
 from maiaray.lang import high
+from maiaray.user_errors import origin_of
 
 _SLICE_COST_BYTES = 384 * 1024
 """About what the links carry in the time that one more slice costs."""
@@ -81,12 +81,10 @@ def _find(
 def _explained(error: Exception, write: Algorithm) -> Exception:
     """At the algorithm's own line, and in the words of its API."""
     file = getattr(getattr(write, "__code__", None), "co_filename", None)
-    lines = [each.lineno for each in extract_tb(error.__traceback__) if each.filename == file]
     message = str(error).replace("kernel.when", "c.when")
     if isinstance(error, TypeError) and "Expr" in message:
         message += ". A rank is a run-time integer; index a list with c.lookup(list, index)."
     elif not isinstance(error, ProgramError) or error.finding.file is not None:
         return error
-    if not (file and lines and lines[-1]):
-        return error
-    return ProgramError(f"{file}:{lines[-1]}: {message}", source=(file, lines[-1]))
+    source = origin_of(error, lambda each: each == file)
+    return ProgramError("{}:{}: {}".format(*source, message), source=source) if source else error
