@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
-from typing import Literal
+from typing import Literal, get_args
 
 from maiaray.errors import InputError
 
 Style = Literal["colwise", "colwise_gather_output", "rowwise"]
 
-_STYLES: tuple[Style, ...] = ("colwise", "colwise_gather_output", "rowwise")
+_STYLES: tuple[Style, ...] = get_args(Style)
 
 
 def styles_for(plan: Mapping[str, object], layers: Iterable[str]) -> dict[str, Style]:
