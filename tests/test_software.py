@@ -3,11 +3,13 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
-from harness import SMALL_CHIP, TINY, picoseconds, run_clean
+from harness import FIXTURES, SMALL_CHIP, TINY, picoseconds, run_clean
 
 import maiaray
-from maiaray.lang import Kernel
+from maiaray.lang import Kernel, bf16, fp32
+from maiaray.operators import Operators, relu
 
 SMALL_GPU = {"system": "h100", "overrides": ["chip.tiles_per_cluster=3"], "actors": "none"}
 
@@ -52,6 +54,32 @@ def test_each_kernel_pays_its_launch(dtype, kernels):
     )
     first, second = (maiaray.gemm(9, 64, 64, dtype=dtype, **each).time_s for each in settings)
     assert second - first == pytest.approx(kernels * 4e-6, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda ops, x: ops.matmul(x, x),
+        lambda ops, x: ops.softmax(x),
+        lambda ops, x: ops.map(relu, x),
+        lambda ops, x: ops.cast(x, fp32),
+        lambda ops, x: ops.max_pool2d(x, 2),
+    ],
+)
+def test_each_operator_pays_its_launch(write):
+    def run(launch):
+        kernel = Kernel(maiaray.load_system("maia200", [*SMALL_CHIP, launch]))
+        write(Operators(kernel), kernel.input("x", np.ones((2, 2, 32, 32)), bf16))
+        return run_clean(kernel).time_s
+
+    first, second = (run(f"software.kernel_launch={n}us") for n in (1, 5))
+    assert second - first == pytest.approx(4e-6, rel=1e-3)
+
+
+def test_the_multiplies_by_head_of_latent_attention_pay_their_launch():
+    options = small("software.kernel_launch=100us")
+    times_s = maiaray.estimate(FIXTURES / "deepseek-lite", context=9, **options).time_by_operation_s
+    assert min(times_s["k up"], times_s["v up"]) > 100e-6
 
 
 @pytest.mark.parametrize(

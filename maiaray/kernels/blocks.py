@@ -34,6 +34,7 @@ def stream_blocks(
     kernel = space.kernel
     cluster = kernel.cluster
     block, tiles, spare_axis = choose_cut(space, grid)
+    space.launch(*(part.tensor for part in grid.inputs))
     span = tuple(size * count for size, count in zip(block, tiles, strict=True))
     counts = [ceil_div(length, size) for length, size in zip(grid.lengths, span, strict=True)]
     steps = counts.pop() if grid.summed else 1

@@ -22,6 +22,7 @@ def multiply_heads(
         raise space.too_small("one row of a head's multiply")
     mine, across = slice(tile.index, tile.index + 1), ceil_div(width, columns)
     items = ceil_div(heads, tiles) * across
+    space.launch(left)
     for turn in kernel.loop(ceil_div(items - cluster.index, cluster.count)):
         item = turn * cluster.count + cluster.index
         group, part = item // across, item % across
