@@ -109,6 +109,14 @@ def test_the_gain_is_against_the_run_without(call):
     assert plain.gain is None
 
 
+@pytest.mark.parametrize("body", [RIGHT, "runpy.run_path({!r})['swiglu'](call)"])
+def test_a_kernel_pays_one_launch_like_the_shipped_one(body):
+    file = written("import runpy", body.format(str(KERNELS)))
+    overrides = [*SMALL_CHIP, "software.kernel_launch=100us"]
+    gain = estimate(replacements=file, overrides=overrides, checks=False).gain
+    assert gain.replaced["time_s"] == pytest.approx(gain.shipped["time_s"], abs=10e-6)
+
+
 def test_a_function_that_is_never_used_is_reported(call):
     flags = [str(TINY), "--context=9", *(f"--set={each}" for each in SMALL_CHIP)]
     files = ["--replace", written("return NotImplemented"), "--replace", str(ALL_REDUCE)]

@@ -128,6 +128,8 @@ class Workspace:
             raise ProgramError(f"`sram` is a share above 0 and up to 1, not {sram!r}.")
         self.kernel = kernel
         self._sram = sram
+        self.launches = 0
+        """How many have been written."""
         number = _counts[kernel] = _counts.get(kernel, 0) + 1
         self.suffix = f" #{number}" * (number > 1)
         """Keeps the names of a kernel's several workspaces apart."""
@@ -161,6 +163,7 @@ class Workspace:
 
     def launch(self, *inputs: Tensor | Picked) -> None:
         """A kernel begins. Where kernels are launched one by one, it loads nothing until then."""
+        self.launches += 1
         if time_ps := self.kernel.system.software.kernel_launch_ps:
             self.drain(*inputs)
             self.activations.cluster_dma.pause(time_ps, signal=self._gates[1])

@@ -35,15 +35,20 @@ class Replacer:
         own, draft = self._own.get(call._NAME), call.kernel._draft
         if own is None:
             return False
-        before, loop = draft._issued, draft.open_loops[-1]
+        before, loop, launches = draft._issued, draft.open_loops[-1], call._space.launches
         answer = own(call)
         if draft.open_loops[-1] is not loop:
             raise UserCodeError(f"{own.where}: `break` and `return` cannot leave a kernel.loop.")
-        if answer is NotImplemented and draft._issued > before:
-            raise UserCodeError(f"{own.where}: return NotImplemented before writing anything.")
-        if answer is not NotImplemented and own.checked:
+        if answer is NotImplemented:
+            if draft._issued > before:
+                raise UserCodeError(f"{own.where}: return NotImplemented before writing anything.")
+            return False
+        if call._space.launches == launches:
+            # It pays for its launch at its end, since only now is it known to have written any.
+            call._space.launch(*(getattr(call, name) for name in call._OUTPUTS))
+        if own.checked:
             self.cases.append(KernelCase.of(own, self._room, call))
-        return answer is not NotImplemented
+        return True
 
     def collective(self, group: Group, name: str, source: Tensor, target: Tensor) -> None:
         write = getattr(group, name)
