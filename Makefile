@@ -14,7 +14,7 @@ DECLARATIONS := $(shell find maiaray -name '*.pxd')
 COMPILED := $(wildcard $(DECLARATIONS:.pxd=.py))
 UNBUILT := $(strip $(foreach module,$(COMPILED:.py=),$(if $(wildcard $(module).*.so),,$(module))))
 # Python would import these in preference to the source that is no longer compiled.
-ORPHANS := $(filter-out $(foreach module,$(COMPILED:.py=),$(module).%),\
+ORPHANS := $(filter-out $(foreach module,$(COMPILED:.py=) maiaray/_cython,$(module).%),\
 	$(shell find maiaray -name '*.so'))
 
 .PHONY: help demo test test-slow test-torch lint bench build clean always

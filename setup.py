@@ -8,6 +8,9 @@ from setuptools.command.build_ext import build_ext
 
 DATA_FOLDERS = ("topology", "workloads")
 
+SHARED = "maiaray._cython"
+"""Cython's own helpers, which would otherwise be most of every module to compile."""
+
 DIRECTIVES = {
     "language_level": 3,
     # Annotations are for mypy; C types come from the .pxd files alone.
@@ -18,6 +21,7 @@ DIRECTIVES = {
     "overflowcheck": True,
     "wraparound": False,
     "initializedcheck": False,
+    "auto_pickle": False,
 }
 
 
@@ -40,6 +44,7 @@ class CythonBuild(build_ext):
             compiler_directives=DIRECTIVES,
             nthreads=self.parallel,
             force=self.force,
+            shared_utility_qualified_name=SHARED,
         )
         sources = {extension.name: extension.sources for extension in translated}
         for extension in self.extensions:
@@ -49,14 +54,14 @@ class CythonBuild(build_ext):
 
 def compiled_modules() -> list[Extension]:
     sources = (path.with_suffix(".py") for path in sorted(Path("maiaray").rglob("*.pxd")))
-    return [
-        Extension(
-            ".".join(source.with_suffix("").parts),
-            [source.as_posix()],
-            extra_compile_args=["-O3", "-g0"],
-        )
+    modules = {
+        ".".join(source.with_suffix("").parts): [source.as_posix()]
         for source in sources
         if source.exists()
+    }
+    return [
+        Extension(name, own, extra_compile_args=["-O3" if own else "-O1", "-g0"])
+        for name, own in {SHARED: [], **modules}.items()
     ]
 
 

@@ -3,7 +3,6 @@
 import operator
 import pickle
 import random
-from array import array
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -60,10 +59,9 @@ def random_tree(rng: random.Random, height: int) -> tuple[Int, Formula]:
 
 
 def load(expressions: Sequence[Int], count: int = len(RANGES)) -> tuple[Registers, list[int]]:
-    table = ExpressionTable()
+    table = ExpressionTable(count)
     references = [table.reference(each) for each in expressions]
-    words = [word for *row, depth in table.rows for word in (*row, min(depth, DEPTHS - 1))]
-    return Registers(array("q", words), count, DEPTHS), references
+    return Registers(table.words(), count), references
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -73,13 +71,13 @@ def test_random_trees_evaluate_as_python_does_and_stay_within_their_bounds(seed:
     registers, references = load([tree for tree, _ in trees])
     values = [least for least, _ in RANGES]
     for register, value in enumerate(values):
-        registers.write(register, 0, value)
+        registers.write(register, value)
     compared = 0
     for _ in range(60):
         # One register at a time, so that a result which is kept too long shows.
         register = rng.randrange(len(RANGES))
         values[register] = rng.choice([*RANGES[register], rng.randint(*RANGES[register])])
-        registers.write(register, register % DEPTHS, values[register])
+        registers.write(register, values[register])
         for (tree, formula), reference in zip(trees, references, strict=True):
             try:
                 expected = formula(values)
@@ -126,15 +124,15 @@ def test_what_can_be_known_early_is_a_plain_integer() -> None:
 def test_rounding_up() -> None:
     registers, references = load([ceil_div(VARIABLES[1], 4), round_up(VARIABLES[1], 4)])
     for value, quotient in [(-4, -1), (-3, 0), (0, 0), (1, 1), (4, 1), (5, 2)]:
-        registers.write(1, 0, value)
+        registers.write(1, value)
         assert [registers.value(each) for each in references] == [quotient, 4 * quotient]
 
 
 def test_a_register_can_be_chosen_at_run_time() -> None:
     registers, (chosen,) = load([register_at(2, VARIABLES[0]) + 1], count=12)
-    registers.write(0, 0, 3)
+    registers.write(0, 3)
     for value in (40, 50):
-        registers.write(5, DEPTHS - 1, value)
+        registers.write(5, value)
         assert registers.value(chosen) == value + 1
 
 
@@ -149,9 +147,9 @@ def test_numpy_integers_work_on_either_side(operation: Callable[..., Any]) -> No
 def test_a_result_beyond_64_bits_raises() -> None:
     big = variable(0, 0, 2**40)
     registers, (square,) = load([big * big])
-    registers.write(0, 0, 2**31)
+    registers.write(0, 2**31)
     assert registers.value(square) == 2**62
-    registers.write(0, 0, 2**32)
+    registers.write(0, 2**32)
     with pytest.raises(OverflowError):
         registers.value(square)
 

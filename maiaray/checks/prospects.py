@@ -32,7 +32,7 @@ class Prospects:
         self._semaphores, self._awaited = semaphores, set(awaited)
         self._own_semaphores = len(listing.initial_counts)
         level, _ = unit_at(stalled.place, listing.system.chip)
-        registers = Registers(listing.tables[level], listing.program.registers, listing.depths)
+        registers = Registers(listing.tables[level], listing.program.registers)
         processor = ControlProcessor(
             stalled.place, stalled.stream, registers, stalled.first_queue, listing.system
         )

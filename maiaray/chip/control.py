@@ -58,17 +58,17 @@ class ControlProcessor:
             register = registers.value(row.register)
             after = self.position + 1
             if row.action == _SET:
-                registers.write(register, row.depth, registers.value(row.work))
+                registers.write(register, registers.value(row.work))
             elif row.action == _END:
                 index = registers.read(register) + 1
                 if index < registers.read(register + 1):
-                    registers.write(register, row.depth, index)
+                    registers.write(register, index)
                     after = row.jump
             else:
                 count = registers.value(row.work)
                 if count > 0:
-                    registers.write(register + 1, row.depth, count)
-                    registers.write(register, row.depth, 0)
+                    registers.write(register + 1, count)
+                    registers.write(register, 0)
                 else:
                     after = row.jump
             self.position = after

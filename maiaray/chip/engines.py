@@ -81,7 +81,7 @@ class Chip(Sequencer):
         for processor in self.processors:
             processor.restart(at_ps)
             for register, value in listing.first_registers(processor.place, rank, arguments):
-                processor.registers.write(register, 0, value)
+                processor.registers.write(register, value)
             self.issue(processor)
 
     def end(self) -> None:
@@ -193,7 +193,7 @@ class Chip(Sequencer):
             slot.values = None
             if row.action == _LOAD:
                 registers = queue.processor.registers
-                registers.write(registers.value(row.register), row.depth, loaded)
+                registers.write(registers.value(row.register), loaded)
         self.recorder.digest.add(
             self.chip, slot.identity, row.index, slot.work, slot.start_ps, self.end_ps
         )

@@ -12,7 +12,7 @@ from maiaray.chip.idle import working_units
 from maiaray.chip.places import EVERY_CLUSTER_PLACE, NETWORK_PLACE, operand_place, place_of, unit_at
 from maiaray.chip.rows import Row
 from maiaray.errors import ProgramError
-from maiaray.isa.expr import Int, high, minimum, product, same
+from maiaray.isa.expr import Int, evaluate, high, minimum, product, same
 from maiaray.isa.program import (
     CLUSTER_REGISTER,
     MAX_AXES,
@@ -53,7 +53,8 @@ _ACTIONS = {
 
 
 class Listing:
-    def __init__(self, program: Program, system: System) -> None:
+    def __init__(self, program: Program, system: System, values: bool, recorded: bool) -> None:
+        """Operands are decoded only as far as `values`, or a record of instructions, needs them."""
         verify(program, system)
         self.program = program
         self.system = system
@@ -65,21 +66,20 @@ class Listing:
         self.queues: list[list[Queue]] = [[] for _ in Level]
         self._open_loops: list[list[int]] = [[] for _ in Level]
         # One for each level, since every control processor keeps a result for each row.
-        expressions = [ExpressionTable() for _ in Level]
-        self._requirements = []
+        expressions = [ExpressionTable(program.registers) for _ in Level]
+        decoded = []
         for index, instruction in enumerate(program.instructions):
             self._expressions = expressions[instruction.queue.level]
-            self.streams[instruction.queue.level].append(self._decode(index, instruction))
-            self._requirements.append(
-                [
-                    (self._reference(each.holds), each, list(map(self._reference, each.values)))
-                    for each in instruction.requirements
-                ]
-            )
-        self.tables = [array("q") for _ in Level]
-        for table, each in zip(self.tables, expressions, strict=True):
-            for *row, depth in each.rows:
-                table.extend((*row, min(depth, self.depths - 1)))
+            decoded.append(self._decode(index, instruction))
+            self.streams[instruction.queue.level].append(decoded[-1])
+        # Afterwards, so that the rows which every run needs lie close together.
+        for row, instruction in zip(decoded, program.instructions, strict=True):
+            self._expressions = expressions[instruction.queue.level]
+            if row.action < rows.LOOP and (values or row.control_only):
+                row.numbers = list(map(self._reference, operand_numbers(instruction)))
+            if row.action < rows.LOOP and recorded:
+                self._decode_accesses(row, instruction)
+        self.tables = [each.words() for each in expressions]
         self.places = [
             (high(place_of(level, unit, system.chip)), level)
             for level in Level
@@ -122,12 +122,11 @@ class Listing:
         return source.error(message, kind, self.unit_name(chip, processor.place))
 
     def refusal(self, chip: int, processor: ControlProcessor) -> ProgramError:
-        value = processor.registers.value
-        requirements = self._requirements[processor.stream[processor.position].index]
-        _, broken, values = next(each for each in requirements if not value(each[0]))
-        return self.failure(
-            chip, processor, broken.message.format(*map(value, values)), broken.kind
-        )
+        known = {n: processor.registers.read(n) for n in range(self.program.registers)}
+        instruction = self.program.instructions[processor.stream[processor.position].index]
+        broken = next(each for each in instruction.requirements if not evaluate(each.holds, known))
+        message = broken.message.format(*(evaluate(each, known) for each in broken.values))
+        return self.failure(chip, processor, message, broken.kind)
 
     def _number_semaphores(self) -> None:
         groups = self.program.semaphores
@@ -141,7 +140,6 @@ class Listing:
         """Find what rows need to know of the whole program."""
         self._written: dict[Queue, set[int]] = {}
         self._sole_waiter: dict[int, Queue | None] = {}
-        self.depths = 2
         for instruction in self.program.instructions:
             queue = instruction.queue
             self._written.setdefault(queue, set()).update(out.buffer for out in instruction.outputs)
@@ -150,8 +148,6 @@ class Listing:
                 self._sole_waiter[wait.semaphores] = (
                     queue if alone and self._is_local(wait, queue) else None
                 )
-            if instruction.opcode == Opcode.LOOP:
-                self.depths = max(self.depths, high(instruction.arguments[1]) + 2)
 
     def _decode(self, index: int, instruction: Instruction) -> Row:
         row = Row(index, _ACTIONS[instruction.opcode])
@@ -161,15 +157,13 @@ class Listing:
         match instruction.opcode:
             case Opcode.SET:
                 row.register, row.work = map(self._reference, arguments)
-                row.depth = self.depths - 1
             case Opcode.LOOP:
                 row.register, row.work = map(self._reference, arguments[::2])
-                row.depth = high(arguments[1])
                 open_loops.append(len(stream))
             case Opcode.END:
                 row.jump = open_loops.pop() + 1
                 loop = stream[row.jump - 1]
-                row.register, row.depth, loop.jump = loop.register, loop.depth, len(stream) + 1
+                row.register, loop.jump = loop.register, len(stream) + 1
             case _:
                 self._decode_conditions(row, instruction)
                 self._decode_work(row, instruction)
@@ -215,16 +209,17 @@ class Listing:
             self._decode_ends(row, instruction)
         if row.action == rows.LOAD:
             row.register = self._reference(instruction.arguments[0])
-            row.depth = high(instruction.arguments[1])
         row.control_only = row.action not in (rows.SEND, rows.RECEIVE) and all(
             self.program.buffers[each.buffer].control for each in operands
         )
-        row.numbers = list(map(self._reference, operand_numbers(instruction)))
+
+    def _decode_accesses(self, row: Row, instruction: Instruction) -> None:
         accumulates: Int = 0
         if instruction.opcode in (Opcode.MULTIPLY, Opcode.CONVOLVE):
             accumulates = instruction.arguments[0] != 0
-        accesses = [self._access(each, READS) for each in inputs]
-        accesses += [self._access(each, WRITES + READS * accumulates) for each in outputs]
+        accesses = [self._access(each, READS) for each in instruction.inputs]
+        mode = WRITES + READS * accumulates
+        accesses += [self._access(each, mode) for each in instruction.outputs]
         if instruction.opcode in (Opcode.GATHER, Opcode.SCATTER):
             row.indexed = accesses.pop(0 if instruction.opcode == Opcode.GATHER else -1)
         row.accesses = [word for access in accesses for word in access]

@@ -3,66 +3,78 @@
 from array import array
 
 from maiaray.isa.expr import Op
-from maiaray.isa.table import CONSTANT
+from maiaray.isa.table import CONSTANT, FLAGS_IN_A_WORD, ROW_WORDS
 
 # Copies that compile to C integers.
-_CONSTANT, _VARIABLE, _SUM, _MULTIPLY = CONSTANT, int(Op.VARIABLE), int(Op.SUM), int(Op.MULTIPLY)
+_CONSTANT, _SUM, _MULTIPLY = CONSTANT, int(Op.SUM), int(Op.MULTIPLY)
 _DIVIDE, _MODULO, _MINIMUM = int(Op.DIVIDE), int(Op.MODULO), int(Op.MINIMUM)
 _MAXIMUM, _LESS, _EQUAL = int(Op.MAXIMUM), int(Op.LESS), int(Op.EQUAL)
 
+# The shifts below are by these.
+assert (ROW_WORDS, FLAGS_IN_A_WORD) == (4, 32)
+
 
 class Registers:
-    """A result is kept until a register of its loop depth, or of an outer one, changes."""
+    """A row's result is kept until a register that it depends on takes another value.
 
-    def __init__(self, table: "array[int]", registers: int, depths: int) -> None:
+    One array holds the flags of the rows that are known, and then each row's value, since a large
+    pod's time goes to cache misses.
+    """
+
+    def __init__(self, table: "array[int]", registers: int) -> None:
+        """`table` is from `ExpressionTable.words`."""
         self._table = table
-        self._registers = array("q", bytes(8 * registers))
-        self._results = array("q", bytes(16 * (len(table) // 5)))
-        self._changed = array("q", [1] * depths)
-        self._tick = 1
+        self._registers = registers
+        rows = table[1] // ROW_WORDS
+        self._first = -(-rows // FLAGS_IN_A_WORD)
+        self._words = array("q", bytes(8 * (self._first + rows)))
+        self.clear()
 
     def read(self, register: int) -> int:
-        return self._registers[register]
+        if not 0 <= register < self._registers:
+            raise IndexError(f"there is no register {register}")
+        return self._words[self._first + register]
 
-    def write(self, register: int, depth: int, value: int) -> None:
-        self._registers[register] = value
-        self._tick += 1
-        for inner in range(depth, len(self._changed)):
-            self._changed[inner] = self._tick
+    def write(self, register: int, value: int) -> None:
+        if self.read(register) == value:
+            return
+        self._words[self._first + register] = value
+        at, end = self._table[4 * register + 1], self._table[4 * register + 2]
+        while at < end:
+            self._words[self._table[at]] &= ~self._table[at + 1]
+            at += 2
 
     def clear(self) -> None:
-        for register in range(len(self._registers)):
-            self._registers[register] = 0
-        self.write(0, 0, 0)
+        for word in range(self._first):
+            self._words[word] = 0
+        for register in range(self._registers):
+            self._keep(register, 0)
 
     def copy_from(self, other: "Registers") -> None:
-        for register in range(len(self._registers)):
-            self._registers[register] = other._registers[register]
-        self.write(0, 0, other._registers[0])
+        for register in range(self._registers):
+            self.write(register, other.read(register))
 
     def value(self, reference: int) -> int:
-        return ~reference if reference < 0 else self._row_value(reference)
+        return _value(self, reference)
 
-    def _row_value(self, row: int) -> int:
-        at = (row << 2) + row
-        kept = row << 1
-        if self._results[kept] >= self._changed[self._table[at + 4]]:
-            return self._results[kept + 1]
-        result = self._compute(at)
-        self._results[kept] = self._tick
-        self._results[kept + 1] = result
-        return result
+    def _keep(self, row: int, value: int) -> int:
+        flag = 1
+        self._words[row >> 5] |= flag << (row & 31)
+        self._words[self._first + row] = value
+        return value
 
-    def _compute(self, at: int) -> int:
+    def _compute(self, row: int) -> int:
+        at = 4 * row
         code = self._table[at]
-        if code == _VARIABLE:
-            return self._registers[self._table[at + 1]]
         if code == _CONSTANT:
-            return self._table[at + 1]
-        a = self.value(self._table[at + 1])
-        b = self.value(self._table[at + 2])
+            return self._keep(row, self._table[at + 1])
+        a = _value(self, self._table[at + 1])
+        b = _value(self, self._table[at + 2])
         if code == _SUM:
-            return a + self._table[at + 3] * b
+            return self._keep(row, a + self._table[at + 3] * b)
+        return self._keep(row, self._apply(code, a, b))
+
+    def _apply(self, code: int, a: int, b: int) -> int:
         if code == _MULTIPLY:
             return a * b
         if code == _MINIMUM:
@@ -77,4 +89,12 @@ class Registers:
             return 1 if a < b else 0
         if code == _EQUAL:
             return 1 if a == b else 0
-        return self._registers[a + b]
+        return self.read(a + b)
+
+
+def _value(registers: Registers, reference: int) -> int:
+    if reference < 0:
+        return ~reference
+    if registers._words[reference >> 5] >> (reference & 31) & 1:
+        return registers._words[registers._first + reference]
+    return registers._compute(reference)

@@ -6,7 +6,7 @@ from maiaray.sim.clock cimport i64
 @cython.final
 cdef class Row:
     cdef public i64 index, action, queue, active, valid, work, source_place, target_place, peer, path
-    cdef public i64 operation, waits, signals, register, depth, jump, priority, local_bytes, effort, meter
+    cdef public i64 operation, waits, signals, register, jump, priority, local_bytes, effort, meter
     cdef public bint halts, reads_hbm, writes_hbm, drains, on_tensor_unit, control_only
     cdef public i64[2] wait_semaphore, wait_threshold, wait_decrement, wait_contested
     cdef public i64[2] signal_semaphore, signal_increment, signal_remote

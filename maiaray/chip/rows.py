@@ -44,7 +44,6 @@ class Row:
         self.signal_increment = [0, 0]  # *
         self.signal_remote = [0, 0]
         self.register = -1  # *
-        self.depth = 0
         self.jump = 0
         self.numbers: list[int] = []  # * what the datapath needs
         self.accesses: list[int] = []  # * what the trace holds of each operand

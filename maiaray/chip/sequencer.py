@@ -42,7 +42,7 @@ class Sequencer(Handler):
         self.processors: list[ControlProcessor] = []
         self.queues: list[EngineQueue] = []
         for place, level in listing.places:
-            registers = Registers(listing.tables[level], listing.program.registers, listing.depths)
+            registers = Registers(listing.tables[level], listing.program.registers)
             stream = listing.streams[level]
             processor = ControlProcessor(place, stream, registers, len(self.queues), listing.system)
             self.processors.append(processor)

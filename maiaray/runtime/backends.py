@@ -4,6 +4,7 @@ import gc
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from itertools import count
 from typing import Protocol
 
 from threadpoolctl import threadpool_limits
@@ -49,6 +50,9 @@ class InProcess:
         yield reply
 
 
+_RUNS = count()
+
+
 @contextmanager
 def open_backend(setup: Setup, where: Where) -> Iterator[Backend]:
     """`setup` has all chips in one partition."""
@@ -86,6 +90,9 @@ def _on_ray(setup: Setup, where: Where, stack: ExitStack) -> OnRay:
 def _collector_paused() -> Iterator[None]:
     """Instructions leave no cycles behind, and looking for them took a fifth of a run."""
     was_enabled = gc.isenabled()
+    # A command collects nothing itself, and an earlier run's chips lie in cycles with their memory.
+    if next(_RUNS) and not was_enabled:
+        gc.collect(0)
     gc.disable()
     try:
         yield

@@ -118,7 +118,12 @@ class Partition:
         self._running = {n: nic for n, nic in self._nics.items() if n < len(launch.programs)}
         for chip in self._running:
             if (number := launch.programs[chip]) not in self._listings:
-                self._listings[number] = Listing(self._programs[number], self._kinds[chip])
+                self._listings[number] = Listing(
+                    self._programs[number],
+                    self._kinds[chip],
+                    self._setup.values,
+                    self._recorder.keeps_instructions,
+                )
         running_ps = launch.start_ps + system.control.launch_ps
         if not self._plays:
             self._agenda.restart(running_ps)

@@ -1,6 +1,5 @@
 """Runs a user's function beside the shipped one, with values and the checks, and compares."""
 
-import gc
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -96,8 +95,6 @@ def _check_collective(case: CollectiveCase) -> None:
 def _run(
     kernel: Kernel, loader: Repeating, arguments: Mapping[str, int], checked: bool
 ) -> dict[str, Array]:
-    # The last run's chips lie in cycles with all their memory, and a command collects none itself.
-    gc.collect(1)
     program, chips = kernel.build(), kernel.chips
     setup = Setup(kernel.system, (0,) * chips, True, "summary", checked=checked)
     setup = replace(setup, chips=tuple(kernel.chip_numbers))
