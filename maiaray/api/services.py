@@ -12,7 +12,6 @@ from typing import Any, TypedDict, TypeVar
 from maiaray.api.counts import require_count, require_number, require_time_ps
 from maiaray.api.kernel_file import (
     class_from_file,
-    find_file,
     running_code_from,
     running_users_code,
 )
@@ -31,6 +30,7 @@ from maiaray.serving.rules import Rules
 from maiaray.sim.clock import PS_PER_S
 from maiaray.systems import Overrides, System
 from maiaray.systems.units import quote
+from maiaray.user_code import find_file
 from maiaray.user_errors import require_change
 
 T = TypeVar("T")
