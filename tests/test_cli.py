@@ -308,8 +308,9 @@ def test_ctrl_c_on_actors_gives_130_and_leaves_no_process(tmp_path):
 
 
 def test_the_manual_names_every_flag_and_key():
-    commands = typer.main.get_command(app).commands
-    parameters = [each for command in commands.values() for each in command.params]
+    group = typer.main.get_command(app)
+    commands = group.commands
+    parameters = [each for command in (group, *commands.values()) for each in command.params]
     flags = {
         flag for each in parameters for flag in each.opts + each.secondary_opts if "--" in flag
     }

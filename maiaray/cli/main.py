@@ -33,6 +33,23 @@ app = typer.Typer(
 )
 
 
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from maiaray.runtime.release import release
+
+        print(f"maiaray {release()}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    version: Annotated[
+        bool, Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
 app.command()(models.generate)
 app.command()(models.estimate)
 app.command()(serving.serve)
@@ -114,7 +131,7 @@ app.command()(questions.sweep)
 app.command()(questions.tune)
 app.command()(fidelity.validate)
 app.command()(fidelity.calibrate)
-app.add_typer(pods.app, name="pod")
+app.add_typer(pods.app, name="pod", short_help=pods.app.info.help)
 
 
 @app.command("system")
@@ -137,6 +154,11 @@ def show_system(
     else:
         infos = systems.list_systems()
         show(infos, as_json, {"systems": [asdict(info) for info in infos]}, print_systems)
+
+
+# Otherwise the list of commands cuts each one's sentence short.
+for _command in app.registered_commands:
+    _command.short_help = _command.callback.__doc__
 
 
 def main() -> None:
@@ -164,7 +186,10 @@ def start() -> None:
     """As a process of its own, which need not free a large pod's millions of objects at its end."""
     gc.disable()
     try:
-        if sys.argv[1:2] not in ([], ["system"], ["pod"]) and "--help" not in sys.argv:
+        if (
+            sys.argv[1:2] not in ([], ["system"], ["pod"], ["--version"])
+            and "--help" not in sys.argv
+        ):
             _load_arrow_without_pandas()
         main()
     finally:

@@ -70,7 +70,12 @@ CODE_FLAGS: Flags = {
     "checks": flag(bool, True, "Compare those with the shipped ones before they run."),
 }
 RANDOM_WEIGHTS: Flags = {
-    "random_weights": flag(bool, False, "Draw the weights from --seed, and read no checkpoint.")
+    "random_weights": (
+        Annotated[
+            bool, Option("--random-weights", help="Draw the weights from --seed, and read none.")
+        ],
+        False,
+    )
 }
 
 MODEL_FLAGS: Flags = {
