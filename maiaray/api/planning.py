@@ -223,8 +223,8 @@ def _caveats(best: Point, search: Search, targets: Targets, requests: int) -> It
         )
     if trial.queue_growth > 2 * STEADY_GROWTH:
         yield (
-            f"The queue grows all the while, as under {trial.queue_growth:.0%} of overload, so "
-            "more requests would hold only a lower rate."
+            f"The queue grows all the while: the chips are about {trial.queue_growth:.0%} "
+            "overloaded. Plan with more requests, which would hold only a lower rate."
         )
     elif trial.arriving_share < _STEADY_SHARE:
         yield (

@@ -15,6 +15,7 @@ from maiaray.analysis.diagnosis import diagnose
 from maiaray.analysis.differences import figures_of
 from maiaray.analysis.traces import Trace
 from maiaray.api.axes import Over, axes_of, is_parameter, number_of
+from maiaray.api.figures import format_figure
 from maiaray.api.kernel_file import literal
 from maiaray.api.progress import progress_bar
 from maiaray.api.reporting import report
@@ -169,8 +170,9 @@ def _finding(rows: Sequence[Point], metric: str) -> str:
     def at(row: Point) -> str:
         where = ", ".join(f"{key}={value}" for key, value in row.values.items())
         limit = f" (limit: {row.limit})" * (row.limit not in ("serve", "plan"))
-        return f"{row.figures[metric]:.4g} at {where}{limit}"
+        return f"{format_figure(metric, row.figures[metric])} at {where}{limit}"
 
     if low.figures[metric] == high.figures[metric]:
-        return f"Nothing that was swept changes {metric}: it stays {low.figures[metric]:.4g}."
+        value = format_figure(metric, low.figures[metric])
+        return f"Nothing that was swept changes {metric}: it stays {value}."
     return f"{metric} goes from {at(high)} down to {at(low)}."

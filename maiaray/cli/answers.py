@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import TYPE_CHECKING
 
+from maiaray.api.figures import format_figure
 from maiaray.cli.results import counted, print_facts, print_table, seconds
 from maiaray.systems.units import format_time
 
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
     from maiaray.api.tuning import Tuning
     from maiaray.api.what_if import Sweep
 
-_MOST_ROWS, _MOST_FIGURES, _MOST_LETTERS = 8, 24, 60
+_MOST_ROWS, _MOST_LETTERS = 8, 60
 _NOTABLE = 0.01
 
 
@@ -40,18 +41,23 @@ def print_comparison(result: Comparison) -> None:
             print_table([f"Critical path by {name}", "First", "Second", "Change"], rows)
     if result.moved and not result.exact:
         print("\nCauses are estimated from operations. With --detail instructions they are exact.")
-    if result.figures and not result.moved:
-        figures = result.figures[:_MOST_FIGURES]
-        print_table(
-            ["Figure", "First", "Second"],
-            [[f.key, _brief(f.first), _brief(f.second)] for f in figures],
-        )
+    rows = [
+        [each.key, format_figure(each.key, each.first), format_figure(each.key, each.second)]
+        for each in result.figures
+        if None not in (each.first, each.second)
+    ]
+    if rows and not result.moved:
+        print_table(["Figure", "First", "Second"], rows)
 
 
 def print_sweep(result: Sweep) -> None:
     print(result.finding)
     rows = [
-        [*each.values.values(), _brief(each.figures.get(result.metric)), each.limit or "failed"]
+        [
+            *each.values.values(),
+            format_figure(result.metric, each.figures.get(result.metric)),
+            each.limit or "failed",
+        ]
         for each in result.rows
     ]
     print_table([*result.over, result.metric, "Limit"], rows)
@@ -88,6 +94,8 @@ def print_tuning(result: Tuning) -> None:
 
 
 def _brief(value: object) -> str:
+    if isinstance(value, list):
+        value = ", ".join(map(str, value)) or None
     text = f"{value:.4g}" if isinstance(value, float) else "-" if value is None else str(value)
     text = "".join(each if each.isprintable() else " " for each in text[: _MOST_LETTERS + 1])
     return text if len(text) <= _MOST_LETTERS else f"{text[:_MOST_LETTERS]}..."

@@ -6,7 +6,9 @@ import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from maiaray.api.figures import format_figure
 from maiaray.cli.results import counted, print_facts, print_table, seconds
+from maiaray.fidelity.intervals import FREE_DRAWS
 
 if TYPE_CHECKING:
     from maiaray.api.calibration import Calibration
@@ -46,13 +48,18 @@ def print_calibration(result: Calibration) -> None:
 def print_uncertainty(found: Uncertainty) -> None:
     refused = f"; {found.refused} more could not run" * bool(found.refused)
     print(f"\nWith the assumed parameters drawn from their ranges ({found.draws} times{refused}):")
-    cells = [[name, *(_shown(name, end) for end in ends)] for name, ends in found.intervals.items()]
+    cells = [
+        [name, *(format_figure(name, end) for end in ends)]
+        for name, ends in found.intervals.items()
+    ]
     print_table(["95% of results", "From", "To"], cells)
+    if found.draws < FREE_DRAWS:
+        print(f"With fewer than {FREE_DRAWS} draws, these are wider than they need be.")
     cells = [
         [
             each.key,
             f"{each.least} to {each.most}",
-            " to ".join(_shown(found.metric, end) for end in (each.at_least, each.at_most)),
+            " to ".join(format_figure(found.metric, end) for end in (each.at_least, each.at_most)),
             f"{each.swing:.1%}",
         ]
         for each in found.assumptions
@@ -105,7 +112,3 @@ def _verdict(row: Row) -> str:
     low, high = row.tolerance
     limit = f"{high:.0%}" if high == -low else f"{1 + high:g} times"
     return limit if row.passed else f"MISSES {limit}"
-
-
-def _shown(name: str, value: float) -> str:
-    return seconds(value) if "_s" in name and "_per_s" not in name else f"{value:,.4g}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from maiaray.api.figures import decimal_bytes, format_figure
 from maiaray.cli.results import print_facts, print_summary, print_table, seconds
 from maiaray.systems.units import format_bytes, format_rate
 
@@ -55,12 +56,12 @@ def print_estimate(result: Estimate) -> None:
         "Step time": f"{seconds(result.time_s)}, {result.tokens_per_s:,.0f} tokens/s{chips}{parts}",
         "Bound by": _BOUNDS.get(result.bound, f"the {result.bound}"),
         "Parameters": f"{result.parameters:,}",
-        "In HBM": f"{format_bytes(result.weight_bytes)} of weights, "
-        f"{format_bytes(result.kv_bytes)} of KV cache",
-        "Fullest chip": f"{format_bytes(use.weights)} of weights, {format_bytes(use.kv)} of KV, "
-        f"{format_bytes(use.working)} of working space, {format_bytes(use.free)} free",
+        "In HBM": f"{decimal_bytes(result.weight_bytes)} of weights, "
+        f"{decimal_bytes(result.kv_bytes)} of KV cache",
+        "Fullest chip": f"{decimal_bytes(use.weights)} of weights, {decimal_bytes(use.kv)} of KV, "
+        f"{decimal_bytes(use.working)} of working space, {decimal_bytes(use.free)} free",
         "Largest batch": f"{result.largest_batch:,} at this context",
-        "Read from HBM": f"{format_bytes(result.hbm_read_bytes)}, {rate}",
+        "Read from HBM": f"{decimal_bytes(result.hbm_read_bytes)}, {rate}",
     }
     if result.pinned_bytes:
         facts["Pinned in SRAM"] = format_bytes(result.pinned_bytes)
@@ -72,13 +73,8 @@ def print_estimate(result: Estimate) -> None:
 
 
 def print_gain(gain: Gain) -> None:
-    def shown(name: str, value: float | None) -> str:
-        if value is None:
-            return "none"
-        return seconds(value) if name.endswith("_s") and "_per_" not in name else f"{value:,.4g}"
-
     rows = [
-        [name, shown(name, without), shown(name, gain.replaced[name])]
+        [name, format_figure(name, without), format_figure(name, gain.replaced[name])]
         for name, without in gain.shipped.items()
     ]
     print_table(["With --replace", "Shipped", "Replaced"], rows)

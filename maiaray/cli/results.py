@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 _MOST_SNAPSHOTS = _MOST_PIDS = 8
 _MOST_SHARES = 4
 _SATURATED = 0.8
+_ANY_WIDTH = 10_000
 
 
 def print_kernel_run(result: KernelRun) -> None:
@@ -53,16 +54,18 @@ def print_collective(result: CollectiveRun) -> None:
         table.add_row(
             *[*cells, f"{row.retransmits:,}", "right" if row.correct else "WRONG"][:shown]
         )
-    Console(markup=False, highlight=False, emoji=False).print(table)
+    _print_whole(table)
     print()
     print_summary(result, {}, {})
 
 
 def print_traffic(result: TrafficRun) -> None:
-    rate = format_rate(result.network_bytes / result.time_s)
+    rate = format_rate((result.network_bytes - (result.background_bytes or 0)) / result.time_s)
+    packets = f"{result.data_packets:,} data packets"
+    packets += " with the background's" * bool(result.background_bytes)
     facts = {
         "Time": f"{seconds(result.time_s)}, {rate} in all",
-        "Flows": f"{result.flows:,}, in {result.data_packets:,} data packets",
+        "Flows": f"{result.flows:,}, in {packets}",
         "Flow time": _spread(result.flow_time_s),
     }
     if result.correct is not None:
@@ -114,7 +117,6 @@ def _limit(result: Result, launch_s: float) -> str:
 def print_summary(
     result: Result, facts: Mapping[str, str], columns: Mapping[str, Mapping[str, float]]
 ) -> None:
-    console = Console(markup=False, highlight=False, emoji=False)
     if result.network_bytes:
         resent = f", and {result.retransmits:,} packets again" * bool(result.retransmits)
         facts = {**facts, "Between chips": format_bytes(result.network_bytes) + resent}
@@ -135,8 +137,8 @@ def print_summary(
     }
     print_facts(facts)
     if columns:
-        console.print()
-        console.print(_time_table(columns))
+        print()
+        _print_whole(_time_table(columns))
     print()
     pids = ", ".join(str(actor.pid) for actor in result.actors)
     where = f"on Ray actors (pid {pids})" if pids else "in this process"
@@ -172,7 +174,12 @@ def print_table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     for row in rows:
         table.add_row(*row)
     print()
-    Console(markup=False, highlight=False, emoji=False).print(table)
+    _print_whole(table)
+
+
+def _print_whole(table: Table) -> None:
+    """To fit a terminal or a pipe, Rich would cut cells short and drop whole columns."""
+    Console(markup=False, highlight=False, emoji=False, width=_ANY_WIDTH).print(table)
 
 
 def _time_table(columns: Mapping[str, Mapping[str, float]]) -> Table:
