@@ -14,6 +14,7 @@ from maiaray.analysis.idle import EngineTime
 from maiaray.analysis.paths import CAUSES
 from maiaray.analysis.report.page import render
 from maiaray.analysis.traces import Trace
+from maiaray.api.reading import AnyRun, files_of
 from maiaray.api.systems import peak_flops_per_s
 from maiaray.errors import HostError, InputError
 
@@ -47,10 +48,10 @@ class Report:
         return data | {key: list(data[key]) for key in ("engines", "assumptions")}
 
 
-def report(run: str | os.PathLike[str], out: str | os.PathLike[str] | None = None) -> Report:
-    """Say what limits the run in the folder `run`, and write `out`, or report.html in there."""
+def report(run: AnyRun, out: str | os.PathLike[str] | None = None) -> Report:
+    """Say what limits a run, and write `out`, or report.html in its folder."""
     started_s = time.perf_counter()
-    trace = Trace(run)
+    trace = files_of(run)
     target = _target(trace, out)
     diagnosis = diagnose(trace)
     try:
