@@ -69,6 +69,8 @@ def require_change(own: type, base: type, *also: str) -> None:
     """A subclass that replaces none of the public methods has most likely misspelt one."""
     methods = [*(name for name in vars(base) if not name.startswith("_")), *also]
     if own is not base and all(getattr(own, name) is getattr(base, name) for name in methods):
+        path, line = place_of(own)
+        where = f"{path}:{line}: " * bool(line)
         raise InputError(
-            f"{own.__name__} changes nothing: it defines none of {', '.join(methods)}."
+            f"{where}{own.__name__} changes nothing: it defines none of {', '.join(methods)}."
         )

@@ -104,6 +104,7 @@ def test_the_gain_is_against_the_run_without(call):
     result, plain = json.loads(out), estimate()
     assert status == 0
     assert result["gain"]["shipped"]["time_s"] == plain.time_s < result["time_s"]
+    assert maiaray.open_run(result["run_dir"]).description["result"]["gain"] == result["gain"]
     assert result["gain"]["speedup"] == plain.time_s / result["time_s"]
     assert read_json("run/shipped/run.json")["result"]["digest"] == plain.digest
     assert plain.gain is None

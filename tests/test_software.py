@@ -153,3 +153,13 @@ def test_a_model_gives_the_same_logits_with_separate_kernels(options):
     best = [[max(step.values()) for step in run.top_logits] for run in (maia, gpu)]
     assert best[1] == pytest.approx(best[0], abs=0.5 if "weights" in options else 0.05)
     assert sum(maiaray.report(gpu.run_dir).critical_path_ps.values()) == picoseconds(gpu.time_s)
+
+
+def test_a_pool_with_fp8_weights_of_its_own_narrows_its_activations():
+    model, chip = FIXTURES / "llama-tied", small("software.quantising_rows=1")
+    pools = {"prefill": "tp=1", "decode": "tp=1,weights=fp8"}
+    formats = [
+        maiaray.estimate(model, phase=phase, context=8, **chip, **pools).formats
+        for phase in ("prefill", "decode")
+    ]
+    assert [each["activations"] for each in formats] == ["bf16", "mxfp8"]

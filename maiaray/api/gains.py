@@ -1,10 +1,12 @@
 """What users' kernels and collectives gain: the same command again, without them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import wraps
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
+
+from maiaray.trace.writer import amend_result
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -41,7 +43,9 @@ def compared(command: Callable[P, R]) -> Callable[P, R]:
             options.pop("uncertainty", None)
             options.pop("draws", None)
             options.update(replacements=(), out=Path(result.run_dir, _FOLDER))
-            result = replace(result, gain=_gain(result, command(*arguments, **options), checked))
+            gain = _gain(result, command(*arguments, **options), checked)
+            amend_result(result.run_dir, {"gain": asdict(gain)})
+            result = replace(result, gain=gain)
         return result  # type: ignore[no-any-return]
 
     return both

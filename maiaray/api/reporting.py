@@ -1,22 +1,21 @@
 """A run's finding, and the page that shows it."""
 
 import os
-import secrets
 import time
-from contextlib import suppress
 from dataclasses import asdict, dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from maiaray.analysis.diagnosis import Assumption, diagnose
+from maiaray.analysis.drafts import drafted
 from maiaray.analysis.idle import EngineTime
 from maiaray.analysis.paths import CAUSES
 from maiaray.analysis.report.page import render
 from maiaray.analysis.traces import Trace
 from maiaray.api.reading import AnyRun, files_of
 from maiaray.api.systems import peak_flops_per_s
-from maiaray.errors import HostError, InputError
+from maiaray.errors import InputError
 
 _TOP = 10
 
@@ -61,7 +60,8 @@ def report(run: AnyRun, out: str | os.PathLike[str] | None = None) -> Report:
             f"The run in {trace.folder} is damaged: its files do not agree "
             f"({type(error).__name__}: {error})."
         ) from error
-    _write(target, page)
+    with drafted(target) as draft:
+        draft.write_text(page, "utf-8", errors="replace")
     path, verdict = diagnosis.path, diagnosis.verdict
 
     def top(*columns: str) -> dict[str, int]:
@@ -101,18 +101,3 @@ def _target(trace: Trace, out: str | os.PathLike[str] | None) -> Path:
             f"--out takes a name such as report.html; {target} is that of a run's file."
         )
     return target
-
-
-def _write(target: Path, page: str) -> None:
-    draft = target.with_name(f".report-{secrets.token_hex(4)}")
-    try:
-        draft.write_text(page, "utf-8", errors="replace")
-        draft.replace(target)
-    except OSError as error:
-        wrong_place = isinstance(error, PermissionError | FileNotFoundError | NotADirectoryError)
-        raise (InputError if wrong_place else HostError)(
-            f"Cannot write {target}: {error.strerror}. Choose another file with --out."
-        ) from error
-    finally:
-        with suppress(OSError):
-            draft.unlink()

@@ -53,6 +53,8 @@ def uncertain(metric: str, others: str, draws: int) -> Callable[[Callable[P, R]]
             given |= {key: list(each) for key, each in given.items() if isinstance(each, Iterator)}
             result = command(*arguments, **options)
             kept = {key: each for key, each in given.items() if key not in _OF_THE_HOST}
+            if kept.get("replacements"):
+                kept["checks"] = False  # The first run has checked them.
             work = partial(_figures_at, ranged, arguments, kept, Path.cwd())
             with parallel_tasks(work, _where(given, result.wall_s * count)) as tasks:
                 found = _explore(tasks, result, (metric, others), count, given)

@@ -182,7 +182,7 @@ class Group:
     def _laid_out(self, meaning: Meaning, source: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         """As vectors, or with a row for each part."""
         for tensor in (source, target):
-            if not isinstance(tensor, Tensor) or not repr(tensor).endswith(" in HBM>"):
+            if not isinstance(tensor, Tensor) or not tensor.in_hbm:
                 raise ProgramError(f"{meaning.name} works on tensors in HBM, not on {tensor!r}.")
             if not isinstance(tensor.size, int) or tensor.dtype.group > 1:
                 raise ProgramError(

@@ -1,6 +1,7 @@
 """The system file that a fit leaves."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from itertools import count
 from pathlib import Path
@@ -44,8 +45,8 @@ def fitted_system_text(
             text, kind = values[each.key]
             rows = [row for row in used if row.kind == kind]
             names = " and ".join(dict.fromkeys(Path(row.file).name for row in rows))
-            reason = each.source.partition(" Fitted to ")[0]
-            source = f"{reason} Fitted to {len(rows)} {kind} rows of {names}."
+            reason = re.split(r"\s*Fitted\b", each.source)[0]
+            source = f"{reason} Fitted to {len(rows)} {kind} rows of {names}.".lstrip()
             described[each.key] = _entry(each) | {"value": text, "tag": "A", "source": source}
         elif parent is None or each not in parent.parameters:
             described[each.key] = _entry(each)

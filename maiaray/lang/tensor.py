@@ -68,6 +68,11 @@ class Tensor:
     def size_bytes(self) -> Int:
         return packed_strides(self.shape, self.dtype)[0]
 
+    @property
+    def in_hbm(self) -> bool:
+        buffer = self._draft.buffers[self._block.storage.number]
+        return buffer.memory_name == Level.DEVICE.memory_name
+
     def __repr__(self) -> str:
         memory = self._draft.buffers[self._block.storage.number].memory_name
         return f"<{self.name} {self.shape} {self.dtype} in {memory}>"

@@ -48,7 +48,7 @@ def _apart(
     outs = _tensors([out])
     inputs = _tensors([*args, *(value for key, value in kwargs.items() if key != "out")])
     for tensor in (*inputs, *outs):
-        if not repr(tensor).endswith(" in HBM>"):
+        if not tensor.in_hbm:
             raise ProgramError(f"operators work on tensors in HBM, not on {tensor!r}.")
     context.require_usable([*inputs, *outs])
     if out is not None and len(outs) != (len(out) if isinstance(out, Sequence) else 1):
