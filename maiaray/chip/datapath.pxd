@@ -7,8 +7,8 @@ from maiaray.sim.clock cimport i64
 @cython.final
 cdef class Recipe:
     cdef i64 reads, touches
-    cdef list buffers, axes, formats, dtypes
-    cdef bint receives
+    cdef list buffers, axes, formats, dtypes, item_bytes
+    cdef bint receives, loads_int32
     cdef object execute
 
 @cython.final

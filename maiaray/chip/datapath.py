@@ -46,6 +46,8 @@ class Recipe:
         self.axes = [len(operand.shape) for operand in operands]
         self.formats = [operand.format for operand in operands]
         self.dtypes = [operand.format.storage for operand in operands]
+        self.item_bytes = [dtype.itemsize for dtype in self.dtypes]
+        self.loads_int32 = instruction.opcode == Opcode.LOAD and self.dtypes[0] == np.int32
         self.receives = instruction.opcode == Opcode.RECEIVE
         self.execute: Execute | None = executor(instruction, program)
 
@@ -86,7 +88,8 @@ class Datapath:
         for operand in range(len(recipe.buffers)):
             content = self._content(recipe.buffers[operand], registers.value(references[at]))
             window = Window.__new__(Window)
-            window.place(content, recipe.dtypes[operand], registers.value(references[at + 1]))
+            offset_bytes = registers.value(references[at + 1])
+            window.place(content, recipe.dtypes[operand], recipe.item_bytes[operand], offset_bytes)
             window.length = registers.value(references[at + 2])
             at += 3
             for _ in range(recipe.axes[operand]):
@@ -116,7 +119,12 @@ class Datapath:
         for operand in range(recipe.reads, recipe.touches):
             windows[operand].prepare_writing()
         loaded = 0
-        if recipe.execute is not None:
+        if recipe.loads_int32 and windows[0].is_plain():
+            loaded = windows[0].first_int32()
+            if not running.arguments[2] <= loaded <= running.arguments[3]:
+                assert recipe.execute is not None
+                recipe.execute(running)  # It has the words for that.
+        elif recipe.execute is not None:
             loaded = recipe.execute(running) or 0
         elif running.message is not None:
             for operand in range(recipe.touches):

@@ -2,7 +2,11 @@ cimport cython
 from maiaray.chip.windows cimport Window
 from maiaray.sim.clock cimport i64
 
+cdef object _BF16, _FP32, _FLOAT32
+
 @cython.final
+@cython.no_gc
+@cython.freelist(64)
 cdef class Running:
     cdef readonly i64 row, identity, reads
     cdef readonly list formats, arguments
@@ -12,3 +16,5 @@ cdef class Running:
 
     cdef object begin(self, i64 row, i64 identity, i64 reads, list formats, tuple seed)
     cpdef object stored(self, i64 operand)
+    cpdef object read(self, i64 operand)
+    cpdef object read_exact(self, i64 operand)

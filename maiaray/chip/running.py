@@ -5,7 +5,9 @@ from typing import Any
 import numpy as np
 
 from maiaray.chip.windows import Window
-from maiaray.numerics.formats import Array, Format
+from maiaray.numerics.formats import Array, Format, bf16, fp32
+
+_BF16, _FP32, _FLOAT32 = bf16, fp32, np.dtype(np.float32)
 
 
 class Running:
@@ -29,16 +31,27 @@ class Running:
 
     def read(self, operand: int) -> Array:
         """As FP32. It may be the memory itself."""
-        return self.formats[operand].decode(self.stored(operand), self.windows[operand].length)
+        dtype = self.formats[operand]
+        if dtype is _BF16 or dtype is _FP32:
+            return self.read_exact(operand)
+        return dtype.decode(self.stored(operand), self.windows[operand].length)
 
     def read_exact(self, operand: int) -> Array:
         """As `read`, but integers stay integers."""
-        return self.formats[operand].exact(self.stored(operand), self.windows[operand].length)
+        window, dtype = self.windows[operand], self.formats[operand]
+        if dtype is _FP32:
+            return window.array()
+        if dtype is _BF16 and window.is_plain():
+            return window.widened()
+        return dtype.exact(window.array(), window.length)
 
     def write(self, output: int, values: Array, **rounding: Any) -> None:
         """Axes of length 1 stretch over the output."""
         window, dtype = self.windows[self.reads + output], self.formats[self.reads + output]
         target = window.array()
+        if (dtype is _BF16 or dtype is _FP32) and not rounding and values.dtype is _FLOAT32:
+            target[...] = values
+            return
         if dtype.group > 1 or rounding:
             values = np.broadcast_to(values, (*target.shape[: window.axes - 1], window.length))
         target[...] = dtype.encode(values, **rounding)

@@ -2,11 +2,15 @@
 
 from typing import Any
 
+import cython
 import numpy as np
+from cython.cimports.libc.string import memcpy
+from cython.cimports.maiaray.sim.pointers import widen_bf16_row
 
 from maiaray.numerics.formats import Array
 
-_ndarray = np.ndarray
+_ndarray, _empty = np.ndarray, np.empty
+_FLOAT32, _UINT32 = np.dtype(np.float32), np.dtype(np.uint32)
 
 
 class Content:
@@ -14,13 +18,15 @@ class Content:
 
     def __init__(self, stored: Array) -> None:
         self.stored = stored
+        self.raw: Any = stored
         self.readers: list[Window] = []
 
 
 class Window:
     """Made with `__new__` and `place`, which is much quicker than a constructor when compiled."""
 
-    def place(self, content: Content, dtype: Any, offset_bytes: int) -> None:
+    def place(self, content: Content, dtype: Any, item_bytes: int, offset_bytes: int) -> None:
+        self.item_bytes = item_bytes
         self.content = content
         self.dtype = dtype
         self.first_byte = offset_bytes
@@ -56,16 +62,71 @@ class Window:
         self.content.readers.append(self)
 
     def end_reading(self) -> None:
-        self.content.readers.remove(self)
+        readers, at = self.content.readers, 0
+        while readers[at] is not self:
+            at += 1
+        del readers[at]
 
     def prepare_writing(self) -> None:
         for reader in self.content.readers:
             if (
                 reader.snapshot is None
-                and reader.first_byte < self.last_byte + self.dtype.itemsize
-                and self.first_byte < reader.last_byte + reader.dtype.itemsize
+                and reader.first_byte < self.last_byte + self.item_bytes
+                and self.first_byte < reader.last_byte + reader.item_bytes
             ):
                 reader.snapshot = reader.array().copy()
 
     def copy_from(self, source: "Window") -> None:
-        self.array()[...] = source.array()
+        alike = self.axes == source.axes and self.item_bytes == source.item_bytes
+        for axis in range(self.axes):
+            alike &= self.shape[axis] == source.shape[axis]
+        if alike and self.content is not source.content and self.is_plain() and source.is_plain():
+            size_bytes = self.shape[self.axes - 1] * self.item_bytes
+            for row in range(self._rows()):
+                memcpy(self._row(row), source._row(row), size_bytes)
+        else:
+            self.array()[...] = source.array()
+
+    def is_plain(self) -> bool:
+        """Whether its rows are runs of bytes within its buffer, so that they need no array.
+
+        Making one takes longer than most moves.
+        """
+        if self.empty or self.snapshot is not None or self.axes == 0:
+            return False
+        for axis in range(self.axes):
+            if self.strides[axis] < 0:
+                return False
+        return (
+            self.strides[self.axes - 1] == self.item_bytes
+            and self.first_byte >= 0
+            and self.last_byte + self.item_bytes <= len(self.content.raw)
+        )
+
+    def widened(self) -> Array:
+        """Of a plain window of BF16."""
+        wide: Array = _empty([self.shape[axis] for axis in range(self.axes)], _FLOAT32)
+        target: Any = _ndarray(wide.size, _UINT32, wide)
+        length = self.shape[self.axes - 1]
+        for row in range(self._rows()):
+            widen_bf16_row(self._row(row), cython.address(target[row * length]), length)
+        return wide
+
+    def first_int32(self) -> int:
+        """Of a plain window."""
+        value = 0
+        memcpy(cython.address(value), self._row(0), 4)
+        return value
+
+    def _rows(self) -> int:
+        rows = 1
+        for axis in range(self.axes - 1):
+            rows *= self.shape[axis]
+        return rows
+
+    def _row(self, row: int) -> Any:
+        at = self.first_byte
+        for axis in range(self.axes - 2, -1, -1):
+            at += row % self.shape[axis] * self.strides[axis]
+            row //= self.shape[axis]
+        return cython.address(self.content.raw[at])

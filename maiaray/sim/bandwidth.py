@@ -46,7 +46,7 @@ class Hop:
         self.parts = parts
         self.whole = whole
         self.reshaped = reshaped
-        """It lies beyond a reshaper, where the same elements may be more bytes or fewer."""
+        """A route's one hop beyond a reshaper, where the same elements may be more bytes or fewer."""
         self._last_bytes = 0
         self._last_share = 0
 
@@ -61,7 +61,11 @@ class Route:
     """The resources that a transfer crosses. They form a pipeline, paced by the slowest."""
 
     def __init__(self, hops: list[Hop], latency_ps: int) -> None:
-        self.hops = hops
+        # Most hops take a burst whole, and going straight to their resources spares cache misses.
+        self._whole = tuple([e.resource for e in hops if e.parts == e.whole and not e.reshaped])
+        self._others = tuple([hop for hop in hops if hop.parts != hop.whole])
+        self._reshaped = next(iter([hop.resource for hop in hops if hop.reshaped]), None)
+        self._all = tuple([hop.resource for hop in hops])
         self.latency_ps = latency_ps
         self.outer_latency_ps = 0
         self.to_host = self.held_outside = False
@@ -76,9 +80,15 @@ class Route:
 
     def book(self, earliest_ps: int, size_bytes: int, reshaped_bytes: int) -> int:
         through_ps = earliest_ps
-        for hop in self.hops:
-            share = reshaped_bytes if hop.reshaped else hop.share(size_bytes)
-            done_ps = hop.resource.book(earliest_ps, share)
+        self.held_outside = False
+        if self._reshaped is not None:
+            through_ps = self._reshaped.book(earliest_ps, reshaped_bytes)
+        for resource in self._whole:
+            done_ps = resource.book(earliest_ps, size_bytes)
+            if done_ps > through_ps:
+                through_ps, self.held_outside = done_ps, resource.outer
+        for hop in self._others:
+            done_ps = hop.resource.book(earliest_ps, hop.share(size_bytes))
             if done_ps > through_ps:
                 through_ps, self.held_outside = done_ps, hop.resource.outer
         return through_ps
@@ -86,14 +96,14 @@ class Route:
     def contend(self, priority: int, change: int) -> None:
         if not 0 <= priority < 8:
             raise IndexError(f"there is no priority {priority}")
-        for hop in self.hops:
-            hop.resource.contenders[priority] += change
+        for resource in self._all:
+            resource.contenders[priority] += change
 
     def yield_until_ps(self, priority: int) -> int:
         """A burst keeps off a busy resource that a more urgent transfer still needs."""
         until_ps = 0
-        for hop in self.hops:
+        for resource in self._all:
             for higher in range(priority + 1, 8):
-                if hop.resource.contenders[higher]:
-                    until_ps = max(until_ps, hop.resource.free_ps)
+                if resource.contenders[higher]:
+                    until_ps = max(until_ps, resource.free_ps)
         return until_ps
