@@ -5,10 +5,18 @@ import gzip
 import io
 import os
 import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from maiaray.errors import InputError
 
+GZIP_MARK = b"\x1f\x8b"
+CHUNK_BYTES = 2**20
+
+# Past this, what packs far better than real data is taken for a gzip bomb.
+_ANY_RATIO_BYTES = 2**28
+_MOST_RATIO = 100
 # UTF-32 comes first, because its little-endian mark starts with UTF-16's.
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -30,36 +38,35 @@ def read_text(path: str | os.PathLike[str], limit_bytes: int) -> str:
 
 def read_unpacked(path: str | os.PathLike[str], limit_bytes: int) -> bytes:
     """A file's bytes, or what they unpack to if they are gzip. The limit holds for both."""
-    data = _read_bytes(os.fspath(path), limit_bytes)
-    if not data.startswith(b"\x1f\x8b"):
-        return data
-    try:
-        data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(limit_bytes + 1)
-    except (EOFError, OSError, zlib.error) as error:
-        raise InputError(f"{os.fspath(path)}: the gzip data is damaged: {error}.") from None
-    if len(data) > limit_bytes:
-        raise InputError(
-            f"{os.fspath(path)}: unpacks to more than the limit of {limit_bytes:,} bytes."
-        )
-    return data
+    name = os.fspath(path)
+    data = _read_bytes(name, limit_bytes)
+    return unpacked(name, data, lambda file: _chunks(name, file, limit_bytes))
 
 
 def as_text(path: str | os.PathLike[str], data: bytes) -> str:
-    for encoding in likely_encodings(data):
+    if (text := decoded(data)) is None:
+        raise InputError(f"{os.fspath(path)}: not a text file, or a damaged one. Save it as UTF-8.")
+    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+
+
+def decoded(data: bytes) -> str | None:
+    """Without byte order marks. None if it is no text."""
+    for encoding in _likely_encodings(data):
         try:
             text = data.decode(encoding)
         except UnicodeDecodeError:
             continue
         if "\0" not in text:
-            return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    raise InputError(f"{os.fspath(path)}: not a text file, or a damaged one. Save it as UTF-8.")
+            # Files joined end to end have a mark at the start of each.
+            return text.lstrip("\ufeff").replace("\n\ufeff", "\n")
+    return None
 
 
-def _read_bytes(path: str, limit_bytes: int) -> bytes:
+@contextmanager
+def opened(path: str) -> Iterator[io.BufferedReader]:
     try:
         with Path(path).open("rb") as file:
-            # Pipes report no size, so the limit is found by reading past it.
-            data = file.read(limit_bytes + 1)
+            yield file
     except FileNotFoundError:
         raise InputError(f"{path}: no such file.") from None
     except IsADirectoryError:
@@ -68,14 +75,59 @@ def _read_bytes(path: str, limit_bytes: int) -> bytes:
         raise InputError(f"{path}: cannot be read: {error.strerror}.") from None
     except ValueError:
         raise InputError(f"{path!r} is not a valid file name.") from None
-    if len(data) > limit_bytes:
+
+
+def joined(chunks: Iterator[bytes]) -> bytes:
+    # Unlike `join`, this never holds the data twice.
+    whole = io.BytesIO()
+    whole.writelines(chunks)
+    return whole.getvalue()
+
+
+def unpacked(
+    path: str, data: bytes, chunks: Callable[[io.BufferedIOBase], Iterator[bytes]]
+) -> bytes:
+    """As it is, unless it is gzip. `chunks` reads a stream within the caller's limits."""
+    if not data.startswith(GZIP_MARK):
+        return data
+    file, whole = io.BytesIO(data), io.BytesIO()
+    try:
+        for chunk in chunks(gzip.GzipFile(fileobj=file)):
+            whole.write(chunk)
+            if whole.tell() > max(_ANY_RATIO_BYTES, _MOST_RATIO * file.tell()):
+                raise InputError(
+                    f"{path}: unpacks to more than {_MOST_RATIO} times its size. "
+                    "If it is the right file, unpack it first."
+                )
+    except EOFError:
+        raise InputError(f"{path}: the gzip data is cut short. Copy the file again.") from None
+    except (OSError, zlib.error) as error:
+        raise InputError(f"{path}: the gzip data is damaged ({error}).") from None
+    return whole.getvalue()
+
+
+def _read_bytes(path: str, limit_bytes: int) -> bytes:
+    with opened(path) as file:
+        _check_size(path, os.fstat(file.fileno()).st_size, limit_bytes)
+        return joined(_chunks(path, file, limit_bytes))
+
+
+def _chunks(path: str, file: io.BufferedIOBase, limit_bytes: int) -> Iterator[bytes]:
+    """Pipes and gzip report no size, so the limit is checked on the way."""
+    size_bytes = 0
+    while chunk := file.read(CHUNK_BYTES):
+        _check_size(path, size_bytes := size_bytes + len(chunk), limit_bytes)
+        yield chunk
+
+
+def _check_size(path: str, size_bytes: int, limit_bytes: int) -> None:
+    if size_bytes > limit_bytes:
         raise InputError(
             f"{path}: larger than the limit of {limit_bytes:,} bytes. Is it the right file?"
         )
-    return data
 
 
-def likely_encodings(data: bytes) -> tuple[str, ...]:
+def _likely_encodings(data: bytes) -> tuple[str, ...]:
     for mark, encoding in _BYTE_ORDER_MARKS:
         if data.startswith(mark):
             return (encoding,)

@@ -159,7 +159,7 @@ FLOW = "0->1 size 9 "
             "line 2: never starts. Its trigger must fire 2 times for that, and fires 1",
         ),
         (f"{FLOW}start 0\nfailure switch_type AGG", "line 2: .*Use --fault"),
-        (gzip.compress(CLEAN.encode())[:-9], "the gzip data is damaged"),
+        (gzip.compress(CLEAN.encode())[:-9], "the gzip data is cut short"),
         (b"\0\1\2\0\0", "not a text file"),
         ('{"nodes": []}', "is JSON"),
     ],

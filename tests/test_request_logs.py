@@ -13,6 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from maiaray import textfile
 from maiaray.errors import InputError
 from maiaray.serving.logs import read_log, source
 from maiaray.serving.requests import NONE
@@ -269,12 +270,12 @@ def test_a_mistake_is_named(content, message):
         ("MOST_BYTES", OWN + "0,1,1\n" * 10**6, "reaches the limit of 2 MiB"),
         ("LONGEST_LINE_BYTES", OWN + "0" * 2**22, "line 2: longer than the limit of 2 MiB"),
         ("MOST_LINES", "\n" * 2**22, "more than 2,097,152 lines"),
-        ("ANY_RATIO_BYTES", OWN + "0,1,1\n" * 10**6, "more than 100 times its size"),
+        ("_ANY_RATIO_BYTES", OWN + "0,1,1\n" * 10**6, "more than 100 times its size"),
     ],
     ids=["size", "line", "lines", "ratio"],
 )
 def test_a_gzip_bomb_is_refused(monkeypatch, limit, content, message):
-    monkeypatch.setattr(source, limit, 2**21)
+    monkeypatch.setattr(source if hasattr(source, limit) else textfile, limit, 2**21)
     with pytest.raises(InputError, match=message):
         read(gzip.compress(content.encode()))
 

@@ -18,9 +18,10 @@ _MOST_ROWS = 20_000
 def read_measurements(files: Files) -> list[Measurement]:
     found: list[Measurement] = []
     for path in map(str, [files] if isinstance(files, str | os.PathLike) else files):
-        lines = read_text(path, _LIMIT_BYTES).removesuffix("\x1a").replace("\ufeff", "").split("\n")
-        before = len(found)
-        for each in (read_nccl_output if is_nccl_output(lines) else read_table)(path, lines):
+        text = read_text(path, _LIMIT_BYTES).replace("\ufeff", "")
+        lines, before = text.split("\n"), len(found)
+        read = read_nccl_output(path, lines) if is_nccl_output(lines) else read_table(path, text)
+        for each in read:
             found.append(each)
             if len(found) > _MOST_ROWS:
                 raise InputError(f"{each.origin}: the limit is {_MOST_ROWS:,} measurements.")

@@ -1,9 +1,9 @@
 """Measurements as CSV, as spreadsheets and scripts save it."""
 
-import csv
 import math
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -13,9 +13,10 @@ from maiaray.fidelity.measurements import Case, Exchange, Kind, Measurement, Mul
 from maiaray.models.presets import PRESETS
 from maiaray.numerics.formats import format_named
 from maiaray.systems.units import PS_PER_S, SIZE, TIME, parse_quantity, quote
+from maiaray.textrows import cells_of, check_lines, is_comment, is_total, plain, possible_headers
 
-_DELIMITERS = ",;\t|"
-_MOST_TITLE_LINES, _LONGEST_LINE = 200, 10_000
+_MOST_LINES, _LONGEST_LINE = 200_000, 10_000
+_LONGEST_WORD = 40
 _FORMS = {
     "multiplies": ("dtype", "m", "n", "k", "time"),
     "collectives": ("op", "chips", "sizebytes", "time"),
@@ -33,25 +34,22 @@ _OPERATIONS = {name.replace("-", ""): name for name in MEANINGS} | {
     "sendrecv": "send-receive",
     "sendreceive": "send-receive",
 }
-_REMARK = re.compile(r"#|(grand |sub)?totals?:?$|(sum|mean|average):?$", re.IGNORECASE)
-"""A comment, or the row with which a spreadsheet sums up."""
 _ABSENT = ("", "na", "n/a", "nan", "null", "none", "-")
 _GROUPED = re.compile(r"\d{1,3}([.,' _\u00a0\u202f])\d{3}(\1\d{3})*")
 
 
-def read_table(path: str, lines: Sequence[str]) -> Iterator[Measurement]:
-    start, delimiter, form = _find_header(path, lines)
-    names = _names(lines[start], delimiter)
+def read_table(path: str, text: str) -> Iterator[Measurement]:
+    check_lines(path, text, _MOST_LINES, _LONGEST_LINE)
+    lines = text.split("\n")
+    start, delimiter, names, form = _find_header(path, lines)
     columns = [timed[1] if (timed := _TIMED.fullmatch(name)) else name for name in names]
-    if twice := [each for each in columns if each and columns.count(each) > 1]:
-        raise InputError(f"{path}, line {start + 1}: two columns are {quote(twice[0])}.")
+    if twice := [each for each, count in Counter(columns).items() if each and count > 1]:
+        raise InputError(f"{path}, line {start}: two columns are {quote(twice[0])}.")
     units = {timed[1]: timed[2] for name in names if (timed := _TIMED.fullmatch(name))}
     rows = {}
-    for number, line in enumerate(lines[start + 1 :], start + 2):
-        if len(line) > _LONGEST_LINE:
-            raise InputError(f"{path}, line {number}: is longer than {_LONGEST_LINE:,} letters.")
-        cells = _cells(line, delimiter)
-        if not any(cells) or _REMARK.match(cells[0]) or _names(line, delimiter) == names:
+    for number, line in enumerate(lines[start:], start + 1):
+        cells = cells_of(line, delimiter)
+        if not any(cells) or is_comment(cells[0]) or is_total(cells[0]) or _names(cells) == names:
             continue
         if any(cells[len(columns) :]):
             raise InputError(
@@ -67,37 +65,27 @@ def read_table(path: str, lines: Sequence[str]) -> Iterator[Measurement]:
 
 
 def operation_named(name: str) -> str | None:
-    return _OPERATIONS.get(_plain(name).removesuffix("perf"))
+    return _OPERATIONS.get(plain(name).removesuffix("perf"))
 
 
-def _find_header(path: str, lines: Sequence[str]) -> tuple[int, str, str]:
+def _find_header(path: str, lines: Sequence[str]) -> tuple[int, str, list[str], str]:
     nearest = (1, "")
-    for number, line in enumerate(lines[:_MOST_TITLE_LINES]):
-        for delimiter in _DELIMITERS:
-            names = _names(line[:_LONGEST_LINE], delimiter)
-            given = {timed[1] if (timed := _TIMED.fullmatch(name)) else name for name in names}
-            for form, needed in _FORMS.items():
-                if not (missing := [each for each in needed if each not in given]):
-                    return number, delimiter, form
-                if (found := len(needed) - len(missing)) > nearest[0]:
-                    nearest = found, f", line {number + 1}: has no column `{missing[0]}`"
+    for number, delimiter, cells in possible_headers(lines):
+        names = _names(cells)
+        given = {timed[1] if (timed := _TIMED.fullmatch(name)) else name for name in names}
+        for form, needed in _FORMS.items():
+            if not (missing := [each for each in needed if each not in given]):
+                return number, delimiter, names, form
+            if (found := len(needed) - len(missing)) > nearest[0]:
+                nearest = found, f", line {number}: has no column `{missing[0]}`"
     raise InputError(f"{path}{nearest[1] or ': has no header'}. The forms are {_FORMS_TEXT}.")
 
 
-def _cells(line: str, delimiter: str) -> list[str]:
-    row = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-    return [cell.strip() for cell in row]
-
-
-def _names(line: str, delimiter: str) -> list[str]:
-    names = list(map(_plain, _cells(line, delimiter)))
+def _names(cells: Sequence[str]) -> list[str]:
+    names = list(map(plain, cells))
     while names and not names[-1]:
         names.pop()
     return names
-
-
-def _plain(name: str) -> str:
-    return re.sub(r"[\W_]", "", re.sub("[\u00b5\u03bc]", "u", name.lower()))
 
 
 def _decimal_mark(times: Sequence[str], delimiter: str) -> str:
@@ -126,7 +114,7 @@ class _Record:
         return cell
 
     def format(self, column: str) -> str:
-        name = self.text(column).lower()
+        name = self.text(column).lower()[:_LONGEST_WORD]
         try:
             format_named(name := _DTYPES.get(name, name))
         except InputError as error:
@@ -202,7 +190,7 @@ def _timed_columns(form: str, record: _Record) -> list[tuple[str, Kind]]:
 
 def _model(name: str, folder: Path) -> str:
     """A preset under its publisher's name, a config beside the file, or else as it is."""
-    short = re.sub(r"^meta-|(-instruct|-fp8|-hf)+$", "", name.lower().rpartition("/")[2])
+    short = re.sub(r"^meta-|(-instruct|-fp8|-hf){1,3}$", "", name.lower().rpartition("/")[2])
     if short in PRESETS:
         return short
     return str(folder / name) if os.path.exists(folder / name) else name  # noqa: PTH110

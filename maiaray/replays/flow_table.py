@@ -12,6 +12,7 @@ from maiaray.replays import cells
 from maiaray.replays.flows import MOST_FLOWS, Flow, require_few_enough, workload_of
 from maiaray.replays.workload import Workload
 from maiaray.systems.units import SIZE, TIME, quote
+from maiaray.textrows import MOST_TITLE_LINES, is_comment, plain, possible_headers
 
 _NAMES = {
     "source": r"(source|src|from|sender)(chip|rank|node|host|id)?",
@@ -29,7 +30,6 @@ _UNITS = {
     | {"sec": "s", "seconds": "s", "milliseconds": "ms", "microseconds": "us", "nanoseconds": "ns"},
 }
 _BITS = re.compile(r"[kKMGT]i?b\b")
-_MOST_TITLE_LINES, _LONGEST_HEADER = 200, 1 << 14
 
 
 class _Column(NamedTuple):
@@ -47,7 +47,7 @@ class _Header(NamedTuple):
 
 def read_flow_table(path: str, text: str) -> Workload:
     lines_with_numbers = islice(re.finditer(r"(?m)^[^#\n0-9]*+[0-9]", text), 2 * MOST_FLOWS)
-    require_few_enough(path, sum(1 for _ in lines_with_numbers) - _MOST_TITLE_LINES)
+    require_few_enough(path, sum(1 for _ in lines_with_numbers) - MOST_TITLE_LINES)
     file = io.StringIO(text)
     header = _find_header(path, file)
     flows: list[Flow] = []
@@ -77,23 +77,20 @@ def read_flow_table(path: str, text: str) -> Workload:
 def _find_header(path: str, file: io.StringIO) -> _Header:
     """The first line that names the needed columns. Titles and notes may come before."""
     best = _Header(1, ",", [], {})
-    for line, text in enumerate(islice(file, _MOST_TITLE_LINES), 1):
-        for delimiter in ",;\t| ":
-            start = text[:_LONGEST_HEADER].lstrip("# ").rstrip("\n ")
-            names = next(csv.reader([start], delimiter=delimiter, skipinitialspace=True), [])
-            found = [(own, place) for place, own in enumerate(map(_meaning, names)) if own]
-            columns = {key: _Column(at, names[at].strip(), unit) for (key, unit), at in found}
-            header = _Header(line, delimiter, [name.strip() for name in names], columns)
-            if columns.keys() >= set(_NEEDED) and (delimiter != " " or len(found) == len(names)):
-                for (meaning, _), place in found:
-                    if place != columns[meaning].place:
-                        raise InputError(
-                            f"{path}, line {line}: both {quote(names[place])} and "
-                            f"{quote(columns[meaning].name)} could be the {meaning}. Keep one."
-                        )
-                _refuse_unknown_starts(path, header)
-                return header
-            best = max(best, header, key=lambda each: len(each.columns))
+    for line, delimiter, names in possible_headers((text.lstrip("# ").rstrip("\n ") for text in file), also=" "):
+        found = [(own, place) for place, own in enumerate(map(_meaning, names)) if own]
+        columns = {key: _Column(at, names[at], unit) for (key, unit), at in found}
+        header = _Header(line, delimiter, names, columns)
+        if columns.keys() >= set(_NEEDED) and (delimiter != " " or len(found) == len(names)):
+            for (meaning, _), place in found:
+                if place != columns[meaning].place:
+                    raise InputError(
+                        f"{path}, line {line}: both {quote(names[place])} and "
+                        f"{quote(columns[meaning].name)} could be the {meaning}. Keep one."
+                    )
+            _refuse_unknown_starts(path, header)
+            return header
+        best = max(best, header, key=lambda each: len(each.columns))
     missing = ", ".join(name for name in _NEEDED if name not in best.columns)
     raise InputError(
         f"{path}, line {best.line}: no column is named {missing}. A table of flows begins like "
@@ -104,7 +101,7 @@ def _find_header(path: str, file: io.StringIO) -> _Header:
 
 def _meaning(name: str) -> tuple[str, str] | None:
     """With the unit that ends the name, as in `start_us` and `Size (MiB)`."""
-    word = re.sub(r"[\W_]", "", name).lower()
+    word = plain(name)
     for meaning, pattern in _NAMES.items():
         if match := re.fullmatch(f"(?:{pattern})(?:in)?(?P<unit>.*)", word):
             units = {"": ""} | _UNITS.get(meaning, {})
@@ -129,7 +126,7 @@ def _rows(path: str, file: io.StringIO, header: _Header) -> Iterator[tuple[int, 
     try:
         for written in reader:
             row, line = [cell.strip() for cell in written], header.line + reader.line_num
-            if not any(row) or row[0].startswith("#") or row == header.names:
+            if not any(row) or is_comment(row[0]) or row == header.names:
                 continue
             if len(row) < needed or any(row[len(header.names) :]):
                 raise InputError(

@@ -26,7 +26,7 @@ def read_workload(file: str | os.PathLike[str], emulates: bool = True) -> Worklo
     if files:
         workload = read_chakra(path, files, emulates)
     else:
-        text = as_text(path, read_unpacked(path, _MOST_TEXT_BYTES)).removesuffix("\x1a")
+        text = as_text(path, read_unpacked(path, _MOST_TEXT_BYTES))
         if re.match(r'\s*[{[]\s*["{]', text):
             raise InputError(f"{path}: is JSON. Give a Chakra trace in protobuf, as NAME.0.et.")
         is_matrix = BEGINNING.match(text) or path.lower().removesuffix(".gz").endswith(".cm")

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import re
 from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,10 +14,8 @@ from maiaray.serving.logs.names import Meaning, find_layout, has_lengths, meanin
 from maiaray.serving.logs.rows import Header, read_rows
 from maiaray.serving.logs.source import LONGEST_LINE_BYTES, check_count
 from maiaray.serving.logs.table import Cells, Column, Table, matches, no_requests
+from maiaray.textrows import possible_headers
 
-_DELIMITERS = ",;\t|"
-_MOST_TITLE_LINES = 200
-_LONGEST_HEADER_BYTES = 2**14
 _BATCH_ROWS = 2**16
 
 
@@ -44,25 +41,16 @@ def read_delimited(path: str, data: bytes) -> Table:
 def _find_header(path: str, data: bytes) -> Header:
     """The first line that names a format's columns, or else the one most like a header."""
     file = io.BytesIO(data)
-    delimiters = _DELIMITERS
     best, best_score = None, (0, 0)
-    for number, line in enumerate(islice(file, _MOST_TITLE_LINES), 1):
-        text = line[:_LONGEST_HEADER_BYTES].decode(errors="ignore").rstrip("\n")
-        if stated := re.match(r'"?sep=([\t!#-~])', text, re.IGNORECASE):
-            delimiters = stated[1] + _DELIMITERS
-            continue
-        if not text.strip():
-            continue
-        for delimiter in delimiters:
-            row = next(csv.reader([text], delimiter=delimiter, skipinitialspace=True))
-            header = Header([name.strip() for name in row], delimiter, number, file.tell())
-            meanings = {meaning_of(name) for name in row} - {None}
-            # NumPy writes its header as a comment, but a comment may also describe the header.
-            if has_lengths(meanings) and not text.startswith("#"):
-                return header
-            score = (len(meanings), len(row))
-            if score > best_score:
-                best, best_score = header, score
+    for number, delimiter, names in possible_headers(line.decode() for line in file):
+        header = Header(names, delimiter, number, file.tell())
+        meanings = {meaning_of(name) for name in names} - {None}
+        # NumPy writes its header as a comment, but a comment may also describe the header.
+        if has_lengths(meanings) and not names[0].startswith("#"):
+            return header
+        score = (len(meanings), len(names))
+        if score > best_score:
+            best, best_score = header, score
     if best is None:
         raise no_requests(path)
     return best

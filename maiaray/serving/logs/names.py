@@ -7,6 +7,7 @@ from enum import Enum
 
 from maiaray.errors import InputError
 from maiaray.systems.units import quote
+from maiaray.textrows import plain
 
 
 class Meaning(Enum):
@@ -67,10 +68,6 @@ _FORMATS = """\
   BurstGPT  Timestamp, Request tokens, Response tokens
   Vidur     arrived_at, num_prefill_tokens, num_decode_tokens"""
 _MOST_SHOWN = 20
-
-
-def plain(name: str) -> str:
-    return re.sub(r"[\W_]", "", name).lower()
 
 
 def meaning_of(name: str) -> Meaning | None:

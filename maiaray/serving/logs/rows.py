@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from maiaray.errors import InputError
-from maiaray.serving.logs.names import Meaning, meaning_of, plain
+from maiaray.serving.logs.names import Meaning, meaning_of
+from maiaray.textrows import is_comment, plain
 
 _DIGIT = re.compile("[0-9]")
 _GROUPED = re.compile(",[1-9][0-9]{0,2},[0-9]{3}[,.]")
@@ -57,7 +58,7 @@ def read_rows(
             if fits and row[output_place].isdigit():
                 yield line, row
             elif not "".join(row).strip() or (
-                row[0].startswith(("#", "```")) and not (fits and _DIGIT.search(row[output_place]))
+                is_comment(row[0]) and not (fits and _DIGIT.search(row[output_place]))
             ):
                 continue
             elif not fits:
