@@ -47,7 +47,8 @@ def _quantity(text: str, kind: Dimension, unit: str, decimal_commas: bool, most:
     if text.isascii() and text.isdecimal() and len(text) < 20 and unit in kind.scales:
         value = int(int(text) * kind.scales[unit])
     else:
-        match = _NUMBER.fullmatch(text)
+        # A line break would fail only the end of the pattern, after every split of the digits.
+        match = None if "\n" in text else _NUMBER.fullmatch(text)
         if match is None:
             raise ValueError(f"{quote(text)} is not a number." if text else "is empty.")
         unit = match[2] or unit

@@ -13,7 +13,6 @@ from maiaray.runtime.script import Kind, Node
 from maiaray.systems.units import quote
 
 _MOST_GROUPS_OF_A_RANK = 1000
-_MOST_DEPENDENCIES = 50_000_000
 
 
 def read_chakra(path: str, files: Sequence[Path], emulates: bool) -> Workload:
@@ -21,13 +20,9 @@ def read_chakra(path: str, files: Sequence[Path], emulates: bool) -> Workload:
     ranks: list[Rank] = []
     count = dependencies = 0
     for rank, file in enumerate(files):
-        ranks.append(read_rank(rank, file, read_nodes(file, count), emulates))
+        ranks.append(read_rank(rank, file, read_nodes(file, count, dependencies), emulates))
         count += len(ranks[-1].nodes)
         dependencies += sum(map(len, ranks[-1].later))
-        if dependencies > _MOST_DEPENDENCIES:
-            raise InputError(
-                f"{file}: the trace has more than {_MOST_DEPENDENCIES:,} dependencies."
-            )
     if not count:
         raise InputError(f"{path}: the trace has no nodes.")
     orders = [each.in_order() for each in ranks]

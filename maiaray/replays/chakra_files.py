@@ -13,6 +13,8 @@ from maiaray.replays.workload import MOST_NODES, MOST_RANKS
 from maiaray.textfile import read_unpacked
 
 _MOST_FILE_BYTES = 1 << 30
+_MOST_NODE_BYTES = 1 << 24
+_MOST_DEPENDENCIES = 50_000_000
 _NAME = re.compile(r"(.*?)(?:([._-]?)([0-9]{1,9}))?\.et(?:\.gz)?", re.IGNORECASE | re.DOTALL)
 _READ = {
     name.encode(): name
@@ -79,8 +81,8 @@ def sibling(file: Path, rank: int) -> str:
     return f"{file.name[: match.start(3)]}{rank}{file.name[match.end(3) :]}"
 
 
-def read_nodes(file: Path, before: int) -> list[Written]:
-    """`before` is how many nodes the earlier ranks had."""
+def read_nodes(file: Path, before: int, dependencies: int) -> list[Written]:
+    """`before` and `dependencies` are how many nodes and dependencies the earlier ranks had."""
     data = read_unpacked(file, _MOST_FILE_BYTES)
     if not data or re.match(rb'(\xef\xbb\xbf)?\s*[{[]\s*["{]|version https://git-lfs', data):
         raise InputError(
@@ -98,6 +100,11 @@ def read_nodes(file: Path, before: int) -> list[Written]:
             message.ParseFromString(data[start:end])
         except DecodeError:
             raise InputError(f"{file}, byte {start:,}: is damaged, or no Chakra node.") from None
+        dependencies += max(len(message.data_deps), len(message.ctrl_deps))
+        if dependencies > _MOST_DEPENDENCIES:
+            raise InputError(
+                f"{file}: the trace has more than {_MOST_DEPENDENCIES:,} dependencies."
+            )
         nodes.append(_written(message))
     return nodes
 
@@ -114,6 +121,11 @@ def _spans(file: Path, data: bytes) -> Iterator[tuple[int, int]]:
                 break
         if byte >= 0x80 or at + length > len(data):
             raise InputError(f"{file}, byte {first:,}: is cut short, or no Chakra trace.")
+        if length > _MOST_NODE_BYTES:
+            raise InputError(
+                f"{file}, byte {first:,}: a node is larger than the limit of "
+                f"{_MOST_NODE_BYTES:,} bytes."
+            )
         yield at, at + length
         at += length
 

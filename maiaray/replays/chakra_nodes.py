@@ -99,7 +99,9 @@ def _node(rank: int, number: int, written: Written, own: Rank, emulates: bool) -
         return _computation(node, written, emulates)
     if kind == Kind.COLLECTIVE:
         operation = schema.OPERATIONS[_whole(written, "comm_type", len(schema.OPERATIONS) - 1)]
-        if not all(values.get("involved_dim", ()) or [True]):
+        if not isinstance(involved := values.get("involved_dim", []), list):
+            raise ValueError("`involved_dim` is not a list of booleans.")
+        if not all(involved):
             raise ValueError(
                 "leaves out dimensions of ASTRA-sim's topology with `involved_dim`, and a pod has "
                 "none. Name its group with `pg_name` instead."
@@ -112,7 +114,9 @@ def _node(rank: int, number: int, written: Written, own: Rank, emulates: bool) -
     here, there = ("comm_src", "comm_dst") if kind == Kind.SEND else ("comm_dst", "comm_src")
     if (said := _whole(written, here, MOST_RANKS, rank)) != rank:
         raise ValueError(f"has `{here}` {said}, but is in the file of rank {rank}.")
-    own.tags[number] = values.get("comm_tag", 0)
+    if isinstance(tag := values.get("comm_tag", 0), list):
+        raise ValueError("`comm_tag` is a list, not a number.")
+    own.tags[number] = tag
     size_bytes = _whole(written, "comm_size", MOST_BYTES)
     return node._replace(size_bytes=size_bytes, peer=_whole(written, there, MOST_RANKS))
 
@@ -135,7 +139,7 @@ def _whole(written: Written, name: str, most: int, default: int | None = None) -
     if value is None:
         raise ValueError(f"has no attribute `{name}`.")
     if not isinstance(value, int | float) or not 0 <= value <= most or value != int(value):
-        raise ValueError(f"`{name}` is {value!r}, not a whole number from 0 to {most:,}.")
+        raise ValueError(f"`{name}` is {value!r:.60}, not a whole number from 0 to {most:,}.")
     return int(value)
 
 

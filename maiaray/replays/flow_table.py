@@ -9,10 +9,16 @@ from typing import NamedTuple
 
 from maiaray.errors import InputError
 from maiaray.replays import cells
-from maiaray.replays.flows import MOST_FLOWS, Flow, require_few_enough, workload_of
+from maiaray.replays.flows import (
+    MOST_FLOWS,
+    Flow,
+    require_few_enough,
+    require_few_signals,
+    workload_of,
+)
 from maiaray.replays.workload import Workload
 from maiaray.systems.units import SIZE, TIME, quote
-from maiaray.textrows import MOST_TITLE_LINES, is_comment, plain, possible_headers
+from maiaray.textrows import MOST_TITLE_LINES, is_comment, is_total, plain, possible_headers
 
 _NAMES = {
     "source": r"(source|src|from|sender)(chip|rank|node|host|id)?",
@@ -53,12 +59,14 @@ def read_flow_table(path: str, text: str) -> Workload:
     flows: list[Flow] = []
     numbers: dict[str, list[int]] = {}
     afters: dict[int, list[str]] = {}
-    for line, row in _rows(path, file, header):
+    waits = 0
+    for flow, row in _flows(path, file, header):
         require_few_enough(path, len(flows) + 1)
         numbers.setdefault(row.get("id", ""), []).append(len(flows))
         if after := row.get("after"):
             afters[len(flows)] = list(dict.fromkeys(re.findall(r"[^\s,;|]+", after)))
-        flows.append(_flow(f"{path}, line {line}", line, row, header))
+            require_few_signals(path, waits := waits + len(afters[len(flows)]))
+        flows.append(flow)
     fired: dict[int, list[int]] = {}
     for number, names in afters.items():
         flows[number] = flows[number]._replace(trigger=number, firings=len(names))
@@ -77,7 +85,9 @@ def read_flow_table(path: str, text: str) -> Workload:
 def _find_header(path: str, file: io.StringIO) -> _Header:
     """The first line that names the needed columns. Titles and notes may come before."""
     best = _Header(1, ",", [], {})
-    for line, delimiter, names in possible_headers((text.lstrip("# ").rstrip("\n ") for text in file), also=" "):
+    for line, delimiter, names in possible_headers(
+        (text.lstrip("# ").rstrip("\n ") for text in file), also=" "
+    ):
         found = [(own, place) for place, own in enumerate(map(_meaning, names)) if own]
         columns = {key: _Column(at, names[at], unit) for (key, unit), at in found}
         header = _Header(line, delimiter, names, columns)
@@ -120,7 +130,23 @@ def _refuse_unknown_starts(path: str, header: _Header) -> None:
             )
 
 
-def _rows(path: str, file: io.StringIO, header: _Header) -> Iterator[tuple[int, dict[str, str]]]:
+def _flows(path: str, file: io.StringIO, header: _Header) -> Iterator[tuple[Flow, dict[str, str]]]:
+    """Without a spreadsheet's totals. A flow may be named `sum`, so the numbers must agree."""
+    count, sums = 0, (0, 0, 0)
+    for line, label, row in _rows(path, file, header):
+        if is_total(label) and not row["source"][:1].isdecimal():
+            continue
+        flow = _flow(f"{path}, line {line}", line, row, header)
+        if count < 2 or (flow.source, flow.target, flow.size_bytes) != sums or not is_total(label):
+            count += 1
+            sums = sums[0] + flow.source, sums[1] + flow.target, sums[2] + flow.size_bytes
+            yield flow, row
+
+
+def _rows(
+    path: str, file: io.StringIO, header: _Header
+) -> Iterator[tuple[int, str, dict[str, str]]]:
+    """Each with its line and its first cell."""
     reader = csv.reader(file, delimiter=header.delimiter, skipinitialspace=True, strict=True)
     needed = max(header.columns[name].place for name in _NEEDED) + 1
     try:
@@ -134,7 +160,8 @@ def _rows(path: str, file: io.StringIO, header: _Header) -> Iterator[tuple[int, 
                     f"{len(header.names)}."
                 )
             columns = header.columns.items()
-            yield line, {name: row[each.place] for name, each in columns if each.place < len(row)}
+            named = {name: row[each.place] for name, each in columns if each.place < len(row)}
+            yield line, row[0], named
     except csv.Error as error:
         raise InputError(f"{path}, line {header.line + reader.line_num}: {error}.") from None
 

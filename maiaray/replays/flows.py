@@ -33,6 +33,11 @@ def require_few_enough(path: str, flows: int) -> None:
         raise InputError(f"{path}: has more than {MOST_FLOWS:,} flows. Use a part of it.")
 
 
+def require_few_signals(path: str, signals: int) -> None:
+    if signals > _MOST_SIGNALS:
+        raise InputError(f"{path}: its triggers need more than {_MOST_SIGNALS:,} signals.")
+
+
 def workload_of(name: str, path: str, flows: Sequence[Flow]) -> Workload:
     if not flows:
         raise InputError(f"{path}: has no flows.")
@@ -41,8 +46,7 @@ def workload_of(name: str, path: str, flows: Sequence[Flow]) -> Workload:
         if flow.firings:
             listeners[flow.trigger][flow.source] = None
     fired = (each for flow in flows for each in (*flow.when_sent, *flow.when_received))
-    if sum(len(listeners[each]) for each in fired) > _MOST_SIGNALS:
-        raise InputError(f"{path}: its triggers need more than {_MOST_SIGNALS:,} signals.")
+    require_few_signals(path, sum(len(listeners[each]) for each in fired))
 
     @cache
     def gives(triggers: tuple[int, ...]) -> tuple[tuple[int, int], ...]:

@@ -12,8 +12,10 @@ from maiaray.replays.flow_table import read_flow_table
 from maiaray.replays.htsim import BEGINNING, read_matrix
 from maiaray.replays.workload import Workload
 from maiaray.textfile import as_text, read_unpacked
+from maiaray.textrows import check_lines
 
 _MOST_TEXT_BYTES = 1 << 28
+_MOST_LINES, _LONGEST_LINE = 10_000_000, 1_000_000
 
 
 def read_workload(file: str | os.PathLike[str], emulates: bool = True) -> Workload:
@@ -29,6 +31,7 @@ def read_workload(file: str | os.PathLike[str], emulates: bool = True) -> Worklo
         text = as_text(path, read_unpacked(path, _MOST_TEXT_BYTES))
         if re.match(r'\s*[{[]\s*["{]', text):
             raise InputError(f"{path}: is JSON. Give a Chakra trace in protobuf, as NAME.0.et.")
+        check_lines(path, text, _MOST_LINES, _LONGEST_LINE)
         is_matrix = BEGINNING.match(text) or path.lower().removesuffix(".gz").endswith(".cm")
         workload = (read_matrix if is_matrix else read_flow_table)(path, text)
     if any(node.threshold for nodes in workload.nodes.values() for node in nodes):
