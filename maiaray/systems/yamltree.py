@@ -14,6 +14,7 @@ from maiaray.systems.units import quote
 
 _MAX_DEPTH = 16
 _MAX_NODES = 20_000
+_MAX_LETTERS = 16_000_000
 
 
 @dataclass(frozen=True)
@@ -49,9 +50,9 @@ class _TreeBuilder:
     def __init__(self, events: Iterator[yaml.Event], name: str) -> None:
         self._events = events
         self._name = name
-        self._nodes = 0
-        """Nodes so far, counting each alias as all that it stands for."""
-        self._anchors: dict[str, tuple[Node, int]] = {}
+        # Each alias counts as all that it stands for.
+        self._nodes = self._letters = 0
+        self._anchors: dict[str, Node] = {}
 
     def document(self) -> Node:
         roots = [
@@ -68,16 +69,12 @@ class _TreeBuilder:
 
     def _node(self, event: yaml.Event, depth: int) -> Node:
         origin = f"{self._name}, line {event.start_mark.line + 1 if event.start_mark else 1}"
-        if depth > _MAX_DEPTH:
-            raise InputError(f"{origin}: nested more than {_MAX_DEPTH} levels deep.")
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
                 raise InputError(f"{origin}: the alias *{event.anchor} is not defined before use.")
-            node, size = self._anchors[event.anchor]
-            self._count(size, origin)
-            return node
-        nodes_before = self._nodes
-        self._count(1, origin)
+            self._count_again(self._anchors[event.anchor], depth, origin)
+            return self._anchors[event.anchor]
+        self._count(event.value if isinstance(event, yaml.ScalarEvent) else "", depth, origin)
         if isinstance(event, yaml.ScalarEvent):
             node = Node(event.value, origin)
         elif isinstance(event, yaml.SequenceStartEvent):
@@ -85,7 +82,7 @@ class _TreeBuilder:
         else:
             node = Node(self._mapping(depth), origin)
         if isinstance(event, yaml.NodeEvent) and event.anchor:
-            self._anchors[event.anchor] = node, self._nodes - nodes_before
+            self._anchors[event.anchor] = node
         return node
 
     def _children(self, depth: int) -> Iterator[Node]:
@@ -103,10 +100,28 @@ class _TreeBuilder:
             mapping[key.value] = Node(next(children).value, key.origin)
         return mapping
 
-    def _count(self, nodes: int, origin: str) -> None:
-        self._nodes += nodes
+    def _count(self, text: str, depth: int, origin: str) -> None:
+        self._nodes += 1
+        self._letters += len(text)
+        if depth > _MAX_DEPTH:
+            raise InputError(f"{origin}: nested more than {_MAX_DEPTH} levels deep.")
         if self._nodes > _MAX_NODES:
             raise InputError(f"{origin}: more than {_MAX_NODES:,} values, with aliases expanded.")
+        if self._letters > _MAX_LETTERS:
+            raise InputError(
+                f"{origin}: more than {_MAX_LETTERS:,} letters, with aliases expanded."
+            )
+
+    def _count_again(self, node: Node, depth: int, origin: str) -> None:
+        value = node.value
+        self._count(value if isinstance(value, str) else "", depth, origin)
+        if isinstance(value, dict):
+            for key, child in value.items():
+                self._count(key, depth + 1, origin)
+                self._count_again(child, depth + 1, origin)
+        elif isinstance(value, list):
+            for child in value:
+                self._count_again(child, depth + 1, origin)
 
 
 def duplicate_key_error(key: str, origin: str, first_origin: str) -> InputError:
