@@ -214,7 +214,7 @@ class TestConfig:
         ("text", "message"),
         [
             ('{"model_type": "lla', "not valid JSON.*line 1"),
-            ("[" * 100_000, "not valid JSON"),
+            ("[" * 100_000, "nested more than 64 levels"),
             ("[1]", "a JSON object"),
             (LFS_POINTER, "git lfs pull"),
         ],

@@ -29,7 +29,7 @@ def read_config(
     path: Path, origin: str | None = None, family: UserFile | None = None
 ) -> ModelConfig:
     """Read a config.json under any name. Errors name `origin`, by default the path."""
-    return config_from(Fields.read(path, origin), family)
+    return config_from(Fields.read(path, origin, is_config=True), family)
 
 
 def config_from(fields: Fields, family: UserFile | None = None) -> ModelConfig:
@@ -94,7 +94,7 @@ def read_folder_config(folder: Path, family: UserFile | None = None) -> ModelCon
     config = read_config(folder / CONFIG_FILE, None, family)
     if not (folder / GENERATION_FILE).exists():
         return config
-    end_tokens = _end_tokens(Fields.read(folder / GENERATION_FILE))
+    end_tokens = _end_tokens(Fields.read(folder / GENERATION_FILE, is_config=True))
     return replace(config, end_tokens=end_tokens or config.end_tokens)
 
 

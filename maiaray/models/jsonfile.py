@@ -1,12 +1,15 @@
 """A model's JSON files, read field by field so that every error names its file and field."""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, ValuesView
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Self
 
 from maiaray.errors import InputError
+from maiaray.systems.units import quote
 from maiaray.textfile import read_text
 
 LFS_POINTER = "version https://git-lfs"
@@ -14,11 +17,13 @@ LFS_ADVICE = "is a Git LFS pointer, not the file itself. Run `git lfs pull` in i
 
 # The largest published tokenizers and indexes have about a quarter of this.
 _LIMIT_BYTES = 128 * 2**20
+_CONFIG_LIMIT_BYTES = 16 * 2**20
+_MOST_DEPTH = 64
 
 
-def read_json_text(path: Path) -> str:
+def read_json_text(path: Path, limit_bytes: int = _LIMIT_BYTES) -> str:
     """The text of a JSON file, for a library that parses it itself."""
-    text = read_text(path, _LIMIT_BYTES)
+    text = read_text(path, limit_bytes)
     if text.startswith(LFS_POINTER):
         raise InputError(f"{path} {LFS_ADVICE}")
     return text
@@ -30,6 +35,38 @@ def show(value: object) -> str:
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 
+def _without_conflicts(path: Path, text: str, pairs: list[tuple[str, object]]) -> dict[str, object]:
+    values = dict(pairs)
+    for key, value in pairs if len(values) < len(pairs) else ():
+        if value is not values[key] and value != values[key]:
+            starts = [each.start() for each in re.finditer(rf'"{re.escape(key)}"\s*:', text)]
+            line = text.count("\n", 0, starts[-1] if starts else 0) + 1
+            raise InputError(
+                f"{path}, line {line}: {quote(key)} is given twice, as {show(value)} and as "
+                f"{show(values[key])}. Keep one."
+            )
+    return values
+
+
+def _require_shallow(path: Path, value: object) -> None:
+    """What the parser just manages would overflow the stack of whatever walks it later."""
+    level = [value]
+    for _ in range(_MOST_DEPTH + 1):
+        inner = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [
+            child
+            for children in inner
+            if isinstance(children, list | ValuesView)
+            for child in children
+        ]
+    if level:
+        raise _too_deep(path)
+
+
+def _too_deep(path: Path) -> InputError:
+    return InputError(f"{path}: nested more than {_MOST_DEPTH} levels deep.")
+
+
 @dataclass(frozen=True)
 class Fields:
     """A JSON object. A null field counts as absent, and one without a default is required."""
@@ -39,14 +76,20 @@ class Fields:
     prefix: str = ""
 
     @classmethod
-    def read(cls, path: Path, origin: str | None = None) -> Self:
+    def read(cls, path: Path, origin: str | None = None, is_config: bool = False) -> Self:
         """Errors about fields name `origin`, by default the path."""
+        text = read_json_text(path, _CONFIG_LIMIT_BYTES if is_config else _LIMIT_BYTES)
+        # People edit configs, and add a key without seeing that it is there already.
+        hook = partial(_without_conflicts, path, text) if is_config else None
         try:
-            values = json.loads(read_json_text(path))
-        except (ValueError, RecursionError) as error:
+            values = json.loads(text, object_pairs_hook=hook)
+        except RecursionError:
+            raise _too_deep(path) from None
+        except ValueError as error:
             raise InputError(
                 f"{path} is not valid JSON: {error}. Correct it or download it again."
             ) from error
+        _require_shallow(path, values)
         if not isinstance(values, dict):
             raise InputError(f"{path} must hold a JSON object, not {show(values)}.")
         return cls(values, origin or str(path))
@@ -57,6 +100,8 @@ class Fields:
 
     def count(self, key: str, limit: int, default: int | None = None, least: int = 1) -> int:
         value = self.get(key, default)
+        if isinstance(value, float) and value.is_integer():
+            value = int(value)
         if type(value) is not int or not least <= value <= limit:
             raise self.invalid(key, f"a whole number from {least} to {limit:,}")
         return value
