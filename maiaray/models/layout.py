@@ -6,6 +6,7 @@ groups of `tp` chips, each with sequences of its own, and the experts are dealt 
 
 import os
 import re
+import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from numbers import Integral
@@ -23,7 +24,7 @@ Number = TypeVar("Number", int, Int)
 
 _MOST_CHIPS = 1 << 20
 _MOST_LISTED = 9
-_NEXT_KEY = re.compile(r"[,;\s]+(?=[\w-]+\s*=)")
+_NEXT_KEY = re.compile(r"(?<![,;\s])[,;\s]++(?=[\w-]++\s*+=)")
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,7 @@ class Layout:
         for key, (most, reason) in limits.items():
             value = getattr(self, key)
             if not isinstance(value, Integral) or isinstance(value, bool):
-                raise InputError(f"{spelt.format(key, repr(value))} is not a whole number.")
+                raise InputError(f"{spelt.format(key, reprlib.repr(value))} is not a whole number.")
             if not 1 <= int(value) <= most:
                 few = ", ".join(map(str, range(1, min(most, _MOST_LISTED) + 1)))
                 raise InputError(
@@ -118,7 +119,9 @@ class Layout:
             )
         first = self.first_chip
         if first is not None and not (isinstance(first, Integral) and first >= 0):
-            raise InputError(f"{spelt.format('first-chip', first)} is not a chip's number.")
+            raise InputError(
+                f"{spelt.format('first-chip', reprlib.repr(first))} is not a chip's number."
+            )
         first = None if first is None else int(first)
         return replace(self, tp=tp, pp=pp, ep=ep, replicas=replicas, first_chip=first)
 
