@@ -123,7 +123,9 @@ def run_workload(file: Path, changes: Mapping[str, object], given: Mapping[str, 
 def _beside(file: Path, value: object) -> object:
     if isinstance(value, list):
         return [_beside(file, each) for each in value]
-    return beside if os.path.exists(beside := file.parent / str(value)) else value  # noqa: PTH110
+    # No shell has seen the path. Unlike pathlib, these two raise nothing for an odd name.
+    beside = file.parent / os.path.expanduser(str(value))  # noqa: PTH111
+    return beside if os.path.exists(beside) else value  # noqa: PTH110
 
 
 def _parameter(key: str) -> str:
