@@ -39,6 +39,22 @@ def find_file(file: Path) -> Path:
     return path
 
 
+def run_file(path: Path, name: str) -> dict[str, Any]:
+    """What it defines. Unlike `runpy`, this reads it in any encoding that an editor saves."""
+    module = ModuleType(name)
+    module.__file__ = str(path)
+    code = compile(read_text(path, _LIMIT_BYTES), str(path), "exec")
+    # Dataclasses look their module up. Once it is gone again, classes are pickled whole.
+    outer, sys.modules[name] = sys.modules.get(name), module
+    try:
+        exec(code, vars(module))
+    finally:
+        del sys.modules[name]
+        if outer is not None:
+            sys.modules[name] = outer
+    return vars(module)
+
+
 @dataclass(frozen=True)
 class UserFile:
     """The text of a file, and of the neighbours that it imports.
