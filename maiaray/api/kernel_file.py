@@ -2,7 +2,6 @@
 
 import ast
 import inspect
-import runpy
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -13,7 +12,7 @@ from maiaray.errors import InputError
 from maiaray.lang import Kernel
 from maiaray.systems import System, load_system
 from maiaray.systems.settings import USER_TAG
-from maiaray.user_code import find_file
+from maiaray.user_code import find_file, run_file
 from maiaray.user_errors import beside, errors_explained
 
 T = TypeVar("T")
@@ -27,7 +26,7 @@ def build_from_file(
     """Call the file's `build` with those arguments that it names, and return the others too."""
     path = _find(file)
     with running_users_code(file):
-        build = runpy.run_path(str(path), run_name="__kernel__").get("build")
+        build = run_file(path, "__kernel__").get("build")
         if not callable(build):
             raise InputError(f"{file} has no function build(system) that returns a Kernel.")
         named = list(inspect.signature(build).parameters)[1:]
@@ -50,7 +49,7 @@ def build_from_file(
 def read_tuning(file: Path) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
     """Its `TUNED` and `TIMED`, and the arguments of its `build` with their defaults."""
     with running_users_code(file):
-        names = runpy.run_path(str(_find(file)), run_name="__kernel__")
+        names = run_file(_find(file), "__kernel__")
         if not callable(names.get("build")):
             raise InputError(f"{file} has no function build(system) that returns a Kernel.")
         tuned, timed = names.get("TUNED", {}), names.get("TIMED", {})
@@ -65,7 +64,7 @@ def literal(text: str) -> object:
     """As Python reads it, or else as it is."""
     try:
         return ast.literal_eval(text)
-    except (ValueError, TypeError, SyntaxError, RecursionError):
+    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
         return text
 
 
@@ -84,9 +83,7 @@ def _ignores(used: System, given: System) -> bool:
 
 def function_from_file(file: Path, name: str) -> Callable[..., None]:
     with running_users_code(file):
-        function: Callable[..., None] | None = runpy.run_path(
-            str(_find(file)), run_name="__algorithm__"
-        ).get(name)
+        function: Callable[..., None] | None = run_file(_find(file), "__algorithm__").get(name)
     if not callable(function):
         raise InputError(f"{file} has no function {name}(c).")
     return function
@@ -95,7 +92,7 @@ def function_from_file(file: Path, name: str) -> Callable[..., None]:
 def classes_from_file(file: Path, base: type | tuple[type, ...]) -> list[Any]:
     """The subclasses that it defines itself."""
     with running_users_code(file):
-        names = runpy.run_path(str(_find(file).absolute()), run_name=_POLICY)
+        names = run_file(_find(file).absolute(), _POLICY)
     classes = [each for each in names.values() if isinstance(each, type) and issubclass(each, base)]
     return list(dict.fromkeys(each for each in classes if each.__module__ == _POLICY))
 
