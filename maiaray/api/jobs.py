@@ -38,7 +38,7 @@ def choose_chips(chips: Chips, system: System) -> tuple[int, ...]:
     if not isinstance(chips, str):
         chosen = chips
     elif chips.strip().isdecimal() and len(chips) < 20:
-        chosen = int(chips)
+        chosen = int(chips.strip())
     else:
         runs = [_RUN.fullmatch(each) for each in chips.strip().strip("[]").rstrip(",").split(",")]
         ranges = [range(int(run[1]), int(run[2] or run[1]) + 1) for run in runs if run]
