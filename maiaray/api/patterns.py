@@ -14,6 +14,7 @@ from maiaray.api.transports import Transport
 from maiaray.errors import CapacityError, InputError
 from maiaray.lang import Kernel, ceil_div, int32, uint8
 from maiaray.runtime.orders import Loader
+from maiaray.runtime.script import Call
 from maiaray.sim.clock import PS_PER_S
 from maiaray.systems import Overrides, System
 from maiaray.systems.units import quote
@@ -78,9 +79,8 @@ def traffic(
     except CapacityError as error:
         raise InputError(str(error).splitlines()[0]) from None
     random = RandomInput(seed, size_bytes, uint8)
-    with session.open(
-        hardware, numbers, values, {"pattern": pattern, "size": size_bytes}
-    ) as running:
+    settings = {"pattern": pattern, "size": size_bytes}
+    with session.open(hardware, numbers, values, settings, launches=[Call(program, {})]) as running:
         loaders: list[Loader] = [kernel._inputs, *[random] * values]
         outcome = running.launch([program] * count, {}, loaders, [OUTPUT] * values)
     correct = None

@@ -21,6 +21,7 @@ from maiaray.isa.program import Opcode, Program
 from maiaray.lang import Kernel
 from maiaray.numerics.formats import Array
 from maiaray.runtime.pod import Outcome, Pod, check_arguments
+from maiaray.runtime.script import Call
 from maiaray.sim.clock import PS_PER_S
 from maiaray.systems import Overrides, System, load_system
 from maiaray.trace.words import Detail
@@ -152,6 +153,7 @@ def _run_kernel(
         settings,
         checked=checks,
         stops_at_nan=stop_at_nan,
+        launches=[Call(program, launch_arguments)],
     ) as running:
         particulars = _launch(running, kernel, program, launch_arguments, values, checks)
     return session.conclude(KernelRun, **particulars)

@@ -17,12 +17,13 @@ from maiaray.errors import HostError, InputError
 from maiaray.fabric.faults import Fault, parse_faults, require_in_job
 from maiaray.fabric.ledger import Link
 from maiaray.runtime.backends import Where, open_backend
+from maiaray.runtime.effort import require_bearable
 from maiaray.runtime.machines import LostError
 from maiaray.runtime.orders import Setup
 from maiaray.runtime.placement import Actor, count_actors
 from maiaray.runtime.playbill import Playbill
 from maiaray.runtime.pod import Pod
-from maiaray.runtime.script import Script
+from maiaray.runtime.script import Call, Script
 from maiaray.runtime.signals import signals_deferred
 from maiaray.sim.clock import PS_PER_S
 from maiaray.systems import System
@@ -130,10 +131,11 @@ class Session:
         chip_bytes: Sequence[int] = (),
         faults: tuple[Fault, ...] | None = None,
         script: Script | None = None,
+        launches: Sequence[Call] = (),
     ) -> Iterator[Pod]:
         """`chips` is a count or their numbers. No chips is a run that launches nothing.
 
-        `faults` are those that the chips feel, if not all.
+        `faults` are those that the chips feel, if not all. `launches` are refused if too large.
         """
         wiring = Wiring(system)
         numbers = wiring.choose(chips or 1)
@@ -148,6 +150,7 @@ class Session:
             setup, where = self._with_background(setup, where, self._background)
         require_in_job(faults if chips else (), setup.chips, wiring)
         plan = setup.plan()
+        require_bearable(plan, len(numbers), launches, script)
         self._kinds = plan.kinds[: len(numbers)]
         if self._scheme and self._scheme.paths and plan.grouped:
             print(_NO_CHOICE.format(self._scheme.paths.__name__), file=sys.stderr)

@@ -25,6 +25,7 @@ from maiaray.isa.program import Program
 from maiaray.lang import Format, Kernel, Tensor, ceil_div, format_named
 from maiaray.numerics.formats import Array
 from maiaray.runtime.pod import Pod
+from maiaray.runtime.script import Call
 from maiaray.sim.clock import PS_PER_S
 from maiaray.systems import Overrides, System
 from maiaray.systems.units import quote
@@ -126,7 +127,8 @@ def collective(
         jobs.require_room_for_values(most * element.group_bytes * len(numbers))
     settings = {"operation": operation, "sizes": sizes, "dtype": dtype, "root": root}
     settings["algorithm"] = getattr(algorithm, "__name__", str(algorithm))
-    with session.open(hardware, numbers, values, settings) as running:
+    launches = [Call(case.program, {}) for case in cases]
+    with session.open(hardware, numbers, values, settings, launches=launches) as running:
         terms = len(numbers) if operation in MEANINGS and MEANINGS[operation].reduces else 1
         rows = tuple(
             _measure(
