@@ -217,7 +217,7 @@ def test_all_gather_on_two_trays_is_like_the_real_one():
     assert 0.89 <= large.busbw_bytes_per_s / NIC_BYTES_PER_S <= 0.97
     direct, rings = (
         collective("all-gather", 8, [8 * 3 << 20, 8 * 27 << 20], algorithm=name).rows
-        for name in ("direct", "multi-ring")
+        for name in ("direct", "stepped-rings")
     )
     assert direct[0].time_s < rings[0].time_s
     assert direct[1].time_s > rings[1].time_s

@@ -16,7 +16,7 @@ SYSTEM = maiaray.load_system("maia200", SMALL_CHIP)
 LINK_BYTES_PER_PS = 0.05
 HBM_STACKS, STACK_BYTES_PER_PS = 6, 7 * 0.88 / 6
 PAYLOAD, HEADER = 4096, 110
-STARTUP_PS, FLIGHT_PS = 500_000, 2 * 250_000 + 100_000
+STARTUP_PS, FLIGHT_PS = 350_000, 2 * 250_000 + 100_000
 HBM_LATENCY_PS = 250_000 + 128 / 2e-3
 
 
@@ -141,7 +141,7 @@ class TestOddMessages:
 @pytest.mark.parametrize(("target", "switches", "cables_ps"), [(4, 1, 200_000), (48, 3, 800_000)])
 def test_each_switch_stores_a_packet_and_adds_its_latency(target, switches, cables_ps):
     row = message_row(one_message(PAYLOAD // 4, target=target, chips=49))
-    flight_ps = 2 * 250_000 + cables_ps + switches * 600_000
+    flight_ps = 2 * 250_000 + cables_ps + switches * 650_000
     control_ps = (switches + 1) * HEADER / LINK_BYTES_PER_PS + flight_ps
     data_ps = (switches + 1) * (HEADER + PAYLOAD) / LINK_BYTES_PER_PS + flight_ps
     memory_ps = math.ceil(PAYLOAD / HBM_STACKS) / STACK_BYTES_PER_PS + HBM_LATENCY_PS

@@ -2,6 +2,7 @@ cimport cython
 from libc.stdint cimport int32_t
 from maiaray.sim.bandwidth cimport Route
 from maiaray.sim.clock cimport i64
+from maiaray.sim.pointers cimport prefetch_lines
 
 @cython.final
 cdef class Row:
@@ -33,3 +34,6 @@ cdef class Slot:
     cdef readonly i64 outer_ps, resumed_by
 
     cdef object copy_timing(self, Slot other)
+
+cdef inline void prefetch_later(Slot slot, int lines) noexcept:
+    prefetch_lines(<void*>slot.later, lines)

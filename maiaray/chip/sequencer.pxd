@@ -7,6 +7,7 @@ from maiaray.sim.clock cimport i64
 from maiaray.sim.events cimport EventQueue, Handler, event_order
 
 cdef i64 _WAKE, _FINISH, _FIRST_SIGNAL, _BURST, _MOVE, _RECEIVE, _NO_THRESHOLD, _PLACE_BITS
+cdef i64 _QUEUE_LINES, _SLOT_LINES
 
 cdef class Sequencer(Handler):
     cdef readonly i64 chip
@@ -24,6 +25,7 @@ cdef class Sequencer(Handler):
     cpdef object install(self, listing)
     cdef object clear(self)
     cdef object at(self, i64 time_ps, i64 index, i64 kind)
+    cdef void preview(self, i64 argument) noexcept
     cdef object fire(self, i64 argument)
     cdef object issue(self, ControlProcessor processor)
     cdef object enqueue(self, ControlProcessor processor, Row row, EngineQueue queue)

@@ -5,6 +5,9 @@ Subclasses say how long running takes: `Chip` for real, `Lookahead` at the very 
 
 from array import array
 
+from cython.cimports.maiaray.chip.rows import prefetch_later
+from cython.cimports.maiaray.sim.pointers import prefetch_item
+
 from maiaray.chip import rows
 from maiaray.chip.control import ControlProcessor, EngineQueue
 from maiaray.chip.interconnect import Interconnect
@@ -22,6 +25,7 @@ _WAKE, _FINISH, _FIRST_SIGNAL, _BURST = WAKE, FINISH, FIRST_SIGNAL, BURST
 _MOVE, _RECEIVE = rows.MOVE, rows.RECEIVE
 _PLACE_BITS = PLACE_BITS
 _NO_THRESHOLD = 1 << 62
+_QUEUE_LINES, _SLOT_LINES = 2, 4
 
 
 class Sequencer(Handler):
@@ -68,6 +72,12 @@ class Sequencer(Handler):
     def at(self, time_ps: int, index: int, kind: int) -> None:
         self.order += 1
         self.events.schedule(time_ps, self.order, self.handler, (index << 3) | kind)
+
+    def preview(self, argument: int) -> None:
+        if argument & 7 == _WAKE:
+            prefetch_item(self.queues, argument >> 3, _QUEUE_LINES)
+        else:
+            prefetch_item(self.slots, argument >> 3, _SLOT_LINES)
 
     def fire(self, argument: int) -> None:
         kind = argument & 7
@@ -183,6 +193,7 @@ class Sequencer(Handler):
             for each in range(row.waits):
                 if self.takes_contested or not row.wait_contested[each]:
                     self.counts[slot.wait_semaphore[each]] -= slot.wait_decrement[each]
+            prefetch_later(slot, _SLOT_LINES)
             queue.unstarted = slot.later
             slot.start_ps = self.events.now_ps
             slot.due_ps = slot.start_ps

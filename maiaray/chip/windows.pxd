@@ -13,7 +13,6 @@ cdef class Content:
     cdef unsigned char[::1] raw
 
 @cython.final
-@cython.no_gc
 @cython.freelist(64)
 cdef class Window:
     cdef Content content

@@ -8,7 +8,7 @@ from maiaray.sim.clock cimport duration_ps, i64
 from maiaray.sim.events cimport EventQueue, Handler, event_order
 from maiaray.trace.records cimport Recorder
 
-cdef i64 _ARRIVE, _FIRST_TIMER, _DATA, _PAUSE, _RESUME, _NEVER_PS
+cdef i64 _ARRIVE, _FIRST_TIMER, _PACKET_LINES, _DATA, _PAUSE, _RESUME, _NEVER_PS
 
 cdef class Port
 cdef class Node
@@ -50,7 +50,7 @@ cdef class Node(Handler):
     cdef object schedule(self, i64 time_ps, i64 order, i64 number, i64 kind)
     cdef object deliver(self, Packet packet)
     cdef object require_future(self, i64 time_ps)
-    cdef i64 preview(self, i64 argument) except? -1
+    cdef void preview(self, i64 argument) noexcept
     @cython.locals(port=Port)
     cdef object fire(self, i64 argument)
     cdef object handle(self, i64 kind, i64 number)

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from heapq import heappop, heappush
 from typing import Any
 
+from cython.cimports.maiaray.sim.pointers import prefetch_item
+
 from maiaray.fabric import packets
 from maiaray.fabric.packets import Packet
 from maiaray.fabric.plan import Plan, cable_ends, cable_key
@@ -26,7 +28,7 @@ from maiaray.trace.records import Recorder
 ARRIVE, WAKE, READY, FINISH, DATA_TIMER, CONTROL_TIMER = range(6)
 """An event's argument is a number times 8, plus one of these."""
 
-_ARRIVE, _FIRST_TIMER = ARRIVE, DATA_TIMER
+_ARRIVE, _FIRST_TIMER, _PACKET_LINES = ARRIVE, DATA_TIMER, 3
 _DATA, _PAUSE, _RESUME, _NEVER_PS = packets.DATA, packets.PAUSE, packets.RESUME, NEVER_PS
 
 
@@ -171,11 +173,9 @@ class Node(Handler):
         if time_ps <= self.events.now_ps:
             raise AssertionError(f"a packet for {time_ps} ps landed in node {self.number}'s past")
 
-    def preview(self, argument: int) -> int:
-        if argument & 7 != _ARRIVE:
-            return 0
-        packet = self.network.packets[argument >> 3]
-        return packet.size_bytes ^ packet.tail_ps
+    def preview(self, argument: int) -> None:
+        if argument & 7 == _ARRIVE:
+            prefetch_item(self.network.packets, argument >> 3, _PACKET_LINES)
 
     def fire(self, argument: int) -> None:
         kind = argument & 7

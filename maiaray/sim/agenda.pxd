@@ -16,5 +16,6 @@ cdef class Agenda:
     cpdef i64 next_ps(self) except -1
     cpdef object lift_horizon(self)
     cpdef object stop_before(self, i64 time_ps)
-    @cython.locals(fired=i64)
+    @cython.locals(fired=i64, waiting=i64)
     cpdef bint run(self, i64 most_events) except -1
+    cdef i64 _run_window(self, i64 place, i64 end_ps) except -1

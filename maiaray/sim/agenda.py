@@ -65,9 +65,20 @@ class Agenda:
                 return True
             self.now_ps = next_ps
             end_ps = min(next_ps + self.window_ps, self.horizon_ps)
+            # Each queue's state is on its way to the cache while the one before it runs.
+            waiting = -1
             for place in range(len(self.queues)):
                 if self.due_ps[place] < end_ps:
-                    queue = self.queues[place]
-                    fired += queue.run_window(end_ps)
-                    self.due_ps[place] = queue.next_ps()
+                    self.queues[place].preview(end_ps)
+                    fired += self._run_window(waiting, end_ps)
+                    waiting = place
+            fired += self._run_window(waiting, end_ps)
         return False
+
+    def _run_window(self, place: int, end_ps: int) -> int:
+        if place < 0:
+            return 0
+        queue = self.queues[place]
+        fired = queue.run_window(end_ps)
+        self.due_ps[place] = queue.next_ps()
+        return fired

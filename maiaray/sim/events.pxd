@@ -7,14 +7,14 @@ cpdef i64 event_order(i64 phase, i64 source, i64 counter) except? -1
 
 cdef class Handler:
     cdef object fire(self, i64 argument)
-    cdef i64 preview(self, i64 argument) except? -1
+    cdef void preview(self, i64 argument) noexcept
 
 @cython.final
 cdef class EventQueue:
     cdef public i64 now_ps, horizon_ps
     cdef list[Handler] _handlers
     cdef i64[::1] _heap, _ring
-    cdef i64 _end, _head, _tail, _seen
+    cdef i64 _end, _head, _tail
     cdef bint _vacant
 
     cpdef i64 register(self, Handler handler) except -1
@@ -25,7 +25,9 @@ cdef class EventQueue:
     @cython.locals(in_order=bint, valid=bint)
     cpdef object schedule_soon(self, i64 time_ps, i64 order, i64 handler, i64 argument)
     cpdef bint run(self, i64 most_events) except -1
-    @cython.locals(at=i64, fired=i64)
+    @cython.locals(at=i64)
+    cdef object preview(self, i64 end_ps)
+    @cython.locals(fired=i64)
     cpdef i64 run_window(self, i64 end_ps) except -1
     cdef object _fire_next(self)
     cdef void _fill_root(self) noexcept

@@ -34,9 +34,8 @@ class Handler:
     def fire(self, argument: int) -> None:
         raise TypeError(f"{type(self).__name__} handles no events")
 
-    def preview(self, argument: int) -> int:
-        """Read whatever the event will need, which brings it into the cache. Change nothing."""
-        return 0
+    def preview(self, argument: int) -> None:
+        """Ask the cache for whatever the event will need. Change nothing."""
 
 
 class EventQueue:
@@ -51,7 +50,6 @@ class EventQueue:
         self._handlers: list[Handler] = []
         self._heap = array("q", bytes(8 * 4 * 16))
         self._ring = array("q", bytes(8 * _RING_WORDS))
-        self._seen = 0
         self.restart(0)
 
     def register(self, handler: Handler) -> int:
@@ -122,13 +120,15 @@ class EventQueue:
             self._fire_next()
         return False
 
-    def run_window(self, end_ps: int) -> int:
-        """Fire events before `end_ps`, whatever the horizon, and count them."""
+    def preview(self, end_ps: int) -> None:
+        """Of the events before `end_ps`."""
         self._fill_root()
-        # These reads are independent, so the core waits for many at once.
         for at in range(0, self._end, 4):
             if self._heap[at] < end_ps:
-                self._seen ^= self._handlers[self._heap[at + 2]].preview(self._heap[at + 3])
+                self._handlers[self._heap[at + 2]].preview(self._heap[at + 3])
+
+    def run_window(self, end_ps: int) -> int:
+        """Fire events before `end_ps`, whatever the horizon, and count them."""
         fired = 0
         while self.next_ps() < end_ps:
             self._fire_next()
