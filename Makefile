@@ -17,7 +17,7 @@ UNBUILT := $(strip $(foreach module,$(COMPILED:.py=),$(if $(wildcard $(module).*
 ORPHANS := $(filter-out $(foreach module,$(COMPILED:.py=) maiaray/_cython,$(module).%),\
 	$(shell find maiaray -name '*.so'))
 
-.PHONY: help demo test test-slow test-torch lint bench build clean always
+.PHONY: help demo test test-slow test-torch lint bench bench-all build clean always
 
 help:
 	@echo 'make demo       generate text with a real model on four emulated chips'
@@ -25,7 +25,8 @@ help:
 	@echo 'make test-slow  run the tests that take minutes'
 	@echo 'make test-torch install PyTorch and transformers, and test maiaray.torch'
 	@echo 'make lint       check style, types and the layering of imports'
-	@echo 'make bench      run the benchmarks'
+	@echo 'make bench      measure the emulator against its peers'
+	@echo 'make bench-all  run every benchmark, for about an hour'
 	@echo 'make build      set up $(VENV) and compile what has changed; the above do so too'
 	@echo 'make clean      remove what was compiled or cached, but not $(VENV)'
 
@@ -52,6 +53,9 @@ lint: build
 
 bench: build
 	$(BIN)/python -m benchmarks
+
+bench-all: build
+	$(BIN)/python -m benchmarks all
 
 build: $(BUILT)
 	$(if $(ORPHANS),rm -f $(ORPHANS))

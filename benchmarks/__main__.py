@@ -1,27 +1,24 @@
-"""`python -m benchmarks [NAME...]` prints one table, and fails if a target is missed."""
+"""`python -m benchmarks [all | NAME...]` prints one table, and fails if a target is missed.
+
+Without names it runs the parts that set us against peers.
+"""
 
 import sys
 from importlib import import_module
 
+from benchmarks.report import HEADING
+
+AGAINST_PEERS = ("instructions", "values", "packets", "requests", "startup", "growth")
 NAMES = (
-    "instructions",
-    "rounds",
-    "commands",
-    "models",
-    "checks",
-    "fabric",
-    "pods",
-    "replays",
-    "scaling",
-    "serving",
-    "traces",
-    "fidelity",
-    "pytorch",
+    *AGAINST_PEERS,
+    *("rounds", "commands", "models", "checks", "fabric", "pods", "replays", "scaling"),
+    *("serving", "traces", "fidelity", "pytorch"),
 )
 
-chosen = sys.argv[1:] or NAMES
+chosen = NAMES if sys.argv[1:] == ["all"] else sys.argv[1:] or AGAINST_PEERS
 if unknown := set(chosen) - set(NAMES):
-    sys.exit(f"Unknown benchmark {unknown.pop()!r}. There are: {', '.join(NAMES)}.")
+    sys.exit(f"Unknown benchmark {unknown.pop()!r}. There are: all, {', '.join(NAMES)}.")
+print(HEADING)
 missed = False
 for name in chosen:
     for figure in import_module(f"benchmarks.{name}").measure():

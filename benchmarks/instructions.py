@@ -1,23 +1,28 @@
-"""Instructions per second against SimPy, on the same program of queues and semaphores.
+"""Instructions per second against SimPy, which runs bare queues and semaphores.
 
 In every tile a DMA fills two slots, the tensor unit works on them, and the vector processor
-frees them. SimPy gets the bare queues, with each instruction's duration handed to it. Our time
-covers the whole of `maiaray.run`: building, control processors, bandwidth, digest and trace.
+frees them. SimPy is handed each instruction's duration. We run that program, and real decode steps.
+Our time covers building the program, control processors, bandwidth, the digest and the trace.
 """
 
-import statistics
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import pyarrow as pa
 import simpy
 
 import maiaray
-from benchmarks.report import Figure
+from benchmarks.commands import run_command
+from benchmarks.report import Figure, medians
 from maiaray.lang import Kernel, bf16
 
-OUR_TURNS, SIMPY_TURNS, PAIRS = 20_000, 1_000, 11
+OUR_TURNS, SIMPY_TURNS, PAIRS = 20_000, 1_000, 5
+STEPS = {
+    "Llama 3.1 70B, 4 chips": ("llama-3.1-70b", "--tp=4", "--batch=32", "--context=4096"),
+    "Llama 3.1 8B, 1 chip": ("llama-3.1-8b", "--batch=32", "--context=16384"),
+}
 
 
 def pipeline(turns: int) -> Kernel:
@@ -48,6 +53,12 @@ def our_rate() -> float:
         return result.instructions / (time.perf_counter() - start)
 
 
+def step_rate(step: tuple[str, ...], peaks: list[int]) -> float:
+    _, peak_bytes, result = run_command("estimate", *step)
+    peaks.append(peak_bytes)
+    return result["instructions"] / result["wall_s"]
+
+
 def simpy_rate(durations: list[int], tiles: int) -> float:
     start = time.perf_counter()
     world = simpy.Environment()
@@ -71,12 +82,14 @@ def simpy_rate(durations: list[int], tiles: int) -> float:
 
 def measure() -> Iterator[Figure]:
     durations, tiles = durations_ps(), maiaray.load_system().chip.tiles
-    pairs = [(our_rate(), simpy_rate(durations, tiles)) for _ in range(PAIRS)]
-    ours, theirs = (statistics.median(rates) / 1e6 for rates in zip(*pairs, strict=True))
-    yield Figure(
-        "Instructions per second, against SimPy",
-        statistics.median(a / b for a, b in pairs),
-        "times",
-        at_least=20,
-        note=f"{ours:.2f} against {theirs:.3f} million",
-    )
+
+    def against(what: str, rates: Iterable[float], least: int) -> Figure:
+        ours, theirs, ratio = medians((rate, simpy_rate(durations, tiles)) for rate in rates)
+        sides = {"ours": f"{ours / 1e6:.2f} M/s", "against": f"{theirs / 1e6:.3f} M/s"}
+        return Figure(f"Instructions, {what} / SimPy", ratio, "x", least, **sides)
+
+    for name, step in STEPS.items():
+        peaks: list[int] = []
+        figure = against(name, (step_rate(step, peaks) for _ in range(PAIRS)), 30)
+        yield replace(figure, peak_bytes=max(peaks))
+    yield against("SimPy's own program", (our_rate() for _ in range(PAIRS)), 20)

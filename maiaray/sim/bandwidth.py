@@ -46,7 +46,7 @@ class Hop:
         self.parts = parts
         self.whole = whole
         self.reshaped = reshaped
-        """A route's one hop beyond a reshaper, where the same elements may be more bytes or fewer."""
+        """A route's one hop beyond a reshaper, where its elements may be more bytes or fewer."""
         self._last_bytes = 0
         self._last_share = 0
 
