@@ -36,6 +36,10 @@ class Arrivals:
         if not self._concurrency:
             self._calendar.at(self._times_ns[self._roots[0]], self._arrive)
 
+    def last_known_ns(self) -> int:
+        """The last arrival that waits for no other request."""
+        return 0 if self._concurrency or not len(self._roots) else self._times_ns[self._roots[-1]]
+
     def ended(self, number: int, arrival_ns: int) -> None:
         now_ns = self._calendar.now_ns
         for place in range(self._firsts[number], self._firsts[number + 1]):

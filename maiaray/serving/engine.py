@@ -76,6 +76,8 @@ class Engine:
         for time_ns in self._changes_ns:
             self.calendar.at(time_ns, self._change_faults)
         self._arrivals.begin()
+        self.least_ns = self._arrivals.last_known_ns()
+        """For which the run is sure to last."""
 
     def _replica(self, number: int, scheduler: Scheduler, sink: Any) -> Replica:
         role, groups = self.fleet.roles[number], []

@@ -25,6 +25,8 @@ class Sample(NamedTuple):
 def run_to_end(engine: Engine, goes_on: Callable[[], bool], sampled: bool = True) -> list[Sample]:
     """`goes_on` is asked now and then. The run's length is not known, so the gaps double."""
     calendar, gap_ns = engine.calendar, _FIRST_GAP_NS if sampled else 1 << 62
+    while _MOST_TIMES * gap_ns < engine.least_ns:
+        gap_ns *= 2
     times: list[list[Sample]] = []
     while not calendar.is_over():
         due_ns = len(times) * gap_ns

@@ -75,7 +75,7 @@ def _find_file(name: str, folder: Path, message_prefix: str) -> Path:
 
 
 def _read_file(path: Path, extended_by: tuple[Path, ...]) -> Description:
-    root = parse_yaml(read_text(path, _LIMIT_BYTES), str(path))
+    root = parse_yaml(read_text(path, _LIMIT_BYTES), str(path), path.parent == shipped_folder())
     top = _mapping(root, "a system description", "`format: 1` and sections such as `hbm:`")
     _check_format(top, path)
     own: dict[str, Setting] = {}

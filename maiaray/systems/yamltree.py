@@ -24,11 +24,15 @@ class Node:
     """For messages: `file, line 3`. A mapping's value carries the line of its key."""
 
 
-def parse_yaml(text: str, name: str) -> Node:
-    """Parse one document. Errors are `InputError`s that start with `name` and the line."""
+def parse_yaml(text: str, name: str, shipped: bool = False) -> Node:
+    """Parse one document. Errors are `InputError`s that start with `name` and the line.
+
+    What is `shipped` goes through libyaml, which is ten times as quick but words errors less well.
+    """
+    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader) if shipped else yaml.SafeLoader
     text = text.replace("\u00a0", " ")  # Text pasted from a web page has no-break spaces.
     try:
-        return _TreeBuilder(yaml.parse(text, yaml.SafeLoader), name).document()
+        return _TreeBuilder(yaml.parse(text, loader), name).document()
     except yaml.MarkedYAMLError as error:
         raise InputError(_describe_syntax_error(error, name)) from None
     except yaml.reader.ReaderError as error:
