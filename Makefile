@@ -6,6 +6,9 @@ VENV ?= .venv
 # What `make test-torch` installs. It keeps a CPU build of this torch that is already there.
 TORCH ?= torch==2.13.0 'transformers==5.27.*'
 
+# Each worker starts a Ray of its own, so more of them need much more memory.
+WORKERS ?= --numprocesses=2 --dist=worksteal
+
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 BUILT := $(VENV)/.built
@@ -17,13 +20,14 @@ UNBUILT := $(strip $(foreach module,$(COMPILED:.py=),$(if $(wildcard $(module).*
 ORPHANS := $(filter-out $(foreach module,$(COMPILED:.py=) maiaray/_cython,$(module).%),\
 	$(shell find maiaray -name '*.so'))
 
-.PHONY: help demo test test-slow test-torch lint bench bench-all build clean always
+.PHONY: help demo test test-slow test-torch test-wheel lint bench bench-all build clean always
 
 help:
 	@echo 'make demo       generate text with a real model on four emulated chips'
 	@echo 'make test       run the tests'
 	@echo 'make test-slow  run the tests that take minutes'
 	@echo 'make test-torch install PyTorch and transformers, and test maiaray.torch'
+	@echo 'make test-wheel build a wheel, and use it from a new environment'
 	@echo 'make lint       check style, types and the layering of imports'
 	@echo 'make bench      measure the emulator against its peers'
 	@echo 'make bench-all  run every benchmark, for about an hour'
@@ -35,15 +39,20 @@ demo: build
 		--prompt "The planets of the solar system are Mercury, Venus," --max-new-tokens 12 --tp 4
 
 test: build
-	$(BIN)/python -m pytest -m 'not slow'
+	$(BIN)/python -m pytest $(WORKERS) -m 'not slow'
 
-# Status 5 means that no test is marked slow.
 test-slow: build
-	$(BIN)/python -m pytest -m slow || [ $$? -eq 5 ]
+	$(BIN)/python -m pytest $(WORKERS) -m slow
+
+# The wheel is made from the source archive, so a file that either lacks shows.
+test-wheel: build
+	rm -rf dist
+	$(BIN)/python -m build --quiet
+	scripts/try_install.sh $(BIN)/python dist/*.whl
 
 test-torch: build
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check $(TORCH)
-	$(BIN)/python -m pytest tests/pytorch
+	$(BIN)/python -m pytest $(WORKERS) tests/pytorch
 
 lint: build
 	$(BIN)/ruff check .
