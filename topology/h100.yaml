@@ -44,10 +44,12 @@ clock:
     tag: A
     source: Serving engines leave the clock alone.
   sustained:
-    value: 88%
+    value: 82.87%
     range: [70%, 100%]
     tag: A
-    source: Dense multiplies reach the 700 W limit, and the clock falls to hold it.
+    source: >-
+      Dense multiplies reach the 700 W limit, and the clock falls to hold it. Fitted to 96 multiply
+      rows of gemm.csv.
 
 tensor:
   rows:
@@ -191,10 +193,12 @@ device:
     tag: A
     source: One for the host link and the KV cache, and one for collectives.
   dma_bandwidth:
-    value: 512 B/cycle
+    value: 393 B/cycle
     range: [128 B/cycle, 2048 B/cycle]
     tag: A
-    source: What the few multiprocessors that NCCL takes can copy.
+    source: >-
+      What the few multiprocessors that NCCL takes can copy. Fitted to 84 collective rows of
+      collectives.csv.
   dma_latency:
     value: 0 cycles
     range: [0 cycles, 0 cycles]
@@ -250,10 +254,10 @@ hbm:
     tag: P
     source: The data sheet.
   efficiency:
-    value: 90%
+    value: 86.48%
     range: [80%, 97%]
     tag: A
-    source: What long streams sustain.
+    source: What long streams sustain. Fitted to 96 multiply rows of gemm.csv.
   latency:
     value: 60 ns
     tag: D
@@ -318,17 +322,21 @@ control:
     tag: A
     source: The way to the L2 is counted in tile.dma_latency.
   launch:
-    value: 1 us
+    value: 569.8 ns
     range: [0 us, 5 us]
     tag: A
-    source: Starting and ending a run of kernels, from a captured graph.
+    source: >-
+      Starting and ending a run of kernels, from a captured graph. Fitted to 96 multiply rows of
+      gemm.csv.
 
 software:
   kernel_launch:
-    value: 1.2 us
+    value: 1.716 us
     range: [0.5 us, 4 us]
     tag: A
-    source: From one kernel's end to the next one's first load, in a captured graph.
+    source: >-
+      From one kernel's end to the next one's first load, in a captured graph. Fitted to 96 multiply
+      rows of gemm.csv.
   quantising_rows:
     value: 1 row
     tag: R
@@ -342,35 +350,41 @@ software:
     tag: R
     source: NCCL's rings pass data through buffers of their own.
   collective_launch:
-    value: 4.7 us
+    value: 4.704 us
     range: [1 us, 8 us]
     tag: A
-    source: Starting a collective's kernel, until it first sends.
+    source: >-
+      Starting a collective's kernel, until it first sends. Fitted to 84 collective rows of
+      collectives.csv.
   bulk_setup:
-    value: 9 us
+    value: 8.12 us
     range: [2 us, 40 us]
     tag: A
     source: >-
       Starting all of NCCL's channels, and the memory fences of its protocol for large messages.
+      Fitted to 84 collective rows of collectives.csv.
   flagged_message:
     value: 16 KiB
     tag: R
     source: The default of NCCL_P2P_LL_THRESHOLD.
   step:
-    value: 1 ms
+    value: 963.3 us
     range: [0 ms, 5 ms]
     tag: A
-    source: Scheduling, sampling and handing over a step in vLLM.
+    source: >-
+      Scheduling, sampling and handing over a step in vLLM. Fitted to 22 tpot rows of serving.csv.
   sequence:
-    value: 10 us
+    value: 17.91 us
     range: [0 us, 100 us]
     tag: A
-    source: vLLM's bookkeeping for each sequence in a step.
+    source: vLLM's bookkeeping for each sequence in a step. Fitted to 22 tpot rows of serving.csv.
   request:
-    value: 20 ms
+    value: 0 s
     range: [0 ms, 100 ms]
     tag: A
-    source: HTTP, tokenising, and the ways between vLLM's processes.
+    source: >-
+      HTTP, tokenising, and the ways between vLLM's processes. Fitted to 22 ttft rows of
+      serving.csv.
 
 nic:
   count:
@@ -403,10 +417,12 @@ fabric:
     tag: R
     source: NVLink's largest packet.
   header:
-    value: 32 B
+    value: 31 B
     range: [16 B, 64 B]
     tag: A
-    source: Flits for the header and the address, on a packet and on its acknowledgement.
+    source: >-
+      Flits for the header and the address, on a packet and on its acknowledgement. Fitted to 84
+      collective rows of collectives.csv.
   train_packets:
     value: 1024 packets
     range: [1024 packets, 1024 packets]
@@ -502,10 +518,10 @@ switch:
     tag: D
     source: Two NVSwitches of 64.
   latency:
-    value: 60 ns
+    value: 37.5 ns
     range: [30 ns, 800 ns]
     tag: A
-    source: Through an NVSwitch.
+    source: Through an NVSwitch. Fitted to 84 collective rows of collectives.csv.
   buffer:
     value: 512 KiB
     range: [512 KiB, 1024 KiB]
@@ -608,3 +624,33 @@ power:
     range: [30%, 70%]
     tag: A
     source: Half the clock then needs three quarters of the voltage, as is typical.
+
+# A hash of each measurement that was fitted, by which `validate` tells fits from predictions.
+fitted_to:
+  gemm.csv: >-
+    01dcc552 0d192202 115473d2 1402cb35 1b317bbf 1d1b87e4 202ba4fc 23b2f852 25b5aa5a 29c85713
+    2a4b62a8 2f9a9fb6 3387965b 3565355b 371bb088 390d0087 3926206b 392ca82e 42f6a857 46193261
+    46a238fb 46c1cdbb 47e2aa33 499fe055 4d84cd9d 4fc5413e 50ca4a4f 5958c983 5cbfd4d1 63dc9652
+    64394f07 64ac3be4 67fe5f91 6bc156b8 6d098449 778011cf 7a476abf 7f235b62 7f5ad389 81225d1e
+    818e1bb1 85c311cb 8606a1d7 86108c9f 86477a34 883efab5 89d6fa2a 8a836284 8a9954b4 8dee0ce5
+    8e1413be 8efad3e7 8fadd8d4 8fd241dd 90745827 945a6b2c 9652d4cc 991f1142 993fbc0d 9a1f40bd
+    9aba6887 9e1c2276 9f1d8589 a1802eec a2ca86dd a320c504 a38f8ec0 a786c373 ae97217c b3d58f3b
+    b9ab118b bc10ba96 c190af4a c4101a6d ca731716 cd4deaae d37dfaef d8c2dd9f d95aac90 d99dd135
+    dacee2b1 dd96f8c7 de62fe9c e3363ea1 e52f2413 eef32208 ef8ce75b f266b9f0 f284b63f f2adc5f1
+    f50ca2a6 f5928416 f84608c1 f8d4b046 f902de52 f94cce2d
+  collectives.csv: >-
+    026eee78 070a49b9 09664494 09914608 0fa60a0d 1a21dae8 1d794746 1d7e2afe 2adcfe03 2e8a05aa
+    316eadc4 33034981 37d7e25c 38e953ad 3a8b4474 40634391 4220d61d 42738650 447deca8 49ae035b
+    4a73a49d 4e8808dc 4e9ef353 5c023cb3 5de12713 5e2dd93e 60c6d41a 62c75941 648bd54d 668e0b72
+    6e409ea9 6e70aadb 71224184 7378a975 756531d3 7732a0d0 787bc14c 78961626 79999a92 7f61d8c8
+    8500a2ad 8dac263b 902b89c9 93107c15 9858b6d7 9a749163 a3eb1474 a43c90bd a5950d8b a65f8396
+    a707355f acc44b41 ad1b3f0f b160d344 b7145972 b929b878 b9b49d47 c04d6f0b c333564a c3a03d01
+    c68dcc02 cfa7f11d d0179c6e d10982c0 d4cb7db6 d5559508 d7ccf8d6 de0b007d e17a4a99 e36f3abd
+    e53009d1 e7f79684 e9832914 ea8f01d2 edb21ad1 f018e774 f141d3bf f1670a25 f42a6533 f4f90aa1
+    f8018f97 fa2f1bff fc6896b9 ff434e94
+  serving.csv: >-
+    00acfc2b 06492c6d 10ec11f6 12aae412 18fc5aac 1d26e010 2406083a 287e3c60 324f14bf 355591db
+    3ad3bbe7 455a252a 48d3729b 532738fa 59efaf31 5d1c9cdf 5f0e41a6 6065943d 60799c86 7188f7fe
+    7af06b9a 874e2d4e 8796b4a1 9d4d838b a6ae0906 a6c92e47 a97b7f6f b232aa9a b5fe7102 baab1acb
+    bd2df599 c4aa2977 c4f64602 c76133b4 c76de86b ce42618c dd37e982 e23a8777 e37425f9 e95886d9
+    ea3865ae f8878701 f919277e fa511185
