@@ -132,7 +132,7 @@ def test_bad_input_gets_a_message(call, kernel_run):
     for arguments, message in (
         (["."], "is not a run"),
         ([str(damaged)], "is damaged"),
-        ([kernel_run.run_dir, "--out", "nowhere/report.html"], "with --out"),
+        ([kernel_run.run_dir, "--out", "copy/run.json/report.html"], "with --out"),
         ([kernel_run.run_dir, "--out", "."], "not a plain file"),
         ([kernel_run.run_dir, "--out", "copy/run.json"], "a run's file"),
     ):
@@ -146,10 +146,10 @@ def test_a_write_that_fails_keeps_the_old_report(kernel_run, monkeypatch):
 
     def fail_midway(path, *_, **__):
         path.write_bytes(b"half")
-        raise OSError(errno.EROFS, "Read-only file system")
+        raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(Path, "write_text", fail_midway)
-    with pytest.raises(maiaray.HostError, match=r"Read-only file system.*--out"):
+    with pytest.raises(maiaray.HostError, match=r"No space left.*--out"):
         maiaray.report(kernel_run.run_dir, "report.html")
     assert {each.name: each.read_text() for each in Path().iterdir()} == {"report.html": "old"}
 

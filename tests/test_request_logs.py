@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import re
 from datetime import UTC, datetime, timedelta, timezone
 from pathlib import Path
 
@@ -311,7 +312,9 @@ def test_any_mix_of_harmless_spellings_gives_the_clean_result(records, data):
 
     delimiter = pick(",", ";", "\t")
     date, count = pick(*DATES), pick("{}", "{}.0", "{:,}", "{:,.2f}")
-    marks = str.maketrans(".,", pick(".,", ",.") if delimiter == ";" else ".,")
+    # Beside times with a decimal point, 1.001 would be a fraction.
+    may_swap = delimiter == ";" and not re.fullmatch(r"\d+\.\d+", date(START))
+    marks = str.maketrans(".,", pick(".,", ",.") if may_swap else ".,")
     case, quotes, pad, end = pick(str, str.upper), pick("", '"'), pick("", " "), pick("", delimiter)
     places = data.draw(st.permutations(range(4)))
 

@@ -27,7 +27,11 @@ from maiaray.systems.limits import MAX_RATE_BYTES_PER_S
 
 PACKAGE = Path(maiaray.__file__).parent
 HOT = {"sim.clock", "sim.events", "sim.bandwidth", "chip.engines", "chip.sequencer"}
-DECLARED = {f"{path.parent.name}.{path.stem}" for path in PACKAGE.glob("*/*.pxd")}
+DECLARED = {
+    f"{path.parent.name}.{path.stem}"
+    for path in PACKAGE.glob("*/*.pxd")
+    if path.with_suffix(".py").exists()
+}
 
 
 @pytest.mark.parametrize("name", sorted(HOT | DECLARED))

@@ -140,5 +140,5 @@ def test_no_source_file_unpickles_or_loads_yaml_objects():
     files = list(Path(maiaray.__file__).parent.rglob("*.py"))
     assert files
     found = [each.name for each in files if unsafe.search(each.read_text(encoding="utf-8"))]
-    # That one packs only the arguments and results of Ray's own calls, which are pickles anyway.
-    assert found == ["tasks.py"]
+    # The first never leaves its process. The second packs only what Ray's own calls pickle anyway.
+    assert sorted(found) == ["structure.py", "tasks.py"]

@@ -60,11 +60,12 @@ def _norm_in_pieces(
 ) -> None:
     """For rows that a tile cannot hold. A first pass leaves each piece's sum of squares."""
     kernel, rows, columns = space.kernel, total.shape[0], high(total.shape[1])
-    narrowest = [each[:, :1] for each in (*inputs, total)]
-    # A quarter is left for the gain and the sums.
-    pieces = ceil_div(
-        columns, max(rows_per_tile(space, narrowest[:-1], narrowest[-1:]) * 3 // 4, 1)
+    first_most, second_most = (
+        rows_per_tile(space, [each[:, :1] for each in read], [written[:, :1]])
+        for read, written in ((inputs, total), ((total, gain[None]), normed))
     )
+    # The rest is left for the sums.
+    pieces = ceil_div(columns, max(min(first_most * 3 // 4, second_most * 7 // 8), 1))
     width = ceil_div(columns, pieces)
     squares = kernel.device.buffer((high(rows), pieces), fp32)[:rows]
 

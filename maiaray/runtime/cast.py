@@ -20,7 +20,8 @@ class Cast:
         self._background: dict[int, Player] = {}
         channel, kinds = setup.system.nic.channels, setup.kinds
         listings = {
-            id(each): cache(partial(Listing, system=each)) for each in (setup.system, *kinds)
+            id(each): cache(partial(Listing, system=each, values=False, recorded=False))
+            for each in (setup.system, *kinds)
         }
         for number, script in enumerate((setup.script, setup.background)):
             if script is None:
