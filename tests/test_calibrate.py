@@ -63,6 +63,7 @@ def test_planted_parameters_are_found_and_recorded(files):
     assert sum(row.fitted for row in again) == 6
 
 
+@pytest.mark.slow
 def test_rows_that_are_held_out_have_no_part_in_the_fit(files):
     first = maiaray.calibrate(files[0], fit="control.launch", **SMALL)
     header, *lines = files[0].read_text().splitlines()
@@ -92,6 +93,7 @@ def test_a_fit_stays_within_a_users_range_and_its_file_stands_alone(files, call)
     assert [each.value for each in after.parameters] == [each.value for each in before.parameters]
 
 
+@pytest.mark.slow
 def test_ray_tasks_fit_alike(files, shared_ray):
     fits = [
         maiaray.calibrate(files[1], fit="switch.latency", overrides=SMALL_CHIP, actors=actors)

@@ -217,6 +217,7 @@ def compare(seed, chips, private):
 
 @pytest.mark.parametrize("chips", [1, 2])
 @pytest.mark.parametrize("private", [True, False], ids=["exactly", "missing nothing"])
+@pytest.mark.slow
 def test_the_checks_agree_with_every_interleaving(chips, private):
     totals = sum((compare(seed, chips, private) for seed in range(60)), Counter())
     assert min(totals["races"], totals["ordered"], totals["unwritten"]) >= 20, totals

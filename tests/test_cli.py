@@ -261,6 +261,7 @@ def test_help_and_wrong_usage_import_neither_ray_nor_numpy(tmp_path):
     assert "--batch" in errors
 
 
+@pytest.mark.slow
 def test_ctrl_c_on_actors_gives_130_and_leaves_no_process(tmp_path):
     def marked():
         found = psutil.process_iter(["environ"], ad_value=None)

@@ -36,6 +36,7 @@ def is_refused(operation, algorithm, chips):
 @pytest.mark.parametrize(
     "chips", [1, 2, 3, 6, *(pytest.param(n, marks=slow) for n in (5, 7, 8, 24, 50))]
 )
+@pytest.mark.slow
 def test_every_algorithm_is_right_or_says_why_not(chips, operation, algorithm):
     options = {"algorithm": algorithm, "values": True, "system": SYSTEM, "root": chips // 2}
     if is_refused(operation, algorithm, chips):
@@ -196,6 +197,7 @@ def test_nobody_leaves_a_barrier_before_the_last_has_come():
 
 
 @pytest.mark.parametrize("tp", [5, 9])
+@pytest.mark.slow
 def test_a_model_spreads_beyond_a_tray(tp):
     def tokens(tp, **options):
         return maiaray.generate(
@@ -227,6 +229,7 @@ def test_all_gather_on_two_trays_is_like_the_real_one():
 @pytest.mark.parametrize(
     "chips", [4, 6, 8, pytest.param(24, marks=slow), pytest.param(96, marks=slow)]
 )
+@pytest.mark.slow
 def test_no_algorithm_beats_its_bounds_and_the_default_is_near_the_best(operation, chips):
     names = [name for name in ("auto", *ALGORITHMS) if not is_refused(operation, name, chips)]
     sweeps = [

@@ -198,6 +198,7 @@ PLANTED = {
 
 @pytest.mark.parametrize("detail", ["instructions", "ops"])
 @pytest.mark.parametrize("kind", PLANTED)
+@pytest.mark.slow
 def test_a_planted_bottleneck_is_named_compared_and_swept_away(kind, detail):
     write, key, ill, well, words = PLANTED[kind]
     file, more = write(), {}

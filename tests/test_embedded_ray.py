@@ -67,6 +67,7 @@ except KeyboardInterrupt:
 """
 
 
+@pytest.mark.slow
 def test_two_runs_are_silent_ignore_the_users_settings_and_leave_nothing() -> None:
     with running(TWO_RUNS, RAY_ADDRESS="not an address", RAY_AUTH_MODE="disabled") as program:
         assert program.finish() == (0, "died\ndone\n")
@@ -82,6 +83,7 @@ def test_two_runs_are_silent_ignore_the_users_settings_and_leave_nothing() -> No
         (Program.await_starting, os.killpg, signal.SIGTERM),
     ],
 )
+@pytest.mark.slow
 def test_a_signal_ends_the_program_and_leaves_nothing(
     moment: Callable[[Program], None], send: Callable[[int, int], None], number: int
 ) -> None:

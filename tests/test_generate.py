@@ -113,6 +113,7 @@ def test_one_corrupted_kv_packet_changes_the_decoded_logits_but_not_the_first():
     [{"ep": 3}, {"prefill": "pp=2", "decode": "ep=2,first-chip=48,profile=decode"}],
     ids=["experts", "pools"],
 )
+@pytest.mark.slow
 def test_experts_and_pools_are_the_same_on_actors(shared_ray, layout):
     def run(actors):
         return generate(

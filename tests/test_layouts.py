@@ -32,6 +32,7 @@ def multiplied_flops(config, tokens, context):
 
 
 class TestKernelsAreGoodAndBounded:
+    @pytest.mark.slow
     def test_a_long_prefill_reaches_most_of_the_peak(self):
         result = maiaray.estimate(
             shortened("llama-3.1-70b", 2), tp=4, phase="prefill", context=8192
@@ -77,6 +78,7 @@ class TestKernelsAreGoodAndBounded:
         ("weights", "bits"),
         [("fp8", 8), ("fp8-block", 8), ("mxfp8", 8.25), ("mxfp6", 6.25), ("mxfp4", 4.25)],
     )
+    @pytest.mark.slow
     def test_narrow_weights_take_their_bits_of_space_and_time(self, weights, bits):
         model = shortened("llama-3.1-8b", 4)
         wide, narrow = (
@@ -144,6 +146,7 @@ class TestPlacement:
         ],
         ids=str,
     )
+    @pytest.mark.slow
     def test_the_largest_batch_fits_and_no_more(self, options):
         options = options | {"overrides": [*SMALL_CHIP, "hbm.capacity=900kB"]}
         first = small(MIXTRAL, **options)
@@ -191,10 +194,12 @@ class TestPools:
             (DEEPSEEK, "tp=2", 3 * 2 * 80),
         ],
     )
+    @pytest.mark.slow
     def test_each_copy_of_the_kv_counts(self, model, decode, token_bytes):
         result = small(model, phase="prefill", batch=3, prefill="tp=2,replicas=2", decode=decode)
         assert result.kv_transfer_bytes == 3 * 40 * token_bytes
 
+    @pytest.mark.slow
     def test_each_pool_has_its_own_clock_and_chips(self):
         model = shortened("llama-3.2-1b", 1)
         for pool, alone in (
@@ -261,6 +266,7 @@ class TestExperts:
             ),
         ],
     )
+    @pytest.mark.slow
     def test_replayed_routing_takes_exactly_the_time_of_the_run(self, model, layout):
         prompts = np.random.default_rng(0).integers(0, 100, (5, 30))
         options = {"overrides": SMALL_CHIP, **layout}

@@ -30,6 +30,7 @@ def plan(serving_cache):
     return lambda **options: maiaray.plan(TINY, **usual | options)
 
 
+@pytest.mark.slow
 def test_it_finds_what_trying_everything_finds(plan, serving_cache):
     result = plan()
     layouts = [{"tp": 1, "replicas": 4}, {"tp": 2, "replicas": 2}]

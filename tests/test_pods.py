@@ -48,6 +48,7 @@ def test_a_programs_own_ray_is_used_and_left_running(cluster, reads):
     assert psutil.wait_procs(processes, timeout=60)[1] == []
 
 
+@pytest.mark.slow
 def test_a_pod_loads_weights_again_only_when_they_would_differ(cluster, reads):
     shutil.copytree(TINY, "model")
 
@@ -94,6 +95,7 @@ def test_a_pod_goes_on_with_the_actors_that_are_left(shared_ray, monkeypatch):
     assert not os.path.exists("refused")  # noqa: PTH110
 
 
+@pytest.mark.slow
 def test_two_named_pods_share_a_cluster(cluster, monkeypatch):
     expected, launch = outcome(generate(actors="none")), Pod.launch
     pods = [maiaray.pod_up(name, 2) for name in "ab"]

@@ -45,6 +45,7 @@ def distance(one, other):
         ),
     ],
 )
+@pytest.mark.slow
 def test_a_layout_agrees_with_one_chip_but_not_with_another_seed(model, layout):
     config, family = model / "config.json", FILES.get(model.name)
     one, many, other = (generate(config, family=family, **o) for o in ({}, layout, {"seed": 1}))

@@ -112,6 +112,7 @@ def test_every_family_in_every_layout(model, layout):
         ("deepseek-v3", "mxfp8", {"ep": 3}),
     ],
 )
+@pytest.mark.slow
 def test_narrow_weights_are_those_that_transformers_was_given(model, weights, layout):
     result, (case,) = tiny(model, f"weights-{weights}", weights=weights, **layout)
     assert_matches(result, case, mean=0.05, worst=0.15)

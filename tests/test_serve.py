@@ -206,6 +206,7 @@ def test_a_draft_model_adds_its_own_steps(serve):
     assert drafted.pools[0].kv_tokens == pytest.approx(free.pools[0].kv_tokens / 2, rel=0.01)
 
 
+@pytest.mark.slow
 def test_the_pools_may_differ_in_chips_and_formats(serve):
     options = {"count": 2, "input_tokens": 16, "output_tokens": 3, "prefill": "tp=1"}
     options["overrides"] = ["chip.tiles_per_cluster=2"]

@@ -120,6 +120,7 @@ def test_each_layer_of_a_dense_model_takes_exactly_the_same():
         ("deepseek-v3", {}),
     ],
 )
+@pytest.mark.slow
 def test_every_kind_of_layer_and_layout_is_near_its_whole_step(model, layout, serving_cache):
     fleet = fleet_of(model=FIXTURES / model, **layout)
     steps = drawn_steps(4, fleet.model.config.max_context, 12, 100)

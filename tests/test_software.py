@@ -76,6 +76,7 @@ def test_each_operator_pays_its_launch(write):
     assert second - first == pytest.approx(4e-6, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_the_multiplies_by_head_of_latent_attention_pay_their_launch():
     options = small("software.kernel_launch=100us")
     times_s = maiaray.estimate(FIXTURES / "deepseek-lite", context=9, **options).time_by_operation_s

@@ -122,6 +122,7 @@ def test_a_mistake_is_named_with_its_line(text, message):
 
 
 @pytest.mark.parametrize("path", SHIPPED, ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_the_shipped_workloads_run_on_one_layer(path):
     preset = path.read_text().partition("\nmodel: ")[2].split()[0]
     values = PRESETS[preset].values | {"num_hidden_layers": 1, "first_k_dense_replace": 0}
