@@ -24,7 +24,7 @@ cdef class EngineQueue:
     cdef readonly i64 index, lane, length, free_ps, next_waiter, route_source, route_target
     cdef readonly i64 last_retired
     cdef readonly ControlProcessor processor
-    cdef readonly Slot oldest, unstarted, newest
+    cdef readonly Slot oldest, unstarted, newest, uncopied
     cdef readonly bint busy, parked
     cdef Route route
 

@@ -91,6 +91,8 @@ class EngineQueue:
         self.oldest: Slot | None = None
         self.unstarted: Slot | None = None
         self.newest: Slot | None = None
+        self.uncopied: Slot | None = None
+        """In a lookahead: the real chip's slot that follows `unstarted`, if it has no copy yet."""
         self.length = 0
         self.busy = False
         self.free_ps = 0

@@ -15,6 +15,7 @@ cdef class Lookahead(Sequencer):
     cdef object _move(self, EngineQueue queue, Slot slot, i64 from_ps, i64 size_bytes)
     cdef object _give_up(self)
     cdef object export_signal(self, i64 peer, i64 semaphore, i64 amount)
+    cdef object copy_next(self, EngineQueue queue, Slot slot)
     cdef object refuse(self, ControlProcessor processor)
     cdef object launch(self, EngineQueue queue, Slot slot)
     cdef object retire(self, EngineQueue queue, Slot slot)

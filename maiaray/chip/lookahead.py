@@ -55,24 +55,29 @@ class Lookahead(Sequencer):
         for index in range(len(self.processors)):
             self.processors[index].copy_from(real.processors[index])
         for original in real.slots:
+            if self.signals_due == real.signals_due:
+                break
             if original.signal_due_ps[0] >= 0 or original.signal_due_ps[1] >= 0:
                 slot = self._copy(original)
                 for each in range(2):
                     slot.signal_due_ps[each] = original.signal_due_ps[each]
                     if slot.signal_due_ps[each] >= 0:
+                        self.signals_due += 1
                         self.at(slot.signal_due_ps[each], slot.index, _FIRST_SIGNAL + each)
         for queue in self.queues:
             self._copy_queue(queue, real.queues[queue.index], from_ps)
 
     def _copy_queue(self, queue: EngineQueue, real: EngineQueue, from_ps: int) -> None:
+        """As far as the first slot that has not started. A prediction reaches few of the others."""
         queue.free_ps = real.free_ps
         original = real.oldest
         while original is not None:
             slot = self._copy(original)
             queue.append(slot)
             if original is real.unstarted:
-                queue.unstarted = slot
-            if queue.unstarted is None and not slot.done:
+                queue.unstarted, queue.uncopied, queue.length = slot, original.later, real.length
+                return
+            if not slot.done:
                 due_ps = slot.due_ps
                 if slot.row.action == _MOVE:
                     if original.unmoved_bytes:
@@ -83,6 +88,15 @@ class Lookahead(Sequencer):
                 if due_ps >= 0:
                     self.at(max(due_ps, from_ps), slot.index, _FINISH)
             original = original.later
+
+    def copy_next(self, queue: EngineQueue, slot: Slot) -> None:
+        original = queue.uncopied
+        assert original is not None
+        following = self._copy(original)
+        following.later, queue.uncopied = slot.later, original.later
+        slot.later = following
+        if queue.newest is slot:
+            queue.newest = following
 
     def _copy(self, original: Slot) -> Slot:
         slot = self.take(original.row)

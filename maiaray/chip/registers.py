@@ -52,7 +52,8 @@ class Registers:
 
     def copy_from(self, other: "Registers") -> None:
         for register in range(self._registers):
-            self.write(register, other.read(register))
+            if self._words[self._first + register] != other._words[other._first + register]:
+                self.write(register, other.read(register))
 
     def value(self, reference: int) -> int:
         return _value(self, reference)

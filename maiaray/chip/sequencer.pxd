@@ -13,7 +13,7 @@ cdef class Sequencer(Handler):
     cdef readonly i64 chip
     cdef readonly EventQueue events
     cdef readonly object interconnect, listing
-    cdef i64 handler, order, queue_depth
+    cdef i64 handler, order, queue_depth, signals_due
     cdef bint takes_contested
     cdef list[Slot] slots
     cdef Slot spare
@@ -39,6 +39,7 @@ cdef class Sequencer(Handler):
     cdef Slot take(self, Row row)
     cdef object recycle(self, Slot slot)
     cdef object export_signal(self, i64 peer, i64 semaphore, i64 amount)
+    cdef object copy_next(self, EngineQueue queue, Slot slot)
     cdef object refuse(self, ControlProcessor processor)
     cdef object prepare(self, Slot slot, ControlProcessor processor)
     cdef object launch(self, EngineQueue queue, Slot slot)

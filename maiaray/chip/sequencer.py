@@ -64,6 +64,7 @@ class Sequencer(Handler):
         for queue in self.queues:
             queue.restart()
         self.spare = None
+        self.signals_due = 0
         for slot in self.slots:
             slot.signal_due_ps[0] = -1
             slot.signal_due_ps[1] = -1
@@ -193,6 +194,8 @@ class Sequencer(Handler):
             for each in range(row.waits):
                 if self.takes_contested or not row.wait_contested[each]:
                     self.counts[slot.wait_semaphore[each]] -= slot.wait_decrement[each]
+            if queue.uncopied is not None:
+                self.copy_next(queue, slot)
             prefetch_later(slot, _SLOT_LINES)
             queue.unstarted = slot.later
             slot.start_ps = self.events.now_ps
@@ -222,6 +225,7 @@ class Sequencer(Handler):
             for each in range(slot.row.signals):
                 latency_ps = queue.processor.signal_ps[slot.row.signal_remote[each]]
                 slot.signal_due_ps[each] = self.events.now_ps + latency_ps
+                self.signals_due += 1
                 self.order += 1
                 argument = (slot.index << 3) | (_FIRST_SIGNAL + each)
                 self.events.schedule_soon(
@@ -241,6 +245,7 @@ class Sequencer(Handler):
         semaphore, count = slot.signal_semaphore[which], len(self.counts)
         amount, signaller = slot.signal_increment[which], slot.identity
         slot.signal_due_ps[which] = -1
+        self.signals_due -= 1
         if slot.signal_due_ps[1 - which] < 0:
             self.recycle(slot)
         if semaphore < count:
@@ -280,6 +285,9 @@ class Sequencer(Handler):
 
     def export_signal(self, peer: int, semaphore: int, amount: int) -> None:
         """A signal leaves for another chip."""
+
+    def copy_next(self, queue: EngineQueue, slot: Slot) -> None:
+        """Put a copy of the queue's `uncopied` after a slot that starts."""
 
     def refuse(self, processor: ControlProcessor) -> None:
         """The processor's next instruction breaks a requirement."""
