@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Unpack
 
+import numpy as np
 import torch
 
 from maiaray.api.running import KernelRun
@@ -48,9 +49,12 @@ class _Replay(torch.nn.Module):  # type: ignore[misc]
     def __init__(self, graph: torch.fx.GraphModule, examples: Sequence[Any]) -> None:
         super().__init__()
         self.graph = graph
+        nodes = graph.graph.find_nodes(op="placeholder")
+        # A Python float that has differed between two compilations comes as a tensor.
+        self._is_float = [node.meta["grapharg"].pass_arg_as_tensor for node in nodes]
         self._is_weight = [
             isinstance(each, torch.nn.Parameter) or "_buffers" in node.name
-            for node, each in zip(graph.graph.find_nodes(op="placeholder"), examples, strict=True)
+            for node, each in zip(nodes, examples, strict=True)
         ]
 
     def take_weights(self, arguments: Sequence[Any]) -> list[Any]:
@@ -60,7 +64,11 @@ class _Replay(torch.nn.Module):  # type: ignore[misc]
                 setter = self.register_buffer
                 setter = self.register_parameter if isinstance(each, torch.nn.Parameter) else setter
                 setter(f"weight_{place}", each)
-        return [each for place, each in enumerate(arguments) if not self._is_weight[place]]
+        return [
+            np.float64(each.item()) if self._is_float[place] else each
+            for place, each in enumerate(arguments)
+            if not self._is_weight[place]
+        ]
 
     def forward(self, *inputs: Any) -> Any:
         others = iter(inputs)

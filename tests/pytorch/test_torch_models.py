@@ -184,3 +184,13 @@ def test_the_back_end_runs_a_model_under_its_own_names():
     assert "model.layers.0.mlp.down_proj/all_reduce" in labels(backend)
     files = maiaray.open_run(backend.last_run).table("instructions", ["file"])["file"]
     assert any(file.endswith("modeling_llama.py") for file in files.unique().to_pylist())
+
+
+def test_the_back_end_takes_floats_and_lengths_that_have_changed():
+    def scaled(x, factor):
+        return (x * factor).softmax(-1)
+
+    traced = torch.compile(scaled, backend=maiaray.torch.Backend(system=SMALL), fullgraph=True)
+    for length, factor in ((4, 0.5), (4, 2.0), (7, 3.0), (9, -1.0)):
+        x = torch.randn(2, length)
+        assert torch.allclose(traced(x, factor), scaled(x, factor), atol=1e-5)
