@@ -13,7 +13,7 @@ from maiaray.analysis.replay_path import WAITING
 from maiaray.analysis.serving_findings import plan_sentence, serving_sentence
 from maiaray.analysis.traces import Trace
 from maiaray.analysis.transfers import faults_of, lies_between
-from maiaray.systems.units import PPM, PS_PER_S, format_time
+from maiaray.systems.units import PPM, format_seconds, format_time
 from maiaray.systems.wiring import Wiring
 
 _NOTABLE, _MOST, _SATURATED, _HOT = 0.2, 0.5, 0.8, 1.5
@@ -70,7 +70,7 @@ def _without_path(trace: Trace) -> Verdict:
     if not (shares := trace.result.get("utilisation")):
         return Verdict("The run ended before it had recorded any work.", "", "unknown")
     kind, share = next(iter(shares.items()))
-    time = format_time(round(trace.result["time_s"] * PS_PER_S))
+    time = format_seconds(trace.result["time_s"])
     sentence = f"The busiest part is {_the(kind)}, at work for {share:.0%} of the {time}."
     return Verdict(sentence, "Run with --detail instructions for the critical path.", kind)
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from maiaray.systems.units import PS_PER_S, format_time
+from maiaray.systems.units import format_seconds
 
 _FULL, _MOST = 0.9, 0.5
 
@@ -14,9 +14,9 @@ def serving_sentence(result: dict[str, Any]) -> tuple[str, str]:
         )
     first_s, queue_s = result["ttft_s"]["mean"], result["queue_s"]["mean"]
     transfer_s = (result["kv_transfer_s"] or {"mean": 0})["mean"]
-    figures = f"{_time(result['ttft_s']['p90'])} to the first token"
+    figures = f"{format_seconds(result['ttft_s']['p90'])} to the first token"
     if result["tpot_s"]:
-        figures += f" and {_time(result['tpot_s']['p90'])} for each later one"
+        figures += f" and {format_seconds(result['tpot_s']['p90'])} for each later one"
     figures += " at the 90th percentile"
     last, first = result["pools"][-1], result["pools"][0]
     if last["peak_kv_occupancy"] >= _FULL and (last["mean_waiting"] >= 1 or result["preemptions"]):
@@ -49,10 +49,6 @@ def plan_sentence(result: dict[str, Any]) -> tuple[str, str]:
             result["caveats"]
         )
     nearest = result["nearest"]
-    first, later = _time(nearest["ttft_s"]), _time(nearest["tpot_s"])
+    first, later = format_seconds(nearest["ttft_s"]), format_seconds(nearest["tpot_s"])
     figures = f"{first} to the first token and {later} for each later one"
     return f"Nothing holds the targets: the nearest takes {figures}.", nearest["deployment"]
-
-
-def _time(time_s: float) -> str:
-    return format_time(round(time_s * PS_PER_S))

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 
-from maiaray.systems.units import PS_PER_S, format_rate, format_time
+from maiaray.systems.units import decimal_bytes, format_rate, format_seconds
 
 
 def format_figure(name: str, value: float | None) -> str:
@@ -17,11 +17,6 @@ def format_figure(name: str, value: float | None) -> str:
     return _plain(value)
 
 
-def decimal_bytes(size_bytes: float) -> str:
-    """Never in GiB, so that sizes side by side add up."""
-    return format_rate(size_bytes).removesuffix("/s")
-
-
 def _plain(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
@@ -30,7 +25,7 @@ _BY_SUFFIX: dict[str, Callable[[float], str]] = {
     "bytes_per_s": format_rate,
     "flops_per_s": lambda value: f"{_plain(value / 1e12)} TFLOP/s",
     "_per_s": _plain,
-    "_s": lambda value: format_time(round(value * PS_PER_S)),
+    "_s": format_seconds,
     "_bytes": decimal_bytes,
     "_j": lambda value: f"{_plain(value)} J",
     "_w": lambda value: f"{_plain(value)} W",

@@ -22,7 +22,7 @@ from maiaray.errors import InputError, ProgramError
 from maiaray.fabric.faults import parse_faults
 from maiaray.runtime.tasks import parallel_tasks
 from maiaray.systems import Overrides, System, load_system
-from maiaray.systems.units import PS_PER_S, format_time
+from maiaray.systems.units import format_seconds
 from maiaray.systems.wiring import Wiring
 from maiaray.trace.words import Detail
 from maiaray.user_code import find_file
@@ -193,7 +193,7 @@ class _Trial:
 
 def _finding(best: Attempt, first: Attempt) -> str:
     setting = ", ".join(f"{name}={value}" for name, value in best.arguments.items())
-    sentence = f"The best is {setting}: {format_time(round((best.time_s or 0) * PS_PER_S))}"
+    sentence = f"The best is {setting}: {format_seconds(best.time_s or 0)}"
     if best.peak_share:
         sentence += f", {best.peak_share:.1%} of peak"
     if first.time_s and best.time_s and best is not first:

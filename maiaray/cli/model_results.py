@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from maiaray.api.figures import decimal_bytes, format_figure
+from maiaray.api.figures import format_figure
 from maiaray.cli.results import print_facts, print_summary, print_table, seconds
-from maiaray.systems.units import format_bytes, format_rate
+from maiaray.systems.units import decimal_bytes, format_bytes, format_rate
 
 if TYPE_CHECKING:
     from maiaray.api.estimation import Estimate

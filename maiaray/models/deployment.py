@@ -27,7 +27,7 @@ from maiaray.models.replacing.files import REFUSED, Replacement
 from maiaray.models.sharding import Shard, shard
 from maiaray.models.steps import Step, Traffic
 from maiaray.systems import System
-from maiaray.systems.units import format_bytes
+from maiaray.systems.units import decimal_bytes
 
 
 class Part(NamedTuple):
@@ -237,10 +237,10 @@ class Deployment:
         rank = next(chip.rank for chip in self.chips if chip.shape == shape)
         wider = "--tp, --pp or --ep" if self.plan.config.experts else "--tp or --pp"
         return InputError(
-            f"The model does not fit, by {format_bytes(-use.free)} on chip {self._job[rank]}: "
-            f"{format_bytes(use.weights)} of weights, {format_bytes(use.kv)} of KV cache and "
-            f"{format_bytes(use.working)} of working space, in "
-            f"{format_bytes(self.system.hbm.capacity_bytes)} of HBM. Try a higher {wider}, "
+            f"The model does not fit, by {decimal_bytes(-use.free)} on chip {self._job[rank]}: "
+            f"{decimal_bytes(use.weights)} of weights, {decimal_bytes(use.kv)} of KV cache and "
+            f"{decimal_bytes(use.working)} of working space, in "
+            f"{decimal_bytes(self.system.hbm.capacity_bytes)} of HBM. Try a higher {wider}, "
             "narrower --weights or --kv, fewer tokens, or --set hbm.capacity."
         )
 

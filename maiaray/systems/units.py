@@ -162,6 +162,15 @@ def format_bytes(size_bytes: int) -> str:
     return _format_decimal(size_bytes, "B")
 
 
+def decimal_bytes(size_bytes: float) -> str:
+    """Never in GiB, so that sizes side by side add up."""
+    return _format_decimal(size_bytes, "B")
+
+
+def format_seconds(time_s: float) -> str:
+    return format_time(round(time_s * PS_PER_S))
+
+
 def format_time(time_ps: int) -> str:
     """`12.4 us`, to four significant digits."""
     return _format_scaled(time_ps, _TIMES_PS) if time_ps else "0 s"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from maiaray.analysis.paths import CAUSES
-from maiaray.systems.units import PS_PER_S, format_time
+from maiaray.systems.units import format_seconds
 
 Json = dict[str, Any]
 
@@ -52,7 +52,7 @@ def shorten(text: str, most: int = _LONGEST_LABEL) -> str:
 
 
 def seconds(time_s: float | None) -> str:
-    return "" if time_s is None else format_time(round(time_s * PS_PER_S))
+    return "" if time_s is None else format_seconds(time_s)
 
 
 def number(value: float | None) -> str:
