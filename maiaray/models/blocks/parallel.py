@@ -4,8 +4,6 @@ from maiaray.kernels.rows import map_elements
 from maiaray.lang import Int
 from maiaray.models.blocks.stage import Block, Lane, Stage
 
-ADD_BRANCHES = "add branches"
-
 
 class SideBySide(Block):
     def __init__(self, stage: Stage, first: Block, second: Block) -> None:
@@ -26,7 +24,7 @@ class SideBySide(Block):
     def finish(self, lane: Lane, layer: Int) -> None:
         for block, own in self._lanes(lane):
             block.finish(own, layer)
-        with self._stage.operation(ADD_BRANCHES, lane, layer):
+        with self._stage.operation("add branches", lane, layer):
             terms = [each[: lane.rows] for each in self._partials]
             map_elements(self._stage.space, lambda a, b: a + b, terms, [lane.partial[: lane.rows]])
 

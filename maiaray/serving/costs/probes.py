@@ -12,7 +12,6 @@ from maiaray.kernels.attention import prefill_share
 from maiaray.kernels.caches import Paged
 from maiaray.kernels.workspace import Workspace
 from maiaray.lang import Kernel, bf16
-from maiaray.models.blocks.parallel import ADD_BRANCHES
 from maiaray.models.blocks.residual import NORM
 from maiaray.models.blocks.stage import COUNTS
 from maiaray.models.config import ModelConfig
@@ -86,15 +85,18 @@ class Probes:
             ]
         loader = TableLoader(step_tables(pool, batch, counts, None))
         pod, outcome = self._launch(job, Move(pool.programs("layers", batch.step), loader))
+        time_ns = pod.now_ps / 1000
+        if len(config.layer) == 1:
+            # Parallel blocks have no middle, and the last layer's end meets no loads of a next one.
+            first_ns = self.layers(1, sparse, lanes, rows)[0] if count > 1 else time_ns
+            return time_ns, pod.dynamic_energy_j, time_ns - first_ns
         program, operations = outcome.programs[0], outcome.operations
-        # Parallel blocks have no norm between them, and the last layer's own ends differently.
-        label, stride = (NORM, 2) if len(config.layer) > 1 else (ADD_BRANCHES, 1)
-        middle = program.first_operations[program.labels.index(label)] + stride - 1
+        middle = program.first_operations[program.labels.index(NORM)] + 1
         first_ps, last_ps = (
-            int(operations["end_ps"][operations["operation"] == middle + stride * layer].max())
+            int(operations["end_ps"][operations["operation"] == middle + 2 * layer].max())
             for layer in (0, count - 1)
         )
-        return pod.now_ps / 1000, pod.dynamic_energy_j, (last_ps - first_ps) / 1000
+        return time_ns, pod.dynamic_energy_j, (last_ps - first_ps) / 1000
 
     @_kept
     def attention(
