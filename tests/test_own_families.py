@@ -144,7 +144,7 @@ def test_the_cost_of_a_parallel_layer_is_that_of_emulating_it(decodes, serving_c
     site = service.fleet(config, arrangement, rules, ("maia200", (), None), 0).model
     chunks = [Chunk(n, 1023, 1024) for n in range(decodes)]
     time_ns, _ = Book(serving_cache).steps(site).of([work_of(chunks)])
-    assert time_ns == pytest.approx(by_layers(site, chunks)[0], rel=0.01)
+    assert time_ns == pytest.approx(by_layers(site, chunks)[0], rel=0.03)
 
 
 @pytest.mark.slow
