@@ -111,6 +111,12 @@ def rewritten(run, **changes):
     return folder
 
 
+def empty_tables(folder):
+    for path in folder.glob("*.arrow"):
+        schema = pa.ipc.open_file(path.read_bytes()).schema
+        pa.ipc.new_file(path, schema).close()
+
+
 def test_the_command_gives_the_finding_and_a_path_that_sums_to_the_run(call, kernel_run):
     status, out, _ = call("report", kernel_run.run_dir, "--json")
     result = json.loads(out)
@@ -291,8 +297,7 @@ def test_a_sweep_has_a_line_for_each_other_value(view, kernel_run):
         "rows": rows,
     }
     folder = rewritten(kernel_run, command="sweep", result=result)
-    for table in folder.glob("*.arrow"):
-        table.unlink()
+    empty_tables(folder)
     page = view(folder)
     assert sections(page) == ["sweep", "settings"]
     assert drawn(page, "sweep")["name=a"]["y"] == [1, 0.5, 0.25, None]
@@ -307,8 +312,7 @@ def test_a_tuning_shows_the_best_so_far(view, kernel_run):
     ]
     trials[1] |= {"discarded": "race", "reason": MARKUP}
     folder = rewritten(kernel_run, command="tune", result={"finding": "Found.", "trials": trials})
-    for table in folder.glob("*.arrow"):
-        table.unlink()
+    empty_tables(folder)
     page = view(folder)
     assert drawn(page, "tune")["best so far"]["y"] == [3e-6, 3e-6, 2e-6]
     assert f"race: {MARKUP}" in page.inner_text("#tune")
