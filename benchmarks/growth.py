@@ -29,9 +29,7 @@ def measure() -> Iterator[Figure]:
             (_, small_bytes, small), (_, large_bytes, large) = (
                 run_command(*command, flag, str(n)) for n in (amount, 10 * amount)
             )
-        work = max(
-            10, large["instructions"] / small["instructions"] if small["instructions"] else 0
-        )
+        work = max(10, large.get("instructions", 1) / small.get("instructions", 1))
         times = {"ours": f"{large['wall_s']:.1f} s", "against": f"{small['wall_s']:.1f} s"}
         growth = large["wall_s"] / small["wall_s"]
         yield Figure(f"Ten times the {name}: time", growth, "x", at_most=work, **times)

@@ -28,13 +28,15 @@ cdef class Window:
     @cython.locals(readers=list, at=i64)
     cdef object end_reading(self)
     cdef object prepare_writing(self)
-    @cython.locals(axis=i64, row=i64, alike=bint, size_bytes=i64)
+    @cython.locals(axis=i64, row=i64, rows=i64, alike=bint, size_bytes=i64)
     cdef object copy_from(self, Window source)
     cdef bint is_plain(self) except -1
-    @cython.locals(row=i64, length=i64, target=uint32_t[::1])
+    @cython.locals(row=i64, rows=i64, length=i64, target=uint32_t[::1])
     cdef object widened(self)
     @cython.locals(value=int32_t)
     cdef i64 first_int32(self) except? -1
+    @cython.locals(run_bytes=i64, axis=i64)
+    cdef bint _is_one_run(self) except -1
     @cython.locals(rows=i64, axis=i64)
     cdef i64 _rows(self) except -1
     @cython.locals(at=i64, axis=i64)

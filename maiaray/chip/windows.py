@@ -82,7 +82,10 @@ class Window:
             alike &= self.shape[axis] == source.shape[axis]
         if alike and self.content is not source.content and self.is_plain() and source.is_plain():
             size_bytes = self.shape[self.axes - 1] * self.item_bytes
-            for row in range(self._rows()):
+            rows = self._rows()
+            if self._is_one_run() and source._is_one_run():
+                rows, size_bytes = 1, rows * size_bytes
+            for row in range(rows):
                 memcpy(self._row(row), source._row(row), size_bytes)
         else:
             self.array()[...] = source.array()
@@ -108,7 +111,10 @@ class Window:
         wide: Array = _empty([self.shape[axis] for axis in range(self.axes)], _FLOAT32)
         target: Any = _ndarray(wide.size, _UINT32, wide)
         length = self.shape[self.axes - 1]
-        for row in range(self._rows()):
+        rows = self._rows()
+        if self._is_one_run():
+            rows, length = 1, rows * length
+        for row in range(rows):
             widen_bf16_row(self._row(row), cython.address(target[row * length]), length)
         return wide
 
@@ -118,6 +124,14 @@ class Window:
         memcpy(cython.address(value), self._row(0), 4)
         return value
 
+    def _is_one_run(self) -> bool:
+        run_bytes = self.item_bytes
+        for axis in range(self.axes - 1, -1, -1):
+            if self.shape[axis] > 1 and self.strides[axis] != run_bytes:
+                return False
+            run_bytes *= self.shape[axis]
+        return True
+
     def _rows(self) -> int:
         rows = 1
         for axis in range(self.axes - 1):
@@ -126,6 +140,8 @@ class Window:
 
     def _row(self, row: int) -> Any:
         at = self.first_byte
+        if self.axes == 2:
+            return cython.address(self.content.raw[at + row * self.strides[0]])
         for axis in range(self.axes - 2, -1, -1):
             at += row % self.shape[axis] * self.strides[axis]
             row //= self.shape[axis]
