@@ -90,7 +90,10 @@ def test_a_signal_ends_the_program_and_leaves_nothing(
     with running(BUSY) as program:
         moment(program)
         send(program.process.pid, number)
-        assert program.finish() == (128 + number, "")
+        status, said = program.finish()
+        # On a busy machine, Ray's own core may log a call that the shutdown cut off.
+        ours = [line for line in said.splitlines() if " task_manager.cc:" not in line]
+        assert (status, ours) == (128 + number, [])
         assert program.leftovers() == []
 
 
