@@ -5,7 +5,7 @@ from typing import Any
 import cython
 import numpy as np
 from cython.cimports.libc.string import memcpy
-from cython.cimports.maiaray.sim.pointers import widen_bf16_row
+from cython.cimports.maiaray.numerics.widen import widen_bf16_row
 
 from maiaray.numerics.formats import Array
 
