@@ -79,6 +79,7 @@ if __name__ == "__main__":
             "": [
                 "py.typed",
                 "*.pxd",
+                "*.pyi",
                 "*.json",
                 "*.md",
                 "*.yaml",

@@ -1,10 +1,11 @@
 cimport cython
-from maiaray.chip.control cimport ControlProcessor
-from maiaray.chip.registers cimport Registers
-from maiaray.chip.rows cimport Row
+from maiaray.chip.control cimport reach_row
+from maiaray.chip.rows cimport LOAD, RECEIVE, SEND, value_of
+from maiaray.chip.sequencer cimport Sequencer
+from maiaray.chip.state cimport Processor, ProcessorFields
 from maiaray.sim.clock cimport i64
 
-cdef i64 _SEND, _RECEIVE, _LOAD, _MOST_INSTRUCTIONS
+cdef i64 _MOST_INSTRUCTIONS
 
 @cython.final
 cdef class Prospects:
@@ -13,5 +14,7 @@ cdef class Prospects:
     cdef i64 _own_semaphores
     cdef set _semaphores, _awaited
 
-    @cython.locals(registers=Registers, certain=bint)
-    cdef bint _walk(self, ControlProcessor processor) except -1
+    @cython.locals(copy=ProcessorFields, words=i64[::1], at=i64)
+    cdef bint _walk_copy(self, Sequencer chip, i64 number) except -1
+    @cython.locals(certain=bint)
+    cdef bint _walk(self, Processor processor) except -1

@@ -1,13 +1,16 @@
 """What a stalled control processor has yet to issue."""
 
-from maiaray.chip import rows
-from maiaray.chip.control import ControlProcessor
-from maiaray.chip.listing import Listing
-from maiaray.chip.places import unit_at
-from maiaray.chip.registers import Registers
-from maiaray.chip.rows import Row
+from array import array
 
-_SEND, _RECEIVE, _LOAD = rows.SEND, rows.RECEIVE, rows.LOAD
+import cython
+
+from maiaray.chip.sequencer import Sequencer
+
+if not cython.compiled:
+    from maiaray.chip.control import reach_row
+    from maiaray.chip.rows import LOAD, RECEIVE, SEND, value_of
+    from maiaray.chip.state import Processor
+
 _MOST_INSTRUCTIONS = 100_000
 
 
@@ -19,47 +22,50 @@ class Prospects:
 
     def __init__(
         self,
-        listing: Listing,
-        stalled: ControlProcessor,
+        chip: Sequencer,
+        processor: int,
         semaphores: set[int],
         awaited: set[tuple[int, int]],
     ) -> None:
         """`awaited` has the pairs of a queue and a semaphore for the waits already issued."""
-        self.signals: dict[tuple[int, bool], Row] = {}
+        self.signals: dict[tuple[int, bool], int] = {}
         """By semaphore, and by whether the signal's queue first waits for that semaphore."""
-        self.messages: dict[tuple[int, int], Row] = {}
+        self.messages: dict[tuple[int, int], int] = {}
         """By queue and peer."""
         self._semaphores, self._awaited = semaphores, set(awaited)
-        self._own_semaphores = len(listing.initial_counts)
-        level, _ = unit_at(stalled.place, listing.system.chip)
-        registers = Registers(listing.tables[level], listing.program.registers)
-        processor = ControlProcessor(
-            stalled.place, stalled.stream, registers, stalled.first_queue, listing.system
-        )
-        processor.copy_from(stalled)
+        self._own_semaphores = chip.semaphore_count
         try:
-            self.complete = self._walk(processor)
+            self.complete = self._walk_copy(chip, processor)
         except ArithmeticError:
             self.complete = False
 
-    def _walk(self, processor: ControlProcessor) -> bool:
-        registers, certain = processor.registers, True
+    def _walk_copy(self, chip: Sequencer, number: int) -> bool:
+        if not 0 <= number < chip.processor_count:
+            raise IndexError(f"there is no control processor {number}")
+        copy = chip.processors[number]
+        words = array("q", [copy.words[at] for at in range(copy.word_count)])
+        copy.words = cython.address(words[0])
+        return self._walk(cython.address(copy))
+
+    def _walk(self, processor: Processor) -> bool:
+        words, certain = processor.words, True
         for _ in range(_MOST_INSTRUCTIONS):
-            row = processor.upcoming()
-            if row is None:
+            if not reach_row(processor):
                 return certain
-            queue = processor.first_queue + row.queue
-            certain = certain and row.action != _LOAD
+            row = processor.rows + processor.step.target
+            queue = processor.queues[row.queue].index
+            certain = certain and row.action != LOAD
             for each in range(row.waits):
-                semaphore = registers.value(row.wait_semaphore[each])
+                semaphore = value_of(words, row.wait_semaphore[each])
                 if semaphore in self._semaphores:
                     self._awaited.add((queue, semaphore))
             for each in range(row.signals):
-                semaphore = registers.value(row.signal_semaphore[each])
+                semaphore = value_of(words, row.signal_semaphore[each])
                 wanted = semaphore in self._semaphores or semaphore >= self._own_semaphores
-                if wanted and registers.value(row.signal_increment[each]):
-                    self.signals.setdefault((semaphore, (queue, semaphore) in self._awaited), row)
-            if _SEND <= row.action <= _RECEIVE:
-                self.messages.setdefault((queue, registers.value(row.peer)), row)
-            processor.position += 1
+                if wanted and value_of(words, row.signal_increment[each]):
+                    behind = (queue, semaphore) in self._awaited
+                    self.signals.setdefault((semaphore, behind), row.index)
+            if SEND <= row.action <= RECEIVE:
+                self.messages.setdefault((queue, value_of(words, row.peer)), row.index)
+            processor.step += 1
         return False

@@ -1,6 +1,7 @@
 cimport cython
-from maiaray.chip.registers cimport Registers
+from maiaray.chip.rows cimport value_of
 from maiaray.chip.running cimport Running
+from maiaray.chip.state cimport Processor, Slot
 from maiaray.chip.windows cimport Content, Window
 from maiaray.sim.clock cimport i64
 
@@ -22,7 +23,7 @@ cdef class Datapath:
     cdef dict _contents
 
     @cython.locals(recipe=Recipe, running=Running, window=Window, at=i64, _=i64)
-    cdef Running bind(self, i64 row, i64 identity, list references, Registers registers)
+    cdef Running bind(self, Slot slot, Processor processor)
     @cython.locals(recipe=Recipe)
     cdef object start(self, Running running)
     @cython.locals(recipe=Recipe, windows=list[Window], loaded=i64)

@@ -7,18 +7,22 @@ other instruction is about to write over them, which a correct program never cau
 
 from collections.abc import Iterator
 
+import cython
 import numpy as np
 
 from maiaray.chip.arithmetic import Execute, executor
 from maiaray.chip.memory import Memory
 from maiaray.chip.probes import Probes
-from maiaray.chip.registers import Registers
 from maiaray.chip.running import Running
 from maiaray.chip.windows import Content, Window
 from maiaray.isa.expr import Int
 from maiaray.isa.program import Instruction, Opcode, Operand, Program
 from maiaray.numerics.formats import Array
 from maiaray.systems.schema import System
+
+if not cython.compiled:
+    from maiaray.chip.rows import value_of
+    from maiaray.chip.state import Processor, Slot
 
 
 def _bound_operands(instruction: Instruction) -> tuple[Operand, ...]:
@@ -79,27 +83,27 @@ class Datapath:
             target = self.memory.content(name)[offset_bytes : offset_bytes + content.nbytes]
             target.view(content.dtype).reshape(content.shape)[...] = content
 
-    def bind(self, row: int, identity: int, references: list[int], registers: Registers) -> Running:
+    def bind(self, slot: Slot, processor: Processor) -> Running:
         """Work out an instruction's windows, at its issue."""
+        row, words = slot.row.index, processor.words
+        numbers = processor.formulas + slot.row.numbers.first
         recipe = self._recipes[row] or self._recipe(row)
         running = Running.__new__(Running)
-        running.begin(row, identity, recipe.reads, recipe.formats, self._seed)
+        running.begin(row, slot.identity, recipe.reads, recipe.formats, self._seed)
         at = 0
         for operand in range(len(recipe.buffers)):
-            content = self._content(recipe.buffers[operand], registers.value(references[at]))
+            content = self._content(recipe.buffers[operand], value_of(words, numbers[at]))
             window = Window.__new__(Window)
-            offset_bytes = registers.value(references[at + 1])
+            offset_bytes = value_of(words, numbers[at + 1])
             window.place(content, recipe.dtypes[operand], recipe.item_bytes[operand], offset_bytes)
-            window.length = registers.value(references[at + 2])
+            window.length = value_of(words, numbers[at + 2])
             at += 3
             for _ in range(recipe.axes[operand]):
-                window.add_axis(
-                    registers.value(references[at]), registers.value(references[at + 1])
-                )
+                window.add_axis(value_of(words, numbers[at]), value_of(words, numbers[at + 1]))
                 at += 2
             running.windows.append(window)
-        for argument in range(at, len(references)):
-            running.arguments.append(registers.value(references[argument]))
+        for argument in range(at, slot.row.numbers.count):
+            running.arguments.append(value_of(words, numbers[argument]))
         return running
 
     def start(self, running: Running) -> None:

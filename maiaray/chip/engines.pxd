@@ -1,39 +1,52 @@
 cimport cython
-from maiaray.chip.control cimport ControlProcessor, EngineQueue
+from libc.string cimport memset
+from maiaray.chip.code cimport Code
 from maiaray.chip.datapath cimport Datapath
 from maiaray.chip.recording cimport record_indexed, record_instruction, record_operands
-from maiaray.chip.rows cimport Slot
+from maiaray.chip.roads cimport Roads
+from maiaray.chip.rows cimport COMPUTE, LOAD, MOVE, RECEIVE, SEND, Numbers, value_of
+from maiaray.chip.running cimport Running
 from maiaray.chip.sequencer cimport Sequencer
+from maiaray.chip.state cimport BURST, FINISH, EngineQueue, Processor, Slot, SlotFields
+from maiaray.chip.tally cimport Tally
+from maiaray.sim.bandwidth cimport book_route, contend, yield_until_ps
 from maiaray.sim.clock cimport duration_ps, i64
-from maiaray.sim.events cimport Handler
+from maiaray.sim.pointers cimport Address, prefetch
 from maiaray.trace.records cimport Recorder
 
-cdef i64 _COMPUTE, _MOVE, _SEND, _RECEIVE, _LOAD, _FINISH, _BURST
-cdef i64 _METERS, _ISSUES, _OPERAND_BYTES, _TENSOR_CYCLES, _VECTOR_CYCLES, _OPERATION_WIDTH
+cdef i64 _RANK_REGISTER, _CLUSTER_REGISTER, _TILE_REGISTER
 
-cdef class NetworkPort(Handler):
-    cdef object post(self, Slot slot, i64 channel, bint sending)
+cdef class NetworkPort:
+    cdef int post(self, Slot slot, i64 channel, bint sending) except -1
     cdef object signal(self, i64 peer, i64 semaphore, i64 amount)
 
 cdef class Chip(Sequencer):
     cdef readonly Recorder recorder
-    cdef bint prioritised
+    cdef readonly Tally tally
     cdef readonly Datapath datapath
     cdef public NetworkPort port
     cdef readonly object pace
+    cdef readonly i64 burst_bytes, end_ps, retired
+    cdef bint prioritised, has_values
     cdef readonly bint stopped
     cdef public bint signalled
-    cdef readonly i64 burst_bytes, end_ps, retired
-    cdef readonly i64[::1] operations, meters
+    cdef dict _runnings, _indexed
 
-    cdef object complete(self, Slot slot, i64 at_ps)
+    @cython.locals(code=Code, at=i64, register=i64, counts=i64[::1])
+    cpdef object begin(self, listing, i64 rank, arguments, i64 at_ps)
+    cpdef object end(self)
+    cdef void warm(self) noexcept
+    cdef Running running(self, Slot slot)
+    @cython.final
+    cdef int complete(self, Slot slot, i64 at_ps) except -1
     cdef object take_signal(self, i64 semaphore, i64 amount)
     cdef object export_signal(self, i64 peer, i64 semaphore, i64 amount)
-    cdef object refuse(self, ControlProcessor processor)
-    cdef object prepare(self, Slot slot, ControlProcessor processor)
-    cdef object launch(self, EngineQueue queue, Slot slot)
-    cdef object burst(self, EngineQueue queue, Slot slot)
-    cdef object retire(self, EngineQueue queue, Slot slot)
+    cdef object refuse(self, Processor processor)
+    cdef int prepare(self, Slot slot, Processor processor) except -1
+    cdef int launch(self, EngineQueue queue, Slot slot) except -1
+    cdef int burst(self, EngineQueue queue, Slot slot) except -1
+    cdef int retire(self, EngineQueue queue, Slot slot) except -1
+    @cython.final
+    cdef inline int _move_burst(self, EngineQueue queue, Slot slot) except -1
+    @cython.final
     cdef bint _slow(self, Slot slot) except -1
-    @cython.locals(multiplied=bint, on_tensor_unit=bint)
-    cdef object _count(self, Slot slot)

@@ -6,16 +6,20 @@ cannot beat the copy. The exception, two queues that race for one count, is remo
 both have it.
 """
 
-from maiaray.chip import rows, sequencer
-from maiaray.chip.control import ControlProcessor, EngineQueue
-from maiaray.chip.rows import Slot
+import cython
+
 from maiaray.chip.sequencer import Sequencer
 from maiaray.errors import ProgramError
 from maiaray.sim.clock import duration_ps
 from maiaray.sim.events import NEVER_PS, EventQueue
 
-_MOVE, _SEND, _RECEIVE = rows.MOVE, rows.SEND, rows.RECEIVE
-_FINISH, _FIRST_SIGNAL = sequencer.FINISH, sequencer.FIRST_SIGNAL
+if not cython.compiled:
+    from ctypes import memmove as memcpy
+
+    from maiaray.chip.rows import MOVE, RECEIVE, SEND
+    from maiaray.chip.sequencer import append
+    from maiaray.chip.state import FINISH, FIRST_SIGNAL, SECOND_SIGNAL, EngineQueue, Processor, Slot
+    from maiaray.sim.pointers import Address
 
 _MOST_EVENTS = 50_000
 """Beyond this much work, a round of synchronisation is cheaper than looking further."""
@@ -23,7 +27,7 @@ _MOST_EVENTS = 50_000
 
 class Lookahead(Sequencer):
     def __init__(self, real: Sequencer) -> None:
-        Sequencer.__init__(self, real.chip, EventQueue(), real.interconnect)
+        Sequencer.__init__(self, real.chip, EventQueue(real.events.arena), real.roads)
         self.real = real
         self.takes_contested = False
         self.send_ps = 0
@@ -37,8 +41,8 @@ class Lookahead(Sequencer):
         self.events.restart(from_ps)
         try:
             self._copy_state(from_ps)
-            for queue in self.queues:
-                self.advance(queue)
+            for at in range(self.queue_count):
+                self.advance(self.queues + at)
             self.events.run(_MOST_EVENTS)
         except ProgramError:
             # The real chip reports it when it gets there.
@@ -50,65 +54,64 @@ class Lookahead(Sequencer):
     def _copy_state(self, from_ps: int) -> None:
         self.clear()
         real = self.real
-        for semaphore in range(len(self.counts)):
-            self.counts[semaphore] = real.counts[semaphore]
-        for index in range(len(self.processors)):
-            self.processors[index].copy_from(real.processors[index])
-        for original in real.slots:
-            if self.signals_due == real.signals_due:
-                break
-            if original.signal_due_ps[0] >= 0 or original.signal_due_ps[1] >= 0:
-                slot = self._copy(original)
-                for each in range(2):
-                    slot.signal_due_ps[each] = original.signal_due_ps[each]
-                    if slot.signal_due_ps[each] >= 0:
-                        self.signals_due += 1
-                        self.at(slot.signal_due_ps[each], slot.index, _FIRST_SIGNAL + each)
-        for queue in self.queues:
-            self._copy_queue(queue, real.queues[queue.index], from_ps)
+        for at in range(self.semaphore_count):
+            self.semaphores[at].count = real.semaphores[at].count
+        size_bytes = 8 * self.word_count
+        memcpy(cython.cast(Address, self.words), cython.cast(Address, real.words), size_bytes)
+        for at in range(self.processor_count):
+            processor, original = self.processors + at, real.processors + at
+            processor.step, processor.time_ps = original.step, original.time_ps
+            processor.stalled_on, processor.halted = original.stalled_on, original.halted
+        for at in range(real.events.count()):
+            event = real.events.event(at)
+            kind = event.argument & 7
+            if event.handler == cython.cast(Address, real) and FIRST_SIGNAL <= kind <= SECOND_SIGNAL:
+                slot = self._copy(cython.cast(Slot, event.argument - kind))
+                slot.signals_due = 1
+                self.at(event.time_ps, slot, kind)
+        for at in range(self.queue_count):
+            self._copy_queue(self.queues + at, real.queues + at, from_ps)
 
     def _copy_queue(self, queue: EngineQueue, real: EngineQueue, from_ps: int) -> None:
         """As far as the first slot that has not started. A prediction reaches few of the others."""
         queue.free_ps = real.free_ps
         original = real.oldest
-        while original is not None:
+        while original:
             slot = self._copy(original)
-            queue.append(slot)
-            if original is real.unstarted:
+            append(queue, slot)
+            if original == real.unstarted:
                 queue.unstarted, queue.uncopied, queue.length = slot, original.later, real.length
                 return
             if not slot.done:
                 due_ps = slot.due_ps
-                if slot.row.action == _MOVE:
+                if slot.row.action == MOVE:
                     if original.unmoved_bytes:
                         self._move(queue, slot, due_ps, original.unmoved_bytes)
                         due_ps = -1
-                elif not _SEND <= slot.row.action <= _RECEIVE:
+                elif not SEND <= slot.row.action <= RECEIVE:
                     queue.busy = True
                 if due_ps >= 0:
-                    self.at(max(due_ps, from_ps), slot.index, _FINISH)
+                    self.at(max(due_ps, from_ps), slot, FINISH)
             original = original.later
 
     def copy_next(self, queue: EngineQueue, slot: Slot) -> None:
-        original = queue.uncopied
-        assert original is not None
-        following = self._copy(original)
-        following.later, queue.uncopied = slot.later, original.later
+        following = self._copy(queue.uncopied)
+        queue.uncopied = following.later
+        following.later, following.queue = slot.later, queue
         slot.later = following
-        if queue.newest is slot:
+        if queue.newest == slot:
             queue.newest = following
 
     def _copy(self, original: Slot) -> Slot:
         slot = self.take(original.row)
-        slot.copy_timing(original)
+        slot[0] = original[0]
         return slot
 
     def _move(self, queue: EngineQueue, slot: Slot, from_ps: int, size_bytes: int) -> None:
         route = slot.route
-        assert route is not None
         through_ps = from_ps + duration_ps(size_bytes, route.slowest_bytes_per_s)
         queue.free_ps = through_ps
-        self.at(through_ps + route.latency_ps, slot.index, _FINISH)
+        self.at(through_ps + route.latency_ps, slot, FINISH)
 
     def _give_up(self) -> None:
         self.events.stop_before(self.events.now_ps)
@@ -116,25 +119,25 @@ class Lookahead(Sequencer):
     def export_signal(self, peer: int, semaphore: int, amount: int) -> None:
         self.send_ps = min(self.send_ps, self.events.now_ps)
 
-    def refuse(self, processor: ControlProcessor) -> None:
+    def refuse(self, processor: Processor) -> None:
         raise ProgramError
 
     def launch(self, queue: EngineQueue, slot: Slot) -> None:
         action = slot.row.action
         now_ps = self.events.now_ps
-        if action == _MOVE:
+        if action == MOVE:
             self._move(queue, slot, now_ps, slot.work)
-        elif _SEND <= action <= _RECEIVE:
-            if action == _SEND:
+        elif SEND <= action <= RECEIVE:
+            if action == SEND:
                 self.send_ps = min(self.send_ps, now_ps)
             else:
                 self.receive_ps = min(self.receive_ps, now_ps)
             if max(self.send_ps, self.receive_ps) <= now_ps:
                 self._give_up()
-            self.at(now_ps, slot.index, _FINISH)
+            self.at(now_ps, slot, FINISH)
         else:
             queue.busy = True
-            self.at(now_ps + duration_ps(slot.work, queue.processor.clock_hz), slot.index, _FINISH)
+            self.at(now_ps + duration_ps(slot.work, queue.processor.clock_hz), slot, FINISH)
 
     def retire(self, queue: EngineQueue, slot: Slot) -> None:
         if slot.row.halts and slot.active:

@@ -1,11 +1,15 @@
 """Writes the records of instructions and their operands, word by word as in trace/words.py."""
 
-from maiaray.chip.registers import Registers
-from maiaray.chip.rows import MOVE, Slot
+import cython
+
+from maiaray.chip.running import Running
 from maiaray.trace.records import Words
 from maiaray.trace.words import INEXACT, OPERAND_WORDS
 
-_MOVE = MOVE
+if not cython.compiled:
+    from maiaray.chip.rows import MOVE, value_of
+    from maiaray.chip.state import Processor, Slot
+
 _NAMED_WORDS = 2
 """The chip and the instruction, which a row does not hold."""
 
@@ -38,36 +42,37 @@ def record_instruction(words: Words, chip: int, slot: Slot, end_ps: int, previou
     words.put(previous)
     words.put(slot.resumed_by)
     outer_ps, to_host = 0, False
-    if slot.active and row.action == _MOVE and slot.route is not None:
+    if slot.active and row.action == MOVE:
         outer_ps, to_host = slot.outer_ps + slot.route.outer_latency_ps, slot.route.to_host
     words.put(0 if to_host else outer_ps)
     words.put(outer_ps if to_host else 0)
 
 
-def record_operands(words: Words, chip: int, slot: Slot, registers: Registers) -> None:
-    accesses = slot.row.accesses
-    for first in range(0, len(accesses), _ACCESS_WORDS):
-        words.put(chip)
-        words.put(slot.identity)
-        for word in range(first, first + _ACCESS_WORDS):
-            words.put(registers.value(accesses[word]))
-    if slot.row.indexed:
-        slot.indexed = [registers.value(reference) for reference in slot.row.indexed]
+def record_operands(words: Words, chip: int, slot: Slot, processor: Processor) -> list[int] | None:
+    """Returns the record of a gather's or scatter's table, whose rows are not yet known."""
+    accesses, table, formulas = slot.row.accesses, slot.row.indexed, processor.formulas
+    for at in range(accesses.count):
+        if at % _ACCESS_WORDS == 0:
+            words.put(chip)
+            words.put(slot.identity)
+        words.put(value_of(processor.words, formulas[accesses.first + at]))
+    if not table.count:
+        return None
+    return [value_of(processor.words, formulas[table.first + at]) for at in range(table.count)]
 
 
-def record_indexed(words: Words, chip: int, slot: Slot) -> None:
+def record_indexed(
+    words: Words, chip: int, identity: int, table: list[int], running: Running | None
+) -> None:
     """The rows that a gather or scatter chose. Without values, the whole table, as inexact."""
-    table = slot.indexed
-    assert table is not None
-    slot.indexed = None
     offsets = [table[_OFFSET]]
-    if slot.values is None:
+    if running is None:
         table[_MODE] |= INEXACT
     else:
-        rows = slot.values.chosen_rows(table[_COUNT])
+        rows = running.chosen_rows(table[_COUNT])
         offsets = [table[_OFFSET] + row * table[_STRIDE] for row in rows]
         table[_COUNT] = 1
     for offset in offsets:
         table[_OFFSET] = offset
-        for word in (chip, slot.identity, *table):
+        for word in (chip, identity, *table):
             words.put(word)

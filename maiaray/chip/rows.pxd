@@ -1,39 +1,47 @@
-cimport cython
-from libc.stdint cimport int32_t
-from maiaray.sim.bandwidth cimport Route
+from libc.stdint cimport int32_t, uint8_t
 from maiaray.sim.clock cimport i64
-from maiaray.sim.pointers cimport prefetch_lines
 
-@cython.final
-cdef class Row:
-    cdef public i64 index, action, queue, active, valid, work, source_place, target_place, peer, path
-    cdef public i64 operation, waits, signals, register, jump, priority, local_bytes, effort, meter
-    cdef public bint halts, reads_hbm, writes_hbm, drains, on_tensor_unit, control_only
-    cdef public i64[2] wait_semaphore, wait_threshold, wait_decrement, wait_contested
-    cdef public i64[2] signal_semaphore, signal_increment, signal_remote
-    cdef public list numbers, accesses, indexed
+cdef enum:
+    PASS, COMPUTE, MOVE, SEND, RECEIVE, LOAD
 
-# A chip's full queues are about as large as a core's cache, so this is small and in order of use.
-@cython.final
-@cython.no_gc
-cdef class Slot:
-    cdef readonly Row row
-    cdef readonly Slot later
-    cdef readonly int32_t index, queue
-    cdef readonly bint active, done
-    cdef readonly i64 issued_ps
-    cdef readonly int32_t[2] wait_semaphore, signal_semaphore
-    cdef readonly i64[2] wait_threshold, wait_decrement
-    cdef readonly i64 start_ps, due_ps, released_by, identity, work
-    cdef readonly int32_t peer, operation
-    cdef readonly object values
-    cdef list indexed
-    cdef readonly i64[2] signal_increment, signal_due_ps
-    cdef readonly Route route
-    cdef readonly i64 path, unmoved_bytes, unmoved_local_bytes
-    cdef readonly i64 outer_ps, resumed_by
+cdef enum:
+    ASSIGN, ISSUE, LOOP, END, SKIP, STOP
+    SUM, MULTIPLY, DIVIDE, MODULO, MINIMUM, MAXIMUM, LESS, EQUAL
 
-    cdef object copy_timing(self, Slot other)
+ctypedef i64* Numbers
 
-cdef inline void prefetch_later(Slot slot, int lines) noexcept:
-    prefetch_lines(<void*>slot.later, lines)
+cdef struct Formula:
+    i64 constant
+    int32_t first, second
+
+ctypedef Formula* Formulas
+
+cdef struct StepFields:
+    int32_t code, target, target_index, source, source_index, jump
+    i64 factor
+    Formula a, b
+
+ctypedef StepFields* Step
+
+cdef struct Span:
+    int32_t first, count
+
+cdef struct RowFields:
+    int32_t index, queue
+    uint8_t action, waits, signals, priority, meter
+    uint8_t halts, reads_hbm, writes_hbm, drains, on_tensor_unit, control_only
+    uint8_t[2] wait_contested, signal_remote
+    int32_t loaded_register
+    Formula valid, active, work, operation, local_bytes, effort, source_place, target_place
+    Formula[2] wait_semaphore, wait_threshold, wait_decrement, signal_semaphore, signal_increment
+    Formula peer, path
+    Span numbers, accesses, indexed
+
+ctypedef RowFields* Row
+
+cdef extern from *:
+    """
+    #define value_of(words, formula) \\
+        ((formula).constant + (words)[(formula).first] + (words)[(formula).second])
+    """
+    i64 value_of(Numbers words, Formula formula)

@@ -1,47 +1,60 @@
 cimport cython
-from maiaray.chip.control cimport ControlProcessor, EngineQueue
-from maiaray.chip.registers cimport Registers
-from maiaray.chip.rows cimport Row, Slot
-from maiaray.sim.bandwidth cimport Route
+from maiaray.chip.control cimport reach_row
+from maiaray.chip.roads cimport Roads
+from maiaray.chip.rows cimport MOVE, RECEIVE, Numbers, Row, value_of
+from maiaray.chip.state cimport (
+    BURST, FINISH, FIRST_SIGNAL, WAKE, EngineQueue, Processor, Semaphore, Slot, SlotFields
+)
+from maiaray.chip.units cimport Units
 from maiaray.sim.clock cimport i64
 from maiaray.sim.events cimport EventQueue, Handler, event_order
+from maiaray.sim.pointers cimport Address, prefetch
 
-cdef i64 _WAKE, _FINISH, _FIRST_SIGNAL, _BURST, _MOVE, _RECEIVE, _NO_THRESHOLD, _PLACE_BITS
-cdef i64 _QUEUE_LINES, _SLOT_LINES
+cdef i64 _NO_THRESHOLD, _PLACE_BITS
 
-cdef class Sequencer(Handler):
-    cdef readonly i64 chip
-    cdef readonly EventQueue events
-    cdef readonly object interconnect, listing
-    cdef i64 handler, order, queue_depth, signals_due
+cdef class Sequencer(Units):
+    cdef readonly i64 chip, outstanding
+    cdef i64 order
     cdef bint takes_contested
-    cdef list[Slot] slots
-    cdef Slot spare
-    cdef readonly list[ControlProcessor] processors
-    cdef readonly list[EngineQueue] queues
-    cdef readonly i64[::1] counts
-    cdef i64[::1] first_waiter, last_waiter, least_threshold
+    cdef readonly Roads roads
 
-    cpdef object install(self, listing)
     cdef object clear(self)
-    cdef object at(self, i64 time_ps, i64 index, i64 kind)
+    @cython.final
+    cdef inline int at(self, i64 time_ps, Address subject, i64 kind) except -1
     cdef void preview(self, i64 argument) noexcept
-    cdef object fire(self, i64 argument)
-    cdef object issue(self, ControlProcessor processor)
-    cdef object enqueue(self, ControlProcessor processor, Row row, EngineQueue queue)
-    cdef Route route(self, EngineQueue queue, Row row)
-    cdef object advance(self, EngineQueue queue)
-    cdef object park(self, EngineQueue queue, i64 semaphore, i64 threshold)
-    cdef object finish(self, EngineQueue queue, Slot finished)
+    cdef int fire(self, i64 argument) except -1
+    @cython.final
+    cdef int issue(self, Processor processor) except -1
+    @cython.final
+    cdef inline int fill_queues(self, Processor processor) except -1
+    @cython.final
+    @cython.locals(each=i64, semaphore=i64)
+    cdef inline int enqueue(self, Processor processor, Row row, EngineQueue queue, bint active) except -1
+    @cython.final
+    cdef int advance(self, EngineQueue queue) except -1
+    @cython.final
+    @cython.locals(each=i64)
+    cdef inline bint may_start(self, EngineQueue queue, Slot slot) except -1
+    @cython.final
+    cdef inline void park(self, EngineQueue queue, Semaphore semaphore, i64 threshold) noexcept
+    @cython.final
+    @cython.locals(each=i64)
+    cdef int finish(self, EngineQueue queue, Slot finished) except -1
+    @cython.final
     @cython.locals(semaphore=i64, count=i64)
-    cdef object signal(self, Slot slot, i64 which)
-    cdef object increment(self, i64 semaphore, i64 amount, i64 signaller)
-    cdef Slot take(self, Row row)
-    cdef object recycle(self, Slot slot)
+    cdef inline int signal(self, Slot slot, i64 which) except -1
+    @cython.final
+    cdef int increment(self, Semaphore semaphore, i64 amount, i64 signaller) except -1
+    @cython.final
+    cdef inline Slot take(self, Row row) except NULL
+    @cython.final
+    cdef inline void recycle(self, Slot slot) noexcept
     cdef object export_signal(self, i64 peer, i64 semaphore, i64 amount)
-    cdef object copy_next(self, EngineQueue queue, Slot slot)
-    cdef object refuse(self, ControlProcessor processor)
-    cdef object prepare(self, Slot slot, ControlProcessor processor)
-    cdef object launch(self, EngineQueue queue, Slot slot)
-    cdef object burst(self, EngineQueue queue, Slot slot)
-    cdef object retire(self, EngineQueue queue, Slot slot)
+    cdef int copy_next(self, EngineQueue queue, Slot slot) except -1
+    cdef object refuse(self, Processor processor)
+    cdef int prepare(self, Slot slot, Processor processor) except -1
+    cdef int launch(self, EngineQueue queue, Slot slot) except -1
+    cdef int burst(self, EngineQueue queue, Slot slot) except -1
+    cdef int retire(self, EngineQueue queue, Slot slot) except -1
+
+cdef void append(EngineQueue queue, Slot slot) noexcept

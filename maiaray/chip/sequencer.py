@@ -3,106 +3,86 @@
 Subclasses say how long running takes: `Chip` for real, `Lookahead` at the very best.
 """
 
-from array import array
+import cython
 
-from cython.cimports.maiaray.chip.rows import prefetch_later
-from cython.cimports.maiaray.sim.pointers import prefetch_item
-
-from maiaray.chip import rows
-from maiaray.chip.control import ControlProcessor, EngineQueue
-from maiaray.chip.interconnect import Interconnect
-from maiaray.chip.listing import Listing
-from maiaray.chip.registers import Registers
-from maiaray.chip.rows import Row, Slot
+from maiaray.chip.roads import Roads
+from maiaray.chip.units import Units
 from maiaray.isa.program import PLACE_BITS
-from maiaray.sim.bandwidth import Route
-from maiaray.sim.events import CHIP_PHASE, EventQueue, Handler, event_order
+from maiaray.sim.events import CHIP_PHASE, EventQueue, event_order
 
-WAKE, FINISH, FIRST_SIGNAL, SECOND_SIGNAL, BURST = range(5)
-"""An event's argument is a slot's or queue's index times 8, plus one of these."""
+if not cython.compiled:
+    from maiaray.chip.control import reach_row
+    from maiaray.chip.rows import MOVE, RECEIVE, Row, value_of
+    from maiaray.chip.state import (
+        BURST,
+        FINISH,
+        FIRST_SIGNAL,
+        WAKE,
+        EngineQueue,
+        Processor,
+        Semaphore,
+        Slot,
+        SlotFields,
+    )
+    from maiaray.sim.pointers import Address, prefetch
 
-_WAKE, _FINISH, _FIRST_SIGNAL, _BURST = WAKE, FINISH, FIRST_SIGNAL, BURST
-_MOVE, _RECEIVE = rows.MOVE, rows.RECEIVE
 _PLACE_BITS = PLACE_BITS
 _NO_THRESHOLD = 1 << 62
-_QUEUE_LINES, _SLOT_LINES = 2, 4
 
 
-class Sequencer(Handler):
-    def __init__(self, chip: int, events: EventQueue, interconnect: Interconnect) -> None:
+class Sequencer(Units):
+    def __init__(self, chip: int, events: EventQueue, roads: Roads) -> None:
+        Units.__init__(self, events)
         self.chip = chip
-        self.events = events
-        self.interconnect = interconnect
-        self.handler = events.register(self)
+        self.roads = roads
         self.order = event_order(CHIP_PHASE, chip, 0)
         self.takes_contested = True
-        self.slots: list[Slot] = []
-        self.spare: Slot | None = None
-
-    def install(self, listing: Listing) -> None:
-        """Build the processors, queues and semaphores that a program uses, and no others."""
-        self.listing = listing
-        self.queue_depth = listing.system.control.queue_depth
-        self.processors: list[ControlProcessor] = []
-        self.queues: list[EngineQueue] = []
-        for place, level in listing.places:
-            registers = Registers(listing.tables[level], listing.program.registers)
-            stream = listing.streams[level]
-            processor = ControlProcessor(place, stream, registers, len(self.queues), listing.system)
-            self.processors.append(processor)
-            for queue in listing.queues[level]:
-                self.queues.append(EngineQueue(len(self.queues), processor, queue.lane))
-        self.counts = array("q", listing.initial_counts)
-        self.first_waiter = array("q", listing.initial_counts)
-        self.last_waiter = array("q", listing.initial_counts)
-        self.least_threshold = array("q", listing.initial_counts)
+        self.outstanding = 0
+        """Instructions that are in a queue, or have signals on their way."""
 
     def clear(self) -> None:
-        for semaphore in range(len(self.counts)):
-            self.first_waiter[semaphore] = -1
-            self.least_threshold[semaphore] = _NO_THRESHOLD
-        for queue in self.queues:
-            queue.restart()
-        self.spare = None
-        self.signals_due = 0
-        for slot in self.slots:
-            slot.signal_due_ps[0] = -1
-            slot.signal_due_ps[1] = -1
-            self.recycle(slot)
+        for at in range(self.semaphore_count):
+            self.semaphores[at].first_waiter = cython.cast(EngineQueue, 0)
+            self.semaphores[at].least_threshold = _NO_THRESHOLD
+        for at in range(self.queue_count):
+            queue = self.queues + at
+            queue.oldest = queue.unstarted = queue.newest = queue.uncopied = cython.cast(Slot, 0)
+            queue.length = queue.free_ps = 0
+            queue.busy = queue.parked = False
+            queue.last_retired = -1
+        if self.outstanding:
+            self.outstanding = 0
+            self.free_slots()
 
-    def at(self, time_ps: int, index: int, kind: int) -> None:
+    def at(self, time_ps: int, subject: Address, kind: int) -> None:
         self.order += 1
-        self.events.schedule(time_ps, self.order, self.handler, (index << 3) | kind)
+        self.events.schedule(time_ps, self.order, self, cython.cast(cython.Py_ssize_t, subject) | kind)
 
     def preview(self, argument: int) -> None:
-        if argument & 7 == _WAKE:
-            prefetch_item(self.queues, argument >> 3, _QUEUE_LINES)
-        else:
-            prefetch_item(self.slots, argument >> 3, _SLOT_LINES)
+        prefetch(cython.cast(Address, argument & ~7), cython.sizeof(SlotFields))
 
     def fire(self, argument: int) -> None:
         kind = argument & 7
-        if kind == _WAKE:
-            queue = self.queues[argument >> 3]
-            queue.parked = False
-            self.advance(queue)
-            return
-        slot = self.slots[argument >> 3]
-        if kind == _FINISH:
-            queue = self.queues[slot.queue]
-            if not _MOVE <= slot.row.action <= _RECEIVE:
+        slot: Slot = cython.cast(Slot, argument - kind)
+        if kind == FINISH:
+            queue = slot.queue
+            if not MOVE <= slot.row.action <= RECEIVE:
                 queue.busy = False
             self.finish(queue, slot)
             self.advance(queue)
-        elif kind == _BURST:
-            queue = self.queues[slot.queue]
+        elif kind == WAKE:
+            queue = cython.cast(EngineQueue, argument - kind)
+            queue.parked = False
+            self.advance(queue)
+        elif kind == BURST:
+            queue = slot.queue
             self.burst(queue, slot)
             self.advance(queue)
         else:
-            self.signal(slot, kind - _FIRST_SIGNAL)
+            self.signal(slot, kind - FIRST_SIGNAL)
 
-    def issue(self, processor: ControlProcessor) -> None:
-        """Run a control processor until a queue is full, it must wait, or its stream ends.
+    def issue(self, processor: Processor) -> None:
+        """Run a control processor until a queue is full, it must wait, or its program ends.
 
         It runs ahead of the event clock: each instruction carries the time of its issue.
         """
@@ -110,131 +90,129 @@ class Sequencer(Handler):
         processor.halted = False
         processor.time_ps = max(processor.time_ps, self.events.now_ps)
         try:
-            row = processor.upcoming()
-            while row is not None:
-                queue = self.queues[processor.first_queue + row.queue]
-                if queue.length >= self.queue_depth:
-                    processor.stalled_on = queue.index
-                    return
-                self.enqueue(processor, row, queue)
-                processor.position += 1
-                if row.halts:
-                    processor.stalled_on = queue.index
-                    processor.halted = True
-                    return
-                row = processor.upcoming()
+            self.fill_queues(processor)
         except ArithmeticError as error:
             message = f"{error} while working out an operand."
-            raise self.listing.failure(self.chip, processor, message) from None
+            raise self.listing.failure(self.chip, *self.locate(processor), message) from None
 
-    def enqueue(self, processor: ControlProcessor, row: Row, queue: EngineQueue) -> None:
-        registers = processor.registers
-        processor.time_ps += processor.issue_ps
-        processor.decoded += 1
-        if not registers.value(row.valid):
-            self.refuse(processor)
-            return
-        active = registers.value(row.active) != 0
-        if not (active or row.waits or row.signals or row.halts):
-            return
-        slot = self.take(row)
+    def fill_queues(self, processor: Processor) -> None:
+        while not processor.halted and reach_row(processor):
+            row = processor.rows + processor.step.target
+            queue = processor.queues + row.queue
+            if queue.length >= self.queue_depth:
+                processor.stalled_on = queue.index
+                break
+            processor.time_ps += processor.issue_ps
+            processor.decoded += 1
+            if not value_of(processor.words, row.valid):
+                self.refuse(processor)
+            active = value_of(processor.words, row.active) != 0
+            if active or row.waits or row.signals or row.halts:
+                self.enqueue(processor, row, queue, active)
+            processor.step += 1
+            if row.halts:
+                processor.stalled_on = queue.index
+                processor.halted = True
+
+    def enqueue(self, processor: Processor, row: Row, queue: EngineQueue, active: bool) -> None:
+        words, slot = processor.words, self.take(row)
         processor.issued += 1
         slot.identity = (processor.issued << _PLACE_BITS) | processor.place
         slot.issued_ps = processor.time_ps
         slot.active = active
         slot.done = False
         slot.released_by = -1
-        slot.work = 0
-        for each in range(row.waits):
-            slot.wait_semaphore[each] = registers.value(row.wait_semaphore[each])
-            slot.wait_threshold[each] = registers.value(row.wait_threshold[each])
-            slot.wait_decrement[each] = registers.value(row.wait_decrement[each])
-        for each in range(row.signals):
-            slot.signal_semaphore[each] = registers.value(row.signal_semaphore[each])
-            slot.signal_increment[each] = registers.value(row.signal_increment[each])
-        if active:
-            slot.work = registers.value(row.work)
-            if _MOVE <= row.action <= _RECEIVE:
-                slot.route = self.route(queue, row)
+        # Both, used or not: a loop over those in use could not be predicted.
+        for each in range(2):
+            semaphore = value_of(words, row.wait_semaphore[each])
+            if not 0 <= semaphore < self.semaphore_count and each < row.waits:
+                raise IndexError(f"there is no semaphore {semaphore}")
+            slot.wait_semaphore[each] = semaphore
+            slot.wait_threshold[each] = value_of(words, row.wait_threshold[each])
+            slot.wait_decrement[each] = value_of(words, row.wait_decrement[each])
+            slot.signal_semaphore[each] = value_of(words, row.signal_semaphore[each])
+            slot.signal_increment[each] = value_of(words, row.signal_increment[each])
+        slot.work = value_of(words, row.work) if active else 0
+        if active and MOVE <= row.action <= RECEIVE:
+            source, target = value_of(words, row.source_place), value_of(words, row.target_place)
+            if source != queue.route_source or target != queue.route_target or not queue.route:
+                lane = queue.lane if row.action == MOVE else -1
+                queue.route = self.roads.route(processor.place, lane, source, target)
+                queue.route_source, queue.route_target = source, target
+            slot.route = queue.route
         self.prepare(slot, processor)
-        queue.append(slot)
-        if queue.unstarted is None:
+        append(queue, slot)
+        if not queue.unstarted:
             queue.unstarted = slot
             self.advance(queue)
 
-    def route(self, queue: EngineQueue, row: Row) -> Route | None:
-        source = queue.processor.registers.value(row.source_place)
-        target = queue.processor.registers.value(row.target_place)
-        if source != queue.route_source or target != queue.route_target:
-            lane = queue.lane if row.action == _MOVE else -1
-            queue.route = self.interconnect.route(queue.processor.place, lane, source, target)
-            queue.route_source = source
-            queue.route_target = target
-        return queue.route
-
     def advance(self, queue: EngineQueue) -> None:
         """Start as many of a queue's instructions as can start now."""
-        while not (queue.busy or queue.parked):
+        while not (queue.busy or queue.parked) and self.may_start(queue, queue.unstarted):
             slot = queue.unstarted
-            if slot is None:
-                return
-            row = slot.row
-            if row.drains and queue.oldest is not slot:
-                return
-            for each in range(row.waits):
-                if self.counts[slot.wait_semaphore[each]] < slot.wait_threshold[each]:
-                    self.park(queue, slot.wait_semaphore[each], slot.wait_threshold[each])
-                    return
-            earliest_ps = max(slot.issued_ps, queue.free_ps)
-            if earliest_ps > self.events.now_ps:
-                queue.parked = True
-                slot.released_by = -1
-                self.at(earliest_ps, queue.index, _WAKE)
-                return
-            for each in range(row.waits):
-                if self.takes_contested or not row.wait_contested[each]:
-                    self.counts[slot.wait_semaphore[each]] -= slot.wait_decrement[each]
-            if queue.uncopied is not None:
+            for each in range(slot.row.waits):
+                if self.takes_contested or not slot.row.wait_contested[each]:
+                    self.semaphores[slot.wait_semaphore[each]].count -= slot.wait_decrement[each]
+            if queue.uncopied:
                 self.copy_next(queue, slot)
-            prefetch_later(slot, _SLOT_LINES)
             queue.unstarted = slot.later
-            slot.start_ps = self.events.now_ps
-            slot.due_ps = slot.start_ps
+            # A chip's full queues are larger than a core's cache.
+            if slot.later:
+                prefetch(slot.later.later, cython.sizeof(SlotFields))
+            slot.start_ps = slot.due_ps = self.events.now_ps
             if slot.active:
                 self.launch(queue, slot)
             else:
                 self.finish(queue, slot)
 
-    def park(self, queue: EngineQueue, semaphore: int, threshold: int) -> None:
+    def may_start(self, queue: EngineQueue, slot: Slot) -> bool:
+        """If not, see to it that the queue is tried again."""
+        if not slot or (slot.row.drains and queue.oldest != slot):
+            return False
+        for each in range(slot.row.waits):
+            semaphore = self.semaphores + slot.wait_semaphore[each]
+            if semaphore.count < slot.wait_threshold[each]:
+                self.park(queue, semaphore, slot.wait_threshold[each])
+                return False
+        earliest_ps = max(slot.issued_ps, queue.free_ps)
+        if earliest_ps > self.events.now_ps:
+            queue.parked = True
+            slot.released_by = -1
+            self.at(earliest_ps, queue, WAKE)
+            return False
+        return True
+
+    def park(self, queue: EngineQueue, semaphore: Semaphore, threshold: int) -> None:
         queue.parked = True
-        queue.next_waiter = -1
-        if self.first_waiter[semaphore] < 0:
-            self.first_waiter[semaphore] = queue.index
+        queue.next_waiter = cython.cast(EngineQueue, 0)
+        if semaphore.first_waiter:
+            semaphore.last_waiter.next_waiter = queue
         else:
-            self.queues[self.last_waiter[semaphore]].next_waiter = queue.index
-        self.last_waiter[semaphore] = queue.index
-        self.least_threshold[semaphore] = min(self.least_threshold[semaphore], threshold)
+            semaphore.first_waiter = queue
+            if not semaphore.last_waiter:
+                self.events.footprint.add(semaphore, 1)
+        semaphore.last_waiter = queue
+        semaphore.least_threshold = min(semaphore.least_threshold, threshold)
 
     def finish(self, queue: EngineQueue, finished: Slot) -> None:
         finished.done = True
-        slot = queue.oldest
-        while slot is not None and slot.done:
-            queue.remove_oldest(slot)
+        slot, processor = queue.oldest, queue.processor
+        while slot and slot.done:
+            queue.oldest = slot.later
+            if not slot.later:
+                queue.newest = slot.later
+            queue.length -= 1
             self.retire(queue, slot)
             queue.last_retired = slot.identity
+            slot.signals_due = slot.row.signals
             for each in range(slot.row.signals):
-                latency_ps = queue.processor.signal_ps[slot.row.signal_remote[each]]
-                slot.signal_due_ps[each] = self.events.now_ps + latency_ps
-                self.signals_due += 1
+                due_ps = self.events.now_ps + processor.signal_ps[slot.row.signal_remote[each]]
                 self.order += 1
-                argument = (slot.index << 3) | (_FIRST_SIGNAL + each)
-                self.events.schedule_soon(
-                    slot.signal_due_ps[each], self.order, self.handler, argument
-                )
-            if slot.row.signals == 0:
+                argument = cython.cast(cython.Py_ssize_t, slot) | (FIRST_SIGNAL + each)
+                self.events.schedule_soon(due_ps, self.order, self, argument)
+            if not slot.signals_due:
                 self.recycle(slot)
             slot = queue.oldest
-        processor = queue.processor
         if processor.stalled_on == queue.index and not (processor.halted and queue.length):
             if processor.time_ps <= self.events.now_ps:
                 processor.resumed_by = queue.last_retired
@@ -242,46 +220,45 @@ class Sequencer(Handler):
 
     def signal(self, slot: Slot, which: int) -> None:
         """Another chip's semaphores are numbered from (its rank + 1) times our count."""
-        semaphore, count = slot.signal_semaphore[which], len(self.counts)
+        semaphore, count = slot.signal_semaphore[which], self.semaphore_count
         amount, signaller = slot.signal_increment[which], slot.identity
-        slot.signal_due_ps[which] = -1
-        self.signals_due -= 1
-        if slot.signal_due_ps[1 - which] < 0:
+        slot.signals_due -= 1
+        if not slot.signals_due:
             self.recycle(slot)
-        if semaphore < count:
-            self.increment(semaphore, amount, signaller)
-        else:
+        if 0 <= semaphore < count:
+            self.increment(self.semaphores + semaphore, amount, signaller)
+        elif semaphore > 0:
             self.export_signal(semaphore // count - 1, semaphore % count, amount)
+        else:
+            raise IndexError(f"there is no semaphore {semaphore}")
 
-    def increment(self, semaphore: int, amount: int, signaller: int) -> None:
+    def increment(self, semaphore: Semaphore, amount: int, signaller: int) -> None:
         """Retries the semaphore's waiters in the order in which they came."""
-        self.counts[semaphore] += amount
-        if self.counts[semaphore] < self.least_threshold[semaphore]:
-            return
-        waiter = self.first_waiter[semaphore]
-        self.first_waiter[semaphore] = -1
-        self.least_threshold[semaphore] = _NO_THRESHOLD
-        while waiter >= 0:
-            queue = self.queues[waiter]
-            waiter = queue.next_waiter
-            queue.parked = False
-            if queue.unstarted is not None:
-                queue.unstarted.released_by = signaller
-            self.advance(queue)
+        semaphore.count += amount
+        if semaphore.count >= semaphore.least_threshold:
+            waiter = semaphore.first_waiter
+            semaphore.first_waiter = cython.cast(EngineQueue, 0)
+            semaphore.least_threshold = _NO_THRESHOLD
+            while waiter:
+                queue, waiter = waiter, waiter.next_waiter
+                queue.parked = False
+                if queue.unstarted:
+                    queue.unstarted.released_by = signaller
+                self.advance(queue)
 
     def take(self, row: Row) -> Slot:
+        if not self.spare:
+            self.add_slots()
         slot = self.spare
-        if slot is None:
-            slot = Slot(len(self.slots), row)
-            self.slots.append(slot)
-        else:
-            self.spare = slot.later
-            slot.row = row
+        self.spare = slot.later
+        self.outstanding += 1
+        slot.row = row
         return slot
 
     def recycle(self, slot: Slot) -> None:
         slot.later = self.spare
         self.spare = slot
+        self.outstanding -= 1
 
     def export_signal(self, peer: int, semaphore: int, amount: int) -> None:
         """A signal leaves for another chip."""
@@ -289,10 +266,10 @@ class Sequencer(Handler):
     def copy_next(self, queue: EngineQueue, slot: Slot) -> None:
         """Put a copy of the queue's `uncopied` after a slot that starts."""
 
-    def refuse(self, processor: ControlProcessor) -> None:
-        """The processor's next instruction breaks a requirement."""
+    def refuse(self, processor: Processor) -> None:
+        """Raise an error: the processor's next instruction breaks a requirement."""
 
-    def prepare(self, slot: Slot, processor: ControlProcessor) -> None:
+    def prepare(self, slot: Slot, processor: Processor) -> None:
         """A slot is being issued."""
 
     def launch(self, queue: EngineQueue, slot: Slot) -> None:
@@ -303,3 +280,14 @@ class Sequencer(Handler):
 
     def retire(self, queue: EngineQueue, slot: Slot) -> None:
         """A slot and all before it in its queue are done."""
+
+
+def append(queue: EngineQueue, slot: Slot) -> None:
+    slot.later = cython.cast(Slot, 0)
+    slot.queue = queue
+    if queue.newest:
+        queue.newest.later = slot
+    else:
+        queue.oldest = slot
+    queue.newest = slot
+    queue.length += 1

@@ -9,7 +9,6 @@ import numpy as np
 from maiaray.chip.engines import Chip
 from maiaray.chip.meters import Meter
 from maiaray.chip.places import clock_hz_at
-from maiaray.sim.bandwidth import Resource
 from maiaray.systems.schema import System
 
 ENERGY_PARTS = (
@@ -48,9 +47,9 @@ class Usage:
             self.busy_s[kind] = max(self.busy_s.get(kind, 0.0), busy_s)
 
 
-def measure_usage(chip: Chip, links: Iterable[Resource], system: System) -> Usage:
+def measure_usage(chip: Chip, links_bytes: Iterable[int], system: System) -> Usage:
     usage, energy = Usage(), system.energy
-    meters = np.asarray(chip.meters).reshape(-1, len(Meter))
+    meters = np.asarray(chip.tally.meters()).reshape(-1, len(Meter))
     for place in np.flatnonzero(meters[:, Meter.ISSUES]).tolist():
         counts, scale = meters[place].tolist(), _voltage_squared(place, system)
         clock_hz = clock_hz_at(place, system)
@@ -65,14 +64,17 @@ def measure_usage(chip: Chip, links: Iterable[Resource], system: System) -> Usag
         usage.occupy("vector processor", counts[Meter.VECTOR_CYCLES] / clock_hz)
         issuing_s = counts[Meter.ISSUES] * system.control.issue_cycles / clock_hz
         usage.occupy("control processor", issuing_s)
-    for _, (resource, kind, place, copies) in sorted(chip.interconnect.resources.items()):
-        usage.occupy(kind, resource.carried_bytes / resource.bytes_per_s)
-        carried_bytes = resource.carried_bytes * copies
+    roads = chip.roads
+    for carrier, size_bytes in sorted(roads.carried_bytes().items(), key=lambda e: e[0].name):
+        kind, place = carrier.kind, carrier.place
+        usage.occupy(kind, size_bytes / carrier.bytes_per_s)
+        stands_for_all = kind == "HBM" and not roads.stacks_apart
+        carried_bytes = size_bytes * (system.hbm.stacks if stands_for_all else 1)
         if part := _PARTS_BY_RESOURCE.get(kind):
             scale = 1.0 if part == "global_network" else _voltage_squared(place, system)
             usage.spend(part, carried_bytes * getattr(energy, f"{part}_fj") * scale)
-    for link in links:
-        usage.spend("network", link.carried_bytes * energy.link_fj)
+    for size_bytes in links_bytes:
+        usage.spend("network", size_bytes * energy.link_fj)
     return usage
 
 

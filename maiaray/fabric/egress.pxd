@@ -4,7 +4,10 @@ from maiaray.fabric.flows cimport Connection, Flow, Outlet
 from maiaray.fabric.transfers cimport Transfer
 from maiaray.fabric.network cimport Network, Node, Port
 from maiaray.fabric.packets cimport Packet
+from maiaray.sim.bandwidth cimport book_route
 from maiaray.sim.clock cimport i64
+from maiaray.sim.pointers cimport Address
+from maiaray.sim.resources cimport carry_ps
 
 cdef i64 _DATA, _WAKE, _NEVER_PS, _TRAINS_PER_WINDOW, _TRAINS_PER_REST, _ANY_PATH, _SWITCHED_PATH
 cdef i64 _TRAINS_PER_MESSAGE, _MOST_PASSED

@@ -6,6 +6,8 @@ flow reads a train from memory. Nothing is buffered: a packet that is sent again
 
 from collections.abc import Callable
 
+import cython
+
 from maiaray.fabric import packets
 from maiaray.fabric.congestion import Congestion
 from maiaray.fabric.flows import Connection, Flow, Outlet
@@ -15,6 +17,11 @@ from maiaray.fabric.plan import cable_key
 from maiaray.fabric.transfers import Transfer
 from maiaray.isa.program import ANY_PATH, SWITCHED_PATH
 from maiaray.sim.events import NEVER_PS
+
+if not cython.compiled:
+    from maiaray.sim.bandwidth import book_route
+    from maiaray.sim.pointers import Address
+    from maiaray.sim.resources import carry_ps
 
 _DATA, _WAKE, _NEVER_PS = packets.DATA, WAKE, NEVER_PS
 _ANY_PATH, _SWITCHED_PATH = ANY_PATH, SWITCHED_PATH
@@ -48,6 +55,8 @@ class Egress(Node):
         self.scheme: Callable[[int, int, bool, int, int, int], Congestion] | None = None
         """A user's, in place of the built-in congestion control."""
         self.switched_outlet: Outlet | None = None
+        self.events.footprint.add_object(self.linked)
+        self.events.footprint.add_object(self.direct_outlets)
 
     def outlet(self, peer: int, switched: bool) -> Outlet | None:
         """None if the chips have no direct link, or for the way through a switch to itself."""
@@ -81,6 +90,7 @@ class Egress(Node):
                 chip = self.network.chips[peer]
                 connection.spill_bytes = self.network.plan.spill_bytes(self.number, chip)
             self.connections[key] = connection
+            self.events.footprint.add_object(connection)
         return connection
 
     def is_open(self, peer: int, outlet: Outlet | None, port: Port | None) -> bool:
@@ -147,7 +157,6 @@ class Egress(Node):
         """Read packets from memory, and send them."""
         slot, now_ps, port = send.slot, self.events.now_ps, flow.outlet.ports[position]
         route = slot.route
-        assert route is not None
         offset = first * self.payload_bytes
         size_bytes = min(slot.work - offset, count * self.payload_bytes)
         packet = self.network.take()
@@ -167,9 +176,9 @@ class Egress(Node):
             packet.payload = send.content[offset : offset + size_bytes]
         if flow.windowed:
             flow.in_flight_bytes += size_bytes
-        read_ps = route.book(now_ps, size_bytes, 0)
+        read_ps = book_route(route, now_ps, size_bytes, 0)
         if self.pace is not None:
-            took_ps = port.line.carry_ps(self.network.wire_bytes(packet))
+            took_ps = carry_ps(port.line, self.network.wire_bytes(packet))
             start_ps = max(port.line.free_ps, now_ps)
             port.line.free_ps = self.pace.end_ps(start_ps, took_ps) - took_ps
         arrives_ps = port.send_data(packet, read_ps, route.latency_ps)
@@ -208,7 +217,7 @@ class Egress(Node):
         """
         port, plane = outlet.ports[position], position // outlet.ports_per_plane
         best, before_best, least, tried = None, None, 0, 0
-        before, flow = None, outlet.first[rank]
+        before, flow = None, outlet.first(rank)
         while flow is not None and tried < _MOST_PASSED:
             if self.is_open(flow.connection.peer, outlet, port):
                 lead = flow.congestion.lead(plane)
@@ -302,8 +311,11 @@ class Egress(Node):
     def _new_outlet(self, cables: list[int], switched: bool) -> Outlet:
         ports = [self.network.port(cable) for cable in cables]
         planes = self.network.plan.planes if switched else 1
-        self.outlets.append(Outlet(ports, len(self.outlets), switched, planes))
-        return self.outlets[len(self.outlets) - 1]
+        outlet = Outlet(ports, len(self.outlets), switched, planes)
+        self.outlets.append(outlet)
+        for each in (self.outlets, outlet, ports):
+            self.events.footprint.add_object(each)
+        return outlet
 
     def _new_flow(self, connection: Connection, outlet: Outlet | None) -> Flow | None:
         if outlet is None:
@@ -324,4 +336,7 @@ class Egress(Node):
         flow = Flow(connection, outlet, congestion, lossy)
         flow.index = len(self.flows)
         self.flows.append(flow)
+        self.events.footprint.add_object(flow)
+        if flow.windowed:
+            self.events.footprint.add(cython.cast(Address, congestion), 96)
         return flow

@@ -3,8 +3,9 @@ from maiaray.fabric.congestion cimport Congestion
 from maiaray.fabric.network cimport Port
 from maiaray.fabric.transfers cimport Transfer
 from maiaray.sim.clock cimport i64
+from maiaray.sim.pointers cimport Address
 
-cdef i64 _NEVER_PS
+cdef i64 _NEVER_PS, _RANKS
 
 cdef class Connection
 cdef class Flow
@@ -36,7 +37,8 @@ cdef class Outlet:
     cdef readonly list[Port] ports
     cdef readonly bint switched
     cdef i64 index, ports_per_plane, turn, control_turn, wake_ps, waiting
-    cdef list[Flow] first, last
+    cdef Address[32] _ends
 
+    cdef Flow first(self, i64 rank)
     cdef object append(self, Flow flow, i64 rank)
     cdef object remove(self, Flow flow, Flow before, i64 rank)

@@ -2,10 +2,15 @@
 
 from collections import deque
 
+import cython
+
 from maiaray.fabric.congestion import Congestion
 from maiaray.fabric.network import Port
 from maiaray.fabric.transfers import Transfer
 from maiaray.sim.events import NEVER_PS
+
+if not cython.compiled:
+    from maiaray.sim.pointers import Address
 
 _NEVER_PS = NEVER_PS
 _RANKS = 16
@@ -80,6 +85,9 @@ class Flow:
 class Outlet:
     """Ports that serve the same flows in turn: a chip's links to one peer, or to the switches."""
 
+    _ends: list["Address"]
+    """The first and the last flow of each rank. Their NIC keeps them alive."""
+
     def __init__(self, ports: list[Port], index: int, switched: bool, planes: int) -> None:
         self.ports = ports
         self.index = index
@@ -90,27 +98,32 @@ class Outlet:
         self.wake_ps = _NEVER_PS
         self.waiting = 0
         """A bit for each rank that has flows. A priority has two, the lower for spilling."""
-        self.first: list[Flow | None] = [None] * _RANKS
-        self.last: list[Flow | None] = [None] * _RANKS
+
+    def first(self, rank: int) -> Flow | None:
+        if not self.waiting >> rank & 1:
+            return None
+        flow: Flow = cython.cast(Flow, self._ends[2 * rank])
+        return flow
 
     def append(self, flow: Flow, rank: int) -> None:
+        if not 0 <= rank < _RANKS:
+            raise IndexError(f"there is no priority {rank // 2}")
         flow.listed = True
         flow.later = None
-        last = self.last[rank]
-        if last is None:
-            self.first[rank] = flow
-            self.waiting |= 1 << rank
+        if self.waiting >> rank & 1:
+            cython.cast(Flow, self._ends[2 * rank + 1]).later = flow
         else:
-            last.later = flow
-        self.last[rank] = flow
+            self._ends[2 * rank] = cython.cast(Address, flow)
+            self.waiting |= 1 << rank
+        self._ends[2 * rank + 1] = cython.cast(Address, flow)
 
     def remove(self, flow: Flow, before: Flow | None, rank: int) -> None:
         flow.listed = False
         if before is None:
-            self.first[rank] = flow.later
+            self._ends[2 * rank] = cython.cast(Address, flow.later)
         else:
             before.later = flow.later
         if flow.later is None:
-            self.last[rank] = before
+            self._ends[2 * rank + 1] = cython.cast(Address, before)
             if before is None:
                 self.waiting &= ~(1 << rank)

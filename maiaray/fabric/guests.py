@@ -6,22 +6,25 @@ DMA bandwidth, networks and NICs.
 
 from collections.abc import Callable, Mapping, Sequence
 
-from maiaray.chip import rows, sequencer
-from maiaray.chip.control import ControlProcessor, EngineQueue
+import cython
+
 from maiaray.chip.datapath import Datapath
 from maiaray.chip.engines import Chip
 from maiaray.chip.listing import Listing
 from maiaray.chip.places import NETWORK_PLACE, hbm_place
 from maiaray.chip.probes import Probes
-from maiaray.chip.rows import Row, Slot
 from maiaray.fabric.transport import Doorway, Nic
 from maiaray.trace.records import Recorder
+
+if not cython.compiled:
+    from maiaray.chip.rows import RECEIVE, SEND, Row, RowFields
+    from maiaray.chip.state import BURST, FINISH, WAKE, EngineQueue, Processor, Slot
+    from maiaray.sim.pointers import Address
 
 MOST_GUESTS = 2048
 """On one chip. They share out the upper half of its events' counters."""
 
 _FIRST_ORDER, _ORDERS_EACH = 1 << 43, 1 << 32
-_SEND, _RECEIVE, _WAKE = rows.SEND, rows.RECEIVE, sequencer.WAKE
 
 
 class Guest(Chip):
@@ -32,16 +35,11 @@ class Guest(Chip):
     ) -> None:
         rank, system = nic.rank, nic.network.plan.kinds[nic.rank]
         datapath = Datapath(system, False, (0, rank), Probes(rank, system.chip, False))
-        Chip.__init__(self, rank, system, nic.events, recorder, datapath, nic.chip.pace)
-        self.interconnect = nic.chip.interconnect
+        Chip.__init__(self, rank, nic.events, nic.chip.roads, recorder, datapath, nic.chip.pace)
         self.order += _FIRST_ORDER + number * _ORDERS_EACH
         self.port = self.doorway = Doorway(nic, self)
         self.ended = ended
-        self.outstanding = 0
         self.node = 0
-
-    def share_meters(self, host: Chip) -> None:
-        self.meters = host.meters
 
     def run(
         self,
@@ -64,21 +62,9 @@ class Guest(Chip):
             self.end()
             self.ended(self.node)
 
-    def clear(self) -> None:
-        Chip.clear(self)
-        self.outstanding = 0
-
-    def take(self, row: Row) -> Slot:
-        self.outstanding += 1
-        return Chip.take(self, row)
-
-    def recycle(self, slot: Slot) -> None:
-        self.outstanding -= 1
-        Chip.recycle(self, slot)
-
-    def prepare(self, slot: Slot, processor: ControlProcessor) -> None:
+    def prepare(self, slot: Slot, processor: Processor) -> None:
         Chip.prepare(self, slot, processor)
-        if _SEND <= slot.row.action <= _RECEIVE:
+        if SEND <= slot.row.action <= RECEIVE:
             slot.peer = self.members[slot.peer]
             slot.operation = self.node
 
@@ -102,21 +88,24 @@ class Courier(Guest):
         Guest.__init__(self, nic, recorder, number, ended)
         self.woken = woken
         self.hbm_place = hbm_place(nic.network.plan.kinds[nic.rank])
-        self.rows: dict[int, Row] = {}
+        self.rows: Row = cython.cast(Row, self.events.arena.take(8 * cython.sizeof(RowFields)))
+        """One for each priority."""
 
     def post(
         self, node: int, sending: bool, peer: int, channel: int, size_bytes: int, priority: int
     ) -> None:
-        if priority not in self.rows:
-            self.rows[priority] = Row(0, _SEND)
-            self.rows[priority].priority = priority
-        slot = Slot(node, self.rows[priority])
+        if not 0 <= priority < 8:
+            raise IndexError(f"there is no priority {priority}")
+        self.rows[priority].priority = priority
+        slot = self.take(self.rows + priority)
         slot.identity = slot.operation = node
         slot.peer = peer
         slot.work = size_bytes
         slot.start_ps = self.events.now_ps
-        ends = (self.hbm_place, NETWORK_PLACE) if sending else (NETWORK_PLACE, self.hbm_place)
-        slot.route = self.interconnect.route(0, -1, *ends)
+        source, target = self.hbm_place, NETWORK_PLACE
+        if not sending:
+            source, target = target, source
+        slot.route = self.roads.route(0, -1, source, target)
         self.doorway.post(slot, channel, sending)
 
     def tell(self, peer: int, number: int) -> None:
@@ -124,21 +113,15 @@ class Courier(Guest):
         self.doorway.signal(peer, -1 - number, 1)
 
     def end_at(self, time_ps: int, node: int) -> None:
-        self.at(time_ps, node, sequencer.FINISH)
+        self.at(time_ps, cython.cast(Address, node << 3), BURST)
 
     def wake_at(self, time_ps: int, node: int) -> None:
-        self.at(time_ps, node, _WAKE)
+        self.at(time_ps, cython.cast(Address, node << 3), WAKE)
 
     def fire(self, argument: int) -> None:
-        (self.woken if argument & 7 == _WAKE else self.ended)(argument >> 3)
-
-
-def is_at_work(chip: Chip) -> bool:
-    """Whether it has instructions left, or signals on their way to its own semaphores."""
-    for queue in chip.queues:
-        if queue.length:
-            return True
-    for slot in chip.slots:  # noqa: SIM110
-        if slot.signal_due_ps[0] >= 0 or slot.signal_due_ps[1] >= 0:
-            return True
-    return False
+        kind, node = argument & 7, argument >> 3
+        if kind == FINISH:
+            slot = cython.cast(Slot, argument - kind)
+            node = slot.identity
+            self.recycle(slot)
+        (self.woken if kind == WAKE else self.ended)(node)

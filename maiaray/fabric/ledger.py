@@ -8,7 +8,7 @@ import numpy as np
 
 from maiaray.fabric.network import Network
 from maiaray.fabric.plan import Plan, cable_ends
-from maiaray.sim.clock import PS_PER_S
+from maiaray.systems.units import PS_PER_S
 from maiaray.trace.words import columns
 
 _WORDS = (
@@ -35,14 +35,14 @@ def port_records(network: Network) -> bytes:
     for port in network.ports.values():
         if port.loops_back:
             continue
-        queue, line = port.queue, port.line
-        sent = (port.packets, line.carried_bytes, port.lost_packets, port.lost_bytes)
+        queue = port.queue
+        sent = (port.packets, port.sent_bytes, port.lost_packets, port.lost_bytes)
         queued = (
             (queue.most_bytes, queue.waited_byte_ps // _KIB_NS, queue.marks) if queue else (0,) * 3
         )
         rows.append(
             (
-                *(port.cable, port.far_cable, port.width, line.bytes_per_s, *sent),
+                *(port.cable, port.far_cable, port.width, port.width * port.link_bytes_per_s, *sent),
                 *(port.pauses, port.paused_ps, *queued),
                 *(port.received_bytes, queue.drops if queue else 0),
             )

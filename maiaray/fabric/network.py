@@ -5,15 +5,16 @@ from collections.abc import Sequence
 from heapq import heappop, heappush
 from typing import Any
 
-from cython.cimports.maiaray.sim.pointers import prefetch_item
+import cython
 
+from maiaray.chip.interconnect import Interconnect
 from maiaray.fabric import packets
 from maiaray.fabric.packets import Packet
 from maiaray.fabric.plan import Plan, cable_ends, cable_key
 from maiaray.fabric.routes import Routes
 from maiaray.fabric.transfers import Transfer
 from maiaray.sim.agenda import Agenda
-from maiaray.sim.bandwidth import Resource
+from maiaray.sim.arena import Arena
 from maiaray.sim.chance import scramble
 from maiaray.sim.clock import duration_ps
 from maiaray.sim.events import (
@@ -23,12 +24,19 @@ from maiaray.sim.events import (
     Handler,
     event_order,
 )
+from maiaray.sim.inboxes import Inboxes
+from maiaray.sim.turns import Turns
 from maiaray.trace.records import Recorder
 
-ARRIVE, WAKE, READY, FINISH, DATA_TIMER, CONTROL_TIMER = range(6)
-"""An event's argument is a number times 8, plus one of these."""
+if not cython.compiled:
+    from maiaray.sim.pointers import Address
+    from maiaray.sim.resources import Resource, ResourceFields, book
 
-_ARRIVE, _FIRST_TIMER, _PACKET_LINES = ARRIVE, DATA_TIMER, 3
+ARRIVE, WAKE, READY, FINISH, DATA_TIMER, CONTROL_TIMER = range(6)
+"""An event's argument is a number times 8, plus one of these; an arrival's, the packet's address."""
+
+_ARRIVE, _FIRST_TIMER, _ADDRESS = ARRIVE, DATA_TIMER, packets.ADDRESS
+_HOT_PORT_BYTES = 208
 _DATA, _PAUSE, _RESUME, _NEVER_PS = packets.DATA, packets.PAUSE, packets.RESUME, NEVER_PS
 
 
@@ -40,15 +48,22 @@ class Network:
         own: int,
         recorder: Recorder,
         seed: int,
+        takes_turns: bool,
     ) -> None:
-        """`owners` has each rank's partition."""
+        """`owners` has each rank's partition. Nodes that take no turns share one event queue."""
         self.plan = plan
         self.routes = Routes(plan) if any(fault.down for fault in plan.faults) else None
         self.owners = plan.owners(owners)
         self.own = own
-        own_nodes = sum(owner == own for owner in self.owners.values())
-        # Within a tray, a NIC may stop the clock at any moment, which needs a shared queue.
-        self.agenda = Agenda(plan.flight_ps, own_nodes if plan.leaves_tray else 1)
+        own_nodes = sorted(node for node, owner in self.owners.items() if owner == own)
+        self.places = {node: place * takes_turns for place, node in enumerate(own_nodes)}
+        """Of each node's queue in the agenda."""
+        self.inboxes: Inboxes | None = None
+        self.agenda = Agenda(Arena())
+        if takes_turns:
+            turns = Turns(Arena(), plan.tiers(own_nodes), plan.direct_ps, (plan.rack_ps, plan.pod_ps))
+            self.agenda, self.inboxes = turns, turns.inboxes
+        self._interconnects: dict[int, Interconnect] = {}
         self.recorder = recorder
         self.seed = seed
         self.chips = array("q", plan.chips)
@@ -59,8 +74,8 @@ class Network:
         self.nodes: dict[int, Node] = {}
         self.ports: dict[int, Port] = {}
         self.packets: list[Packet] = []
-        # Lists and not chains, since freeing a long chain would overflow the stack.
-        self.spare: list[Packet] = []
+        """All that there have been, so that their addresses stay good."""
+        self.spare: Address = cython.NULL
         self.transfers: list[Transfer] = []
         self.spare_transfers: list[Transfer] = []
         self.pending = 0
@@ -77,17 +92,26 @@ class Network:
             self.ports[cable] = Port(self, cable)
         return self.ports[cable]
 
+    def interconnect(self, rank: int) -> Interconnect:
+        system = self.plan.kinds[rank]
+        if id(system) not in self._interconnects:
+            self._interconnects[id(system)] = Interconnect(system)
+        return self._interconnects[id(system)]
+
     def take(self) -> Packet:
+        packet: Packet
         if self.spare:
-            return self.spare.pop()
-        packet = Packet(len(self.packets))
-        self.packets.append(packet)
+            packet = cython.cast(Packet, self.spare)
+            self.spare = packet.later
+        else:
+            packet = Packet()
+            self.packets.append(packet)
         return packet
 
     def recycle(self, packet: Packet) -> None:
         packet.payload = None
-        packet.later = None
-        self.spare.append(packet)
+        packet.later = self.spare
+        self.spare = cython.cast(Address, packet)
 
     def new_transfer(self) -> Transfer:
         if self.spare_transfers:
@@ -134,7 +158,15 @@ class Network:
             raise ValueError("a packet names a chip that the run does not have")
         if payload is not None and len(payload) != packet.size_bytes:
             raise ValueError("a packet's payload is not as long as it says")
-        self.port(packet.cable).receive(packet)
+        port = self.port(packet.cable)
+        if self.inboxes is None:
+            port.receive(packet)
+        else:
+            port.node.require_future(packet.arrival_ps)
+            packet.inlet = cython.cast(Address, port)
+            self.pending += 1
+            node = cython.cast(Address, port.node)
+            self.inboxes.post(port.node.place, packet.arrival_ps, packet.order, node, _address_of(packet))
 
 
 class Node(Handler):
@@ -142,10 +174,10 @@ class Node(Handler):
 
     def __init__(self, network: Network, number: int) -> None:
         self.network = network
-        self.place = 0 if network.agenda.shared else len(network.nodes)
+        self.place = network.places[number]
         self.events = network.agenda.queues[self.place]
         self.number = number
-        self.handler = self.events.register(self)
+        self.events.register(self)
         self.packet_order = event_order(ARRIVAL_PHASE, number, 0)
         self.order = event_order(TRANSMIT_PHASE, number, 0)
         network.nodes[number] = self
@@ -160,22 +192,16 @@ class Node(Handler):
             heappush(self.network.timers_ps, time_ps)
         else:
             self.network.pending += 1
-        self.events.schedule(time_ps, order, self.handler, (number << 3) | kind)
-        if time_ps < self.network.agenda.due_ps[self.place]:
-            self.network.agenda.due_ps[self.place] = time_ps
+        self.events.schedule(time_ps, order, self, (number << 3) | kind)
 
     def deliver(self, packet: Packet) -> None:
-        """Take a packet ahead of its arrival."""
+        """Take a packet ahead of its arrival, and not through an inbox."""
         self.require_future(packet.arrival_ps)
-        self.schedule(packet.arrival_ps, packet.order, packet.index, _ARRIVE)
+        self.schedule(packet.arrival_ps, packet.order, _address_of(packet) >> 3, _ARRIVE)
 
     def require_future(self, time_ps: int) -> None:
         if time_ps <= self.events.now_ps:
             raise AssertionError(f"a packet for {time_ps} ps landed in node {self.number}'s past")
-
-    def preview(self, argument: int) -> None:
-        if argument & 7 == _ARRIVE:
-            prefetch_item(self.network.packets, argument >> 3, _PACKET_LINES)
 
     def fire(self, argument: int) -> None:
         kind = argument & 7
@@ -185,15 +211,20 @@ class Node(Handler):
             self.network.pending -= 1
         if kind != _ARRIVE:
             self.handle(kind, argument >> 3)
-            return
-        packet = self.network.packets[argument >> 3]
-        if packet.kind < _PAUSE:
-            self.arrive(packet)
-            return
-        port = packet.inlet
-        port.set_paused(packet.priority, packet.kind == _PAUSE)
-        self.network.recycle(packet)
-        self.resume(port)
+        else:
+            packet = cython.cast(Packet, cython.cast(Address, argument))
+            port = cython.cast(Port, packet.inlet)
+            # An address only has to be there by the time that its send starts.
+            if packet.arrival_ps < self.events.now_ps and packet.kind != _ADDRESS:
+                self.require_future(packet.arrival_ps)
+            if self.network.inboxes is not None:
+                port.received_bytes += self.network.wire_bytes(packet)
+            if packet.kind < _PAUSE:
+                self.arrive(packet)
+            else:
+                port.set_paused(packet.priority, packet.kind == _PAUSE)
+                self.network.recycle(packet)
+                self.resume(port)
 
     def handle(self, kind: int, number: int) -> None:
         """An event other than an arrival is due."""
@@ -208,6 +239,8 @@ class Node(Handler):
 class Port:
     """One end of a link, or of `width` parallel links that share what they carry evenly."""
 
+    _line: "ResourceFields"
+
     def __init__(self, network: Network, cable: int) -> None:
         source, target, link = cable_ends(cable)
         plan = network.plan
@@ -216,9 +249,13 @@ class Port:
         self.node = network.nodes[source]
         self.far_cable = cable_key(target, source, link)
         self.far_owner = network.owners[target]
-        self.far: Port | None = None
+        self.far: Address = cython.NULL
+        self.far_node: Address = cython.NULL
+        self.far_place = -1
+        """Negative unless packets go through an inbox here, and the first has."""
         self.width, self.link_bytes_per_s, self.flight_ps = plan.line(source, target)
-        self.line = Resource("link", self.width * self.link_bytes_per_s)
+        self.line: Resource = cython.cast(Resource, cython.address(self._line))
+        self.line.bytes_per_s = self.width * self.link_bytes_per_s
         self.packet_bytes = network.header_bytes + network.payload_bytes
         self.packet_ps = duration_ps(self.packet_bytes, self.link_bytes_per_s)
         self.header_ps = duration_ps(network.header_bytes, self.link_bytes_per_s)
@@ -228,6 +265,7 @@ class Port:
             for fault in plan.faults
             if not self.loops_back and fault.strikes(source, target, link)
         ]
+        self.has_faults = bool(self.faults)
         self.stream = scramble(network.seed, cable)
         self.paused = 0
         """A bit for each priority."""
@@ -240,6 +278,11 @@ class Port:
         self.received_bytes = 0
         self.queue: Any = None
         """In a switch."""
+        self.node.events.footprint.add(cython.cast(Address, self), _HOT_PORT_BYTES)
+
+    @property
+    def sent_bytes(self) -> int:
+        return self.line.carried_bytes
 
     def has_room(self, now_ps: int) -> bool:
         """A port holds one packet behind the one that it is sending."""
@@ -253,7 +296,7 @@ class Port:
         """
         size_bytes = self.network.wire_bytes(packet)
         start_ps = max(self.line.free_ps, self.node.events.now_ps)
-        self.line.book(start_ps, size_bytes)
+        book(self.line, start_ps, size_bytes)
         leaves_ps = max(start_ps, ready_ps) + lag_ps
         head_ps = self.packet_ps
         if size_bytes < self.packet_bytes:
@@ -275,7 +318,7 @@ class Port:
         Its wait for a packet that is already on the wire is not modelled.
         """
         size_bytes = self.network.wire_bytes(packet)
-        self.line.book(self.node.events.now_ps, size_bytes)
+        book(self.line, self.node.events.now_ps, size_bytes)
         self._fly(
             packet, size_bytes, ready_ps, ready_ps + self.header_ps, ready_ps + self.header_ps
         )
@@ -289,9 +332,13 @@ class Port:
         self.pauses += paused
 
     def receive(self, packet: Packet) -> None:
-        packet.inlet = self
-        self.received_bytes += self.network.wire_bytes(packet)
-        self.node.deliver(packet)
+        """Without inboxes a packet may need no event, so its bytes are counted here."""
+        packet.inlet = cython.cast(Address, self)
+        if self.network.inboxes is None:
+            self.received_bytes += self.network.wire_bytes(packet)
+            self.node.deliver(packet)
+        else:
+            Node.deliver(self.node, packet)
 
     def _fly(
         self, packet: Packet, size_bytes: int, leaves_ps: int, head_ps: int, tail_ps: int
@@ -300,7 +347,7 @@ class Port:
         self.packets += packet.count
         flight_ps = self.flight_ps
         # A real pause is repeated and runs out, so that losing one does no lasting harm.
-        if len(self.faults) and packet.kind < _PAUSE:
+        if self.has_faults and packet.kind < _PAUSE:
             delay_ps = self._delay_ps(leaves_ps)
             flight_ps = -1 if delay_ps < 0 else flight_ps + delay_ps
         packet.arrival_ps = head_ps + flight_ps
@@ -311,16 +358,31 @@ class Port:
             self.lost_packets += packet.count
             self.lost_bytes += size_bytes
             network.recycle(packet)
-            return
-        self.node.packet_order += 1
-        packet.order = self.node.packet_order
-        packet.cable = self.far_cable
-        if self.far_owner != network.own:
+        else:
+            self.node.packet_order += 1
+            packet.order = self.node.packet_order
+            packet.cable = self.far_cable
+            self._hand_over(packet)
+
+    def _hand_over(self, packet: Packet) -> None:
+        network = self.network
+        if self.far_place >= 0:
+            assert network.inboxes is not None
+            packet.inlet = self.far
+            network.pending += 1
+            network.inboxes.post(
+                self.far_place, packet.arrival_ps, packet.order, self.far_node, _address_of(packet)
+            )
+        elif self.far_owner != network.own:
             network.export(self.far_owner, packet)
-            return
-        if self.far is None:
-            self.far = network.port(self.far_cable)
-        self.far.receive(packet)
+        elif self.far:
+            cython.cast(Port, self.far).receive(packet)
+        else:
+            far = network.port(self.far_cable)
+            self.far, self.far_node = cython.cast(Address, far), cython.cast(Address, far.node)
+            if network.inboxes is not None and not self.loops_back:
+                self.far_place = far.node.place
+            self._hand_over(packet)
 
     def _delay_ps(self, leaves_ps: int) -> int:
         """What the faults add to a packet's flight, or -1 if it is lost."""
@@ -341,3 +403,8 @@ class Port:
             -1 if lost else packet.tail_ps,
         ):
             words.put(word)
+
+
+def _address_of(packet: Packet) -> int:
+    address: int = cython.cast(cython.Py_ssize_t, cython.cast(Address, packet))
+    return address

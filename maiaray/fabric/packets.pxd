@@ -1,14 +1,14 @@
 cimport cython
 from libc.stdint cimport int16_t, int32_t
 from maiaray.sim.clock cimport i64
+from maiaray.sim.pointers cimport Address
 
 # Those in flight outgrow the cache, so this is small, and what a switch reads comes first.
 @cython.final
 @cython.no_gc
 cdef class Packet:
-    cdef Packet later
-    cdef object inlet
-    cdef readonly int32_t index, source, target, count, entropy
+    cdef Address later, inlet
+    cdef readonly int32_t source, target, count, entropy
     cdef readonly int16_t kind, priority
     cdef readonly i64 size_bytes, queued_ps, cable, order, arrival_ps, tail_ps
     cdef readonly bint marked, switched

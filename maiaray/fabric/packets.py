@@ -3,6 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+import cython
+
+if not cython.compiled:
+    from maiaray.sim.pointers import Address
+
 DATA, ACKNOWLEDGEMENT, ADDRESS, INCREMENT, RECEIPT, PAUSE, RESUME = range(7)
 """As in trace/words.py. A receipt answers an address or an increment."""
 
@@ -10,15 +15,15 @@ DATA, ACKNOWLEDGEMENT, ADDRESS, INCREMENT, RECEIPT, PAUSE, RESUME = range(7)
 class Packet:
     """One packet, or a train of `count` that follow each other. Objects are reused."""
 
-    def __init__(self, index: int = 0) -> None:
-        self.index = index
-        """Names it in events."""
-        self.later: Packet | None = None
+    later: Address
+    """The next packet in its switch's queue, or the next spare one."""
+    inlet: Address
+    """The port by which it enters the next node. Unlike references, these two touch nothing."""
+
+    def __init__(self) -> None:
         self.queued_ps = 0
-        self.inlet: Any = None
-        """The port by which it enters the next node."""
         self.cable = 0
-        """That port's key, by which another partition finds it."""
+        """Its inlet's key, by which another partition finds it."""
         self.order = 0
         self.arrival_ps = 0
         self.tail_ps = 0

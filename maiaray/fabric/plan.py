@@ -5,15 +5,16 @@ that its packets could take. Parallel links are then one wide port, a rack's tie
 node, and tier 1 another. Otherwise every packet, link and switch is by itself.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from itertools import combinations
 from typing import NamedTuple
 
 from maiaray.chip.pace import Pace
 from maiaray.fabric.faults import CERTAIN, Fault
-from maiaray.sim.clock import PS_PER_S
 from maiaray.sim.events import NEVER_PS
 from maiaray.systems.schema import System
+from maiaray.systems.units import PS_PER_S
 from maiaray.systems.wiring import Wiring
 
 _LINK_BITS, _NODE_BITS = 10, 17
@@ -84,6 +85,13 @@ class Plan:
             rack = self.racks[switch % len(self.racks)] if on_top else wiring.rack_of(switch)
             owners[switch] = by_rack[rack]
         return owners
+
+    def tiers(self, nodes: Sequence[int]) -> list[list[int]]:
+        """Sorted nodes as groups that links join: the chips of each tray, and each switch alone."""
+        wiring = self.wiring
+        trays = Counter(node // wiring.tray_chips for node in nodes if wiring.tier(node) < 0)
+        switches = Counter(map(wiring.tier, nodes))
+        return [list(trays.values()), [1] * switches[0], [1] * switches[1]]
 
     def cables(self, node: int, others: Sequence[int]) -> list[int]:
         """The keys of a node's ports to each of `others`."""

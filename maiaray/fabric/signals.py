@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from maiaray.chip.datapath import Datapath
 from maiaray.chip.engines import Chip
+from maiaray.chip.roads import Roads
 from maiaray.fabric import packets
 from maiaray.fabric.network import CONTROL_TIMER, Network
 from maiaray.fabric.packets import Packet
@@ -18,7 +19,8 @@ class Signals(Recovery):
     def __init__(self, network: Network, rank: int, datapath: Datapath) -> None:
         Recovery.__init__(self, network, rank)
         system, pace = network.plan.kinds[rank], network.plan.pace(rank, stops=True)
-        self.chip = Chip(rank, system, self.events, network.recorder, datapath, pace)
+        roads = Roads(network.interconnect(rank), self.events)
+        self.chip = Chip(rank, self.events, roads, network.recorder, datapath, pace)
         self.startup_ps = system.nic.startup_ps
         self.listener: Callable[[int], None] | None = None
         """Takes the signals of replayed workloads, whose semaphores have negative numbers."""

@@ -1,9 +1,15 @@
 """A switch: queues by port and priority, marks, pauses, and ECMP on the entropy value."""
 
+import cython
+
 from maiaray.fabric import packets
 from maiaray.fabric.network import WAKE, Network, Node, Port
 from maiaray.fabric.packets import Packet
 from maiaray.sim.chance import scramble
+
+if not cython.compiled:
+    from maiaray.fabric.lanes import Lane
+    from maiaray.sim.pointers import Address, prefetch
 
 _DATA, _PAUSE, _RESUME, _WAKE = packets.DATA, packets.PAUSE, packets.RESUME, WAKE
 
@@ -11,16 +17,14 @@ _DATA, _PAUSE, _RESUME, _WAKE = packets.DATA, packets.PAUSE, packets.RESUME, WAK
 class Queue:
     """What waits to leave by a port, and the account of what came in by it and still waits."""
 
+    _lanes: list["Lane"]
+
     def __init__(self, port: Port, index: int) -> None:
         self.port = port
         self.index = index
-        self.oldest: list[Packet | None] = [None] * 8
-        self.newest: list[Packet | None] = [None] * 8
-        self.queued_bytes = [0, 0, 0, 0, 0, 0, 0, 0]
         self.waiting = 0
         """A bit for each priority that has packets here."""
         self.waking = False
-        self.held_bytes = [0, 0, 0, 0, 0, 0, 0, 0]
         self.pausing = 0
         self.total_bytes = 0
         self.most_bytes = 0
@@ -28,17 +32,22 @@ class Queue:
         self.marks = 0
         self.drops = 0
 
+    def lane(self, priority: int) -> Lane:
+        if not 0 <= priority < 8:
+            raise IndexError(f"there is no priority {priority}")
+        lane: Lane = cython.cast(Lane, cython.address(self._lanes[priority]))
+        return lane
+
     def append(self, packet: Packet, size_bytes: int) -> None:
-        priority = packet.priority
-        packet.later = None
-        newest = self.newest[priority]
-        if newest is None:
-            self.oldest[priority] = packet
-            self.waiting |= 1 << priority
+        lane = self.lane(packet.priority)
+        packet.later = cython.NULL
+        if lane.newest:
+            cython.cast(Packet, lane.newest).later = cython.cast(Address, packet)
         else:
-            newest.later = packet
-        self.newest[priority] = packet
-        self.queued_bytes[priority] += size_bytes
+            lane.oldest = cython.cast(Address, packet)
+            self.waiting |= 1 << packet.priority
+        lane.newest = cython.cast(Address, packet)
+        lane.queued_bytes += size_bytes
         self.total_bytes += size_bytes
         self.most_bytes = max(self.most_bytes, self.total_bytes)
 
@@ -50,11 +59,13 @@ class Queue:
         priority = 0
         while ready >> (priority + 1):
             priority += 1
-        packet = self.oldest[priority]
-        assert packet is not None
-        self.oldest[priority] = packet.later
-        if packet.later is None:
-            self.newest[priority] = None
+        lane = self.lane(priority)
+        packet: Packet = cython.cast(Packet, lane.oldest)
+        lane.oldest = packet.later
+        if packet.later:
+            prefetch(packet.later, 128)
+        else:
+            lane.newest = cython.NULL
             self.waiting &= ~(1 << priority)
         return packet
 
@@ -123,17 +134,18 @@ class Switch(Node):
         if port.queue is None:
             port.queue = Queue(port, len(self.queues))
             self.queues.append(port.queue)
+            self.events.footprint.add(cython.cast(Address, port.queue), 128)
         queue: Queue = port.queue
         return queue
 
     def _hold(self, queue: Queue, packet: Packet) -> None:
-        inlet, priority = self._queue(packet.inlet), packet.priority
+        inlet, priority = self._queue(cython.cast(Port, packet.inlet)), packet.priority
         size_bytes = self.network.wire_bytes(packet)
-        held_bytes = inlet.held_bytes[priority] + size_bytes
+        held_bytes = inlet.lane(priority).held_bytes + size_bytes
         if self.network.lossy and held_bytes > self.buffer_bytes:
             self._drop(packet)
             return
-        inlet.held_bytes[priority] = held_bytes
+        inlet.lane(priority).held_bytes = held_bytes
         if held_bytes > self.pause_bytes * inlet.port.width and not inlet.pausing >> priority & 1:
             self._pause(inlet, priority, _PAUSE)
         packet.queued_ps = self.events.now_ps
@@ -154,16 +166,16 @@ class Switch(Node):
             self.at(port.line.free_ps, queue.index, _WAKE)
 
     def _release(self, queue: Queue, packet: Packet) -> None:
-        inlet, priority = self._queue(packet.inlet), packet.priority
+        inlet, priority = self._queue(cython.cast(Port, packet.inlet)), packet.priority
         size_bytes = self.network.wire_bytes(packet)
-        if queue.queued_bytes[priority] > self.mark_bytes * queue.port.width:
+        if queue.lane(priority).queued_bytes > self.mark_bytes * queue.port.width:
             packet.marked = True
             queue.marks += packet.count
-        queue.queued_bytes[priority] -= size_bytes
+        queue.lane(priority).queued_bytes -= size_bytes
         queue.total_bytes -= size_bytes
         queue.waited_byte_ps += 1.0 * size_bytes * (self.events.now_ps - packet.queued_ps)
-        inlet.held_bytes[priority] -= size_bytes
-        drained = 2 * inlet.held_bytes[priority] <= self.pause_bytes * inlet.port.width
+        inlet.lane(priority).held_bytes -= size_bytes
+        drained = 2 * inlet.lane(priority).held_bytes <= self.pause_bytes * inlet.port.width
         if drained and inlet.pausing >> priority & 1:
             self._pause(inlet, priority, _RESUME)
 
@@ -175,6 +187,6 @@ class Switch(Node):
         inlet.port.send_control(frame, self.events.now_ps)
 
     def _drop(self, packet: Packet) -> None:
-        inlet = self._queue(packet.inlet)
+        inlet = self._queue(cython.cast(Port, packet.inlet))
         inlet.drops += packet.count
         self.network.recycle(packet)

@@ -1,11 +1,11 @@
 cimport cython
 from maiaray.chip.engines cimport Chip
-from maiaray.chip.rows cimport Slot
+from maiaray.chip.state cimport Slot
 from maiaray.sim.clock cimport i64
 
 @cython.final
 cdef class Transfer:
-    cdef readonly Slot slot
+    cdef Slot slot
     cdef Chip owner
     cdef Transfer later
     cdef readonly bint sending
@@ -17,7 +17,7 @@ cdef class Transfer:
     cdef object connection
 
     cpdef object begin(self, i64 rank, i64 peer, bint sending, i64 message)
-    cdef object post(self, Chip owner, Slot slot, i64 packets)
+    cdef int post(self, Chip owner, Slot slot, i64 packets) except -1
 
 @cython.final
 cdef class Stream:

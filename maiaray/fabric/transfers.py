@@ -2,8 +2,12 @@
 
 from typing import Any
 
+import cython
+
 from maiaray.chip.engines import Chip
-from maiaray.chip.rows import Slot
+
+if not cython.compiled:
+    from maiaray.chip.state import Slot
 
 
 class Transfer:

@@ -1,6 +1,6 @@
 cimport cython
 from maiaray.chip.engines cimport Chip, NetworkPort
-from maiaray.chip.rows cimport Slot
+from maiaray.chip.state cimport Slot
 from maiaray.fabric.flows cimport Connection, Flow
 from maiaray.fabric.transfers cimport Stream, Transfer
 from maiaray.fabric.network cimport Network
@@ -8,10 +8,12 @@ from maiaray.fabric.outlook cimport Outlook
 from maiaray.fabric.packets cimport Packet
 from maiaray.fabric.recording cimport record_flow, record_message
 from maiaray.fabric.signals cimport Signals
+from maiaray.sim.bandwidth cimport book_route, contend
 from maiaray.sim.clock cimport i64
+from maiaray.sim.pointers cimport Address, prefetch_item
 
 cdef i64 _DATA, _ACKNOWLEDGEMENT, _ADDRESS, _INCREMENT, _NEVER_PS
-cdef i64 _WAKE, _READY, _FINISH, _DATA_TIMER
+cdef i64 _ARRIVE, _WAKE, _READY, _FINISH, _DATA_TIMER
 
 cdef class Nic(Signals):
     cdef Outlook outlook
@@ -23,10 +25,13 @@ cdef class Nic(Signals):
     cdef object post_receive(self, Chip owner, Slot slot, i64 channel)
     @cython.locals(connection=Connection, stream=Stream)
     cdef object post_send(self, Chip owner, Slot slot, i64 channel)
-    cdef object deliver(self, Packet packet)
-    cdef object arrive(self, Packet packet)
+    cdef int deliver(self, Packet packet) except -1
+    @cython.locals(handle=i64)
+    cdef void preview(self, i64 argument) noexcept
+    cdef void warm(self) noexcept
+    cdef int arrive(self, Packet packet) except -1
     @cython.locals(receive=Transfer)
-    cdef object handle(self, i64 kind, i64 number)
+    cdef int handle(self, i64 kind, i64 number) except -1
     cdef object all_written(self, Transfer send)
     cdef object _send_address(self, Transfer receive)
     cdef list[Transfer] _open_transfers(self)
@@ -48,6 +53,7 @@ cdef class Nic(Signals):
     cdef object _take_acknowledgement(self, Packet answer)
     @cython.locals(connection=Connection)
     cdef object _finish(self, Transfer send)
+    cdef int _release(self, Transfer transfer) except -1
     cdef object _sample(self, Flow flow)
     cdef object _contend(self, Slot slot, i64 change)
     cdef object _await(self, Transfer transfer)
@@ -59,5 +65,5 @@ cdef class Doorway(NetworkPort):
     cdef Chip owner
     cdef i64 first_channel
 
-    cdef object post(self, Slot slot, i64 channel, bint sending)
+    cdef int post(self, Slot slot, i64 channel, bint sending) except -1
     cdef object signal(self, i64 peer, i64 semaphore, i64 amount)

@@ -5,12 +5,13 @@ The receive ends when all have landed, the send when all are acknowledged. The n
 chip to another on a channel meets the n-th receive there from that chip on that channel.
 """
 
+import cython
+
 from maiaray.chip.datapath import Datapath
 from maiaray.chip.engines import Chip, NetworkPort
-from maiaray.chip.rows import Slot
 from maiaray.fabric import packets
 from maiaray.fabric.flows import Flow
-from maiaray.fabric.network import DATA_TIMER, FINISH, READY, WAKE, Network
+from maiaray.fabric.network import ARRIVE, DATA_TIMER, FINISH, READY, WAKE, Network
 from maiaray.fabric.outlook import Outlook
 from maiaray.fabric.packets import Packet
 from maiaray.fabric.recording import record_flow, record_message
@@ -18,9 +19,14 @@ from maiaray.fabric.signals import Signals
 from maiaray.fabric.transfers import Stream, Transfer
 from maiaray.sim.events import NEVER_PS
 
+if not cython.compiled:
+    from maiaray.chip.state import Slot
+    from maiaray.sim.bandwidth import book_route, contend
+    from maiaray.sim.pointers import Address, prefetch_item
+
 _DATA, _ACKNOWLEDGEMENT, _ADDRESS = packets.DATA, packets.ACKNOWLEDGEMENT, packets.ADDRESS
 _INCREMENT, _NEVER_PS = packets.INCREMENT, NEVER_PS
-_WAKE, _READY, _FINISH, _DATA_TIMER = WAKE, READY, FINISH, DATA_TIMER
+_ARRIVE, _WAKE, _READY, _FINISH, _DATA_TIMER = ARRIVE, WAKE, READY, FINISH, DATA_TIMER
 
 
 class Nic(Signals):
@@ -68,18 +74,28 @@ class Nic(Signals):
 
         Its effect depends only on its time, so it may be taken early, or late if not awaited.
         """
-        if packet.kind == _DATA:
-            if self.network.awaits:
-                receive = self.network.transfers[packet.receiver]
-                receive.promised += packet.count
-        elif not self.network.lossy:
-            if packet.kind == _ADDRESS:
-                self._take_address(packet)
-                return
-            if packet.kind == _ACKNOWLEDGEMENT and not packet.switched:
-                self._take_acknowledgement(packet)
-                return
-        Signals.deliver(self, packet)
+        if packet.kind == _DATA and self.network.awaits:
+            receive = self.network.transfers[packet.receiver]
+            receive.promised += packet.count
+        if packet.kind == _ADDRESS and not self.network.lossy:
+            self._take_address(packet)
+        elif packet.kind == _ACKNOWLEDGEMENT and not (self.network.lossy or packet.switched):
+            self._take_acknowledgement(packet)
+        else:
+            Signals.deliver(self, packet)
+
+    def preview(self, argument: int) -> None:
+        kind, handle = argument & 7, -1
+        if kind == _ARRIVE:
+            packet = cython.cast(Packet, cython.cast(Address, argument))
+            if packet.kind <= _ACKNOWLEDGEMENT:
+                handle = packet.receiver if packet.kind == _DATA else packet.sender
+        elif _READY <= kind <= _FINISH:
+            handle = argument >> 3
+        prefetch_item(self.network.transfers, handle, 208)
+
+    def warm(self) -> None:
+        self.chip.warm()
 
     def arrive(self, packet: Packet) -> None:
         if packet.kind == _DATA:
@@ -137,12 +153,14 @@ class Nic(Signals):
         stream = self.streams.get(key)
         if stream is None:
             stream = self.streams[key] = Stream(key)
+            self.events.footprint.add_object(stream)
         return stream
 
     def _post(self, transfer: Transfer, owner: Chip, slot: Slot) -> None:
         transfer.post(
             owner, slot, max(1, (slot.work + self.payload_bytes - 1) // self.payload_bytes)
         )
+        self.events.awaited += 1
         self.order += 1
         transfer.order = self.order
         transfer.ready_ps = self.events.now_ps + self.startup_ps
@@ -187,7 +205,7 @@ class Nic(Signals):
 
     def _meet(self, stream: Stream, send: Transfer) -> None:
         if send.size_bytes != send.slot.work:
-            raise send.owner.listing.source_of(send.slot.row).error(
+            raise send.owner.listing.source_of(send.slot.row.index).error(
                 f"chip {self.rank} sends {send.slot.work} B to chip {send.peer} on "
                 f"channel {send.message % self.channels}, but the receive there is for "
                 f"{send.size_bytes} B.",
@@ -207,8 +225,8 @@ class Nic(Signals):
 
     def _start_writing(self, send: Transfer) -> None:
         slot = send.slot
-        if slot.values is not None:
-            send.content = slot.values.outgoing()
+        if slot.bound:
+            send.content = send.owner.running(slot).outgoing()
         self._contend(slot, 1)
         connection = send.connection
         connection.append(send)
@@ -227,7 +245,7 @@ class Nic(Signals):
             if receive.arrived == receive.packets:
                 self._contend(receive.slot, -1)
                 receive.owner.complete(receive.slot, receive.delivered_ps)
-                self.network.release(receive)
+                self._release(receive)
         packet.kind = _ACKNOWLEDGEMENT
         packet.target = packet.source
         packet.source = self.rank
@@ -238,15 +256,16 @@ class Nic(Signals):
     def _store(self, receive: Transfer, packet: Packet) -> None:
         slot = receive.slot
         route = slot.route
-        assert route is not None
         if receive.arrived == 0:
             self._contend(slot, 1)
-        through_ps = route.book(self.events.now_ps, packet.size_bytes, 0)
+        through_ps = book_route(route, self.events.now_ps, packet.size_bytes, 0)
         packet.landed_ps = max(through_ps, packet.tail_ps) + route.latency_ps
         receive.delivered_ps = max(receive.delivered_ps, packet.landed_ps)
         if packet.payload is not None:
             offset = packet.first * self.payload_bytes
-            slot.values.message[offset : offset + packet.size_bytes] = packet.payload
+            message = receive.owner.running(slot).message
+            assert message is not None
+            message[offset : offset + packet.size_bytes] = packet.payload
         if receive.bitmap is not None:
             receive.bitmap[packet.first] = 1
         receive.arrived += packet.count
@@ -303,7 +322,11 @@ class Nic(Signals):
         record_message(send.owner.recorder, self.rank, send, self.channels, self.events.now_ps)
         self._contend(send.slot, -1)
         send.owner.complete(send.slot, self.events.now_ps)
-        self.network.release(send)
+        self._release(send)
+
+    def _release(self, transfer: Transfer) -> None:
+        self.events.awaited -= 1
+        self.network.release(transfer)
 
     def _sample(self, flow: Flow) -> None:
         """About once in a round trip."""
@@ -315,8 +338,8 @@ class Nic(Signals):
             record_flow(self.network.recorder.flows, self.rank, flow, now_ps)
 
     def _contend(self, slot: Slot, change: int) -> None:
-        if slot.row.priority and slot.route is not None:
-            slot.route.contend(slot.row.priority, change)
+        if slot.row.priority:
+            contend(slot.route, slot.row.priority, change)
 
     def _await(self, transfer: Transfer) -> None:
         peer = transfer.slot.peer
@@ -351,6 +374,7 @@ class Doorway(NetworkPort):
         self.nic = nic
         self.owner = owner
         self.first_channel = 0
+        self.nic.events.footprint.add_object(self)
 
     def post(self, slot: Slot, channel: int, sending: bool) -> None:
         if sending:

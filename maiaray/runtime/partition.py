@@ -1,4 +1,4 @@
-"""A set of chips with one event queue. The calling process and Ray actors drive the same class."""
+"""A set of chips and switches. The calling process and Ray actors drive the same class."""
 
 import os
 import time
@@ -12,7 +12,6 @@ from maiaray.chip.engines import Chip
 from maiaray.chip.listing import Listing
 from maiaray.chip.probes import Probes
 from maiaray.chip.usage import measure_usage
-from maiaray.fabric.guests import is_at_work
 from maiaray.fabric.ledger import port_records
 from maiaray.fabric.network import Network
 from maiaray.fabric.outlook import Outlook
@@ -27,7 +26,7 @@ from maiaray.runtime.lockstep import Lockstep
 from maiaray.runtime.orders import Ending, Launch, Reply, Setup
 from maiaray.runtime.player import Player
 from maiaray.runtime.synchronise import Synchroniser
-from maiaray.sim.bandwidth import Resource
+from maiaray.sim.turns import Turns
 from maiaray.trace.records import Recorder
 from maiaray.trace.words import DETAILS, Chunk
 
@@ -48,7 +47,16 @@ class Partition:
             depth >= DETAILS.index("packets"),
         )
         plan = setup.plan()
-        self._network = network = Network(plan, setup.owners, index, self._recorder, setup.seed)
+        self._plays = bool(setup.script or setup.background)
+        # The first NaN must be the first in time, and only programs say what they await.
+        self._is_free = len(setup.owners) > 1 and not (
+            any(setup.owners) or self._plays or setup.stops_at_nan or plan.lossy
+        )
+        """Its chips may run ahead of each other."""
+        # Otherwise, within a tray, a NIC may stop the clock at any moment.
+        takes_turns = plan.leaves_tray or self._is_free
+        network = Network(plan, setup.owners, index, self._recorder, setup.seed, takes_turns)
+        self._network = network
         self._agenda = network.agenda
         self._kinds = plan.kinds
         outlook = Outlook(setup.owners, index, plan.direct_ps, system.nic.startup_ps)
@@ -66,7 +74,6 @@ class Partition:
             if network.owners[switch] == index:
                 Switch(network, switch)
         self._cast = Cast(setup, self._nics)
-        self._plays = bool(setup.script or setup.background)
         self._running: dict[int, Nic] = {}
         """Those whose chips have a program."""
         self._synchroniser: Synchroniser | None = None
@@ -109,7 +116,7 @@ class Partition:
             if full or time.monotonic() > replied_s + _PROGRESS_S:
                 yield Reply(self._drain({}), None, self._agenda.now_ps)
                 replied_s = time.monotonic()
-        operations = {number: bytes(nic.chip.operations) for number, nic in self._running.items()}
+        operations = {number: bytes(nic.chip.tally.operations()) for number, nic in self._running.items()}
         yield Reply(self._drain(operations), self._ending(launch))
 
     def _begin(self, launch: Launch) -> None:
@@ -127,8 +134,11 @@ class Partition:
         running_ps = launch.start_ps + system.control.launch_ps
         if not self._plays:
             self._agenda.restart(running_ps)
+        programs = [self._programs[number] for number in set(launch.programs)]
         if self._synchroniser is not None:
-            self._synchroniser.begin([self._programs[number] for number in set(launch.programs)])
+            self._synchroniser.begin(programs)
+        if self._is_free and isinstance(self._agenda, Turns):
+            self._agenda.runs_ahead = not any(each.signals_other_chips for each in programs)
         for number, nic in self._running.items():
             listing = self._listings[launch.programs[number]]
             nic.chip.datapath.admit(listing.program)
@@ -141,7 +151,7 @@ class Partition:
 
     def _has_work(self) -> bool:
         return any(each.left for each in self._cast.leading.values()) or any(
-            is_at_work(nic.chip) for nic in self._running.values()
+            nic.chip.outstanding for nic in self._running.values()
         )
 
     def _drain(self, operations: dict[int, bytes]) -> Chunk:
@@ -175,7 +185,7 @@ class Partition:
             stalls=tuple(stall for chip in chips if not chip.stopped for stall in stalls(chip)),
             snapshots=tuple(each for nic in nics for each in nic.chip.datapath.probes.drain()),
             usages={
-                number: measure_usage(nic.chip, _lines(nic), self._kinds[number])
+                number: measure_usage(nic.chip, _links_bytes(nic), self._kinds[number])
                 for number, nic in self._nics.items()
                 if number in self._running or number in players
             },
@@ -191,6 +201,6 @@ class Partition:
         )
 
 
-def _lines(nic: Nic) -> list[Resource]:
+def _links_bytes(nic: Nic) -> list[int]:
     ports = (port for outlet in nic.outlets for port in outlet.ports if not port.loops_back)
-    return [port.line for port in sorted(ports, key=lambda port: port.cable)]
+    return [port.sent_bytes for port in sorted(ports, key=lambda port: port.cable)]

@@ -140,7 +140,7 @@ class Player:
             order = self._first_guest + 1 + len(self._guests)
             self._guests[stream] = Guest(self._nic, stage.recorder, order, self._ended)
             if not stage.number:
-                self._guests[stream].share_meters(self._nic.chip)
+                self._guests[stream].tally.share_meters(self._nic.chip.tally)
         group = script.groups[node.channel] if node.kind == Kind.COLLECTIVE else [self._rank]
         program, arguments = script.calls[call_key(node)]
         members, channel = (
@@ -176,7 +176,7 @@ class Player:
         stage, end_ps = self._stage, self._nic.events.now_ps
         (start_ps, cause), ready_ps = self._started.pop(number), self._ready_ps.pop(number)
         ran = stream is not None and node.kind not in (Kind.HOST, Kind.RECORDED)
-        work = self._guests[stream or 0].operations if ran else _NO_WORK
+        work = self._guests[stream or 0].tally.operations() if ran else _NO_WORK
         for word in (stage.number, self._rank, number, ready_ps, start_ps, end_ps, *cause):
             stage.records.put(word)
         for place in range(len(OPERATION_WORDS)):

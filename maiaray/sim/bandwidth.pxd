@@ -1,44 +1,21 @@
 cimport cython
-from maiaray.sim.clock cimport duration_ps, i64
+from maiaray.sim.clock cimport i64
+from maiaray.sim.events cimport EventQueue
+from maiaray.sim.resources cimport (
+    Hop, HopFields, Resource, ResourceFields, Route, RouteFields, book, hops
+)
 
-@cython.final
-@cython.no_gc
-cdef class Resource:
-    cdef readonly i64 free_ps, carried_bytes
-    cdef i64 _last_bytes, _last_ps
-    cdef public bint outer
-    cdef readonly i64 bytes_per_s
-    cdef readonly str name
-    cdef int[8] contenders
+cdef class Bandwidth:
+    cdef EventQueue _events
+    cdef dict _resources
 
-    cpdef object copy_from(self, Resource other)
-    cpdef i64 carry_ps(self, i64 size_bytes) except -1
-    cpdef i64 book(self, i64 earliest_ps, i64 size_bytes) except -1
-
-@cython.final
-@cython.no_gc
-cdef class Hop:
-    cdef readonly Resource resource
-    cdef readonly i64 parts, whole
-    cdef readonly bint reshaped
-    cdef i64 _last_bytes, _last_share
-
-    cdef i64 share(self, i64 size_bytes) except -1
-
-@cython.final
-@cython.no_gc
-cdef class Route:
-    cdef Resource _reshaped
-    cdef tuple _whole, _others
-    cdef readonly i64 latency_ps
-    cdef public bint to_host, held_outside
-    cdef readonly i64 slowest_bytes_per_s
-    cdef public i64 outer_latency_ps
-    cdef tuple _all
-
-    @cython.locals(resource=Resource, hop=Hop)
-    cpdef i64 book(self, i64 earliest_ps, i64 size_bytes, i64 reshaped_bytes) except -1
     @cython.locals(resource=Resource)
-    cdef object contend(self, i64 priority, i64 change)
-    @cython.locals(resource=Resource)
-    cdef i64 yield_until_ps(self, i64 priority) except -1
+    cdef Resource resource(self, carrier) except NULL
+    @cython.locals(at=i64)
+    cdef Route lay(self, path) except NULL
+
+@cython.locals(share_bytes=i64)
+cdef i64 book_route(Route route, i64 earliest_ps, i64 size_bytes, i64 reshaped_bytes) except -1
+cdef int contend(Route route, i64 priority, i64 change) except -1
+@cython.locals(until_ps=i64)
+cdef i64 yield_until_ps(Route route, i64 priority) except -1

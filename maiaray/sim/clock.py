@@ -1,6 +1,7 @@
 """Time is integer picoseconds."""
 
-PS_PER_S = 10**12
+from maiaray.systems.units import PS_PER_S
+
 _PS_PER_S = PS_PER_S  # the same as a C integer
 
 _DIRECT_LIMIT = 9_000_000

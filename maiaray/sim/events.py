@@ -1,14 +1,22 @@
-# cython: boundscheck=False, overflowcheck=False
-# The only sums here are heap positions below the array's length, and times are checked on entry.
+# cython: overflowcheck=False
+# The only sums here are positions in the heap, and times are checked on entry.
 """The event queue, and the only place that says in which order things happen.
 
 Events go by (time, phase, source, that source's own counter). None of the four depends on which
 chips share a queue, so neither does the order that any one chip sees.
 """
 
-from array import array
+import cython
 
 from maiaray.errors import ProgramError
+from maiaray.sim.arena import Arena
+from maiaray.sim.footprint import Footprint
+
+if not cython.compiled:
+    from ctypes import memmove
+
+    from maiaray.sim.moments import Event, EventFields, earlier, fill, precedes
+    from maiaray.sim.pointers import Address
 
 NEVER_PS = 1 << 62
 _NEVER_PS = NEVER_PS  # the same as a C integer
@@ -20,7 +28,7 @@ TRANSMIT_PHASE = 2
 
 _SOURCE_LIMIT = 1 << 17
 _COUNTER_LIMIT = 1 << 44
-_RING_WORDS = 1 << 9
+_MOST_SOON = 63
 
 
 def event_order(phase: int, source: int, counter: int) -> int:
@@ -37,155 +45,194 @@ class Handler:
     def preview(self, argument: int) -> None:
         """Ask the cache for whatever the event will need. Change nothing."""
 
+    def warm(self) -> None:
+        """The same for whatever its next few events may need."""
+
 
 class EventQueue:
-    """A binary heap of (time, order, handler, argument) in one flat array.
+    """A heap with four children to a parent, and beside it a short sorted row of events due soon.
 
-    The root stays vacant while its event fires. Most events schedule another soon after, which
-    then takes the root's place and sinks only a little way. Events that come already in order
-    may skip the heap, and wait in a ring beside it.
+    The root stays vacant while its event fires. Most events schedule another, which then takes the
+    root's place and sinks only a little way. Events that never come follow the last of each.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, arena: Arena) -> None:
+        self.arena = arena
+        self.footprint = Footprint()
         self._handlers: list[Handler] = []
-        self._heap = array("q", bytes(8 * 4 * 16))
-        self._ring = array("q", bytes(8 * _RING_WORDS))
+        self._soon: Event = cython.cast(
+            Event, self.arena.take((_MOST_SOON + 1) * cython.sizeof(EventFields))
+        )
+        self._size = 0
+        self._grow(9)
         self.restart(0)
+        self.footprint.add_object(self)
+        self.footprint.add(self._soon, 4 * cython.sizeof(EventFields))
 
-    def register(self, handler: Handler) -> int:
+    def register(self, handler: Handler) -> None:
+        """Before its first event, since events do not keep their handlers alive."""
         self._handlers.append(handler)
-        return len(self._handlers) - 1
+        self.footprint.add_object(handler)
 
     def restart(self, now_ps: int) -> None:
-        self._end = 0
+        for at in range(self._size):
+            self._heap[at].time_ps = _NEVER_PS
+        self._size = self._head = self._tail = 0
+        self._soon.time_ps = _NEVER_PS
         self._vacant = False
-        self._head = 0
-        self._tail = 0
         self.now_ps = now_ps
         self.horizon_ps = _NEVER_PS
+        self.awaited = 0
+        """How many things its handlers await from other queues."""
 
     def next_ps(self) -> int:
         self._fill_root()
-        next_ps = self._heap[0] if self._end else _NEVER_PS
-        return next_ps if self._head == self._tail else min(next_ps, self._ring[self._head])
+        return min(self._heap.time_ps, self._soon[self._head].time_ps)
 
     def stop_before(self, time_ps: int) -> None:
         self.horizon_ps = min(self.horizon_ps, time_ps)
 
-    def schedule(self, time_ps: int, order: int, handler: int, argument: int) -> None:
-        if time_ps >= _NEVER_PS:
-            raise ProgramError(
-                "The modelled time passes 53 days, which is all that the clock holds."
-            )
-        if time_ps < self.now_ps:
-            raise OverflowError(f"an event for {time_ps} ps came at {self.now_ps} ps")
-        if not 0 <= handler < len(self._handlers):
-            raise IndexError(f"there is no handler {handler}")
+    def schedule(self, time_ps: int, order: int, handler: Handler, argument: int) -> None:
+        if not self.now_ps <= time_ps < _NEVER_PS:
+            self._refuse(time_ps)
         if self._vacant:
             self._vacant = False
-            at = self._sink(time_ps, order)
+            event = self._sink(time_ps, order)
         else:
-            if self._end == len(self._heap):
-                self._heap = array("q", bytes(memoryview(self._heap)) * 2)
-            self._end += 4
-            at = self._rise(time_ps, order)
-        self._heap[at] = time_ps
-        self._heap[at + 1] = order
-        self._heap[at + 2] = handler
-        self._heap[at + 3] = argument
+            if self._size == self._capacity:
+                self._grow(4 * self._size + 1)
+            self._size += 1
+            event = self._rise(time_ps, order)
+        fill(event, time_ps, order, cython.cast(Address, handler), argument)
 
-    def schedule_soon(self, time_ps: int, order: int, handler: int, argument: int) -> None:
-        """The same, but quicker for events that all lie equally far ahead."""
-        at, mask = self._tail, _RING_WORDS - 1
-        last, following = (at - 4) & mask, (at + 4) & mask
-        in_order = at == self._head or (
-            time_ps > self._ring[last]
-            or (time_ps == self._ring[last] and order > self._ring[last + 1])
-        )
-        valid = self.now_ps <= time_ps < _NEVER_PS and 0 <= handler < len(self._handlers)
-        if not (in_order and valid) or following == self._head:
+    def schedule_soon(self, time_ps: int, order: int, handler: Handler, argument: int) -> None:
+        """The same, but quicker for an event that will be among the next few."""
+        if self._tail == _MOST_SOON and self._head:
+            self._tail -= self._head
+            size_bytes = (self._tail + 1) * cython.sizeof(EventFields)
+            memmove(cython.cast(Address, self._soon), cython.cast(Address, self._soon + self._head), size_bytes)
+            self._head = 0
+        if self._tail == _MOST_SOON or not self.now_ps <= time_ps < _NEVER_PS:
             self.schedule(time_ps, order, handler, argument)
-            return
-        self._ring[at] = time_ps
-        self._ring[at + 1] = order
-        self._ring[at + 2] = handler
-        self._ring[at + 3] = argument
-        self._tail = following
+        else:
+            soon, at = self._soon, self._tail
+            self._tail += 1
+            soon[self._tail].time_ps = _NEVER_PS
+            while at > self._head and earlier(
+                time_ps, order, soon[at - 1].time_ps, soon[at - 1].order
+            ):
+                soon[at] = soon[at - 1]
+                at -= 1
+            fill(soon + at, time_ps, order, cython.cast(Address, handler), argument)
 
     def run(self, most_events: int) -> bool:
         """Fire events before the horizon. False if `most_events` ended the run early."""
-        for _ in range(most_events):
-            if self.next_ps() >= self.horizon_ps:
-                return True
-            self._fire_next()
-        return False
+        while most_events and self._fire_before(self.horizon_ps, 0):
+            most_events -= 1
+        return most_events > 0
 
-    def preview(self, end_ps: int) -> None:
-        """Of the events before `end_ps`."""
-        self._fill_root()
-        for at in range(0, self._end, 4):
-            if self._heap[at] < end_ps:
-                self._handlers[self._heap[at + 2]].preview(self._heap[at + 3])
-
-    def run_window(self, end_ps: int) -> int:
-        """Fire events before `end_ps`, whatever the horizon, and count them."""
+    def run_before(self, time_ps: int, order: int) -> int:
+        """Fire the events that precede such a one, whatever the horizon, and count them."""
         fired = 0
-        while self.next_ps() < end_ps:
-            self._fire_next()
+        while self._fire_before(time_ps, order):
             fired += 1
         return fired
 
-    def _fire_next(self) -> None:
-        at = self._head
-        if at != self._tail and (
-            not self._end or self._precedes(self._ring[at], self._ring[at + 1], 0)
-        ):
-            self.now_ps = self._ring[at]
-            self._head = (at + 4) & (_RING_WORDS - 1)
-            if self._head == self._tail:
-                self._head = self._tail = 0
-            self._handlers[self._ring[at + 2]].fire(self._ring[at + 3])
-        else:
-            self.now_ps = self._heap[0]
+    def run_unawaited(self, most_events: int) -> int:
+        """The same, for as long as nothing is awaited."""
+        fired = 0
+        while fired < most_events and not self.awaited and self._fire_before(_NEVER_PS, 0):
+            fired += 1
+        return fired
+
+    def warm(self, end_ps: int) -> None:
+        """Ask the cache for what the first few events before `end_ps` will need."""
+        for at in range(min(self.count(), 32)):
+            event = self.event(at)
+            if event.time_ps < end_ps:
+                cython.cast(Handler, event.handler).preview(event.argument)
+        self._handlers[0].warm()
+
+    def count(self) -> int:
+        self._fill_root()
+        return self._size + self._tail - self._head
+
+    def event(self, number: int) -> Event:
+        """One of `count`, in no order."""
+        if number < self._size:
+            return self._heap + number
+        return self._soon + (self._head + number - self._size)
+
+    def _fire_before(self, time_ps: int, order: int) -> bool:
+        self._fill_root()
+        event = self._soon + self._head
+        is_soon = precedes(event, self._heap)
+        if not is_soon:
+            event = self._heap
+        if not earlier(event.time_ps, event.order, time_ps, order):
+            return False
+        self.now_ps = event.time_ps
+        handler, argument = event.handler, event.argument
+        if not is_soon:
             self._vacant = True
-            self._handlers[self._heap[2]].fire(self._heap[3])
+        elif self._head + 1 < self._tail:
+            self._head += 1
+        else:
+            self._head = self._tail = 0
+            self._soon.time_ps = _NEVER_PS
+        cython.cast(Handler, handler).fire(argument)
+        return True
+
+    def _refuse(self, time_ps: int) -> None:
+        if time_ps < self.now_ps:
+            raise OverflowError(f"an event for {time_ps} ps came at {self.now_ps} ps")
+        raise ProgramError("The modelled time passes 53 days, which is all that the clock holds.")
+
+    def _grow(self, capacity: int) -> None:
+        """To 4n + 1, so that no family is cut short."""
+        room = self.arena.take((capacity + 1) * cython.sizeof(EventFields))
+        # From the second place, so that families begin where cache lines do.
+        heap: Event = cython.cast(Event, room) + 1
+        for at in range(capacity):
+            if at < self._size:
+                heap[at] = self._heap[at]
+            else:
+                heap[at].time_ps = _NEVER_PS
+        self._heap: Event = heap
+        self._capacity = capacity
+        self.footprint.add(heap, min(capacity, 13) * cython.sizeof(EventFields))
 
     def _fill_root(self) -> None:
         if self._vacant:
             self._vacant = False
-            self._end -= 4
-            self._move(self._end, self._sink(self._heap[self._end], self._heap[self._end + 1]))
+            self._size -= 1
+            last = self._heap + self._size
+            time_ps, last.time_ps = last.time_ps, _NEVER_PS
+            if self._size:
+                order = last.order
+                fill(self._sink(time_ps, order), time_ps, order, last.handler, last.argument)
 
-    def _sink(self, time_ps: int, order: int) -> int:
+    def _sink(self, time_ps: int, order: int) -> Event:
         """Move the hole at the root down to where an event belongs."""
-        hole = 0
-        child = 4
-        while child < self._end:
-            if child + 4 < self._end:
-                child += 4 * self._precedes(self._heap[child + 4], self._heap[child + 5], child)
-            if self._precedes(time_ps, order, child):
+        heap, hole, child = self._heap, 0, 1
+        while child < self._size:
+            left = child + precedes(heap + (child + 1), heap + child)
+            right = child + 2 + precedes(heap + (child + 3), heap + (child + 2))
+            child = left + (right - left) * precedes(heap + right, heap + left)
+            if earlier(time_ps, order, heap[child].time_ps, heap[child].order):
                 break
-            self._move(child, hole)
+            heap[hole] = heap[child]
             hole = child
-            child = 2 * hole + 4
-        return hole
+            child = 4 * hole + 1
+        return heap + hole
 
-    def _rise(self, time_ps: int, order: int) -> int:
+    def _rise(self, time_ps: int, order: int) -> Event:
         """Move the hole at the end up to where an event belongs."""
-        hole = self._end - 4
+        heap, hole = self._heap, self._size - 1
         while hole > 0:
-            parent = ((hole - 4) >> 3) << 2
-            if not self._precedes(time_ps, order, parent):
+            parent = (hole - 1) >> 2
+            if not earlier(time_ps, order, heap[parent].time_ps, heap[parent].order):
                 break
-            self._move(parent, hole)
+            heap[hole] = heap[parent]
             hole = parent
-        return hole
-
-    def _precedes(self, time_ps: int, order: int, at: int) -> bool:
-        # Without short cuts, since a branch here could not be predicted.
-        tied = (time_ps == self._heap[at]) & (order < self._heap[at + 1])
-        return (time_ps < self._heap[at]) | tied
-
-    def _move(self, source: int, target: int) -> None:
-        for word in range(4):
-            self._heap[target + word] = self._heap[source + word]
+        return heap + hole

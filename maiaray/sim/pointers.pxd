@@ -1,16 +1,18 @@
-# Hints to the cache. They need pointers, which Python cannot spell.
+# Hints to the cache, which Python cannot spell.
 
 from cpython.list cimport PyList_GET_ITEM, PyList_GET_SIZE
 
 cdef extern from *:
     """
-    static inline void prefetch_lines(const void *start, int lines) {
-        for (int line = 0; line < lines; line++) __builtin_prefetch((const char *)start + 64 * line);
+    static inline void prefetch(const void *start, Py_ssize_t size_bytes) {
+        const char *line = (const char *)((size_t)start & ~(size_t)63);
+        do __builtin_prefetch(line); while ((line += 64) < (const char *)start + size_bytes);
     }
     """
-    void prefetch_lines(const void* start, int lines)
+    void prefetch(const void* start, Py_ssize_t size_bytes)
 
-cdef inline void prefetch_item(list items, Py_ssize_t at, int lines) noexcept:
-    """Asks for the first cache lines of an item, without waiting for them as a reference would."""
+ctypedef void* Address
+
+cdef inline void prefetch_item(list items, Py_ssize_t at, Py_ssize_t size_bytes) noexcept:
     if 0 <= at < PyList_GET_SIZE(items):
-        prefetch_lines(PyList_GET_ITEM(items, at), lines)
+        prefetch(PyList_GET_ITEM(items, at), size_bytes)
