@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from maiaray.runtime.pod import Outcome
-from maiaray.sim.clock import PS_PER_S
 from maiaray.sim.events import NEVER_PS
 from maiaray.systems import System
+from maiaray.systems.units import PS_PER_S
 
 
 class Reading(NamedTuple):

@@ -14,8 +14,8 @@ from maiaray.analysis.columns import integers
 from maiaray.analysis.paths import LAUNCH, SCHEMA, CriticalPath, launch_spans
 from maiaray.analysis.traces import Trace
 from maiaray.analysis.transfers import Transfers
-from maiaray.sim.clock import PS_PER_S
 from maiaray.systems import System
+from maiaray.systems.units import PS_PER_S
 
 Row = dict[str, Any]
 

@@ -10,7 +10,7 @@ from maiaray.analysis.columns import integers
 from maiaray.analysis.paths import SCHEMA, CriticalPath
 from maiaray.analysis.traces import Trace
 from maiaray.analysis.transfers import Transfers
-from maiaray.sim.clock import PS_PER_S
+from maiaray.systems.units import PS_PER_S
 
 WAITING = "its start time"
 """The operation of a stretch in which the workload had asked for nothing yet."""

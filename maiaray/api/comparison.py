@@ -10,7 +10,7 @@ from maiaray.analysis.traces import Trace
 from maiaray.api.agreement import agreement
 from maiaray.api.figures import format_figure
 from maiaray.api.reading import AnyRun, files_of
-from maiaray.sim.clock import PS_PER_S
+from maiaray.systems.units import PS_PER_S
 
 # A replay lasts as long as its requests keep coming, so its time says little.
 _HEADLINES = {

@@ -20,8 +20,8 @@ from maiaray.models.deployment import HbmUse
 from maiaray.models.loads import ExpertLoad, count_choices, expert_load
 from maiaray.models.sizing import MOST_SEQUENCES, even_step, largest_batch
 from maiaray.models.tensors import count_parameters
-from maiaray.sim.clock import PS_PER_S
 from maiaray.systems import Overrides, System
+from maiaray.systems.units import PS_PER_S
 from maiaray.trace.words import Detail
 
 _USUAL_CONTEXT = 1024

@@ -33,8 +33,8 @@ from maiaray.models.tokenizer import TextCodec
 from maiaray.models.weights import Weights
 from maiaray.numerics.formats import Array
 from maiaray.runtime.backends import Where
-from maiaray.sim.clock import PS_PER_S
 from maiaray.systems import Overrides, System
+from maiaray.systems.units import PS_PER_S
 from maiaray.trace.words import Detail
 
 _USUAL_TOP_K, _MOST_TOP_K, _MOST_TEMPERATURE = 50, 1024, 100

@@ -15,9 +15,8 @@ from maiaray.errors import CapacityError, InputError
 from maiaray.lang import Kernel, ceil_div, int32, uint8
 from maiaray.runtime.orders import Loader
 from maiaray.runtime.script import Call
-from maiaray.sim.clock import PS_PER_S
 from maiaray.systems import Overrides, System
-from maiaray.systems.units import quote
+from maiaray.systems.units import PS_PER_S, quote
 from maiaray.trace.words import Detail
 
 PATTERNS = ("flow", "permutation", "incast")

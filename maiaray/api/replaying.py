@@ -19,9 +19,8 @@ from maiaray.errors import InputError
 from maiaray.replays.reader import read_workload
 from maiaray.replays.staging import chips_of, script_of
 from maiaray.runtime.script import Kind, Node
-from maiaray.sim.clock import PS_PER_S
 from maiaray.systems import Overrides, System
-from maiaray.systems.units import quote
+from maiaray.systems.units import PS_PER_S, quote
 from maiaray.trace.words import Columns, Detail
 from maiaray.user_code import find_shipped
 

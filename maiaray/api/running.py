@@ -22,8 +22,8 @@ from maiaray.lang import Kernel
 from maiaray.numerics.formats import Array
 from maiaray.runtime.pod import Outcome, Pod, check_arguments
 from maiaray.runtime.script import Call
-from maiaray.sim.clock import PS_PER_S
 from maiaray.systems import Overrides, System, load_system
+from maiaray.systems.units import PS_PER_S
 from maiaray.trace.words import Detail
 
 _FLOPS_PER_MULTIPLY_ADD = 2

@@ -27,9 +27,8 @@ from maiaray.serving.fleet import Fleet
 from maiaray.serving.latencies import Targets
 from maiaray.serving.policies import ROUTERS, SCHEDULERS, Router, Scheduler
 from maiaray.serving.rules import Rules
-from maiaray.sim.clock import PS_PER_S
 from maiaray.systems import Overrides, System
-from maiaray.systems.units import quote
+from maiaray.systems.units import PS_PER_S, quote
 from maiaray.user_code import find_file
 from maiaray.user_errors import require_change
 

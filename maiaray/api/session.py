@@ -25,8 +25,8 @@ from maiaray.runtime.playbill import Playbill
 from maiaray.runtime.pod import Pod
 from maiaray.runtime.script import Call, Script
 from maiaray.runtime.signals import signals_deferred
-from maiaray.sim.clock import PS_PER_S
 from maiaray.systems import System
+from maiaray.systems.units import PS_PER_S
 from maiaray.systems.wiring import Wiring
 from maiaray.trace.words import DETAILS, Detail
 from maiaray.trace.writer import TraceWriter

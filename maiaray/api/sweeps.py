@@ -26,9 +26,8 @@ from maiaray.lang import Format, Kernel, Tensor, ceil_div, format_named
 from maiaray.numerics.formats import Array
 from maiaray.runtime.pod import Pod
 from maiaray.runtime.script import Call
-from maiaray.sim.clock import PS_PER_S
 from maiaray.systems import Overrides, System
-from maiaray.systems.units import quote
+from maiaray.systems.units import PS_PER_S, quote
 from maiaray.trace.words import Detail
 
 OPERATIONS = (*MEANINGS, "send-receive", "barrier")

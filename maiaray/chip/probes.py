@@ -9,9 +9,8 @@ from maiaray.chip.places import unit_at
 from maiaray.chip.running import Running
 from maiaray.isa.program import PLACE_BITS, Program
 from maiaray.numerics.formats import Array
-from maiaray.sim.clock import PS_PER_S
 from maiaray.systems.schema import Layout
-from maiaray.systems.units import format_time
+from maiaray.systems.units import PS_PER_S, format_time
 
 
 @dataclass(frozen=True, eq=False)

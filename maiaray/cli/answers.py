@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from maiaray.api.figures import format_figure
 from maiaray.cli.results import counted, print_facts, print_table, seconds
-from maiaray.systems.units import format_time
+from maiaray.systems.units import PS_PER_S, format_time
 
 if TYPE_CHECKING:
     from maiaray.api.comparison import Comparison
@@ -25,7 +25,7 @@ def print_comparison(result: Comparison) -> None:
         print_table(["Setting", "First", "Second"], rows)
     else:
         print("\nNo setting differs.")
-    least_ps = _NOTABLE * abs(result.time_s[1] - result.time_s[0]) * 1e12
+    least_ps = _NOTABLE * abs(result.time_s[1] - result.time_s[0]) * PS_PER_S
     for name, moves in result.moved.items():
         rows = [
             [

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from maiaray.runtime.script import Node
+from maiaray.systems.units import PS_PER_S
 
 MOST_NODES = 2_000_000
 """In all ranks. A flow is two."""
 MOST_RANKS = 1 << 16
-LATEST_PS = 3600 * 10**12
+LATEST_PS = 3600 * PS_PER_S
 """Of a start or a duration."""
 MOST_BYTES = 10**13
 """Of one node."""
