@@ -6,8 +6,8 @@ from collections import Counter
 from typing import TYPE_CHECKING
 
 from maiaray.api.figures import format_figure
-from maiaray.cli.results import counted, print_facts, print_table, seconds
-from maiaray.systems.units import PS_PER_S, format_time
+from maiaray.cli.text import counted, print_facts, print_table
+from maiaray.systems.units import PS_PER_S, format_seconds, format_time
 
 if TYPE_CHECKING:
     from maiaray.api.comparison import Comparison
@@ -75,7 +75,7 @@ def print_tuning(result: Tuning) -> None:
     rows = [
         [
             *map(str, each.arguments.values()),
-            seconds(each.time_s or 0),
+            format_seconds(each.time_s or 0),
             f"{each.peak_share or 0:.1%}",
         ]
         for each in sound[:_MOST_ROWS]

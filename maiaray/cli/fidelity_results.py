@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from maiaray.api.figures import format_figure
-from maiaray.cli.results import counted, print_facts, print_table, seconds
+from maiaray.cli.text import counted, print_facts, print_table
 from maiaray.fidelity.intervals import FREE_DRAWS
+from maiaray.systems.units import format_seconds
 
 if TYPE_CHECKING:
     from maiaray.api.calibration import Calibration
@@ -94,7 +95,7 @@ def _print_errors(errors: Sequence[Spread], rows: Sequence[Row]) -> None:
 def _figures(row: Row) -> list[str]:
     def shown(value: float | None) -> str:
         if value is None or row.unit == "s":
-            return "none" if value is None else seconds(value)
+            return "none" if value is None else format_seconds(value)
         return f"{value:,.4g}{' ' * (row.unit != '%')}{row.unit}"
 
     bound = f"{row.relation} " * (row.relation != "=")

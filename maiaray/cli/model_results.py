@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from maiaray.api.figures import format_figure
-from maiaray.cli.results import print_facts, print_summary, print_table, seconds
-from maiaray.systems.units import decimal_bytes, format_bytes, format_rate
+from maiaray.cli.results import print_summary
+from maiaray.cli.text import print_facts, print_table
+from maiaray.systems.units import decimal_bytes, format_bytes, format_rate, format_seconds
 
 if TYPE_CHECKING:
     from maiaray.api.estimation import Estimate
@@ -32,11 +33,11 @@ def print_generation(result: Generation) -> None:
     prompt = f"after a {tokens:,}-token prompt"
     if several:
         prompt = f"for the last of {len(result.sequences):,} prompts, of {tokens:,} tokens in all"
-    facts = {"Time to first token": f"{seconds(result.ttft_s)}, {prompt}"}
+    facts = {"Time to first token": f"{format_seconds(result.ttft_s)}, {prompt}"}
     columns = {"First token": result.ttft_by_operation_s}
     if result.tpot_s is not None:
         rate = f"{1 / result.tpot_s:,.0f} tokens/s" + " in each sequence" * several
-        facts["Time per token"] = f"{seconds(result.tpot_s)}, {rate}"
+        facts["Time per token"] = f"{format_seconds(result.tpot_s)}, {rate}"
         columns["Each later token"] = result.tpot_by_operation_s
     facts |= _shared_facts(result)
     if drift := result.logit_drift:
@@ -52,8 +53,9 @@ def print_estimate(result: Estimate) -> None:
     rate, use = format_rate(result.hbm_read_bytes / result.time_s), result.hbm_per_chip_bytes
     parts = f", in {result.micro_batches} micro-batches" * (result.micro_batches > 1)
     chips = f" on {result.chips:,} chips" * (result.chips > 1)
+    speed = f"{result.tokens_per_s:,.0f} tokens/s"
     facts = {
-        "Step time": f"{seconds(result.time_s)}, {result.tokens_per_s:,.0f} tokens/s{chips}{parts}",
+        "Step time": f"{format_seconds(result.time_s)}, {speed}{chips}{parts}",
         "Bound by": _BOUNDS.get(result.bound, f"the {result.bound}"),
         "Parameters": f"{result.parameters:,}",
         "In HBM": f"{decimal_bytes(result.weight_bytes)} of weights, "
@@ -67,7 +69,7 @@ def print_estimate(result: Estimate) -> None:
         facts["Pinned in SRAM"] = format_bytes(result.pinned_bytes)
     if exposed_s := result.exposed_communication_s:
         facts["Exposed communication"] = (
-            f"{seconds(exposed_s)}, {exposed_s / result.time_s:.0%} of the step"
+            f"{format_seconds(exposed_s)}, {exposed_s / result.time_s:.0%} of the step"
         )
     print_summary(result, facts | _shared_facts(result), {"Time": result.time_by_operation_s})
 

@@ -22,6 +22,7 @@ def show_result(result: Any, as_json: bool) -> None:
         serving_results,
         systems,
     )
+    from maiaray.cli.text import counted
 
     kind = type(result).__name__
     render: Callable[[Any], None] = {
@@ -47,13 +48,11 @@ def show_result(result: Any, as_json: bool) -> None:
         show(found, False, {}, fidelity_results.print_uncertainty)
     if getattr(result, "passed", None) is False:
         missed = [each.name for each in result.rows if each.passed is False]
-        raise ProgramError(f"{results.counted(len(missed), 'row')} missed. The first: {missed[0]}.")
+        raise ProgramError(f"{counted(len(missed), 'row')} missed. The first: {missed[0]}.")
     if findings := getattr(result, "findings", ()):
         raise ProgramError("\n\n".join(map(str, findings)))
     if stranded := getattr(result, "rejections", {}).get("no replica left"):
-        raise ProgramError(
-            f"The faults left no replica for {results.counted(stranded, 'request')}."
-        )
+        raise ProgramError(f"The faults left no replica for {counted(stranded, 'request')}.")
     if getattr(result, "correct", None) is False:
         raise ProgramError("The data that the chips ended with is wrong.")
 

@@ -1,14 +1,14 @@
-"""Results as people read them."""
+"""The results of kernels and of the network commands, and what all launches have in common."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from rich.console import Console
 from rich.table import Table
 
-from maiaray.systems.units import format_bytes, format_rate, format_time
+from maiaray.cli.text import counted, print_facts, print_whole
+from maiaray.systems.units import format_bytes, format_rate, format_seconds
 
 if TYPE_CHECKING:
     from maiaray.api.patterns import TrafficRun
@@ -20,21 +20,20 @@ if TYPE_CHECKING:
 _MOST_SNAPSHOTS = _MOST_PIDS = 8
 _MOST_SHARES = 4
 _SATURATED = 0.8
-_ANY_WIDTH = 10_000
 
 
 def print_kernel_run(result: KernelRun) -> None:
     count = len(result.findings)
-    problems = f"{count} problem{'s' * (count > 1)} found" if count else "no problem found"
+    problems = f"{counted(count, 'problem')} found" if count else "no problem found"
     if not result.finished:
         print_facts({"Result": f"did not finish; {problems}", "Trace": result.run_dir})
         return
     verdict = {True: "matches the reference", False: "WRONG", None: "not compared with a reference"}
-    facts = {"Result": f"{verdict[result.correct]}; {problems}", **speed_facts(result)}
+    facts = {"Result": f"{verdict[result.correct]}; {problems}", **_speed_facts(result)}
     times = result.time_by_operation_s
     print_summary(result, facts, {"Time": times} if len(times) > 2 else {})
     for each in result.snapshots[:_MOST_SNAPSHOTS]:
-        print(f"\n{each.name} on chip {each.chip}, {each.unit}, at {seconds(each.time_s)}:")
+        print(f"\n{each.name} on chip {each.chip}, {each.unit}, at {format_seconds(each.time_s)}:")
         print(each.values)
     if len(result.snapshots) > _MOST_SNAPSHOTS:
         print(
@@ -50,11 +49,11 @@ def print_collective(result: CollectiveRun) -> None:
         table.add_column(title, justify="left" if title in ("Algorithm", "Data") else "right")
     for row in result.rows:
         rates = (f"{each / 1e9:,.2f}" for each in (row.algbw_bytes_per_s, row.busbw_bytes_per_s))
-        cells = [format_bytes(row.size_bytes), row.algorithm, seconds(row.time_s), *rates]
+        cells = [format_bytes(row.size_bytes), row.algorithm, format_seconds(row.time_s), *rates]
         table.add_row(
             *[*cells, f"{row.retransmits:,}", "right" if row.correct else "WRONG"][:shown]
         )
-    _print_whole(table)
+    print_whole(table)
     print()
     print_summary(result, {}, {})
 
@@ -64,7 +63,7 @@ def print_traffic(result: TrafficRun) -> None:
     packets = f"{result.data_packets:,} data packets"
     packets += " with the background's" * bool(result.background_bytes)
     facts = {
-        "Time": f"{seconds(result.time_s)}, {rate} in all",
+        "Time": f"{format_seconds(result.time_s)}, {rate} in all",
         "Flows": f"{result.flows:,}, in {packets}",
         "Flow time": _spread(result.flow_time_s),
     }
@@ -76,12 +75,12 @@ def print_traffic(result: TrafficRun) -> None:
 def print_replay(result: Replay) -> None:
     kinds = ", ".join(f"{count:,} {kind}" for kind, count in result.nodes.items())
     facts = {
-        "Time": seconds(result.time_s),
+        "Time": format_seconds(result.time_s),
         "Nodes": f"{kinds}, on {counted(result.ranks, 'rank')}",
     }
     if result.format == "chakra":
         facts["Time"] += (
-            f", with {seconds(result.exposed_communication_s)} of exposed communication"
+            f", with {format_seconds(result.exposed_communication_s)} of exposed communication"
         )
     for title, times in (("Flow", result.flow_time_s), ("Collective", result.collective_time_s)):
         if times:
@@ -90,12 +89,13 @@ def print_replay(result: Replay) -> None:
 
 
 def _spread(times_s: Mapping[str, float]) -> str:
-    return ", ".join(f"{name} {seconds(each)}" for name, each in times_s.items())
+    return ", ".join(f"{name} {format_seconds(each)}" for name, each in times_s.items())
 
 
-def speed_facts(result: KernelRun) -> dict[str, str]:
+def _speed_facts(result: KernelRun) -> dict[str, str]:
     launch_s = result.time_by_operation_s["launch"]
-    facts = {"Time": f"{seconds(result.time_s)}, of which {seconds(launch_s)} is the launch"}
+    whole, launch = format_seconds(result.time_s), format_seconds(launch_s)
+    facts = {"Time": f"{whole}, of which {launch} is the launch"}
     if result.flops_per_s:
         share = result.flops_per_s / result.peak_flops_per_s
         facts["Tensor units"] = f"{result.flops_per_s / 1e12:,.4g} TFLOP/s, {share:.1%} of peak"
@@ -138,7 +138,7 @@ def print_summary(
     print_facts(facts)
     if columns:
         print()
-        _print_whole(_time_table(columns))
+        print_whole(_time_table(columns))
     print()
     pids = ", ".join(str(actor.pid) for actor in result.actors)
     where = f"on Ray actors (pid {pids})" if pids else "in this process"
@@ -153,35 +153,6 @@ def print_summary(
     )
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-def seconds(time_s: float) -> str:
-    return format_time(round(time_s * 1e12))
-
-
-def print_facts(facts: Mapping[str, str]) -> None:
-    width = max(map(len, facts))
-    for name, fact in facts.items():
-        print(f"{name:{width}}  {fact}")
-
-
-def print_table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    table = Table(titles[0], box=None, pad_edge=False)
-    for title in titles[1:]:
-        table.add_column(title, justify="right", no_wrap=True)
-    for row in rows:
-        table.add_row(*row)
-    print()
-    _print_whole(table)
-
-
-def _print_whole(table: Table) -> None:
-    """To fit a terminal or a pipe, Rich would cut cells short and drop whole columns."""
-    Console(markup=False, highlight=False, emoji=False, width=_ANY_WIDTH).print(table)
-
-
 def _time_table(columns: Mapping[str, Mapping[str, float]]) -> Table:
     table = Table("Where the time went", box=None, pad_edge=False)
     for title in columns:
@@ -193,6 +164,6 @@ def _time_table(columns: Mapping[str, Mapping[str, float]]) -> Table:
         cells = [label]
         for times in columns.values():
             spent = times.get(label, 0.0)
-            cells += [seconds(spent), f"{spent / (sum(times.values()) or 1):.0%}"]
+            cells += [format_seconds(spent), f"{spent / (sum(times.values()) or 1):.0%}"]
         table.add_row(*cells)
     return table

@@ -6,8 +6,8 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from maiaray.cli.results import counted, print_facts, print_table, seconds
-from maiaray.systems.units import format_bytes
+from maiaray.cli.text import counted, print_facts, print_table
+from maiaray.systems.units import format_bytes, format_seconds
 
 if TYPE_CHECKING:
     from maiaray.api.planning import Plan
@@ -25,7 +25,7 @@ def print_serving(result: Serving) -> None:
     what = "sessions" if result.later_turns else "requests"
     came = f", from {result.rate:,.4g} {what} a second" if result.rate else ""
     facts = {
-        "Requests": f"{result.completed:,} completed in {seconds(result.time_s)}{came}",
+        "Requests": f"{result.completed:,} completed in {format_seconds(result.time_s)}{came}",
         **({"Rejected": reasons} if reasons else {}),
         "Tokens": f"{result.input_tokens:,} in, {result.output_tokens:,} out",
         "Output tokens/s": f"{result.tokens_per_s:,.0f}: "
@@ -45,7 +45,7 @@ def print_serving(result: Serving) -> None:
         "Request": result.latency_s,
         "Session": result.session_s,
     }
-    rows = [[name, *map(seconds, each.values())] for name, each in spreads.items() if each]
+    rows = [[name, *map(format_seconds, each.values())] for name, each in spreads.items() if each]
     if rows:
         print_table(["Time", "mean", "p50", "p90", "p99", "max"], rows)
     for pool in result.pools:
@@ -87,8 +87,8 @@ def print_plan(result: Plan) -> None:
     print_facts(
         {
             "Deployment": choice.deployment,
-            "At the percentile": f"{seconds(choice.ttft_s)} to the first token, "
-            f"{seconds(choice.tpot_s)} for each later one",
+            "At the percentile": f"{format_seconds(choice.ttft_s)} to the first token, "
+            f"{format_seconds(choice.tpot_s)} for each later one",
             "Output tokens/s": f"{choice.tokens_per_s_per_chip:,.1f} a chip, "
             f"{choice.tokens_per_s_per_watt:.3g} a watt",
             "A million tokens": _per_million(choice.per_million_tokens),
