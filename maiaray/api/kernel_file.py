@@ -1,6 +1,5 @@
 """Runs users' Python files: kernels, algorithms for collectives, policies and transports."""
 
-import ast
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -58,14 +57,6 @@ def read_tuning(file: Path) -> tuple[dict[str, Any], dict[str, Any], dict[str, A
         _, *named = inspect.signature(names["build"]).parameters.values()
         values = {name: [own] if isinstance(own, str) else list(own) for name, own in tuned.items()}
     return values, timed, {each.name: each.default for each in named}
-
-
-def literal(text: str) -> object:
-    """As Python reads it, or else as it is."""
-    try:
-        return ast.literal_eval(text)
-    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-        return text
 
 
 def _ignores(used: System, given: System) -> bool:

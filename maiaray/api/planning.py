@@ -20,11 +20,11 @@ from maiaray.api.services import (
     MOST_CHUNK_TOKENS,
     Service,
     ServiceOptions,
-    plain,
     sorted_out,
     targets_of,
 )
 from maiaray.api.session import Faults, Run, Session
+from maiaray.api.settings import plain
 from maiaray.errors import InputError
 from maiaray.fabric.faults import parse_faults
 from maiaray.models.layout import Pool

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from maiaray.api.layouts import Arrangement
-from maiaray.api.services import Service, plain
+from maiaray.api.services import Service
+from maiaray.api.settings import flag_name, listed, plain
 from maiaray.serving.engine import Conditions
 
 
@@ -20,26 +21,18 @@ def serve_flags(given: Mapping[str, Any]) -> list[str]:
     usual = {**vars(Arrangement()), **vars(Service()), "system": "maia200", "seed": 0}
     words: list[str] = []
     for name, value in given.items():
-        flag = "--" + {"overrides": "set", "faults": "fault", "replacements": "replace"}.get(
-            name, name
-        ).replace("_", "-")
+        flag = flag_name(name)
         if value is None or value == usual.get(name):
             continue
-        if isinstance(value, Mapping):
-            value = [f"{key}={each}" for key, each in value.items()]  # noqa: PLW2901
         if isinstance(value, bool):
-            words.append(f"--no-{flag[2:]}")
-        elif name in ("overrides", "faults", "replacements") and not isinstance(value, str | Path):
-            words += [word for each in value for word in (flag, str(each))]
+            words.append(f"--no-{flag}")
+        elif name in ("overrides", "faults", "replacements") and not isinstance(value, Path):
+            words += [word for each in listed(value) for word in (f"--{flag}", str(each))]
         else:
-            unit, ends = (
-                "s" * (name in ("ttft", "tpot", "pause")),
-                value if isinstance(value, tuple | list) else [value],
-            )
-            words += [
-                flag,
-                ":".join(e if isinstance(e, str) else f"{plain(e)}{unit}" for e in ends),
-            ]
+            unit = "s" * (name in ("ttft", "tpot", "pause"))
+            ends = value if isinstance(value, tuple | list) else [value]
+            text = ":".join(end if isinstance(end, str) else f"{plain(end)}{unit}" for end in ends)
+            words += [f"--{flag}", text]
     return words
 
 

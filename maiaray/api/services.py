@@ -166,19 +166,6 @@ def sorted_out(options: Mapping[str, Any], *kinds: type[Any]) -> list[Any]:
     ]
 
 
-def plain(value: object) -> object:
-    """For the trace."""
-    if isinstance(value, Scheduler | Router):
-        return type(value).__qualname__
-    if isinstance(value, Mapping):
-        return {str(key): plain(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(plain, value))
-    if isinstance(value, System):
-        return value.name
-    return value if isinstance(value, int | float | None) else str(value)
-
-
 @contextmanager
 def _running(paths: Sequence[Path]) -> Iterator[None]:
     with ExitStack() as stack:

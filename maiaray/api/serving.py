@@ -16,8 +16,9 @@ from maiaray.api.hosting import PodChoice, choose_hosts, retried
 from maiaray.api.layouts import Arrangement, ModelOptions
 from maiaray.api.loads import Load, LoadOptions, with_token_ids
 from maiaray.api.progress import status_line
-from maiaray.api.services import Service, ServiceOptions, plain, sorted_out, targets_of
+from maiaray.api.services import Service, ServiceOptions, sorted_out, targets_of
 from maiaray.api.session import Faults, Run, Session
+from maiaray.api.settings import plain
 from maiaray.api.uncertainty import uncertain
 from maiaray.errors import InputError
 from maiaray.fabric.faults import Fault, parse_faults, require_in_job

@@ -13,11 +13,11 @@ from maiaray.analysis.climbing import Climber
 from maiaray.api.axes import Over, axes_of
 from maiaray.api.counts import require_count
 from maiaray.api.hosting import PodChoice, choose_hosts, retried
-from maiaray.api.kernel_file import literal, read_tuning
+from maiaray.api.kernel_file import read_tuning
 from maiaray.api.progress import progress_bar
 from maiaray.api.running import KernelRun, run
-from maiaray.api.services import plain
 from maiaray.api.session import Faults, Run, Session
+from maiaray.api.settings import literal, plain
 from maiaray.errors import InputError, ProgramError
 from maiaray.fabric.faults import parse_faults
 from maiaray.runtime.tasks import parallel_tasks

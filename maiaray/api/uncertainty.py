@@ -16,7 +16,7 @@ from maiaray.api.counts import require_count
 from maiaray.api.hosting import choose_hosts
 from maiaray.api.progress import progress_bar
 from maiaray.api.session import Run, quietly
-from maiaray.api.workload_file import listed
+from maiaray.api.settings import listed
 from maiaray.errors import InputError, ProgramError
 from maiaray.fidelity.intervals import FREE_DRAWS, Influence, Uncertainty, interval, suspects
 from maiaray.fidelity.ranges import Span, spans_of

@@ -16,13 +16,12 @@ from maiaray.analysis.differences import figures_of
 from maiaray.analysis.traces import Trace
 from maiaray.api.axes import Over, axes_of, is_parameter, number_of
 from maiaray.api.figures import format_figure
-from maiaray.api.kernel_file import literal
 from maiaray.api.progress import progress_bar
 from maiaray.api.reporting import report
 from maiaray.api.running import RunOptions, run
-from maiaray.api.services import plain
 from maiaray.api.session import Run, Session
-from maiaray.api.workload_file import SUFFIXES, listed
+from maiaray.api.settings import listed, literal, plain
+from maiaray.api.workload_file import SUFFIXES
 from maiaray.errors import InputError, ProgramError
 from maiaray.runtime.backends import Where
 from maiaray.systems import load_system

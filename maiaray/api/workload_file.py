@@ -9,7 +9,7 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
-from maiaray.api.kernel_file import literal
+from maiaray.api.settings import PARAMETERS, flag_name, listed, literal
 from maiaray.errors import InputError
 from maiaray.systems.keys import suggest
 from maiaray.systems.units import quote
@@ -20,28 +20,10 @@ from maiaray.user_code import find_file
 FORMAT_VERSION = 1
 SUFFIXES = (".yaml", ".yml")
 
-_COMMANDS = {
-    "generate": "generation",
-    "estimate": "estimation",
-    "serve": "serving",
-    "plan": "planning",
-    "gemm": "multiplication",
-    "collective": "sweeps",
-    "traffic": "patterns",
-    "replay": "replaying",
-    "run": "running",
-    "system": "systems",
-}
-"""Each one's module."""
-_PARAMETERS = {
-    "set": "overrides",
-    "fault": "faults",
-    "arg": "arguments",
-    "file": "kernel",
-    "layout": "layouts",
-    "replace": "replacements",
-}
-"""Where a flag's name is not its parameter's."""
+_COMMANDS = (
+    *("generate", "estimate", "serve", "plan", "gemm"),
+    *("collective", "traffic", "replay", "run", "system"),
+)
 _PATHS = (
     "model",
     "system",
@@ -88,12 +70,7 @@ def run_workload(file: Path, changes: Mapping[str, object], given: Mapping[str, 
         if name in _NOT_IN_FILES:
             raise InputError(f"{node.origin}: a workload does not say where it runs. Use --{name}.")
         if name not in hints:
-            keys = {parameter: key for key, parameter in _PARAMETERS.items()}
-            known = [
-                keys.get(each, each).replace("_", "-")
-                for each in hints
-                if each not in ("progress", *_NOT_IN_FILES)
-            ]
+            known = [flag_name(each) for each in hints if each not in ("progress", *_NOT_IN_FILES)]
             hint = f"{suggest(name, known)} The keys are {', '.join(known)}."
             raise InputError(f"{node.origin}: {command} has no key {quote(name)}. {hint.lstrip()}")
         if node.value not in _NOTHING or (name == "prompt" and node.value):
@@ -110,9 +87,7 @@ def run_workload(file: Path, changes: Mapping[str, object], given: Mapping[str, 
             )
     for name, each in parameters.items():
         if each.default is Parameter.empty and name in hints and name not in arguments:
-            raise InputError(
-                f"{file}: {command} needs the key `{'file' if name == 'kernel' else name}`."
-            )
+            raise InputError(f"{file}: {command} needs the key `{flag_name(name)}`.")
     if str(arguments.get("kernel", "")).lower().endswith(SUFFIXES):
         raise InputError(
             f"{nodes['kernel'].origin}: a workload runs a kernel, not another workload."
@@ -130,7 +105,7 @@ def _beside(file: Path, value: object) -> object:
 
 def _parameter(key: str) -> str:
     name = key.strip().lower().lstrip("-").replace("-", "_")
-    return _PARAMETERS.get(name, name)
+    return PARAMETERS.get(name, name)
 
 
 def _command(nodes: dict[str, Node], file: str) -> tuple[str, Callable[..., Any]]:
@@ -148,7 +123,7 @@ def _command(nodes: dict[str, Node], file: str) -> tuple[str, Callable[..., Any]
         raise InputError(f"{node.origin}: `command` must be one of {', '.join(_COMMANDS)}.")
     if name == "system" and "system" in nodes:
         nodes["name"] = nodes.pop("system")
-    return name, getattr(import_module(f"maiaray.api.{_COMMANDS[name]}"), name)
+    return name, getattr(import_module("maiaray"), name)
 
 
 def _value(name: str, node: Node, hint: Any) -> Any:
@@ -207,9 +182,3 @@ def _as_node(value: object, origin: str) -> Node:
     if isinstance(value, list | tuple):
         return Node([_as_node(each, origin) for each in value], origin)
     return Node("" if value is None else str(value), origin)
-
-
-def listed(settings: Any) -> list[str]:
-    if isinstance(settings, Mapping):
-        return [f"{key}={value}" for key, value in settings.items()]
-    return [settings] if isinstance(settings, str) else list(settings)

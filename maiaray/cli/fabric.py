@@ -80,13 +80,7 @@ def traffic(
     """Time raw sends: the first chip to the last, each to one other, or all to the first."""
     from maiaray.api import patterns
 
-    result = patterns.traffic(
-        pattern,
-        chips=chips,
-        size=size,
-        values=values,
-        **shared,
-    )
+    result = patterns.traffic(pattern, chips=chips, size=size, values=values, **shared)
     show_result(result, as_json)
 
 

@@ -5,21 +5,16 @@ import io
 import sys
 import traceback
 from dataclasses import asdict
-from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, NoReturn
 
 import typer
 from typer import Argument, Option
 
-from maiaray.cli import export, fabric, fidelity, models, pods, questions, report, serving
+from maiaray.cli import export, fabric, fidelity, kernels, models, pods, questions, report, serving
 from maiaray.cli.options import (
-    NETWORK_FLAGS,
-    UNCERTAINTY_FLAGS,
     JsonOption,
     ProfileOption,
     SetOption,
-    emulating,
-    named_values,
 )
 from maiaray.cli.output import show, show_result
 from maiaray.errors import HostError, MaiarayError
@@ -54,73 +49,8 @@ app.command()(models.generate)
 app.command()(models.estimate)
 app.command()(serving.serve)
 app.command()(serving.plan)
-
-
-@app.command()
-@emulating(NETWORK_FLAGS, defaults=False)
-def run(
-    file: Annotated[
-        str, Argument(help="A workload in YAML, or Python whose build(system) returns a Kernel.")
-    ],
-    arguments: Annotated[
-        list[str] | None,
-        Option(
-            "--arg", metavar="NAME=VALUE", help="For build(), a parameter or a key. Repeatable."
-        ),
-    ] = None,
-    values: Annotated[bool | None, Option(help="Compute values as well as time.")] = None,
-    checks: Annotated[bool | None, Option(help="Look for races and the like.")] = None,
-    stop_at_nan: Annotated[bool, Option("--stop-at-nan", help="Stop at the first NaN.")] = False,
-    assembly: Annotated[bool, Option("--assembly", help="Print the program instead.")] = False,
-    *,
-    shared: dict[str, Any],
-    as_json: JsonOption = False,
-) -> None:
-    """Run a workload file; or a kernel, to see whether it is right, how fast it is, and why."""
-    from maiaray.api import running
-    from maiaray.api.kernel_file import build_from_file
-    from maiaray.systems import load_system
-
-    given = named_values("--arg", arguments or [])
-    if assembly:
-        chosen = {key: shared[key] for key in shared.keys() & {"system", "overrides", "profile"}}
-        kernel, _ = build_from_file(Path(file), load_system(**chosen), given)
-        text = kernel.assembly()
-        show(text, as_json, {"assembly": text}, sys.stdout.write)
-        return
-    own = {"values": values, "checks": checks, "stop_at_nan": stop_at_nan or None}
-    shared |= {name: value for name, value in own.items() if value is not None}
-    show_result(running.run(file, given, **shared), as_json)
-
-
-@app.command()
-@emulating(NETWORK_FLAGS | UNCERTAINTY_FLAGS)
-def gemm(
-    m: Annotated[int, Argument(help="Rows of the result.")],
-    n: Annotated[int, Argument(help="Columns of the result.")],
-    k: Annotated[int, Argument(help="The summed length.")],
-    dtype: Annotated[
-        str, Option(metavar="bf16|fp8|fp6|fp4|mxfp4|...", help="The operands' format.")
-    ] = "bf16",
-    values: Annotated[bool, Option("--values", help="Multiply random numbers, and check.")] = False,
-    *,
-    shared: dict[str, Any],
-    as_json: JsonOption = False,
-) -> None:
-    """Time (M x K)(K x N) from HBM to HBM, with a BF16 result."""
-    from maiaray.api import multiplication
-
-    result = multiplication.gemm(
-        m,
-        n,
-        k,
-        dtype=dtype,
-        values=values,
-        **shared,
-    )
-    show_result(result, as_json)
-
-
+app.command()(kernels.run)
+app.command()(kernels.gemm)
 app.command()(fabric.collective)
 app.command()(fabric.traffic)
 app.command()(fabric.replay)

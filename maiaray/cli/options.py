@@ -1,6 +1,5 @@
 """The flags that several commands share."""
 
-import ast
 import sys
 from collections.abc import Callable, Sequence
 from functools import wraps
@@ -41,6 +40,10 @@ DetailOption = Annotated[
         "--detail", metavar="summary|ops|instructions|packets", help="How much the trace holds."
     ),
 ]
+ArgumentsOption = Annotated[
+    list[str] | None,
+    Option("--arg", metavar="NAME=VALUE", help="For build(), a parameter or a key. Repeatable."),
+]
 SeedOption = Annotated[int, Option("--seed", help="Seeds whatever is random in the run.")]
 JsonOption = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
 
@@ -58,6 +61,11 @@ def flag(
     return Annotated[kind, Option(help=text, metavar=metavar)], default
 
 
+def switch(name: str, text: str) -> tuple[object, object]:
+    """Off unless it is given, and without a `--no-` form."""
+    return Annotated[bool, Option(name, help=text)], False
+
+
 CODE_FLAGS: Flags = {
     "family": flag(str | None, None, "A Python file that describes the model's family.", "FILE"),
     "replacements": (
@@ -70,12 +78,7 @@ CODE_FLAGS: Flags = {
     "checks": flag(bool, True, "Compare those with the shipped ones before they run."),
 }
 RANDOM_WEIGHTS: Flags = {
-    "random_weights": (
-        Annotated[
-            bool, Option("--random-weights", help="Draw the weights from --seed, and read none.")
-        ],
-        False,
-    )
+    "random_weights": switch("--random-weights", "Draw the weights from --seed, and read none.")
 }
 
 MODEL_FLAGS: Flags = {
@@ -101,15 +104,13 @@ NETWORK_FLAGS: Flags = {
     "transport": flag(str | None, None, "Your own congestion control or path choice.", "FILE"),
     "background": flag(str | None, None, "Traffic beside the run, as for `replay`.", "FILE"),
 }
-
-
+RUN_FLAGS: Flags = {
+    "values": flag(bool | None, None, "Compute values as well as time."),
+    "checks": flag(bool | None, None, "Look for races and the like."),
+    **NETWORK_FLAGS,
+}
 UNCERTAINTY_FLAGS: Flags = {
-    "uncertainty": (
-        Annotated[
-            bool, Option("--uncertainty", help="Also draw the assumed parameters at random.")
-        ],
-        False,
-    ),
+    "uncertainty": switch("--uncertainty", "Also draw the assumed parameters at random."),
     "draws": flag(int | None, None, "How many times; by default 100, and 24 for serve.", "N"),
 }
 
@@ -165,15 +166,14 @@ def token_list(flag: str, text: str) -> list[int]:
         raise InputError(f"{flag} takes token ids such as 1,2,3, not {text!r}.") from None
 
 
-def named_values(flag: str, texts: list[str]) -> dict[str, object]:
-    """Each NAME=VALUE, the value as a Python literal if it is one and otherwise as text."""
+def named_values(texts: list[str] | None) -> dict[str, object]:
+    """Each NAME=VALUE of `--arg`."""
+    from maiaray.api.settings import literal
+
     values: dict[str, object] = {}
-    for text in texts:
+    for text in texts or ():
         name, equals, value = (part.strip() for part in text.partition("="))
         if not (name and equals):
-            raise InputError(f"{flag} takes NAME=VALUE, not {text!r}.")
-        try:
-            values[name] = ast.literal_eval(value)
-        except (ValueError, TypeError, SyntaxError, RecursionError):
-            values[name] = value
+            raise InputError(f"--arg takes NAME=VALUE, not {text!r}.")
+        values[name] = literal(value)
     return values

@@ -4,13 +4,14 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from maiaray.cli.options import NETWORK_FLAGS, JsonOption, emulating, named_values
+from maiaray.cli.options import (
+    RUN_FLAGS,
+    ArgumentsOption,
+    JsonOption,
+    emulating,
+    named_values,
+)
 from maiaray.cli.output import show_result
-
-_Arguments = Annotated[
-    list[str] | None,
-    Option("--arg", metavar="NAME=VALUE", help="For build(), a parameter or a key. Repeatable."),
-]
 
 
 def compare(
@@ -24,17 +25,15 @@ def compare(
     show_result(comparison.compare(first, second), as_json)
 
 
-@emulating(NETWORK_FLAGS, defaults=False)
+@emulating(RUN_FLAGS, defaults=False)
 def sweep(
     file: Annotated[str, Argument(help="A workload in YAML, or a kernel in Python.")],
     over: Annotated[
         list[str],
         Option(metavar="KEY=A,B,C", help="A system's parameter, or a key or argument. Repeatable."),
     ],
-    arguments: _Arguments = None,
+    arguments: ArgumentsOption = None,
     metric: Annotated[str | None, Option(help="The figure to plot; by default the time.")] = None,
-    values: Annotated[bool | None, Option(help="Compute values as well as time.")] = None,
-    checks: Annotated[bool | None, Option(help="Look for races and the like.")] = None,
     *,
     shared: dict[str, Any],
     as_json: JsonOption = False,
@@ -42,19 +41,14 @@ def sweep(
     """Run a workload at each of some values, into one table and a plot."""
     from maiaray.api import what_if
 
-    shared |= {
-        name: each
-        for name, each in {"values": values, "checks": checks}.items()
-        if each is not None
-    }
-    given = named_values("--arg", arguments or [])
+    given = named_values(arguments)
     show_result(what_if.sweep(file, over, given, metric=metric, **shared), as_json)
 
 
 @emulating()
 def tune(
     file: Annotated[str, Argument(help="A kernel in Python.")],
-    arguments: _Arguments = None,
+    arguments: ArgumentsOption = None,
     over: Annotated[
         list[str] | None,
         Option(metavar="NAME=A,B,C", help="Values to try, in place of the file's. Repeatable."),
@@ -67,5 +61,5 @@ def tune(
     """Search a kernel's parameters for the quickest setting that is right."""
     from maiaray.api import tuning
 
-    given = named_values("--arg", arguments or [])
+    given = named_values(arguments)
     show_result(tuning.tune(file, given, over=over or (), trials=trials, **shared), as_json)

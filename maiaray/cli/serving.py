@@ -13,6 +13,7 @@ from maiaray.cli.options import (
     JsonOption,
     emulating,
     flag,
+    switch,
 )
 from maiaray.cli.output import show_result
 
@@ -55,7 +56,7 @@ _SERVE_FLAGS: Flags = {
     "concurrency": flag(int | None, None, "Keep this many requests, or sessions, under way."),
     "max_batch": flag(int, 256, "The most requests that a replica runs at once."),
     "chunk_tokens": flag(int, 2048, "The most tokens in a step that prefills."),
-    "values": flag(bool, False, "Run every step on the chips, with a checkpoint."),
+    "values": switch("--values", "Run every step on the chips, with a checkpoint."),
     **RANDOM_WEIGHTS,
     **{name: each for name, each in MODEL_FLAGS.items() if name != "pin"},
 }
