@@ -11,6 +11,7 @@ from maiaray.errors import Finding, HostError, InputError, MaiarayError, Program
 
 if TYPE_CHECKING:
     from maiaray.api.calibration import Calibration, calibrate
+    from maiaray.api.collectives import CollectiveRun, collective
     from maiaray.api.comparison import Comparison, compare
     from maiaray.api.estimation import Estimate, estimate
     from maiaray.api.exporting import Export, export
@@ -24,11 +25,10 @@ if TYPE_CHECKING:
     from maiaray.api.reporting import Report, report
     from maiaray.api.running import KernelRun, run
     from maiaray.api.serving import Serving, serve
-    from maiaray.api.sweeps import CollectiveRun, collective
+    from maiaray.api.sweeping import Sweep, sweep
     from maiaray.api.systems import SystemInfo, list_systems, system
     from maiaray.api.tuning import Tuning, tune
     from maiaray.api.validation import Validation, validate
-    from maiaray.api.what_if import Sweep, sweep
     from maiaray.fabric.schemes import CongestionControl, PathChoice
     from maiaray.serving.policies import Router, Scheduler
     from maiaray.systems import System, load_system
@@ -51,8 +51,8 @@ _MODULES = {
     "api.calibration": ("Calibration", "calibrate"),
     "api.validation": ("Validation", "validate"),
     "api.tuning": ("Tuning", "tune"),
-    "api.what_if": ("Sweep", "sweep"),
-    "api.sweeps": ("CollectiveRun", "collective"),
+    "api.sweeping": ("Sweep", "sweep"),
+    "api.collectives": ("CollectiveRun", "collective"),
     "api.running": ("KernelRun", "run"),
     "api.systems": ("SystemInfo", "list_systems", "system"),
     "systems": ("System", "load_system"),

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from numbers import Integral
 
 import numpy as np
+from numpy.typing import NDArray
 
 from maiaray.errors import InputError
 from maiaray.numerics.formats import Array, Format
 from maiaray.runtime.orders import HostWrite
 from maiaray.systems import Overrides, System, load_system
-from maiaray.systems.units import SIZE, format_bytes, parse_quantity, quote
+from maiaray.systems.units import PS_PER_S, SIZE, format_bytes, parse_quantity, quote
 from maiaray.systems.wiring import Wiring
 
 Chips = int | str | Iterable[int]
@@ -89,3 +90,9 @@ class RandomInput:
 
     def __call__(self, rank: int) -> Iterator[HostWrite]:
         yield HostWrite(INPUT, 0, np.asarray(self.dtype.encode(self.values(rank))))
+
+
+def spread_s(times_ps: NDArray[np.int64]) -> dict[str, float]:
+    times_s, ranked = times_ps / PS_PER_S, {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
+    percentiles = {name: float(np.percentile(times_s, rank)) for name, rank in ranked.items()}
+    return {"mean": float(times_s.mean())} | percentiles

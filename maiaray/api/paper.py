@@ -7,11 +7,11 @@ from functools import cache
 from itertools import product
 from typing import Any, NamedTuple
 
+from maiaray.api.collectives import collective
 from maiaray.api.estimation import estimate
 from maiaray.api.multiplication import gemm
 from maiaray.api.running import run
 from maiaray.api.session import quietly
-from maiaray.api.sweeps import collective
 from maiaray.api.systems import peak_flops_per_s
 from maiaray.errors import InputError
 from maiaray.fidelity.attention import QUERIES, fp8_attention

@@ -4,11 +4,10 @@ import os
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from maiaray.api import jobs
 from maiaray.api.hosting import PodChoice, choose_hosts, retried
-from maiaray.api.jobs import INPUT, OUTPUT, Chips, RandomInput
+from maiaray.api.jobs import INPUT, OUTPUT, Chips, RandomInput, spread_s
 from maiaray.api.session import Background, Faults, Result, Session
 from maiaray.api.transports import Transport
 from maiaray.errors import CapacityError, InputError
@@ -16,7 +15,7 @@ from maiaray.lang import Kernel, ceil_div, int32, uint8
 from maiaray.runtime.orders import Loader
 from maiaray.runtime.script import Call
 from maiaray.systems import Overrides, System
-from maiaray.systems.units import PS_PER_S, quote
+from maiaray.systems.units import quote
 from maiaray.trace.words import Detail
 
 PATTERNS = ("flow", "permutation", "incast")
@@ -100,12 +99,6 @@ def traffic(
         flow_time_s=spread_s((operations["end_ps"] - operations["start_ps"])[sends]),
         correct=correct,
     )
-
-
-def spread_s(times_ps: NDArray[np.int64]) -> dict[str, float]:
-    times_s, ranked = times_ps / PS_PER_S, {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
-    percentiles = {name: float(np.percentile(times_s, rank)) for name, rank in ranked.items()}
-    return {"mean": float(times_s.mean())} | percentiles
 
 
 def _targets(pattern: str, count: int, seed: int) -> dict[int, int]:

@@ -10,8 +10,7 @@ import numpy as np
 
 from maiaray.api import jobs
 from maiaray.api.hosting import PodChoice, choose_hosts, retried
-from maiaray.api.jobs import Chips
-from maiaray.api.patterns import spread_s
+from maiaray.api.jobs import Chips, spread_s
 from maiaray.api.session import Background, Faults, Result, Session
 from maiaray.api.transports import Transport
 from maiaray.collectives.algorithms import ALGORITHMS

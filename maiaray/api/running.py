@@ -10,7 +10,7 @@ from maiaray.analysis.breakdown import time_by_operation
 from maiaray.api.hosting import PodChoice, choose_hosts, retried
 from maiaray.api.kernel_file import build_from_file
 from maiaray.api.session import Background, Faults, Result, Session
-from maiaray.api.systems import peak_flops_per_s
+from maiaray.api.systems import FLOPS_PER_MULTIPLY_ADD, peak_flops_per_s
 from maiaray.api.transports import Transport
 from maiaray.api.workload_file import SUFFIXES, run_workload
 from maiaray.checks.checker import Checker
@@ -25,8 +25,6 @@ from maiaray.runtime.script import Call
 from maiaray.systems import Overrides, System, load_system
 from maiaray.systems.units import PS_PER_S
 from maiaray.trace.words import Detail
-
-_FLOPS_PER_MULTIPLY_ADD = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -197,7 +195,7 @@ def _particulars(
 ) -> dict[str, Any]:
     peaks = peak_flops_per_s(system)
     flops = [
-        (count * _FLOPS_PER_MULTIPLY_ADD, peaks[dtype] * len(pod.usages))
+        (count * FLOPS_PER_MULTIPLY_ADD, peaks[dtype] * len(pod.usages))
         for usage in pod.usages
         for dtype, count in usage.multiply_adds.items()
         if outcome is not None

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any, TypedDict, TypeVar
 
 from maiaray.api.counts import require_count, require_number, require_time_ps
-from maiaray.api.kernel_file import (
+from maiaray.api.layouts import Arrangement
+from maiaray.api.user_files import (
     class_from_file,
     running_code_from,
     running_users_code,
 )
-from maiaray.api.layouts import Arrangement
 from maiaray.errors import InputError
 from maiaray.models.choices import choose_routing
 from maiaray.models.config import ModelConfig

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from maiaray.systems import Overrides, Parameter, System, load_system, shipped_names
 from maiaray.systems.wiring import Wiring
 
-_FLOPS_PER_MULTIPLY_ADD = 2
+FLOPS_PER_MULTIPLY_ADD = 2
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def peak_flops_per_s(loaded: System) -> dict[str, int]:
     tile_cycles_per_s = loaded.chip.tiles_per_cluster * cluster_cycles_per_s
     outputs_per_s = tile_cycles_per_s * tensor.rows * tensor.columns
     return {
-        field.removeprefix("depth_"): outputs_per_s * depth * _FLOPS_PER_MULTIPLY_ADD
+        field.removeprefix("depth_"): outputs_per_s * depth * FLOPS_PER_MULTIPLY_ADD
         for field, depth in dataclasses.asdict(tensor).items()
         if field.startswith("depth_")
     }

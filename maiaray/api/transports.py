@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from maiaray.api.kernel_file import classes_from_file
+from maiaray.api.user_files import classes_from_file
 from maiaray.errors import InputError
 from maiaray.fabric.schemes import CongestionControl, PathChoice, Scheme
 from maiaray.user_errors import require_change

@@ -8,10 +8,10 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from maiaray.api.collectives import collective
 from maiaray.api.multiplication import gemm
 from maiaray.api.serving import serve
 from maiaray.api.session import quietly
-from maiaray.api.sweeps import collective
 from maiaray.errors import InputError, ProgramError
 from maiaray.fidelity.measurements import Case, Exchange, Measurement, Multiply, Replay
 from maiaray.runtime.backends import Where

@@ -11,8 +11,8 @@ from maiaray.systems.units import PS_PER_S, format_seconds, format_time
 
 if TYPE_CHECKING:
     from maiaray.api.comparison import Comparison
+    from maiaray.api.sweeping import Sweep
     from maiaray.api.tuning import Tuning
-    from maiaray.api.what_if import Sweep
 
 _MOST_ROWS, _MOST_LETTERS = 8, 60
 _NOTABLE = 0.01

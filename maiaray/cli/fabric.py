@@ -49,11 +49,11 @@ def collective(
     as_json: JsonOption = False,
 ) -> None:
     """Time a collective, at one size or a sweep of them."""
-    from maiaray.api import sweeps
+    from maiaray.api import collectives
 
     if size is None and operation != "barrier":
         raise InputError("Give --size, such as 64MiB or 1KiB:1GiB.")
-    result = sweeps.collective(
+    result = collectives.collective(
         operation,
         chips=chips,
         size=0 if size is None else size,

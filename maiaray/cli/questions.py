@@ -39,10 +39,10 @@ def sweep(
     as_json: JsonOption = False,
 ) -> None:
     """Run a workload at each of some values, into one table and a plot."""
-    from maiaray.api import what_if
+    from maiaray.api import sweeping
 
     given = named_values(arguments)
-    show_result(what_if.sweep(file, over, given, metric=metric, **shared), as_json)
+    show_result(sweeping.sweep(file, over, given, metric=metric, **shared), as_json)
 
 
 @emulating()

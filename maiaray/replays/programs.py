@@ -7,11 +7,14 @@ from maiaray.isa.program import Program
 from maiaray.lang import Int, Kernel, Tensor, bf16, ceil_div, fp32, high, uint8
 from maiaray.systems import System
 
+MOST_MESH_CHIPS = 2048
+"""Where every chip keeps a connection to every other, which takes about 1 kB each."""
+SRAM_FOR_SUMS = 1 / 4
+
 _SIDE, _DEPTH = 256, 1024
 """Of a tile's multiply, which is then long beside its start-up."""
 _CHUNK_BYTES = 4 << 20
 _MOST = 1 << 50
-_SRAM_FOR_SUMS = 1 / 4
 
 
 def computation(system: System) -> Program:
@@ -53,7 +56,7 @@ def collective(
 ) -> Program:
     """In BF16, on channel 0. `size_bytes` is each member's input, and the first is the root."""
     kernel = Kernel(system, chips=chips, name=operation)
-    group, members = Group(kernel, sram=_SRAM_FOR_SUMS, channel=0), len(chips)
+    group, members = Group(kernel, sram=SRAM_FOR_SUMS, channel=0), len(chips)
     whole = max(ceil_div(size_bytes, bf16.group_bytes), 1)
     part = ceil_div(whole, members)
 

@@ -6,6 +6,7 @@ from functools import partial
 from maiaray.errors import InputError, ProgramError
 from maiaray.isa.program import Program
 from maiaray.replays import programs
+from maiaray.replays.programs import MOST_MESH_CHIPS
 from maiaray.replays.workload import Workload
 from maiaray.runtime.script import Call, Kind, Node, Script, call_key
 from maiaray.systems import System
@@ -13,7 +14,6 @@ from maiaray.systems.units import format_bytes
 from maiaray.systems.wiring import Wiring
 
 _MOST_PROGRAMS = 2000
-_MOST_MESH_CHIPS = 2048
 
 Recipe = tuple[tuple[object, ...], Callable[[], Program], dict[str, int]]
 """What tells a program from others, what writes it, and its arguments."""
@@ -91,9 +91,9 @@ def _recipe(
         return (node.kind,), write, {"bytes": node.size_bytes}
     operation, size_bytes, group = workload.collectives[node.meeting]
     members = [chips[rank] for rank in workload.groups[group]]
-    if len(members) > _MOST_MESH_CHIPS and (operation == "all-to-all" or algorithm == "direct"):
+    if len(members) > MOST_MESH_CHIPS and (operation == "all-to-all" or algorithm == "direct"):
         place = workload.place(workload.groups[group][0], node)
-        raise InputError(f"{place}: all may send to all only among up to {_MOST_MESH_CHIPS:,}.")
+        raise InputError(f"{place}: all may send to all only among up to {MOST_MESH_CHIPS:,}.")
     write = partial(programs.collective, system, members, operation, size_bytes, algorithm)
     return (operation, size_bytes, shapes[group]), write, {}
 

@@ -12,10 +12,10 @@ from maiaray.api import jobs
 from maiaray.api.counts import require_count
 from maiaray.api.hosting import PodChoice, choose_hosts, retried
 from maiaray.api.jobs import INPUT, OUTPUT, Chips, RandomInput
-from maiaray.api.kernel_file import function_from_file, running_users_code
 from maiaray.api.session import Background, Faults, Result, Session
 from maiaray.api.transports import Transport
 from maiaray.api.uncertainty import uncertain
+from maiaray.api.user_files import function_from_file, running_users_code
 from maiaray.collectives import Group
 from maiaray.collectives.meanings import MEANINGS
 from maiaray.collectives.recording import Algorithm, UnsuitedError
@@ -24,6 +24,7 @@ from maiaray.fidelity.intervals import Uncertainty
 from maiaray.isa.program import Program
 from maiaray.lang import Format, Kernel, Tensor, ceil_div, format_named
 from maiaray.numerics.formats import Array
+from maiaray.replays.programs import MOST_MESH_CHIPS, SRAM_FOR_SUMS
 from maiaray.runtime.pod import Pod
 from maiaray.runtime.script import Call
 from maiaray.systems import Overrides, System
@@ -34,9 +35,6 @@ OPERATIONS = (*MEANINGS, "send-receive", "barrier")
 
 _DTYPES = ("fp32", "bf16", "fp16", "int32", "int8")
 _MOST_SIZES = 64
-_MOST_MESH_CHIPS = 2048
-"""Where every chip keeps a connection to every other, which takes about 1 kB each."""
-_SRAM_FOR_SUMS = 1 / 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,8 +113,8 @@ def collective(
         raise InputError(f"--dtype takes {', '.join(_DTYPES)}, not {quote(str(dtype))}.")
     numbers, element = jobs.choose_chips(chips, hardware), format_named(dtype)
     root = require_count("--root", root, 0, len(numbers) - 1)
-    if len(numbers) > _MOST_MESH_CHIPS and (operation == "all-to-all" or algorithm == "direct"):
-        raise InputError(f"All chips may send to all only among up to {_MOST_MESH_CHIPS:,}.")
+    if len(numbers) > MOST_MESH_CHIPS and (operation == "all-to-all" or algorithm == "direct"):
+        raise InputError(f"All chips may send to all only among up to {MOST_MESH_CHIPS:,}.")
     if algorithm == "auto" and hardware.software.staged_rings and operation in MEANINGS:
         algorithm = "staged-rings"
     sizes = _sizes(size, require_count("--factor", factor, 2, 1 << 20))
@@ -184,7 +182,7 @@ def _write(
         kernel.device.buffer(inputs, dtype, INPUT),
         kernel.device.buffer(outputs, dtype, OUTPUT),
     )
-    group = Group(kernel, sram=_SRAM_FOR_SUMS)
+    group = Group(kernel, sram=SRAM_FOR_SUMS)
     try:
         if meaning is None:
             name = _write_plain(operation, group, source, target, algorithm)
