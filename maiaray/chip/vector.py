@@ -4,9 +4,8 @@ Floats of every precision are held as FP32, and rounded after each step that can
 precision's grid. Integers are held in their own type, which wraps as the lanes do.
 """
 
-import math
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,25 +19,13 @@ from maiaray.numerics.formats import Array, Format, fp32
 Function = Callable[..., Any]
 
 _ONE = np.float32(1)
-_ERF_KNOTS_PER_UNIT, _ERF_REACH = 256, 4
-"""Beyond its reach, erf is 1 in FP32."""
 
 
-@cache
-def _erf_table() -> Array:
-    knots = np.arange(_ERF_REACH * _ERF_KNOTS_PER_UNIT + 1) / _ERF_KNOTS_PER_UNIT
-    return np.array([math.erf(knot) for knot in knots])
+def _erf(values: Array) -> Any:
+    # Late, since few programs use it and SciPy takes a third of a second to load.
+    from scipy.special import erf
 
-
-def _erf(values: Array) -> Array:
-    """NumPy has none. This is a Taylor series about the nearest knot of a table."""
-    size = np.minimum(np.abs(values), _ERF_REACH).astype(np.float64)
-    index = np.rint(np.fmin(size, _ERF_REACH) * _ERF_KNOTS_PER_UNIT).astype(np.intp)
-    knot = index / _ERF_KNOTS_PER_UNIT
-    step, slope = size - knot, 2 / math.sqrt(math.pi) * np.exp(-knot * knot)
-    series = step * (1 - step * (knot - step * (2 * knot * knot - 1) / 3))
-    result: Array = np.copysign((_erf_table()[index] + slope * series).astype(np.float32), values)
-    return result
+    return erf(values)
 
 
 _ROUNDING: dict[str, Function] = {
