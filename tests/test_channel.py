@@ -13,7 +13,8 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from maiaray.errors import HostError
-from maiaray.runtime.channel import RunKey, Wire, ZmqChannel, channel_folder
+from maiaray.runtime.channel import RunKey, Wire, ZmqChannel
+from maiaray.runtime.scratch import scratch_folder
 
 HANG_S = 120
 
@@ -48,7 +49,7 @@ def converse(channel: ZmqChannel, index: int, count: int, sizes: list[int]) -> N
 @pytest.mark.parametrize("order", [(0,), (0, 1, 2, 3), (3, 2, 1, 0), (1, 2, 0)])
 def test_each_batch_reaches_its_peer_in_its_round(order: tuple[int, ...]) -> None:
     count, sizes = len(order), [0, 1, 3, 20_000] * 100
-    with channel_folder() as folder:
+    with scratch_folder() as folder:
         actors = [
             start(converse, ZmqChannel(index, count, folder), index, count, sizes)
             for index in order
@@ -58,7 +59,7 @@ def test_each_batch_reaches_its_peer_in_its_round(order: tuple[int, ...]) -> Non
 
 
 def test_large_batches_cross_without_deadlock() -> None:
-    with channel_folder() as folder:
+    with scratch_folder() as folder:
         actors = [
             start(converse, ZmqChannel(index, 2, folder), index, 2, [2**24, 1]) for index in (0, 1)
         ]
@@ -74,7 +75,7 @@ def test_closing_at_once_still_delivers_the_last_batch(sender: int) -> None:
         with closing(ZmqChannel(index, 2, folder)) as channel:
             return len(channel.exchange({1 - index: payload})[1 - index])
 
-    with channel_folder() as folder:
+    with scratch_folder() as folder:
         receiving = start(last_round, 1 - sender, b"")
         sending = start(last_round, sender, large)
         assert (sending.result(HANG_S), receiving.result(HANG_S)) == (0, len(large))
@@ -82,7 +83,7 @@ def test_closing_at_once_still_delivers_the_last_batch(sender: int) -> None:
 
 def test_a_round_that_leaves_out_a_peer_is_refused() -> None:
     with (
-        channel_folder() as folder,
+        scratch_folder() as folder,
         closing(ZmqChannel(1, 3, folder)) as channel,
         pytest.raises(ValueError, match=r"each of \[0, 2\], not \[0\]"),
     ):
@@ -90,7 +91,7 @@ def test_a_round_that_leaves_out_a_peer_is_refused() -> None:
 
 
 def test_a_missing_folder_is_a_host_error() -> None:
-    with channel_folder() as folder, pytest.raises(HostError, match="cannot open its sockets"):
+    with scratch_folder() as folder, pytest.raises(HostError, match="cannot open its sockets"):
         ZmqChannel(0, 2, folder / "missing")
 
 
@@ -100,7 +101,7 @@ def test_the_folder_is_private_short_and_removed(
     deep = tmp_path / ("x" * 120)
     deep.mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(deep))
-    with channel_folder() as folder:
+    with scratch_folder() as folder:
         ZmqChannel(0, 2, folder).close()
         assert stat.S_IMODE(folder.stat().st_mode) == 0o700
     assert not folder.exists()

@@ -131,8 +131,8 @@ def _period(text: str, latest_ps: int) -> tuple[int, int]:
 
 
 def _time(text: str, most_ps: int = _LONGEST_PS) -> int:
-    time_ps = 0 if text.strip() == "0" else parse_quantity(text, TIME)
-    if not 0 <= time_ps <= most_ps:
+    time_ps = parse_quantity(text, TIME)
+    if time_ps > most_ps:
         raise InputError(f"a time is from 0 to {most_ps // PS_PER_S} s, not {quote(text)}.")
     return time_ps
 

@@ -2,7 +2,6 @@
 
 import hmac
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
 from pathlib import Path
 from socket import create_connection
 from typing import Any, NamedTuple, Protocol, Self
@@ -10,7 +9,6 @@ from typing import Any, NamedTuple, Protocol, Self
 import zmq
 
 from maiaray.errors import HostError
-from maiaray.runtime.scratch import scratch_folder
 
 HUB, MOST_IN_A_MESH = 0, 8
 """A mesh takes one hop, but its batches grow as the square of the actors."""
@@ -39,11 +37,6 @@ def peers_of(index: int, count: int) -> list[int]:
     """All others; or among many, only the hub, whose peers are all."""
     others = [peer for peer in range(count) if peer != index]
     return others if count <= MOST_IN_A_MESH or index == HUB else [HUB]
-
-
-def channel_folder(within: str | None = None) -> AbstractContextManager[Path]:
-    """The driver's folder for one group's sockets. Its permissions keep other users out."""
-    return scratch_folder(within)
 
 
 class RunKey(NamedTuple):

@@ -10,11 +10,12 @@ from typing import Any
 
 from maiaray.errors import HostError, MaiarayError
 from maiaray.runtime.actor import Shards
-from maiaray.runtime.channel import RunKey, Wire, channel_folder
+from maiaray.runtime.channel import RunKey, Wire
 from maiaray.runtime.crew import Crew
 from maiaray.runtime.machines import LostError, Machine, Watch
 from maiaray.runtime.orders import FileLoader, HostWrite, Launch, Reply, Setup
 from maiaray.runtime.placement import Actor
+from maiaray.runtime.scratch import scratch_folder
 from maiaray.runtime.shipping import with_their_code
 
 _PARCEL_BYTES = 16 << 20
@@ -37,7 +38,7 @@ class OnRay:
         self._chips = [tuple(numbers[rank] for rank in ranks) for ranks in self._ranks]
         if crew.local:
             # Within the embedded Ray's own folder, which is removed even if the driver is killed.
-            folder = stack.enter_context(channel_folder(os.environ.get("RAY_TMPDIR")))
+            folder = stack.enter_context(scratch_folder(os.environ.get("RAY_TMPDIR")))
             routes: list[Any] = [folder] * len(homes)
         else:
             key = RunKey.new()

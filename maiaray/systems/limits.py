@@ -181,6 +181,7 @@ def _check_links(system: System, settings: Mapping[str, Setting]) -> None:
         raise InputError(f"{where} needs a row for each of 1 to {_MAX_TRAY_CHIPS} chips.")
     if any(len(row) != chips for row in links):
         raise InputError(f"{where} must be square: {chips} rows need {chips} numbers each.")
+    switched = -(-system.rack.planes * system.rack.links_per_plane // system.rack.links_per_nic)
     for chip, row in enumerate(links):
         if row[chip]:
             raise InputError(f"{where} links chip {chip} to itself; the diagonal must be 0.")
@@ -190,7 +191,6 @@ def _check_links(system: System, settings: Mapping[str, Setting]) -> None:
                     f"{where} must be symmetric: chip {chip} has {count} links to chip {peer}, "
                     f"which has {links[peer][chip]} back."
                 )
-        switched = -(-system.rack.planes * system.rack.links_per_plane // system.rack.links_per_nic)
         if sum(row) + switched > system.nic.count:
             raise InputError(
                 f"{where} gives chip {chip} {sum(row)} links, but each needs a NIC, the switches "

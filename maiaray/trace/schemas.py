@@ -66,7 +66,6 @@ SCHEMAS = {
         leading=("link", "from_node", "to_node"),
     ),
 }
-
 """Every run has these."""
 
 SERVING_SCHEMAS = {
