@@ -97,6 +97,12 @@ def test_the_example_all_reduce_is_right_and_quicker():
     assert ours.time_s < theirs.time_s
 
 
+def test_both_runs_have_the_faults_of_an_iterator():
+    faults = ["slow-chip=0:0.5"]
+    result = estimate(replacements=written(RIGHT), faults=iter(faults))
+    assert result.gain.shipped["time_s"] == estimate(faults=faults).time_s
+
+
 def test_the_gain_is_against_the_run_without(call):
     flags = [str(TINY), "--context=9", *(f"--set={each}" for each in SMALL_CHIP), "--out=run"]
     slower = RIGHT.replace("* u", "* u" + " + g.tanh() * 0" * 40)

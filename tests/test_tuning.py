@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import read_json, read_table
+from harness import SMALL_CHIP, TINY, read_json, read_table
 
 import maiaray
 from maiaray import InputError, ProgramError
@@ -83,6 +83,19 @@ def test_a_sweep_is_each_run_by_itself_in_one_table(gemm, call):
 def test_a_bad_sweep(over, options, message, gemm):
     with pytest.raises(InputError, match=message):
         maiaray.sweep(gemm, over, **options)
+
+
+def test_every_run_of_a_sweep_has_the_faults_of_an_iterator(gemm):
+    result = maiaray.sweep(gemm, "seed=1,2", faults=iter(["slow-chip=0:0.1"]), profile="decode")
+    assert result.rows[0].figures["time_s"] == result.rows[1].figures["time_s"]
+    assert maiaray.open_run(result).description["system"]["profile"] == "decode"
+
+
+def test_a_setting_is_recorded_alike_however_it_is_given(serving_cache):
+    load = {"input_tokens": 8, "output_tokens": 2, "cache": serving_cache, "overrides": SMALL_CHIP}
+    first = maiaray.serve(TINY, count=1, actors=2, **load)
+    second = maiaray.serve(TINY, count=np.int64(1), actors=" 2", **load)
+    assert not maiaray.compare(first, second).settings
 
 
 def test_compare_names_what_differs_and_not_its_spelling(call):

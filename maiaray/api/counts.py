@@ -15,6 +15,10 @@ def require_count(name: str, value: int, least: int, most: int) -> int:
     return int(value)
 
 
+def require_seed(seed: int) -> int:
+    return require_count("--seed", seed, 0, 2**63 - 1)
+
+
 def require_number(name: str, value: float, least: float, most: float) -> float:
     if not isinstance(value, Real) or not least <= value <= most:
         raise InputError(f"{name} takes a number from {least:g} to {most:g}, not {value!r}.")

@@ -11,7 +11,7 @@ from maiaray.systems.units import format_bytes
 def drawn_weights(job: Job, where: Where, seed: int) -> RandomWeights:
     """No download stands between a preset's name and its hundreds of gigabytes."""
     needed_bytes, memory_bytes = sum(job.weight_bytes()), this_machine().memory_bytes
-    if where.address is None and where.pod is None and needed_bytes > memory_bytes:
+    if where.is_unplaced and needed_bytes > memory_bytes:
         raise InputError(
             f"The random weights would take {format_bytes(needed_bytes)}, and this machine has "
             f"{format_bytes(memory_bytes)}. Give a config with fewer layers, narrower --weights, "

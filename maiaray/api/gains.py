@@ -6,6 +6,7 @@ from functools import wraps
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
+from maiaray.api.settings import make_reusable
 from maiaray.trace.writer import amend_result
 
 P = ParamSpec("P")
@@ -37,6 +38,7 @@ class Compared:
 def compared(command: Callable[P, R]) -> Callable[P, R]:
     @wraps(command)
     def both(*arguments: P.args, **options: P.kwargs) -> R:
+        make_reusable(options)
         result: Any = command(*arguments, **options)
         checked = bool(options.get("checks", True))
         if options.get("replacements"):

@@ -6,7 +6,9 @@ from functools import wraps
 from pathlib import Path
 from typing import ParamSpec, TypeVar
 
+from maiaray.api.counts import require_count
 from maiaray.api.pods import LivePod
+from maiaray.api.settings import make_reusable
 from maiaray.errors import InputError
 from maiaray.runtime.backends import Where
 from maiaray.runtime.machines import LostError
@@ -22,15 +24,13 @@ _MOST_RETRIES = 100
 
 def choose_hosts(actors: int | str, address: str | None, pod: PodChoice, retries: int) -> Where:
     """`retries` is only checked: `retried` acts on it."""
-    in_process = str(actors).strip().lower() == "none"
     count_actors(actors, 1, False)
-    if type(retries) is not int or not 0 <= retries <= _MOST_RETRIES:
-        raise InputError(
-            f"--retries takes a whole number from 0 to {_MOST_RETRIES}, not {retries!r}."
-        )
+    text = str(actors).strip().lower()
+    actors = int(text) if text.isdecimal() else text
+    require_count("--retries", retries, 0, _MOST_RETRIES)
     if address is not None and not (isinstance(address, str) and address.strip()):
         raise InputError(f"--address takes auto, or HOST:PORT of Ray's head, not {address!r}.")
-    if in_process and (address is not None or pod is not None):
+    if actors == "none" and (address is not None or pod is not None):
         raise InputError("--actors none runs in this process, so it takes no --address or --pod.")
     if isinstance(pod, LivePod):
         if address is not None:
@@ -44,6 +44,7 @@ def retried(command: Callable[P, R]) -> Callable[P, R]:
 
     @wraps(command)
     def attempts(*arguments: P.args, **options: P.kwargs) -> R:
+        make_reusable(options)
         retries, failures = options.get("retries", 0), 0
         while True:
             try:

@@ -1,6 +1,5 @@
 """The best deployment for some traffic under a service target."""
 
-import hashlib
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
@@ -23,8 +22,7 @@ from maiaray.api.services import (
     sorted_out,
     targets_of,
 )
-from maiaray.api.session import Faults, Run, Session
-from maiaray.api.settings import plain
+from maiaray.api.session import Faults, Run, Session, digest_of
 from maiaray.errors import InputError
 from maiaray.fabric.faults import parse_faults
 from maiaray.models.layout import Pool
@@ -125,8 +123,7 @@ def plan(
 ) -> Plan:
     """Find the highest rate at which `ttft` and `tpot` hold, within `chips` or `power`."""
     where = choose_hosts(actors, address, pod, retries)
-    texts = [faults] if isinstance(faults, str) else list(faults)
-    session = Session("plan", where, out, detail, seed, texts)
+    session = Session("plan", where, out, detail, seed, faults)
     if unknown := options.keys() - PlanOptions.__optional_keys__:
         raise TypeError(f"plan() got an unexpected keyword argument {min(unknown)!r}")
     arrangement, load, service = sorted_out(options, Arrangement, Load, Service)
@@ -142,9 +139,9 @@ def plan(
         arrangement.config(model, service.draft),
     )
     hardware: Hardware = (load_system(system, overrides, profile), (), None)
-    fabric, seed = hardware[0], require_count("--seed", seed, 0, 2**63 - 1)
+    fabric, seed = hardware[0], session.seed
     budget = budget_chips(chips, power, fabric, prices)
-    parsed = parse_faults(texts, Wiring(fabric), LATEST_FAULT_PS)
+    parsed = parse_faults(session.faults, Wiring(fabric), LATEST_FAULT_PS)
     space = candidates_for(
         config,
         arrangement,
@@ -177,14 +174,14 @@ def plan(
         service.policy_guard(),
     )
     given = {"requests": requests, **options, "ttft": ttft, "tpot": tpot, "system": system}
-    given |= {"overrides": overrides, "profile": profile, "faults": texts, "seed": seed}
+    given |= {"overrides": overrides, "profile": profile, "faults": session.faults, "seed": seed}
     settings = {"model": model, **given, "chips": budget, "percentile": percentile}
     settings |= {"layouts": layouts, "formats": formats, "pools": pools, "tightenings": tightenings}
     settings |= {"max_batch": batches, "chunk_tokens": chunks}
     subject = (release(), build(space[0]), arrangement, parsed, load.burstiness, percentile, prices)
     memo = Memo(service.folder / "plans", f"{subject} {rules} {mark_of(conditions)}")
     with (
-        session.record(fabric, range(budget), False, {k: plain(v) for k, v in settings.items()}),
+        session.record(fabric, range(budget), False, settings),
         status_line(progress) as show,
         parallel_tasks(trials, where) as tasks,
     ):
@@ -259,4 +256,4 @@ def _record(trace: TraceWriter, tried: Sequence[Point], targets: Targets) -> str
         zip(Trial._fields, zip(*(trial for _, trial in tried), strict=True), strict=True)
     )
     trace.write_table("trials", columns | own)
-    return hashlib.sha256(repr([own, columns["time_s"]]).encode()).hexdigest()[:16]
+    return digest_of([own, columns["time_s"]])

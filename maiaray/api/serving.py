@@ -18,7 +18,6 @@ from maiaray.api.loads import Load, LoadOptions, with_token_ids
 from maiaray.api.progress import status_line
 from maiaray.api.services import Service, ServiceOptions, sorted_out, targets_of
 from maiaray.api.session import Faults, Run, Session
-from maiaray.api.settings import plain
 from maiaray.api.uncertainty import uncertain
 from maiaray.errors import InputError
 from maiaray.fabric.faults import Fault, parse_faults, require_in_job
@@ -99,10 +98,9 @@ def serve(
     `ttft` and `tpot` are targets, in seconds or with a unit, that the goodput counts against.
     """
     where = choose_hosts(actors, address, pod, retries)
-    if not values and (address is not None or pod is not None):
+    if not values and not where.is_unplaced:
         raise InputError("Without --values, serve runs in this process: no --address or --pod.")
-    texts = [faults] if isinstance(faults, str) else list(faults)
-    session = Session("serve", where, out, detail, seed, texts)
+    session = Session("serve", where, out, detail, seed, faults)
     arrangement, load, service = sorted_out(options, Arrangement, Load, Service)
     rules, prices = service.rules(max_batch, chunk_tokens), service.prices()
     targets, (scheduler, router) = targets_of(ttft, tpot), service.policies()
@@ -115,7 +113,7 @@ def serve(
     config = arrangement.config(model, service.draft)
     fleet = service.fleet(config, arrangement, rules, (system, overrides, profile), seed)
     wiring = Wiring(fleet.model.fabric)
-    parsed = parse_faults(texts, wiring, LATEST_FAULT_PS)
+    parsed = parse_faults(session.faults, wiring, LATEST_FAULT_PS)
     require_in_job(parsed, fleet.chips, wiring)
     on_chips = _faults_on_chips(parsed) if values else ()
     traffic = _paced(load.requests(requests, seed), load, rate, rate_scale, concurrency, seed)
@@ -132,7 +130,6 @@ def serve(
     settings = {"model": model, "requests": requests, **pace, **vars(load), **vars(service)}
     settings |= {"max_batch": max_batch, "chunk_tokens": chunk_tokens, "ttft": ttft, "tpot": tpot}
     settings |= {"random_weights": random_weights}
-    settings = {name: plain(each) for name, each in settings.items()}
     settings |= arrangement.settings(arrangement.job(config, system, overrides, profile)[0])
     opening = fleet.model.fabric, fleet.chips, values, settings
     with ExitStack() as stack:

@@ -1,5 +1,6 @@
 """What every emulating command shares: its chips, its trace, and the common part of its result."""
 
+import hashlib
 import os
 import sys
 import tempfile
@@ -10,8 +11,9 @@ from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, TypeVar
 
 from maiaray.analysis.resources import energy_by_part, utilisation
-from maiaray.api.counts import require_count
+from maiaray.api.counts import require_seed
 from maiaray.api.progress import modelled_time
+from maiaray.api.settings import listed, plain
 from maiaray.api.transports import Transport, load_scheme
 from maiaray.errors import HostError, InputError
 from maiaray.fabric.faults import Fault, parse_faults, require_in_job
@@ -89,6 +91,11 @@ def quietly() -> Iterator[dict[str, Any]]:
         yield {"actors": "none", "detail": "summary", "out": folder}
 
 
+def digest_of(outcomes: object) -> str:
+    """For a command that is made of other runs."""
+    return hashlib.sha256(repr(outcomes).encode()).hexdigest()[:16]
+
+
 class Session:
     """Checks the common options at once, and starts nothing before `open`."""
 
@@ -104,14 +111,14 @@ class Session:
         transport: Transport = None,
         background: Background = None,
     ) -> None:
-        self._faults = [faults] if isinstance(faults, str) else list(faults)
+        self.faults = listed(faults)
         self._progress = progress
         self._pod: Pod | None = None
         self._started = time.perf_counter()
         if detail not in DETAILS:
             raise InputError(f"--detail takes {', '.join(DETAILS)}, not {detail!r}.")
         self._command, self._where, self._out, self._detail = command, where, out, detail
-        self._seed = require_count("--seed", seed, 0, 2**63 - 1)
+        self.seed = require_seed(seed)
         self._scheme, self._background = load_scheme(transport), background
         self._own = {"background": os.fspath(background)} if background is not None else {}
         if self._scheme is not None:
@@ -139,10 +146,10 @@ class Session:
         """
         wiring = Wiring(system)
         numbers = wiring.choose(chips or 1)
-        faults = parse_faults(self._faults, wiring) if faults is None else faults
+        faults = parse_faults(self.faults, wiring) if faults is None else faults
         owners = (0,) * len(numbers)
         setup = Setup(
-            system, owners, values, self._detail, self._seed, checked, stops_at_nan, numbers, faults
+            system, owners, values, self._detail, self.seed, checked, stops_at_nan, numbers, faults
         )
         setup = replace(setup, kinds=tuple(kinds), scheme=self._scheme, script=script)
         where = replace(self._where, chip_bytes=chip_bytes) if chips else Where()
@@ -178,7 +185,7 @@ class Session:
         from maiaray.api.backgrounds import with_background
 
         own, setup = len(setup.chips), with_background(setup, file)
-        if where.actors == "auto" and where.address is None and where.pod is None:
+        if where.actors == "auto" and where.is_unplaced:
             # The background's chips hold no values, and so need no actors of their own.
             where = replace(where, actors=count_actors("auto", own, setup.values) or "none")
         spare = [0] * (len(setup.chips) - own) if where.chip_bytes else []
@@ -196,10 +203,11 @@ class Session:
         link_name: Callable[[int], str] = str,
     ) -> Iterator[None]:
         """Only the trace, for a run with no pod of its own."""
-        common = {"actors": self._where.actors, "detail": self._detail, "seed": self._seed}
-        settings = {**settings, **common, "values": values, "faults": self._faults, **self._own}
+        common = {"actors": self._where.actors, "detail": self._detail, "seed": self.seed}
+        settings = {**settings, **common, "values": values, "faults": self.faults, **self._own}
+        plainly = {name: plain(each) for name, each in settings.items()}
         self.trace = TraceWriter(
-            self._out, self._command, system, self._detail, settings, chips, link_name, kinds
+            self._out, self._command, system, self._detail, plainly, chips, link_name, kinds
         )
         try:
             yield

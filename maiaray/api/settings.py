@@ -1,8 +1,10 @@
 """A command's arguments in their other forms: as flags, as text, and in the trace."""
 
 import ast
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
+
+import numpy as np
 
 from maiaray.serving.policies import Router, Scheduler
 from maiaray.systems import System
@@ -49,4 +51,11 @@ def plain(value: object) -> object:
         return list(map(plain, value))
     if isinstance(value, System):
         return value.name
+    if isinstance(value, np.generic):
+        return value.item()
     return value if isinstance(value, int | float | None) else str(value)
+
+
+def make_reusable(options: dict[str, Any]) -> None:
+    """For a command that runs more than once, since the first run would spend an iterator."""
+    options |= {name: list(each) for name, each in options.items() if isinstance(each, Iterator)}

@@ -1,6 +1,5 @@
 """One workload at many values of its parameters."""
 
-import hashlib
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -19,8 +18,8 @@ from maiaray.api.figures import format_figure
 from maiaray.api.progress import progress_bar
 from maiaray.api.reporting import report
 from maiaray.api.running import RunOptions, run
-from maiaray.api.session import Run, Session
-from maiaray.api.settings import listed, literal, plain
+from maiaray.api.session import Run, Session, digest_of
+from maiaray.api.settings import listed, literal, make_reusable
 from maiaray.api.workload_file import SUFFIXES
 from maiaray.errors import InputError, ProgramError
 from maiaray.runtime.backends import Where
@@ -64,14 +63,16 @@ def sweep(
     """Run a workload file or a kernel at each combination of the values in `over`."""
     axes, given = axes_of(over), dict[str, Any](options)
     out, progress = given.pop("out", None), given.pop("progress", False)
+    make_reusable(given)
     if not axes or math.prod(map(len, axes.values())) > _MOST_POINTS:
         raise InputError(f"A sweep takes --over KEY=A,B,C, for 1 to {_MOST_POINTS:,} runs in all.")
     find_file(Path(workload))
     parameters = list(filter(is_parameter, axes))
-    system = load_system(given.get("system") or "maia200", given.get("overrides", ()))
+    system = load_system(
+        given.get("system") or "maia200", given.get("overrides", ()), given.get("profile")
+    )
     session = Session("sweep", Where(), out, "summary", given.get("seed", 0))
-    asked = {"workload": workload, "over": axes, "arguments": arguments, "metric": metric}
-    settings = {name: plain(each) for name, each in asked.items()}
+    settings = {"workload": workload, "over": axes, "arguments": arguments, "metric": metric}
     points = [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
     rows: list[Point] = []
     with (
@@ -89,11 +90,10 @@ def sweep(
             session.trace.write_whole("sweep", _table(rows, list(axes)))
         if not any(each.figures for each in rows):
             raise InputError(f"No run of the sweep finished. The first: {rows[0].error}")
-    digest = hashlib.sha256(repr([(each.values, each.figures) for each in rows]).encode())
     result = session.finish(
         Sweep,
         time_s=sum(each.figures.get("time_s", 0) for each in rows),
-        digest=digest.hexdigest()[:16],
+        digest=digest_of([(each.values, each.figures) for each in rows]),
         finding=_finding(rows, metric or "time_s"),
         over=tuple(axes),
         metric=metric or "time_s",

@@ -1,6 +1,5 @@
 """A search over a kernel's parameters."""
 
-import hashlib
 import math
 import os
 from collections.abc import Mapping
@@ -16,7 +15,7 @@ from maiaray.api.hosting import PodChoice, choose_hosts, retried
 from maiaray.api.kernel_file import read_tuning
 from maiaray.api.progress import progress_bar
 from maiaray.api.running import KernelRun, run
-from maiaray.api.session import Faults, Run, Session
+from maiaray.api.session import Faults, Run, Session, digest_of
 from maiaray.api.settings import literal, plain
 from maiaray.errors import InputError, ProgramError
 from maiaray.fabric.faults import parse_faults
@@ -72,14 +71,11 @@ def tune(
     progress: bool = False,
 ) -> Tuning:
     """Find the quickest sound setting of the parameters that a kernel's file lists in `TUNED`."""
-    where, texts = (
-        choose_hosts(actors, address, pod, retries),
-        [faults] if isinstance(faults, str) else list(faults),
-    )
-    session = Session("tune", where, out, detail, seed, texts)
+    where = choose_hosts(actors, address, pod, retries)
+    session = Session("tune", where, out, detail, seed, faults)
     trials, path = require_count("--trials", trials, 1, _MOST_TRIALS), find_file(Path(kernel))
     hardware, given = load_system(system, overrides, profile), dict(arguments or {})
-    parse_faults(texts, Wiring(hardware))
+    parse_faults(session.faults, Wiring(hardware))
     declared, timed, defaults = read_tuning(Path(kernel))
     spelt = {
         k: [literal(v) if isinstance(v, str) else v for v in own]
@@ -101,42 +97,28 @@ def tune(
         for name, own in axes.items()
     }
     timed = {name: given.pop(name, value) for name, value in timed.items()}
-    trial = _Trial(path.absolute(), path.read_bytes(), given, timed, hardware, texts, seed)
+    trial = _Trial(path.absolute(), path.read_bytes(), given, timed, hardware, session.faults, seed)
     climber, attempts = Climber(axes, start, trials, seed), list[Attempt]()
     settings = {"kernel": kernel, "arguments": given | timed, "over": axes, "trials": trials}
     with (
-        session.record(hardware, (), True, {name: plain(each) for name, each in settings.items()}),
+        session.record(hardware, (), True, settings),
         progress_bar("Tuning", min(trials, climber.size), progress) as advance,
         parallel_tasks(trial, where) as tasks,
     ):
         while wave := climber.next_wave():
-            found = {}
-            for place, attempt in tasks.map(wave):
-                found[place] = attempt
-                advance()
-            attempts += [found[place] for place in range(len(wave))]
-            climber.learn(
-                [
-                    math.inf if each.discarded else each.time_s or 0
-                    for each in attempts[-len(wave) :]
-                ]
-            )
+            found = tasks.in_order(wave, advance)
+            attempts += found
+            climber.learn([math.inf if each.discarded else each.time_s or 0 for each in found])
         if not (sound := [each for each in attempts if not each.discarded]):
-            kind = (
-                InputError
-                if all(each.discarded == "refused" for each in attempts)
-                else ProgramError
-            )
-            raise kind(
+            refused = all(each.discarded == "refused" for each in attempts)
+            raise (InputError if refused else ProgramError)(
                 f"All {len(attempts):,} trials were discarded. The first: {attempts[0].reason}"
             )
     best = min(sound, key=lambda each: each.time_s or 0)
     return session.finish(
         Tuning,
         time_s=best.time_s,
-        digest=hashlib.sha256(
-            repr([(a.arguments, a.time_s) for a in attempts]).encode()
-        ).hexdigest()[:16],
+        digest=digest_of([(each.arguments, each.time_s) for each in attempts]),
         finding=_finding(best, attempts[0]),
         best=best,
         trials=tuple(attempts),

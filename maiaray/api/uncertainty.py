@@ -1,7 +1,7 @@
 """How far a result could move, if the assumed parameters lay elsewhere in their ranges."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import chdir
 from dataclasses import asdict, replace
 from functools import partial, wraps
@@ -16,7 +16,7 @@ from maiaray.api.counts import require_count
 from maiaray.api.hosting import choose_hosts
 from maiaray.api.progress import progress_bar
 from maiaray.api.session import Run, quietly
-from maiaray.api.settings import listed
+from maiaray.api.settings import listed, make_reusable
 from maiaray.errors import InputError, ProgramError
 from maiaray.fidelity.intervals import FREE_DRAWS, Influence, Uncertainty, interval, suspects
 from maiaray.fidelity.ranges import Span, spans_of
@@ -49,8 +49,7 @@ def uncertain(metric: str, others: str, draws: int) -> Callable[[Callable[P, R]]
                 raise InputError("--draws counts the runs of --uncertainty. Give that too.")
             if not given.get("uncertainty"):
                 return command(*arguments, **options)
-            # An iterator would be spent by the first run.
-            given |= {key: list(each) for key, each in given.items() if isinstance(each, Iterator)}
+            make_reusable(given)
             result = command(*arguments, **options)
             kept = {key: each for key, each in given.items() if key not in _OF_THE_HOST}
             if kept.get("replacements"):
@@ -67,10 +66,10 @@ def uncertain(metric: str, others: str, draws: int) -> Callable[[Callable[P, R]]
 
 
 def _where(given: Mapping[str, Any], expected_s: float) -> Where:
-    actors, address, pod = given.get("actors", "auto"), given.get("address"), given.get("pod")
-    if actors == "auto" and address is None and pod is None and expected_s < _WORTH_STARTING_RAY_S:
-        actors = "none"
-    return choose_hosts(actors, address, pod, 0)
+    where = choose_hosts(given.get("actors", "auto"), given.get("address"), given.get("pod"), 0)
+    if where.actors == "auto" and where.is_unplaced and expected_s < _WORTH_STARTING_RAY_S:
+        return Where("none")
+    return where
 
 
 def _explore(
@@ -88,11 +87,7 @@ def _explore(
 
         def run_all(points: Sequence[Mapping[Span, float]]) -> list[dict[str, float] | str]:
             items = [[f"{span.key}={span.text_at(at)}" for span, at in p.items()] for p in points]
-            found = {}
-            for place, figures in tasks.map(items):
-                found[place] = figures
-                advance()
-            return [found[place] for place in range(len(items))]
+            return tasks.in_order(items, advance)
 
         outcomes = run_all([dict(zip(spans, row, strict=True)) for row in shares])
         drawn = {n: it for n, it in enumerate(outcomes) if not isinstance(it, str) and metric in it}

@@ -1,6 +1,5 @@
 """The emulator against measurements: the published ones of Maia 200, or anyone's."""
 
-import hashlib
 import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -13,13 +12,14 @@ from maiaray.api.hosting import PodChoice, choose_hosts, retried
 from maiaray.api.paper import Benchmarks
 from maiaray.api.progress import status_line
 from maiaray.api.reporting import report
-from maiaray.api.session import Run, Session
+from maiaray.api.session import Run, Session, digest_of
 from maiaray.api.trials import trials
 from maiaray.errors import InputError
 from maiaray.fidelity.errors import Row, Spread, compared, spreads
 from maiaray.fidelity.files import Files, read_measurements
 from maiaray.fidelity.published import SYSTEM, published_figures
 from maiaray.systems import Overrides, System, load_system
+from maiaray.systems.wiring import Wiring
 
 _MOST_TOLERANCE = 1000
 _COLUMNS = pa.schema(
@@ -64,7 +64,7 @@ def validate(
     A measurement passes unless its error is beyond `tolerance`, such as 0.25 or "25%".
     """
     where, given = choose_hosts(actors, address, pod, retries), read_measurements(measurements)
-    if quick if given else tolerance is not None:
+    if (given and quick) or (not given and tolerance is not None):
         raise InputError(
             "--quick is for the published figures, and --tolerance for --measurements."
         )
@@ -72,7 +72,7 @@ def validate(
         _share(tolerance),
         load_system(system or ("maia200" if given else SYSTEM), overrides),
     )
-    if not given and hardware.tray.chips * hardware.rack.trays < 8 and hardware.pod.racks == 1:
+    if not given and Wiring(hardware).chips < 8:
         raise InputError(f"The published figures need 8 chips, which {hardware.name} has not.")
     session, curves = Session("validate", where, out, "summary", 0), {}
     settings = {"measurements": list(dict.fromkeys(each.file for each in given))}
@@ -99,7 +99,7 @@ def validate(
     result = session.finish(
         Validation,
         time_s=sum(each.emulated or 0 for each in rows if each.unit == "s"),
-        digest=hashlib.sha256(repr([(r.name, r.emulated) for r in rows]).encode()).hexdigest()[:16],
+        digest=digest_of([(each.name, each.emulated) for each in rows]),
         finding=_finding(hardware.name, rows, errors),
         passed=all(each.passed is not False for each in rows),
         system=hardware.name,

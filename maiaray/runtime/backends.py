@@ -31,10 +31,16 @@ class Backend(Protocol):
 @dataclass(frozen=True)
 class Where:
     actors: int | str = "none"
+    """A count, `auto`, `per-chip` or `none`."""
     address: str | None = None
     pod: str | Crew | None = None
     chip_bytes: Sequence[int] = ()
     """By rank: host memory that a chip is sure to need."""
+
+    @property
+    def is_unplaced(self) -> bool:
+        """Neither a cluster nor a pod was asked for."""
+        return self.address is None and self.pod is None
 
 
 class InProcess:
@@ -56,8 +62,7 @@ _RUNS = count()
 @contextmanager
 def open_backend(setup: Setup, where: Where) -> Iterator[Backend]:
     """`setup` has all chips in one partition."""
-    anywhere = where.address is None and where.pod is None
-    if anywhere and not count_actors(where.actors, len(setup.owners), setup.values):
+    if where.is_unplaced and not count_actors(where.actors, len(setup.owners), setup.values):
         # One thread, as in an actor, so that sums are taken in the same order.
         with threadpool_limits(1), _collector_paused():
             yield InProcess(setup)

@@ -31,7 +31,7 @@ class Tasks:
 
     def map(self, items: Sequence[Any]) -> Iterator[tuple[int, Any]]:
         """Each item's place and its result, as they come."""
-        if not items or str(self._where.actors).strip().lower() == "none":
+        if not items or self._where.actors == "none":
             yield from enumerate(map(self._work, items))
             return
         ray, waiting = self._connected().ray, list(enumerate(items))[::-1]
@@ -48,6 +48,14 @@ class Tasks:
                 self._free.append(node)
                 yield place, self._result(ready)
 
+    def in_order(self, items: Sequence[Any], on_result: Callable[[], None]) -> list[Any]:
+        """The results, once all have come."""
+        results: list[Any] = [None] * len(items)
+        for place, result in self.map(items):
+            results[place] = result
+            on_result()
+        return results
+
     def _connected(self) -> Crew:
         if self._crew is None:
             where, stack = self._where, self._stack
@@ -56,7 +64,7 @@ class Tasks:
             self._crew = crew = crew or open_crew(where.address, stack)
             # Machines take turns, so a few workers are spread over all.
             cores = sorted((n, m.node) for m in crew.machines for n in range(max(int(m.cores), 1)))
-            automatic = str(where.actors).strip().lower() in ("auto", "per-chip")
+            automatic = where.actors in ("auto", "per-chip")
             count = len(cores) if automatic else count_actors(where.actors, 4 * len(cores), False)
             self._free = [cores[n % len(cores)][1] for n in range(count)]
             self._watch = Watch(crew.ray, crew.sentinels, self._free)
