@@ -130,6 +130,14 @@ def test_serving_rows_are_replays_and_a_row_that_cannot_run_is_reported(serving_
     assert result.rows[2].note == "serving.csv, line 3: Its requests are beyond the context."
 
 
+def test_a_cache_may_begin_with_a_tilde(serving_cache, monkeypatch):
+    monkeypatch.setenv("HOME", str(serving_cache))
+    header = "model,tp,concurrency,input_tokens,output_tokens,tpot_ms"
+    Path("serving.csv").write_text(f"{header}\n{TINY},1,2,12,4,1\n")
+    maiaray.validate("serving.csv", cache="~", **SMALL)
+    assert not Path("~").exists()
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

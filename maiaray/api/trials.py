@@ -10,6 +10,7 @@ from typing import Any
 
 from maiaray.api.collectives import collective
 from maiaray.api.multiplication import gemm
+from maiaray.api.services import Service
 from maiaray.api.serving import serve
 from maiaray.api.session import quietly
 from maiaray.errors import InputError, ProgramError
@@ -33,7 +34,7 @@ def trials(
 ) -> Iterator[Emulate]:
     """Gives a function that has, for each system, the outcome of each measurement."""
     known: dict[tuple[System, Case], dict[str, float] | str] = {}
-    work = partial(_emulate_all, None if cache is None else Path(cache).absolute())
+    work = partial(_emulate_all, None if cache is None else Service(cache=cache).folder)
 
     def emulate(systems: Sequence[System], rows: Sequence[Measurement]) -> list[list[Outcome]]:
         cases = list(dict.fromkeys(each.case for each in rows))
