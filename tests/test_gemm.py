@@ -123,3 +123,10 @@ def test_the_command_prints_json():
     assert result["flops_per_s"] == pytest.approx(2 * 64 * 96 * 128 / result["time_s"])
     assert result["peak_flops_per_s"] == pytest.approx(10145e12, rel=1e-3)
     assert result["hbm_bytes"] >= operand_bytes(64, 96, 128, "fp4")
+
+
+def test_a_run_is_recorded_as_a_gemm_with_its_arguments():
+    first, second = maiaray.gemm(8, 8, 8), maiaray.gemm(8, 16, 8)
+    assert "-gemm-" in first.run_dir
+    assert maiaray.open_run(first).description["command"] == "gemm"
+    assert [each.key for each in maiaray.compare(first, second).settings] == ["n"]

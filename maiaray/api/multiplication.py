@@ -5,9 +5,9 @@ import os
 import numpy as np
 
 from maiaray.api.counts import require_count
-from maiaray.api.hosting import PodChoice
-from maiaray.api.running import KernelRun, run
-from maiaray.api.session import Background, Faults
+from maiaray.api.hosting import PodChoice, choose_hosts, retried
+from maiaray.api.running import KernelRun, run_program
+from maiaray.api.session import Background, Faults, Session
 from maiaray.api.transports import Transport
 from maiaray.api.uncertainty import uncertain
 from maiaray.errors import InputError, ProgramError
@@ -24,6 +24,7 @@ _MOST_VALUES = 1 << 28
 
 
 @uncertain("time_s", "flops_per_s|energy_j", draws=100)
+@retried
 def gemm(
     m: int,
     n: int,
@@ -52,6 +53,8 @@ def gemm(
 
     With `values` the operands are seeded random numbers, and the result is compared with NumPy's.
     """
+    where = choose_hosts(actors, address, pod, retries)
+    session = Session("gemm", where, out, detail, seed, faults, progress, transport, background)
     hardware, operands = load_system(system, overrides, profile), format_named(dtype)
     if operands.tensor_class is None:
         raise InputError(f"--dtype takes bf16, fp8, fp6, fp4 or their MX blocks, not {dtype}.")
@@ -61,29 +64,14 @@ def gemm(
     )
     if values and (m + n) * k + m * n > _MOST_VALUES:
         raise InputError(f"With values, the matrices may hold {_MOST_VALUES:,} numbers in all.")
-    seed = require_count("--seed", seed, 0, 2**63 - 1)
     kernel = Kernel(hardware, name=f"gemm {m} {n} {k} {operands}")
     try:
         _write(kernel, m, n, k, operands, np.random.default_rng(seed) if values else None)
-        kernel.build()
+        program = kernel.build()
     except ProgramError as error:
         raise InputError(str(error)) from None
-    return run(
-        kernel,
-        values=values,
-        checks=False,
-        actors=actors,
-        address=address,
-        pod=pod,
-        retries=retries,
-        out=out,
-        detail=detail,
-        seed=seed,
-        faults=faults,
-        transport=transport,
-        background=background,
-        progress=progress,
-    )
+    settings = {"m": m, "n": n, "k": k, "dtype": operands.name}
+    return run_program(session, kernel, program, {}, settings, values)
 
 
 def _write(

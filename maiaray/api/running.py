@@ -139,11 +139,25 @@ def _run_kernel(
         with session.open(hardware, 0, values, settings | {"kernel": name}) as running:
             particulars = _particulars(running, hardware, None, [error.finding], {}, None)
         return session.conclude(KernelRun, **particulars)
-    launch_arguments = cast(dict[str, int], given)
-    check_arguments(program, launch_arguments)
+    settings |= {"kernel": name, "chips": kernel.chips}
+    parameters = cast(dict[str, int], given)
+    return run_program(session, kernel, program, parameters, settings, values, checks, stop_at_nan)
+
+
+def run_program(
+    session: Session,
+    kernel: Kernel,
+    program: Program,
+    arguments: dict[str, int],
+    settings: Mapping[str, object],
+    values: bool,
+    checks: bool = False,
+    stop_at_nan: bool = False,
+) -> KernelRun:
+    """`program` is the kernel's."""
+    check_arguments(program, arguments)
     if not values:
         _require_timing_without_values(kernel, program)
-    settings |= {"kernel": name, "chips": kernel.chips}
     with session.open(
         kernel.system,
         kernel.chip_numbers,
@@ -151,9 +165,9 @@ def _run_kernel(
         settings,
         checked=checks,
         stops_at_nan=stop_at_nan,
-        launches=[Call(program, launch_arguments)],
+        launches=[Call(program, arguments)],
     ) as running:
-        particulars = _launch(running, kernel, program, launch_arguments, values, checks)
+        particulars = _launch(running, kernel, program, arguments, values, checks)
     return session.conclude(KernelRun, **particulars)
 
 
