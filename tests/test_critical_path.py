@@ -264,3 +264,9 @@ def test_a_run_that_is_cut_off_is_partial_and_has_a_path():
     assert found.path.total_ps == last_ps
     assert found.verdict.sentence.startswith("The run did not finish.")
     assert "partial" in maiaray.compare("cut", "cut").finding
+
+
+@pytest.mark.parametrize("chips", [(4, 6), (2, 6)])
+def test_a_way_has_one_name_with_or_without_direct_links(chips):
+    run = maiaray.traffic("flow", chips=chips, size="1MiB")
+    assert list(maiaray.report(run).by_link_ps) == ["{}:{}".format(*chips)]

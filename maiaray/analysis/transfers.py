@@ -83,11 +83,9 @@ class Transfers:
         )
 
     def link_names(self, messages: Integers) -> list[str]:
-        """The direct links between the two chips, or else the two chips."""
+        """By the two chips, since a message may take direct links, switches or both."""
         ends = zip(self.source[messages].tolist(), self.target[messages].tolist(), strict=True)
-        return [
-            f"{min(a, b)}{':' if self._wiring.links(a, b) else ' to '}{max(a, b)}" for a, b in ends
-        ]
+        return [f"{min(a, b)}:{max(a, b)}" for a, b in ends]
 
     def _latency_ps(self, message: int) -> int:
         system = self._system
