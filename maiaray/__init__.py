@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from maiaray.serving.policies import Router, Scheduler
     from maiaray.systems import System, load_system
 
+_PACKAGES = ("lang", "operators", "collectives", "extending")
 _MODULES = {
     "api.estimation": ("Estimate", "estimate"),
     "api.exporting": ("Export", "export"),
@@ -117,9 +118,14 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    if name == "torch":
-        return import_module("maiaray.torch")
+    if name in (*_PACKAGES, "torch"):
+        return import_module(f"maiaray.{name}")
     for module, names in _MODULES.items():
         if name in names:
             return getattr(import_module(f"maiaray.{module}"), name)
     raise AttributeError(f"module 'maiaray' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    """Without `torch`, so that tools which look at every name do not need PyTorch."""
+    return [*__all__, *_PACKAGES, *(name for name in globals() if name.startswith("__"))]

@@ -129,3 +129,8 @@ def test_the_search_finds_a_known_least_and_ignores_an_outlier(seed):
         lambda points: [np.log((1 + weights @ each) / measured) for each in points], np.full(3, 0.5)
     )
     assert found == pytest.approx(truth, abs=0.06)
+
+
+def test_a_fit_needs_measurements():
+    with pytest.raises(maiaray.InputError, match="at least one file"):
+        maiaray.calibrate(measurements=[])

@@ -95,6 +95,7 @@ def test_system_as_json(call):
     assert "hbm.bandwidth" in {each["key"] for each in data["parameters"]}
     assert only_json(*call("system", "--system", "maia200-paper", "--json")) == data
     assert data in only_json(*call("system", "--json"))["systems"]
+    assert data == json.loads(json.dumps(maiaray.system("maia200-paper").to_json()))
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,8 @@
 import ast
 import inspect
 import re
+import subprocess
+import sys
 from importlib import import_module
 from pathlib import Path
 
@@ -119,3 +121,11 @@ def test_the_documented_arguments_are_the_real_ones(module):
         leading = [each.name for each in real.values() if each.kind < each.VAR_POSITIONAL]
         assert by_position == leading[: len(by_position)], name
         assert {each.rstrip("=") for each in words} <= real.keys(), name
+
+
+def test_the_package_lists_its_public_names_and_loads_its_modules():
+    code = "import maiaray; maiaray.lang.Kernel; print(*dir(maiaray))"
+    names = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
+    assert {*maiaray.__all__, *(each[1:] for each in MODULES[1:-1])} == {
+        each for each in names if not each.startswith("__")
+    }

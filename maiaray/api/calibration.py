@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from maiaray.api.counts import require_count, require_number
+from maiaray.api.counts import require_count, require_number, require_seed
 from maiaray.api.hosting import PodChoice, choose_hosts, retried
 from maiaray.api.progress import status_line
 from maiaray.api.trials import Emulate, trials
@@ -71,7 +71,7 @@ class Calibration:
 
 @retried
 def calibrate(
-    files: Files,
+    measurements: Files,
     *,
     fit: str | Sequence[str] = (),
     hold_out: float = 0.5,
@@ -92,26 +92,29 @@ def calibrate(
     The share `hold_out` of each kind is left out of the fit, and any beyond `fit_rows`.
     """
     started_s, where = time.perf_counter(), choose_hosts(actors, address, pod, retries)
-    hardware, measurements = load_system(system, overrides), read_measurements(files)
+    start, given = load_system(system, overrides), read_measurements(measurements)
+    if not given:
+        raise InputError("A fit needs at least one file of measurements.")
+    hardware, seed = start, require_seed(seed)
     hold_out = require_number("--hold-out", hold_out, 0, 0.95)
     fit_rows = require_count("--fit-rows", fit_rows, 1, _MOST_ROWS)
-    stages = _stages(hardware, [fit] if isinstance(fit, str) else fit, measurements)
+    stages = _stages(hardware, [fit] if isinstance(fit, str) else fit, given)
     target = _target(out, hardware)
     fitted: list[Fitted] = []
     used: list[Measurement] = []
     with status_line(progress) as show, trials(where, cache, show) as emulate:
         for kind, spans in stages.items():
-            rows = _chosen(measurements, kind, hold_out, fit_rows, seed)
+            rows = _chosen(given, kind, hold_out, fit_rows, seed)
             rows, shares = _fit(emulate, hardware, spans, rows)
             fitted += _described(hardware, spans, shares, rows)
             hardware, used = _at(hardware, spans, shares), used + rows
-        (outcomes,) = emulate([hardware], measurements)
+        (outcomes,) = emulate([hardware], given)
     marks = {*hardware.fitted_to, *(each.mark for each in used)}
     results = tuple(
         compared(each, outcome, each.mark in marks)
-        for each, outcome in zip(measurements, outcomes, strict=True)
+        for each, outcome in zip(given, outcomes, strict=True)
     )
-    errors, start = spreads(results), load_system(system, overrides)
+    errors = spreads(results)
     values = {each.key: (each.value, each.kind) for each in fitted}
     path = write_new(target, fitted_system_text(system, start, values, used, errors, target))
     return Calibration(

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from maiaray.api.counts import require_count
 from maiaray.errors import InputError
@@ -20,6 +21,9 @@ class PodStatus:
     actors: tuple[Actor, ...]
     """Those that are alive. They have chips only within a run."""
     busy: bool
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
 
 
 class LivePod:

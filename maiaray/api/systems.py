@@ -1,8 +1,8 @@
 """What a system is made of, and where each of its numbers came from."""
 
-import dataclasses
 import os
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from maiaray.systems import Overrides, Parameter, System, load_system, shipped_names
 from maiaray.systems.wiring import Wiring
@@ -10,7 +10,7 @@ from maiaray.systems.wiring import Wiring
 FLOPS_PER_MULTIPLY_ADD = 2
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SystemInfo:
     name: str
     description: str
@@ -22,6 +22,9 @@ class SystemInfo:
     peak_flops_per_s: dict[str, int]
     """Of one chip's tensor units, by dtype."""
     parameters: tuple[Parameter, ...]
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
 
 
 def system(
@@ -55,6 +58,6 @@ def peak_flops_per_s(loaded: System) -> dict[str, int]:
     outputs_per_s = tile_cycles_per_s * tensor.rows * tensor.columns
     return {
         field.removeprefix("depth_"): outputs_per_s * depth * FLOPS_PER_MULTIPLY_ADD
-        for field, depth in dataclasses.asdict(tensor).items()
+        for field, depth in asdict(tensor).items()
         if field.startswith("depth_")
     }

@@ -4,7 +4,6 @@ import gc
 import io
 import sys
 import traceback
-from dataclasses import asdict
 from typing import Annotated, NoReturn
 
 import typer
@@ -83,7 +82,7 @@ def show_system(
         show_result(info, as_json)
     else:
         infos = systems.list_systems()
-        show(infos, as_json, {"systems": [asdict(info) for info in infos]}, print_systems)
+        show(infos, as_json, {"systems": [info.to_json() for info in infos]}, print_systems)
 
 
 # Otherwise the list of commands cuts each one's sentence short.

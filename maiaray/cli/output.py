@@ -4,7 +4,6 @@ import json
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import asdict
 from typing import Any, TypeVar
 
 from maiaray.errors import HostError, ProgramError
@@ -24,7 +23,6 @@ def show_result(result: Any, as_json: bool) -> None:
     )
     from maiaray.cli.text import counted
 
-    kind = type(result).__name__
     render: Callable[[Any], None] = {
         "Generation": model_results.print_generation,
         "Estimate": model_results.print_estimate,
@@ -40,8 +38,8 @@ def show_result(result: Any, as_json: bool) -> None:
         "Validation": fidelity_results.print_validation,
         "Calibration": fidelity_results.print_calibration,
         "SystemInfo": systems.print_system,
-    }[kind]  # type: ignore[assignment]
-    show(result, as_json, asdict(result) if kind == "SystemInfo" else result.to_json(), render)
+    }[type(result).__name__]  # type: ignore[assignment]
+    show(result, as_json, result.to_json(), render)
     if (gain := getattr(result, "gain", None)) and not as_json:
         show(gain, False, {}, model_results.print_gain)
     if not as_json and (found := getattr(result, "uncertainty", None)):

@@ -1,7 +1,6 @@
 """`maiaray pod`."""
 
 from collections import Counter
-from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option, Typer
@@ -32,7 +31,7 @@ def up(
     from maiaray.api.pods import pod_up
 
     status = pod_up(name, actors, address=address)
-    show([status], as_json, asdict(status), _print_pods)
+    show([status], as_json, status.to_json(), _print_pods)
 
 
 @app.command()
@@ -45,7 +44,7 @@ def status(
     from maiaray.api.pods import pod_status
 
     pods = pod_status(name, address=address)
-    show(pods, as_json, {"pods": list(map(asdict, pods))}, _print_pods)
+    show(pods, as_json, {"pods": [each.to_json() for each in pods]}, _print_pods)
 
 
 @app.command()
