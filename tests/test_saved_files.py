@@ -143,6 +143,19 @@ def test_a_config_may_repeat_a_key_but_not_contradict_it():
         config(saved("c.json", text))
 
 
+@pytest.mark.parametrize(
+    ("start", "place"),
+    [
+        ('{\n\n"rope_interleaved": true,', ", line 3"),
+        ('{"rope_scaling": {\n"type": "dynamic"},', ", line 2"),
+        ('{"other": {"rope_interleaved": 0},\n"rope_interleaved": true,', ""),
+    ],
+)
+def test_a_wrong_field_has_its_line_if_that_is_certain(start, place):
+    with pytest.raises(InputError, match=rf"c\.json{place}: `rope_"):
+        config(saved("c.json", start + CONFIG[1:]))
+
+
 def test_a_path_in_a_workload_may_begin_with_a_tilde(monkeypatch):
     monkeypatch.setenv("HOME", str(saved("config.json", CONFIG).parent.absolute()))
     result = maiaray.run(saved("w.yaml", "command: estimate\nmodel: ~/my config.json\ncontext: 4"))

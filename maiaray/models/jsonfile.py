@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, ValuesView
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Self
@@ -35,11 +35,15 @@ def show(value: object) -> str:
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 
+def _starts(key: str, text: str) -> list[int]:
+    return [each.start() for each in re.finditer(rf'"{re.escape(key)}"\s*:', text)]
+
+
 def _without_conflicts(path: Path, text: str, pairs: list[tuple[str, object]]) -> dict[str, object]:
     values = dict(pairs)
     for key, value in pairs if len(values) < len(pairs) else ():
         if value is not values[key] and value != values[key]:
-            starts = [each.start() for each in re.finditer(rf'"{re.escape(key)}"\s*:', text)]
+            starts = _starts(key, text)
             line = text.count("\n", 0, starts[-1] if starts else 0) + 1
             raise InputError(
                 f"{path}, line {line}: {quote(key)} is given twice, as {show(value)} and as "
@@ -74,6 +78,8 @@ class Fields:
     values: Mapping[str, object]
     origin: str
     prefix: str = ""
+    written: str = field(default="", repr=False)
+    """The text of a file that people edit, to find a field's line in."""
 
     @classmethod
     def read(cls, path: Path, origin: str | None = None, is_config: bool = False) -> Self:
@@ -92,7 +98,7 @@ class Fields:
         _require_shallow(path, values)
         if not isinstance(values, dict):
             raise InputError(f"{path} must hold a JSON object, not {show(values)}.")
-        return cls(values, origin or str(path))
+        return cls(values, origin or str(path), written=text if is_config else "")
 
     def get(self, key: str, default: object = None) -> object:
         value = self.values.get(key)
@@ -147,14 +153,21 @@ class Fields:
         value = self.get(key, {})
         if not isinstance(value, dict):
             raise self.invalid(key, "an object")
-        return Fields(value, self.origin, f"{self.prefix}{key}.")
+        return Fields(value, self.origin, f"{self.prefix}{key}.", self.written)
 
     def invalid(self, key: str, expected: str) -> InputError:
         found = "missing" if self.get(key) is None else show(self.get(key))
-        return InputError(f"{self.origin}: `{self.prefix}{key}` is {found}; it must be {expected}.")
+        return InputError(f"{self._named(key)} is {found}; it must be {expected}.")
 
     def unsupported(self, key: str, advice: str) -> InputError:
         return InputError(
-            f"{self.origin}: `{self.prefix}{key}` is {show(self.get(key))}, "
-            f"which is not supported. {advice}"
+            f"{self._named(key)} is {show(self.get(key))}, which is not supported. {advice}"
         )
+
+    def _named(self, key: str) -> str:
+        """With its line, unless the same key is in several sections."""
+        place, starts = self.origin, _starts(key, self.written)
+        if key in self.values and len(starts) == 1:
+            line = self.written.count("\n", 0, starts[0]) + 1
+            place += f", line {line}"
+        return f"{place}: `{self.prefix}{key}`"
