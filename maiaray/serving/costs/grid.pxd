@@ -1,6 +1,14 @@
 cimport cython
 from maiaray.sim.clock cimport i64
 
+cdef extern from *:
+    """
+    /* Cython returns an unset pair with the exception for a wrong tuple. Nothing reads it. */
+    #if defined(__GNUC__) && !defined(__clang__)
+    #pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+    #endif
+    """
+
 ctypedef (double, double) pair
 
 @cython.final
