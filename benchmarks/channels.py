@@ -12,8 +12,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from maiaray.runtime.channel import Channel, ZmqChannel, channel_folder
+from maiaray.runtime.channel import Channel, ZmqChannel
 from maiaray.runtime.embedded import embedded_ray
+from maiaray.runtime.scratch import scratch_folder
 
 ACTORS = 4
 REPEATS = 5
@@ -126,7 +127,7 @@ def zmq_channel(ray: ModuleType) -> Iterator[Rounds]:
     def run(rounds: int, size_bytes: int) -> None:
         ray.get([peer.channel_rounds.remote(rounds, size_bytes) for peer in peers])
 
-    with channel_folder() as folder, actors(ray) as peers:
+    with scratch_folder() as folder, actors(ray) as peers:
         ray.get([peer.open_channel.remote(folder) for peer in peers])
         yield run
 

@@ -27,7 +27,7 @@ FIGURES = {
     "Instructions in a launch": "runtime.effort.MOST_INSTRUCTIONS",
     "Packets in a launch": "runtime.effort.MOST_PACKETS",
     "Chips and switches in a pod": "systems.limits._MAX_NODES",
-    "Chips that all send to all": "api.sweeps._MOST_MESH_CHIPS",
+    "Chips that all send to all": "replays.programs.MOST_MESH_CHIPS",
     "A round's packets for one actor": "runtime.wire.MOST_BYTES",
     "A system file": "systems.files._LIMIT_BYTES",
     "Systems that extend each other": "systems.files._MAX_EXTENDS_DEPTH",
