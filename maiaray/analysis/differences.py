@@ -1,13 +1,18 @@
 """What differs between two runs, and where their time moved."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from maiaray.analysis.diagnosis import Diagnosis
 from maiaray.analysis.paths import CAUSES
 from maiaray.analysis.traces import Trace
 from maiaray.systems.units import PS_PER_S, format_time
+
+if TYPE_CHECKING:
+    # It loads the models and serving, which most commands that want `figures_of` do not need.
+    from maiaray.analysis.diagnosis import Diagnosis
 
 _MOST_MOVES, _SAME = 12, 0.001
 _PARTICULAR = ("slow chip", "slow link", "hot expert", "single buffer")
