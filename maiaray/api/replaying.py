@@ -10,8 +10,7 @@ import numpy as np
 
 from maiaray.api import jobs
 from maiaray.api.hosting import PodChoice, choose_hosts, retried
-from maiaray.api.jobs import Chips
-from maiaray.api.patterns import spread_s
+from maiaray.api.jobs import Chips, spread_s
 from maiaray.api.session import Background, Faults, Result, Session
 from maiaray.api.transports import Transport
 from maiaray.collectives.algorithms import ALGORITHMS
@@ -19,9 +18,8 @@ from maiaray.errors import InputError
 from maiaray.replays.reader import read_workload
 from maiaray.replays.staging import chips_of, script_of
 from maiaray.runtime.script import Kind, Node
-from maiaray.sim.clock import PS_PER_S
 from maiaray.systems import Overrides, System
-from maiaray.systems.units import quote
+from maiaray.systems.units import PS_PER_S, quote
 from maiaray.trace.words import Columns, Detail
 from maiaray.user_code import find_shipped
 

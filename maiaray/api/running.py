@@ -10,7 +10,7 @@ from maiaray.analysis.breakdown import time_by_operation
 from maiaray.api.hosting import PodChoice, choose_hosts, retried
 from maiaray.api.kernel_file import build_from_file
 from maiaray.api.session import Background, Faults, Result, Session
-from maiaray.api.systems import peak_flops_per_s
+from maiaray.api.systems import FLOPS_PER_MULTIPLY_ADD, peak_flops_per_s
 from maiaray.api.transports import Transport
 from maiaray.api.workload_file import SUFFIXES, run_workload
 from maiaray.checks.checker import Checker
@@ -22,11 +22,9 @@ from maiaray.lang import Kernel
 from maiaray.numerics.formats import Array
 from maiaray.runtime.pod import Outcome, Pod, check_arguments
 from maiaray.runtime.script import Call
-from maiaray.sim.clock import PS_PER_S
 from maiaray.systems import Overrides, System, load_system
+from maiaray.systems.units import PS_PER_S
 from maiaray.trace.words import Detail
-
-_FLOPS_PER_MULTIPLY_ADD = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,11 +139,25 @@ def _run_kernel(
         with session.open(hardware, 0, values, settings | {"kernel": name}) as running:
             particulars = _particulars(running, hardware, None, [error.finding], {}, None)
         return session.conclude(KernelRun, **particulars)
-    launch_arguments = cast(dict[str, int], given)
-    check_arguments(program, launch_arguments)
+    settings |= {"kernel": name, "chips": kernel.chips}
+    parameters = cast(dict[str, int], given)
+    return run_program(session, kernel, program, parameters, settings, values, checks, stop_at_nan)
+
+
+def run_program(
+    session: Session,
+    kernel: Kernel,
+    program: Program,
+    arguments: dict[str, int],
+    settings: Mapping[str, object],
+    values: bool,
+    checks: bool = False,
+    stop_at_nan: bool = False,
+) -> KernelRun:
+    """`program` is the kernel's."""
+    check_arguments(program, arguments)
     if not values:
         _require_timing_without_values(kernel, program)
-    settings |= {"kernel": name, "chips": kernel.chips}
     with session.open(
         kernel.system,
         kernel.chip_numbers,
@@ -153,9 +165,9 @@ def _run_kernel(
         settings,
         checked=checks,
         stops_at_nan=stop_at_nan,
-        launches=[Call(program, launch_arguments)],
+        launches=[Call(program, arguments)],
     ) as running:
-        particulars = _launch(running, kernel, program, launch_arguments, values, checks)
+        particulars = _launch(running, kernel, program, arguments, values, checks)
     return session.conclude(KernelRun, **particulars)
 
 
@@ -197,7 +209,7 @@ def _particulars(
 ) -> dict[str, Any]:
     peaks = peak_flops_per_s(system)
     flops = [
-        (count * _FLOPS_PER_MULTIPLY_ADD, peaks[dtype] * len(pod.usages))
+        (count * FLOPS_PER_MULTIPLY_ADD, peaks[dtype] * len(pod.usages))
         for usage in pod.usages
         for dtype, count in usage.multiply_adds.items()
         if outcome is not None

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any, TypedDict, TypeVar
 
 from maiaray.api.counts import require_count, require_number, require_time_ps
-from maiaray.api.kernel_file import (
+from maiaray.api.layouts import Arrangement
+from maiaray.api.user_files import (
     class_from_file,
     running_code_from,
     running_users_code,
 )
-from maiaray.api.layouts import Arrangement
 from maiaray.errors import InputError
 from maiaray.models.choices import choose_routing
 from maiaray.models.config import ModelConfig
@@ -27,9 +27,8 @@ from maiaray.serving.fleet import Fleet
 from maiaray.serving.latencies import Targets
 from maiaray.serving.policies import ROUTERS, SCHEDULERS, Router, Scheduler
 from maiaray.serving.rules import Rules
-from maiaray.sim.clock import PS_PER_S
 from maiaray.systems import Overrides, System
-from maiaray.systems.units import quote
+from maiaray.systems.units import PS_PER_S, quote
 from maiaray.user_code import find_file
 from maiaray.user_errors import require_change
 
@@ -165,19 +164,6 @@ def sorted_out(options: Mapping[str, Any], *kinds: type[Any]) -> list[Any]:
         kind(**{name: options[name] for name in own & options.keys()})
         for kind, own in zip(kinds, names, strict=True)
     ]
-
-
-def plain(value: object) -> object:
-    """For the trace."""
-    if isinstance(value, Scheduler | Router):
-        return type(value).__qualname__
-    if isinstance(value, Mapping):
-        return {str(key): plain(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(plain, value))
-    if isinstance(value, System):
-        return value.name
-    return value if isinstance(value, int | float | None) else str(value)
 
 
 @contextmanager

@@ -6,13 +6,13 @@ from collections import Counter
 from typing import TYPE_CHECKING
 
 from maiaray.api.figures import format_figure
-from maiaray.cli.results import counted, print_facts, print_table, seconds
-from maiaray.systems.units import format_time
+from maiaray.cli.text import counted, print_facts, print_table
+from maiaray.systems.units import PS_PER_S, format_seconds, format_time
 
 if TYPE_CHECKING:
     from maiaray.api.comparison import Comparison
+    from maiaray.api.sweeping import Sweep
     from maiaray.api.tuning import Tuning
-    from maiaray.api.what_if import Sweep
 
 _MOST_ROWS, _MOST_LETTERS = 8, 60
 _NOTABLE = 0.01
@@ -25,7 +25,7 @@ def print_comparison(result: Comparison) -> None:
         print_table(["Setting", "First", "Second"], rows)
     else:
         print("\nNo setting differs.")
-    least_ps = _NOTABLE * abs(result.time_s[1] - result.time_s[0]) * 1e12
+    least_ps = _NOTABLE * abs(result.time_s[1] - result.time_s[0]) * PS_PER_S
     for name, moves in result.moved.items():
         rows = [
             [
@@ -75,7 +75,7 @@ def print_tuning(result: Tuning) -> None:
     rows = [
         [
             *map(str, each.arguments.values()),
-            seconds(each.time_s or 0),
+            format_seconds(each.time_s or 0),
             f"{each.peak_share or 0:.1%}",
         ]
         for each in sound[:_MOST_ROWS]

@@ -49,11 +49,11 @@ def collective(
     as_json: JsonOption = False,
 ) -> None:
     """Time a collective, at one size or a sweep of them."""
-    from maiaray.api import sweeps
+    from maiaray.api import collectives
 
     if size is None and operation != "barrier":
         raise InputError("Give --size, such as 64MiB or 1KiB:1GiB.")
-    result = sweeps.collective(
+    result = collectives.collective(
         operation,
         chips=chips,
         size=0 if size is None else size,
@@ -80,13 +80,7 @@ def traffic(
     """Time raw sends: the first chip to the last, each to one other, or all to the first."""
     from maiaray.api import patterns
 
-    result = patterns.traffic(
-        pattern,
-        chips=chips,
-        size=size,
-        values=values,
-        **shared,
-    )
+    result = patterns.traffic(pattern, chips=chips, size=size, values=values, **shared)
     show_result(result, as_json)
 
 

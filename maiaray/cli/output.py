@@ -4,7 +4,6 @@ import json
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import asdict
 from typing import Any, TypeVar
 
 from maiaray.errors import HostError, ProgramError
@@ -22,8 +21,8 @@ def show_result(result: Any, as_json: bool) -> None:
         serving_results,
         systems,
     )
+    from maiaray.cli.text import counted
 
-    kind = type(result).__name__
     render: Callable[[Any], None] = {
         "Generation": model_results.print_generation,
         "Estimate": model_results.print_estimate,
@@ -39,21 +38,19 @@ def show_result(result: Any, as_json: bool) -> None:
         "Validation": fidelity_results.print_validation,
         "Calibration": fidelity_results.print_calibration,
         "SystemInfo": systems.print_system,
-    }[kind]  # type: ignore[assignment]
-    show(result, as_json, asdict(result) if kind == "SystemInfo" else result.to_json(), render)
+    }[type(result).__name__]  # type: ignore[assignment]
+    show(result, as_json, result.to_json(), render)
     if (gain := getattr(result, "gain", None)) and not as_json:
         show(gain, False, {}, model_results.print_gain)
     if not as_json and (found := getattr(result, "uncertainty", None)):
         show(found, False, {}, fidelity_results.print_uncertainty)
     if getattr(result, "passed", None) is False:
         missed = [each.name for each in result.rows if each.passed is False]
-        raise ProgramError(f"{results.counted(len(missed), 'row')} missed. The first: {missed[0]}.")
+        raise ProgramError(f"{counted(len(missed), 'row')} missed. The first: {missed[0]}.")
     if findings := getattr(result, "findings", ()):
         raise ProgramError("\n\n".join(map(str, findings)))
     if stranded := getattr(result, "rejections", {}).get("no replica left"):
-        raise ProgramError(
-            f"The faults left no replica for {results.counted(stranded, 'request')}."
-        )
+        raise ProgramError(f"The faults left no replica for {counted(stranded, 'request')}.")
     if getattr(result, "correct", None) is False:
         raise ProgramError("The data that the chips ended with is wrong.")
 
