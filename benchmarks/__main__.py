@@ -8,7 +8,7 @@ from importlib import import_module
 
 from benchmarks.report import HEADING
 
-AGAINST_PEERS = ("instructions", "values", "packets", "requests", "startup", "growth")
+AGAINST_PEERS = ("instructions", "values", "packets", "ring", "requests", "startup", "growth")
 NAMES = (
     *AGAINST_PEERS,
     *("rounds", "commands", "models", "checks", "fabric", "pods", "replays", "scaling"),

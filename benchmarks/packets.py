@@ -1,4 +1,4 @@
-"""Packets per second against htsim, and a ring against ASTRA-sim.
+"""Packets per second against htsim.
 
 Set HTSIM to the path of an `htsim_eqds` binary to run it beside us.
 """
@@ -18,8 +18,8 @@ from benchmarks.commands import run_command
 from benchmarks.report import Figure, medians
 
 CHIPS, SIZE_BYTES, PACKETS, PAIRS = 128, 16 << 20, 128 * 4096, 7
-RECORDED_HTSIM_PER_S, RECORDED_ASTRA_SIM_S = 113_000, 13.7
-"""Of htsim 841d9e7 and ASTRA-sim c459ab6, on another machine."""
+RECORDED_HTSIM_PER_S = 113_000
+"""Of htsim 841d9e7, on another machine."""
 
 HTSIM_FLAGS = (
     "-nodes 128 -tiers 2 -linkspeed 400000 -mtu 4160 -strat ecmp_host -paths 64 -cwnd 128 "
@@ -62,15 +62,3 @@ def measure() -> Iterator[Figure]:
     sides = {"ours": f"{ours:,.0f}/s", "against": f"{theirs:,.0f}/s", "peak_bytes": peak_bytes}
     note = "" if binary else "htsim's as recorded"
     yield Figure("Single packets per CPU second / htsim", ratio, "x", 5, note=note, **sides)
-    flags = ("--size=64MiB", "--chips=1024", "--algorithm=ring")
-    seconds, peak_bytes, _ = run_command("collective", "all-reduce", *flags)
-    yield Figure(
-        "Time of a ring on 1,024 chips / ASTRA-sim",
-        seconds / RECORDED_ASTRA_SIM_S,
-        "x",
-        at_most=1,
-        note="ASTRA-sim's as recorded",
-        ours=f"{seconds:.1f} s",
-        against=f"{RECORDED_ASTRA_SIM_S} s",
-        peak_bytes=peak_bytes,
-    )
