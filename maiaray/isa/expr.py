@@ -9,9 +9,9 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from enum import IntEnum
-from functools import lru_cache
+from threading import Lock
 from typing import Any, NamedTuple, TypeAlias, overload
-from weakref import WeakValueDictionary
+from weakref import ref
 
 from maiaray.errors import ProgramError
 
@@ -47,124 +47,97 @@ class Variable(NamedTuple):
     """Tells one kernel's registers from another's; 0 where no user can mix them up."""
 
 
-def _with_integers(method: Callable[[Expr, Int], Int]) -> Callable[[Expr, Int], Int]:
-    """Leave other operands, such as a vector program's values, to their own operators."""
-
-    def checked(self: Expr, other: Int) -> Int:
-        if type(other) is int or isinstance(other, Expr):
-            return method(self, other)
-        if hasattr(other, "__index__"):
-            return method(self, integer(other))
-        return NotImplemented  # type: ignore[no-any-return]
-
-    return checked
-
-
 class Expr:
-    """An integer known only when the program runs. Use it like an `int`."""
+    """An integer known only when the program runs. Use it like an `int`.
 
-    __slots__ = ("__weakref__", "args", "fingerprint", "high", "low", "op", "variables")
+    Other operands, such as a vector program's values, are left to their own operators.
+    """
 
-    op: Op
-    args: tuple[Any, ...]
-    """For a sum: the constant, then coefficient and term in turn."""
-    low: int
-    high: int
-    variables: frozenset[Variable]
-    fingerprint: int
+    def __init__(self, op: Op, args: tuple[Any, ...], least: int, most: int) -> None:
+        self.op = op
+        # For a sum: the constant, then coefficient and term in turn, in order of fingerprint.
+        self.args = args
+        self.low = least
+        self.high = most
+        self.variables: frozenset[Variable] = (
+            frozenset(args) if op is _VARIABLE else variables(args)
+        )
+        self._fingerprint = hash(tuple([op] + [_fingerprint(each) for each in args]))
+        # Stands for this in the keys of others, where `==` has to give a truth.
+        self._identity = (id(self),)
+        self._hash = hash(self._identity)
 
-    @_with_integers
     def __add__(self, other: Int) -> Int:
-        return _combine(self, other, 1)
+        return _combine(self, integer(other), 1) if _is_whole(other) else NotImplemented
 
-    __radd__ = __add__
+    def __radd__(self, other: Int) -> Int:
+        return _combine(self, integer(other), 1) if _is_whole(other) else NotImplemented
 
-    @_with_integers
     def __sub__(self, other: Int) -> Int:
-        return _combine(self, other, -1)
+        return _combine(self, integer(other), -1) if _is_whole(other) else NotImplemented
 
-    @_with_integers
     def __rsub__(self, other: Int) -> Int:
-        return _combine(other, self, -1)
+        return _combine(integer(other), self, -1) if _is_whole(other) else NotImplemented
 
     def __neg__(self) -> Int:
         return _combine(0, self, -1)
 
-    @_with_integers
     def __mul__(self, other: Int) -> Int:
-        if not isinstance(other, Expr):
-            return _combine(0, self, other)
-        for scaled, rest in ((self, other), (other, self)):
-            # Constants move outwards, so that 4*a times b is a times 4*b.
-            if scaled.op == Op.SUM and len(scaled.args) == 3 and scaled.args[0] == 0:
-                return _combine(0, scaled.args[2] * rest, scaled.args[1])
-        corners = [a * b for a in (self.low, self.high) for b in (other.low, other.high)]
-        return _node(Op.MULTIPLY, _ordered(self, other), min(corners), max(corners))
+        return _multiply(self, integer(other)) if _is_whole(other) else NotImplemented
 
-    __rmul__ = __mul__
+    def __rmul__(self, other: Int) -> Int:
+        return _multiply(self, integer(other)) if _is_whole(other) else NotImplemented
 
-    @_with_integers
     def __floordiv__(self, other: Int) -> Int:
-        return _divide(self, other)
+        return _divide(self, integer(other)) if _is_whole(other) else NotImplemented
 
-    @_with_integers
     def __rfloordiv__(self, other: Int) -> Int:
-        return _divide(other, self)
+        return _divide(integer(other), self) if _is_whole(other) else NotImplemented
 
-    @_with_integers
     def __mod__(self, other: Int) -> Int:
-        return _modulo(self, other)
+        return _modulo(self, integer(other)) if _is_whole(other) else NotImplemented
 
-    @_with_integers
     def __rmod__(self, other: Int) -> Int:
-        return _modulo(other, self)
+        return _modulo(integer(other), self) if _is_whole(other) else NotImplemented
 
-    @_with_integers
     def __lt__(self, other: Int) -> Int:
-        return _less(self, other)
+        return _less(self, integer(other), 0) if _is_whole(other) else NotImplemented
 
-    @_with_integers
     def __gt__(self, other: Int) -> Int:
-        return _less(other, self)
+        return _less(integer(other), self, 0) if _is_whole(other) else NotImplemented
 
-    @_with_integers
     def __le__(self, other: Int) -> Int:
-        return _less(self, other + 1)
+        return _less(self, integer(other), 1) if _is_whole(other) else NotImplemented
 
-    @_with_integers
     def __ge__(self, other: Int) -> Int:
-        return _less(other, self + 1)
-
-    @_with_integers
-    def __and__(self, other: Int) -> Int:
-        return minimum(*_conditions(self, other))
-
-    @_with_integers
-    def __or__(self, other: Int) -> Int:
-        return maximum(*_conditions(self, other))
-
-    @_with_integers
-    def __xor__(self, other: Int) -> Int:
-        if isinstance(other, Expr) or other < 0:
-            raise ProgramError("^ takes one run-time integer and one fixed number from 0.")
-        bits = (1 << bit for bit in range(other.bit_length()) if other >> bit & 1)
-        return self + sum(bit * (1 - 2 * (self // bit % 2)) for bit in bits)
-
-    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
+        return _less(integer(other), self, 1) if _is_whole(other) else NotImplemented
 
     def __eq__(self, other: Any) -> Any:
-        if not isinstance(other, Expr) and not hasattr(other, "__index__"):
-            return NotImplemented
-        gap = self - other
-        if low(gap) > 0 or high(gap) < 0:
-            return 0
-        return _node(Op.EQUAL, (gap, 0), 0, 1) if isinstance(gap, Expr) else 1
+        return _equal(self, integer(other)) if _is_whole(other) else NotImplemented
 
     def __ne__(self, other: Any) -> Any:
-        equal = self.__eq__(other)
-        return equal if equal is NotImplemented else 1 - equal
+        return 1 - _equal(self, integer(other)) if _is_whole(other) else NotImplemented
 
-    __hash__ = object.__hash__
+    def __and__(self, other: Int) -> Int:
+        return minimum(_condition(self), _condition(other)) if _is_whole(other) else NotImplemented
+
+    def __rand__(self, other: Int) -> Int:
+        return self & other if _is_whole(other) else NotImplemented
+
+    def __or__(self, other: Int) -> Int:
+        return maximum(_condition(self), _condition(other)) if _is_whole(other) else NotImplemented
+
+    def __ror__(self, other: Int) -> Int:
+        return self | other if _is_whole(other) else NotImplemented
+
+    def __xor__(self, other: Int) -> Int:
+        return _flipped(self, integer(other)) if _is_whole(other) else NotImplemented
+
+    def __rxor__(self, other: Int) -> Int:
+        return self ^ other if _is_whole(other) else NotImplemented
+
+    def __hash__(self) -> int:
+        return self._hash
 
     def __bool__(self) -> bool:
         raise ProgramError(
@@ -177,11 +150,11 @@ class Expr:
         return _node, (self.op, self.args, self.low, self.high)
 
     def __repr__(self) -> str:
-        return f"r{self.args[0].register}" if self.op == Op.VARIABLE else self.spelled(repr)
+        return f"r{self.args[0].register}" if self.op is _VARIABLE else self.spelled(repr)
 
     def spelled(self, spell: Callable[[Int], str]) -> str:
         """The operation as text, with `spell` for its operands."""
-        if self.op != Op.SUM:
+        if self.op is not _SUM:
             return _SPELLINGS[self.op].format(*map(spell, self.args))
         constant, terms = linear_form(self)
         parts = [
@@ -193,6 +166,8 @@ class Expr:
 
 Int: TypeAlias = int | Expr
 
+_VARIABLE, _SUM = Op.VARIABLE, Op.SUM
+_NO_VARIABLES: frozenset[Variable] = frozenset()
 _SPELLINGS = {
     Op.MULTIPLY: "{}*{}",
     Op.DIVIDE: "({} // {})",
@@ -210,12 +185,40 @@ _FUNCTIONS: dict[Op, Callable[[Any, Any], Any]] = {
     Op.LESS: operator.lt,
     Op.EQUAL: operator.eq,
 }
-_interned: WeakValueDictionary[tuple[object, ...], Expr] = WeakValueDictionary()
+
+
+class _Interned:
+    """The expressions that are alive. WeakValueDictionary would cost more than making them."""
+
+    def __init__(self) -> None:
+        self._references: dict[tuple[object, ...], ref[Expr]] = {}
+        self._room = _LEAST_ROOM
+        self._lock = Lock()
+
+    def find(self, key: tuple[object, ...]) -> Expr | None:
+        reference = self._references.get(key)
+        return None if reference is None else reference()
+
+    def add(self, key: tuple[object, ...], node: Expr) -> Expr:
+        """`node`, or the equal one that another thread has just added."""
+        with self._lock:
+            if (earlier := self.find(key)) is not None:
+                return earlier
+            if len(self._references) >= self._room:
+                entries = self._references.items()
+                self._references = {known: each for known, each in entries if each() is not None}
+                self._room = max(2 * len(self._references), _LEAST_ROOM)
+            self._references[key] = ref(node)
+        return node
+
+
+_LEAST_ROOM = 1 << 14
+_interned = _Interned()
 
 
 def integer(value: Any) -> Int:
     """`value` as an int or expression, refusing floats and the like."""
-    if isinstance(value, Expr):
+    if type(value) is int or isinstance(value, Expr):
         return value
     try:
         return operator.index(value)
@@ -226,7 +229,7 @@ def integer(value: Any) -> Int:
 def variable(
     register: int, low: int, high: int, level: int = 0, depth: int = 0, owner: int = 0
 ) -> Int:
-    return _node(Op.VARIABLE, (Variable(register, low, high, int(level), depth, owner),), low, high)
+    return _node(_VARIABLE, (Variable(register, low, high, int(level), depth, owner),), low, high)
 
 
 def register_at(first: int, index: Int) -> Int:
@@ -246,8 +249,17 @@ def high(value: Int) -> int:
     return value.high if isinstance(value, Expr) else value
 
 
-def variables(value: Int) -> frozenset[Variable]:
-    return value.variables if isinstance(value, Expr) else frozenset()
+def variables(value: object) -> frozenset[Variable]:
+    """Those in a value, or anywhere in nested tuples of values such as an instruction."""
+    if isinstance(value, Expr):
+        return value.variables
+    found = _NO_VARIABLES
+    if isinstance(value, tuple):
+        for each in value:
+            more = variables(each)
+            if more and more is not found and not more <= found:
+                found = more if found <= more else found | more
+    return found
 
 
 def same(a: Int, b: Int) -> bool:
@@ -256,16 +268,22 @@ def same(a: Int, b: Int) -> bool:
 
 
 def minimum(a: Int, b: Int) -> Int:
-    gap = a - b
-    if high(gap) <= 0 or low(gap) >= 0:
-        return a if high(gap) <= 0 else b
+    if not isinstance(a, Expr) and not isinstance(b, Expr):
+        return a if a <= b else b
+    a, b = integer(a), integer(b)
+    least, most = _bounds(_merged(a, b, -1))
+    if most <= 0 or least >= 0:
+        return a if most <= 0 else b
     return _node(Op.MINIMUM, _ordered(a, b), min(low(a), low(b)), min(high(a), high(b)))
 
 
 def maximum(a: Int, b: Int) -> Int:
-    gap = a - b
-    if high(gap) <= 0 or low(gap) >= 0:
-        return b if high(gap) <= 0 else a
+    if not isinstance(a, Expr) and not isinstance(b, Expr):
+        return b if a <= b else a
+    a, b = integer(a), integer(b)
+    least, most = _bounds(_merged(a, b, -1))
+    if most <= 0 or least >= 0:
+        return b if most <= 0 else a
     return _node(Op.MAXIMUM, _ordered(a, b), max(low(a), low(b)), max(high(a), high(b)))
 
 
@@ -296,9 +314,8 @@ def linear_form(value: Int) -> tuple[int, dict[Expr, int]]:
     """`value` as a constant and a coefficient for each term."""
     if not isinstance(value, Expr):
         return value, {}
-    if value.op != Op.SUM:
-        return 0, {value: 1}
-    return value.args[0], dict(zip(value.args[2::2], value.args[1::2], strict=True))
+    parts = _parts(value)
+    return parts[0], {parts[at + 1]: parts[at] for at in range(1, len(parts), 2)}
 
 
 def evaluate(
@@ -310,28 +327,37 @@ def evaluate(
     """`registers` may hold numbers, other expressions, or arrays if `least` and `most` suit."""
     if not isinstance(value, Expr):
         return value
-    if value.op == Op.VARIABLE:
-        return registers[value.args[0].register]
-    if value.op == Op.SUM:
-        constant, terms = linear_form(value)
-        return sum((by * evaluate(t, registers, least, most) for t, by in terms.items()), constant)
-    a, b = (evaluate(arg, registers, least, most) for arg in value.args)
+    args = value.args
+    if value.op is _VARIABLE:
+        return registers[args[0].register]
+    if value.op is _SUM:
+        total = args[0]
+        for at in range(1, len(args), 2):
+            total = total + args[at] * evaluate(args[at + 1], registers, least, most)
+        return total
+    a, b = evaluate(args[0], registers, least, most), evaluate(args[1], registers, least, most)
     if value.op in (Op.MINIMUM, Op.MAXIMUM):
         return (least if value.op == Op.MINIMUM else most)(a, b)
     return registers[a + b] if value.op == Op.REGISTER_AT else _FUNCTIONS[value.op](a, b) + 0
 
 
-def _conditions(a: Int, b: Int) -> tuple[Int, Int]:
-    if min(low(a), low(b)) < 0 or max(high(a), high(b)) > 1:
+def _is_whole(value: object) -> bool:
+    return type(value) is int or isinstance(value, Expr) or hasattr(value, "__index__")
+
+
+def _condition(value: Int) -> Int:
+    value = integer(value)
+    if low(value) < 0 or high(value) > 1:
         raise ProgramError("& and | combine conditions, each in brackets, as in (i > 0) & (i < 9).")
-    return a, b
+    return value
 
 
 def _fingerprint(value: Any) -> int:
-    if isinstance(value, Variable):
-        # Terms are ordered by this, so a program must not depend on the kernels before it.
-        return hash(value._replace(owner=0))
-    return value.fingerprint if isinstance(value, Expr) else hash(value)
+    if isinstance(value, Expr):
+        node = value
+        return node._fingerprint
+    # Terms are ordered by this, so a program must not depend on the kernels before it.
+    return hash((*value[:5], 0) if isinstance(value, tuple) else value)
 
 
 def _ordered(a: Int, b: Int) -> tuple[Int, Int]:
@@ -341,69 +367,151 @@ def _ordered(a: Int, b: Int) -> tuple[Int, Int]:
 def _node(op: Op, args: tuple[Any, ...], least: int, most: int) -> Int:
     if least == most:
         return least
-    key = (op, *[(id(arg),) if isinstance(arg, Expr) else arg for arg in args])
-    node = _interned.get(key)
-    if node is None:
-        node = Expr()
-        node.op, node.args, node.low, node.high = op, args, least, most
-        node.fingerprint = hash((int(op), *map(_fingerprint, args)))
-        node.variables = (
-            frozenset(args) if op == Op.VARIABLE else frozenset().union(*map(variables, args))
-        )
-        # Only now, so that another thread never finds it half made.
-        node = _interned.setdefault(key, node)
-    return node
+    words: list[object] = [op]
+    for each in args:
+        if isinstance(each, Expr):
+            operand = each
+            words.append(operand._identity)
+        else:
+            words.append(each)
+    key = tuple(words)
+    node = _interned.find(key)
+    return _interned.add(key, Expr(op, args, least, most)) if node is None else node
 
 
-def _sum(constant: int, terms: dict[Expr, int]) -> Int:
-    args: list[Int] = [constant]
-    least = most = constant
-    for term in sorted(terms, key=_fingerprint):
-        if by := terms[term]:
-            args += (by, term)
-            least += by * (term.low if by > 0 else term.high)
-            most += by * (term.high if by > 0 else term.low)
-    if len(args) == 3 and constant == 0 and args[1] == 1:
-        return args[2]
-    return _node(Op.SUM, tuple(args), least, most)
+def _parts(value: Int) -> list[Any]:
+    """Any value as the arguments of a sum."""
+    if not isinstance(value, Expr):
+        return [value]
+    node = value
+    return list(node.args) if node.op is _SUM else [0, 1, node]
 
 
-@lru_cache(1 << 13, typed=True)
+def _merged(a: Int, b: Int, by: int) -> list[Any]:
+    """The parts of a + by * b."""
+    parts, others = _parts(a), _parts(b)
+    parts[0] += by * others[0]
+    first = 1
+    for other in range(1, len(others), 2):
+        term, coefficient = others[other + 1], by * others[other]
+        while first < len(parts) and _fingerprint(parts[first + 1]) < _fingerprint(term):
+            first += 2
+        # Different terms may share a fingerprint.
+        at = first
+        while (
+            at < len(parts)
+            and parts[at + 1] is not term
+            and _fingerprint(parts[at + 1]) == _fingerprint(term)
+        ):
+            at += 2
+        if at == len(parts) or parts[at + 1] is not term:
+            parts.insert(at, term)
+            parts.insert(at, 0)
+        parts[at] += coefficient
+        if not parts[at]:
+            del parts[at : at + 2]
+    return parts
+
+
+def _bounds(parts: list[Any]) -> tuple[int, int]:
+    least = most = parts[0]
+    for at in range(1, len(parts), 2):
+        by, term = parts[at], parts[at + 1]
+        least += by * (term.low if by > 0 else term.high)
+        most += by * (term.high if by > 0 else term.low)
+    return least, most
+
+
+def _sum(parts: list[Any]) -> Int:
+    if len(parts) == 3 and parts[0] == 0 and parts[1] == 1:
+        term: Expr = parts[2]
+        return term
+    least, most = _bounds(parts)
+    return _node(_SUM, tuple(parts), least, most)
+
+
 def _combine(a: Int, b: Int, by: int) -> Int:
     """a + by * b"""
-    constant, terms = linear_form(a)
-    other_constant, other_terms = linear_form(b)
-    for term, coefficient in other_terms.items():
-        terms[term] = terms.get(term, 0) + by * coefficient
-    return _sum(constant + by * other_constant, terms)
+    return a if type(b) is int and b == 0 else _sum(_merged(a, b, by))
+
+
+def _is_scaled(value: Expr) -> bool:
+    return value.op is _SUM and len(value.args) == 3 and value.args[0] == 0
+
+
+def _multiply(a: Expr, b: Int) -> Int:
+    if not isinstance(b, Expr):
+        return a if b == 1 else _combine(0, a, b)
+    # Constants move outwards, so that 4*a times b is a times 4*b.
+    if _is_scaled(a):
+        return _combine(0, _multiply(a.args[2], b), a.args[1])
+    if _is_scaled(b):
+        return _combine(0, _multiply(b.args[2], a), b.args[1])
+    corners = (a.low * b.low, a.low * b.high, a.high * b.low, a.high * b.high)
+    return _node(Op.MULTIPLY, _ordered(a, b), min(corners), max(corners))
+
+
+def _exact_quotient(a: Int, b: Int) -> list[Any] | None:
+    """The parts of a // b, if `b` is fixed and divides every coefficient."""
+    if isinstance(b, Expr) or b <= 0:
+        return None
+    parts = _parts(a)
+    parts[0] //= b
+    for at in range(1, len(parts), 2):
+        if parts[at] % b:
+            return None
+        parts[at] //= b
+    return parts
 
 
 def _divide(a: Int, b: Int) -> Int:
-    if not isinstance(b, Expr) and b > 0:
-        constant, terms = linear_form(a)
-        if all(by % b == 0 for by in terms.values()):
-            return _sum(constant // b, {term: by // b for term, by in terms.items()})
+    if type(b) is int and b == 1:
+        return a
+    if (parts := _exact_quotient(a, b)) is not None:
+        return _sum(parts)
     if low(b) <= 0:
         reach = max(abs(low(a)), abs(high(a)), 1)
         return _node(Op.DIVIDE, (a, b), 0 if min(low(a), low(b)) >= 0 else -reach, reach)
-    corners = [x // y for x in (low(a), high(a)) for y in (low(b), high(b))]
+    corners = (low(a) // low(b), low(a) // high(b), high(a) // low(b), high(a) // high(b))
     return _node(Op.DIVIDE, (a, b), min(corners), max(corners))
 
 
 def _modulo(a: Int, b: Int) -> Int:
     if low(a) >= 0 and high(a) < low(b):
         return a
-    if not isinstance(b, Expr) and b > 0:
-        constant, terms = linear_form(a)
-        if all(by % b == 0 for by in terms.values()):
-            return constant % b
+    if _exact_quotient(a, b) is not None:
+        constant: int = _parts(a)[0]
+        return constant % b
     if low(b) <= 0:
         return _node(Op.MODULO, (a, b), low(b), max(high(b), 1))
     return _node(Op.MODULO, (a, b), 0, high(b) - 1)
 
 
-def _less(a: Int, b: Int) -> Int:
-    gap = a - b
-    if high(gap) < 0 or low(gap) >= 0:
-        return int(high(gap) < 0)
-    return _node(Op.LESS, (gap, 0), 0, 1)
+def _less(a: Int, b: Int, margin: int) -> Int:
+    """a < b + margin"""
+    gap = _merged(a, b, -1)
+    gap[0] -= margin
+    least, most = _bounds(gap)
+    if most < 0 or least >= 0:
+        return 1 if most < 0 else 0
+    return _node(Op.LESS, (_sum(gap), 0), 0, 1)
+
+
+def _equal(a: Int, b: Int) -> Int:
+    gap = _merged(a, b, -1)
+    least, most = _bounds(gap)
+    if least > 0 or most < 0:
+        return 0
+    return 1 if least == most else _node(Op.EQUAL, (_sum(gap), 0), 0, 1)
+
+
+def _flipped(value: Expr, mask: Int) -> Int:
+    if isinstance(mask, Expr) or mask < 0:
+        raise ProgramError("^ takes one run-time integer and one fixed number from 0.")
+    change: Int = 0
+    bit = 1
+    while bit <= mask:
+        if mask & bit:
+            change += bit * (1 - 2 * (value // bit % 2))
+        bit *= 2
+    return value + change

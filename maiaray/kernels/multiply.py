@@ -7,7 +7,8 @@ from maiaray.errors import ProgramError
 from maiaray.kernels.factor import Columns, Factor, if_used
 from maiaray.kernels.quantising import quantised
 from maiaray.kernels.rows import map_elements
-from maiaray.kernels.tiling import Problem, Tiling, choose_tiling
+from maiaray.kernels.tiling import Problem, Tiling
+from maiaray.kernels.tiling_search import choose_tiling
 from maiaray.kernels.workspace import Workspace
 from maiaray.lang import Format, Int, Tensor, Value, ceil_div, fp32, high
 
