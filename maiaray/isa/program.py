@@ -1,9 +1,8 @@
 """Programs: one table of instructions that every chip, cluster and tile reads its part of."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -38,8 +37,7 @@ class Level(IntEnum):
 
     def own_unit(self, layout: Layout) -> Int:
         """The number, on the whole chip, of the unit of this level that holds the reader."""
-        cluster = cluster_index(layout)
-        return (0, cluster, cluster * layout.tiles_per_cluster + tile_index(layout))[self]
+        return _own_units(layout.clusters, layout.tiles_per_cluster)[self]
 
     def unit_name(self, unit: int, layout: Layout) -> str:
         cluster, tile = divmod(unit, layout.tiles_per_cluster)
@@ -56,6 +54,13 @@ def cluster_index(layout: Layout) -> Int:
 
 def tile_index(layout: Layout) -> Int:
     return variable(TILE_REGISTER, 0, layout.tiles_per_cluster - 1, Level.TILE)
+
+
+@cache
+def _own_units(clusters: int, tiles_per_cluster: int) -> tuple[Int, ...]:
+    layout = Layout(clusters, tiles_per_cluster)
+    cluster = cluster_index(layout)
+    return 0, cluster, cluster * tiles_per_cluster + tile_index(layout)
 
 
 class Engine(IntEnum):
@@ -248,16 +253,6 @@ class Instruction(NamedTuple):
     source: int = 0
     priority: int = 0
     watches: tuple[Watch, ...] = ()
-
-    def integers(self) -> Iterator[Int]:
-        """Every value that a control processor evaluates to issue this."""
-        for condition in (*self.waits, *self.signals):
-            yield from condition
-        for operand in (*self.inputs, *self.outputs, *(each.operand for each in self.watches)):
-            yield from (operand.unit, operand.offset_bytes, *operand.shape, *operand.strides_bytes)
-        for requirement in self.requirements:
-            yield from (requirement.holds, *requirement.values)
-        yield from (*self.arguments, self.occurrence)
 
 
 class RunParameter(NamedTuple):

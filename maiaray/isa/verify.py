@@ -33,8 +33,12 @@ def verify(program: Program, system: System) -> None:
                 f"({name}.semaphores).",
                 kind="overflow",
             )
+    used_queues = {each.queue for each in program.instructions}
+    queues = {
+        each for each in used_queues if 0 <= each.lane < lanes(each.level, each.engine, system)
+    }
     for instruction in program.instructions:
-        if fault := _fault(instruction, program, system):
+        if fault := _fault(instruction, program, system, queues):
             raise program.sources[instruction.source].error(fault)
 
 
@@ -108,11 +112,16 @@ def _reach(queue: Queue) -> tuple[Level, ...]:
     return (Level.CLUSTER, Level.TILE) if queue.engine == Engine.DMA else (Level.TILE,)
 
 
-def _fault(instruction: Instruction, program: Program, system: System) -> str | None:
+def _whose(queue: Queue) -> str:
+    return f"a {queue.level.name.lower()}'s {queue.name}"
+
+
+def _fault(
+    instruction: Instruction, program: Program, system: System, queues: set[Queue]
+) -> str | None:
     queue = instruction.queue
-    engine = f"a {queue.level.name.lower()}'s {queue.name}"
-    if not 0 <= queue.lane < lanes(queue.level, queue.engine, system):
-        return f"{system.name} has no such queue as {engine}."
+    if queue not in queues:
+        return f"{system.name} has no such queue as {_whose(queue)}."
     if len(instruction.waits) > MAX_WAITS or len(instruction.signals) > MAX_SIGNALS:
         return (
             f"an instruction takes at most {MAX_WAITS} waits and {MAX_SIGNALS} signals. "
@@ -121,22 +130,27 @@ def _fault(instruction: Instruction, program: Program, system: System) -> str | 
     if not 0 <= instruction.priority < system.noc.priorities:
         return f"priorities go from 0 to {system.noc.priorities - 1}, not {instruction.priority}."
     operands = (*instruction.inputs, *instruction.outputs)
+    if not operands:
+        return None
+    reach = _reach(queue)
     for operand in operands:
         buffer = program.buffers[operand.buffer]
         if not 1 <= len(operand.shape) <= MAX_AXES:
             return f"an operand has 1 to {MAX_AXES} axes, not {len(operand.shape)}."
-        if buffer.level not in _reach(queue):
-            reached = " and ".join(level.memory_name for level in _reach(queue))
-            return f"{engine} reaches {reached}, but {buffer.name} is in {buffer.memory_name}."
+        if buffer.level not in reach:
+            reached = " and ".join(level.memory_name for level in reach)
+            return (
+                f"{_whose(queue)} reaches {reached}, but {buffer.name} is in {buffer.memory_name}."
+            )
         if buffer.host and (queue.level, queue.engine) != (Level.DEVICE, Engine.DMA):
             return f"{buffer.name} is in the host's memory, which only the device's DMA reaches."
         if instruction.opcode == Opcode.LOAD and not buffer.control:
             return f"{buffer.name} is not a control buffer, so a control processor cannot read it."
-    if queue.engine == Engine.DMA and operands and queue.level == Level.TILE:
+    if queue.engine == Engine.DMA and queue.level == Level.TILE:
         ends = (instruction.inputs[0], instruction.outputs[0])
         if all(program.buffers[end.buffer].level != Level.TILE for end in ends):
             return "a tile's DMA moves to or from that tile's SRAM."
-    elif queue.engine == Engine.DMA and operands:
+    elif queue.engine == Engine.DMA:
         reshapes = instruction.opcode == Opcode.COPY and instruction.arguments
         if reshapes or operands[0].format is not operands[-1].format:
             return "only a tile's DMA has a reshaper, to convert formats and to transpose."

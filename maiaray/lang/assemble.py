@@ -1,6 +1,7 @@
 """Lays a kernel's tree out as one table of instructions."""
 
 from collections.abc import Iterator
+from typing import TypeVar
 
 from maiaray.errors import ProgramError
 from maiaray.isa.expr import Int, variables
@@ -15,12 +16,17 @@ from maiaray.isa.program import (
     Opcode,
     Program,
     Queue,
+    Signal,
+    Wait,
 )
 from maiaray.isa.verify import verify
 from maiaray.lang.draft import Draft
 from maiaray.lang.loads import drop_unused_loads
 from maiaray.lang.ordering import infer_waits
 from maiaray.lang.statements import Issue, Loop, Node
+
+_CONTROLS = [Queue(level, Engine.CONTROL) for level in Level]
+_Kind = TypeVar("_Kind", Wait, Signal)
 
 
 def assemble(draft: Draft) -> Program:
@@ -54,13 +60,17 @@ def assemble(draft: Draft) -> Program:
 def _require_own_integers(draft: Draft, program: Program) -> None:
     """Another kernel's register would read as whatever this one keeps under that number."""
     places = variables(Level.TILE.own_unit(draft.system.chip))
-    for instruction in program.instructions:
-        for each in frozenset().union(*map(variables, instruction.integers())) - places:
-            a_place = each.register in (CLUSTER_REGISTER, TILE_REGISTER)
-            if a_place or each.owner not in (0, draft.root.serial):
-                raise program.sources[instruction.source].error(
-                    "this uses a run-time integer that belongs to another kernel."
-                )
+    foreign = {
+        each
+        for each in variables(program.instructions) - places
+        if each.register in (CLUSTER_REGISTER, TILE_REGISTER)
+        or each.owner not in (0, draft.root.serial)
+    }
+    if foreign:
+        first = next(each for each in program.instructions if foreign & variables(each))
+        raise program.sources[first.source].error(
+            "this uses a run-time integer that belongs to another kernel."
+        )
 
 
 def _rows(node: Node) -> Iterator[Instruction]:
@@ -69,25 +79,35 @@ def _rows(node: Node) -> Iterator[Instruction]:
     if isinstance(node, Issue):
         # Inferred conditions ride on the instruction while it has room, and are chained otherwise.
         own = node.instruction
-        while waits and len(own.waits) < MAX_WAITS:
-            own = own._replace(waits=(*own.waits, waits.pop()[1]))
-        while signals and len(own.signals) < MAX_SIGNALS:
-            own = own._replace(signals=(*own.signals, signals.pop()[1]))
-        core = [_placed(own, node)]
+        awaited, given = own.waits, own.signals
+        while waits and len(awaited) < MAX_WAITS:
+            awaited += (waits.pop()[1],)
+        while signals and len(given) < MAX_SIGNALS:
+            given += (signals.pop()[1],)
+        core = [own._replace(waits=awaited, signals=given, label=node.label, source=node.source)]
     elif isinstance(node, Loop):
         core = _loop_rows(node)
-    for queue in dict.fromkeys(queue for queue, _ in waits):
-        theirs = tuple(wait for owner, wait in waits if owner == queue)
-        for first in range(0, len(theirs), MAX_WAITS):
-            yield _placed(Instruction(Opcode.SYNC, queue, theirs[first : first + MAX_WAITS]), node)
+    for queue, awaited in _chained(waits, MAX_WAITS):
+        yield _added(node, Opcode.SYNC, queue, waits=awaited)
     yield from core
-    for queue in dict.fromkeys(queue for queue, _ in signals):
-        given = tuple(signal for owner, signal in signals if owner == queue)
-        for first in range(0, len(given), MAX_SIGNALS):
-            chained = Instruction(Opcode.SYNC, queue, signals=given[first : first + MAX_SIGNALS])
-            yield _placed(chained, node)
+    for queue, given in _chained(signals, MAX_SIGNALS):
+        yield _added(node, Opcode.SYNC, queue, signals=given)
     for level, register, value in node.afterwards:
-        yield _control(Opcode.SET, level, node, register, value)
+        yield _added(node, Opcode.SET, _CONTROLS[level], (register, value))
+
+
+def _chained(
+    conditions: list[tuple[Queue, _Kind]], most: int
+) -> list[tuple[Queue, tuple[_Kind, ...]]]:
+    """Each queue's conditions, `most` at a time."""
+    by_queue: dict[Queue, list[_Kind]] = {}
+    for queue, condition in conditions:
+        by_queue.setdefault(queue, []).append(condition)
+    return [
+        (queue, tuple(own[first : first + most]))
+        for queue, own in by_queue.items()
+        for first in range(0, len(own), most)
+    ]
 
 
 def _loop_rows(loop: Loop) -> list[Instruction]:
@@ -95,15 +115,28 @@ def _loop_rows(loop: Loop) -> list[Instruction]:
     levels = sorted({row.queue.level for row in body})
     arguments = (loop.register, loop.depth, loop.count)
     return [
-        *(_control(Opcode.LOOP, level, loop, *arguments) for level in levels),
+        *(_added(loop, Opcode.LOOP, _CONTROLS[level], arguments) for level in levels),
         *body,
-        *(_control(Opcode.END, level, loop) for level in levels),
+        *(_added(loop, Opcode.END, _CONTROLS[level]) for level in levels),
     ]
 
 
-def _control(opcode: Opcode, level: Level, node: Node, *arguments: Int) -> Instruction:
-    return _placed(Instruction(opcode, Queue(level, Engine.CONTROL), arguments=arguments), node)
-
-
-def _placed(instruction: Instruction, node: Node) -> Instruction:
-    return instruction._replace(label=node.label, occurrence=node.occurrence, source=node.source)
+def _added(
+    node: Node,
+    opcode: Opcode,
+    queue: Queue,
+    arguments: tuple[Int, ...] = (),
+    waits: tuple[Wait, ...] = (),
+    signals: tuple[Signal, ...] = (),
+) -> Instruction:
+    """An instruction that the author did not write, but that counts as part of `node`."""
+    return Instruction(
+        opcode,
+        queue,
+        waits,
+        signals,
+        arguments=arguments,
+        label=node.label,
+        occurrence=node.occurrence,
+        source=node.source,
+    )

@@ -1,12 +1,11 @@
 """The DMA engines of the device, the clusters and the tiles."""
 
-from dataclasses import replace
 from typing import Literal, Self, Unpack
 
-from maiaray.isa.expr import Expr, Int, maximum
-from maiaray.isa.program import Level, Opcode, Requirement
-from maiaray.lang.draft import fixed, refuse, require
+from maiaray.isa.expr import Int, maximum
+from maiaray.isa.program import Engine, Level, Opcode, Queue, Requirement
 from maiaray.lang.engines import EngineQueue, Options
+from maiaray.lang.refusals import fixed, refuse, require, require_rounding
 from maiaray.lang.tensor import Tensor, require_shape
 from maiaray.numerics.formats import int32
 from maiaray.systems.units import PS_PER_S
@@ -19,7 +18,9 @@ class Dma(EngineQueue):
     """
 
     def __getitem__(self, lane: int) -> Self:
-        return type(self)(self._draft, self._queue._replace(lane=fixed(lane, "a DMA engine")))
+        return type(self)(
+            self._draft, Queue(self._queue.level, Engine.DMA, fixed(lane, "a DMA engine"))
+        )
 
     def pause(self, time_ps: int, **options: Unpack[Options]) -> None:
         """Keep this engine from its next instruction, for the cycles nearest to that time."""
@@ -47,10 +48,7 @@ class Dma(EngineQueue):
         `transpose` swaps the last two axes.
         """
         self._own(source, target, neighbours=True)
-        if rounding not in ("nearest", "stochastic"):
-            refuse(f"rounding is 'nearest' or 'stochastic', not {rounding!r}.")
-        if isinstance(saturate, Expr) or saturate not in (None, True, False):
-            refuse(f"`saturate` is True, False or None, not {saturate!r}.")
+        require_rounding(rounding, saturate)
         shape = source.shape
         if fixed(transpose, "`transpose`"):
             if len(shape) < 2:
@@ -58,9 +56,7 @@ class Dma(EngineQueue):
             shape = (*shape[:-2], shape[-1], shape[-2])
         requirements = require_shape(target.shape, shape, "the target")
         # As the target's own, this need not hold for an empty move, such as the last tile's.
-        target = replace(
-            target, _requirements=target._requirements + self._adjacent(source, target)
-        )
+        target = target._requiring(self._adjacent(source, target))
         reshaping = (
             bool(transpose),
             rounding == "stochastic",
@@ -136,10 +132,10 @@ class Dma(EngineQueue):
             return ()
         in_tiles = [each for each in (source, target) if each._block.storage.level == Level.TILE]
         others = [each for each in in_tiles if each._scope < Level.TILE]
-        if others and len(others) == len(in_tiles):
-            refuse("a tile's DMA moves to or from that tile's SRAM.")
         if not others:
             return ()
+        if len(others) == len(in_tiles):
+            refuse("a tile's DMA moves to or from that tile's SRAM.")
         distance = others[0]._unit - Level.TILE.own_unit(self._draft.system.chip)
         message = "a tile's DMA reaches only its neighbours, not a tile {} away."
         return require(maximum(distance, -distance) <= 1, message, distance)

@@ -1,19 +1,11 @@
 """The state of a kernel while it is being written."""
 
-import operator
-import os
-import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
-from pathlib import Path
-from types import FrameType
-from typing import Any, NoReturn
-
-import numpy as np
+from typing import Any
 
 from maiaray.errors import ProgramError
-from maiaray.isa.expr import Expr, Int, Variable, high, variable, variables
+from maiaray.isa.expr import Int, Variable, high, variable, variables
 from maiaray.isa.program import (
     FIRST_FREE_REGISTER,
     Buffer,
@@ -26,78 +18,11 @@ from maiaray.isa.program import (
     Watch,
 )
 from maiaray.isa.vector import VectorProgram
+from maiaray.lang.refusals import caller, refuse, require, whole
 from maiaray.lang.statements import Block, Issue, Loop, Node, Storage, Use
 from maiaray.systems.schema import System
 
-_LANGUAGE_FOLDER = os.path.dirname(__file__) + os.sep  # noqa: PTH120
-_INSTALL_FOLDER = str(Path(__file__).parents[2]) + os.sep
-_LIBRARY_FOLDERS, _PRODUCT_FOLDERS = (
-    tuple(str(Path(__file__).parents[1] / name) + os.sep for name in names)
-    for names in (("lang", "kernels", "collectives", "operators"), ("models", "api"))
-)
-
-
-def caller() -> SourceLine:
-    """The nearest line on the stack that is not the language's own."""
-    frame = sys._getframe(1)
-    while frame.f_back is not None and (
-        frame.f_code.co_filename.startswith(_LANGUAGE_FOLDER)
-        or frame.f_globals.get("__name__") == "contextlib"
-    ):
-        frame = frame.f_back
-    outer = frame
-    while outer.f_back is not None and outer.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
-        outer = outer.f_back
-    by_user = outer is not frame and not outer.f_code.co_filename.startswith(_PRODUCT_FOLDERS)
-    return SourceLine(*_line_of(frame), _line_of(outer) if by_user else None)
-
-
-def _line_of(frame: FrameType) -> tuple[str, int]:
-    file = frame.f_code.co_filename.removeprefix(_INSTALL_FOLDER)
-    return file.removeprefix(f"{Path.cwd()}{os.sep}"), frame.f_lineno
-
-
-def refuse(message: str, kind: str = "invalid") -> NoReturn:
-    raise caller().error(message, kind)
-
-
-def whole(value: Any) -> Int:
-    """`value` as an int or a run-time integer."""
-    if isinstance(value, Expr):
-        return value
-    try:
-        return operator.index(bool(value) if isinstance(value, np.bool_) else value)
-    except TypeError:
-        pass
-    refuse(f"expected a whole number, not {value!r}.")
-
-
-def text(value: Any, what: str) -> str:
-    if not isinstance(value, str):
-        refuse(f"{what} is text, not {value!r}.")
-    return value
-
-
-def fixed(value: Any, what: str) -> int:
-    """`value` as an int."""
-    number = whole(value)
-    if isinstance(number, Expr):
-        refuse(f"{what} cannot be a value that is known only when the kernel runs.")
-    return number
-
-
-def require(
-    holds: Int, message: str, *values: Int, kind: str = "invalid"
-) -> tuple[Requirement, ...]:
-    """Nothing if `holds` is proved, an error if it is disproved, or else a check for run time."""
-    if isinstance(holds, Expr):
-        return (Requirement(holds, message, values, kind),)
-    if not holds:
-        refuse(message.format(*values), kind)
-    return ()
-
-
-require_within = partial(require, kind="out-of-bounds")
+_LEVELS = tuple(Level)
 
 
 class Draft:
@@ -135,7 +60,8 @@ class Draft:
 
     def origin(self) -> dict[str, Any]:
         line = self.translated or caller()
-        line = line._replace(called_from=self.credited or line.called_from)
+        if self.credited:
+            line = line._replace(called_from=self.credited)
         source = self.sources.setdefault(line, len(self.sources))
         return {"source": source, "label": self.label, "occurrence": self.occurrence}
 
@@ -177,7 +103,7 @@ class Draft:
     ) -> None:
         """Add an instruction. `touched` has a block, whether it is read and written, its scope."""
         queue = instruction.queue
-        level = max(self.open_loops[-1].level, self.level_of(instruction.integers()))
+        level = max(self.open_loops[-1].level, self.level_of(instruction))
         if level > queue.level:
             refuse(
                 f"a {queue.level.name.lower()}'s {queue.name} cannot depend on a value, loop or "
@@ -186,12 +112,9 @@ class Draft:
         self._issued += 1
         merged: dict[Block, Use] = {}
         for block, reads, writes, scope in touched:
-            if not block.home.open:
-                refuse(f"this block of {block.storage.name} was taken in a loop that has ended.")
-            use = merged.get(block, Use(self._issued, queue, False, False, scope))
-            merged[block] = use._replace(
-                reads=use.reads or reads, writes=use.writes or writes, scope=min(use.scope, scope)
-            )
+            _require_open(block)
+            use = Use(self._issued, queue, reads, writes, scope)
+            merged[block] = merged[block].joined(use) if block in merged else use
         node = Issue(instruction=instruction, **self.origin())
         self.append(node)
         for holder in (node, *self.open_loops):
@@ -207,22 +130,21 @@ class Draft:
             requirements=node.instruction.requirements + requirements,
         )
         level = node.instruction.queue.level
-        if self.level_of(node.instruction.integers()) > level:
+        if self.level_of(node.instruction) > level:
             refuse(f"after a {level.name.lower()}'s instruction, say whose {watch.name} with at().")
         self.follow(block, level)
 
     def follow(self, block: Block, level: Level) -> None:
         """Let a level's control processors know where a block is, without ordering anything."""
-        if not block.home.open:
-            refuse(f"this block of {block.storage.name} was taken in a loop that has ended.")
+        _require_open(block)
         block.storage.watchers.add(level)
 
-    def level_of(self, values: Iterable[Int]) -> Level:
-        """The coarsest level that knows all of `values`."""
-        used = frozenset().union(*map(variables, values))
+    def level_of(self, values: object) -> Level:
+        """The coarsest level that knows a value, or all of those in nested tuples."""
+        used = variables(values)
         if not used.isdisjoint(self._ended):
             refuse("this uses a value from a loop or condition that has ended.")
-        return Level(max((each.level for each in used), default=0))
+        return _LEVELS[max([each.level for each in used]) if used else 0]
 
     def new_variable(self, register: int, least: int, most: int, level: Level) -> Int:
         """A value that lives until the innermost open loop ends."""
@@ -241,7 +163,7 @@ class Draft:
     @contextmanager
     def loop(self, count: Int) -> Iterator[Int]:
         outer = self.open_loops[-1]
-        level = max(outer.level, self.level_of([count]))
+        level = max(outer.level, self.level_of(count))
         register = self.registers(2)
         loop = Loop(
             count=count, register=register, depth=outer.depth + 1, level=level, **self.origin()
@@ -253,3 +175,8 @@ class Draft:
         self.require_innermost(loop)
         self.open_loops.pop().open = False
         self._ended |= loop.variables
+
+
+def _require_open(block: Block) -> None:
+    if not block.home.open:
+        refuse(f"this block of {block.storage.name} was taken in a loop that has ended.")

@@ -1,15 +1,22 @@
 """What every engine's queue shares. Each call adds one instruction in every unit."""
 
 from collections.abc import Sequence
-from typing import TypedDict, Unpack
+from typing import TypedDict, TypeVar, Unpack
 
 from maiaray.isa.expr import Int, maximum, minimum
 from maiaray.isa.program import Instruction, Level, Opcode, Queue, Requirement, Signal, Wait
-from maiaray.lang.draft import Draft, fixed, refuse, whole
+from maiaray.lang.draft import Draft
+from maiaray.lang.refusals import (
+    fixed,
+    refuse,
+    require_known,
+    whole,
+)
 from maiaray.lang.storage import Condition, Semaphore
 from maiaray.lang.tensor import Tensor
 
 Conditions = Semaphore | Condition | Sequence[Semaphore | Condition] | None
+_Kind = TypeVar("_Kind", Wait, Signal)
 
 
 class Options(TypedDict, total=False):
@@ -17,6 +24,9 @@ class Options(TypedDict, total=False):
 
     wait: Conditions
     signal: Conditions
+
+
+OPTION_NAMES = Options.__optional_keys__
 
 
 class EngineQueue:
@@ -53,51 +63,55 @@ class EngineQueue:
         priority: int = 0,
         claims: Sequence[tuple[Tensor, bool]] = (),
     ) -> None:
-        require_known(options)
-        waits = _conditions(options.get("wait", ()), Wait)
-        signals = _conditions(options.get("signal", ()), Signal)
-        tensors = (*inputs, *outputs)
-        for condition in (*waits, *signals):
-            if condition._draft is not self._draft:
-                refuse("this semaphore belongs to another kernel.")
-            requirements += condition._requirements
-        # An instruction with an empty operand touches nothing, so its windows may lie anywhere.
-        filled: Int = 1
-        for length in dict.fromkeys(length for tensor in tensors for length in tensor.shape):
-            filled = minimum(filled, length != 0)
-        requirements += tuple(
-            each._replace(holds=maximum(each.holds, 1 - filled))
-            for tensor in tensors
-            for each in tensor._requirements
-        )
+        require_known(options, OPTION_NAMES)
+        draft, level = self._draft, self._queue.level
+        waits, awaitable = self._conditions(options.get("wait"), Wait)
+        signals, signallable = self._conditions(options.get("signal"), Signal)
         instruction = Instruction(
             opcode,
             self._queue,
-            tuple(each._condition for each in waits if isinstance(each._condition, Wait)),
-            tuple(each._condition for each in signals if isinstance(each._condition, Signal)),
-            tuple(tensor._operand() for tensor in inputs),
-            tuple(tensor._operand() for tensor in outputs),
+            waits,
+            signals,
+            tuple(map(Tensor._operand, inputs)),
+            tuple(map(Tensor._operand, outputs)),
             tuple(map(whole, arguments)),
-            requirements,
-            occurrence=self._draft.occurrence,
+            requirements + awaitable + signallable + _unless_empty((*inputs, *outputs)),
+            occurrence=draft.occurrence,
             priority=fixed(priority, "a priority"),
         )
-        uses = [
-            *((tensor, True, False) for tensor in inputs),
-            *((tensor, reads_outputs, True) for tensor in outputs),
-            *((tensor, not writes, writes) for tensor, writes in claims),
-        ]
-        for tensor in tensors:
-            if tensor._manual:
-                self._draft.follow(tensor._block, self._queue.level)
-        self._draft.issue(
-            instruction,
-            [
-                (tensor._block, reads, writes, min(tensor._scope, self._queue.level))
-                for tensor, reads, writes in uses
-                if not tensor._manual
-            ],
-        )
+        touched = []
+        for tensors, reads, writes in ((inputs, True, False), (outputs, reads_outputs, True)):
+            for tensor in tensors:
+                if tensor._manual:
+                    draft.follow(tensor._block, level)
+                else:
+                    touched.append((tensor._block, reads, writes, min(tensor._scope, level)))
+        for tensor, writes in claims:
+            if not tensor._manual:
+                touched.append((tensor._block, not writes, writes, min(tensor._scope, level)))
+        draft.issue(instruction, touched)
+
+    def _conditions(
+        self, given: Conditions, kind: type[_Kind]
+    ) -> tuple[tuple[_Kind, ...], tuple[Requirement, ...]]:
+        if given is None:
+            return (), ()
+        conditions: tuple[_Kind, ...] = ()
+        requirements: tuple[Requirement, ...] = ()
+        for each in given if isinstance(given, Sequence) else [given]:
+            if each is None:
+                continue
+            condition = each
+            if isinstance(each, Semaphore):
+                condition = each.take() if kind is Wait else each.give()
+            if not isinstance(condition, Condition) or not isinstance(condition._condition, kind):
+                forms = "take() or reach()" if kind is Wait else "give()"
+                refuse(f"a {kind.__name__.lower()} is a semaphore, or its {forms}.")
+            if condition._draft is not self._draft:
+                refuse("this semaphore belongs to another kernel.")
+            conditions += (condition._condition,)
+            requirements += condition._requirements
+        return conditions, requirements
 
     def _own(self, *tensors: object, neighbours: bool = False) -> None:
         for tensor in tensors:
@@ -106,26 +120,19 @@ class EngineQueue:
             if tensor._draft is not self._draft:
                 refuse(f"{tensor.name} belongs to another kernel.")
             level = tensor._block.storage.level
-            beside = neighbours and (level, tensor._scope) == (Level.TILE, Level.CLUSTER)
-            if tensor._scope < level <= self._queue.level and not beside:
+            if tensor._scope < level <= self._queue.level and not (
+                neighbours and (level, tensor._scope) == (Level.TILE, Level.CLUSTER)
+            ):
                 refuse(f"the {self._queue.name} cannot reach {tensor.name} in another unit.")
 
 
-def require_known(options: Options) -> None:
-    if unknown := options.keys() - Options.__optional_keys__:
-        refuse(f"there is no option {unknown.pop()!r}.")
-
-
-def _conditions(given: Conditions, kind: type[Wait] | type[Signal]) -> list[Condition]:
-    conditions = []
-    for each in given if isinstance(given, Sequence) else [given]:
-        if each is None:
-            continue
-        if isinstance(each, Semaphore):
-            conditions.append(each.take() if kind is Wait else each.give())
-        elif isinstance(each, Condition) and isinstance(each._condition, kind):
-            conditions.append(each)
-        else:
-            forms = "take() or reach()" if kind is Wait else "give()"
-            refuse(f"a {kind.__name__.lower()} is a semaphore, or its {forms}.")
-    return conditions
+def _unless_empty(tensors: Sequence[Tensor]) -> tuple[Requirement, ...]:
+    """An instruction with an empty operand touches nothing, so its windows may lie anywhere."""
+    requirements = [each for tensor in tensors for each in tensor._requirements]
+    if not requirements:
+        return ()
+    filled: Int = 1
+    for length in dict.fromkeys([length for tensor in tensors for length in tensor.shape]):
+        filled = minimum(filled, length != 0)
+    empty = 1 - filled
+    return tuple(Requirement(maximum(each.holds, empty), *each[1:]) for each in requirements)

@@ -15,10 +15,17 @@ from maiaray.isa.assembly import disassemble
 from maiaray.isa.expr import Expr, Int, high, low, variable
 from maiaray.isa.program import MAX_AXES, RANK_REGISTER, Opcode, Program, RunParameter, Watch
 from maiaray.lang.assemble import assemble
-from maiaray.lang.draft import Draft, caller, fixed, refuse, text, whole
+from maiaray.lang.draft import Draft
 from maiaray.lang.host import Expectation, Inputs, Output
 from maiaray.lang.placement import Placement
 from maiaray.lang.rebinding import require_unchanged, tensor_names
+from maiaray.lang.refusals import (
+    caller,
+    fixed,
+    refuse,
+    text,
+    whole,
+)
 from maiaray.lang.tensor import Tensor, require_shape
 from maiaray.lang.units import Cluster, Device, Tile
 from maiaray.numerics.formats import Format
@@ -141,6 +148,7 @@ class Kernel:
     def parameter(self, name: str, least: int, most: int) -> Int:
         """A whole number that is given with each launch."""
         least, most = _bounds(least, most)
+        text(name, "a parameter's name")
         if any(name == each.name for each in self._draft.parameters):
             refuse(f"there is already a parameter named {name!r}.")
         register = self._draft.registers(1)
@@ -157,7 +165,7 @@ class Kernel:
         level = max(
             element._block.storage.level,
             draft.open_loops[-1].level,
-            draft.level_of([operand.offset_bytes]),
+            draft.level_of(operand.offset_bytes),
         )
         register = draft.registers(1)
         arguments = (register, draft.open_loops[-1].depth, least, most)
@@ -191,7 +199,7 @@ class Kernel:
 
     def _require_uniform(self, tensors: Sequence[Tensor]) -> None:
         """For code that deals work out to all units itself."""
-        places = [each for tensor in tensors for each in (tensor._offset_bytes, *tensor.shape)]
+        places = tuple((tensor._offset_bytes, tensor.shape) for tensor in tensors)
         if max(self._draft.open_loops[-1].level, self._draft.level_of(places)):
             refuse(
                 "all clusters and tiles share this work, so neither its operands nor a loop or "

@@ -1,6 +1,6 @@
 """Spares the finer levels a load whose value only the coarser ones use."""
 
-from maiaray.isa.expr import Int, high, variables
+from maiaray.isa.expr import Variable, high, variables
 from maiaray.isa.program import Level, Opcode
 from maiaray.lang.draft import Draft
 from maiaray.lang.ordering import disturb
@@ -16,7 +16,7 @@ class _Survey:
 
     def __init__(self, draft: Draft) -> None:
         self._root = draft.root
-        self._needed: set[tuple[Level, int]] = set()
+        self._needed: list[set[Variable]] = [set() for _ in Level]
 
     def prune(self, loops: list[Loop]) -> set[Level]:
         """Gives the levels whose control processors walk the innermost of `loops`."""
@@ -29,12 +29,11 @@ class _Survey:
             elif isinstance(node, Issue):
                 level, register = node.instruction.queue.level, _loaded(node)
                 before = _loaded(loop.body[position - 1]) if position else None
-                if register and register == before and (level, register) not in self._needed:
+                if register and register == before and not self._is_needed(register, level):
                     _remove(node, loops)
                     continue
                 levels.add(level)
-                for value in (*node.instruction.integers(), node.occurrence):
-                    self._need(value, level)
+                self._need(node.instruction, level)
         for block, uses in loop.uses.items():
             if disturb(uses, uses):
                 levels |= self._followers(block.storage)
@@ -42,8 +41,11 @@ class _Survey:
             self._need(loop.count, level)
         return levels
 
-    def _need(self, value: Int, level: Level) -> None:
-        self._needed.update((level, each.register) for each in variables(value))
+    def _need(self, values: object, level: Level) -> None:
+        self._needed[level] |= variables(values)
+
+    def _is_needed(self, register: int, level: Level) -> bool:
+        return any(each.register == register for each in self._needed[level])
 
     def _followers(self, storage: Storage) -> set[Level]:
         """The levels that count a storage's turns."""

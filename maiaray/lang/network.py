@@ -4,8 +4,9 @@ from typing import Unpack
 
 from maiaray.isa.expr import Int
 from maiaray.isa.program import ANY_PATH, DIRECT_PATH, Engine, Opcode, Queue
-from maiaray.lang.draft import Draft, fixed, whole
+from maiaray.lang.draft import Draft
 from maiaray.lang.engines import EngineQueue, Options
+from maiaray.lang.refusals import fixed, whole
 from maiaray.lang.tensor import Tensor
 
 

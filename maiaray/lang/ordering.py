@@ -120,7 +120,11 @@ def _require_unspent(draft: Draft, block: Block, taken: Take) -> None:
     """Refuse a block that is used after its ring has come round to its slot again."""
     body = block.home.body
     later_takes = 0
+    unmet = len(block.home.uses.get(block, ()))
     for node in body[body.index(taken) + 1 :]:
+        if not unmet:
+            return
+        unmet -= len(node.uses.get(block, ()))
         later_takes += _takes(node, block.storage)
         if block in node.uses and later_takes >= block.storage.depth:
             raise draft.source_at(node.source).error(

@@ -3,7 +3,7 @@
 from typing import Literal, TypedDict
 
 from maiaray.isa.program import Buffer, Level
-from maiaray.lang.draft import fixed, refuse
+from maiaray.lang.refusals import fixed, refuse, require_known
 from maiaray.systems.schema import Hbm
 
 
@@ -17,8 +17,7 @@ class Placement(TypedDict, total=False):
 
 
 def placed(buffer: Buffer, placement: Placement, hbm: Hbm) -> Buffer:
-    if unknown := placement.keys() - Placement.__optional_keys__:
-        refuse(f"there is no option {unknown.pop()!r}.")
+    require_known(placement, Placement.__optional_keys__)
     chosen = ["host"] if placement.get("host") else []
     chosen += [key for key in ("region", "stack") if placement.get(key) is not None]
     if not chosen:

@@ -2,7 +2,11 @@
 
 from maiaray.isa.expr import Int
 from maiaray.isa.program import Level, Requirement
-from maiaray.lang.draft import refuse, require_within, whole
+from maiaray.lang.refusals import (
+    refuse,
+    require_within,
+    whole,
+)
 from maiaray.systems.schema import Layout
 
 

@@ -2,7 +2,7 @@
 
 from types import FrameType
 
-from maiaray.lang.draft import refuse
+from maiaray.lang.refusals import refuse
 from maiaray.lang.statements import Block, Loop
 from maiaray.lang.tensor import Tensor
 

@@ -44,6 +44,11 @@ class Use(NamedTuple):
     scope: Level
     """The smallest unit that holds both the queue and the memory that it touches."""
 
+    def joined(self, other: "Use") -> "Use":
+        """With another use of the block by the same instruction."""
+        reads, writes = self.reads or other.reads, self.writes or other.writes
+        return self._replace(reads=reads, writes=writes, scope=min(self.scope, other.scope))
+
 
 @dataclass(eq=False, kw_only=True)
 class Node:

@@ -5,8 +5,15 @@ from dataclasses import dataclass, replace
 
 from maiaray.isa.expr import VOLATILE, Int, round_up, variable
 from maiaray.isa.program import Requirement, Signal, Wait
-from maiaray.lang.draft import Draft, refuse, require, require_within, whole
+from maiaray.lang.draft import Draft
 from maiaray.lang.places import other_unit
+from maiaray.lang.refusals import (
+    refuse,
+    require,
+    require_format,
+    require_within,
+    whole,
+)
 from maiaray.lang.statements import Block, Storage, Take
 from maiaray.lang.tensor import Tensor, as_shape, packed_strides
 from maiaray.numerics.formats import Format
@@ -19,11 +26,11 @@ def window(
     draft: Draft, block: Block, offset_bytes: Int, shape: Int | Sequence[Int], dtype: Format
 ) -> Tensor:
     level, lengths = block.storage.level, as_shape(shape)
-    sized = tuple(
-        each for length in lengths for each in require(length >= 0, "a length is {}.", length)
-    )
-    strides = packed_strides(lengths, dtype)[1]
-    unit = level.own_unit(draft.system.chip)
+    require_format(dtype)
+    sized: tuple[Requirement, ...] = ()
+    for length in lengths:
+        sized += require(length >= 0, "a length is {}.", length)
+    strides, unit = packed_strides(lengths, dtype)[1], level.own_unit(draft.system.chip)
     return Tensor(lengths, dtype, draft, block, unit, level, offset_bytes, strides, sized)
 
 
@@ -61,7 +68,7 @@ class Ring:
             used = used + tensor.size_bytes
             message = f"a block of {{}} B does not fit the {{}} B slots of {tensor._quoted_name}."
             fits = require_within(used <= storage.slot_bytes, message, used, storage.slot_bytes)
-            tensors.append(replace(tensor, _requirements=tensor._requirements + fits))
+            tensors.append(tensor._requiring(fits))
         return tensors
 
 

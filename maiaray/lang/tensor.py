@@ -1,14 +1,21 @@
+# cython: wraparound=True
 """Tensors: typed, strided windows on a buffer. Slicing one moves nothing."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from types import EllipsisType
 
 from maiaray.isa.expr import Expr, Int, ceil_div, high, low, maximum, minimum, product, same
 from maiaray.isa.program import Level, Operand, Requirement
 from maiaray.isa.vector import Shape
-from maiaray.lang.draft import Draft, refuse, require, require_within, whole
+from maiaray.lang.draft import Draft
 from maiaray.lang.places import other_unit
+from maiaray.lang.refusals import (
+    fixed,
+    refuse,
+    require,
+    require_within,
+    whole,
+)
 from maiaray.lang.statements import Block
 from maiaray.numerics.formats import Format
 
@@ -30,31 +37,42 @@ def packed_strides(shape: Shape, dtype: Format) -> tuple[Int, Shape]:
 
 
 def require_shape(actual: Shape, expected: Shape, what: str) -> tuple[Requirement, ...]:
-    message = f"{what} has shape {_blanks(actual)}, where {_blanks(expected)} is needed."
-    alike = len(actual) == len(expected) and product(
-        a == b for a, b in zip(actual, expected, strict=True)
-    )
+    alike: Int = len(actual) == len(expected)
+    for a, b in zip(actual, expected, strict=False):
+        if not same(a, b):
+            alike = alike * (a == b)
+    if same(alike, 1):
+        return ()
+    message = f"{what} has shape {blanks(actual)}, where {blanks(expected)} is needed."
     return require(alike, message, *actual, *expected)
 
 
-def _blanks(shape: Shape) -> str:
+def blanks(shape: Shape) -> str:
+    """For a requirement's message."""
     return f"({', '.join(['{}'] * len(shape))})"
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Tensor:
     """Index it like a NumPy array. Slices stop at the end of their axis, and may be empty."""
 
-    shape: Shape
-    dtype: Format
-    _draft: Draft
-    _block: Block
-    _unit: Int
-    _scope: Level
-    _offset_bytes: Int
-    _strides_bytes: Shape
-    _requirements: tuple[Requirement, ...] = ()
-    _manual: bool = False
+    def __init__(
+        self,
+        shape: Shape,
+        dtype: Format,
+        draft: Draft,
+        block: Block,
+        unit: Int,
+        scope: Level,
+        offset_bytes: Int,
+        strides_bytes: Shape,
+        requirements: tuple[Requirement, ...],
+    ) -> None:
+        self.shape, self.dtype = shape, dtype
+        self._draft, self._block = draft, block
+        self._unit, self._scope = unit, scope
+        self._offset_bytes, self._strides_bytes = offset_bytes, strides_bytes
+        self._requirements = requirements
+        self._manual = False
 
     @property
     def name(self) -> str:
@@ -81,19 +99,27 @@ class Tensor:
         refuse("a tensor cannot be iterated over. Index it in a kernel.loop().")
 
     def __getitem__(self, key: Index | tuple[Index, ...]) -> "Tensor":
-        offset, requirements = self._offset_bytes, self._requirements
+        offset = self._offset_bytes
+        requirements: tuple[Requirement, ...] = ()
         shape: list[Int] = []
         strides: list[Int] = []
         axis = 0
         for index in self._spelled_out(key if isinstance(key, tuple) else (key,)):
             if index is None:
+                if axis == len(self.shape) and self.dtype.group > 1 and high(shape[-1]) > 1:
+                    refuse(f"the groups of {self.dtype} lie along the last axis, which stays last.")
                 shape.append(1)
                 strides.append(self.dtype.group_bytes)
                 continue
             length, stride = self.shape[axis], self._strides_bytes[axis]
+            if _is_everything(index) and low(length) >= 0:
+                shape.append(length)
+                strides.append(stride)
+                axis += 1
+                continue
             group = self.dtype.group if axis == len(self.shape) - 1 else 1
             given = index.start if isinstance(index, slice) else index
-            start = self._position(given, length, 0)
+            start = _position(given, length, 0)
             where = f"axis {axis} of {self._quoted_name}"
             if isinstance(index, slice):
                 step = 1 if index.step is None else whole(index.step)
@@ -101,7 +127,7 @@ class Tensor:
                     start = maximum(start, 0)
                 if low(step) < 1 or (group > 1 and high(step) > 1):
                     refuse(f"cannot take steps of {step} along {where}.")
-                stop = self._position(index.stop, length, length)
+                stop = _position(index.stop, length, length)
                 shape.append(ceil_div(maximum(minimum(stop - start, length - start), 0), step))
                 strides.append(stride * step)
                 requirements += require_within(
@@ -122,13 +148,10 @@ class Tensor:
                 requirements += require(maximum(end % group == 0, end >= length), message, end)
             offset = offset + start // group * stride
             axis += 1
-        return replace(
-            self,
-            shape=tuple(shape) or (1,),
-            _offset_bytes=offset,
-            _strides_bytes=tuple(strides) or (self.dtype.group_bytes,),
-            _requirements=requirements,
-        )
+        view = self._requiring(requirements)
+        view.shape, view._offset_bytes = tuple(shape) or (1,), offset
+        view._strides_bytes = tuple(strides) or (self.dtype.group_bytes,)
+        return view
 
     def reshape(self, *shape: Int) -> "Tensor":
         """The same elements in another shape. The axes that change must have no gaps."""
@@ -141,38 +164,56 @@ class Tensor:
         gaps = zip(self.shape[kept:], self._strides_bytes[kept:], strides, strict=True)
         packed = product(maximum(length <= 1, actual == ideal) for length, actual, ideal in gaps)
         new_size, new_strides = packed_strides(new[kept:], self.dtype)
-        message = f"cannot reshape {self._quoted_name} from {_blanks(self.shape)} to {_blanks(new)}"
-        if self.dtype.group > 1:
+        message = f"cannot reshape {self._quoted_name} from {blanks(self.shape)} to {blanks(new)}"
+        if new and self.dtype.group > 1:
             regrouped = (self.shape[-1] % self.dtype.group == 0) * (new[-1] % self.dtype.group == 0)
             possible = possible * maximum(regrouped, new[-1] == self.shape[-1])
-        return replace(
-            self,
-            shape=new,
-            _strides_bytes=self._strides_bytes[:kept] + new_strides,
-            _requirements=self._requirements
-            + require(possible * (size == new_size), f"{message}.", *self.shape, *new)
-            + require(packed, f"{message}: it has gaps.", *self.shape, *new),
+        view = self._requiring(
+            require(possible * (size == new_size), f"{message}.", *self.shape, *new)
+            + require(packed, f"{message}: it has gaps.", *self.shape, *new)
         )
+        view.shape, view._strides_bytes = new, self._strides_bytes[:kept] + new_strides
+        return view
 
     def permute(self, *axes: int) -> "Tensor":
         """The same elements with the axes in another order. The last stays last."""
+        axes = tuple(fixed(axis, "an axis") for axis in axes)
         if sorted(axes) != list(range(len(self.shape))) or axes[-1] != len(axes) - 1:
             refuse(f"{axes} is not an order of {len(self.shape)} axes that keeps the last.")
-        return replace(
-            self,
-            shape=tuple(self.shape[axis] for axis in axes),
-            _strides_bytes=tuple(self._strides_bytes[axis] for axis in axes),
-        )
+        view = self._requiring(())
+        view.shape = tuple(self.shape[axis] for axis in axes)
+        view._strides_bytes = tuple(self._strides_bytes[axis] for axis in axes)
+        return view
 
     def at(self, *, cluster: Int | None = None, tile: Int | None = None) -> "Tensor":
         """The same window in another cluster's or tile's SRAM."""
         level = self._block.storage.level
         unit, scope, within = other_unit(self._draft.system.chip, level, cluster, tile)
-        return replace(self, _unit=unit, _scope=scope, _requirements=self._requirements + within)
+        view = self._requiring(within)
+        view._unit, view._scope = unit, scope
+        return view
 
     def manual(self) -> "Tensor":
         """The same window, with no waits inferred for the instructions that use it."""
-        return replace(self, _manual=True)
+        view = self._requiring(())
+        view._manual = True
+        return view
+
+    def _requiring(self, requirements: tuple[Requirement, ...]) -> "Tensor":
+        """A copy, for whose use these must hold too."""
+        view = Tensor(
+            self.shape,
+            self.dtype,
+            self._draft,
+            self._block,
+            self._unit,
+            self._scope,
+            self._offset_bytes,
+            self._strides_bytes,
+            self._requirements + requirements,
+        )
+        view._manual = self._manual
+        return view
 
     def _in_every_cluster(self, what: str) -> list["Tensor"]:
         if self._block.storage.level != Level.CLUSTER or self._scope != Level.CLUSTER:
@@ -195,18 +236,26 @@ class Tensor:
         return self.name.replace("{", "{{").replace("}", "}}")
 
     def _spelled_out(self, key: tuple[Index, ...]) -> list[Index]:
-        missing = len(self.shape) - sum(index is not None and index is not ... for index in key)
+        missing = len(self.shape) - len(
+            [each for each in key if each is not None and each is not ...]
+        )
         ellipses = [position for position, index in enumerate(key) if index is ...]
         if missing < 0 or len(ellipses) > 1:
             refuse(f"too many indices for {self!r}.")
         at = ellipses[0] if ellipses else len(key)
         return [*key[:at], *[slice(None)] * missing, *key[at + 1 :]]
 
-    @staticmethod
-    def _position(index: object, length: Int, default: Int) -> Int:
-        if index is None:
-            return default
-        if not isinstance(index, Expr) and not hasattr(index, "__index__"):
-            refuse(f"an index is a whole number or a slice, not {index!r}.")
-        position = whole(index)
-        return position if isinstance(position, Expr) or position >= 0 else length + position
+
+def _is_everything(index: Index) -> bool:
+    return isinstance(index, slice) and index.start is index.stop is index.step is None
+
+
+def _position(index: object, length: Int, otherwise: Int) -> Int:
+    if index is None:
+        return otherwise
+    if isinstance(index, Expr):
+        return index
+    if not hasattr(index, "__index__"):
+        refuse(f"an index is a whole number or a slice, not {index!r}.")
+    position = fixed(index, "an index")
+    return position if position >= 0 else length + position

@@ -5,8 +5,13 @@ from typing import Unpack
 
 from maiaray.isa.expr import Int, same
 from maiaray.isa.program import Opcode
-from maiaray.lang.draft import fixed, refuse, whole
-from maiaray.lang.engines import EngineQueue, Options, require_known
+from maiaray.lang.engines import OPTION_NAMES, EngineQueue, Options
+from maiaray.lang.refusals import (
+    fixed,
+    refuse,
+    require_known,
+    whole,
+)
 from maiaray.lang.tensor import Tensor, require_shape
 from maiaray.numerics.formats import bf16, fp16, fp32
 
@@ -27,7 +32,8 @@ class TensorUnit(EngineQueue):
         **options: Unpack[Options],
     ) -> None:
         """`out = left @ right`, or `+=`. With `transposed`, `right` has a row per output column."""
-        require_known(options)
+        # Before the shapes, which a misspelt `transposed` would make look wrong.
+        require_known(options, OPTION_NAMES)
         self._readable(left, right, out)
         if any(len(tensor.shape) != 2 for tensor in (left, right, out)):
             refuse("the tensor unit multiplies tensors of two axes.")

@@ -8,10 +8,16 @@ from maiaray.isa.program import Buffer, Engine, Level, Queue, Semaphores, cluste
 from maiaray.isa.vector import Shape
 from maiaray.isa.verify import capacity_bytes, lanes
 from maiaray.lang.dma import DeviceDma, Dma
-from maiaray.lang.draft import Draft, caller, refuse, text
+from maiaray.lang.draft import Draft
 from maiaray.lang.engines import EngineQueue
 from maiaray.lang.network import Network
 from maiaray.lang.placement import Placement, placed
+from maiaray.lang.refusals import (
+    caller,
+    refuse,
+    require_format,
+    text,
+)
 from maiaray.lang.statements import Block
 from maiaray.lang.storage import ALIGNMENT_BYTES, Ring, Semaphore, window
 from maiaray.lang.tensor import Tensor, as_shape, packed_strides
@@ -109,8 +115,7 @@ class Unit:
 
     @staticmethod
     def _size_bytes(shape: Shape, dtype: Format) -> int:
-        if not isinstance(dtype, Format):
-            refuse(f"{dtype!r} is not one of the formats in maiaray.lang, such as bf16.")
+        require_format(dtype)
         if not shape or not all(isinstance(length, int) and length >= 0 for length in shape):
             refuse(f"memory is set aside for a fixed shape, not for {shape}.")
         return high(packed_strides(shape, dtype)[0])

@@ -10,8 +10,14 @@ from maiaray.isa import vector
 from maiaray.isa.expr import Expr, Int, product, same
 from maiaray.isa.program import Requirement
 from maiaray.isa.vector import Shape, Step
-from maiaray.lang.draft import fixed, refuse, require, whole
-from maiaray.lang.tensor import as_shape, require_shape
+from maiaray.lang.refusals import (
+    fixed,
+    refuse,
+    require,
+    require_format,
+    whole,
+)
+from maiaray.lang.tensor import as_shape, blanks, require_shape
 from maiaray.numerics.formats import Format
 
 Number: TypeAlias = "Value | float | Expr"
@@ -185,8 +191,7 @@ class Value:
 
     def rounded(self, dtype: Format) -> "Value":
         """What storing this in `dtype` and loading it again would give."""
-        if not isinstance(dtype, Format):
-            refuse(f"{dtype!r} is not one of the formats in maiaray.lang, such as bf16.")
+        require_format(dtype)
         return self._recording.add("rounded", [self], dtype)
 
     def argmax(self, axis: int = -1) -> "Value":
@@ -245,10 +250,9 @@ class Value:
         """The same elements in another shape. A first `*value.shape[:-1]` keeps the rows."""
         recording, new = self._recording, as_shape(shape)
         possible = product(length >= 0 for length in new) if new else 0
-        blanks = (", ".join(["{}"] * len(each)) for each in (self.shape, new))
         recording.requirements += require(
             possible * (product(new) == product(self.shape)),
-            "cannot reshape a value from ({}) to ({}).".format(*blanks),
+            f"cannot reshape a value from {blanks(self.shape)} to {blanks(new)}.",
             *self.shape,
             *new,
         )

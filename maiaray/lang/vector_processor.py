@@ -5,8 +5,8 @@ from typing import Any, Literal, Unpack
 
 from maiaray.isa.program import Opcode
 from maiaray.isa.vector import PRECISIONS, VectorProgram, live_steps
-from maiaray.lang.draft import refuse
 from maiaray.lang.engines import EngineQueue, Options
+from maiaray.lang.refusals import refuse, require_rounding
 from maiaray.lang.tensor import Tensor
 from maiaray.lang.values import Recording
 from maiaray.numerics.formats import Format, fp32
@@ -33,10 +33,7 @@ class VectorProcessor(EngineQueue):
         if not any(precision is each for each in PRECISIONS):
             names = ", ".join(map(str, PRECISIONS))
             refuse(f"the vector processor computes in {names}; not in {precision!r}.")
-        if rounding not in ("nearest", "stochastic"):
-            refuse(f"rounding is 'nearest' or 'stochastic', not {rounding!r}.")
-        if saturate not in (None, True, False):
-            refuse(f"`saturate` is True, False or None, not {saturate!r}.")
+        require_rounding(rounding, saturate)
         reads = inputs if isinstance(inputs, Sequence) else [inputs]
         writes = outputs if isinstance(outputs, Sequence) else [outputs]
         self._own(*reads, *writes)

@@ -27,7 +27,9 @@ def largest_batch(job: Job, phase: Phase, batch: int, context: int, use: HbmUse)
             return -1
 
     last, free = -(-batch // groups), use.free
-    fits, fails, cost = batch // groups, -(-MOST_SEQUENCES // groups) + 1, use.kv / last
+    fits, fails = batch // groups, -(-MOST_SEQUENCES // groups) + 1
+    # A decode's working space grows with its sequences. A prefill's stops at one micro-batch.
+    cost = (use.kv + use.working * (phase == "decode")) / last
     while fails - fits > 1:
         guess = min(max(last + int(free // cost), fits + 1), fails - 1)
         left = free_bytes(guess)
