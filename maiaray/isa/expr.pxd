@@ -6,7 +6,6 @@ cdef frozenset _NO_VARIABLES
 cdef Py_ssize_t _LEAST_ROOM
 
 @cython.final
-@cython.no_gc
 cdef class Expr:
     cdef readonly object op, low, high
     cdef readonly tuple args

@@ -35,7 +35,7 @@ cdef class _Guesser:
 
 @cython.final
 cdef class _Search:
-    cdef object _room, _problem, _library
+    cdef object _space, _system, _problem, _library
     cdef _Packing _left, _right
     cdef i64 _group, _unit_depth
     cdef double _slack, _enough_s

@@ -3,8 +3,6 @@
 """Chooses how a multiply is cut up. Its guesses only pick a schedule; the emulator times it."""
 
 import math
-from functools import lru_cache
-from typing import NamedTuple
 
 from maiaray.kernels.tiling import Problem, Split, Tiling
 from maiaray.kernels.workspace import MOST_SCALED_ROWS, PADDING_BYTES, Workspace
@@ -20,36 +18,11 @@ _NEARLY_AS_QUICK_IN_A_CHAIN = 1.03
 _SIZES_TRIED = 5
 
 
-class _Slots(NamedTuple):
-    """Of a stream's two rings."""
-
-    staged_bytes: int
-    held_bytes: int
-
-    def tile_bytes(self, sharing_tiles: int) -> int:
-        return min(self.held_bytes, self.staged_bytes // sharing_tiles)
-
-
-class _Room(NamedTuple):
-    system: System
-    sums_bytes: int
-    activations: _Slots
-    weights: _Slots
-    results: _Slots
-
-
 def choose_tiling(space: Workspace, problem: Problem) -> Tiling:
-    streams = (space.activations, space.weights, space.results)
-    slots = [_Slots(each.staged.slot_bytes, each.held.slot_bytes) for each in streams]
-    tiling = _best_tiling(_Room(space.kernel.system, space.sums.slot_bytes, *slots), problem)
+    tiling = _Search(space, problem).best()
     if tiling is None:
         raise space.too_small("one block of a multiply")
     return tiling
-
-
-@lru_cache(1 << 12)
-def _best_tiling(room: _Room, problem: Problem) -> Tiling | None:
-    return _Search(room, problem).best()
 
 
 class _Axis:
@@ -86,8 +59,8 @@ class _Packing:
 
 
 class _Search:
-    def __init__(self, room: _Room, problem: Problem) -> None:
-        self._room, self._problem = room, problem
+    def __init__(self, space: Workspace, problem: Problem) -> None:
+        self._space, self._system, self._problem = space, space.kernel.system, problem
         self._left = _Packing(problem.stored[0], problem.left)
         self._right = _Packing(problem.stored[1], problem.right)
         self._group = math.lcm(self._left.group, self._right.group, problem.rescaled_depth or 1)
@@ -96,22 +69,24 @@ class _Search:
             if problem.right.element_bits > problem.left.element_bits
             else problem.left
         )
-        self._unit_depth: int = getattr(room.system.tensor, f"depth_{wider.tensor_class or 'bf16'}")
-        side = room.system.software.narrow_block * (wider.element_bits < 16)
+        self._unit_depth: int = getattr(
+            self._system.tensor, f"depth_{wider.tensor_class or 'bf16'}"
+        )
+        side = self._system.software.narrow_block * (wider.element_bits < 16)
         self._library = _library_block(side, problem.height) if side else None
         self._slack = _NEARLY_AS_QUICK_IN_A_CHAIN if problem.chained else _NEARLY_AS_QUICK
         self._enough_s = math.inf
         self._contenders: list[tuple[float, float, tuple[_Axis, _Axis, int, int, int, bool]]] = []
 
     def best(self) -> Tiling | None:
-        layout, problem = self._room.system.chip, self._problem
+        layout, problem = self._system.chip, self._problem
         splits = _factor_pairs(1 if problem.alone else layout.clusters)
         tile_splits = _factor_pairs(layout.tiles_per_cluster)
         for ranges, others in splits[:1] if problem.whole_depth or self._library else splits:
             depth = min(_round_up(_ceil_div(problem.depth, ranges), self._group), problem.depth)
             if (ranges - 1) * depth >= problem.depth:
                 continue
-            guesser = _Guesser(self._room.system, problem, self._unit_depth, ranges, depth)
+            guesser = _Guesser(self._system, problem, self._unit_depth, ranges, depth)
             for clusters in _factor_pairs(others):
                 for tiles in tile_splits:
                     self._try_blocks(guesser, clusters, tiles)
@@ -124,14 +99,13 @@ class _Search:
     def _try_blocks(
         self, guesser: "_Guesser", clusters: tuple[int, int], tiles: tuple[int, int]
     ) -> None:
-        room, system, problem = self._room, self._room.system, self._problem
+        space, system, problem = self._space, self._system, self._problem
         left, right, depth, result = self._left, self._right, guesser.depth, guesser.result
-        staged_bytes = room.results.staged_bytes // system.chip.tiles_per_cluster
-        most_sums = min(
-            room.sums_bytes // fp32.group_bytes, staged_bytes // result.group_bytes * result.group
-        )
-        left_bytes = room.activations.tile_bytes(tiles[0])
-        right_bytes = room.weights.tile_bytes(tiles[1])
+        staged_bytes = space.results.staged.slot_bytes // system.chip.tiles_per_cluster
+        staged_sums = staged_bytes // result.group_bytes * result.group
+        most_sums = min(space.sums.slot_bytes // fp32.group_bytes, staged_sums)
+        left_bytes = space.activations.tile_bytes(tiles[0])
+        right_bytes = space.weights.tile_bytes(tiles[1])
         right_group = 1 if problem.transposed else right.group
         column_group = math.lcm(result.group, right_group)
         down, across = self._library or (1, 1)
@@ -147,7 +121,9 @@ class _Search:
             tallest = min(tallest, MOST_SCALED_ROWS)
         broadest = right.fitting(right_bytes) // shallowest
         if problem.column_bytes:
-            extras_bytes = min(room.activations.tile_bytes(tiles[1]), room.results.held_bytes)
+            extras_bytes = min(
+                space.activations.tile_bytes(tiles[1]), space.results.held.slot_bytes
+            )
             broadest = min(broadest, (extras_bytes - PADDING_BYTES) // problem.column_bytes)
         for rows in _axes(problem.height, clusters[0], tiles[0], down, tallest):
             widest = min(most_sums // rows.block, broadest)

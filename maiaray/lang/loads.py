@@ -16,6 +16,7 @@ class _Survey:
 
     def __init__(self, draft: Draft) -> None:
         self._root = draft.root
+        self._known_followers: dict[Storage, set[Level]] = {}
         self._needed: list[set[Variable]] = [set() for _ in Level]
 
     def prune(self, loops: list[Loop]) -> set[Level]:
@@ -31,6 +32,7 @@ class _Survey:
                 before = _loaded(loop.body[position - 1]) if position else None
                 if register and register == before and not self._is_needed(register, level):
                     _remove(node, loops)
+                    self._known_followers.clear()
                     continue
                 levels.add(level)
                 self._need(node.instruction, level)
@@ -49,8 +51,10 @@ class _Survey:
 
     def _followers(self, storage: Storage) -> set[Level]:
         """The levels that count a storage's turns."""
-        uses = (use for block in storage.blocks for use in self._root.uses.get(block, ()))
-        return {use.queue.level for use in uses} | storage.watchers
+        if storage not in self._known_followers:
+            uses = (use for block in storage.blocks for use in self._root.uses.get(block, ()))
+            self._known_followers[storage] = {use.queue.level for use in uses} | storage.watchers
+        return self._known_followers[storage]
 
 
 def _loaded(node: Node) -> int | None:

@@ -50,7 +50,7 @@ class Use(NamedTuple):
         return self._replace(reads=reads, writes=writes, scope=min(self.scope, other.scope))
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, kw_only=True, slots=True)
 class Node:
     source: int
     label: int
@@ -62,19 +62,19 @@ class Node:
     """Register writes that follow: the control processors' level, the register, the value."""
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, kw_only=True, slots=True)
 class Issue(Node):
     instruction: Instruction
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, kw_only=True, slots=True)
 class Take(Node):
     """A `ring.next()`."""
 
     storage: Storage
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, kw_only=True, slots=True)
 class Loop(Node):
     count: Int
     register: int

@@ -4,6 +4,7 @@ Every layer has a run of pages in each HBM region. Full layers share one page ta
 layers another, from which a sequence gives back what has left the window.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -51,10 +52,10 @@ class Paging:
         """Enough for sequences that grow to those lengths, by at most `chunk` tokens a step."""
         seen = ceil_div(self.window + chunk - 2, self.page_tokens) + 1
         totals = [0, 0]
-        for length in lengths:
+        for length, count in Counter(lengths).items():
             whole = ceil_div(length, self.page_tokens)
             for kind, pages in enumerate((whole, min(whole, seen))):
-                totals[kind] += ceil_div(pages, self.readers) * self.block_pages
+                totals[kind] += count * ceil_div(pages, self.readers) * self.block_pages
         return tuple(totals)
 
     def oldest_needed(self, kind: int, position: int) -> int:

@@ -92,8 +92,8 @@ class Batch:
 
 
 def counts_of(chunks: Sequence[Chunk]) -> Counts:
-    decodes = sum(each.tokens == 1 for each in chunks)
-    rows = sum(each.tokens for each in chunks)
+    tokens = [each.tokens for each in chunks]
+    rows, decodes = sum(tokens), tokens.count(1)
     return Counts(rows, decodes, len(chunks) - decodes, len(answered(chunks)))
 
 
@@ -154,13 +154,17 @@ def _cut(chunks: list[Chunk], count: int) -> list[list[Chunk]]:
     """Into that many runs of equal numbers of tokens. A sequence's tokens keep their order."""
     total, taken = sum(each.tokens for each in chunks), 0
     runs: list[list[Chunk]] = [[] for _ in range(count)]
+    run = room = 0
     for chunk in chunks:
-        start = chunk.start
-        while start < chunk.stop:
-            run = taken * count // total
-            stop = min(start + ceil_div((run + 1) * total, count) - taken, chunk.stop)
-            runs[run].append(
-                Chunk(chunk.sequence, start, stop, chunk.answered and stop == chunk.stop)
-            )
-            taken, start = taken + stop - start, stop
+        rest = chunk
+        while tokens := rest.tokens:
+            if not room:
+                run = taken * count // total
+                room = ceil_div((run + 1) * total, count) - taken
+            if tokens <= room:
+                runs[run].append(rest)
+                taken, room = taken + tokens, room - tokens
+                break
+            runs[run].append(rest._replace(stop=rest.start + room, answered=False))
+            rest, taken, room = rest._replace(start=rest.start + room), taken + room, 0
     return [sorted(run, key=lambda each: each.tokens > 1) for run in runs]
