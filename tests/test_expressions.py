@@ -3,6 +3,7 @@
 import operator
 import pickle
 import random
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ from maiaray.isa.expr import (
     round_up,
     same,
     variable,
+    variables,
 )
 from maiaray.isa.table import ExpressionTable
 
@@ -119,6 +121,34 @@ def test_what_can_be_known_early_is_a_plain_integer() -> None:
     assert known == [64, 1, 0, 0, 0, 0]
     assert minimum(index, 9) is maximum(index, 0) is index % 10 is (4 * index + 3) // 4 is index
     assert (4 * index) * other is other * (index * 4)
+
+
+def test_terms_whose_fingerprints_collide_stay_apart() -> None:
+    index = VARIABLES[5]
+    # Python hashes -1 and -2 alike.
+    a, b = (index - 1) // 7, (index - 2) // 7
+    assert (a + b) - a is (b + a) - a is b
+    assert same((a + b) - (b + a), 0)
+
+
+def test_unused_expressions_are_let_go_and_the_others_stay_interned() -> None:
+    index = VARIABLES[5]
+    kept, dropped = index // 7 + 1, weakref.ref(index // 11 + 1)
+    assert dropped() is None
+    assert all(high(index + offset) == 200 + offset for offset in range(50_000))
+    assert index // 7 + 1 is kept
+
+
+@pytest.mark.parametrize("choose", [minimum, maximum])
+def test_a_numpy_integer_does_not_narrow_the_bounds(choose: Callable[..., Int]) -> None:
+    chosen = choose(VARIABLES[5], np.uint8(151)) * 1000
+    assert (low(chosen), high(chosen)) in [(0, 151_000), (151_000, 200_000)]
+
+
+def test_variables_are_found_in_nested_tuples() -> None:
+    a, b, c = VARIABLES[:3]
+    found = variables((1, (a + b, "text", ((c,),)), a))
+    assert sorted(each.register for each in found) == [0, 1, 2]
 
 
 def test_rounding_up() -> None:

@@ -12,7 +12,7 @@ from harness import fatal_finding
 from round_chip import round_kernel
 
 from maiaray import ProgramError
-from maiaray.lang import Kernel, bf16, fp32, int32
+from maiaray.lang import Kernel, bf16, fp32, int32, mxfp8
 
 SYSTEM = round_kernel({"chip.clusters": 2, "chip.tiles_per_cluster": 3}).system
 
@@ -50,6 +50,7 @@ MISTAKES: dict[str, Callable[[Bench], object]] = {
     "value nan, which int32 cannot": lambda k: k.input("x", [np.nan], int32),
     "already a buffer named 'hbm'": lambda k: k.output("hbm", 1, fp32),
     "already a parameter named 'n'": lambda k: k.parameter("n", 0, 1),
+    "a parameter's name is text, not 3": lambda k: k.parameter(3, 0, 1),
     "no number from 2 to 1": lambda k: k.parameter("m", 2, 1),
     "no number from 3 to 0": lambda k: k.load(k.ids[0], 3, 0),
     "a bound cannot be a value that is known only": lambda k: k.load(k.ids[0], 0, k.n),
@@ -75,6 +76,10 @@ MISTAKES: dict[str, Callable[[Bench], object]] = {
     "reshape hbm from (4, 6) to (-4, -6)": lambda k: k.hbm.reshape(-4, -6),
     "from (4, 3) to (12): it has gaps": lambda k: k.hbm[:, :3].reshape(12),
     "(1, 0) is not an order of 2 axes that keeps the last": lambda k: k.hbm.permute(1, 0),
+    "an axis cannot be a value that is known only": lambda k: k.hbm.permute(k.n, 1),
+    "lie along the last axis, which stays last": lambda k: k.device.buffer(64, mxfp8)[:, None],
+    "reshape mx from (64) to ()": lambda k: k.device.buffer(64, mxfp8, "mx").reshape(),
+    "'bf16' is not one of the formats": lambda k: k.ring.next(dtype="bf16"),
     "belongs to the device": lambda k: k.hbm.at(cluster=0),
     "belongs to the cluster": lambda k: k.staged.at(tile=0),
     "there is no cluster 2": lambda k: k.staged.at(cluster=2),
@@ -138,6 +143,7 @@ MISTAKES: dict[str, Callable[[Bench], object]] = {
     "a signal is a semaphore, or its give()": lambda k: k.tile.dma.sync(signal=k.pair.take()),
     "semaphore belongs to another kernel": lambda k: k.tile.dma.sync(signal=Bench().pair),
     # Vector programs.
+    "False or None, not r": lambda k: k.tile.vector.run(abs, k.held, k.held, saturate=k.n),
     "gives 2 results for 1 outputs": lambda k: k.tile.vector.run(lambda: (1, 2), [], k.held),
     "result 0 has shape (4, 6), where (6)": lambda k: k.tile.vector.run(abs, k.held, k.held[0]),
     "an operand of `add` has shape (4, 2)": lambda k: k.vector(lambda x: x + x.columns(0, 2)),
