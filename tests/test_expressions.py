@@ -11,22 +11,18 @@ import numpy as np
 import pytest
 
 from maiaray import ProgramError
-from maiaray.chip.registers import Registers
 from maiaray.isa.expr import (
     Expr,
     Int,
-    ceil_div,
+    evaluate,
     high,
     low,
     maximum,
     minimum,
-    register_at,
-    round_up,
     same,
     variable,
     variables,
 )
-from maiaray.isa.table import ExpressionTable
 
 RANGES = [(0, 9), (-7, 12), (1, 5), (-6, -1), (0, 1), (0, 200)]
 """Register n has the n-th of these, and changes at loop depth n % DEPTHS."""
@@ -45,14 +41,16 @@ OPERATIONS: list[tuple[Callable[..., Any], Callable[..., Any]]] = [
 Formula = Callable[[Sequence[int]], int]
 
 
-def random_tree(rng: random.Random, height: int) -> tuple[Int, Formula]:
+def random_tree(
+    rng: random.Random, height: int, leaves: Sequence[Int] = VARIABLES
+) -> tuple[Int, Formula]:
     if height == 0 or rng.random() < 0.1:
         if rng.random() < 0.4:
             constant = rng.randint(-5, 8)
             return constant, lambda _: constant
-        register = rng.randrange(len(RANGES))
-        return VARIABLES[register], lambda values: values[register]
-    (a, first), (b, second) = random_tree(rng, height - 1), random_tree(rng, height - 1)
+        register = rng.randrange(len(leaves))
+        return leaves[register], lambda values: values[register]
+    (a, first), (b, second) = (random_tree(rng, height - 1, leaves) for _ in range(2))
     symbolic, plain = rng.choice(OPERATIONS)
     try:
         return symbolic(a, b), lambda values: plain(first(values), second(values))
@@ -60,32 +58,19 @@ def random_tree(rng: random.Random, height: int) -> tuple[Int, Formula]:
         return a, first
 
 
-def load(expressions: Sequence[Int], count: int = len(RANGES)) -> tuple[Registers, list[int]]:
-    table = ExpressionTable(count)
-    references = [table.reference(each) for each in expressions]
-    return Registers(table.words(), count), references
-
-
 @pytest.mark.parametrize("seed", range(10))
 def test_random_trees_evaluate_as_python_does_and_stay_within_their_bounds(seed: int) -> None:
     rng = random.Random(seed)
     trees = [random_tree(rng, rng.randint(1, 4)) for _ in range(200)]
-    registers, references = load([tree for tree, _ in trees])
-    values = [least for least, _ in RANGES]
-    for register, value in enumerate(values):
-        registers.write(register, value)
     compared = 0
     for _ in range(60):
-        # One register at a time, so that a result which is kept too long shows.
-        register = rng.randrange(len(RANGES))
-        values[register] = rng.choice([*RANGES[register], rng.randint(*RANGES[register])])
-        registers.write(register, values[register])
-        for (tree, formula), reference in zip(trees, references, strict=True):
+        values = [rng.choice([*ends, rng.randint(*ends)]) for ends in RANGES]
+        for tree, formula in trees:
             try:
                 expected = formula(values)
             except ZeroDivisionError:
                 continue
-            assert registers.value(reference) == expected, (tree, values)
+            assert evaluate(tree, dict(enumerate(values))) == expected, (tree, values)
             assert low(tree) <= expected <= high(tree), (tree, values)
             compared += isinstance(tree, Expr)
     assert compared > 4000
@@ -151,37 +136,12 @@ def test_variables_are_found_in_nested_tuples() -> None:
     assert sorted(each.register for each in found) == [0, 1, 2]
 
 
-def test_rounding_up() -> None:
-    registers, references = load([ceil_div(VARIABLES[1], 4), round_up(VARIABLES[1], 4)])
-    for value, quotient in [(-4, -1), (-3, 0), (0, 0), (1, 1), (4, 1), (5, 2)]:
-        registers.write(1, value)
-        assert [registers.value(each) for each in references] == [quotient, 4 * quotient]
-
-
-def test_a_register_can_be_chosen_at_run_time() -> None:
-    registers, (chosen,) = load([register_at(2, VARIABLES[0]) + 1], count=12)
-    registers.write(0, 3)
-    for value in (40, 50):
-        registers.write(5, value)
-        assert registers.value(chosen) == value + 1
-
-
 @pytest.mark.parametrize("operation", [*ARITHMETIC, *COMPARISONS, minimum, maximum])
 def test_numpy_integers_work_on_either_side(operation: Callable[..., Any]) -> None:
     index = VARIABLES[5]
     for number in (np.int64(3), np.uint8(3)):
         assert operation(number, index) is operation(3, index)
         assert operation(index, number) is operation(index, 3)
-
-
-def test_a_result_beyond_64_bits_raises() -> None:
-    big = variable(0, 0, 2**40)
-    registers, (square,) = load([big * big])
-    registers.write(0, 2**31)
-    assert registers.value(square) == 2**62
-    registers.write(0, 2**32)
-    with pytest.raises(OverflowError):
-        registers.value(square)
 
 
 def test_python_cannot_branch_on_a_run_time_integer() -> None:

@@ -12,7 +12,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import maiaray
-from maiaray.sim.bandwidth import Hop, Resource, Route
+from maiaray.sim.arena import Arena
+from maiaray.sim.bandwidth import Bandwidth
 from maiaray.sim.clock import duration_ps
 from maiaray.sim.events import (
     ARRIVAL_PHASE,
@@ -23,6 +24,8 @@ from maiaray.sim.events import (
     Handler,
     event_order,
 )
+from maiaray.sim.paths import Carrier, Leg
+from maiaray.sim.paths import Path as Way
 from maiaray.systems.limits import MAX_RATE_BYTES_PER_S
 
 PACKAGE = Path(maiaray.__file__).parent
@@ -65,21 +68,24 @@ def test_durations_around_where_the_product_leaves_64_bits(per_second: int) -> N
 
 
 def test_a_resource_carries_one_burst_at_a_time() -> None:
-    resource = Resource("port", 10**12)
+    bandwidth, port = Bandwidth(EventQueue(Arena())), Carrier("port", 10**12)
     bursts = [(0, 100), (0, 100), (150, 7), (1000, 100)]
-    assert [resource.book(*burst) for burst in bursts] == [100, 200, 207, 1100]
-    assert resource.carried_bytes == 307
+    ends_ps = [bandwidth.carry(Way([Leg(port)], 0), *burst) for burst in bursts]
+    assert ends_ps == [100, 200, 207, 1100]
+    assert bandwidth.carried_bytes() == {port: 307}
 
 
 def test_a_resource_does_not_wrap_at_the_end_of_time() -> None:
+    way = Way([Leg(Carrier("port", 10**12))], 0)
     with pytest.raises(OverflowError):
-        Resource("port", 10**12).book(2**63 - 10, 100)
+        Bandwidth(EventQueue(Arena())).carry(way, 2**63 - 10, 100)
 
 
 def test_a_route_goes_at_the_pace_of_its_slowest_resource_and_loads_them_all() -> None:
-    fast, slow = Resource("fast", 10**12), Resource("slow", 10**11)
-    assert Route([Hop(fast), Hop(slow)], 0).book(0, 100, 100) == 1000
-    assert Route([Hop(fast)], 0).book(0, 100, 100) == 200
+    bandwidth = Bandwidth(EventQueue(Arena()))
+    fast, slow = Leg(Carrier("fast", 10**12)), Leg(Carrier("slow", 10**11))
+    assert bandwidth.carry(Way([fast, slow], 0), 0, 100) == 1000
+    assert bandwidth.carry(Way([fast], 0), 0, 100) == 200
 
 
 def test_an_instants_events_go_by_phase_then_source_then_counter() -> None:
@@ -96,10 +102,11 @@ def test_an_instants_events_go_by_phase_then_source_then_counter() -> None:
 @pytest.mark.parametrize("seed", range(5))
 def test_events_fire_in_sorted_order(seed: int) -> None:
     # Python cannot override the compiled `fire`, but the base one names its class as it raises.
-    rng, queue = random.Random(seed), EventQueue()
-    handlers = [queue.register(type(f"Number{n}", (Handler,), {})()) for n in range(600)]
+    rng, queue = random.Random(seed), EventQueue(Arena())
+    kept = [type(f"Number{n}", (Handler,), {})() for n in range(600)]
+    handlers = kept.copy()
     orders = rng.sample(range(2**62), len(handlers))
-    pending: list[tuple[int, int, int]] = []
+    pending: list[tuple[int, int, Handler]] = []
     longest = 0
     while handlers or pending:
         if handlers and (not pending or rng.random() < 0.7):
@@ -109,16 +116,15 @@ def test_events_fire_in_sorted_order(seed: int) -> None:
             continue
         (time_ps, _, handler), *pending = sorted(pending)
         assert queue.next_ps() == time_ps
-        with pytest.raises(TypeError, match=f"^Number{handler} "):
+        with pytest.raises(TypeError, match=f"^{type(handler).__name__} "):
             queue.run(1)
         assert queue.now_ps == time_ps
     assert longest > 128, "the heap never had to grow"
     assert queue.next_ps() == NEVER_PS
 
 
-def test_more_events_in_order_than_the_ring_holds() -> None:
-    queue = EventQueue()
-    handler = queue.register(Handler())
+def test_more_events_in_order_than_the_short_row_holds() -> None:
+    queue, handler = EventQueue(Arena()), Handler()
     for time_ps in range(1000):
         queue.schedule_soon(time_ps, 0, handler, 0)
     for time_ps in range(1000):
@@ -130,8 +136,8 @@ def test_more_events_in_order_than_the_ring_holds() -> None:
 
 
 def test_a_run_stops_before_the_nearest_horizon() -> None:
-    queue = EventQueue()
-    queue.schedule(100, 0, queue.register(Handler()), 0)
+    queue, handler = EventQueue(Arena()), Handler()
+    queue.schedule(100, 0, handler, 0)
     queue.stop_before(100)
     queue.stop_before(500)
     assert queue.run(10)
@@ -145,7 +151,7 @@ def test_a_run_stops_before_the_nearest_horizon() -> None:
 def test_neither_the_past_nor_never_can_be_scheduled(
     time_ps: int, error: type[Exception], message: str
 ) -> None:
-    queue = EventQueue()
+    queue = EventQueue(Arena())
     queue.restart(50)
     with pytest.raises(error, match=message):
-        queue.schedule(time_ps, 0, queue.register(Handler()), 0)
+        queue.schedule(time_ps, 0, Handler(), 0)

@@ -36,7 +36,6 @@ from maiaray.serving.planning.search import Point, Search
 from maiaray.serving.planning.trials import STEADY_GROWTH, Trial, Trials, rate_of
 from maiaray.systems import Overrides, System, load_system
 from maiaray.systems.wiring import Wiring
-from maiaray.trace.words import Detail
 from maiaray.trace.writer import TraceWriter
 
 _STEADY_SHARE = 0.7
@@ -116,14 +115,13 @@ def plan(
     pod: PodChoice = None,
     retries: int = 0,
     out: str | os.PathLike[str] | None = None,
-    detail: Detail = "ops",
     seed: int = 0,
     progress: bool = False,
     **options: Unpack[PlanOptions],
 ) -> Plan:
     """Find the highest rate at which `ttft` and `tpot` hold, within `chips` or `power`."""
     where = choose_hosts(actors, address, pod, retries)
-    session = Session("plan", where, out, detail, seed, faults)
+    session = Session("plan", where, out, "ops", seed, faults)
     if unknown := options.keys() - PlanOptions.__optional_keys__:
         raise TypeError(f"plan() got an unexpected keyword argument {min(unknown)!r}")
     arrangement, load, service = sorted_out(options, Arrangement, Load, Service)

@@ -23,7 +23,6 @@ from maiaray.runtime.tasks import parallel_tasks
 from maiaray.systems import Overrides, System, load_system
 from maiaray.systems.units import format_seconds
 from maiaray.systems.wiring import Wiring
-from maiaray.trace.words import Detail
 from maiaray.user_code import find_file
 
 _MOST_TRIALS = 100_000
@@ -66,13 +65,12 @@ def tune(
     pod: PodChoice = None,
     retries: int = 0,
     out: str | os.PathLike[str] | None = None,
-    detail: Detail = "ops",
     seed: int = 0,
     progress: bool = False,
 ) -> Tuning:
     """Find the quickest sound setting of the parameters that a kernel's file lists in `TUNED`."""
     where = choose_hosts(actors, address, pod, retries)
-    session = Session("tune", where, out, detail, seed, faults)
+    session = Session("tune", where, out, "ops", seed, faults)
     trials, path = require_count("--trials", trials, 1, _MOST_TRIALS), find_file(Path(kernel))
     hardware, given = load_system(system, overrides, profile), dict(arguments or {})
     parse_faults(session.faults, Wiring(hardware))

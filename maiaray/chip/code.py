@@ -45,9 +45,20 @@ _ACTIONS = {
     Opcode.LOAD: LOAD,
 }
 _CODES = {
-    **{"ASSIGN": ASSIGN, "ISSUE": ISSUE, "LOOP": LOOP, "END": END, "SKIP": SKIP, "STOP": STOP},
-    **{"SUM": SUM, "MULTIPLY": MULTIPLY, "DIVIDE": DIVIDE, "MODULO": MODULO},
-    **{"MINIMUM": MINIMUM, "MAXIMUM": MAXIMUM, "LESS": LESS, "EQUAL": EQUAL},
+    "ASSIGN": ASSIGN,
+    "ISSUE": ISSUE,
+    "LOOP": LOOP,
+    "END": END,
+    "SKIP": SKIP,
+    "STOP": STOP,
+    "SUM": SUM,
+    "MULTIPLY": MULTIPLY,
+    "DIVIDE": DIVIDE,
+    "MODULO": MODULO,
+    "MINIMUM": MINIMUM,
+    "MAXIMUM": MAXIMUM,
+    "LESS": LESS,
+    "EQUAL": EQUAL,
 }
 
 
@@ -57,7 +68,9 @@ class Code:
         steps, rows, formulas = microcode.steps(), microcode.rows, microcode.formulas
         self.word_count = microcode.word_count
         self._instructions = [instruction for _, instruction in steps]
-        self.steps: Step = cython.cast(Step, self._arena.take(len(steps) * cython.sizeof(StepFields)))
+        self.steps: Step = cython.cast(
+            Step, self._arena.take(len(steps) * cython.sizeof(StepFields))
+        )
         for at in range(len(steps)):
             self.steps[at] = steps[at][0] | {"code": _CODES[steps[at][0]["code"]]}
         self.rows: Row = cython.cast(Row, self._arena.take(len(rows) * cython.sizeof(RowFields)))
@@ -70,5 +83,6 @@ class Code:
 
     def instruction(self, step: Step) -> int:
         """The one that a step serves."""
-        offset = cython.cast(cython.size_t, step) - cython.cast(cython.size_t, self.steps)
-        return self._instructions[offset // cython.sizeof(StepFields)]
+        offset: int = cython.cast(cython.size_t, step) - cython.cast(cython.size_t, self.steps)
+        number: int = offset // cython.sizeof(StepFields)
+        return self._instructions[number]

@@ -48,7 +48,7 @@ def reach_row(processor: Processor) -> bool:
             step += 1
         processor.step = step
         code = step.code
-        if code == ISSUE or code == STOP:
+        if code in (ISSUE, STOP):
             return code == ISSUE
         a, b, jump = value_of(words, step.a), value_of(words, step.b), 1
         if code == END:

@@ -93,7 +93,9 @@ class Decoder:
             "signal_increment": pair([signal.increment for signal in signals]),
             "signal_remote": _two([not self._is_local(signal, queue) for signal in signals]),
             "operation": code.formula(first_operation + instruction.occurrence),
-            "peer": code.formula(instruction.arguments[0] if instruction.opcode in _MESSAGES else 0),
+            "peer": code.formula(
+                instruction.arguments[0] if instruction.opcode in _MESSAGES else 0
+            ),
         }
 
     def _work(self, code: Microcode, instruction: Instruction) -> Fields:
@@ -172,7 +174,13 @@ class Decoder:
 
 
 def _access(operand: Operand, mode: Int) -> Iterator[Int]:
-    yield from (operand.buffer, mode, operand.unit, operand.offset_bytes, operand.format.group_bytes)
+    yield from (
+        operand.buffer,
+        mode,
+        operand.unit,
+        operand.offset_bytes,
+        operand.format.group_bytes,
+    )
     axes = [*zip(operand.stored_shape, operand.strides_bytes, strict=True), *[(1, 0)] * MAX_AXES]
     for axis in axes[:MAX_AXES]:
         yield from axis

@@ -16,8 +16,7 @@ from maiaray.isa.program import Level
 from maiaray.sim.clock import duration_ps
 from maiaray.sim.paths import Carrier, Leg, Path
 from maiaray.systems.schema import System
-
-_PPM = 10**6
+from maiaray.systems.units import PPM
 
 
 class Interconnect:
@@ -29,7 +28,7 @@ class Interconnect:
         self._carriers: dict[str, Carrier] = {}
         hbm = system.hbm
         sustained = hbm.bandwidth_bytes_per_s * hbm.efficiency_ppm * system.clock.memory_ppm
-        rate = max(sustained // _PPM**2 // hbm.stacks, 1)
+        rate = max(sustained // PPM**2 // hbm.stacks, 1)
         self.stacks = [self._carrier("HBM", 0, rate, f" stack {n}") for n in range(hbm.stacks)]
 
     def path(self, mover: int, lane: int, source: int, target: int, stacks_apart: bool) -> Path:
@@ -105,9 +104,7 @@ class Interconnect:
         return high(place_of(Level.CLUSTER, cluster, self.system.chip))
 
     def _clocked(self, kind: str, place: int, bytes_per_cycle: int, which: str = "") -> Carrier:
-        return self._carrier(
-            kind, place, bytes_per_cycle * clock_hz_at(place, self.system), which
-        )
+        return self._carrier(kind, place, bytes_per_cycle * clock_hz_at(place, self.system), which)
 
     def _carrier(self, kind: str, place: int, bytes_per_s: int, which: str = "") -> Carrier:
         level, unit = unit_at(place, self.system.chip)

@@ -65,7 +65,10 @@ class Lookahead(Sequencer):
         for at in range(real.events.count()):
             event = real.events.event(at)
             kind = event.argument & 7
-            if event.handler == cython.cast(Address, real) and FIRST_SIGNAL <= kind <= SECOND_SIGNAL:
+            if (
+                event.handler == cython.cast(Address, real)
+                and FIRST_SIGNAL <= kind <= SECOND_SIGNAL
+            ):
                 slot = self._copy(cython.cast(Slot, event.argument - kind))
                 slot.signals_due = 1
                 self.at(event.time_ps, slot, kind)

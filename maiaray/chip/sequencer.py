@@ -56,7 +56,9 @@ class Sequencer(Units):
 
     def at(self, time_ps: int, subject: Address, kind: int) -> None:
         self.order += 1
-        self.events.schedule(time_ps, self.order, self, cython.cast(cython.Py_ssize_t, subject) | kind)
+        self.events.schedule(
+            time_ps, self.order, self, cython.cast(cython.Py_ssize_t, subject) | kind
+        )
 
     def preview(self, argument: int) -> None:
         prefetch(cython.cast(Address, argument & ~7), cython.sizeof(SlotFields))

@@ -24,7 +24,7 @@ class Term:
         self.operands = [each for each in operands if each.step is not None]
         self.inputs: frozenset[int] = frozenset().union(*[each.inputs for each in operands])
         """The registers that it depends on."""
-        self.risky: bool = risky or any([each.risky for each in operands])
+        self.risky: bool = risky or any(each.risky for each in operands)
         """It could divide by zero or overflow, for all that its bounds say."""
 
 

@@ -10,6 +10,7 @@ from maiaray.chip.engines import Chip
 from maiaray.chip.meters import Meter
 from maiaray.chip.places import clock_hz_at
 from maiaray.systems.schema import System
+from maiaray.systems.units import FJ_PER_J, PPM
 
 ENERGY_PARTS = (
     *("arithmetic", "control", "tile_sram", "cluster_network", "cluster_sram"),
@@ -26,7 +27,6 @@ _PARTS_BY_RESOURCE = {
     "HBM": "hbm",
     "host link": "host",
 }
-_J_PER_FJ = 1e-15
 
 
 @dataclass
@@ -40,7 +40,7 @@ class Usage:
     multiply_adds: Counter[str] = field(default_factory=Counter)
 
     def spend(self, part: str, energy_fj: float) -> None:
-        self.energy_j[part] = self.energy_j.get(part, 0.0) + energy_fj * _J_PER_FJ
+        self.energy_j[part] = self.energy_j.get(part, 0.0) + energy_fj / FJ_PER_J
 
     def occupy(self, kind: str, busy_s: float) -> None:
         if busy_s:
@@ -82,5 +82,5 @@ def _voltage_squared(place: int, system: System) -> float:
     """Dynamic energy against nominal. Only the clusters' voltage follows their clock."""
     if place == 0:
         return 1.0
-    floor = system.power.voltage_floor_ppm / 10**6
+    floor = system.power.voltage_floor_ppm / PPM
     return (floor + (1 - floor) * clock_hz_at(place, system) / system.power.nominal_clock_hz) ** 2

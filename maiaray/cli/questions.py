@@ -45,7 +45,7 @@ def sweep(
     show_result(sweeping.sweep(file, over, given, metric=metric, **shared), as_json)
 
 
-@emulating()
+@emulating(without=("detail",))
 def tune(
     file: Annotated[str, Argument(help="A kernel in Python.")],
     arguments: ArgumentsOption = None,

@@ -82,7 +82,7 @@ def serve(model: _Model, *, shared: dict[str, Any], as_json: JsonOption = False)
     show_result(serving.serve(model, **shared), as_json)
 
 
-@emulating(_PLAN_FLAGS | _SHARED_FLAGS)
+@emulating(_PLAN_FLAGS | _SHARED_FLAGS, without=("detail",))
 def plan(
     model: _Model,
     layouts: Annotated[

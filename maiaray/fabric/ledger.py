@@ -42,7 +42,13 @@ def port_records(network: Network) -> bytes:
         )
         rows.append(
             (
-                *(port.cable, port.far_cable, port.width, port.width * port.link_bytes_per_s, *sent),
+                *(
+                    port.cable,
+                    port.far_cable,
+                    port.width,
+                    port.width * port.link_bytes_per_s,
+                    *sent,
+                ),
                 *(port.pauses, port.paused_ps, *queued),
                 *(port.received_bytes, queue.drops if queue else 0),
             )

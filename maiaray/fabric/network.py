@@ -33,7 +33,7 @@ if not cython.compiled:
     from maiaray.sim.resources import Resource, ResourceFields, book
 
 ARRIVE, WAKE, READY, FINISH, DATA_TIMER, CONTROL_TIMER = range(6)
-"""An event's argument is a number times 8, plus one of these; an arrival's, the packet's address."""
+"""An event's argument is a number times 8 plus one of these, or an arriving packet's address."""
 
 _ARRIVE, _FIRST_TIMER, _ADDRESS = ARRIVE, DATA_TIMER, packets.ADDRESS
 _HOT_PORT_BYTES = 208
@@ -61,7 +61,9 @@ class Network:
         self.inboxes: Inboxes | None = None
         self.agenda = Agenda(Arena())
         if takes_turns:
-            turns = Turns(Arena(), plan.tiers(own_nodes), plan.direct_ps, (plan.rack_ps, plan.pod_ps))
+            turns = Turns(
+                Arena(), plan.tiers(own_nodes), plan.direct_ps, (plan.rack_ps, plan.pod_ps)
+            )
             self.agenda, self.inboxes = turns, turns.inboxes
         self._interconnects: dict[int, Interconnect] = {}
         self.recorder = recorder
@@ -166,7 +168,9 @@ class Network:
             packet.inlet = cython.cast(Address, port)
             self.pending += 1
             node = cython.cast(Address, port.node)
-            self.inboxes.post(port.node.place, packet.arrival_ps, packet.order, node, _address_of(packet))
+            self.inboxes.post(
+                port.node.place, packet.arrival_ps, packet.order, node, _address_of(packet)
+            )
 
 
 class Node(Handler):

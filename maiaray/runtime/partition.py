@@ -116,7 +116,9 @@ class Partition:
             if full or time.monotonic() > replied_s + _PROGRESS_S:
                 yield Reply(self._drain({}), None, self._agenda.now_ps)
                 replied_s = time.monotonic()
-        operations = {number: bytes(nic.chip.tally.operations()) for number, nic in self._running.items()}
+        operations = {
+            number: bytes(nic.chip.tally.operations()) for number, nic in self._running.items()
+        }
         yield Reply(self._drain(operations), self._ending(launch))
 
     def _begin(self, launch: Launch) -> None:

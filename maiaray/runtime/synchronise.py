@@ -112,7 +112,14 @@ class Synchroniser:
         return horizon_ps
 
     def _horizons_ps(self, reports: Sequence[Report]) -> list[int]:
-        return _horizons_ps(reports, self._network.flight_ps)
+        """For each partition, a flight after any other could send."""
+        firsts_ps = _first_arrivals_ps(reports)
+        if min(*firsts_ps, *(each.next_ps for each in reports)) == NEVER_PS:
+            return [ALL_IDLE] * len(reports)
+        sends_ps = list(map(min, (each.send_ps for each in reports), firsts_ps))
+        soonest, second = sorted(sends_ps)[:2]
+        flight_ps = self._network.flight_ps
+        return [(second if each == soonest else soonest) + flight_ps for each in sends_ps]
 
     def _run_until(self, horizon_ps: int) -> bool:
         if horizon_ps != ALL_IDLE:
@@ -178,13 +185,3 @@ class Synchroniser:
 
 def _first_arrivals_ps(reports: Sequence[Report]) -> list[int]:
     return list(map(min, zip(*(each.arrivals_ps for each in reports), strict=True)))
-
-
-def _horizons_ps(reports: Sequence[Report], flight_ps: int) -> list[int]:
-    """For each partition, a flight after any other could send."""
-    firsts_ps = _first_arrivals_ps(reports)
-    if min(*firsts_ps, *(each.next_ps for each in reports)) == NEVER_PS:
-        return [ALL_IDLE] * len(reports)
-    sends_ps = [min(each.send_ps, first) for each, first in zip(reports, firsts_ps, strict=True)]
-    soonest, second = sorted(sends_ps)[:2]
-    return [(second if each == soonest else soonest) + flight_ps for each in sends_ps]

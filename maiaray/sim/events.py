@@ -110,7 +110,11 @@ class EventQueue:
         if self._tail == _MOST_SOON and self._head:
             self._tail -= self._head
             size_bytes = (self._tail + 1) * cython.sizeof(EventFields)
-            memmove(cython.cast(Address, self._soon), cython.cast(Address, self._soon + self._head), size_bytes)
+            memmove(
+                cython.cast(Address, self._soon),
+                cython.cast(Address, self._soon + self._head),
+                size_bytes,
+            )
             self._head = 0
         if self._tail == _MOST_SOON or not self.now_ps <= time_ps < _NEVER_PS:
             self.schedule(time_ps, order, handler, argument)

@@ -1,19 +1,14 @@
 cimport cython
 from maiaray.sim.clock cimport i64
-from maiaray.sim.pointers cimport Address, prefetch
+from maiaray.sim.pointers cimport Address, list_items, prefetch
 
-cdef extern from "Python.h":
-    Address list_items "PySequence_Fast_ITEMS"(object items)
-
-cdef enum:
-    MOST_SPANS = 96
-    MOST_LINES = 256
+cdef i64 _MOST_SPANS, _MOST_LINES
 
 @cython.final
 @cython.no_gc
 cdef class Footprint:
     cdef i64 _count, _lines
-    cdef size_t[MOST_SPANS] _spans
+    cdef size_t[96] _spans  # _MOST_SPANS
 
     @cython.locals(first=size_t, lines=size_t, at=i64)
     cdef void add(self, Address start, size_t size_bytes) noexcept

@@ -1,9 +1,8 @@
 cimport cython
-from libc.stdlib cimport qsort
 from maiaray.sim.arena cimport Arena
 from maiaray.sim.clock cimport i64
 from maiaray.sim.events cimport EventQueue, Handler
-from maiaray.sim.moments cimport Event, EventFields, earlier, fill, precedes
+from maiaray.sim.moments cimport Event, EventFields, earlier, fill, precedes, sort
 from maiaray.sim.pointers cimport Address, prefetch
 
 cdef i64 _NEVER_PS, _FEW, _MOVES_EACH, _AHEAD
@@ -33,4 +32,3 @@ cdef class Inboxes:
 
 @cython.locals(moves=i64, at=i64, hole=i64, event=EventFields)
 cdef void _finish_sorting(Event events, i64 count) noexcept
-cdef int _compare(const void* event, const void* other) noexcept nogil

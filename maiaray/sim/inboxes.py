@@ -12,22 +12,20 @@ from maiaray.sim.arena import Arena
 from maiaray.sim.events import NEVER_PS, EventQueue, Handler
 
 if not cython.compiled:
-    from collections.abc import Callable
     from typing import TypeAlias
 
-    from maiaray.sim.moments import Event, EventFields, earlier, fill, precedes
+    from maiaray.sim.moments import Event, EventFields, earlier, fill, precedes, sort
     from maiaray.sim.pointers import Address, prefetch
 
     Numbers: TypeAlias = list[int]
     Events: TypeAlias = list[Event]
-    qsort: Callable[[Event, int, int, Callable[[Address, Address], int]], None]
 
 _NEVER_PS = NEVER_PS
 _FEW, _MOVES_EACH, _AHEAD = 8, 32, 6
 
 
 class Inboxes:
-    """An event's argument is the address of what arrives, of which three cache lines are fetched."""
+    """An event's argument is the address of what arrives, whose first lines are fetched."""
 
     def __init__(self, arena: Arena, nodes: int) -> None:
         self._arena = arena
@@ -154,10 +152,5 @@ def _finish_sorting(events: Event, count: int) -> None:
             events[hole] = event
             moves += at - hole
             if moves > _MOVES_EACH * count:
-                qsort(events, count, cython.sizeof(EventFields), _compare)
+                sort(events, count)
                 return
-
-
-def _compare(event: Address, other: Address) -> int:
-    one, two = cython.cast(Event, event), cython.cast(Event, other)
-    return 1 - 2 * earlier(one.time_ps, one.order, two.time_ps, two.order)

@@ -1,3 +1,4 @@
+from libc.stdlib cimport qsort
 from maiaray.sim.clock cimport i64
 from maiaray.sim.pointers cimport Address
 
@@ -23,3 +24,10 @@ cdef inline void fill(Event event, i64 time_ps, i64 order, Address handler, i64 
     event.order = order
     event.handler = handler
     event.argument = argument
+
+cdef inline int _compare(const void* event, const void* other) noexcept nogil:
+    cdef Event one = <Event>event, two = <Event>other
+    return 1 - 2 * earlier(one.time_ps, one.order, two.time_ps, two.order)
+
+cdef inline void sort(Event events, i64 count) noexcept:
+    qsort(events, count, sizeof(EventFields), _compare)

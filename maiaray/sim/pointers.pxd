@@ -13,6 +13,9 @@ cdef extern from *:
 
 ctypedef void* Address
 
+cdef extern from "Python.h":
+    Address list_items "PySequence_Fast_ITEMS"(object items)
+
 cdef inline void prefetch_item(list items, Py_ssize_t at, Py_ssize_t size_bytes) noexcept:
     if 0 <= at < PyList_GET_SIZE(items):
         prefetch(PyList_GET_ITEM(items, at), size_bytes)

@@ -42,7 +42,7 @@ class Turns(Agenda):
         """No queue has an event before its entry."""
         self._footprints: list[Footprint] = [queue.footprint for queue in self.queues]
         self.runs_ahead = False
-        """Nothing that is sent to a node of the lowest tier matters to it while it awaits nothing."""
+        """What is sent to a node of the lowest tier cannot matter to it while it awaits nothing."""
         self._unawaiting: list[int] = []
 
     def restart(self, now_ps: int) -> None:
