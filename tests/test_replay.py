@@ -109,7 +109,7 @@ def flows_in(file):
     [
         b"\xef\xbb\xbf" + CLEAN.replace("\n", "\r\n").encode(),
         CLEAN.replace(",", "\t").encode("utf-16"),
-        gzip.compress(CLEAN.encode()),
+        gzip.compress(CLEAN.encode(), mtime=0),
         "sep=;\nSRC;DST;Bytes;Start (\u00b5s)\n0;4;1.048.576;0\n5;4;2.500;1,5\n;;;\n".encode(
             "cp1252"
         ),
@@ -159,7 +159,7 @@ FLOW = "0->1 size 9 "
             "line 2: never starts. Its trigger must fire 2 times for that, and fires 1",
         ),
         (f"{FLOW}start 0\nfailure switch_type AGG", "line 2: .*Use --fault"),
-        (gzip.compress(CLEAN.encode())[:-9], "the gzip data is cut short"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "the gzip data is cut short"),
         (b"\0\1\2\0\0", "not a text file"),
         ('{"nodes": []}', "is JSON"),
     ],

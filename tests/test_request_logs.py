@@ -253,7 +253,7 @@ MISTAKES = [
     ("input_tokens,output_tokens,pause\n1,1,1\n", "line 2: `1` in `pause` follows nothing"),
     (parquet({"input_tokens": [1, -1], "output_tokens": [1, 1]}), "log, row 2: `-1` in"),
     (parquet({"input_tokens": [1], "output_tokens": [1]})[:-3], "Parquet data is cut short"),
-    (gzip.compress((OWN + "0,1,1\n").encode())[:-3], "the gzip data is cut short"),
+    (gzip.compress((OWN + "0,1,1\n").encode(), mtime=0)[:-3], "the gzip data is cut short"),
     (b"PK\3\4\0\0\xff", "neither text nor Parquet"),
 ]
 
