@@ -7,7 +7,7 @@ from maiaray.sim.clock cimport i64
 
 @cython.final
 cdef class Recipe:
-    cdef i64 reads, touches
+    cdef i64 reads, touches, first_buffer
     cdef list buffers, axes, formats, dtypes, item_bytes
     cdef bint receives, loads_int32
     cdef object execute
@@ -21,13 +21,17 @@ cdef class Datapath:
     cdef object _program
     cdef list _recipes
     cdef dict _contents
+    cdef Content _last
+    cdef i64 _last_key
 
     @cython.locals(recipe=Recipe, running=Running, window=Window, at=i64, _=i64)
     cdef Running bind(self, Slot slot, Processor processor)
+    @cython.locals(recipe=Recipe, value=i64, last=i64)
+    cdef bint load(self, Slot slot, Processor processor) except -1
     @cython.locals(recipe=Recipe)
     cdef object start(self, Running running)
     @cython.locals(recipe=Recipe, windows=list[Window], loaded=i64)
     cdef i64 finish(self, Running running, i64 now_ps) except? -1
     cdef Recipe _recipe(self, i64 row)
-    @cython.locals(content=Content)
+    @cython.locals(content=Content, key=i64)
     cdef Content _content(self, i64 buffer, i64 unit)

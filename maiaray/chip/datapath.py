@@ -47,11 +47,12 @@ class Recipe:
         self.reads = len(instruction.inputs)
         self.touches = self.reads + len(instruction.outputs)
         self.buffers = [operand.buffer for operand in operands]
+        self.first_buffer = self.buffers[0]
         self.axes = [len(operand.shape) for operand in operands]
         self.formats = [operand.format for operand in operands]
         self.dtypes = [operand.format.storage for operand in operands]
         self.item_bytes = [dtype.itemsize for dtype in self.dtypes]
-        self.loads_int32 = instruction.opcode == Opcode.LOAD and self.dtypes[0] == np.int32
+        self.loads_int32 = instruction.opcode == Opcode.LOAD and self.dtypes == [np.int32]
         self.receives = instruction.opcode == Opcode.RECEIVE
         self.execute: Execute | None = executor(instruction, program)
 
@@ -67,6 +68,7 @@ class Datapath:
         self._program: Program | None = None
         self._recipes: list[Recipe | None] = []
         self._contents: dict[int, Content] = {}
+        self._last_key = -1
 
     def admit(self, program: Program) -> None:
         """A launch begins."""
@@ -74,7 +76,7 @@ class Datapath:
             self.memory.admit(program)
             self._program = program
             self._recipes = [None] * len(program.instructions)
-        self._contents = {}
+        self._contents, self._last_key = {}, -1
         self._seed = (self._seed[0], self._seed[1], self._seed[2] + 1)
 
     def write(self, name: str, offset_bytes: int, content: Array) -> None:
@@ -106,6 +108,18 @@ class Datapath:
             running.arguments.append(value_of(words, numbers[argument]))
         return running
 
+    def load(self, slot: Slot, processor: Processor) -> bool:
+        """Do a plain load at its start, without windows. False if it is watched or goes wrong."""
+        row, words = slot.row, processor.words
+        recipe = self._recipes[row.index] or self._recipe(row.index)
+        if not recipe.loads_int32:
+            return False
+        numbers = processor.formulas + row.numbers.first
+        content = self._content(recipe.first_buffer, value_of(words, numbers[0]))
+        value, last = content.int32_at(value_of(words, numbers[1])), row.numbers.count - 1
+        words[row.loaded_register] = value
+        return value_of(words, numbers[last - 1]) <= value <= value_of(words, numbers[last])
+
     def start(self, running: Running) -> None:
         recipe = self._recipes[running.row]
         assert recipe is not None
@@ -123,12 +137,7 @@ class Datapath:
         for operand in range(recipe.reads, recipe.touches):
             windows[operand].prepare_writing()
         loaded = 0
-        if recipe.loads_int32 and windows[0].is_plain():
-            loaded = windows[0].first_int32()
-            if not running.arguments[2] <= loaded <= running.arguments[3]:
-                assert recipe.execute is not None
-                recipe.execute(running)  # It has the words for that.
-        elif recipe.execute is not None:
+        if recipe.execute is not None:
             loaded = recipe.execute(running) or 0
         elif running.message is not None:
             for operand in range(recipe.touches):
@@ -151,9 +160,13 @@ class Datapath:
 
     def _content(self, buffer: int, unit: int) -> Content:
         key = (buffer << 16) | unit
+        if key == self._last_key:
+            return self._last
         content = self._contents.get(key)
         if content is None:
             assert self._program is not None
             content = Content(self.memory.content(self._program.buffers[buffer].name, unit))
             self._contents[key] = content
+        self._last: Content = content
+        self._last_key = key
         return content

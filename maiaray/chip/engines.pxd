@@ -7,7 +7,7 @@ from maiaray.chip.roads cimport Roads
 from maiaray.chip.rows cimport COMPUTE, LOAD, MOVE, RECEIVE, SEND, Numbers, value_of
 from maiaray.chip.running cimport Running
 from maiaray.chip.sequencer cimport Sequencer
-from maiaray.chip.state cimport BURST, FINISH, EngineQueue, Processor, Slot, SlotFields
+from maiaray.chip.state cimport BURST, FINISH, EngineQueue, Processor, Slot, SlotFields, foresee
 from maiaray.chip.tally cimport Tally
 from maiaray.sim.bandwidth cimport book_route, contend, yield_until_ps
 from maiaray.sim.clock cimport duration_ps, i64
@@ -46,6 +46,8 @@ cdef class Chip(Sequencer):
     cdef int launch(self, EngineQueue queue, Slot slot) except -1
     cdef int burst(self, EngineQueue queue, Slot slot) except -1
     cdef int retire(self, EngineQueue queue, Slot slot) except -1
+    @cython.final
+    cdef int _bind(self, Slot slot, Processor processor) except -1
     @cython.final
     cdef inline int _move_burst(self, EngineQueue queue, Slot slot) except -1
     @cython.final

@@ -21,7 +21,7 @@ if not cython.compiled:
 
     from maiaray.chip.recording import record_indexed, record_instruction, record_operands
     from maiaray.chip.rows import COMPUTE, LOAD, MOVE, RECEIVE, SEND, value_of
-    from maiaray.chip.state import BURST, FINISH, EngineQueue, Processor, Slot, SlotFields
+    from maiaray.chip.state import BURST, FINISH, EngineQueue, Processor, Slot, SlotFields, foresee
     from maiaray.sim.bandwidth import book_route, contend, yield_until_ps
     from maiaray.sim.pointers import Address, prefetch
 
@@ -102,7 +102,10 @@ class Chip(Sequencer):
         """Ask the cache for the slots that a small program's queues will need next."""
         for at in range(min(self.queue_count, 16)):
             prefetch(self.queues[at].unstarted, cython.sizeof(SlotFields))
+            prefetch(self.queues[at].oldest, cython.sizeof(SlotFields))
             prefetch(self.queues[at].newest, 1)
+            if self.queues[at].unstarted:
+                foresee(self.queues + at, 1)
         prefetch(self.spare, cython.sizeof(SlotFields))
 
     def running(self, slot: Slot) -> Running:
@@ -138,9 +141,8 @@ class Chip(Sequencer):
             slot.unmoved_local_bytes = value_of(words, row.local_bytes)
             if row.action == COMPUTE:
                 self.tally.note_compute(slot, processor)
-            if self.has_values or row.control_only:
-                slot.bound = True
-                self._runnings[slot.identity] = self.datapath.bind(slot, processor)
+            if (self.has_values or row.control_only) and row.action != LOAD:
+                self._bind(slot, processor)
             if self.recorder.keeps_instructions:
                 table = record_operands(self.recorder.operands, self.chip, slot, processor)
                 if table is not None:
@@ -148,6 +150,9 @@ class Chip(Sequencer):
 
     def launch(self, queue: EngineQueue, slot: Slot) -> None:
         action = slot.row.action
+        # Its control processor has halted, so the registers are as they were at its issue.
+        if action == LOAD and not self.datapath.load(slot, queue.processor):
+            self._bind(slot, queue.processor)
         if slot.bound:
             self.datapath.start(self.running(slot))
         if slot.indexed:
@@ -192,6 +197,10 @@ class Chip(Sequencer):
             record_instruction(
                 self.recorder.instructions, self.chip, slot, self.end_ps, queue.last_retired
             )
+
+    def _bind(self, slot: Slot, processor: Processor) -> None:
+        slot.bound = True
+        self._runnings[slot.identity] = self.datapath.bind(slot, processor)
 
     def _move_burst(self, queue: EngineQueue, slot: Slot) -> None:
         route, now_ps = slot.route, self.events.now_ps

@@ -3,7 +3,8 @@ from maiaray.chip.control cimport reach_row
 from maiaray.chip.roads cimport Roads
 from maiaray.chip.rows cimport MOVE, RECEIVE, Numbers, Row, value_of
 from maiaray.chip.state cimport (
-    BURST, FINISH, FIRST_SIGNAL, WAKE, EngineQueue, Processor, Semaphore, Slot, SlotFields
+    BURST, FINISH, FIRST_SIGNAL, FORESEEN, WAKE,
+    EngineQueue, Processor, Semaphore, Slot, SlotFields, foresee,
 )
 from maiaray.chip.units cimport Units
 from maiaray.sim.clock cimport i64

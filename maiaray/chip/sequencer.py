@@ -17,12 +17,14 @@ if not cython.compiled:
         BURST,
         FINISH,
         FIRST_SIGNAL,
+        FORESEEN,
         WAKE,
         EngineQueue,
         Processor,
         Semaphore,
         Slot,
         SlotFields,
+        foresee,
     )
     from maiaray.sim.pointers import Address, prefetch
 
@@ -47,7 +49,7 @@ class Sequencer(Units):
         for at in range(self.queue_count):
             queue = self.queues + at
             queue.oldest = queue.unstarted = queue.newest = queue.uncopied = cython.cast(Slot, 0)
-            queue.length = queue.free_ps = 0
+            queue.length = queue.free_ps = queue.appended = queue.started = 0
             queue.busy = queue.parked = False
             queue.last_retired = -1
         if self.outstanding:
@@ -68,6 +70,7 @@ class Sequencer(Units):
         slot: Slot = cython.cast(Slot, argument - kind)
         if kind == FINISH:
             queue = slot.queue
+            prefetch(queue.unstarted, cython.sizeof(SlotFields))
             if not MOVE <= slot.row.action <= RECEIVE:
                 queue.busy = False
             self.finish(queue, slot)
@@ -158,9 +161,10 @@ class Sequencer(Units):
             if queue.uncopied:
                 self.copy_next(queue, slot)
             queue.unstarted = slot.later
+            queue.started = (queue.started + 1) % FORESEEN
             # A chip's full queues are larger than a core's cache.
-            if slot.later:
-                prefetch(slot.later.later, cython.sizeof(SlotFields))
+            prefetch(slot.later, cython.sizeof(SlotFields))
+            foresee(queue, 3)
             slot.start_ps = slot.due_ps = self.events.now_ps
             if slot.active:
                 self.launch(queue, slot)
@@ -199,7 +203,7 @@ class Sequencer(Units):
     def finish(self, queue: EngineQueue, finished: Slot) -> None:
         finished.done = True
         slot, processor = queue.oldest, queue.processor
-        while slot and slot.done:
+        while slot != queue.unstarted and slot.done:
             queue.oldest = slot.later
             if not slot.later:
                 queue.newest = slot.later
@@ -253,6 +257,7 @@ class Sequencer(Units):
             self.add_slots()
         slot = self.spare
         self.spare = slot.later
+        prefetch(self.spare, cython.sizeof(SlotFields))
         self.outstanding += 1
         slot.row = row
         return slot
@@ -293,3 +298,5 @@ def append(queue: EngineQueue, slot: Slot) -> None:
         queue.oldest = slot
     queue.newest = slot
     queue.length += 1
+    queue.coming[queue.appended] = slot
+    queue.appended = (queue.appended + 1) % FORESEEN

@@ -1,16 +1,21 @@
 from libc.stdint cimport int32_t, uint8_t
 from maiaray.chip.rows cimport Formulas, Numbers, Row, Step
 from maiaray.sim.clock cimport i64
+from maiaray.sim.pointers cimport prefetch
 from maiaray.sim.resources cimport Route
 
 cdef enum:
     WAKE, FINISH, FIRST_SIGNAL, SECOND_SIGNAL, BURST
+
+cdef enum:
+    FORESEEN = 32
 
 cdef struct SlotFields
 cdef struct QueueFields
 cdef struct ProcessorFields
 
 ctypedef SlotFields* Slot
+ctypedef Slot* Slots
 ctypedef QueueFields* EngineQueue
 ctypedef ProcessorFields* Processor
 
@@ -37,7 +42,8 @@ cdef struct QueueFields:
     EngineQueue next_waiter
     i64 free_ps, last_retired
     int32_t length
-    uint8_t busy, parked
+    uint8_t busy, parked, appended, started
+    Slots coming
     Route route
     int32_t route_source, route_target, index, lane
     Slot uncopied
@@ -60,3 +66,6 @@ cdef struct SemaphoreFields:
     EngineQueue first_waiter, last_waiter
 
 ctypedef SemaphoreFields* Semaphore
+
+cdef inline void foresee(EngineQueue queue, i64 ahead) noexcept:
+    prefetch(queue.coming[<size_t>(queue.started + ahead) % FORESEEN], sizeof(SlotFields))

@@ -13,6 +13,8 @@ FIRST_SIGNAL: int
 SECOND_SIGNAL: int
 BURST: int
 
+FORESEEN: int
+
 class Slot(Pointer):
     """An issued instruction. Slots are reused."""
 
@@ -62,6 +64,10 @@ class EngineQueue(Pointer):
     busy: bool
     parked: bool
     """Its next instruction awaits a semaphore, its own issue or `free_ps`."""
+    appended: int
+    started: int
+    coming: Slots
+    """A ring of its last slots, by those two counts. Only a hint for the cache."""
     route: Route
     route_source: int
     route_target: int
@@ -103,7 +109,11 @@ class Semaphore(Pointer):
     first_waiter: EngineQueue
     last_waiter: EngineQueue
 
+Slots: TypeAlias = list[Slot]
 SlotFields: TypeAlias = Slot
 QueueFields: TypeAlias = EngineQueue
 ProcessorFields: TypeAlias = Processor
 SemaphoreFields: TypeAlias = Semaphore
+
+def foresee(queue: EngineQueue, ahead: int) -> None:
+    """Ask the cache for the slot that many after `unstarted`. Following links would stall."""

@@ -4,7 +4,7 @@ from maiaray.chip.code cimport Code
 from maiaray.chip.rows cimport Numbers
 from maiaray.chip.state cimport (
     EngineQueue, Processor, ProcessorFields, QueueFields, Semaphore, SemaphoreFields, Slot,
-    SlotFields,
+    SlotFields, Slots, FORESEEN,
 )
 from maiaray.sim.clock cimport i64
 from maiaray.sim.events cimport EventQueue, Handler

@@ -10,6 +10,7 @@ if not cython.compiled:
 
     from maiaray.chip.rows import Numbers
     from maiaray.chip.state import (
+        FORESEEN,
         EngineQueue,
         Processor,
         ProcessorFields,
@@ -18,6 +19,7 @@ if not cython.compiled:
         SemaphoreFields,
         Slot,
         SlotFields,
+        Slots,
     )
     from maiaray.sim.pointers import Address
 
@@ -43,7 +45,11 @@ class Units(Handler):
             + self.queue_count * cython.sizeof(QueueFields)
             + self.word_count * 8
         )
-        whole_bytes = size_bytes + self.semaphore_count * cython.sizeof(SemaphoreFields)
+        whole_bytes = (
+            size_bytes
+            + self.semaphore_count * cython.sizeof(SemaphoreFields)
+            + self.queue_count * FORESEEN * cython.sizeof(Slot)
+        )
         if whole_bytes > self._room_bytes or not self.processors:
             self._room_bytes = max(whole_bytes, 2 * self._room_bytes)
             room = self.events.arena.take(self._room_bytes)
@@ -54,6 +60,7 @@ class Units(Handler):
         self.words: Numbers = cython.cast(Numbers, self.semaphores + self.semaphore_count)
         self.events.footprint.add(self.processors, size_bytes - self.word_count * 8)
         self.events.footprint.add(self.words, self.word_count * 8)
+        rings: Slots = cython.cast(Slots, cython.address(self.words[self.word_count]))
         first_word = first_queue = 0
         for number in range(self.processor_count):
             processor, place = self.processors + number, listing.places[number]
@@ -68,6 +75,7 @@ class Units(Handler):
             for _, _, lane in listing.queues[processor.level]:
                 queue = self.queues + first_queue
                 queue.processor, queue.index, queue.lane = processor, first_queue, lane
+                queue.coming = cython.cast(Slots, cython.address(rings[first_queue * FORESEEN]))
                 first_queue += 1
 
     def add_slots(self) -> None:

@@ -12,6 +12,9 @@ cdef class Content:
     cdef list[Window] readers
     cdef unsigned char[::1] raw
 
+    @cython.locals(value=int32_t)
+    cdef i64 int32_at(self, i64 offset_bytes) except? -1
+
 @cython.final
 @cython.freelist(64)
 cdef class Window:
@@ -33,8 +36,6 @@ cdef class Window:
     cdef bint is_plain(self) except -1
     @cython.locals(row=i64, rows=i64, length=i64, target=uint32_t[::1])
     cdef object widened(self)
-    @cython.locals(value=int32_t)
-    cdef i64 first_int32(self) except? -1
     @cython.locals(run_bytes=i64, axis=i64)
     cdef bint _is_one_run(self) except -1
     @cython.locals(rows=i64, axis=i64)

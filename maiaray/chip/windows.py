@@ -21,6 +21,13 @@ class Content:
         self.raw: Any = stored
         self.readers: list[Window] = []
 
+    def int32_at(self, offset_bytes: int) -> int:
+        if not 0 <= offset_bytes <= len(self.raw) - 4:
+            raise IndexError(f"byte {offset_bytes} is outside its buffer")
+        value = 0
+        memcpy(cython.address(value), cython.address(self.raw[offset_bytes]), 4)
+        return value
+
 
 class Window:
     """Made with `__new__` and `place`, which is much quicker than a constructor when compiled."""
@@ -117,12 +124,6 @@ class Window:
         for row in range(rows):
             widen_bf16_row(self._row(row), cython.address(target[row * length]), length)
         return wide
-
-    def first_int32(self) -> int:
-        """Of a plain window."""
-        value = 0
-        memcpy(cython.address(value), self._row(0), 4)
-        return value
 
     def _is_one_run(self) -> bool:
         run_bytes = self.item_bytes

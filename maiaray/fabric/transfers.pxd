@@ -2,6 +2,7 @@ cimport cython
 from maiaray.chip.engines cimport Chip
 from maiaray.chip.state cimport Slot
 from maiaray.sim.clock cimport i64
+from maiaray.sim.pointers cimport Address, prefetch
 
 @cython.final
 cdef class Transfer:
@@ -26,6 +27,7 @@ cdef class Stream:
     cdef Transfer oldest, newest
 
     cdef object hold(self, Transfer transfer)
+    cdef void warm(self) noexcept
     @cython.locals(transfer=Transfer)
     cdef Transfer find(self, i64 message)
     @cython.locals(before=Transfer, current=Transfer)

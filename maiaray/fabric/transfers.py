@@ -8,6 +8,7 @@ from maiaray.chip.engines import Chip
 
 if not cython.compiled:
     from maiaray.chip.state import Slot
+    from maiaray.sim.pointers import Address, prefetch
 
 
 class Transfer:
@@ -80,6 +81,11 @@ class Stream:
         else:
             self.newest.later = transfer
         self.newest = transfer
+
+    def warm(self) -> None:
+        """Ask the cache for the ends of the row."""
+        prefetch(cython.cast(Address, self.oldest), 256)
+        prefetch(cython.cast(Address, self.newest), 64)
 
     def find(self, message: int) -> Transfer | None:
         transfer = self.oldest if message <= self.highest else None

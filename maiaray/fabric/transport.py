@@ -96,6 +96,7 @@ class Nic(Signals):
 
     def warm(self) -> None:
         self.chip.warm()
+        self.outgoing.warm()
 
     def arrive(self, packet: Packet) -> None:
         if packet.kind == _DATA:

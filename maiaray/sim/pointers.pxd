@@ -5,8 +5,13 @@ from cpython.list cimport PyList_GET_ITEM, PyList_GET_SIZE
 cdef extern from *:
     """
     static inline void prefetch(const void *start, Py_ssize_t size_bytes) {
-        const char *line = (const char *)((size_t)start & ~(size_t)63);
-        do __builtin_prefetch(line); while ((line += 64) < (const char *)start + size_bytes);
+    #ifdef __GNUC__
+        if (!start) return;
+        for (Py_ssize_t at = 0; at < size_bytes; at += 64)
+            __builtin_prefetch((const char *)start + at);
+        if (size_bytes % 64) __builtin_prefetch((const char *)start + size_bytes - 1);
+        __asm__ volatile("");  /* Or GCC finds that this does nothing, and drops it. */
+    #endif
     }
     """
     void prefetch(const void* start, Py_ssize_t size_bytes)
