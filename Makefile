@@ -66,7 +66,9 @@ bench: build
 bench-all: build
 	$(BIN)/python -m benchmarks all
 
+# Bytecode too, as an install has it, for where Python is told not to write any.
 build: $(BUILT)
+	@$(BIN)/python -m compileall -q maiaray
 	$(if $(ORPHANS),rm -f $(ORPHANS))
 ifeq ($(origin PYTHON),command line)
 	@[ "$$($(PYTHON) -VV)" = "$$($(BIN)/python -VV)" ] || { \

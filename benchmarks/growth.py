@@ -7,8 +7,9 @@ import tempfile
 from collections.abc import Iterator
 
 from benchmarks.commands import run_command
-from benchmarks.report import Figure
+from benchmarks.report import Figure, medians
 
+PAIRS = 5
 REQUESTS = "serve llama-3.1-8b --rate=20 --input-tokens=100:900 --output-tokens=50:350 --count"
 COMMANDS = {
     "chips": ("collective all-reduce --size=64MiB --chips", 96),
@@ -26,12 +27,14 @@ def measure() -> Iterator[Figure]:
             if name == "requests":
                 command += ["--cache", cache]
                 run_command(*command, flag, str(10 * amount))
-            (_, small_bytes, small), (_, large_bytes, large) = (
-                run_command(*command, flag, str(n)) for n in (amount, 10 * amount)
-            )
+            pairs = [
+                [run_command(*command, flag, str(n)) for n in (10 * amount, amount)]
+                for _ in range(PAIRS)
+            ]
+        (_, large_bytes, large), (_, small_bytes, small) = pairs[0]
         work = max(10, large.get("instructions", 1) / small.get("instructions", 1))
-        times = {"ours": f"{large['wall_s']:.1f} s", "against": f"{small['wall_s']:.1f} s"}
-        growth = large["wall_s"] / small["wall_s"]
+        large_s, small_s, growth = medians((a[2]["wall_s"], b[2]["wall_s"]) for a, b in pairs)
+        times = {"ours": f"{large_s:.1f} s", "against": f"{small_s:.1f} s"}
         yield Figure(f"Ten times the {name}: time", growth, "x", at_most=work, **times)
         sizes = {"ours": f"{large_bytes / 1e9:.2f} GB", "against": f"{small_bytes / 1e9:.2f} GB"}
         growth = large_bytes / small_bytes
