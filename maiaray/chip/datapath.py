@@ -47,7 +47,7 @@ class Recipe:
         self.reads = len(instruction.inputs)
         self.touches = self.reads + len(instruction.outputs)
         self.buffers = [operand.buffer for operand in operands]
-        self.first_buffer = self.buffers[0]
+        self.first_buffer = self.buffers[0] if operands else -1
         self.axes = [len(operand.shape) for operand in operands]
         self.formats = [operand.format for operand in operands]
         self.dtypes = [operand.format.storage for operand in operands]

@@ -19,13 +19,7 @@ from maiaray.lang.draft import Draft
 from maiaray.lang.host import Expectation, Inputs, Output
 from maiaray.lang.placement import Placement
 from maiaray.lang.rebinding import require_unchanged, tensor_names
-from maiaray.lang.refusals import (
-    caller,
-    fixed,
-    refuse,
-    text,
-    whole,
-)
+from maiaray.lang.refusals import caller, fixed, refuse, text, whole
 from maiaray.lang.tensor import Tensor, require_shape
 from maiaray.lang.units import Cluster, Device, Tile
 from maiaray.numerics.formats import Format

@@ -2,11 +2,7 @@
 
 from maiaray.isa.expr import Int
 from maiaray.isa.program import Level, Requirement
-from maiaray.lang.refusals import (
-    refuse,
-    require_within,
-    whole,
-)
+from maiaray.lang.refusals import refuse, require_within, whole
 from maiaray.systems.schema import Layout
 
 

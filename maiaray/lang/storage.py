@@ -7,13 +7,7 @@ from maiaray.isa.expr import VOLATILE, Int, round_up, variable
 from maiaray.isa.program import Requirement, Signal, Wait
 from maiaray.lang.draft import Draft
 from maiaray.lang.places import other_unit
-from maiaray.lang.refusals import (
-    refuse,
-    require,
-    require_format,
-    require_within,
-    whole,
-)
+from maiaray.lang.refusals import refuse, require, require_format, require_within, whole
 from maiaray.lang.statements import Block, Storage, Take
 from maiaray.lang.tensor import Tensor, as_shape, packed_strides
 from maiaray.numerics.formats import Format

@@ -9,13 +9,7 @@ from maiaray.isa.program import Level, Operand, Requirement
 from maiaray.isa.vector import Shape
 from maiaray.lang.draft import Draft
 from maiaray.lang.places import other_unit
-from maiaray.lang.refusals import (
-    fixed,
-    refuse,
-    require,
-    require_within,
-    whole,
-)
+from maiaray.lang.refusals import fixed, refuse, require, require_within, whole
 from maiaray.lang.statements import Block
 from maiaray.numerics.formats import Format
 

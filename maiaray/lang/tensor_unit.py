@@ -6,12 +6,7 @@ from typing import Unpack
 from maiaray.isa.expr import Int, same
 from maiaray.isa.program import Opcode
 from maiaray.lang.engines import OPTION_NAMES, EngineQueue, Options
-from maiaray.lang.refusals import (
-    fixed,
-    refuse,
-    require_known,
-    whole,
-)
+from maiaray.lang.refusals import fixed, refuse, require_known, whole
 from maiaray.lang.tensor import Tensor, require_shape
 from maiaray.numerics.formats import bf16, fp16, fp32
 

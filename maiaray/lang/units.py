@@ -12,12 +12,7 @@ from maiaray.lang.draft import Draft
 from maiaray.lang.engines import EngineQueue
 from maiaray.lang.network import Network
 from maiaray.lang.placement import Placement, placed
-from maiaray.lang.refusals import (
-    caller,
-    refuse,
-    require_format,
-    text,
-)
+from maiaray.lang.refusals import caller, refuse, require_format, text
 from maiaray.lang.statements import Block
 from maiaray.lang.storage import ALIGNMENT_BYTES, Ring, Semaphore, window
 from maiaray.lang.tensor import Tensor, as_shape, packed_strides

@@ -10,13 +10,7 @@ from maiaray.isa import vector
 from maiaray.isa.expr import Expr, Int, product, same
 from maiaray.isa.program import Requirement
 from maiaray.isa.vector import Shape, Step
-from maiaray.lang.refusals import (
-    fixed,
-    refuse,
-    require,
-    require_format,
-    whole,
-)
+from maiaray.lang.refusals import fixed, refuse, require, require_format, whole
 from maiaray.lang.tensor import as_shape, blanks, require_shape
 from maiaray.numerics.formats import Format
 
