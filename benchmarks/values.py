@@ -42,6 +42,7 @@ def transformers_step_s() -> float:
     import transformers
 
     torch.set_num_threads(1)
+    transformers.logging.disable_progress_bar()
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     tokens = transformers.AutoTokenizer.from_pretrained(MODEL)(
         PROMPT, return_tensors="pt"
@@ -55,18 +56,24 @@ def transformers_step_s() -> float:
     return statistics.median(after - before for before, after in pairwise(ends))
 
 
+def started_generation_s(**where: Any) -> float:
+    """In processes that have loaded their libraries, but have yet to load the weights."""
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"chips": 4, "size": "1KiB", "dtype": "bf16", "values": True, "out": folder}
+        maiaray.collective("all-reduce", **options, **where)
+    return generation_s(tp=4, **where)
+
+
 def on_actors_s() -> float:
-    """On actors that have started, but have yet to load the weights."""
-    with maiaray.pod(4) as pod, tempfile.TemporaryDirectory() as folder:
-        maiaray.collective("all-reduce", chips=4, size="1KiB", values=True, pod=pod, out=folder)
-        return generation_s(tp=4, pod=pod)
+    with maiaray.pod(4) as pod:
+        return started_generation_s(pod=pod)
 
 
 CASES = {
     "step": our_step_s,
     "transformers": transformers_step_s,
     "actors": on_actors_s,
-    "in-process": lambda: generation_s(tp=4, actors="none"),
+    "in-process": lambda: started_generation_s(actors="none"),
 }
 
 
