@@ -20,7 +20,7 @@ from benchmarks.report import Figure, medians
 from maiaray.models.source import fetch_model
 from maiaray.runtime.pod import Pod
 
-TOKENS, PAIRS = 12, 3
+TOKENS, PAIRS = 12, 5
 RECORDED_TRANSFORMERS_S = 0.062
 """Of transformers 5.27, on another machine."""
 

@@ -86,6 +86,7 @@ ANY_PRECISION = {
     "choose": (lambda x, y: (x > y).choose(x, 5), lambda x, y: np.where(x > y, x, 5)),
     "positions": (lambda x, y: x.positions(0), lambda x, y: np.arange(len(x))[:, None]),
     "top positions": (lambda x, y: x.top_k(5)[1], lambda x, y: ranked(x, 5)),
+    "top position": (lambda x, y: x.top_k(1)[1], lambda x, y: ranked(x, 1)),
     "top values": (lambda x, y: x.top_k(12)[0], lambda x, y: np.sort(x)[:, ::-1]),
     "take": (lambda x, y: x.take(11 - x.positions()), lambda x, y: x[:, ::-1]),
     "look up": (lambda x, y: y.take(x.argmax()), lambda x, y: y[x.argmax(1)[:, None]]),
@@ -159,6 +160,7 @@ def test_erf_is_within_one_rounding_everywhere():
 def test_nan_ranks_first():
     x = [[1, np.nan, np.inf, np.nan]]
     assert computed(lambda v: v.top_k(3)[1].join(v.argmax()), x, 4).tolist() == [1, 3, 2, 1]
+    assert computed(lambda v: v.top_k(1)[1], x, 1).tolist() == [1]
 
 
 @pytest.mark.parametrize("precision", FLOATS, ids=str)

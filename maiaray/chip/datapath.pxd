@@ -1,4 +1,5 @@
 cimport cython
+from maiaray.chip.backlog cimport Backlog
 from maiaray.chip.rows cimport value_of
 from maiaray.chip.running cimport Running
 from maiaray.chip.state cimport Processor, Slot
@@ -21,15 +22,15 @@ cdef class Datapath:
     cdef object _program
     cdef list _recipes
     cdef dict _contents
+    cdef list[Backlog] _backlogs
     cdef Content _last
     cdef i64 _last_key
 
-    @cython.locals(recipe=Recipe, running=Running, window=Window, at=i64, _=i64)
-    cdef Running bind(self, Slot slot, Processor processor)
+    cdef int hold(self, Slot slot, Processor processor) except -1
     @cython.locals(recipe=Recipe, value=i64, last=i64)
     cdef bint load(self, Slot slot, Processor processor) except -1
-    @cython.locals(recipe=Recipe)
-    cdef object start(self, Running running)
+    @cython.locals(recipe=Recipe, running=Running, window=Window, at=i64, _=i64)
+    cdef Running start(self, Slot slot)
     @cython.locals(recipe=Recipe, windows=list[Window], loaded=i64)
     cdef i64 finish(self, Running running, i64 now_ps) except? -1
     cdef Recipe _recipe(self, i64 row)

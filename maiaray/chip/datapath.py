@@ -11,6 +11,7 @@ import cython
 import numpy as np
 
 from maiaray.chip.arithmetic import Execute, executor
+from maiaray.chip.backlog import Backlog
 from maiaray.chip.memory import Memory
 from maiaray.chip.probes import Probes
 from maiaray.chip.running import Running
@@ -31,7 +32,7 @@ def _bound_operands(instruction: Instruction) -> tuple[Operand, ...]:
 
 
 def operand_numbers(instruction: Instruction) -> Iterator[Int]:
-    """What `Datapath.bind` has evaluated, in order."""
+    """What `Datapath.hold` works out, in order."""
     for operand in _bound_operands(instruction):
         yield from (operand.unit, operand.offset_bytes, operand.row_length)
         for pair in zip(operand.stored_shape, operand.strides_bytes, strict=True):
@@ -69,6 +70,8 @@ class Datapath:
         self._recipes: list[Recipe | None] = []
         self._contents: dict[int, Content] = {}
         self._last_key = -1
+        self._backlogs: list[Backlog] = []
+        """By queue."""
 
     def admit(self, program: Program) -> None:
         """A launch begins."""
@@ -76,7 +79,7 @@ class Datapath:
             self.memory.admit(program)
             self._program = program
             self._recipes = [None] * len(program.instructions)
-        self._contents, self._last_key = {}, -1
+        self._contents, self._last_key, self._backlogs = {}, -1, []
         self._seed = (self._seed[0], self._seed[1], self._seed[2] + 1)
 
     def write(self, name: str, offset_bytes: int, content: Array) -> None:
@@ -85,28 +88,14 @@ class Datapath:
             target = self.memory.content(name)[offset_bytes : offset_bytes + content.nbytes]
             target.view(content.dtype).reshape(content.shape)[...] = content
 
-    def bind(self, slot: Slot, processor: Processor) -> Running:
-        """Work out an instruction's windows, at its issue."""
-        row, words = slot.row.index, processor.words
-        numbers = processor.formulas + slot.row.numbers.first
-        recipe = self._recipes[row] or self._recipe(row)
-        running = Running.__new__(Running)
-        running.begin(row, slot.identity, recipe.reads, recipe.formats, self._seed)
-        at = 0
-        for operand in range(len(recipe.buffers)):
-            content = self._content(recipe.buffers[operand], value_of(words, numbers[at]))
-            window = Window.__new__(Window)
-            offset_bytes = value_of(words, numbers[at + 1])
-            window.place(content, recipe.dtypes[operand], recipe.item_bytes[operand], offset_bytes)
-            window.length = value_of(words, numbers[at + 2])
-            at += 3
-            for _ in range(recipe.axes[operand]):
-                window.add_axis(value_of(words, numbers[at]), value_of(words, numbers[at + 1]))
-                at += 2
-            running.windows.append(window)
-        for argument in range(at, slot.row.numbers.count):
-            running.arguments.append(value_of(words, numbers[argument]))
-        return running
+    def hold(self, slot: Slot, processor: Processor) -> None:
+        """Work out an instruction's operands, at its issue."""
+        span, queue = slot.row.numbers, processor.queues[slot.row.queue].index
+        while len(self._backlogs) <= queue:
+            self._backlogs.append(Backlog())
+        numbers, formulas = self._backlogs[queue].add(span.count), processor.formulas + span.first
+        for at in range(span.count):
+            numbers[at] = value_of(processor.words, formulas[at])
 
     def load(self, slot: Slot, processor: Processor) -> bool:
         """Do a plain load at its start, without windows. False if it is watched or goes wrong."""
@@ -120,13 +109,33 @@ class Datapath:
         words[row.loaded_register] = value
         return value_of(words, numbers[last - 1]) <= value <= value_of(words, numbers[last])
 
-    def start(self, running: Running) -> None:
-        recipe = self._recipes[running.row]
-        assert recipe is not None
-        for operand in range(recipe.reads):
-            running.windows[operand].begin_reading()
+    def start(self, slot: Slot) -> Running:
+        """Of the oldest instruction that its queue holds."""
+        row, count = slot.row.index, slot.row.numbers.count
+        numbers = self._backlogs[slot.queue.index].take(count)
+        recipe = self._recipes[row] or self._recipe(row)
+        running = Running.__new__(Running)
+        running.begin(row, slot.identity, recipe.reads, recipe.formats, self._seed)
+        at = 0
+        for operand in range(len(recipe.buffers)):
+            content = self._content(recipe.buffers[operand], numbers[at])
+            window = Window.__new__(Window)
+            window.place(
+                content, recipe.dtypes[operand], recipe.item_bytes[operand], numbers[at + 1]
+            )
+            window.length = numbers[at + 2]
+            at += 3
+            for _ in range(recipe.axes[operand]):
+                window.add_axis(numbers[at], numbers[at + 1])
+                at += 2
+            if operand < recipe.reads:
+                window.begin_reading()
+            running.windows.append(window)
+        for argument in range(at, count):
+            running.arguments.append(numbers[argument])
         if recipe.receives:
             running.message = bytearray(running.windows[0].array().nbytes)
+        return running
 
     def finish(self, running: Running, now_ps: int) -> int:
         """Write the results. A load gives its value instead."""

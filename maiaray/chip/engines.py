@@ -109,7 +109,7 @@ class Chip(Sequencer):
         prefetch(self.spare, cython.sizeof(SlotFields))
 
     def running(self, slot: Slot) -> Running:
-        """Of a slot that is bound."""
+        """Of a slot that is bound, and has started."""
         return self._runnings[slot.identity]
 
     def complete(self, slot: Slot, at_ps: int) -> None:
@@ -154,7 +154,7 @@ class Chip(Sequencer):
         if action == LOAD and not self.datapath.load(slot, queue.processor):
             self._bind(slot, queue.processor)
         if slot.bound:
-            self.datapath.start(self.running(slot))
+            self._runnings[slot.identity] = self.datapath.start(slot)
         if slot.indexed:
             table, running = self._indexed.pop(slot.identity), self._runnings.get(slot.identity)
             record_indexed(self.recorder.operands, self.chip, slot.identity, table, running)
@@ -200,7 +200,7 @@ class Chip(Sequencer):
 
     def _bind(self, slot: Slot, processor: Processor) -> None:
         slot.bound = True
-        self._runnings[slot.identity] = self.datapath.bind(slot, processor)
+        self.datapath.hold(slot, processor)
 
     def _move_burst(self, queue: EngineQueue, slot: Slot) -> None:
         route, now_ps = slot.route, self.events.now_ps

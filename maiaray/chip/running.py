@@ -1,4 +1,4 @@
-"""An instruction's operands, between its issue and its end."""
+"""An instruction's operands, between its start and its end."""
 
 from typing import Any
 

@@ -216,6 +216,8 @@ class _Lanes:
 
 
 def _top_indices(values: Array, k: int) -> Array:
+    if k == 1:
+        return np.asarray(values.argmax(-1, keepdims=True))
     # Sorted backwards, the lowest of equal positions comes last. Negating would lose integers.
     ascending = np.argsort(values[..., ::-1], axis=-1, kind="stable")
     indices: Array = values.shape[-1] - 1 - ascending[..., : -k - 1 : -1]

@@ -29,7 +29,7 @@ from maiaray.sim.turns import Turns
 from maiaray.trace.records import Recorder
 
 if not cython.compiled:
-    from maiaray.sim.pointers import Address
+    from maiaray.sim.pointers import Address, prefetch
     from maiaray.sim.resources import Resource, ResourceFields, book
 
 ARRIVE, WAKE, READY, FINISH, DATA_TIMER, CONTROL_TIMER = range(6)
@@ -105,6 +105,7 @@ class Network:
         if self.spare:
             packet = cython.cast(Packet, self.spare)
             self.spare = packet.later
+            prefetch(self.spare, 160)
         else:
             packet = Packet()
             self.packets.append(packet)
