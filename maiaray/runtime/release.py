@@ -1,13 +1,13 @@
 """Which maiaray this is. Actors and their driver must run the very same."""
 
 import hashlib
+import os
 from collections.abc import Iterable
 from functools import cache
-from glob import glob
 from importlib.metadata import version
 from pathlib import Path
 
-_PACKAGE = Path(__file__).parents[1]
+_PACKAGE = str(Path(__file__).parents[1])
 _ABOVE_THE_EMULATOR = ("analysis/", "api/", "cli/", "fidelity/", "replays/", "serving/", "torch/")
 
 
@@ -26,9 +26,18 @@ def emulator_version() -> str:
 
 @cache
 def _sources() -> list[str]:
-    # As text, since sorting and taking apart so many paths took a tenth of a short replay.
-    return sorted(glob("**/*.py", root_dir=_PACKAGE, recursive=True))  # noqa: PTH207
+    # As text, since making and taking apart so many paths takes a tenth of a short replay.
+    found = []
+    for folder, inner, names in os.walk(_PACKAGE):
+        inner[:] = [each for each in inner if each != "__pycache__"]
+        prefix = f"{folder}/"[len(_PACKAGE) + 1 :]
+        found += [prefix + each for each in names if each.endswith(".py") and each[0] != "."]
+    return sorted(found)
 
 
 def _hash_of(files: Iterable[str]) -> str:
-    return hashlib.sha256(b"".join((_PACKAGE / each).read_bytes() for each in files)).hexdigest()
+    whole = hashlib.sha256()
+    for each in files:
+        with open(f"{_PACKAGE}/{each}", "rb", buffering=0) as file:  # noqa: PTH123
+            whole.update(file.read())
+    return whole.hexdigest()

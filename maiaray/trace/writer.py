@@ -5,7 +5,6 @@ import operator
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -201,5 +200,5 @@ def _described(system: System) -> dict[str, object]:
         "name": system.name,
         "description": system.description,
         "profile": system.profile,
-        "parameters": [asdict(parameter) for parameter in system.parameters],
+        "parameters": [vars(parameter) for parameter in system.parameters],
     }

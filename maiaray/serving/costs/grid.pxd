@@ -12,18 +12,27 @@ cdef extern from *:
 ctypedef (double, double) pair
 
 @cython.final
+cdef class Axis:
+    cdef i64[::1] knots
+    cdef i64 _latest
+
+    @cython.locals(low=i64, high=i64, middle=i64)
+    cdef inline i64 below(self, double x) except -1
+    cdef inline double share(self, i64 low, double x) except? -1
+
+@cython.final
 cdef class Curve:
-    cdef i64[::1] _knots
+    cdef Axis _axis
     cdef double[::1] _times, _energies
     cdef object _measure
 
-    @cython.locals(low=i64, share=double)
+    @cython.locals(low=i64, high=i64, share=double, first=pair)
     cpdef pair at(self, double x)
-    cdef pair _point(self, i64 place)
+    cdef inline object _know(self, i64 place)
 
 @cython.final
 cdef class Surface:
-    cdef i64[::1] _knots
+    cdef Axis _axis
     cdef list[Curve] _curves
 
     @cython.locals(low=i64, share=double)
@@ -41,5 +50,3 @@ cdef class Stairs:
 
 cpdef pair blend(pair first, pair second, double share) noexcept
 cpdef pair added(pair total, pair more, double times) noexcept
-@cython.locals(low=i64, high=i64, middle=i64)
-cdef i64 below(i64[::1] knots, double x) except -1

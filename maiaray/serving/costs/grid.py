@@ -8,38 +8,66 @@ Cost = tuple[float, float]
 """Nanoseconds, and the joules of what was done in them. Static power is counted apart."""
 
 
+class Axis:
+    def __init__(self, knots: Iterable[int]) -> None:
+        self.knots = array("q", sorted(set(knots)))
+        self._latest = 0
+
+    def below(self, x: float) -> int:
+        """The last knot that is not above `x`, short of the very last."""
+        # A step is much like the one before it.
+        if self.knots[self._latest] <= x < self.knots[self._latest + 1]:
+            return self._latest
+        low, high = 0, len(self.knots) - 1
+        while high - low > 1:
+            middle = (low + high) // 2
+            if self.knots[middle] <= x:
+                low = middle
+            else:
+                high = middle
+        self._latest = low
+        return low
+
+    def share(self, low: int, x: float) -> float:
+        """Of the way from that knot to the next."""
+        return (x - self.knots[low]) / (self.knots[low + 1] - self.knots[low])
+
+
 class Curve:
     """Straight between its knots, and on beyond the last."""
 
     def __init__(self, knots: Iterable[int], measure: Callable[[int], Cost]) -> None:
-        self._knots = array("q", sorted(set(knots)))
+        self._axis = Axis(knots)
         self._measure = measure
-        self._times = array("d", [nan] * len(self._knots))
-        self._energies = array("d", [nan] * len(self._knots))
+        self._times = array("d", [nan] * len(self._axis.knots))
+        self._energies = array("d", [nan] * len(self._axis.knots))
 
     def at(self, x: float) -> Cost:
-        low = below(self._knots, x)
-        share = (x - self._knots[low]) / (self._knots[low + 1] - self._knots[low])
+        low = self._axis.below(x)
+        share, high = self._axis.share(low, x), low + 1
         if share <= 0 or share == 1:
-            return self._point(low + (share == 1))
-        return blend(self._point(low), self._point(low + 1), share)
+            low = high = low + (share == 1)
+            share = 0
+        self._know(low)
+        self._know(high)
+        first = self._times[low], self._energies[low]
+        return blend(first, (self._times[high], self._energies[high]), share)
 
-    def _point(self, place: int) -> Cost:
+    def _know(self, place: int) -> None:
         if self._times[place] != self._times[place]:
-            self._times[place], self._energies[place] = self._measure(self._knots[place])
-        return self._times[place], self._energies[place]
+            self._times[place], self._energies[place] = self._measure(self._axis.knots[place])
 
 
 class Surface:
     """A curve at each knot of a first axis."""
 
     def __init__(self, knots: Iterable[int], curve_at: Callable[[int], Curve]) -> None:
-        self._knots = array("q", sorted(set(knots)))
-        self._curves = [curve_at(knot) for knot in self._knots]
+        self._axis = Axis(knots)
+        self._curves = [curve_at(knot) for knot in self._axis.knots]
 
     def at(self, x: float, y: float) -> Cost:
-        low = below(self._knots, x)
-        share = (x - self._knots[low]) / (self._knots[low + 1] - self._knots[low])
+        low = self._axis.below(x)
+        share = self._axis.share(low, x)
         if share <= 0 or share == 1:
             return self._curves[low + (share == 1)].at(y)
         return blend(self._curves[low].at(y), self._curves[low + 1].at(y), share)
@@ -84,15 +112,3 @@ def blend(first: Cost, second: Cost, share: float) -> Cost:
 
 def added(total: Cost, more: Cost, times: float) -> Cost:
     return total[0] + more[0] * times, total[1] + more[1] * times
-
-
-def below(knots: "array[int]", x: float) -> int:
-    """The last knot that is not above `x`, short of the very last."""
-    low, high = 0, len(knots) - 1
-    while high - low > 1:
-        middle = (low + high) // 2
-        if knots[middle] <= x:
-            low = middle
-        else:
-            high = middle
-    return low

@@ -43,6 +43,10 @@ class Site:
     routing_mark: str = ""
     """Of a recorded routing's content, since its folder's name may be used again."""
 
+    def __hash__(self) -> int:
+        # A system has hundreds of numbers, and the sites of one run seldom differ in those alone.
+        return hash((*(part.layout for part in self.parts), self.faults))
+
     @property
     def loses_packets(self) -> bool:
         """By chance, so that no two launches take the same."""

@@ -32,6 +32,7 @@ class Tables:
         self.steps = cache(self._steps)
         self._rows, self._attention = cache(self._row_costs), cache(self._attention_costs)
         self._answers = cache(self._answer_costs)
+        self._attending = cache(lambda site, windowed: self._attention(attending(site), windowed))
 
     def _steps(self, site: Site) -> StepCosts:
         layout = site.parts[0].layout
@@ -59,7 +60,7 @@ class Tables:
                 if count
             ],
             [
-                (count, self._attention(attending(stage), kind))
+                (count, self._attending(stage, kind))
                 for kind, count in ((False, len(layers) - windowed), (True, windowed))
                 if count
             ],
@@ -117,7 +118,7 @@ class Tables:
         _, energy_j, time_ns = probes.layers(count + 1, sparse, lanes, rows)
         ends = self._rows(site, self._ends, lanes, False).of(sum(rows), max(rows))
         layer = time_ns / count, (energy_j - ends[1]) / (count + 1)
-        attention, beside_ns = self._attention(attending(site), False), layer[0] / lanes
+        attention, beside_ns = self._attending(site, False), layer[0] / lanes
         works = [work_of(own) for own in usual_chunks(rows, len(rows))]
         longest = max(min(work.longest, edge(work, 1, lanes)) for work in works)
         for lane in range(lanes):
