@@ -75,6 +75,7 @@ ifeq ($(origin PYTHON),command line)
 		echo "$(VENV) was made by another Python. Remove it to use $(PYTHON)." >&2; exit 2; }
 endif
 
+# Cython comes first: if its headers were newer than what pip compiles, all would be compiled again.
 $(INSTALLED): pyproject.toml setup.py
 	@command -v $(PYTHON) >/dev/null || { \
 		echo "$(PYTHON) was not found. maiaray needs Python 3.11 or later;" \
@@ -82,6 +83,7 @@ $(INSTALLED): pyproject.toml setup.py
 	@$(PYTHON) scripts/preflight.py
 	[ -x $(BIN)/pip ] || $(PYTHON) -m venv $(VENV)
 	rm -rf build/cython
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --upgrade cython
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev]'
 	@touch $@
 

@@ -12,6 +12,7 @@ from threadpoolctl import threadpool_limits
 
 from maiaray.errors import HostError, MaiarayError
 from maiaray.runtime.channel import Wire, ZmqChannel
+from maiaray.runtime.cores import core_for_each, waiting_its_turn
 from maiaray.runtime.orders import HostWrite, Launch, Loader, Reply, Setup
 from maiaray.runtime.partition import Partition
 
@@ -30,6 +31,7 @@ class ChipActor:
         self._turn = threading.RLock()
         self._partition: Partition | None = None
         self._channel: ZmqChannel | None = None
+        self._crowded = False
         self._held: dict[Shard, list[HostWrite]] = {}
         self._arriving: dict[Shard, list[HostWrite]] = {}
         self._loaded: dict[Shard, set[str]] = {}
@@ -41,7 +43,8 @@ class ChipActor:
         """Gives its endpoint for each peer that must join it."""
         self.close()
         count = max(setup.owners) + 1
-        with self._turn:
+        self._crowded = isinstance(route, Path) and not core_for_each(count)
+        with self._turn, waiting_its_turn(self._crowded):
             try:
                 self._channel = ZmqChannel(index, count, route) if count > 1 else None
                 self._partition = Partition(setup, index, self._channel)
@@ -74,7 +77,7 @@ class ChipActor:
         return self.advance(replace(launch, loaders=(*loaders, *launch.loaders)))
 
     def advance(self, launch: Launch | None = None) -> Reply | MaiarayError:
-        with self._turn:
+        with self._turn, waiting_its_turn(self._crowded):
             if self._partition is None:
                 return HostError("The run was abandoned.")
             try:

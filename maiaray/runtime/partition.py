@@ -1,6 +1,5 @@
 """A set of chips and switches. The calling process and Ray actors drive the same class."""
 
-import os
 import time
 from collections.abc import Iterator
 
@@ -22,6 +21,7 @@ from maiaray.isa.program import Program
 from maiaray.numerics.formats import Array
 from maiaray.runtime.cast import Cast
 from maiaray.runtime.channel import Channel
+from maiaray.runtime.cores import core_for_each
 from maiaray.runtime.lockstep import Lockstep
 from maiaray.runtime.orders import Ending, Launch, Reply, Setup
 from maiaray.runtime.player import Player
@@ -106,7 +106,8 @@ class Partition:
         replied_s = time.monotonic()
         # Otherwise this would compute on while a peer waits for packets that are ready, and from
         # then on the two would take turns. That is worth more rounds only if each has a core.
-        parallel = 0 < max(self._setup.owners) < (os.cpu_count() or 1)
+        actors = max(self._setup.owners) + 1
+        parallel = actors > 1 and core_for_each(actors)
         prompt = parallel and self._network.awaits and self._setup.values
         events = _EVENTS_BEFORE_DELIVERY if prompt else _EVENTS_BETWEEN_PAUSES
         while more:
