@@ -1,5 +1,7 @@
 """The bytes of a chip's memories. Only buffers that are touched are ever allocated."""
 
+import mmap
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -10,6 +12,9 @@ from maiaray.systems.schema import System
 from maiaray.systems.units import format_bytes
 
 Bytes = NDArray[np.uint8]
+
+_MAPPED_BYTES = range(128 << 10, 32 << 20)
+"""At these sizes the C library may write all the zeros, though a run uses a fraction of them."""
 
 
 class Memory:
@@ -41,10 +46,16 @@ class Memory:
         if content is None:
             size_bytes = self._buffers[name].size_bytes
             try:
-                content = self._contents[name, unit] = np.zeros(size_bytes, np.uint8)
-            except MemoryError:
+                content = self._contents[name, unit] = _zeros(self._buffers[name])
+            except (MemoryError, OSError):
                 raise HostError(
                     f"This machine cannot spare {format_bytes(size_bytes)} for the values of "
                     f"{name}. A run without values needs none."
                 ) from None
         return content
+
+
+def _zeros(buffer: Buffer) -> Bytes:
+    if buffer.size_bytes in _MAPPED_BYTES and not buffer.persistent:
+        return np.frombuffer(mmap.mmap(-1, buffer.size_bytes, mmap.MAP_PRIVATE), np.uint8)
+    return np.zeros(buffer.size_bytes, np.uint8)
