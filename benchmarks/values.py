@@ -50,8 +50,8 @@ def transformers_step_s() -> float:
     cache, ends = None, []
     with torch.inference_mode():
         for _ in range(TOKENS):
-            step = model(tokens, past_key_values=cache)
-            tokens, cache = step.logits[:, -1:].argmax(-1), step.past_key_values
+            step = model(tokens, cache=cache)
+            tokens, cache = step.logits[:, -1:].argmax(-1), step.cache
             ends.append(time.perf_counter())
     return statistics.median(after - before for before, after in pairwise(ends))
 
