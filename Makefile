@@ -30,7 +30,7 @@ help:
 	@echo 'make test-wheel build a wheel, and use it from a new environment'
 	@echo 'make lint       check style, types and the layering of imports'
 	@echo 'make bench      measure the emulator against its peers'
-	@echo 'make bench-all  run every benchmark, for about an hour'
+	@echo 'make bench-all  run every benchmark, for half an hour or more'
 	@echo 'make build      set up $(VENV) and compile what has changed; the above do so too'
 	@echo 'make clean      remove what was compiled or cached, but not $(VENV)'
 
