@@ -1,5 +1,6 @@
 """What every test shares."""
 
+import shutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,7 +10,9 @@ import pytest
 from hypothesis import settings
 
 from maiaray.cli.main import main
+from maiaray.models.source import fetch_model
 from maiaray.runtime.embedded import embedded_ray
+from tests.harness import FIXTURES
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
@@ -46,3 +49,18 @@ def call(monkeypatch, capfd):
 def serving_cache(tmp_path_factory) -> Path:
     """Costs that all tests share, and no user's."""
     return tmp_path_factory.mktemp("cache")
+
+
+@pytest.fixture
+def tied(tmp_path):
+    return shutil.copytree(FIXTURES / "llama-tied", tmp_path / "tied")
+
+
+@pytest.fixture
+def sharded(tmp_path):
+    return shutil.copytree(FIXTURES / "llama3-rope", tmp_path / "sharded")
+
+
+@pytest.fixture(scope="module")
+def smollm2():
+    return fetch_model("HuggingFaceTB/SmolLM2-135M-Instruct", progress=False)

@@ -14,7 +14,8 @@ from pathlib import Path
 
 import pytest
 
-FIXTURES = Path(__file__).parent / "fixtures"
+from tests.harness import FIXTURES
+
 NAME = "owner/tiny"
 COMMIT = "a" * 40
 FETCH = f"fetch_model({NAME!r}, progress=False)"
