@@ -16,7 +16,7 @@ from types import ModuleType
 from typing import Any
 
 from maiaray.errors import InputError
-from maiaray.textfile import read_text
+from maiaray.inputs.text import read_text
 from maiaray.user_errors import errors_explained
 
 _EXAMPLE_FOLDERS = (Path(__file__).parent, Path(__file__).parents[1])

@@ -14,8 +14,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from maiaray import textfile
 from maiaray.errors import InputError
+from maiaray.inputs import text as textfile
 from maiaray.serving.logs import read_log, source
 from maiaray.serving.requests import NONE
 

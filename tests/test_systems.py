@@ -11,9 +11,9 @@ import pytest
 from maiaray.api.systems import list_systems, system
 from maiaray.cli.systems import print_system, print_systems
 from maiaray.errors import InputError
+from maiaray.inputs.text import read_text
 from maiaray.systems import load_system, shipped_names
 from maiaray.systems.keys import KEYS
-from maiaray.textfile import read_text
 
 ROOT = Path(__file__).parents[1]
 HEAD = "format: 1\nextends: maia200\n"

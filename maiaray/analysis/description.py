@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from maiaray.errors import InputError
-from maiaray.textfile import read_text
+from maiaray.inputs.text import read_text
 from maiaray.trace.schemas import FORMAT_VERSION
 
 _LIMIT_BYTES = 1 << 30

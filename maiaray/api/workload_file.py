@@ -11,10 +11,10 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from maiaray.api.settings import PARAMETERS, flag_name, listed, literal
 from maiaray.errors import InputError
+from maiaray.inputs.text import read_text
 from maiaray.systems.keys import suggest
 from maiaray.systems.units import quote
 from maiaray.systems.yamltree import Node, parse_yaml
-from maiaray.textfile import read_text
 from maiaray.user_code import find_file
 
 FORMAT_VERSION = 1

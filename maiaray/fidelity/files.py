@@ -7,7 +7,7 @@ from maiaray.errors import InputError
 from maiaray.fidelity.measurements import Measurement
 from maiaray.fidelity.nccl_output import is_nccl_output, read_nccl_output
 from maiaray.fidelity.tables import read_table
-from maiaray.textfile import read_text
+from maiaray.inputs.text import read_text
 
 Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 

@@ -10,10 +10,17 @@ from pathlib import Path
 from maiaray.collectives.meanings import MEANINGS
 from maiaray.errors import InputError
 from maiaray.fidelity.measurements import Case, Exchange, Kind, Measurement, Multiply, Replay
+from maiaray.inputs.textrows import (
+    cells_of,
+    check_lines,
+    is_comment,
+    is_total,
+    plain,
+    possible_headers,
+)
 from maiaray.models.presets import PRESETS
 from maiaray.numerics.formats import format_named
 from maiaray.systems.units import PS_PER_S, SIZE, TIME, parse_quantity, quote
-from maiaray.textrows import cells_of, check_lines, is_comment, is_total, plain, possible_headers
 
 _MOST_LINES, _LONGEST_LINE = 200_000, 10_000
 _LONGEST_WORD = 40

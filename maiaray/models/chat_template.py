@@ -11,8 +11,8 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from maiaray.errors import InputError
+from maiaray.inputs.text import read_text
 from maiaray.models.jsonfile import Fields
-from maiaray.textfile import read_text
 
 SETTINGS_FILE = "tokenizer_config.json"
 SPECIAL_TOKENS_FILE = "special_tokens_map.json"

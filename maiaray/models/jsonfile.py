@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Self
 
 from maiaray.errors import InputError
+from maiaray.inputs.text import read_text
 from maiaray.systems.units import quote
-from maiaray.textfile import read_text
 
 LFS_POINTER = "version https://git-lfs"
 LFS_ADVICE = "is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository."

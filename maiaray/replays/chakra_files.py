@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from google.protobuf.message import DecodeError
 
 from maiaray.errors import InputError
+from maiaray.inputs.text import read_unpacked
 from maiaray.replays.chakra_schema import METADATA, node_class
 from maiaray.replays.workload import MOST_NODES, MOST_RANKS
-from maiaray.textfile import read_unpacked
 
 _MOST_FILE_BYTES = 1 << 30
 _MOST_NODE_BYTES = 1 << 24

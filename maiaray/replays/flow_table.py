@@ -8,6 +8,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from maiaray.errors import InputError
+from maiaray.inputs.textrows import MOST_TITLE_LINES, is_comment, is_total, plain, possible_headers
 from maiaray.replays import cells
 from maiaray.replays.flows import (
     MOST_FLOWS,
@@ -18,7 +19,6 @@ from maiaray.replays.flows import (
 )
 from maiaray.replays.workload import Workload
 from maiaray.systems.units import SIZE, TIME, quote
-from maiaray.textrows import MOST_TITLE_LINES, is_comment, is_total, plain, possible_headers
 
 _NAMES = {
     "source": r"(source|src|from|sender)(chip|rank|node|host|id)?",

@@ -5,14 +5,14 @@ import re
 from pathlib import Path
 
 from maiaray.errors import InputError
+from maiaray.inputs.text import as_text, read_unpacked
+from maiaray.inputs.textrows import check_lines
 from maiaray.replays.chakra import read_chakra
 from maiaray.replays.chakra_files import find_ranks
 from maiaray.replays.completion import require_completion
 from maiaray.replays.flow_table import read_flow_table
 from maiaray.replays.htsim import BEGINNING, read_matrix
 from maiaray.replays.workload import Workload
-from maiaray.textfile import as_text, read_unpacked
-from maiaray.textrows import check_lines
 
 _MOST_TEXT_BYTES = 1 << 28
 _MOST_LINES, _LONGEST_LINE = 10_000_000, 1_000_000

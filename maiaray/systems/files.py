@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from maiaray.errors import HostError, InputError
+from maiaray.inputs.text import read_text
 from maiaray.systems.keys import SECTIONS, Key, find_key, suggest
 from maiaray.systems.settings import TAGS, USER_TAG, Setting, read_setting, with_range
 from maiaray.systems.units import quote
 from maiaray.systems.yamltree import Node, duplicate_key_error, parse_yaml
-from maiaray.textfile import read_text
 
 FORMAT_VERSION = 1
 

@@ -10,11 +10,11 @@ from itertools import islice
 import pyarrow as pa
 import pyarrow.csv
 
+from maiaray.inputs.textrows import possible_headers
 from maiaray.serving.logs.names import Meaning, find_layout, has_lengths, meaning_of
 from maiaray.serving.logs.rows import Header, read_rows
 from maiaray.serving.logs.source import LONGEST_LINE_BYTES, check_count
 from maiaray.serving.logs.table import Cells, Column, Table, matches, no_requests
-from maiaray.textrows import possible_headers
 
 _BATCH_ROWS = 2**16
 

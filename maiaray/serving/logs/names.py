@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from enum import Enum
 
 from maiaray.errors import InputError
+from maiaray.inputs.textrows import plain
 from maiaray.systems.units import quote
-from maiaray.textrows import plain
 
 
 class Meaning(Enum):

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from maiaray.errors import InputError
+from maiaray.inputs.textrows import is_comment, plain
 from maiaray.serving.logs.names import Meaning, meaning_of
-from maiaray.textrows import is_comment, plain
 
 _DIGIT = re.compile("[0-9]")
 _GROUPED = re.compile(",[1-9][0-9]{0,2},[0-9]{3}[,.]")

@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator
 
 from maiaray.errors import InputError
+from maiaray.inputs.text import CHUNK_BYTES, GZIP_MARK, decoded, joined, opened, unpacked
 from maiaray.serving.requests import MOST_REQUESTS
 from maiaray.systems.units import format_bytes
-from maiaray.textfile import CHUNK_BYTES, GZIP_MARK, decoded, joined, opened, unpacked
 
 # Arrow's strings have 32-bit offsets.
 MOST_BYTES = 2**31
