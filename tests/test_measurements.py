@@ -114,6 +114,7 @@ def test_the_output_of_nccl_tests(name, text):
 
 def test_several_tests_in_one_output_keep_their_own_collective_and_ranks():
     second = NCCL.replace(RANKS, RANKS.partition("#  Rank  2")[0]).replace("sum", "none")
+    second = second.replace("0.12", "0.04")
     found = read(f"# all_reduce_perf\n{NCCL}# alltoall_perf\n{second}", "both.txt")
     kinds = [(case.operation, case.chips) for case, _ in found]
     assert kinds == [("all-reduce", 4)] * 2 + [("all-to-all", 2)] * 2

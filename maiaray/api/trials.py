@@ -85,7 +85,8 @@ def _emulate(case: Case, cache: Path | None, options: dict[str, Any]) -> dict[st
     if isinstance(case, Multiply):
         return {"multiply": gemm(case.m, case.n, case.k, dtype=case.dtype, **options).time_s}
     if isinstance(case, Exchange):
-        sizes: dict[str, Any] = {"chips": case.chips, "size": case.size_bytes, "dtype": "fp16"}
+        chips = case.chip_numbers(options["system"].tray.chips) if case.hosts else case.chips
+        sizes: dict[str, Any] = {"chips": chips, "size": case.size_bytes, "dtype": "fp16"}
         return {"collective": collective(case.operation, **sizes, **options).time_s}
     if case.chunk_tokens:
         options = options | {"chunk_tokens": case.chunk_tokens}

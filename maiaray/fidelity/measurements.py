@@ -1,7 +1,7 @@
 """What was timed on real hardware."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 Kind = Literal["multiply", "collective", "tpot", "ttft"]
@@ -26,9 +26,20 @@ class Exchange:
     operation: str
     chips: int
     size_bytes: int
+    hosts: tuple[int, ...] = ()
+    """How many of the chips each host had, if there were several."""
 
     def __str__(self) -> str:
-        return f"{self.operation} of {self.size_bytes} B on {self.chips} chips"
+        spread = f" in {len(self.hosts)} hosts" * bool(self.hosts)
+        return f"{self.operation} of {self.size_bytes} B on {self.chips} chips{spread}"
+
+    def chip_numbers(self, tray_chips: int) -> list[int]:
+        """Each host begins a tray of its own."""
+        numbers: list[int] = []
+        for count in self.hosts:
+            first = (numbers[-1] // tray_chips + 1) * tray_chips if numbers else 0
+            numbers += range(first, first + count)
+        return numbers
 
 
 @dataclass(frozen=True)
@@ -75,4 +86,6 @@ class Measurement:
     @property
     def mark(self) -> str:
         """How a system file remembers it, however its own file is saved or sorted."""
-        return hashlib.sha256(f"{self.name} {self.time_s:.6e}".encode()).hexdigest()[:_MARK_LETTERS]
+        case = replace(self.case, hosts=()) if isinstance(self.case, Exchange) else self.case
+        name = replace(self, case=case).name
+        return hashlib.sha256(f"{name} {self.time_s:.6e}".encode()).hexdigest()[:_MARK_LETTERS]
