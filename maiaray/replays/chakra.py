@@ -29,6 +29,7 @@ def read_chakra(path: str, files: Sequence[Path], emulates: bool) -> Workload:
     if any(len(order) < len(each.nodes) for order, each in zip(orders, ranks, strict=True)):
         require_completion(_workload(path, ranks, (), ()))
     groups, collectives = _join_collectives(ranks, orders)
+    _find_peers(ranks)
     _join_messages(ranks, orders, len(collectives))
     return _workload(path, ranks, groups, collectives)
 
@@ -60,8 +61,8 @@ def _join_collectives(
     calls: dict[str, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
     for rank, own in enumerate(ranks):
         for number in filter(own.collectives.__contains__, orders[rank]):
-            calls[own.collectives[number][0]][rank].append(number)
-        if len({group for group, _ in own.collectives.values()}) > _MOST_GROUPS_OF_A_RANK:
+            calls[own.collectives[number].group][rank].append(number)
+        if len({each.group for each in own.collectives.values()}) > _MOST_GROUPS_OF_A_RANK:
             raise InputError(f"{own.file}: is in more than {_MOST_GROUPS_OF_A_RANK:,} groups.")
     groups: list[list[int]] = []
     meetings: list[Meeting] = []
@@ -80,7 +81,8 @@ def _join_collectives(
                         f"{len(by_rank[longest]):,} collectives of {_group(name)}."
                     )
                 node, theirs = own.nodes[numbers[turn]], _meeting(own, numbers[turn], meeting.group)
-                if theirs != meeting:
+                is_uneven = theirs.operation == meeting.operation == "all-to-all"
+                if theirs != meeting and not is_uneven:
                     raise InputError(
                         f"{own.place(node)}: is {_described(theirs)}, but meets "
                         f"{_described(meeting)} in {first.place(first.nodes[leader])}."
@@ -92,8 +94,30 @@ def _join_collectives(
                 )
                 if turn:
                     own.later[numbers[turn - 1]].append(numbers[turn])
-            meetings.append(meeting)
+            meetings.append(_completed(meeting, [(ranks[n], by_rank[n][turn]) for n in groups[-1]]))
     return groups, meetings
+
+
+def _completed(meeting: Meeting, members: list[tuple[Rank, int]]) -> Meeting:
+    """With what the members' nodes say of its root, or of who sends how much to whom."""
+    rows = []
+    for own, number in members:
+        part, node = own.collectives[number], own.nodes[number]
+        splits = part.call.splits if meeting.operation == "all-to-all" else ()
+        if wrong := {part.group_size, len(splits)} - {0, len(members)}:
+            raise InputError(
+                f"{own.place(node)}: is for {max(wrong):,} ranks, but {_group(part.group)} has "
+                f"{len(members):,} in these files."
+            )
+        shares, total = (splits, sum(splits)) if len(set(splits)) > 1 else ((1,), len(members))
+        rows.append(tuple(-(-node.size_bytes * each // total) for each in shares))
+    if len(set(rows)) > 1 or len(rows[0]) > 1:
+        largest = max(own.nodes[number].size_bytes for own, number in members)
+        return meeting._replace(size_bytes=largest, parts_bytes=tuple(rows))
+    # Older releases of PyTorch record each member's own place.
+    root, *others = {own.collectives[number].call.member for own, number in members}
+    has_root = meeting.operation in ("broadcast", "gather") and not others
+    return meeting._replace(root=root) if has_root and 0 <= root < len(members) else meeting
 
 
 def _members(ranks: list[Rank], name: str, by_rank: dict[int, list[int]]) -> list[int]:
@@ -110,9 +134,27 @@ def _members(ranks: list[Rank], name: str, by_rank: dict[int, list[int]]) -> lis
     return members
 
 
+def _find_peers(ranks: list[Rank]) -> None:
+    """From the call that PyTorch recorded; or else, in a group of two, the other."""
+    for rank, own in enumerate(ranks):
+        for number, call in own.unaddressed.items():
+            # PyTorch names its group of all ranks 0.
+            is_whole = call.group in own.groups or call.group == "0" or len(ranks) == 2
+            members = own.groups.get(call.group) or range(len(ranks) * is_whole)
+            recorded = call.name in ("send", "recv") and 0 <= call.member < len(members)
+            peers = {members[call.member]} if recorded else set(members) - {rank}
+            if len(peers) != 1 or min(peers) < 0:
+                raise InputError(
+                    f"{own.place(own.nodes[number])}: Chakra's PyTorch converter wrote no peer, "
+                    "and the trace does not settle it. Add `comm_dst` to each send, and `comm_src` "
+                    "to each receive."
+                )
+            own.nodes[number] = own.nodes[number]._replace(peer=peers.pop())
+
+
 def _join_messages(ranks: list[Rank], orders: list[list[int]], meetings: int) -> None:
     """The n-th send from one rank to another with a tag meets the n-th such receive."""
-    ends: dict[tuple[int, int, int], tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
+    ends: dict[tuple[int, int, str], tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
     for rank, own in enumerate(ranks):
         for number in filter(own.tags.__contains__, orders[rank]):
             node = own.nodes[number]
@@ -129,7 +171,7 @@ def _join_messages(ranks: list[Rank], orders: list[list[int]], meetings: int) ->
             wanted = "receive from" if node.kind == Kind.SEND else "send to"
             raise InputError(
                 f"{own.place(node)}: rank {node.peer} has no {wanted} rank "
-                f"{source + target - node.peer} with tag {tag} for it."
+                f"{source + target - node.peer} with {tag} for it."
             )
         for send, receive in zip(sends, receives, strict=True):
             out, back = sender.nodes[send], receiver.nodes[receive]
@@ -146,7 +188,7 @@ def _join_messages(ranks: list[Rank], orders: list[list[int]], meetings: int) ->
 
 
 def _meeting(own: Rank, number: int, group: int) -> Meeting:
-    return Meeting(own.collectives[number][1], own.nodes[number].size_bytes, group)
+    return Meeting(own.collectives[number].operation, own.nodes[number].size_bytes, group)
 
 
 def _missing(place: str, rank: int, ranks: list[Rank]) -> InputError:

@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 
 from maiaray.errors import InputError
 from maiaray.inputs.text import read_unpacked
-from maiaray.replays.chakra_schema import METADATA, node_class
+from maiaray.replays.chakra_schema import COLLECTIVE, METADATA, RECEIVE, SEND, node_class
 from maiaray.replays.workload import MOST_NODES, MOST_RANKS
 
 _MOST_FILE_BYTES = 1 << 30
@@ -21,6 +21,7 @@ _READ = {
     for name in (
         *("is_cpu_op", "num_ops", "tensor_size", "pg_name", "involved_dim", "rf_id"),
         *("comm_type", "comm_size", "comm_src", "comm_dst", "comm_tag"),
+        *("comm_group", "group_size", "ranks", "stream"),
     )
 }
 _ID_FIRST = b"\x08"
@@ -38,7 +39,7 @@ class Written(NamedTuple):
     duration_micros: int
     attributes: dict[str, Any]
     inputs: str
-    """Of a metadata node."""
+    """Of a node that lists groups or communicates."""
 
 
 def find_ranks(path: Path) -> list[Path] | None:
@@ -135,7 +136,7 @@ def _written(message: Any) -> Written:
     for each in message.attr:
         if (name := _READ.get(each.name)) and (which := each.WhichOneof("value")):
             value = getattr(each, which)
-            attributes[name] = list(value.values) if which == "flags" else value
+            attributes[name] = list(value.values) if which.startswith("list") else value
     return Written(
         message.id,
         message.name.decode(errors="replace"),
@@ -144,9 +145,12 @@ def _written(message: Any) -> Written:
         tuple(message.ctrl_deps),
         message.duration_micros,
         attributes,
-        message.inputs.values.decode(errors="replace") if _lists_groups(message) else "",
+        message.inputs.values.decode(errors="replace") if _has_useful_inputs(message) else "",
     )
 
 
-def _lists_groups(message: Any) -> bool:
-    return message.type == METADATA or b"process_group:init" in message.name
+def _has_useful_inputs(message: Any) -> bool:
+    return (
+        message.type in (METADATA, SEND, RECEIVE, COLLECTIVE)
+        or b"process_group:init" in message.name
+    )

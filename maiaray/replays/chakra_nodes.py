@@ -1,14 +1,15 @@
 """One rank of a Chakra trace: what each node does, and what it waits for."""
 
-import json
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from heapq import heapify, heappop, heappush
 from pathlib import Path
+from typing import NamedTuple
 
 from maiaray.errors import InputError
 from maiaray.replays import chakra_schema as schema
 from maiaray.replays.chakra_files import Written
+from maiaray.replays.chakra_pytorch import Call, listed_groups, recorded_call
 from maiaray.replays.workload import LATEST_PS, MOST_BYTES, MOST_RANKS
 from maiaray.runtime.script import Kind, Node
 from maiaray.systems.units import quote
@@ -28,6 +29,16 @@ _KINDS = {
 }
 
 
+class Part(NamedTuple):
+    """A rank's part in a collective."""
+
+    group: str
+    operation: str
+    call: Call
+    group_size: int
+    """0 if the node does not say."""
+
+
 @dataclass
 class Rank:
     """Its nodes go by their ids. Their counters and meetings are not set yet."""
@@ -36,10 +47,12 @@ class Rank:
     nodes: list[Node]
     later: list[list[int]]
     """For each node, those that wait for it."""
-    collectives: dict[int, tuple[str, str]]
-    """By node: the name of its group, and its operation."""
-    tags: dict[int, int]
-    groups: dict[str, list[int]]
+    collectives: dict[int, Part] = field(default_factory=dict)
+    tags: dict[int, str] = field(default_factory=dict)
+    """By node: what a message's two ends share, in words."""
+    unaddressed: dict[int, Call] = field(default_factory=dict)
+    """The sends and receives that PyTorch's converter left without a peer."""
+    groups: dict[str, list[int]] = field(default_factory=dict)
     """As far as the trace lists their ranks."""
 
     def place(self, node: Node) -> str:
@@ -64,7 +77,7 @@ class Rank:
 def read_rank(rank: int, file: Path, written: list[Written], emulates: bool) -> Rank:
     written.sort(key=lambda each: each.id)
     numbers = {each.id: number for number, each in enumerate(written)}
-    own = Rank(file, [], [[] for _ in written], {}, {}, {})
+    own = Rank(file, [], [[] for _ in written])
     # PyTorch's converter puts all order into `data_deps`. Its `ctrl_deps` name an operator's
     # caller, which may be left out of the file, or end later.
     from_pytorch = any("rf_id" in each.attributes for each in written)
@@ -80,7 +93,25 @@ def read_rank(rank: int, file: Path, written: list[Written], emulates: bool) -> 
             own.nodes.append(_node(rank, number, each, own, emulates))
         except ValueError as cause:
             raise InputError(f"{file}, node {each.id} {quote(each.name)}: {cause}") from None
+    if from_pytorch:
+        _order_streams(own, written)
     return own
+
+
+def _order_streams(own: Rank, written: list[Written]) -> None:
+    """The converter makes a kernel wait only for its launch, not for those ahead in its stream."""
+    last: dict[int, int] = {}
+    for number in own.in_order():
+        values = written[number].attributes
+        # It writes 0 where it knows of no stream.
+        if (
+            isinstance(stream := values.get("stream"), int)
+            and stream
+            and not values.get("is_cpu_op")
+        ):
+            if stream in last:
+                own.later[last[stream]].append(number)
+            last[stream] = number
 
 
 def _node(rank: int, number: int, written: Written, own: Rank, emulates: bool) -> Node:
@@ -88,7 +119,7 @@ def _node(rank: int, number: int, written: Written, own: Rank, emulates: bool) -
         raise ValueError(f"has the type {written.type}, which Chakra's schema does not.")
     kind, values = _KINDS[written.type], written.attributes
     name = sys.intern(written.name[:_LONGEST_NAME] or kind.name.lower())
-    own.groups |= _listed_groups(written.inputs)
+    own.groups |= listed_groups(written.inputs)
     node = Node(kind, name, written.id)
     if kind == Kind.MARKER:
         return node
@@ -97,18 +128,16 @@ def _node(rank: int, number: int, written: Written, own: Rank, emulates: bool) -
         return node._replace(size_bytes=size_bytes, kind=kind if size_bytes else Kind.MARKER)
     if kind == Kind.COMPUTE or (values.get("is_cpu_op") and "comm_size" not in values):
         return _computation(node, written, emulates)
+    call = recorded_call(written.inputs)
+    group = values.get("pg_name", values.get("comm_group", call.group))
+    group = group.decode(errors="replace") if isinstance(group, bytes) else str(group)
+    if isinstance(members := values.get("ranks"), list):
+        own.groups[group] = members
     if kind == Kind.COLLECTIVE:
-        operation = schema.OPERATIONS[_whole(written, "comm_type", len(schema.OPERATIONS) - 1)]
-        if not isinstance(involved := values.get("involved_dim", []), list):
-            raise ValueError("`involved_dim` is not a list of booleans.")
-        if not all(involved):
-            raise ValueError(
-                "leaves out dimensions of ASTRA-sim's topology with `involved_dim`, and a pod has "
-                "none. Name its group with `pg_name` instead."
-            )
-        group = values.get("pg_name", b"")
-        group = group.decode(errors="replace") if isinstance(group, bytes) else str(group)
-        own.collectives[number] = group, operation
+        operation = _operation(written, call)
+        own.collectives[number] = Part(
+            group, operation, call, _whole(written, "group_size", MOST_RANKS, 0)
+        )
         size_bytes = 0 if operation == "barrier" else _whole(written, "comm_size", MOST_BYTES)
         return node._replace(size_bytes=size_bytes)
     here, there = ("comm_src", "comm_dst") if kind == Kind.SEND else ("comm_dst", "comm_src")
@@ -116,9 +145,35 @@ def _node(rank: int, number: int, written: Written, own: Rank, emulates: bool) -
         raise ValueError(f"has `{here}` {said}, but is in the file of rank {rank}.")
     if isinstance(tag := values.get("comm_tag", 0), list):
         raise ValueError("`comm_tag` is a list, not a number.")
-    own.tags[number] = tag
+    own.tags[number] = f"tag {tag}"
     size_bytes = _whole(written, "comm_size", MOST_BYTES)
+    if there not in values and "rf_id" in values:
+        own.unaddressed[number] = call._replace(group=group)
+        own.tags[number] += f" in the group {quote(group)}"
+        return node._replace(size_bytes=size_bytes)
     return node._replace(size_bytes=size_bytes, peer=_whole(written, there, MOST_RANKS))
+
+
+def _operation(written: Written, call: Call) -> str:
+    operation = schema.OPERATIONS[_whole(written, "comm_type", len(schema.OPERATIONS) - 1)]
+    if not isinstance(involved := written.attributes.get("involved_dim", []), list):
+        raise ValueError("`involved_dim` is not a list of booleans.")
+    if not all(involved):
+        raise ValueError(
+            "leaves out dimensions of ASTRA-sim's topology with `involved_dim`, and a pod has "
+            "none. Name its group with `pg_name` instead."
+        )
+    if operation != "all-to-all" or "SendRecv" not in written.name:
+        return operation
+    # PyTorch's converter calls any other use of NCCL's kernel for messages an all-to-all.
+    if call.name == "gather":
+        return call.name
+    if call.name in ("coalesced", "send", "recv") or written.inputs == "[]":
+        raise ValueError(
+            "is a batch of sends and receives, which Chakra's PyTorch converter wrote as an "
+            "all-to-all without their peers. Record them one by one, without batch_isend_irecv."
+        )
+    return operation
 
 
 def _computation(node: Node, written: Written, emulates: bool) -> Node:
@@ -141,14 +196,3 @@ def _whole(written: Written, name: str, most: int, default: int | None = None) -
     if not isinstance(value, int | float) or not 0 <= value <= most or value != int(value):
         raise ValueError(f"`{name}` is {value!r:.60}, not a whole number from 0 to {most:,}.")
     return int(value)
-
-
-def _listed_groups(inputs: str) -> dict[str, list[int]]:
-    """PyTorch lists them as JSON, inside the text of a Python list. No ranks means all."""
-    if "pg_name" not in inputs:
-        return {}
-    try:
-        listed, _ = json.JSONDecoder().raw_decode(inputs, inputs.index("[{"))
-        return {str(each["pg_name"]): list(map(int, each["ranks"])) for each in listed}
-    except (ValueError, LookupError, TypeError, RecursionError, OverflowError):
-        raise ValueError("lists process groups in a form that cannot be read.") from None

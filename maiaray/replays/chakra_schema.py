@@ -23,10 +23,12 @@ _VALUES = (
 """An attribute's single values are fields 3, 5 and so on. Strings are read as bytes."""
 _MESSAGES: dict[str, list[tuple[str, int, str]]] = {
     "Flags": [("values", 1, "repeated bool")],
+    "Numbers": [("values", 1, "repeated int64")],
     "Attribute": [
         ("name", 1, "bytes"),
         *((f"value{place}", 3 + 2 * place, kind) for place, kind in enumerate(_VALUES)),
-        ("flags", 28, "Flags"),
+        *((f"list{number}", number, "Numbers") for number in (8, 10, 12, 14)),
+        ("list28", 28, "Flags"),
     ],
     "Inputs": [("values", 1, "bytes")],
     "Node": [

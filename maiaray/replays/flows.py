@@ -26,6 +26,8 @@ class Flow(NamedTuple):
     when_sent: tuple[int, ...] = ()
     when_received: tuple[int, ...] = ()
     """The triggers that it fires."""
+    connection: int = 0
+    """If not 0, it shares a window with the others of that number between its two ranks."""
 
 
 def require_few_enough(path: str, flows: int) -> None:
@@ -54,14 +56,15 @@ def workload_of(name: str, path: str, flows: Sequence[Flow]) -> Workload:
 
     nodes: dict[int, list[Node]] = defaultdict(list)
     between: Counter[tuple[int, int]] = Counter()
+    connections: dict[tuple[int, int, int], int] = {}
     for meeting, flow in enumerate(flows):
-        line, source, target, size_bytes, start_ps, priority, trigger, firings, sent, received = (
-            flow
-        )
+        line, source, target, size_bytes, start_ps, priority, trigger, firings = flow[:8]
         common, channel = (start_ps, 0, size_bytes, 0, meeting), between[source, target]
+        if flow.connection:
+            channel = connections.setdefault((source, target, flow.connection), channel)
         between[source, target] += 1
-        send = (Kind.SEND, "send", line, trigger, firings, gives(sent))
-        receive = (Kind.RECEIVE, "receive", line, 0, 0, gives(received))
+        send = (Kind.SEND, "send", line, trigger, firings, gives(flow.when_sent))
+        receive = (Kind.RECEIVE, "receive", line, 0, 0, gives(flow.when_received))
         nodes[source].append(Node(*send, *common, target, channel, priority))
         nodes[target].append(Node(*receive, *common, source, channel, priority))
     return Workload(name, path, dict(nodes), lambda _, node: _place(path, node))

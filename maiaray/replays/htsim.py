@@ -1,4 +1,6 @@
-"""Reads htsim's connection matrices. The format is that of Broadcom/csg-htsim."""
+"""Reads htsim's connection matrices. The format is that of Broadcom/csg-htsim,
+and of its fork ultraethernet/uet-htsim.
+"""
 
 import re
 from collections import Counter
@@ -20,12 +22,17 @@ _USUAL_PRIORITY = 2_000_000
 _FIRES = ("send_done_trigger", "recv_done_trigger")
 _Keys = dict[str, Callable[[str], int] | None]
 _FLOW_KEYS: _Keys = {
-    "start": partial(cells.time_ps, unit="ps"),
     "size": cells.size_bytes,
     **dict.fromkeys(("id", "trigger", *_FIRES, "prio"), cells.count),
-    "addon": None,
+    **dict.fromkeys(("addon", "msg")),
 }
 _TRIGGER_KEYS: _Keys = {"id": cells.count, "count": cells.count, **dict.fromkeys(_SORTS)}
+_STATED_UNIT = re.compile(r"^[ \t]*#[ \t]*start in ([pnu]s)\b", re.I | re.M)
+_BARE_START = re.compile(
+    r"^[^#\n]*?\bstart[ \t]+([0-9]++\.?[0-9]*(?:e\+?[0-9]+)?)(?!\S)", re.I | re.M
+)
+_MESSAGE = re.compile(r"^[^#\n]*?\bmsg\b", re.I | re.M)
+_PS_PER_NS, _PS_PER_US = 10**3, 10**6
 
 
 def read_matrix(path: str, text: str) -> Workload:
@@ -34,11 +41,12 @@ def read_matrix(path: str, text: str) -> Workload:
     triggers: dict[int, int | None] = {}
     """After how many firings each starts its flows; None if each firing starts the next."""
     flows: list[Flow] = []
+    keys: _Keys = {"start": partial(cells.time_ps, unit=_unit(path, text)), **_FLOW_KEYS}
     for line, words in _lines(text):
         first = words[0].lower()
         try:
             if "->" in first:
-                flows.append(_flow(line, words, stated.get("nodes")))
+                flows.append(_flow(line, words, stated.get("nodes"), keys))
             elif first == "trigger":
                 _add_trigger(triggers, _pairs(words[1:], _TRIGGER_KEYS))
             elif first == "failure":
@@ -56,6 +64,23 @@ def read_matrix(path: str, text: str) -> Workload:
     if (said := stated.get("connections", len(flows))) != len(flows):
         raise InputError(f"{path}: says `Connections {said}`, but has {len(flows)}. Is it whole?")
     return workload_of("htsim", path, list(_with_triggers(path, flows, triggers)))
+
+
+def _unit(path: str, text: str) -> str:
+    """Of a bare `start`. Broadcom's htsim counts picoseconds, and Ultra Ethernet's microseconds."""
+    if stated := _STATED_UNIT.search(text):
+        return stated[1].lower()
+    starts = {float(each) for each in _BARE_START.findall(text)}
+    latest = max(starts, default=0)
+    # Only the fork has messages, and nobody spreads flows over less than a nanosecond.
+    if latest < _PS_PER_NS or _MESSAGE.search(text) or any(each % 1 > 0 for each in starts):
+        return "us"
+    if latest < _PS_PER_US:
+        raise InputError(
+            f"{path}: its latest `start`, {latest:.0f}, may be picoseconds as in Broadcom's htsim, "
+            "or microseconds as in Ultra Ethernet's. Add a line `# start in ps` or `# start in us`."
+        )
+    return "ps"
 
 
 def _lines(text: str) -> Iterator[tuple[int, list[str]]]:
@@ -79,9 +104,10 @@ def _pairs(words: list[str], keys: _Keys) -> dict[str, int]:
     return values
 
 
-def _flow(line: int, words: list[str], nodes: int | None) -> Flow:
+def _flow(line: int, words: list[str], nodes: int | None, keys: _Keys) -> Flow:
     source, target = map(cells.rank, words[0].split("->", 1))
-    values = _pairs(words[1:], _FLOW_KEYS)
+    # A message's number is optional, and htsim makes no use of it.
+    values = _pairs(re.sub(r"(?i)\b(msg) [0-9]+\b", r"\1", " ".join(words[1:])).split(), keys)
     if nodes is not None and max(source, target) >= nodes:
         raise ValueError(f"there is no node {max(source, target)} among `Nodes {nodes}`.")
     if not values.get("size"):
@@ -92,7 +118,12 @@ def _flow(line: int, words: list[str], nodes: int | None) -> Flow:
     priority = _USUAL_PRIORITY - values.get("prio", _USUAL_PRIORITY)
     waits = values.get("trigger", 0), int("trigger" in values)
     start_ps = values.get("start", 0)
-    return Flow(line, source, target, values["size"], start_ps, priority, *waits, sent, received)
+    flow = Flow(line, source, target, values["size"], start_ps, priority, *waits, sent, received)
+    if "msg" not in values:
+        return flow
+    if not values.get("id") or "trigger" in values:
+        raise ValueError("a `msg` takes the `id` of its connection and a `start`, as in htsim.")
+    return flow._replace(connection=values["id"])
 
 
 def _add_trigger(triggers: dict[int, int | None], values: dict[str, int]) -> None:

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 
 from maiaray.collectives import Group
+from maiaray.collectives.recording import lookup
 from maiaray.isa.program import Program
-from maiaray.lang import Int, Kernel, Tensor, bf16, ceil_div, fp32, high, uint8
+from maiaray.lang import Int, Kernel, Tensor, bf16, ceil_div, fp32, uint8
+from maiaray.replays.workload import Meeting
 from maiaray.systems import System
 
 MOST_MESH_CHIPS = 2048
@@ -51,10 +53,9 @@ def _chunks(size_bytes: Int, turn: Int, source: Tensor, target: Tensor) -> tuple
     return source[rest], target[rest]
 
 
-def collective(
-    system: System, chips: Sequence[int], operation: str, size_bytes: int, algorithm: str
-) -> Program:
-    """In BF16, on channel 0. `size_bytes` is each member's input, and the first is the root."""
+def collective(system: System, chips: Sequence[int], meeting: Meeting, algorithm: str) -> Program:
+    """In BF16, on channel 0."""
+    operation, size_bytes, _, root, parts_bytes = meeting
     kernel = Kernel(system, chips=chips, name=operation)
     group, members = Group(kernel, sram=SRAM_FOR_SUMS, channel=0), len(chips)
     whole = max(ceil_div(size_bytes, bf16.group_bytes), 1)
@@ -69,9 +70,11 @@ def collective(
         case "all-reduce":
             group.all_reduce(buffer(whole), buffer(whole), algorithm=algorithm)
         case "broadcast":
-            group.broadcast(buffer(whole), buffer(whole), algorithm=algorithm)
+            group.broadcast(buffer(whole), buffer(whole), root, algorithm=algorithm)
         case "all-gather":
             group.all_gather(buffer(whole), buffer(members, whole), algorithm=algorithm)
+        case "all-to-all" if parts_bytes:
+            _uneven_all_to_all(kernel, parts_bytes)
         case "all-to-all":
             own = algorithm if algorithm in ("direct", "ring") else "auto"
             group.all_to_all(buffer(members, part), buffer(members, part), algorithm=own)
@@ -79,20 +82,38 @@ def collective(
             summed = buffer(part)
             group.reduce_scatter(buffer(members, part), summed, algorithm=algorithm)
             if operation == "reduce":
-                _with_root(kernel, summed, buffer(members, part), gathers=True)
+                _with_root(kernel, summed, buffer(members, part), root, gathers=True)
         case _:
             length = whole if operation == "gather" else part
-            _with_root(kernel, buffer(length), buffer(members, length), operation == "gather")
+            _with_root(kernel, buffer(length), buffer(members, length), root, operation == "gather")
     return kernel.build()
 
 
-def _with_root(kernel: Kernel, own: Tensor, parts: Tensor, gathers: bool) -> None:
+def _with_root(kernel: Kernel, own: Tensor, parts: Tensor, root: int, gathers: bool) -> None:
     """Each member's part goes straight to the root, or comes from it."""
     network, rank = kernel.device.network, kernel.rank
     at_root, elsewhere = (
         (network.receive, network.send) if gathers else (network.send, network.receive)
     )
-    for other in kernel.loop((high(parts.shape[0]) - 1) * (rank == 0)):
-        at_root(parts.manual()[other + 1], other + 1)
-    with kernel.when(rank != 0):
-        elsewhere(own, 0)
+    for distance in kernel.loop((kernel.chips - 1) * (rank == root)):
+        other = (root + distance + 1) % kernel.chips
+        at_root(parts.manual()[other], other)
+    with kernel.when(rank != root):
+        elsewhere(own, root)
+
+
+def _uneven_all_to_all(kernel: Kernel, parts_bytes: Sequence[Sequence[int]]) -> None:
+    """Each part goes straight to its member. An empty one is a byte, so that all still meet."""
+    network, rank, members = kernel.device.network, kernel.rank, kernel.chips
+    width = max(map(len, parts_bytes))
+    sizes = [max(row[n % len(row)], 1) for row in parts_bytes for n in range(width)]
+    source, target = (kernel.device.buffer(max(sizes), uint8, manual=True) for _ in range(2))
+
+    def part(sender: Int, receiver: Int) -> slice:
+        return slice(lookup(sizes, sender * width + receiver % width))
+
+    kernel.device.dma.copy(source[part(rank, rank)], target[part(rank, rank)])
+    for distance in kernel.loop(members - 1):
+        behind, ahead = ((rank + way * (distance + 1)) % members for way in (-1, 1))
+        network.receive(target[part(behind, rank)], behind)
+        network.send(source[part(rank, ahead)], ahead)

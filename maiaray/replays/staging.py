@@ -89,13 +89,14 @@ def _recipe(
     if node.kind != Kind.COLLECTIVE:
         write = partial(programs.transfer, system, node.kind == Kind.LOAD)
         return (node.kind,), write, {"bytes": node.size_bytes}
-    operation, size_bytes, group = workload.collectives[node.meeting]
+    meeting = workload.collectives[node.meeting]
+    operation, group = meeting.operation, meeting.group
     members = [chips[rank] for rank in workload.groups[group]]
     if len(members) > MOST_MESH_CHIPS and (operation == "all-to-all" or algorithm == "direct"):
         place = workload.place(workload.groups[group][0], node)
         raise InputError(f"{place}: all may send to all only among up to {MOST_MESH_CHIPS:,}.")
-    write = partial(programs.collective, system, members, operation, size_bytes, algorithm)
-    return (operation, size_bytes, shapes[group]), write, {}
+    write = partial(programs.collective, system, members, meeting, algorithm)
+    return (meeting._replace(group=0), shapes[group]), write, {}
 
 
 def _shape(chips: Sequence[int], system: System) -> tuple[int, ...]:

@@ -17,11 +17,15 @@ MOST_BYTES = 10**13
 
 
 class Meeting(NamedTuple):
-    """A collective. Its size is that of each member's input."""
+    """A collective. Its size is that of each member's input, or of the largest."""
 
     operation: str
     size_bytes: int
     group: int
+    root: int = 0
+    """Its place in the group."""
+    parts_bytes: tuple[tuple[int, ...], ...] = ()
+    """Of an uneven all-to-all, by sender: what it has for each member, or one size for all."""
 
 
 @dataclass(frozen=True)
