@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import FIXTURES, SMALL_CHIP, TINY, picoseconds, run_clean
+from harness import FIXTURES, SMALL_CHIP, TINY, picoseconds, run_clean, sorted_table
 
 import maiaray
 from maiaray.lang import Kernel, bf16, fp32
@@ -52,7 +52,9 @@ def test_each_kernel_pays_its_launch(dtype, kernels):
     settings = (
         small("software.quantising_rows=1", f"software.kernel_launch={n}us") for n in (1, 5)
     )
-    first, second = (maiaray.gemm(9, 64, 64, dtype=dtype, **each).time_s for each in settings)
+    first, second = (
+        maiaray.gemm(9, 64, 64, dtype=dtype, quantise=True, **each).time_s for each in settings
+    )
     assert second - first == pytest.approx(kernels * 4e-6, rel=1e-3)
 
 
@@ -93,7 +95,7 @@ def test_the_multiplies_by_head_of_latent_attention_pay_their_launch():
     ],
 )
 def test_rows_that_are_narrowed_beforehand_give_numpys_product(shape, dtype):
-    assert maiaray.gemm(*shape, dtype=dtype, values=True, **SMALL_GPU).correct
+    assert maiaray.gemm(*shape, dtype=dtype, quantise=True, values=True, **SMALL_GPU).correct
 
 
 def test_a_librarys_fixed_block_leaves_tiles_idle():
@@ -156,11 +158,39 @@ def test_a_model_gives_the_same_logits_with_separate_kernels(options):
     assert sum(maiaray.report(gpu.run_dir).critical_path_ps.values()) == picoseconds(gpu.time_s)
 
 
-def test_a_pool_with_fp8_weights_of_its_own_narrows_its_activations():
-    model, chip = FIXTURES / "llama-tied", small("software.quantising_rows=1")
-    pools = {"prefill": "tp=1", "decode": "tp=1,weights=fp8"}
-    formats = [
-        maiaray.estimate(model, phase=phase, context=8, **chip, **pools).formats
-        for phase in ("prefill", "decode")
-    ]
-    assert [each["activations"] for each in formats] == ["bf16", "mxfp8"]
+@pytest.mark.parametrize(
+    ("options", "activations"),
+    [
+        ({"weights": "fp8"}, "bf16"),
+        ({"weights": "fp8-block"}, "bf16"),
+        ({"prefill": "tp=1", "decode": "tp=1,weights=fp8"}, "bf16"),
+        ({"weights": "fp8", "activations": "mxfp8"}, "mxfp8"),
+    ],
+)
+def test_flags_mean_the_same_formats_on_every_system(options, activations):
+    maia, gpu = (
+        maiaray.estimate(TINY, context=8, **options, **each).formats
+        for each in (small(), SMALL_GPU)
+    )
+    assert maia == gpu
+    assert gpu["activations"] == activations
+
+
+@pytest.mark.parametrize("chip", [small(), SMALL_GPU], ids=["maia", "gpu"])
+@pytest.mark.parametrize(("quantise", "size"), [(False, 1), (True, 2)])
+def test_a_multiply_stores_the_same_operands_on_every_system(chip, quantise, size):
+    asked = {"dtype": "fp8", "quantise": quantise, "values": True, "detail": "instructions"}
+    result = maiaray.gemm(9, 64, 96, **asked, **chip)
+    buffers = sorted_table(result.run_dir, "buffers").to_pylist()
+    assert result.correct
+    assert [each["size_bytes"] for each in buffers if each["buffer"] == "left"] == [9 * 96 * size]
+
+
+def test_measurements_in_fp8_include_narrowing_the_activations(tmp_path, serving_cache):
+    (tmp_path / "gemm.csv").write_text("dtype,m,n,k,time_us\nfp8,9,64,96,5\n")
+    (row,) = maiaray.validate(tmp_path / "gemm.csv", cache=serving_cache, **SMALL_GPU).rows
+    bare, whole = (
+        maiaray.gemm(9, 64, 96, dtype="fp8", quantise=each, **SMALL_GPU).time_s
+        for each in (False, True)
+    )
+    assert bare < whole == row.emulated

@@ -15,7 +15,6 @@ from maiaray.models.layout import Layout, Pool, parse_pool
 from maiaray.models.own_family import model_types
 from maiaray.models.replacing.files import replacements_in
 from maiaray.models.source import load_config
-from maiaray.numerics.formats import fp8
 from maiaray.systems import Overrides, System, load_system
 from maiaray.user_code import UserFile
 
@@ -115,9 +114,7 @@ class Arrangement:
             if layout.system is not None or layout.profile is not None:
                 chip = load_system(layout.system or system, overrides, layout.profile or profile)
                 own = _on_fabric(chip, fabric)
-            chooses = own.software.quantising_rows and not (self.activations or layout.activations)
-            narrows = chooses and narrowing.chosen(layout.weights, None, None).weights is fp8
-            pools.append((replace(layout, activations="mxfp8") if narrows else layout, own))
+            pools.append((layout, own))
         micro, software = self.micro_batches, fabric.software
         if micro is None and software.kernel_launch_ps and all(each.pp == 1 for each, _ in pools):
             micro = 1  # Kernels that run one after another hide no messages.

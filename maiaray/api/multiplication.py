@@ -31,6 +31,7 @@ def gemm(
     k: int,
     *,
     dtype: str = "bf16",
+    quantise: bool = False,
     values: bool = False,
     uncertainty: bool = False,
     draws: int | None = None,
@@ -51,6 +52,7 @@ def gemm(
 ) -> KernelRun:
     """(m x k)(k x n) from HBM to HBM, with a BF16 result.
 
+    Both operands are stored in `dtype`; or, with `quantise`, the left is narrowed from BF16.
     With `values` the operands are seeded random numbers, and the result is compared with NumPy's.
     """
     where = choose_hosts(actors, address, pod, retries)
@@ -66,20 +68,25 @@ def gemm(
         raise InputError(f"With values, the matrices may hold {_MOST_VALUES:,} numbers in all.")
     kernel = Kernel(hardware, name=f"gemm {m} {n} {k} {operands}")
     try:
-        _write(kernel, m, n, k, operands, np.random.default_rng(seed) if values else None)
+        random = np.random.default_rng(seed) if values else None
+        _write(kernel, (m, n, k), bf16 if quantise else operands, operands, random)
         program = kernel.build()
     except ProgramError as error:
         raise InputError(str(error)) from None
-    settings = {"m": m, "n": n, "k": k, "dtype": operands.name}
+    settings = {"m": m, "n": n, "k": k, "dtype": operands.name, "quantise": bool(quantise)}
     return run_program(session, kernel, program, {}, settings, values)
 
 
 def _write(
-    kernel: Kernel, m: int, n: int, k: int, dtype: Format, random: np.random.Generator | None
+    kernel: Kernel,
+    sides: tuple[int, int, int],
+    given: Format,
+    dtype: Format,
+    random: np.random.Generator | None,
 ) -> None:
+    """The left operand is stored as `given`."""
+    m, n, k = sides
     product = kernel.output("product", (m, n), bf16)
-    # A stack that narrows activations in a kernel of its own is given them in BF16.
-    given = bf16 if kernel.system.software.quantising_rows else dtype
     if random is None:
         left, right = (
             kernel.device.buffer((m, k), given, "left"),
@@ -88,7 +95,7 @@ def _write(
     else:
         a, b = (dtype.rounded(random.standard_normal((rows, k), np.float32)) for rows in (m, n))
         left, right = kernel.input("left", a, given), kernel.input("right", b, dtype)
-        if given is not dtype:
+        if given is not dtype and kernel.system.software.quantising_rows:
             scales = (abs(a).max(1, keepdims=True) / scaled_largest(dtype)).clip(LEAST_SCALE)
             a = dtype.rounded(a / scales) * scales
         kernel.expect(product, a @ b.T)

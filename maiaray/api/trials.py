@@ -83,6 +83,8 @@ def _emulate_all(
 
 def _emulate(case: Case, cache: Path | None, options: dict[str, Any]) -> dict[str, float]:
     if isinstance(case, Multiply):
+        # Where activations are narrowed by a kernel of their own, benchmarks time it too.
+        options = options | {"quantise": bool(options["system"].software.quantising_rows)}
         return {"multiply": gemm(case.m, case.n, case.k, dtype=case.dtype, **options).time_s}
     if isinstance(case, Exchange):
         chips = case.chip_numbers(options["system"].tray.chips) if case.hosts else case.chips
@@ -99,6 +101,8 @@ def _emulate(case: Case, cache: Path | None, options: dict[str, Any]) -> dict[st
         output_tokens=case.output_tokens,
         tp=case.tp,
         weights=case.weights,
+        # A serving engine's FP8 is that of both operands.
+        activations="mxfp8" if case.weights == "fp8" else None,
         kv=case.kv,
         prefix_cache=False,
         cache=cache,

@@ -55,6 +55,9 @@ def gemm(
     dtype: Annotated[
         str, Option(metavar="bf16|fp8|fp6|fp4|mxfp4|...", help="The operands' format.")
     ] = "bf16",
+    quantise: Annotated[
+        bool, Option("--quantise", help="Store the left operand in BF16, and narrow it on the way.")
+    ] = False,
     values: Annotated[bool, Option("--values", help="Multiply random numbers, and check.")] = False,
     *,
     shared: dict[str, Any],
@@ -63,4 +66,5 @@ def gemm(
     """Time (M x K)(K x N) from HBM to HBM, with a BF16 result."""
     from maiaray.api import multiplication
 
-    show_result(multiplication.gemm(m, n, k, dtype=dtype, values=values, **shared), as_json)
+    result = multiplication.gemm(m, n, k, dtype=dtype, quantise=quantise, values=values, **shared)
+    show_result(result, as_json)
