@@ -106,7 +106,10 @@ class TestConfig:
             ({"quantization_config": FP8 | {"fmt": "e5m2"}}, "fmt"),
             ({"quantization_config": FP8 | {"scale_fmt": "ue8m0"}}, "scale_fmt"),
             ({"quantization_config": FP8 | {"weight_block_size": [128]}}, "two lengths"),
-            ({"quantization_config": FP8 | {"ignored_layers": ["o_proj"]}}, "leaves out .*o_proj"),
+            ({"quantization_config": FP8 | {"ignored_layers": ["1.self_attn"]}}, "leaves out"),
+            ({"quantization_config": FP8 | {"ignored_layers": ["experts.3"]}}, "leaves out"),
+            ({"quantization_config": FP8 | {"ignored_layers": ["up_proj"]}}, "but not .*gate_proj"),
+            ({"model_type": "kimi"}, '`model_type` "kimi" is not supported for DeepseekV3'),
         ],
     )
     def test_an_expert_models_variants_are_refused_by_name(self, tmp_path, changes, message):
@@ -134,6 +137,7 @@ class TestConfig:
             ({"dtype": "int8"}, "`dtype`.*int8"),
             ({"hidden_act": "gelu"}, "`hidden_act`.*gelu"),
             (MISTRAL | {"attention_bias": True}, "`attention_bias`"),
+            ({"logit_scale": 0.5}, "`logit_scale`"),
             ({"is_causal": False}, "`is_causal`"),
             ({"final_logit_softcapping": 30}, "`final_logit_softcapping`"),
             ({"sliding_window": 16}, "`sliding_window` is 16"),
@@ -192,6 +196,19 @@ class TestConfig:
         assert load_config(tied).end_tokens == (0,)
         edit_json(tied / "generation_config.json", eos_token_id=[5, 7])
         assert load_config(tied).end_tokens == (5, 7)
+
+    @pytest.mark.parametrize(
+        ("name", "ends"),
+        [
+            *((name, (2,)) for name in ("llama-tied", "mistral", "mixtral", "granite-moe")),
+            ("deepseek-v3", (1,)),
+            *((name, ()) for name in ("qwen2-bias", "qwen3", "qwen3-moe", "gpt-oss")),
+        ],
+    )
+    def test_a_familys_end_token_is_that_of_its_class_in_transformers(self, tmp_path, name, ends):
+        path = shutil.copy(FIXTURES / name / "config.json", tmp_path / "config.json")
+        assert load_config(edit_json(path, eos_token_id=None)).end_tokens == ()
+        assert load_config(edit_json(path, eos_token_id=ABSENT)).end_tokens == ends
 
 
 class TestNames:

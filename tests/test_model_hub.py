@@ -19,6 +19,7 @@ from tests.harness import FIXTURES
 NAME = "owner/tiny"
 COMMIT = "a" * 40
 FETCH = f"fetch_model({NAME!r}, progress=False)"
+QUIET = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_VERBOSITY": "critical"}
 CLIENT = """
 from maiaray.errors import MaiarayError
 from maiaray.models.source import fetch_model, fetch_tokenizer, load_config
@@ -34,11 +35,11 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, self.path.partition("?")[0]
         hub.requests.append(path)
-        if path == f"/api/models/{NAME}":
+        if "/revision/" in path and path.rpartition("/")[2] not in ("main", "v2", COMMIT):
+            self.reply(404, error="RevisionNotFound")
+        elif path == f"/api/models/{NAME}" or path.startswith(f"/api/models/{NAME}/revision/"):
             siblings = [{"rfilename": name} for name in hub.files]
             self.reply(200, json.dumps({"id": NAME, "sha": COMMIT, "siblings": siblings}).encode())
-        elif path == f"/api/models/{NAME}/revision/main":
-            self.reply(200, json.dumps({"id": NAME, "sha": COMMIT}).encode())
         elif path.startswith(f"/api/models/{NAME}/tree/"):
             tree = [
                 {"type": "file", "path": name, "size": len(data), "oid": digest(data)}
@@ -156,6 +157,23 @@ def test_a_config_is_fetched_alone_and_once(hub):
     hub.requests.clear()
     assert hub.output(call) == "48"
     assert hub.requests == []
+
+
+def test_formats_come_with_a_config_that_another_tool_cached_alone(hub):
+    hub.files["hf_quant_config.json"] = b'{"quantization": {"quant_algo": "FP8"}}'
+    hub.output(f"__import__('huggingface_hub').hf_hub_download({NAME!r}, 'config.json')", **QUIET)
+    call = f"load_config({NAME!r}).narrowing.names()['weights']"
+    assert hub.output(f"load_config({NAME!r}).width", HF_HUB_OFFLINE="1") == "48"
+    assert hub.output(call) == hub.output(call, HF_HUB_OFFLINE="1") == "fp8"
+    assert hub.fetched == {"config.json", "hf_quant_config.json"}
+
+
+def test_a_revision_is_asked_for_and_cached_under_its_name(hub):
+    call = f"fetch_model('{NAME}@v2', progress=False).name"
+    assert hub.output(call) == hub.output(call, HF_HUB_OFFLINE="1") == COMMIT
+    assert f"/api/models/{NAME}/revision/v2" in hub.requests
+    assert not any("main" in each or each == f"/api/models/{NAME}" for each in hub.requests)
+    assert "has no revision 'v3'" in hub.output(f"load_config('{NAME}@v3')", status=2)
 
 
 @pytest.mark.parametrize("lost", ["model-00002-of-00003.safetensors", "chat_template.jinja"])

@@ -125,10 +125,11 @@ def generate(
         checkpoint = drawn_weights(job, where, seed)
         folder = fetch_tokenizer(model) if prompts.texts else Path()
     else:
+        config.generation.require_computable()
         family = arrangement.family_file
         folder = fetch_model(model, progress=progress, before_download=least, family=family)
         config = arrangement.config(folder)
-        checkpoint = Checkpoint.open(folder, config)
+        checkpoint = Checkpoint.open(folder, config, job.options.narrowing.kv)
     decodes_text = prompts.texts or (not random_weights and TextCodec.exists(folder))
     codec = TextCodec.open(folder) if decodes_text else None
     sequences = prompts.continuations(codec, folder, config, max_new_tokens)

@@ -10,6 +10,7 @@ from maiaray.errors import InputError
 from maiaray.kernels.vocabulary import Sampling
 from maiaray.models.config import ModelConfig
 from maiaray.models.deployment import Options
+from maiaray.models.generation_config import GenerationConfig
 from maiaray.models.job import Job
 from maiaray.models.layout import Layout, Pool, parse_pool
 from maiaray.models.own_family import model_types
@@ -49,6 +50,7 @@ class ModelOptions(CodeOptions, total=False):
     kv: str | None
     page_tokens: int
     pin: float
+    generation_config: bool
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,7 @@ class Arrangement:
     kv: str | None = None
     page_tokens: int = 16
     pin: float = 0
+    generation_config: bool = True
     family: File | UserFile | None = None
     replacements: File | Sequence[File | UserFile] = ()
     checks: bool = True
@@ -88,6 +91,8 @@ class Arrangement:
         """Raises InputError if a user's family is for neither model."""
         family = self.family_file
         config = load_config(model, family)
+        if not self.generation_config:
+            config = replace(config, generation=GenerationConfig())
         if family is None or config.family in (types := model_types(family)):
             return config
         if draft is None or load_config(draft, family).family not in types:

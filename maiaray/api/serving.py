@@ -122,7 +122,14 @@ def serve(
     rooms = timing.rooms()
     folder = None
     if values and not random_weights:
+        config.generation.require_computable()
         folder = fetch_model(model, progress=progress, family=arrangement.family_file)
+        # Only the weights show whether the head is really tied.
+        if (stored := arrangement.config(folder, service.draft)) != config:
+            config = stored
+            fleet = service.fleet(config, arrangement, rules, (system, overrides, profile), seed)
+            timing = Timing(fleet, book)
+            rooms = timing.rooms()
     traffic = with_token_ids(traffic, model, config, values)
     conditions = Conditions(traffic, concurrency, scheduler, router, parsed, seed)
 
@@ -136,7 +143,9 @@ def serve(
         chips = Chips(fleet, rooms, timing, traffic) if values else None
         if chips:
             checkpoint = (
-                Checkpoint.open(folder, config) if folder else drawn_weights(chips.job, where, seed)
+                Checkpoint.open(folder, config, chips.job.options.narrowing.kv)
+                if folder
+                else drawn_weights(chips.job, where, seed)
             )
             sizes = chips.job.weight_bytes()
             running = session.open(*opening, kinds=fleet.kinds, chip_bytes=sizes, faults=on_chips)

@@ -97,6 +97,7 @@ MODEL_FLAGS: Flags = {
     "kv": flag(str | None, None, "The KV cache's format.", _FORMATS),
     "page_tokens": flag(int, 16, "Tokens in a page of the KV cache."),
     "pin": flag(float, 0, "The share of cluster SRAM that keeps weights.", "SHARE"),
+    "generation_config": flag(bool, True, "Apply the checkpoint's penalties and bans of tokens."),
     **CODE_FLAGS,
 }
 

@@ -9,6 +9,11 @@ from maiaray.kernels.rows import map_rows, rows_per_tile
 from maiaray.kernels.workspace import Picked, Workspace
 from maiaray.lang import Int, Tensor, Value, ceil_div, fp32, high
 
+SEEN, BANNED = 1, 2
+"""A token's mark: the sequence has had it; or it may not come next. Any other token has 0."""
+_BANNED_LOGIT = -1e30
+"""Finite, so that a checkpoint's own infinities still show."""
+
 
 class Sampling(NamedTuple):
     temperature: float = 0
@@ -31,10 +36,21 @@ def copy_rows(space: Workspace, rows: Picked, out: Tensor) -> None:
         space.results.cluster_copy(space.activations.stage(rows[ours])[0], out[ours])
 
 
-def best_of_logits(space: Workspace, logits: Tensor, first_token: Int, best: Tensor) -> None:
-    """`best` is (rows, count, 2), and gets each row's best candidates, the best first."""
+def best_of_logits(
+    space: Workspace,
+    logits: Tensor,
+    first_token: Int,
+    best: Tensor,
+    marks: Tensor | None = None,
+    repetition_penalty: float = 1,
+) -> None:
+    """`best` is (rows, count, 2), and gets each row's best candidates, the best first.
+
+    `marks` has one for each logit. Those of tokens that were seen are penalised first.
+    """
+    inputs = [logits] if marks is None else [logits, marks]
     rows, columns, count = logits.shape[0], high(logits.shape[1]), high(best.shape[1])
-    fitting = rows_per_tile(space, [logits[:, :1]], [best[:, :0]])
+    fitting = rows_per_tile(space, [each[:, :1] for each in inputs], [best[:, :0]])
     pieces = ceil_div(columns, max(fitting - 1, 1))
     if columns // pieces < count:
         raise space.too_small(f"a row of logits from which to take the best {count}")
@@ -47,12 +63,16 @@ def best_of_logits(space: Workspace, logits: Tensor, first_token: Int, best: Ten
         # Spelt so that its bounds are plain to see.
         width = columns // pieces + ((piece + 1) * columns // pieces - first > columns // pieces)
 
-        def program(values: Value, token: Int = first_token + first) -> Value:
+        def program(
+            values: Value, marked: Value | None = None, token: Int = first_token + first
+        ) -> Value:
+            if marked is not None:
+                values = _penalised(values, marked, repetition_penalty)
             top, places = values.top_k(count)
             return _paired(top, places + token)
 
-        own = logits[:, first : first + width]
-        map_rows(space, program, [own], [candidates[:, piece]], launches=False)
+        own = [each[:, first : first + width] for each in inputs]
+        map_rows(space, program, own, [candidates[:, piece]], launches=False)
     if pieces > 1:
         map_rows(space, lambda pairs: _paired(*_best(pairs, count)), [candidates], [best])
 
@@ -76,6 +96,13 @@ def choose_token(
 
     inputs = [candidates, draws[:, None]] if sampling.temperature else [candidates]
     map_rows(space, program, inputs, [tokens[:, None]])
+
+
+def _penalised(logits: Value, marks: Value, penalty: float) -> Value:
+    if penalty != 1:
+        lowered = (logits < 0).choose(logits * penalty, logits / penalty)
+        logits = (marks >= SEEN).choose(lowered, logits)
+    return (marks >= BANNED).choose(_BANNED_LOGIT, logits)
 
 
 def _best(pairs: Value, count: int) -> tuple[Value, Value]:

@@ -13,20 +13,17 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from maiaray.errors import InputError
 from maiaray.inputs.text import read_text
 from maiaray.models.jsonfile import Fields
+from maiaray.models.special_tokens import Declared
 
-SETTINGS_FILE = "tokenizer_config.json"
-SPECIAL_TOKENS_FILE = "special_tokens_map.json"
 TEMPLATE_FILE = "chat_template.jinja"
 
 _TEMPLATE_LIMIT_BYTES = 2**20
 
 
-def render_chat(folder: Path, message: str) -> str:
+def render_chat(folder: Path, declared: Declared, message: str) -> str:
     """The text of one user message, followed by the opening of the assistant's reply."""
-    settings = _read_if_present(folder / SETTINGS_FILE)
-    source = _template_source(folder, settings)
-    special_tokens = _special_tokens(_read_if_present(folder / SPECIAL_TOKENS_FILE))
-    special_tokens |= _special_tokens(settings)
+    source = _template_source(folder, declared.settings)
+    special_tokens = {name: token["content"] for name, token in declared.named.items()}
 
     # Templates are written for the options and helpers that transformers gives them.
     environment = ImmutableSandboxedEnvironment(
@@ -50,10 +47,6 @@ def render_chat(folder: Path, message: str) -> str:
         ) from error
 
 
-def _read_if_present(path: Path) -> Fields:
-    return Fields.read(path) if path.exists() else Fields({}, str(path))
-
-
 def _template_source(folder: Path, settings: Fields) -> str:
     if (folder / TEMPLATE_FILE).exists():
         return read_text(folder / TEMPLATE_FILE, _TEMPLATE_LIMIT_BYTES)
@@ -69,15 +62,6 @@ def _template_source(folder: Path, settings: Fields) -> str:
     if not isinstance(source, str):
         raise settings.invalid("chat_template", 'a template, or a list with one named "default"')
     return source
-
-
-def _special_tokens(fields: Fields) -> dict[str, str]:
-    tokens = {}
-    for key, value in fields.values.items():
-        text = value.get("content") if isinstance(value, dict) else value
-        if key.endswith("_token") and isinstance(text, str):
-            tokens[key] = text
-    return tokens
 
 
 def _raise_template_error(message: str) -> NoReturn:

@@ -3,7 +3,9 @@
 import json
 import math
 import mmap
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -16,12 +18,20 @@ from maiaray.models.config import ModelConfig
 from maiaray.models.jsonfile import LFS_ADVICE, LFS_POINTER
 from maiaray.models.tensors import Source, all_sources, end_sources
 from maiaray.models.weight_files import weight_files
-from maiaray.numerics.formats import Array, bf16, fp8, fp16, fp32, mxfp4, uint8
+from maiaray.numerics.formats import Array, Format, bf16, fp8, fp16, fp32, mxfp4, uint8
 
 _FLOATS = {"BF16": bf16, "F16": fp16, "F32": fp32}
 _FP8, _BYTES = "F8_E4M3", "U8"
 _DTYPES = _FLOATS | {_FP8: fp8, _BYTES: uint8}
 _LENGTH_BYTES = 8
+_COMPARED_ROWS = 1024
+_KV_SCALE = re.compile(r"\.(k|v|kv)_scale$")
+_IDLE = re.compile(
+    # Tables and masks that old releases of transformers saved, and that follow from the config.
+    r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$|position_ids$|\.(attn|attention)\.(masked_)?bias$"
+    # Calibrated ranges of activations, which here stay in BF16 or find their own scales.
+    r"|\.(input|output|q|prob)_scale$"
+)
 _ADVICE = "Check that config.json and the weights belong to the same model."
 
 
@@ -57,22 +67,13 @@ class Checkpoint:
         return type(self), (self._stored, self._block)
 
     @classmethod
-    def open(cls, folder: Path, config: ModelConfig) -> Self:
-        """Check that every tensor of `config` is in `folder`, without reading any values."""
-        # A worker may run in another directory.
-        folder = folder.absolute()
-        stored: dict[str, _Stored] = {}
-        for file in weight_files(folder):
-            for name, tensor in _read_header(folder / file).items():
-                if stored.setdefault(name, tensor) is not tensor:
-                    raise InputError(
-                        f"Both {stored[name].path} and {file} hold {name}, so they are not "
-                        "parts of one checkpoint. Download the model again."
-                    )
+    def open(cls, folder: Path, config: ModelConfig, kv: Format = bf16) -> Self:
+        """Check that `folder` has just the tensors of `config`, and that they suit a `kv` cache."""
+        stored = _read_headers(folder)
         ends = end_sources(replace(config, tied_embeddings=False))
-        if config.tied_embeddings and ends["output head"].name in stored:
-            # Exporters keep either name of a tied pair.
-            stored.setdefault(ends["embedding"].name, stored[ends["output head"].name])
+        if config.tied_embeddings and (head := stored.get(ends["output head"].name)):
+            # Exporters keep either name of a tied pair, or both.
+            stored.setdefault(ends["embedding"].name, head)
         checkpoint = cls(stored, config.narrowing.block)
         needed = {
             name: form for each in all_sources(config) for name, form in checkpoint._forms(each)
@@ -84,7 +85,26 @@ class Checkpoint:
             )
         for name, (dtypes, shape) in needed.items():
             _check_tensor(name, stored[name], dtypes, shape)
+        tied = {each.name for each in ends.values()}
+        unused = [n for n in stored if n not in needed and n not in tied and not _idle(n, config)]
+        if unused:
+            others = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
+            raise InputError(
+                f"The checkpoint in {folder} has the tensor {min(unused)}{others}, which its "
+                f"config leaves unused. {_ADVICE} To time a changed config, give --random-weights."
+            )
+        if kv is fp8:
+            checkpoint._require_unscaled_kv()
         return checkpoint
+
+    def _require_unscaled_kv(self) -> None:
+        """The cache's FP8 has no scale, so it would clamp or lose what a stored one keeps."""
+        for name in self._stored:
+            if _KV_SCALE.search(name) and (self._floats(name) != 1).any():
+                raise InputError(
+                    f"{self._stored[name].path}: {name} is not 1, but a KV cache in fp8 is not "
+                    "scaled. Give --kv mxfp8, which finds its own scales, or --kv bf16."
+                )
 
     def stamp(self) -> list[tuple[object, ...]]:
         """Changes when a file does."""
@@ -146,6 +166,10 @@ class Checkpoint:
         short = f"{source.name}_scale"
         return short if short in self._stored else f"{short}_inv"
 
+    def _floats(self, name: str) -> Array:
+        _check_tensor(name, self._stored[name], list(_FLOATS), self._stored[name].shape)
+        return self._array(name)
+
     def _array(self, name: str) -> Array:
         path, dtype, shape, offset_bytes = self._stored[name]
         if path not in self._mapped:
@@ -155,6 +179,51 @@ class Checkpoint:
             except OSError as error:
                 raise InputError(f"Cannot read {path}: {error.strerror}.") from error
         return np.ndarray(shape, _DTYPES[dtype].storage, self._mapped[path], offset_bytes)
+
+
+def with_stored_head(folder: Path, config: ModelConfig) -> ModelConfig:
+    """As in transformers, embeddings are not tied to a stored head that differs from them.
+
+    Weights that are absent or damaged change nothing here. They are refused when they are needed.
+    """
+    if not config.tied_embeddings:
+        return config
+    untied = replace(config, tied_embeddings=False)
+    names = [end_sources(untied)[each].name for each in ("embedding", "output head")]
+    with suppress(InputError):
+        stored = _read_headers(folder)
+        if all(name in stored for name in names):
+            table, head = map(Checkpoint(stored, None)._floats, names)
+            runs = (
+                slice(n, n + _COMPARED_ROWS) for n in range(0, config.vocabulary, _COMPARED_ROWS)
+            )
+            if table.shape != head.shape or (
+                table.ndim and not all(np.array_equal(table[each], head[each]) for each in runs)
+            ):
+                return untied
+    return config
+
+
+def _idle(name: str, config: ModelConfig) -> bool:
+    """Whether a checkpoint may hold a tensor that no step reads."""
+    layer = re.match(r"model\.layers\.(\d{1,9})\.", name)
+    if layer and int(layer[1]) >= config.layers:
+        return int(layer[1]) < config.layers + config.draft_layers
+    return bool(_IDLE.search(name) or _KV_SCALE.search(name))
+
+
+def _read_headers(folder: Path) -> dict[str, _Stored]:
+    # A worker may run in another directory.
+    folder = folder.absolute()
+    stored: dict[str, _Stored] = {}
+    for file in weight_files(folder):
+        for name, tensor in _read_header(folder / file).items():
+            if stored.setdefault(name, tensor) is not tensor:
+                raise InputError(
+                    f"Both {stored[name].path} and {file} hold {name}, so they are not "
+                    "parts of one checkpoint. Download the model again."
+                )
+    return stored
 
 
 def _read_header(path: Path) -> dict[str, _Stored]:

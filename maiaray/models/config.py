@@ -6,6 +6,7 @@ from typing import Literal
 from maiaray.kernels.pointwise import Clamp
 from maiaray.kernels.routing import Router
 from maiaray.models.anatomy import Function, Layer, Linear, Norm
+from maiaray.models.generation_config import GenerationConfig
 from maiaray.models.narrowing import Narrowing
 from maiaray.models.rope import Rope
 
@@ -92,6 +93,9 @@ class ModelConfig:
     """Instead of SiLU."""
     scores: Function | None = None
     logits: Function | None = None
+    generation: GenerationConfig = GenerationConfig()  # noqa: RUF009
+    draft_layers: int = 0
+    """For multi-token prediction. A checkpoint may hold them after the others, and none is run."""
 
     def is_sparse(self, layer: int) -> bool:
         return self.experts is not None and layer in self.experts.layers

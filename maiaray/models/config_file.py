@@ -1,23 +1,26 @@
 """Hugging Face's config.json. What would change the computation is honoured or refused by name."""
 
-import fnmatch
-import re
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from maiaray.errors import InputError
 from maiaray.models.config import ModelConfig
+from maiaray.models.exclusions import with_exclusions
 from maiaray.models.families import FAMILIES, MOST_HEAD_DIM, MOST_LAYERS, MOST_WIDTH
+from maiaray.models.generation_config import read_generation_config
 from maiaray.models.jsonfile import Fields, show
-from maiaray.models.narrowing import read_narrowing
+from maiaray.models.narrowing import OTHER_RELEASE, Narrowing, read_modelopt, read_narrowing
 from maiaray.models.norms import rms_norm, usual_layer
 from maiaray.models.own_family import describe_with, model_types
 from maiaray.models.rope import MOST_CONTEXT, read_rope
-from maiaray.models.tensors import narrowed_names
 from maiaray.user_code import UserFile
 
 CONFIG_FILE = "config.json"
 GENERATION_FILE = "generation_config.json"
+_MODELOPT_FILE = "hf_quant_config.json"
+_INTEGER_FILES = {"quantize_config.json": "GPTQ", "quant_config.json": "AWQ"}
+SIDE_FILES = (GENERATION_FILE, _MODELOPT_FILE, *_INTEGER_FILES)
 
 _FLOAT_TYPES = ("bfloat16", "float16", "float32")
 _MOST_HEADS, _MOST_VOCABULARY = 2**12, 2**24
@@ -28,20 +31,44 @@ _PORTED_CODE = "modeling_deepseek.DeepseekV3ForCausalLM"
 def read_config(
     path: Path, origin: str | None = None, family: UserFile | None = None
 ) -> ModelConfig:
-    """Read a config.json under any name. Errors name `origin`, by default the path."""
-    return config_from(Fields.read(path, origin, is_config=True), family)
+    """Read a config, with the files beside it that amend it. Errors name `origin`, or the path."""
+    fields = Fields.read(path, origin, is_config=True)
+    present = [name for name in SIDE_FILES if (path.parent / name).exists()]
+    if path.name == CONFIG_FILE:
+        beside = {
+            name: Fields.read(path.parent / name, origin and f"{origin}/{name}", is_config=True)
+            for name in present
+        }
+        return config_from(fields, family, beside)
+    config = config_from(fields, family)
+    if (formats := set(present) - {GENERATION_FILE}) and not fields.get("quantization_config"):
+        raise InputError(
+            f"{path} lies beside {min(formats)}, which may or may not give its formats. Name it "
+            f"{CONFIG_FILE} if it does, and otherwise move it to another folder."
+        )
+    return config
 
 
-def config_from(fields: Fields, family: UserFile | None = None) -> ModelConfig:
+def config_from(
+    fields: Fields, family: UserFile | None = None, beside: Mapping[str, Fields] | None = None
+) -> ModelConfig:
     """A user's `family` comes before the shipped ones, for the types of model that it lists."""
+    beside = beside or {}
     if family and fields.get("model_type") in model_types(family):
         config = describe_with(family, fields)
     else:
         name = _family(fields, family)
         _refuse_variants(fields, name)
+        fields = replace(fields, values={"eos_token_id": FAMILIES[name].end_token, **fields.values})
         config = read_like(fields, name, partly_rotated=False)
-    _require_uniform_narrowing(fields, config)
-    return config
+    # As in transformers, the config's own settings count only if there is no such file.
+    generation = beside.get(GENERATION_FILE, fields)
+    return replace(
+        config,
+        narrowing=_stored_formats(fields, beside, config),
+        end_tokens=_end_tokens(generation) or config.end_tokens,
+        generation=read_generation_config(generation, config.vocabulary),
+    )
 
 
 def read_like(fields: Fields, name: str | None, partly_rotated: bool = True) -> ModelConfig:
@@ -85,19 +112,6 @@ def read_like(fields: Fields, name: str | None, partly_rotated: bool = True) -> 
     return config
 
 
-def read_folder_config(folder: Path, family: UserFile | None = None) -> ModelConfig:
-    """Read a folder's config.json, with the end tokens of its generation config if it has any."""
-    if not (folder / CONFIG_FILE).exists():
-        raise InputError(
-            f"{folder} has no {CONFIG_FILE}. Give the folder that holds the model's files."
-        )
-    config = read_config(folder / CONFIG_FILE, None, family)
-    if not (folder / GENERATION_FILE).exists():
-        return config
-    end_tokens = _end_tokens(Fields.read(folder / GENERATION_FILE, is_config=True))
-    return replace(config, end_tokens=end_tokens or config.end_tokens)
-
-
 def _family(fields: Fields, own: UserFile | None) -> str:
     architectures = fields.texts("architectures")
     family = fields.text("model_type", "")
@@ -114,13 +128,16 @@ def _family(fields: Fields, own: UserFile | None) -> str:
     found = ", ".join(architectures) or family
     if architectures and family:
         found += f" (`model_type` {show(family)})"
+    cause = f"the architecture {found} is not supported"
+    choices = [each.architecture for each in FAMILIES.values()]
+    if architectures and set(architectures) <= set(choices):
+        cause = f"the `model_type` {show(family)} is not supported for {architectures[0]}"
+        choices = [f"{each.architecture} as {known}" for known, each in FAMILIES.items()]
     advice = "Or describe it in a Python file, and give that as --family."
     if own:
         advice = f"{own} is for a `model_type` of {', '.join(model_types(own))}."
     raise InputError(
-        f"{fields.origin}: the architecture {found} is not supported. "
-        f"Use a model of one of these: {', '.join(each[0] for each in FAMILIES.values())}. "
-        + advice
+        f"{fields.origin}: {cause}. Use a model of one of these: {', '.join(choices)}. {advice}"
     )
 
 
@@ -139,30 +156,33 @@ def _refuse_variants(fields: Fields, family: str) -> None:
         *("rope_interleaved", "rope_traditional", "use_mrope", "dual_chunk_attention_config"),
         *("attn_logit_softcapping", "final_logit_softcapping", "attention_chunk_size", "clip_qkv"),
         *("shared_intermediate_size", "shared_expert_intermediate_size", "per_layer_config"),
+        *("llama_4_scaling", "use_bidirectional_attention"),
         *["mlp_bias"] * (family != "llama"),
     ]
     for key in features:
         if fields.get(key):
             raise fields.unsupported(key, "Use a model without this feature.")
+    # vLLM applies it to a Llama's logits, and transformers does not.
+    fields.require("logit_scale", 1)
     if fields.get("is_causal") is False:
         raise fields.unsupported("is_causal", "Use a model with causal attention.")
 
 
-def _require_uniform_narrowing(fields: Fields, config: ModelConfig) -> None:
-    """A config may list the modules that are never narrowed anyway."""
-    narrowing = config.narrowing
-    if narrowing.experts_only and not config.experts:
+def _stored_formats(fields: Fields, beside: Mapping[str, Fields], config: ModelConfig) -> Narrowing:
+    """As in vLLM, `quantization_config` comes before any other file."""
+    if config.narrowing.experts_only and not config.experts:
         raise fields.unsupported("quantization_config", "It narrows experts, and there are none.")
-    if not narrowing.skipped:
-        return
-    skipped = re.compile("|".join(fnmatch.translate(f"*.{each}.*") for each in narrowing.skipped))
-    for name in narrowed_names(config):
-        if skipped.match(f".{name}."):
-            raise fields.unsupported(
-                "quantization_config",
-                f"It leaves out {name}, but all such matrices share a format. "
-                "Use the model's unquantised release, and --weights.",
-            )
+    modelopt = beside.get(_MODELOPT_FILE)
+    # Read in any case: an exporter may leave its source's section in the config.
+    exported = read_modelopt(modelopt) if modelopt else config.narrowing
+    if fields.get("quantization_config"):
+        return with_exclusions(config, fields.origin)
+    for name in sorted(beside.keys() & _INTEGER_FILES):
+        raise InputError(
+            f"{beside[name].origin} says that the weights are quantised by "
+            f"{_INTEGER_FILES[name]}, which is not supported. {OTHER_RELEASE}"
+        )
+    return with_exclusions(replace(config, narrowing=exported), (modelopt or fields).origin)
 
 
 def _head_dim(fields: Fields, key: str) -> int:

@@ -28,6 +28,8 @@ class Family(NamedTuple):
     describe: Callable[[Fields, ModelConfig], ModelConfig]
     defaults: Mapping[str, object] = {}
     """transformers' values for fields that a config leaves out."""
+    end_token: int | None = None
+    """The same for `eos_token_id`, which a user's family does not inherit."""
 
 
 def _llama(fields: Fields, config: ModelConfig) -> ModelConfig:
@@ -54,6 +56,7 @@ def _qwen3(fields: Fields, config: ModelConfig) -> ModelConfig:
 def _mixtral(fields: Fields, config: ModelConfig) -> ModelConfig:
     gate, down, up = (f"block_sparse_moe.experts.{{}}.w{part}.weight" for part in "123")
     names = ExpertNames("block_sparse_moe.gate", gate, up, down)
+    _no_layer_types(fields, config)
     return replace(_mistral(fields, config), experts=_experts(fields, config, names))
 
 
@@ -68,6 +71,7 @@ def _qwen3_moe(fields: Fields, config: ModelConfig) -> ModelConfig:
         layers=frozenset(range(every - 1, config.layers, every)) - set(dense),
     )
     if fields.flag("use_sliding_window"):
+        _no_layer_types(fields, config)
         config = _windowed(fields, config, range(config.layers))
     return replace(
         _biased(fields, config), head_norms=usual_head_norms(config.norm_epsilon), experts=experts
@@ -120,6 +124,8 @@ def _deepseek_v3(fields: Fields, config: ModelConfig) -> ModelConfig:
     )
     scale = (latent.plain_dim + config.head_dim) ** -0.5 * config.rope.head_gain**2
     rope = replace(config.rope, interleaved=fields.flag("rope_interleave"))
+    key = "num_mtp_layers" if "num_mtp_layers" in fields.values else "num_nextn_predict_layers"
+    config = replace(config, draft_layers=fields.count(key, MOST_LAYERS, 1, least=0))
     return replace(config, kv_heads=1, latent=latent, rope=rope, experts=experts, score_scale=scale)
 
 
@@ -173,6 +179,11 @@ def _qwen_window(fields: Fields, config: ModelConfig) -> ModelConfig:
     return _windowed(fields, config, range(first, config.layers))
 
 
+def _no_layer_types(fields: Fields, config: ModelConfig) -> None:
+    if fields.get("sliding_window") and _LAYER_TYPES[0] in fields.texts("layer_types"):
+        raise fields.unsupported("layer_types", f"In {config.family}, a window is in all layers.")
+
+
 def _no_window(fields: Fields, config: ModelConfig) -> None:
     if _windowed(fields, config, range(config.layers)).windowed:
         raise fields.unsupported("sliding_window", f"A {config.family} model has full attention.")
@@ -187,8 +198,10 @@ _GPT_OSS_ROPE = {
 }
 
 FAMILIES: Mapping[str, Family] = {
-    "llama": Family("LlamaForCausalLM", _llama),
-    "mistral": Family("MistralForCausalLM", _mistral, _WINDOW | {"num_key_value_heads": 8}),
+    "llama": Family("LlamaForCausalLM", _llama, end_token=2),
+    "mistral": Family(
+        "MistralForCausalLM", _mistral, _WINDOW | {"num_key_value_heads": 8}, end_token=2
+    ),
     "qwen2": Family("Qwen2ForCausalLM", _qwen2, _WINDOW | {"num_key_value_heads": 32}),
     "qwen3": Family(
         "Qwen3ForCausalLM", _qwen3, _WINDOW | {"num_key_value_heads": 32, "head_dim": 128}
@@ -197,14 +210,16 @@ FAMILIES: Mapping[str, Family] = {
         "MixtralForCausalLM",
         _mixtral,
         {"num_key_value_heads": 8, "rope_theta": 1e6, "rms_norm_eps": 1e-5},
+        end_token=2,
     ),
     "qwen3_moe": Family("Qwen3MoeForCausalLM", _qwen3_moe, _WINDOW | {"num_key_value_heads": 4}),
-    "granitemoe": Family("GraniteMoeForCausalLM", _granite_moe),
+    "granitemoe": Family("GraniteMoeForCausalLM", _granite_moe, end_token=2),
     "deepseek_v3": Family(
         "DeepseekV3ForCausalLM",
         _deepseek_v3,
         {"q_lora_rank": 1536, "rope_interleave": True, "norm_topk_prob": True}
         | {"n_shared_experts": 1, "routed_scaling_factor": 2.5, "first_k_dense_replace": 3},
+        end_token=1,
     ),
     "gpt_oss": Family(
         "GptOssForCausalLM",

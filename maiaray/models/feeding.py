@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from maiaray.models.blocks import ends, stage
+from maiaray.models.config import ModelConfig
 from maiaray.models.deployment import Chip, Deployment
 from maiaray.models.paging import KINDS
 from maiaray.models.steps import Batch, Chunk, answered, counts_of
@@ -30,6 +31,8 @@ class Feed:
 
     tokens: Mapping[int, Sequence[int]]
     """Of each sequence, so far."""
+    lengths: Mapping[int, tuple[int, int]]
+    """Of each sequence: its prompt's, and the most that it may add."""
     seed: int
 
     def draw(self, chunk: Chunk) -> float:
@@ -37,6 +40,11 @@ class Feed:
         return np.random.default_rng([self.seed, chunk.sequence, chunk.stop]).random(
             dtype=np.float32
         )
+
+    def marks(self, chunk: Chunk, config: ModelConfig) -> Array:
+        """They follow from the sequence's tokens alone, and the chips apply them to the logits."""
+        tokens, lengths = self.tokens[chunk.sequence][: chunk.stop], self.lengths[chunk.sequence]
+        return config.generation.marks(tokens, *lengths, config.end_tokens, config.vocabulary)
 
 
 def steering_tables(batch: Batch, group: int) -> Tables:
@@ -68,6 +76,9 @@ def value_tables(pool: Deployment, chip: Chip, batch: Batch, feed: Feed) -> Tabl
         name: np.zeros((len(runs), *shape), np.int32) for name, shape in shapes.items()
     }
     tables[ends.DRAWS] = np.zeros((len(runs), most.answers), np.float32)
+    config, own = pool.plan.config, chip.shard.vocabulary
+    if marked := chip.shape.last and most.answers and config.generation.marks_tokens:
+        tables[ends.MARKS] = np.zeros((len(runs), most.answers, len(own)), np.uint8)
     for micro, chunks in enumerate(runs):
         row_ends = np.cumsum([each.tokens for each in chunks], dtype=int)
         for place, chunk in enumerate(chunks):
@@ -85,6 +96,9 @@ def value_tables(pool: Deployment, chip: Chip, batch: Batch, feed: Feed) -> Tabl
         for number, place in enumerate(answered(chunks)):
             tables[ends.LAST_ROWS][micro, number] = row_ends[place] - 1
             tables[ends.DRAWS][micro, number] = feed.draw(chunks[place])
+            if marked:
+                marks = feed.marks(chunks[place], config)
+                tables[ends.MARKS][micro, number] = marks[own.start : own.stop]
     if not chip.shape.first:
         del tables[ends.TOKENS]
     if not (chip.shape.last and most.answers):

@@ -93,7 +93,11 @@ class Generator:
         keep: Callable[[Array], object] | None,
     ) -> None:
         job, experts = self._job, self._job.config.experts
-        feed = Feed({n: each.fed for n, each in enumerate(self._sequences)}, self._seed)
+        feed = Feed(
+            {n: each.fed for n, each in enumerate(self._sequences)},
+            {n: (len(each.prompt), each.most_tokens) for n, each in enumerate(self._sequences)},
+            self._seed,
+        )
         tables = job.tables(
             launch, count_choices(experts, launch.batch, None) if experts else None, feed
         )

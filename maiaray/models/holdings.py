@@ -172,7 +172,7 @@ def _holding(name: str, stack: Stack, narrowing: Narrowing, parts: int) -> Holdi
     if name == KV_UP:
         # Decode sums over its rows and prefill over its columns. Blocks could serve only one.
         return Holding(stack.length, rows, len(columns), bf16)
-    dtype = narrowing.weights if source.is_narrowed(narrowing.experts_only) else bf16
+    dtype = narrowing.weights if source.is_narrowed(narrowing) else bf16
     block = None
     if dtype is fp8:
         down = math.gcd(_MOST_SCALED_ROWS, *(len(piece.rows) for piece in pieces))

@@ -14,20 +14,21 @@ from huggingface_hub.utils import logging
 from huggingface_hub.utils.tqdm import tqdm
 
 from maiaray.errors import HostError, InputError, MaiarayError
-from maiaray.models.chat_template import SETTINGS_FILE, SPECIAL_TOKENS_FILE, TEMPLATE_FILE
-from maiaray.models.config import ModelConfig
-from maiaray.models.config_file import CONFIG_FILE, GENERATION_FILE, read_config
+from maiaray.models.chat_template import TEMPLATE_FILE
+from maiaray.models.config_file import CONFIG_FILE, SIDE_FILES, read_config
+from maiaray.models.special_tokens import ADDED_TOKENS_FILE, SETTINGS_FILE, SPECIAL_TOKENS_FILE
 from maiaray.models.tokenizer import TOKENIZER_FILE
 from maiaray.models.weight_files import INDEX_FILE, SINGLE_FILE, require_weights, weight_files
 from maiaray.user_code import UserFile
 
+_CONFIG_FILES = [CONFIG_FILE, *SIDE_FILES]
 _SMALL_FILES = [
-    CONFIG_FILE,
-    GENERATION_FILE,
+    *_CONFIG_FILES,
     INDEX_FILE,
     TOKENIZER_FILE,
     SETTINGS_FILE,
     SPECIAL_TOKENS_FILE,
+    ADDED_TOKENS_FILE,
     TEMPLATE_FILE,
 ]
 
@@ -40,25 +41,14 @@ class _UnreachableError(InputError):
     """The hub gave no answer."""
 
 
-def fetch_config(name: str, family: UserFile | None = None) -> ModelConfig:
-    """Read a model's config.json, downloading nothing else."""
-    with _hub_calls(name):
-        path = _cached_file(name, CONFIG_FILE)
-        if path is None:
-            _list_files(name)
-            path = huggingface_hub.hf_hub_download(name, CONFIG_FILE, tqdm_class=_HiddenBar)
-    return read_config(Path(path), name, family)
+def fetch_config(name: str) -> Path:
+    """A model's config.json in the cache, with only the files beside it that amend it."""
+    return _fetch_files(name, _CONFIG_FILES) / CONFIG_FILE
 
 
 def fetch_small_files(name: str) -> Path:
     """The cache's folder for a model, with its config and tokenizer."""
-    with _hub_calls(name):
-        if (config := _cached_file(name, CONFIG_FILE)) and _has_small_files(
-            name, Path(config).parent
-        ):
-            return Path(config).parent
-        _list_files(name)
-        return _download_small_files(name)
+    return _fetch_files(name, _SMALL_FILES)
 
 
 def fetch_snapshot(
@@ -71,7 +61,7 @@ def fetch_snapshot(
     """The cache's folder for a model, with its config, tokenizer and safetensors weights."""
     with _hub_calls(name):
         cached = _cached_weights(name)
-        if cached and _has_small_files(name, cached):
+        if cached and _has_files(name, cached, _SMALL_FILES):
             return cached
     before_download()
     try:
@@ -84,34 +74,58 @@ def fetch_snapshot(
         raise
 
 
-def _cached_file(name: str, filename: str) -> str | None:
-    path = huggingface_hub.try_to_load_from_cache(name, filename)
-    return path if isinstance(path, str) else None
+def _fetch_files(name: str, files: list[str]) -> Path:
+    with _hub_calls(name):
+        cached = _cached_folder(name)
+        if cached and _has_files(name, cached, files):
+            return cached
+    try:
+        with _hub_calls(name):
+            _list_files(name)
+            return _download_files(name, files)
+    except _UnreachableError:
+        # Offline, transformers and vLLM also go by what is there, unless more is known to be due.
+        if cached and _listing(name) is None:
+            return cached
+        raise
+
+
+def _repository(name: str) -> dict[str, Any]:
+    """From owner/model, or owner/model@revision."""
+    repository, _, revision = name.partition("@")
+    return {"repo_id": repository, "revision": revision or None}
+
+
+def _cached_folder(name: str) -> Path | None:
+    path = huggingface_hub.try_to_load_from_cache(filename=CONFIG_FILE, **_repository(name))
+    return Path(path).parent if isinstance(path, str) else None
 
 
 def _cached_weights(name: str) -> Path | None:
-    config = _cached_file(name, CONFIG_FILE)
-    if config is None:
+    if (folder := _cached_folder(name)) is None:
         return None
-    folder = Path(config).parent
     if not (folder / SINGLE_FILE).exists() and not (folder / INDEX_FILE).exists():
         return None
     return folder if all((folder / part).exists() for part in weight_files(folder)) else None
 
 
-def _has_small_files(name: str, folder: Path) -> bool:
+def _has_files(name: str, folder: Path, files: list[str]) -> bool:
+    listed = _listing(name)
+    return listed is not None and all((folder / each).exists() for each in listed & set(files))
+
+
+def _listing(name: str) -> set[str] | None:
     # A snapshot download leaves the repository's listing in the cache, which tells a file that
     # was never fetched from one that does not exist. File-by-file downloads leave none.
     try:
-        listed = {file.path for file in huggingface_hub.get_cached_repo_tree(name)}
+        return {file.path for file in huggingface_hub.get_cached_repo_tree(**_repository(name))}
     except errors.CachedRepoTreeNotFoundError:
-        listed = {TOKENIZER_FILE, SETTINGS_FILE}
-    return all((folder / file).exists() for file in _SMALL_FILES if file in listed)
+        return None
 
 
 def _list_files(name: str) -> list[str]:
     # Downloads retry for half a minute when there is no network; this call fails at once.
-    info = huggingface_hub.model_info(name, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    info = huggingface_hub.model_info(**_repository(name), timeout=constants.HF_HUB_ETAG_TIMEOUT)
     files = [file.rfilename for file in info.siblings or [] if "/" not in file.rfilename]
     if CONFIG_FILE not in files:
         raise InputError(
@@ -120,15 +134,17 @@ def _list_files(name: str) -> list[str]:
     return files
 
 
-def _download_small_files(name: str) -> Path:
+def _download_files(name: str, files: list[str]) -> Path:
     return Path(
-        huggingface_hub.snapshot_download(name, allow_patterns=_SMALL_FILES, tqdm_class=_HiddenBar)
+        huggingface_hub.snapshot_download(
+            **_repository(name), allow_patterns=files, tqdm_class=_HiddenBar
+        )
     )
 
 
 def _download(name: str, progress: bool, family: UserFile | None) -> Path:
     require_weights(name, _list_files(name))
-    folder = _download_small_files(name)
+    folder = _download_files(name, _SMALL_FILES)
     # A model that cannot run is refused before its gigabytes are fetched.
     read_config(folder / CONFIG_FILE, name, family)
     # Going by the index skips second copies of the weights, such as consolidated.safetensors.
@@ -136,11 +152,14 @@ def _download(name: str, progress: bool, family: UserFile | None) -> Path:
         if "/" in part or not part.endswith(".safetensors"):
             raise InputError(
                 f"{name} keeps weights in {part}, but only top-level safetensors files are "
-                f"fetched. Run `hf download {name}` first."
+                f"fetched. Run `hf download {name.replace('@', ' --revision ')}` first."
             )
         # The folder is named after its commit, so all parts come from the same one.
         huggingface_hub.hf_hub_download(
-            name, part, revision=folder.name, tqdm_class=_ShownBar if progress else _HiddenBar
+            _repository(name)["repo_id"],
+            part,
+            revision=folder.name,
+            tqdm_class=_ShownBar if progress else _HiddenBar,
         )
     return folder
 
@@ -176,9 +195,15 @@ def _hub_calls(name: str) -> Iterator[None]:
 def _explain(name: str, error: BaseException) -> MaiarayError:
     if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
         error = error.__cause__
+    repository, _, revision = name.partition("@")
+    if isinstance(error, errors.RevisionNotFoundError):
+        return InputError(
+            f"{repository} has no revision {revision or 'main'!r}. After the @, give a branch, a "
+            "tag or a commit."
+        )
     if isinstance(error, errors.GatedRepoError):
         return InputError(
-            f"{name} is gated. Ask for access at {constants.ENDPOINT}/{name}, "
+            f"{name} is gated. Ask for access at {constants.ENDPOINT}/{repository}, "
             "then run `hf auth login` or set HF_TOKEN."
         )
     if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):

@@ -19,7 +19,8 @@ class Preset(NamedTuple):
 
 
 def load_preset(name: str, family: UserFile | None = None) -> ModelConfig:
-    return config_from(Fields(PRESETS[name].values, name), family)
+    """It has no end token unless it names one: its family's is not its own."""
+    return config_from(Fields({"eos_token_id": None, **PRESETS[name].values}, name), family)
 
 
 def _family(name: str, vocabulary: int, context: int, theta: float, **others: object) -> Values:

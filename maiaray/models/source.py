@@ -7,35 +7,40 @@ from collections.abc import Callable
 from pathlib import Path
 
 from maiaray.errors import InputError
+from maiaray.models.checkpoint import with_stored_head
 from maiaray.models.config import ModelConfig
-from maiaray.models.config_file import read_config, read_folder_config
+from maiaray.models.config_file import CONFIG_FILE, read_config
 from maiaray.models.presets import PRESETS, load_preset
 from maiaray.models.weight_files import weight_files
 from maiaray.user_code import UserFile
 
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w[\w.+-]*(/\w[\w.+-]*)*)?", re.ASCII)
 _FILE_SUFFIXES = (".json", ".safetensors", ".bin", ".gguf")
 
 
 def load_config(model: str | os.PathLike[str], family: UserFile | None = None) -> ModelConfig:
     """The config of a preset, a config file, a folder or a hub name. No weights are fetched.
 
-    Only a folder's generation config is read, so generate with `load_config(fetch_model(...))`.
+    Weights that are at hand can untie the head, so generate with `load_config(fetch_model(...))`.
     """
     source = _resolve(model)
     if isinstance(source, Path):
         if source.is_dir():
-            return read_folder_config(source, family)
+            if not (source / CONFIG_FILE).exists():
+                raise InputError(
+                    f"{source} has no {CONFIG_FILE}. Give the folder that holds the model's files."
+                )
+            source /= CONFIG_FILE
         if source.suffix in _FILE_SUFFIXES[1:]:
             raise InputError(f"{source} holds weights, not a config. Give the model's folder.")
-        return read_config(source, None, family)
+        return _read(source, None, family)
     if source in PRESETS:
         return load_preset(source, family)
     # Imported here because huggingface_hub is slow to load and most runs never need it.
     from maiaray.models import hub
 
     try:
-        return hub.fetch_config(source, family)
+        return _read(hub.fetch_config(source), source, family)
     except hub.UnknownModelError as error:
         raise InputError(f"{error} {_suggest_preset(source)}") from error
 
@@ -87,6 +92,11 @@ def fetch_tokenizer(model: str | os.PathLike[str]) -> Path:
     return hub.fetch_small_files(source)
 
 
+def _read(path: Path, origin: str | None, family: UserFile | None) -> ModelConfig:
+    config = read_config(path, origin, family)
+    return with_stored_head(path.parent, config) if path.name == CONFIG_FILE else config
+
+
 def _resolve(model: str | os.PathLike[str]) -> Path | str:
     """A path that exists, or a string that is a preset or has the form of a hub name."""
     name = os.fspath(model)
@@ -102,7 +112,10 @@ def _resolve(model: str | os.PathLike[str]) -> Path | str:
         if _HUB_NAME.fullmatch(name):
             return name
         if "://" in name:
-            raise InputError(f"{name} is a URL. Give only the model's name, as in owner/model.")
+            raise InputError(
+                f"{name} is a URL. Give only the model's name, as in owner/model or "
+                "owner/model@revision."
+            )
         if "/" not in name:
             raise InputError(
                 f"Unknown model {name!r}: it is not a preset, a file or a folder, and Hugging "

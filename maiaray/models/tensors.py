@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from maiaray.models.anatomy import Linear, Norm
 from maiaray.models.config import ModelConfig
+from maiaray.models.narrowing import Narrowing, kind_of
 
 Role = Literal["wide", "dense", "expert", "constant"]
 """Dense and expert matrices can be narrowed. A constant is not counted among the parameters."""
@@ -31,8 +32,10 @@ class Source(NamedTuple):
         shape = self.stored_shape[self.expert is not None :][:: -1 if self.transposed else 1]
         return shape if self.outputs is None else (len(self.outputs) * self.groups, *shape[1:])
 
-    def is_narrowed(self, experts_only: bool) -> bool:
-        return self.role == "expert" or (self.role == "dense" and not experts_only)
+    def is_narrowed(self, narrowing: Narrowing) -> bool:
+        if narrowing.wide and kind_of(self.name) in narrowing.wide:
+            return False
+        return self.role == "expert" or (self.role == "dense" and not narrowing.experts_only)
 
 
 def end_sources(config: ModelConfig) -> dict[str, Source]:
@@ -127,12 +130,6 @@ def count_parameters(config: ModelConfig) -> int:
         size = sum(math.prod(part.shape) for each in one for part in (each, each.bias) if part)
         total += size * (experts.count - 1) * len(experts.layers)
     return total
-
-
-def narrowed_names(config: ModelConfig) -> list[str]:
-    """With the first expert for all."""
-    only = config.narrowing.experts_only
-    return [each.name for each in all_sources(config, experts=1) if each.is_narrowed(only)]
 
 
 def _as_named(

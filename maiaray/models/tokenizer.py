@@ -1,14 +1,16 @@
-"""Text to token ids and back, by a model's tokenizer.json."""
+"""Text to token ids and back, by a model's tokenizer.json and the tokens declared beside it."""
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from tokenizers import Tokenizer
+from tokenizers import AddedToken, Tokenizer
 
 from maiaray.errors import InputError
 from maiaray.models.chat_template import render_chat
 from maiaray.models.jsonfile import read_json_text
+from maiaray.models.special_tokens import Declared, read_declared
 
 TOKENIZER_FILE = "tokenizer.json"
 
@@ -20,7 +22,7 @@ class TextCodec:
     their class, which for SmolLM2 splits a run of whitespace before a digit differently.
     """
 
-    def __init__(self, tokenizer: Any, folder: Path) -> None:
+    def __init__(self, tokenizer: Any, folder: Path, declared: Declared) -> None:
         self._options: dict[str, None] = {}
         if hasattr(tokenizer, "compile"):
             tokenizer, self._options = tokenizer.compile(), {"padding": None, "truncation": None}
@@ -29,7 +31,7 @@ class TextCodec:
             tokenizer.no_padding()
             tokenizer.no_truncation()
         self._tokenizer = tokenizer
-        self._folder = folder
+        self._folder, self._declared = folder, declared
 
     @staticmethod
     def exists(folder: Path) -> bool:
@@ -43,9 +45,12 @@ class TextCodec:
                 "Add that file, or give token ids with --prompt-tokens."
             )
         path = folder / TOKENIZER_FILE
-        text = read_json_text(path)
+        text, declared = read_json_text(path), read_declared(folder)
         try:
-            return cls(Tokenizer.from_str(text), folder)
+            tokenizer = Tokenizer.from_str(text)
+            present = {each["content"] for each in json.loads(text).get("added_tokens") or ()}
+            tokenizer.add_tokens([AddedToken(**each) for each in declared.beyond(present)])
+            return cls(tokenizer, folder, declared)
         except Exception as error:  # Before 1.0, tokenizers raises nothing narrower.
             raise InputError(
                 f"{path} is not a usable tokenizer: {error}. Download it again."
@@ -58,13 +63,16 @@ class TextCodec:
     def encode_chat(self, text: str) -> list[int]:
         """The text as one user message in the model's chat template, ready for the reply."""
         # The template writes the first token itself; adding it here would double it.
-        return self._encode(render_chat(self._folder, text), add_special_tokens=False)
+        chat = render_chat(self._folder, self._declared, text)
+        return self._encode(chat, add_special_tokens=False)
 
     def decode(self, tokens: Sequence[int]) -> str:
         """The text of `tokens`, without special ones such as the end of a turn."""
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
 
     def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        if self._declared.settings.get(key := "split_special_tokens"):
+            raise self._declared.settings.unsupported(key, "Give token ids with --prompt-tokens.")
         try:
             text.encode()
         except UnicodeEncodeError as error:

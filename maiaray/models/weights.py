@@ -59,7 +59,7 @@ class WeightLoader:
         if columns is None:
             return [holding.dtype.encode(values)[None]]
         values = values[:, columns.start : columns.stop]
-        narrowed = source.is_narrowed(narrowing.experts_only)
+        narrowed = source.is_narrowed(narrowing)
         dtype, extras = narrowing.weights if narrowed else bf16, []
         scales: Array | float = 1
         if dtype is fp8:

@@ -107,7 +107,11 @@ class Chips:
                 # A step that a fault cut short may have left a token.
                 del self.texts.made[request.number][request.made_tokens :]
         batch = plan_batch(job.config, pool.layout, chunks, job.options.micro_batches)
-        feed = Feed({n: self.texts.so_far(each.number) for n, each in requests.items()}, self._seed)
+        feed = Feed(
+            {n: self.texts.so_far(each.number) for n, each in requests.items()},
+            {n: self.texts.lengths(each.number) for n, each in requests.items()},
+            self._seed,
+        )
         counts = count_choices(job.config.experts, batch, None) if job.config.experts else None
         tables = TableLoader(step_tables(pool, batch, counts, feed))
         move = Move(programs_for(job, "step", {pool: batch.step}), tables)

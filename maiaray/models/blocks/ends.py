@@ -3,14 +3,14 @@
 from maiaray.kernels.rows import map_elements, map_rows
 from maiaray.kernels.vocabulary import best_of_logits, choose_token, copy_rows
 from maiaray.kernels.workspace import Picked
-from maiaray.lang import Int, Tensor, Value, fp32, high
+from maiaray.lang import Int, Tensor, Value, fp32, high, uint8
 from maiaray.models.blocks.residual import Residual
 from maiaray.models.blocks.stage import STAGE_CHANNEL, Lane, Stage
 from maiaray.models.holdings import EMBEDDING, OUTPUT_HEAD, POSITION_TABLE
 
-TOKENS, LAST_ROWS, DRAWS = "tokens", "last rows", "draws"
+TOKENS, LAST_ROWS, DRAWS, MARKS = "tokens", "last rows", "draws", "token marks"
 LOGITS, BEST_LOGITS, NEXT_TOKENS = "logits", "best logits", "next tokens"
-"""By micro-batch. The host writes the first three, and reads the others."""
+"""By micro-batch. The host writes the first four, and reads the others."""
 
 STAGE_SEND, STAGE_RECEIVE, CANDIDATES = "stage send", "stage receive", "gather candidates"
 
@@ -60,6 +60,9 @@ class Exit:
             self._logits = stage.table(LOGITS, answers, tokens, dtype=fp32)
             self._best = stage.table(BEST_LOGITS, answers, stage.plan.sampling.top_k, 2, dtype=fp32)
             self._chosen = stage.table(NEXT_TOKENS, answers)
+            self._marks = None
+            if stage.config.generation.marks_tokens:
+                self._marks = stage.table(MARKS, answers, tokens, dtype=uint8)
 
     def leave(self, stream: Residual) -> None:
         stage, kernel, lane = self._stage, self._stage.kernel, stream.lane
@@ -85,7 +88,9 @@ class Exit:
             adjusted = None if gain == 1 and not stage.config.logits else self._adjusted
             stage.multiply(self._head, 0, last, self._logits[own], adjusted)
         with operation("next token", lane.micro):
-            best_of_logits(space, self._logits[own], _first_token(stage), self._best[own])
+            operands = (self._logits[own], _first_token(stage), self._best[own])
+            penalty = stage.config.generation.repetition_penalty
+            best_of_logits(space, *operands, self._marks and self._marks[own], penalty)
         candidates = self._best[lane.micro, None]
         if stage.group:
             shape = (stage.layout.tp, stage.most.answers, stage.plan.sampling.top_k, 2)
