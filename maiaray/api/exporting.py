@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from maiaray.analysis.parquet import write_parquet
+from maiaray.analysis.perfetto.clock import Clock
 from maiaray.analysis.perfetto.scope import Scope
 from maiaray.analysis.perfetto.writer import write_perfetto
 from maiaray.analysis.traces import Trace
@@ -84,7 +85,8 @@ def _scope(
     most = (
         _MAX_EVENTS if max_events is None else require_count("--max-events", max_events, 1, 10**12)
     )
-    return Scope(None if chips is None else _chosen(trace, chips), start_ps, end_ps, most)
+    chosen = None if chips is None else _chosen(trace, chips)
+    return Scope(chosen, start_ps, end_ps, most, Clock(trace))
 
 
 def _chosen(trace: Trace, chips: Iterable[int]) -> tuple[int, ...]:

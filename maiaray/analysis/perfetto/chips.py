@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from maiaray.analysis.columns import Integers, integers
+from maiaray.analysis.joins import KEYS
 from maiaray.analysis.perfetto.events import Anchor, Events, nanoseconds
 from maiaray.analysis.perfetto.scope import Scope
 from maiaray.analysis.traces import Trace
@@ -36,6 +37,14 @@ def add_chips(events: Events, trace: Trace, scope: Scope) -> None:
     for message, source in sent.items():
         if message in arrived:
             events.add_arrow("message", source, arrived[message])
+
+
+def add_background(events: Events, trace: Trace, scope: Scope) -> None:
+    rows = scope.rows(trace, "background")
+    rows = rows.filter(pc.not_equal(rows["kind"], "marker"))
+    tracks = [f"chip {chip} {kind}" for chip, kind in _tuples(rows, ("chip", "kind"))]
+    details = rows.select(["rank", "node", "peer", "size_bytes", "start_ps", "end_ps"])
+    events.add_slices("background", tracks, rows["name"].to_pylist(), *period_ns(rows), details)
 
 
 def groups(table: pa.Table, column: str) -> Iterator[tuple[Any, pa.Table]]:
@@ -74,7 +83,9 @@ def _add_engines(events: Events, process: str, rows: pa.Table) -> None:
 def _add_sends(events: Events, process: str, rows: pa.Table) -> dict[Any, Anchor]:
     names = [f"{label} to chip {chip}" for label, chip in _tuples(rows, ("operation", "target"))]
     tracks, details = ["messages sent"] * len(rows), rows.drop_columns(["chip", "operation"])
-    anchors = events.add_slices(process, tracks, names, *period_ns(rows), details)
+    # Perfetto draws an arrow from its slice's end, so one that took in the ack would point back.
+    period = nanoseconds(rows["start_ps"]), nanoseconds(rows["delivered_ps"])
+    anchors = events.add_slices(process, tracks, names, *period, details)
     _add_traffic(events, process, "sent", rows)
     return _by_message(rows, anchors)
 
@@ -89,7 +100,7 @@ def _add_arrivals(events: Events, process: str, rows: pa.Table) -> dict[Any, Anc
 
 
 def _by_message(rows: pa.Table, anchors: list[Anchor]) -> dict[Any, Anchor]:
-    return dict(zip(_tuples(rows, ("chip", "launch", "instruction")), anchors, strict=True))
+    return dict(zip(_tuples(rows, KEYS["messages"]), anchors, strict=True))
 
 
 def _add_traffic(events: Events, process: str, way: str, messages: pa.Table) -> None:

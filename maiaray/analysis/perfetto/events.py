@@ -67,7 +67,7 @@ class Events:
         ):
             self._add(
                 f'"ph":"X",{_place(at)},"dur":{_microseconds(length_ns)},'
-                f'"name":{json.dumps(name)},"args":{_compact(args)}'
+                f'"name":{_compact(name)},"args":{_compact(args)}'
             )
         self.slices += len(anchors)
         return anchors
@@ -80,15 +80,18 @@ class Events:
 
     def add_counter(self, process: str, name: str, times_ns: Integers, values: Integers) -> None:
         """Of values at one time the last holds, and only changes are written."""
-        order = np.argsort(times_ns, kind="stable")
-        last = None
+        order, last = np.argsort(times_ns, kind="stable"), None
+        # Outside the window, a sum would lack the rows that were left out.
+        if self._scope.end_ps is not None:
+            order = order[times_ns[order] <= self._scope.end_ps // 1000]
+        times_ns = np.maximum(times_ns, self._scope.start_ps // 1000)
         for time_ns, value in dict(
             zip(times_ns[order].tolist(), values[order].tolist(), strict=True)
         ).items():
             if value != last:
                 self._add(
                     f'"ph":"C","pid":{self._pid(process)},"ts":{_microseconds(time_ns)},'
-                    f'"name":{json.dumps(name)},"args":{{"value":{value}}}'
+                    f'"name":{_compact(name)},"args":{{"value":{value}}}'
                 )
             last = value
 
@@ -146,4 +149,9 @@ def _microseconds(time_ns: int) -> str:
     return f"{time_ns // 1000}.{time_ns % 1000:03}"
 
 
-_compact = json.JSONEncoder(separators=(",", ":")).encode
+def _compact(value: object) -> str:
+    """Perfetto 52 refuses an escaped surrogate, and a backslash before a closing quote."""
+    return _encode(value).replace("\\\\", "\\u005c")
+
+
+_encode = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode

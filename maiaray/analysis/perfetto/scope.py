@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from maiaray.analysis.columns import integers
+from maiaray.analysis.perfetto.clock import Clock
 from maiaray.analysis.traces import Trace
 from maiaray.errors import InputError
 
@@ -15,6 +16,7 @@ _PERIODS = {
     "operations": ("start_ps", "end_ps"),
     "instructions": ("start_ps", "end_ps"),
     "messages": ("start_ps", "end_ps"),
+    "background": ("start_ps", "end_ps"),
     "flows": ("time_ps", "time_ps"),
     "steps": ("start_ns", "end_ns"),
     "requests": ("arrival_ns", "end_ns"),
@@ -28,6 +30,7 @@ class Scope:
     start_ps: int
     end_ps: int | None
     max_events: int
+    clock: Clock
 
     def rows(self, trace: Trace, name: str) -> pa.Table:
         batches = list(self._batches(trace, name, None))
@@ -35,7 +38,7 @@ class Scope:
 
     def keep(self, rows: Any, start: str, end: str) -> Any:
         """Those that touch the window, on a chosen chip or on their way to one."""
-        unit_ps = 1000 if start.endswith("_ns") else 1
+        rows, unit_ps = self.clock.moved(rows), 1000 if start.endswith("_ns") else 1
         kept = integers(rows[end]) >= -(-self.start_ps // unit_ps)
         if self.end_ps is not None:
             kept &= integers(rows[start]) <= self.end_ps // unit_ps
@@ -56,7 +59,7 @@ class Scope:
         events = 0
         for name in ("instructions", "operations", "messages", "steps", "requests"):
             if name in trace.tables:
-                wanted = {"chip", "target", *_PERIODS[name]}
+                wanted = {"chip", "target", "launch", *_PERIODS[name]}
                 columns = [each for each in trace.schema(name).names if each in wanted]
                 for batch in self._batches(trace, name, columns):
                     events += batch.num_rows

@@ -1,5 +1,6 @@
 """Processes for what `serve` did: its requests, its pools and each replica."""
 
+import numpy as np
 import pyarrow.compute as pc
 
 from maiaray.analysis.columns import integers
@@ -34,8 +35,13 @@ def add_serving(events: Events, trace: Trace, scope: Scope) -> None:
             )
         ]
         events.add_slices(process, ["steps"] * len(rows), names, *period, rows)
-        for name in _COUNTERS:
+        for name in ("waiting", "kv_used_tokens"):
             events.add_counter(process, name, period[0], integers(rows[name]))
+        # Nothing runs once every step that has begun has ended.
+        starts_ns, ends_ns = np.sort(period)
+        idle_ns = ends_ns[ends_ns < np.r_[starts_ns[1:], ends_ns[-1] + 1]]
+        running = np.r_[integers(rows["running"]), 0 * idle_ns]
+        events.add_counter(process, "running", np.r_[period[0], idle_ns], running)
     requests = scope.rows(trace, "requests")
     for phase, (start, end) in _PHASES.items():
         rows = requests.filter(pc.is_valid(requests[start]))

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from maiaray.analysis.diagnosis import diagnose
 from maiaray.analysis.drafts import drafted
-from maiaray.analysis.perfetto.chips import add_chips, period_ns
+from maiaray.analysis.perfetto.chips import add_background, add_chips, period_ns
 from maiaray.analysis.perfetto.events import Events
 from maiaray.analysis.perfetto.scope import Scope
 from maiaray.analysis.perfetto.serving import add_serving
@@ -26,6 +26,8 @@ def write_perfetto(trace: Trace, path: Path, scope: Scope) -> Events:
         if trace.command == "serve":
             add_serving(events, trace, scope)
         add_chips(events, trace, scope)
+        if "background" in trace.tables:
+            add_background(events, trace, scope)
         if on_chips:
             _add_critical_path(events, trace, scope)
         events.end()
