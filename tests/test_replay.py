@@ -251,7 +251,8 @@ def test_a_deadlock_is_still_found_under_a_background():
         (
             "training",
             {"compute": "recorded", "overrides": "nic.latency=100us"},
-            "Time on the links",
+            # Round trips are then longer than the timeout.
+            "Retransmission",
         ),
         ("shuffle.csv", {}, "Time on the links|Congestion"),
         ("relay.cm", {"detail": "summary"}, "Time on the links"),

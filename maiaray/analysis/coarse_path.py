@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from maiaray.analysis.columns import integers
 from maiaray.analysis.paths import LAUNCH, SCHEMA, CriticalPath, launch_spans
+from maiaray.analysis.pools import Pools
 from maiaray.analysis.traces import Trace
 from maiaray.analysis.transfers import Transfers
 from maiaray.systems import System
@@ -32,6 +33,7 @@ def coarse_path(trace: Trace) -> CriticalPath:
 class _Walk:
     def __init__(self, trace: Trace) -> None:
         self._trace, self._transfers = trace, Transfers(trace)
+        self._pools = Pools(trace)
         self.segments: list[Row] = []
         self._last: Row | None = None
         self._early_ps = 0
@@ -100,7 +102,8 @@ class _Walk:
 
     def _add_work(self, operation: Row, start_ps: int, end_ps: int, where: Row) -> None:
         """The busiest part has the time that its counts need. The rest goes to moves on chip."""
-        needs = _least_times_ps(operation, self._trace.system)
+        system = self._pools.system_of(where["chip"])
+        needs = least_times_ps(operation, system)
         cause = max(needs, key=lambda each: needs[each])
         # Much of what a multiply reads is loaded before its turn.
         if needs["tensor unit"] >= _MOSTLY * (end_ps - start_ps):
@@ -118,7 +121,7 @@ class _Walk:
         # What HBM could not have delivered in later operations' time, it did in this one's.
         loading_ps = max(middle_ps - self._early_ps, start_ps)
         self._add(loading_ps, middle_ps, "HBM", where)
-        launched_ps = min(start_ps + self._trace.system.software.kernel_launch_ps, loading_ps)
+        launched_ps = min(start_ps + system.software.kernel_launch_ps, loading_ps)
         self._add(launched_ps, loading_ps, "on-chip network", where)
         self._add(start_ps, launched_ps, "control", where)
         if operation is not self._last:
@@ -130,7 +133,7 @@ class _Walk:
             self.segments.append({"start_ps": start_ps, "end_ps": end_ps, "cause": cause, **where})
 
 
-def _least_times_ps(operation: Row, system: System) -> dict[str, float]:
+def least_times_ps(operation: Row, system: System) -> dict[str, float]:
     """If its work were spread evenly over the chip."""
     clock, hbm = system.clock, system.hbm
     cycles_per_s = system.chip.tiles * clock.compute_hz * clock.sustained_ppm // 10**6

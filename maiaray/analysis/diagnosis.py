@@ -9,7 +9,7 @@ from maiaray.analysis.exact_path import exact_path
 from maiaray.analysis.findings import Verdict, verdict_of
 from maiaray.analysis.idle import EngineTime, engine_times
 from maiaray.analysis.paths import CriticalPath
-from maiaray.analysis.replay_path import replay_path
+from maiaray.analysis.replay_path import has_replay_path, replay_path
 from maiaray.analysis.traces import Trace
 from maiaray.analysis.waits import Waits
 from maiaray.errors import InputError
@@ -54,7 +54,7 @@ def diagnose(trace: Trace) -> Diagnosis:
         if trace.has_rows("instructions"):
             waits = Waits(trace)
             path, engines = exact_path(trace, waits), engine_times(trace, waits)
-        elif trace.command == "replay" and trace.has_rows("nodes"):
+        elif has_replay_path(trace):
             path = replay_path(trace)
         elif trace.has_rows("operations"):
             path = coarse_path(trace)

@@ -1,22 +1,35 @@
 """The critical path of a replay: back from the last node, always to the one that let it start."""
 
+from bisect import bisect_right
 from collections import defaultdict
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from maiaray.analysis.coarse_path import least_times_ps
 from maiaray.analysis.columns import integers
 from maiaray.analysis.paths import SCHEMA, CriticalPath
 from maiaray.analysis.traces import Trace
-from maiaray.analysis.transfers import Transfers
-from maiaray.systems.units import PS_PER_S
+from maiaray.analysis.transfers import Leg, Transfers
 
 WAITING = "its start time"
 """The operation of a stretch in which the workload had asked for nothing yet."""
 
 _CAUSES = {"host": "control", "recorded": "tensor unit", "marker": "control"}
 _NUMBERS = ("chip", "rank", "node", "meeting", "start_ps", "end_ps", "after_rank", "after_node")
+
+
+def has_replay_path(trace: Trace) -> bool:
+    """Without operations, nothing says what held up a compute node."""
+    return (
+        trace.command == "replay"
+        and trace.has_rows("nodes")
+        and (
+            trace.has_rows("operations")
+            or "compute" not in trace.table("nodes", ["kind"])["kind"].unique().to_pylist()
+        )
+    )
 
 
 def replay_path(trace: Trace) -> CriticalPath:
@@ -35,9 +48,9 @@ class _Walk:
         senders = transfers.source << 32 | integers(transfers.table["occurrence"])
         for message, key in enumerate(senders.tolist()):
             self._messages[key].append(message)
-        work = trace.table("operations", ["chip", "occurrence", "tensor_cycles"])
-        keys = integers(work["chip"]) << 32 | integers(work["occurrence"])
-        self._cycles = dict(zip(keys.tolist(), work["tensor_cycles"].to_pylist(), strict=True))
+        self._work = trace.table("operations").combine_chunks()
+        keys = integers(self._work["chip"]) << 32 | integers(self._work["occurrence"])
+        self._work_rows = {key: row for row, key in enumerate(keys.tolist())}
         self.segments: list[dict[str, Any]] = []
         row, now_ps = int(own["end_ps"].argmax()), int(own["end_ps"].max())
         for _ in range(len(self._keys)):
@@ -62,22 +75,52 @@ class _Walk:
             last = int(began[own["start_ps"][began].argmax()]) if len(began) else row
             if kind == "receive" and own["start_ps"][last] == own["start_ps"][members].min():
                 last = int(next((each for each in members if each != row), row))
+            if kind == "collective":
+                now_ps = self._back_through_collective(row, members, last, now_ps)
             self._add_messages(last, int(own["start_ps"][last]), now_ps)
             row = last
         elif kind == "compute":
-            system, start_ps = self._trace.system, int(own["start_ps"][row])
-            cycles = self._cycles.get(int(own["chip"][row] << 32 | own["node"][row]), 0)
-            needed_ps = cycles * PS_PER_S // (system.chip.tiles * system.clock.compute_hz)
-            cause = "tensor unit" if 1.25 * needed_ps >= now_ps - start_ps else "HBM"
-            self._add(start_ps, now_ps, cause, row)
+            self._add(int(own["start_ps"][row]), now_ps, self._busiest(row), row)
         elif kind in ("load", "store"):
             self._add(int(own["start_ps"][row]), now_ps, "link", row, link="host")
         else:
             self._add(int(own["start_ps"][row]), now_ps, _CAUSES[kind], row)
         return row, min(int(own["start_ps"][row]), now_ps)
 
+    def _back_through_collective(self, row: int, members: Any, last: int, now_ps: int) -> int:
+        """From message to message, as far as they go. What lies between counts to the links."""
+        own, transfers = self._own, self._transfers
+        heard: dict[int, list[tuple[int, int]]] = defaultdict(list)
+        rows = {int(own["chip"][each]): each for each in members.tolist()}
+        for chip, member in rows.items():
+            for sent in self._messages.get(chip << 32 | int(own["node"][member]), ()):
+                heard[chip].append((int(transfers.end_ps[sent]), sent))
+                heard[int(transfers.target[sent])].append((int(transfers.delivered_ps[sent]), sent))
+        for times in heard.values():
+            times.sort()
+        chip, start_ps = int(own["chip"][row]), int(own["start_ps"][last])
+        while at := bisect_right(heard[chip], now_ps, key=lambda each: each[0]):
+            heard_ps, message = heard[chip].pop(at - 1)
+            if heard_ps <= start_ps:
+                break
+            legs, first = transfers.back_from(message, heard_ps)
+            for leg in (Leg(heard_ps, now_ps, "link", message), *legs):
+                link = transfers.link_names(np.array([leg.message]))[0]
+                sender = rows.get(int(transfers.source[leg.message]), row)
+                self._add(max(leg.start_ps, start_ps), leg.end_ps, leg.cause, sender, link=link)
+            is_late = transfers.addressed_ps[first] > transfers.start_ps[first]
+            chip = int((transfers.target if is_late else transfers.source)[first])
+            now_ps = max(legs[-1].start_ps, start_ps)
+        return now_ps
+
+    def _busiest(self, row: int) -> str:
+        key = int(self._own["chip"][row] << 32 | self._own["node"][row])
+        (work,) = self._work.slice(self._work_rows[key], 1).to_pylist()
+        needs = least_times_ps(work, self._trace.system)
+        return max(needs, key=lambda each: needs[each])
+
     def _add_messages(self, row: int, start_ps: int, end_ps: int) -> None:
-        """A single message is split as in any run. A collective counts as time on the links."""
+        """A single message is split as in any run."""
         own, transfers = self._own, self._transfers
         sent = self._messages.get(int(own["chip"][row] << 32 | own["node"][row]), [])
         link = transfers.link_names(np.array(sent[-1:]))[0] if sent else None

@@ -54,7 +54,7 @@ def report(run: AnyRun, out: str | os.PathLike[str] | None = None) -> Report:
     target = _target(trace, out)
     diagnosis = diagnose(trace)
     try:
-        page = render(trace, diagnosis, peak_flops_per_s(trace.system))
+        page = render(trace, diagnosis, peak_flops_per_s)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise InputError(
             f"The run in {trace.folder} is damaged: its files do not agree "

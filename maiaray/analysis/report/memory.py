@@ -8,9 +8,11 @@ import numpy as np
 import pyarrow.compute as pc
 
 from maiaray.analysis.columns import coded, integers
+from maiaray.analysis.pools import Pools
 from maiaray.analysis.report.activity import Activity, find, identities
 from maiaray.analysis.report.parts import Json, Section, Table, axis, figure, lines, series
 from maiaray.analysis.traces import Trace
+from maiaray.systems import System
 from maiaray.systems.units import PS_PER_S, format_bytes
 
 _POINTS = 256
@@ -22,20 +24,27 @@ _OPERANDS = (
 )
 
 
-def memory_sections(trace: Trace, activity: Activity | None) -> Iterator[Section]:
-    system = trace.system
-    capacities = {
+def _capacities(system: System) -> dict[str, int]:
+    return {
         "tile SRAM": system.tile.sram_capacity_bytes,
         "cluster SRAM": system.cluster.sram_capacity_bytes,
         "HBM": system.hbm.capacity_bytes,
     }
-    buffers = trace.table("buffers")
+
+
+def memory_sections(trace: Trace, activity: Activity | None) -> Iterator[Section]:
+    buffers, pools = trace.table("buffers"), Pools(trace)
     sums = buffers.group_by(["memory", "chip", "launch"], use_threads=False)
-    programs = sums.aggregate([("size_bytes", "sum")]).sort_by("size_bytes_sum").to_pylist()
-    fullest = {each["memory"]: each for each in programs if each["memory"] in capacities}
-    if not fullest:
+    programs = [
+        each | {"capacity": capacity}
+        for each in sums.aggregate([("size_bytes", "sum")]).to_pylist()
+        if (capacity := _capacities(pools.system_of(each["chip"])).get(each["memory"]))
+    ]
+    programs.sort(key=lambda each: each["size_bytes_sum"] / each["capacity"])
+    if not (fullest := {each["memory"]: each for each in programs}):
         return
-    used = {name: fullest[name]["size_bytes_sum"] for name in capacities if name in fullest}
+    capacities = {n: fullest[n]["capacity"] for n in _capacities(trace.system) if n in fullest}
+    used = {name: fullest[name]["size_bytes_sum"] for name in capacities}
     texts = [f"{format_bytes(used[name])} of {format_bytes(capacities[name])}" for name in used]
     shares = [used[name] / capacities[name] for name in used]
     data = series("", shares, list(used), [lines(each) for each in texts], type="bar", text=texts)
@@ -58,14 +67,14 @@ def memory_sections(trace: Trace, activity: Activity | None) -> Iterator[Section
             sizes[each["buffer"]] += each["size_bytes"]
         rows += [(name, buffer, format_bytes(size)) for buffer, size in sizes.most_common(_LARGEST)]
     note = "The buffers of the program that needs the most, in one tile, cluster and chip."
-    if activity and (in_use := _over_time(trace, activity, capacities)):
+    if activity and (in_use := _over_time(trace, activity, pools.system_of(activity.chip))):
         figures.append(in_use)
         note += " Bytes are live while they are accessed, or will next be read."
     table = Table("The largest buffers", ("Memory", "Buffer", "Size"), rows, folded=True)
     yield Section("memory", "SRAM and HBM", note, figures, [table])
 
 
-def _over_time(trace: Trace, activity: Activity, capacities: dict[str, int]) -> Json | None:
+def _over_time(trace: Trace, activity: Activity, system: System) -> Json | None:
     table = trace.table("buffers").group_by(["memory", "buffer"]).aggregate([("size_bytes", "max")])
     buffers = {(row["memory"], row["buffer"]): row["size_bytes_max"] for row in table.to_pylist()}
     read, written = _accesses(trace, activity, buffers)
@@ -76,7 +85,7 @@ def _over_time(trace: Trace, activity: Activity, capacities: dict[str, int]) -> 
     live_bytes = live.mean(axis=2) * np.array(list(buffers.values()))
     times_s = (np.arange(_POINTS) * (activity.total_ps / _POINTS / PS_PER_S)).tolist()
     data = []
-    for name, capacity in capacities.items():
+    for name, capacity in _capacities(system).items():
         own = live_bytes[:, [memory == name for memory, _ in buffers]].sum(axis=1)
         if own.any():
             hovers = [lines(name, format_bytes(round(each))) for each in own]

@@ -3,7 +3,7 @@
 import base64
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from importlib.resources import files
 
 from jinja2 import Environment, StrictUndefined
@@ -19,10 +19,10 @@ from maiaray.analysis.traces import Trace
 _LONGEST_VALUE = 2000
 
 
-def render(trace: Trace, diagnosis: Diagnosis, peaks_flops_per_s: Mapping[str, int]) -> str:
+def render(trace: Trace, diagnosis: Diagnosis, peaks: rates.Peaks) -> str:
     from plotly.offline import get_plotlyjs
 
-    sections = list(_sections(trace, diagnosis, peaks_flops_per_s))
+    sections = list(_sections(trace, diagnosis, peaks))
     scripts = [get_plotlyjs(), _asset("timeline.js"), _asset("page.js")]
     hashes = [base64.b64encode(hashlib.sha256(each.encode()).digest()).decode() for each in scripts]
     data = {
@@ -42,9 +42,7 @@ def render(trace: Trace, diagnosis: Diagnosis, peaks_flops_per_s: Mapping[str, i
     )
 
 
-def _sections(
-    trace: Trace, diagnosis: Diagnosis, peaks_flops_per_s: Mapping[str, int]
-) -> Iterator[Section]:
+def _sections(trace: Trace, diagnosis: Diagnosis, peaks: rates.Peaks) -> Iterator[Section]:
     yield from fidelity.validation_sections(trace)
     yield from fidelity.uncertainty_sections(trace)
     yield from searches.sweep_sections(trace)
@@ -60,7 +58,7 @@ def _sections(
     yield from critical.engine_sections(diagnosis)
     yield from critical.source_sections(diagnosis)
     if trace.has_rows("operations"):
-        yield from rates.roofline_sections(trace, peaks_flops_per_s)
+        yield from rates.roofline_sections(trace, peaks)
         yield from memory_sections(trace, activity)
     if trace.has_rows("links"):
         yield from topology_sections(trace)

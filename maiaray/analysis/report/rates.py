@@ -1,12 +1,14 @@
 """The roofline, energy, and a collective's bandwidth."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from maiaray.analysis.pools import Pools
 from maiaray.analysis.report.parts import (
     PALETTE,
+    Json,
     Section,
     Table,
     axis,
@@ -19,18 +21,42 @@ from maiaray.analysis.report.parts import (
     shorten,
 )
 from maiaray.analysis.traces import Trace
+from maiaray.systems import System
 from maiaray.systems.units import PPM, PS_PER_S, format_bytes, format_rate
 
+Peaks = Callable[[System], Mapping[str, int]]
+"""Gives a system's FLOP a second in each format."""
+
 _MOST_OPERATORS = 20
+_TOTALLED = ("start_ps", "end_ps", "hbm_read_bytes", "hbm_written_bytes", "multiply_adds")
 _ENERGY_NAMES = {"hbm": "HBM", "tile_sram": "tile SRAM", "cluster_sram": "cluster SRAM"}
 _ENERGY_GROUPS = {"arithmetic": "arithmetic", "control": "the rest", "static": "the rest"}
 
 
-def roofline_sections(trace: Trace, peaks_flops_per_s: Mapping[str, int]) -> Iterator[Section]:
-    names = ("start_ps", "end_ps", "hbm_read_bytes", "hbm_written_bytes", "multiply_adds")
-    table = trace.table("operations", ("operation", *names))
+def roofline_sections(trace: Trace, peaks: Peaks) -> Iterator[Section]:
+    table, figures, rates = trace.table("operations", ("chip", "operation", *_TOTALLED)), [], []
+    pools = Pools(trace).group(pc.unique(table["chip"]).to_pylist())
+    for system, chips in pools:
+        bytes_per_s = system.hbm.bandwidth_bytes_per_s * system.clock.memory_ppm / PPM
+        title = "On one chip" + f" of chip {chips[0]}'s pool" * (len(pools) > 1)
+        own = table.filter(pc.field("chip").isin(chips))
+        if drawn := _roofline(title, own, bytes_per_s, peaks(system)):
+            figures.append(drawn)
+            rates.append(format_rate(bytes_per_s))
+    if figures:
+        note = (
+            f"Operators that multiply and touch HBM, under its {' or '.join(rates)} and each "
+            "format's peak. An operator's time counts from its first load, so overlap lowers its "
+            "point."
+        )
+        yield Section("roofline", "Roofline", note, figures)
+
+
+def _roofline(
+    title: str, table: pa.Table, bytes_per_s: float, peaks_flops_per_s: Mapping[str, int]
+) -> Json | None:
     # As floats, since a pod's sums outgrow 64 bits.
-    start, end, read, written, work = (table[n].cast(pa.float64(), safe=False) for n in names)
+    start, end, read, written, work = (table[n].cast(pa.float64(), safe=False) for n in _TOTALLED)
     counts = {"ps": pc.subtract(end, start), "bytes": pc.add(read, written), "work": work}
     groups = pa.table({"operation": table["operation"]} | counts).group_by("operation")
     sums = groups.aggregate([(name, "sum") for name in counts])
@@ -41,8 +67,7 @@ def roofline_sections(trace: Trace, peaks_flops_per_s: Mapping[str, int]) -> Ite
         if (flops := 2 * row["work_sum"]) and row["bytes_sum"] and row["ps_sum"]
     ]
     if not points:
-        return
-    bytes_per_s = trace.system.hbm.bandwidth_bytes_per_s * trace.system.clock.memory_ppm / PPM
+        return None
     roofs: dict[int, list[str]] = {}
     for name, peak in peaks_flops_per_s.items():
         if peak:
@@ -76,11 +101,7 @@ def roofline_sections(trace: Trace, peaks_flops_per_s: Mapping[str, int]) -> Ite
     ]
     x = axis("FLOP for each byte of HBM traffic", log=True, dtick=1)
     y = axis("", "FLOP/s", log=True, dtick=1)
-    note = (
-        f"Operators that multiply and touch HBM, under its {format_rate(bytes_per_s)} and each "
-        "format's peak. An operator's time counts from its first load, so overlap lowers its point."
-    )
-    yield Section("roofline", "Roofline", note, [figure("On one chip", data, x, y, height=420)])
+    return figure(title, data, x, y, height=420)
 
 
 def energy_sections(trace: Trace) -> Iterator[Section]:

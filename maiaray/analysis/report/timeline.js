@@ -40,7 +40,7 @@ class Timeline {
     // Pale, so that none is taken for a cause of the critical path.
     this.colours = data.labels.map((_, i) => `hsl(${(i * 137) % 360}, 55%, ${[80, 70, 87][i % 3]}%)`);
     this.lanes = data.lanes.map(([chip, level, unit, queue], index) => {
-      const tiles = data.tiles_per_cluster;
+      const tiles = data.tiles_per_cluster[chip];
       const within = { device: [], cluster: [unit], tile: [Math.floor(unit / tiles), unit % tiles] };
       return { index, queue, place: [chip, ...within[level]] };
     });
