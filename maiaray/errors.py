@@ -63,3 +63,9 @@ class HostError(MaiarayError):
     """The machine that runs the emulator failed: a dead worker, a full disk."""
 
     exit_status = 3
+
+
+def quote(text: str) -> str:
+    """The user's words for a message: on one line, printable and short."""
+    shown = "".join(char if char.isprintable() else " " for char in text[:60])
+    return f"`{shown}...`" if len(text) > 60 else f"`{shown}`"

@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 import re
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta, timezone
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from hypothesis import strategies as st
 
 from maiaray.errors import InputError
 from maiaray.inputs import text as textfile
-from maiaray.serving.logs import read_log, source
+from maiaray.serving.logs import formats, read_log, reader
 from maiaray.serving.requests import NONE
 
 AZURE = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
@@ -60,7 +61,7 @@ def azure(*times):
     [
         AZURE + "2023-11-16 18:15:46.6805900,374,44\r\n2023-11-16 18:15:48.1805900,1396,0",
         AZURE + "2024-05-12 00:00:00+00:00,374,44\n2024-05-12 00:00:01.500000+00:00,1396,0\n",
-        "timestamp,input_length,output_length\n500,374,44\n2000,1396,0\n",
+        'timestamp,input_length,output_length,hash_ids\n500,374,44,[1]\n2000,1396,0,"[1,2,3]"',
         "Timestamp,Model,Request tokens,Response tokens,Total tokens\n5,a,374,44,1\n6.5,a,1396,0,1",
         "arrived_at,num_prefill_tokens,num_decode_tokens\n0.0,374,44\n1.5,1396,0\n",
         "created,prompt_tokens,completion_tokens\n1700000000,374,44\n1700000001.5,1396,0\n",
@@ -209,10 +210,10 @@ def test_prompts():
 
 
 MISTAKES = [
-    ("", "log: the log has no requests"),
-    (OWN, "log: the log has no requests"),
-    ("[]", "log: the log has no requests"),
-    ("when,size\n1,2\n", "line 1: no column gives the output length. Found `when`, `size`. The"),
+    ("", "log: has no requests"),
+    (OWN, "log: has no requests"),
+    ("[]", "log: has no requests"),
+    ("when,size\n1,2\n", "line 1: no column gives `input`. Found `when`, `size`. Say"),
     ("ContextTokens,GeneratedTokens\n1,2\n", "no column gives the time of arrival"),
     ("arrival_min,input_tokens,output_tokens\n1,2,3\n", "no column gives the time of arrival"),
     (OWN.strip() + ",input_length\n0,1,1,1\n", "`input_tokens` and `input_length` both give"),
@@ -236,12 +237,12 @@ MISTAKES = [
     (azure("2024-03-04 10:00+02:00", "2024-03-04 10:00"), "line 3: `2024-03-04 10:00` in `TIME"),
     (azure("2024-02-28 10:00", "2024-02-30 10:00"), "line 3: `2024-02-30 10:00` in `TIMESTAMP` i"),
     (azure("15:46.7"), "line 2: `15:46.7` in `TIMESTAMP` is not a date"),
-    (azure("45246.76"), "so its unit is unknown"),
-    (azure("1700000000", "17"), "line 3: `17` in `TIMESTAMP` is not in the unit of the first"),
+    (azure("45246.76", "45246.77"), "nothing tells the unit of `TIMESTAMP`"),
+    (azure("1700000000", "17"), "line 3: `17` in `TIMESTAMP` is no time since 1970"),
     (json_lines(MOONCAKE)[:-9], "line 3: not valid JSON"),
     (json_lines(MOONCAKE).replace("[4]}", "[4]"), "line 2: the record is cut short"),
     (json.dumps(MOONCAKE)[:-1], "the array has no `]`"),
-    (json_lines(MOONCAKE).replace("512", "600"), "line 2: `[4]` in `hash_ids` has 1 id, but 600"),
+    (json_lines(MOONCAKE).replace("512", "600"), "line 2: `[4]` in `hash_ids` must have an id for"),
     (json_lines(MOONCAKE).replace("[4]", "[null]"), "line 2: `[None]` in `hash_ids` is not a list"),
     ('{"input_tokens": 1, "input_tokens": 2}', "line 1: has `input_tokens` twice"),
     ('{"input_tokens": 1, "prompt_tokens": [1, 2], "output_tokens": 1}', "prompt's 2 token ids"),
@@ -254,7 +255,7 @@ MISTAKES = [
     (parquet({"input_tokens": [1, -1], "output_tokens": [1, 1]}), "log, row 2: `-1` in"),
     (parquet({"input_tokens": [1], "output_tokens": [1]})[:-3], "Parquet data is cut short"),
     (gzip.compress((OWN + "0,1,1\n").encode(), mtime=0)[:-3], "the gzip data is cut short"),
-    (b"PK\3\4\0\0\xff", "neither text nor Parquet"),
+    (b"PK\3\4\0\0\xff", "not a text file"),
 ]
 
 
@@ -268,15 +269,15 @@ def test_a_mistake_is_named(content, message):
 @pytest.mark.parametrize(
     ("limit", "content", "message"),
     [
-        ("MOST_BYTES", OWN + "0,1,1\n" * 10**6, "reaches the limit of 2 MiB"),
-        ("LONGEST_LINE_BYTES", OWN + "0" * 2**22, "line 2: longer than the limit of 2 MiB"),
+        ("MOST_BYTES", OWN + "0,1,1\n" * 10**6, "larger than the limit of 2,097,152"),
+        ("LONGEST_LINE_BYTES", OWN + "0" * 2**22, "line 2: is longer than 2,097,152"),
         ("MOST_LINES", "\n" * 2**22, "more than 2,097,152 lines"),
         ("_ANY_RATIO_BYTES", OWN + "0,1,1\n" * 10**6, "more than 100 times its size"),
     ],
     ids=["size", "line", "lines", "ratio"],
 )
 def test_a_gzip_bomb_is_refused(monkeypatch, limit, content, message):
-    monkeypatch.setattr(source if hasattr(source, limit) else textfile, limit, 2**21)
+    monkeypatch.setattr(reader if hasattr(reader, limit) else textfile, limit, 2**21)
     with pytest.raises(InputError, match=message):
         read(gzip.compress(content.encode()))
 
@@ -284,7 +285,7 @@ def test_a_gzip_bomb_is_refused(monkeypatch, limit, content, message):
 def test_the_count_of_requests_is_limited(monkeypatch):
     content = gzip.compress((OWN + "0,1,1\n" * 10**4).encode())
     assert len(read(content)) == 10**4
-    monkeypatch.setattr(source, "MOST_REQUESTS", 9999)
+    monkeypatch.setattr(formats, "_FORM", replace(formats._FORM, most_rows=9999))
     with pytest.raises(InputError, match="more than 9,999 requests"):
         read(content)
 

@@ -114,19 +114,6 @@ def test_a_file_reads_the_same_however_it_is_saved(name, way):
     assert read(saved(name, SAVED[way](text))) == expected
 
 
-@pytest.mark.parametrize("name", ["log.csv", "gemm.csv", "flows.csv"])
-class TestTables:
-    def test_a_table_may_be_fenced_and_name_its_delimiter(self, name):
-        read, text, expected = FILES[name]
-        assert read(saved(name, f"```csv\nsep=:\n{text.replace(',', ':')}```\n")) == expected
-
-    def test_a_spreadsheets_error_is_no_comment(self, name):
-        read, text, _ = FILES[name]
-        header, first, *_ = text.splitlines()
-        with pytest.raises(InputError, match=r"(?i)line 3\b.*#REF!"):
-            read(saved(name, f"{header}\n{first}\n#REF!,{first.partition(',')[2]}\n"))
-
-
 @pytest.mark.parametrize(
     ("last", "more"),
     [("Total,3,6,30", []), ("Total:,,,30", []), ("sum,3,0,30", [30]), ("c,3,6,30", [30])],

@@ -28,6 +28,7 @@ class LoadOptions(TypedDict, total=False):
     """docs/serving.md explains each."""
 
     limit: int | None
+    columns: str | None
     count: int | None
     input_tokens: Count | None
     output_tokens: Count | None
@@ -41,6 +42,7 @@ class LoadOptions(TypedDict, total=False):
 @dataclass(frozen=True)
 class Load:
     limit: int | None = None
+    columns: str | None = None
     count: int | None = None
     input_tokens: Count | None = None
     output_tokens: Count | None = None
@@ -50,19 +52,25 @@ class Load:
     pause: Time | None = None
     burstiness: float | None = None
 
-    def requests(self, log: str | os.PathLike[str] | None, seed: int) -> Requests:
+    def requests(
+        self, log: str | os.PathLike[str] | None, seed: int, is_paced: bool = True
+    ) -> Requests:
+        """Unless the caller sets the pace, a log must have times."""
         if self.burstiness is not None:
             require_number("--burstiness", self.burstiness, 0, _MOST_BURSTINESS)
         if log is None:
             return generate_requests(self._recipe(), seed)
         for each in fields(self):
-            if each.name not in ("limit", "burstiness") and getattr(self, each.name) is not None:
+            if (
+                each.name not in ("limit", "columns", "burstiness")
+                and getattr(self, each.name) is not None
+            ):
                 raise InputError(
                     f"--{each.name.replace('_', '-')} is for requests that are made up, so it does "
                     "not go with --requests. --limit takes a log's first requests."
                 )
-        limit = self.limit
-        return read_log(log, None if limit is None else require_count("--limit", limit, 1, 1 << 62))
+        limit = None if self.limit is None else require_count("--limit", self.limit, 1, 1 << 62)
+        return read_log(log, limit, self.columns, is_paced)
 
     def _recipe(self) -> Recipe:
         if self.count is None or self.input_tokens is None or self.output_tokens is None:
@@ -71,6 +79,8 @@ class Load:
             )
         if self.limit is not None:
             raise InputError("--limit takes the first of a log's requests. Here, lower --count.")
+        if self.columns is not None:
+            raise InputError("--columns names the columns of a log. Give that with --requests.")
         if self.turns is None and (self.turn_tokens is not None or self.pause is not None):
             raise InputError(
                 "--turn-tokens and --pause are about an agent's --turns. Give those too."

@@ -31,7 +31,7 @@ from maiaray.serving.costs.timing import Timing
 from maiaray.serving.engine import LATEST_FAULT_PS, Conditions, Engine
 from maiaray.serving.figures import Figures, digest_of, figures_of
 from maiaray.serving.loads import at_rate, own_rate
-from maiaray.serving.requests import MOST_REQUESTS, NS_PER_S, Requests
+from maiaray.serving.requests import MOST_REQUESTS, NS_PER_S, LogSummary, Requests
 from maiaray.serving.timeline import Sample, run_to_end
 from maiaray.sim.events import NEVER_PS
 from maiaray.systems import Overrides, System
@@ -53,6 +53,7 @@ class ServeOptions(ModelOptions, LoadOptions, ServiceOptions, total=False):
 class Serving(Run, Figures, Compared):
     rate: float | None
     """At which requests without a parent came. None for all at once, or a concurrency."""
+    log: LogSummary | None
     emulations: int
     """Of shapes whose cost was not in the cache."""
     tokens: tuple[tuple[int, ...], ...] | None
@@ -116,7 +117,10 @@ def serve(
     parsed = parse_faults(session.faults, wiring, LATEST_FAULT_PS)
     require_in_job(parsed, fleet.chips, wiring)
     on_chips = _faults_on_chips(parsed) if values else ()
-    traffic = _paced(load.requests(requests, seed), load, rate, rate_scale, concurrency, seed)
+    is_paced = any(each is not None for each in (rate, rate_scale, concurrency))
+    traffic = _paced(
+        load.requests(requests, seed, is_paced), load, rate, rate_scale, concurrency, seed
+    )
     book = Book(service.folder)
     timing = Timing(fleet, book)
     rooms = timing.rooms()
@@ -167,6 +171,7 @@ def serve(
         digest=digest_of(engine),
         **vars(figures_of(engine, samples, targets, prices)),
         rate=None if concurrency else own_rate(traffic),
+        log=traffic.log,
         emulations=book.emulations,
         tokens=tuple(map(tuple, chips.texts.made)) if chips else None,
         timeline=tuple(samples),

@@ -22,6 +22,9 @@ _RANGE = "N|LOW:HIGH"
 
 _SHARED_FLAGS: Flags = {
     "requests": flag(str | None, None, "A request log.", "FILE"),
+    "columns": flag(
+        str | None, None, "What its columns are.", "time=NAME[:UNIT],input=NAME,output=NAME"
+    ),
     "limit": flag(int | None, None, "Take only the log's first requests.", "N"),
     "count": flag(int | None, None, "Make up this many requests, or sessions, instead.", "N"),
     "input_tokens": flag(str | None, None, "Of a request that is made up.", _RANGE),

@@ -7,11 +7,12 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from maiaray.cli.text import counted, print_facts, print_table
-from maiaray.systems.units import format_bytes, format_seconds
+from maiaray.systems.units import format_bytes, format_seconds, quote
 
 if TYPE_CHECKING:
     from maiaray.api.planning import Plan
     from maiaray.api.serving import Serving
+    from maiaray.serving.requests import LogSummary
 
 _BARS, _MOST_BARS = " ▁▂▃▄▅▆▇█", 48
 _NOTABLY_QUICKER = 1.1
@@ -25,6 +26,7 @@ def print_serving(result: Serving) -> None:
     what = "sessions" if result.later_turns else "requests"
     came = f", from {result.rate:,.4g} {what} a second" if result.rate else ""
     facts = {
+        **_log_facts(result.log),
         "Requests": f"{result.completed:,} completed in {format_seconds(result.time_s)}{came}",
         **({"Rejected": reasons} if reasons else {}),
         "Tokens": f"{result.input_tokens:,} in, {result.output_tokens:,} out",
@@ -117,6 +119,16 @@ def print_plan(result: Plan) -> None:
         result.resumed_tasks
     )
     print_facts({"Searched": searched + resumed, "Digest": result.digest, "Trace": result.run_dir})
+
+
+def _log_facts(log: LogSummary | None) -> dict[str, str]:
+    if log is None:
+        return {}
+    when = "without times"
+    if log.span_s is not None:
+        unit = f" ({log.time_unit})" if log.time_unit else ""
+        when = f"over {format_seconds(log.span_s)}, by {quote(log.time_column or '')}{unit}"
+    return {"Log": f"{log.format}: {counted(log.requests, 'request')} {when}"}
 
 
 def _kv_facts(result: Serving) -> dict[str, str]:

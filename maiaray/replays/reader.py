@@ -5,8 +5,7 @@ import re
 from pathlib import Path
 
 from maiaray.errors import InputError
-from maiaray.inputs.text import as_text, read_unpacked
-from maiaray.inputs.textrows import check_lines
+from maiaray.inputs.text import as_text, check_lines, read_unpacked
 from maiaray.replays.chakra import read_chakra
 from maiaray.replays.chakra_files import find_ranks
 from maiaray.replays.completion import require_completion

@@ -28,6 +28,18 @@ class Prefixes:
 
 
 @dataclass(frozen=True)
+class LogSummary:
+    """What a log was understood to be."""
+
+    format: str
+    requests: int
+    span_s: float | None
+    """From the first arrival to the last, as logged. None without times."""
+    time_column: str | None
+    time_unit: str | None
+
+
+@dataclass(frozen=True)
 class Requests:
     arrival_ns: Integers
     """From the first. A request with a parent comes `pause_ns` after that has ended instead."""
@@ -46,6 +58,7 @@ class Requests:
     """Text or token ids, where the log has them. Until text is tokenised its length may be NONE."""
     pauses_from_arrival: bool = False
     """Pauses count from the parent's arrival, though a request still waits for its end."""
+    log: LogSummary | None = None
 
     def __len__(self) -> int:
         return len(self.arrival_ns)

@@ -7,6 +7,7 @@ from decimal import Context, Decimal
 from fractions import Fraction
 
 from maiaray.errors import InputError
+from maiaray.errors import quote as quote
 
 PS_PER_S = 10**12
 FJ_PER_J = 10**15
@@ -145,12 +146,6 @@ def _alike(known: str, written: str) -> bool:
 
 def _expected(dimension: Dimension) -> str:
     return f"expected {dimension.description}, such as `{dimension.example}`"
-
-
-def quote(text: str) -> str:
-    """The user's words for a message: on one line, printable and short."""
-    shown = "".join(char if char.isprintable() else " " for char in text[:60])
-    return f"`{shown}...`" if len(text) > 60 else f"`{shown}`"
 
 
 def format_bytes(size_bytes: int) -> str:

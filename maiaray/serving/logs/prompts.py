@@ -1,18 +1,17 @@
 """What a log says of its prompts: lengths, text, token ids and blocks."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from maiaray.serving.logs.names import Meaning, one_meaning
-from maiaray.serving.logs.numbers import token_counts
-from maiaray.serving.logs.table import Cells, Column, Table, flags, integers, matches, without
-from maiaray.serving.requests import NONE, Integers, Prefixes
-
-BLOCK_TOKENS = 512
+from maiaray.inputs.numbers import read_numbers
+from maiaray.inputs.table import Cells, Column, Table, flags, integers, matches, without
+from maiaray.serving.logs.sessions import Family
+from maiaray.serving.requests import MOST_TOKENS, NONE, Integers, Prefixes
 
 _ID = r"""['"]?-?[0-9]{1,20}(?:\.0+)?['"]?"""
 _IDS = rf"\s*(?:{_ID}(?:(?:\s*[,;]\s*|\s+){_ID})*\s*)?"
@@ -35,25 +34,40 @@ class Prompts:
             return [text if ids is None else ids for ids, text in zip(*given, strict=True)]
         return given[0] if given else None
 
-    def prefixes(self, order: Integers) -> Prefixes | None:
+    def prefixes(self, order: Integers, block_tokens: int) -> Prefixes | None:
         if self.blocks is None:
             return None
         is_whole = np.array_equal(order, np.arange(len(self.blocks)))
         blocks = self.blocks if is_whole else self.blocks.take(order)
         offsets = np.concatenate(([0], integers(pc.list_value_length(blocks)).cumsum()))
-        return Prefixes(BLOCK_TOKENS, offsets, integers(blocks.flatten()))
+        return Prefixes(block_tokens, offsets, integers(blocks.flatten()))
+
+    def with_history(self, mode: Column | None, family: Family, outputs: Integers) -> "Prompts":
+        """AIPerf logs what a turn adds, unless its mode or its first block shows a whole prompt."""
+        adds = (family.parent != NONE) & (self.lengths != NONE)
+        if mode:
+            adds &= ~matches(mode.text(), "message_array.*")
+        if (blocks := self.blocks) is not None:
+            firsts = [ids and ids[0] for ids in pc.list_slice(blocks, 0, 1).to_pylist()]
+            adds &= [
+                not ids or ids != firsts[up] for ids, up in zip(firsts, family.parent, strict=True)
+            ]
+            blocks = without(blocks, pa.array(adds))
+        lengths = self.lengths.copy()
+        for row in family.order[adds[family.order]]:
+            lengths[row] += lengths[family.parent[row]] + outputs[family.parent[row]]
+        return replace(self, lengths=lengths, blocks=blocks)
 
 
-def read_prompts(table: Table, count: int) -> Prompts:
-    stated = table.columns.get(Meaning.INPUT)
-    listed = table.columns.get(Meaning.PROMPT_TOKENS)
-    written = table.columns.get(Meaning.PROMPT)
-    needed = stated or listed or table.columns[Meaning.PROMPT]
+def read_prompts(table: Table, block_tokens: int) -> Prompts:
+    stated, listed, written, hashed = map(table.get, ("input", "tokens", "prompt", "blocks"))
+    needed, count = stated or listed or table["prompt"], len(table.lines)
     if listed and listed.cells.null_count < count and not _holds_lists(listed):
-        if stated and listed.text().null_count < count:
-            raise one_meaning(stated.name, listed.name, Meaning.INPUT, table.header)
+        is_rival = stated and stated.match and stated.match.rank == 0
+        if stated and is_rival and listed.text().null_count < count:
+            raise table.conflict(stated, listed)
         stated, listed = stated or listed, None
-    lengths = token_counts(table, stated) if stated else np.full(count, NONE)
+    lengths = read_numbers(stated, most=MOST_TOKENS) if stated else np.full(count, NONE)
     tokens = _lists(listed) if listed else None
     if listed and tokens is not None:
         is_negative = integers(tokens.flatten()) < 0
@@ -69,36 +83,28 @@ def read_prompts(table: Table, count: int) -> Prompts:
     text = _text(written) if written else None
     is_blank = lengths == NONE
     needed.refuse(is_blank if text is None else is_blank & flags(text.is_null()), "has no value.")
-    return Prompts(lengths, text, tokens, _blocks(table, lengths))
+    return Prompts(lengths, text, tokens, hashed and _blocks(hashed, lengths, block_tokens))
 
 
 def _text(column: Column) -> Cells | None:
     if pa.types.is_nested(column.cells.type):
-        column.refuse(
-            flags(column.cells.is_valid()), "is not text. Token ids go in `prompt_tokens`."
-        )
+        column.refuse(flags(column.cells.is_valid()), "is not text.")
         return None
     text = column.cells.cast(pa.string())
     text = without(text, pc.equal(text, ""))
     return text if text.null_count < len(text) else None
 
 
-def _blocks(table: Table, lengths: Integers) -> Cells | None:
-    column = table.columns.get(Meaning.BLOCKS)
-    blocks = _lists(column) if column else None
-    if column is None or blocks is None:
+def _blocks(column: Column, lengths: Integers, block_tokens: int) -> Cells | None:
+    if (blocks := _lists(column)) is None:
         return None
     column.refuse(lengths == NONE, "needs the input length beside it.")
     sizes = integers(pc.list_value_length(blocks))
-    needed = -(-lengths // BLOCK_TOKENS)
+    needed = -(-lengths // block_tokens)
     if (sizes != needed).any():
         record = int((sizes != needed).argmax())
-        ids = "1 id" if sizes[record] == 1 else f"{sizes[record]:,} ids"
-        raise column.error(
-            record,
-            f"has {ids}, but {lengths[record]:,} tokens need {needed[record]:,}: "
-            f"one for each block of {BLOCK_TOKENS}.",
-        )
+        need = f"{lengths[record]:,} tokens need {needed[record]:,}"
+        raise column.error(record, f"must have an id for each block of {block_tokens}: {need}.")
     return blocks
 
 
@@ -116,12 +122,10 @@ def _lists(column: Column) -> Cells | None:
         return lists
     numbers = _as_int64(ids)
     if numbers is None:
-        start, end = 0, len(lists)
-        while end - start > 1:
-            middle = (start + end) // 2
-            is_before = _as_int64(lists[start:middle].flatten()) is None
-            start, end = (start, middle) if is_before else (middle, end)
-        raise column.error(start, "is not a list of whole numbers of 64 bits.")
+        row = bisect_left(
+            range(len(lists)), True, key=lambda n: _as_int64(lists[: n + 1].flatten()) is None
+        )
+        raise column.error(row, "is not a list of whole numbers of 64 bits.")
     offsets = np.concatenate(([0], integers(pc.list_value_length(lists)).cumsum()))
     return pa.LargeListArray.from_arrays(offsets, numbers, mask=lists.is_null())
 

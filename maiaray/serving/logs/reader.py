@@ -6,69 +6,101 @@ import numpy as np
 import pyarrow as pa
 
 from maiaray.errors import InputError
-from maiaray.serving.logs.delimited import read_delimited
-from maiaray.serving.logs.names import Meaning
-from maiaray.serving.logs.numbers import token_counts
-from maiaray.serving.logs.objects import is_json, read_objects
-from maiaray.serving.logs.parquet import read_parquet
+from maiaray.inputs.delimited import read_delimited
+from maiaray.inputs.numbers import read_numbers
+from maiaray.inputs.objects import JSON_START, read_objects
+from maiaray.inputs.parquet import PARQUET_MARK, read_parquet
+from maiaray.inputs.table import Form, Table
+from maiaray.inputs.text import as_text, check_lines, check_size, read_unpacked
+from maiaray.serving.logs.formats import form_for, format_of
 from maiaray.serving.logs.prompts import read_prompts
 from maiaray.serving.logs.sessions import numbered, places_in, read_family
-from maiaray.serving.logs.source import PARQUET_MARK, as_utf8, read_bytes
-from maiaray.serving.logs.table import Table, no_requests
-from maiaray.serving.logs.times import LONGEST_YEARS, arrivals_ns, pauses_ns
-from maiaray.serving.requests import LONGEST_NS, NONE, Requests
+from maiaray.serving.logs.times import LONGEST_YEARS, arrivals_ns, pauses_ns, refuse_unknown_times
+from maiaray.serving.requests import (
+    LONGEST_NS,
+    MOST_REQUESTS,
+    MOST_TOKENS,
+    NONE,
+    NS_PER_S,
+    LogSummary,
+    Requests,
+)
+
+# Arrow's strings have 32-bit offsets.
+MOST_BYTES = 2**31
+LONGEST_LINE_BYTES = 2**26
+# Leaves room for a blank line after each record.
+MOST_LINES = 2 * MOST_REQUESTS + 1000
 
 
-def read_log(path: str | os.PathLike[str], limit: int | None = None) -> Requests:
+def read_log(
+    path: str | os.PathLike[str],
+    limit: int | None = None,
+    columns: str | None = None,
+    is_paced: bool = False,
+) -> Requests:
     """Read a request log, or its first `limit` arrivals. docs/request-logs.md has the formats.
 
-    Raises `InputError`, with the line and the cause, for what is wrong or ambiguous.
+    `is_paced` says that the caller sets the pace, so that lengths alone will do.
     """
-    if limit is not None and limit < 1:
-        raise InputError(f"the limit must be at least 1 request, not {limit}.")
-    table = _read_table(os.fspath(path))
+    form, unit = form_for(columns)
+    table = _read_table(os.fspath(path), form)
     # Arrow keeps what its parsers have freed, which can be more than the result.
     pa.default_memory_pool().release_unused()
-    outputs = table.columns[Meaning.OUTPUT]
-    count = len(outputs.cells)
-    if count == 0:
-        raise no_requests(os.fspath(path))
-    times_ns = arrivals_ns(table, count)
-    prompts = read_prompts(table, count)
-    output_tokens = token_counts(table, outputs)
-    outputs.refuse(output_tokens == NONE, "has no value.")
-    pause_ns = pauses_ns(table, count)
-    family = read_family(table, times_ns, pause_ns)
-    first = int(family.order[0])
-    start_ns = family.arrival_ns[first]
-    if time := table.columns.get(Meaning.TIME):
-        time.refuse(
-            times_ns - start_ns > LONGEST_NS,
-            f"is more than {LONGEST_YEARS} years after the first request, on "
-            f"{time.locate(first).rpartition(', ')[2]}.",
-        )
-    by_the_clock = time is not None and Meaning.PAUSE not in table.columns
-    if by_the_clock:
-        pause_ns = family.arrival_ns - family.arrival_ns[family.parent]
+    kind, time, count = format_of(table), table.get("time"), len(table.lines)
+    delay = table.get("delay") if kind.name == "AIPerf" else None
+    pause = table.get("pause") or delay
+    times_ns, pause_ns = np.zeros((2, count), np.int64)
+    if time:
+        times_ns, unit = arrivals_ns(time, kind, unit)
+    elif unit != "none":
+        refuse_unknown_times(table, pause)
+        if not (is_paced or pause or kind.name in ("maiaray", "OpenAI usage")):
+            raise InputError(
+                f"{table.header}: no column gives the time of arrival. Set the pace with --rate or "
+                "--concurrency, or let all arrive at once with --columns time=none."
+            )
+    prompts = read_prompts(table, kind.block_tokens)
+    output_tokens = read_numbers(table["output"], most=MOST_TOKENS, needed=True)
+    if pause:
+        pause_ns = pauses_ns(pause, "ms" if pause is delay else "s")
+    family = read_family(table, times_ns, pause, pause_ns, is_excerpt=kind.name == "Bailian")
+    if delay:
+        prompts = prompts.with_history(table.get("context"), family, output_tokens)
+    arrival_ns = family.arrival_ns - family.arrival_ns[family.order[0]]
+    if time:
+        first = table.line(int(family.order[0]))
+        time.refuse(arrival_ns > LONGEST_NS, f"is more than {LONGEST_YEARS} years after {first}.")
+    if by_the_clock := bool(time and not pause):
+        pause_ns = arrival_ns - arrival_ns[family.parent]
     order = family.order[:limit]
-    parent = family.parent[order]
+    parent, span_s = family.parent[order], int(arrival_ns[order[-1]]) / NS_PER_S
+    timing = (span_s, time.name, unit or None) if time else (None, None, None)
     return Requests(
-        arrival_ns=family.arrival_ns[order] - start_ns,
+        arrival_ns=arrival_ns[order],
         input_tokens=prompts.lengths[order],
         output_tokens=output_tokens[order],
         row=order.copy(),
         session=numbered(family.session[order]),
         parent=np.where(parent == NONE, NONE, places_in(order, count)[parent]),
         pause_ns=np.where(parent == NONE, 0, pause_ns[order]),
-        prefixes=prompts.prefixes(order),
+        prefixes=prompts.prefixes(order, kind.block_tokens),
         prompts=prompts.contents(order),
         pauses_from_arrival=by_the_clock,
+        log=LogSummary(kind.name, len(order), *timing),
     )
 
 
-def _read_table(path: str) -> Table:
-    data = read_bytes(path)
+def _read_table(path: str, form: Form) -> Table:
+    data = read_unpacked(path, MOST_BYTES)
     if data.startswith(PARQUET_MARK):
-        return read_parquet(path, data)
-    data = as_utf8(path, data)
-    return read_objects(path, data) if is_json(data) else read_delimited(path, data)
+        return read_parquet(path, data, form, MOST_BYTES)
+    # One at a time, so that the file is never held three times.
+    text = as_text(path, data)
+    del data
+    is_json = bool(JSON_START.match(text))
+    check_lines(path, text, MOST_LINES, MOST_BYTES if is_json else LONGEST_LINE_BYTES)
+    data = text.encode()
+    del text
+    check_size(path, len(data), MOST_BYTES)
+    return (read_objects if is_json else read_delimited)(path, data, form)

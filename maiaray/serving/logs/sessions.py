@@ -6,8 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from maiaray.serving.logs.names import Meaning
-from maiaray.serving.logs.table import Cells, Column, Table, flags, integers, matches, without
+from maiaray.inputs.table import Cells, Column, Table, flags, integers, matches, without
 from maiaray.serving.requests import NONE, Integers
 
 
@@ -22,31 +21,30 @@ class Family:
     """The records by arrival."""
 
 
-def read_family(table: Table, times_ns: Integers, pauses_ns: Integers) -> Family:
-    columns = table.columns
+def read_family(
+    table: Table, times_ns: Integers, pause: Column | None, pauses_ns: Integers, is_excerpt: bool
+) -> Family:
+    """In an excerpt, a parent may have come before the log began."""
+    sessions, parents, time = map(table.get, ("session", "parent", "time"))
     session = parent = np.full(len(times_ns), NONE)
-    if Meaning.SESSION in columns:
-        session = integers(_labels(columns[Meaning.SESSION]).dictionary_encode().indices, NONE)
-    if Meaning.PARENT in columns:
-        parent = _named_parents(columns[Meaning.PARENT], columns.get(Meaning.ID))
-    elif Meaning.PAUSE in columns and Meaning.SESSION in columns:
+    if sessions:
+        session = integers(_labels(sessions).dictionary_encode().indices, NONE)
+    if parents:
+        parent = _named_parents(parents, table.get("id"), is_excerpt)
+    elif pause and sessions:
         parent = _previous_in_session(session, times_ns)
-    elif Meaning.PAUSE in columns:
-        columns[Meaning.PAUSE].refuse(
-            pauses_ns > 0, "follows nothing: the log needs a `session` or a `parent` column."
-        )
+    elif pause:
+        pause.refuse(pauses_ns > 0, "follows nothing: the log needs a `session` or a `parent`.")
     is_root = parent == NONE
-    if Meaning.TIME in columns:
-        columns[Meaning.TIME].refuse(
-            is_root & (times_ns == NONE), "has no value, and the request has no parent."
-        )
+    if time:
+        time.refuse(is_root & (times_ns == NONE), "has no value, and the request has no parent.")
     arrival_ns, root, depth = _climb(parent, times_ns)
-    if Meaning.PARENT in columns:
+    if parents:
         # Whatever never reaches a root has climbed into a cycle.
         in_cycle = np.zeros_like(is_root)
         in_cycle[root[~is_root[root]]] = True
-        columns[Meaning.PARENT].refuse(in_cycle, "makes a cycle: the request is its own ancestor.")
-        session = _inherited(session, root, has_labels=Meaning.SESSION in columns)
+        parents.refuse(in_cycle, "makes a cycle: the request is its own ancestor.")
+        session = _inherited(session, root, has_labels=sessions is not None)
     order = np.argsort(arrival_ns, kind="stable")
     rank = places_in(order, len(order))
     if (rank[parent] > rank)[~is_root].any():
@@ -71,7 +69,7 @@ def _labels(column: Column) -> Cells:
     return without(text, pc.equal(text, "-1"))
 
 
-def _named_parents(parents: Column, ids: Column | None) -> Integers:
+def _named_parents(parents: Column, ids: Column | None, is_excerpt: bool) -> Integers:
     named = _labels(parents)
     is_given = flags(named.is_valid())
     if ids is None:
@@ -87,10 +85,9 @@ def _named_parents(parents: Column, ids: Column | None) -> Integers:
     is_repeat = (first != NONE) & (first != np.arange(len(first)))
     if is_repeat.any():
         record = int(is_repeat.argmax())
-        earlier = ids.locate(int(first[record])).rpartition(", ")[2]
-        raise ids.error(record, f"is also the id on {earlier}.")
+        raise ids.error(record, f"is also the id on {ids.table.line(first[record])}.")
     parent = integers(pc.index_in(named, known, skip_nulls=True), NONE)
-    parents.refuse(is_given & (parent == NONE), "is the id of no request.")
+    parents.refuse(is_given & (parent == NONE) & (not is_excerpt), "is the id of no request.")
     return parent
 
 

@@ -1,74 +1,96 @@
-"""Times of arrival and pauses, in nanoseconds."""
+"""Times of arrival and pauses, in nanoseconds. A unit is stated, or settled by the content."""
+
+import re
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from maiaray.serving.logs.dates import dates_ns
-from maiaray.serving.logs.names import UNIT_DIGITS, Meaning
-from maiaray.serving.logs.numbers import LARGEST, scaled
-from maiaray.serving.logs.table import Column, Table, flags, integers, matches
+from maiaray.errors import InputError, quote
+from maiaray.inputs.dates import DATE_LIKE, dates_ns, may_be_time
+from maiaray.inputs.numbers import LARGEST, read_numbers
+from maiaray.inputs.table import SAMPLE_ROWS, Column, Table, flags, integers, matches, plain
+from maiaray.serving.logs.formats import UNITS_NS, Format
 from maiaray.serving.requests import LONGEST_NS, NONE, NS_PER_S, Integers
 
 LONGEST_YEARS = LONGEST_NS // (NS_PER_S * 86_400 * 365)
 
-_DATE_LIKE = r".*(?:[0-9]:[0-9]|[-/].*[-/]|\..*\.[0-9]{4}|[A-Za-z]{3}.* [0-9]{4}).*"
 # From 2001 to 2096: narrow enough that no two units overlap.
-_EPOCH_S = (10**9, 4 * 10**9)
+_EPOCH_NS = (10**18, 4 * 10**18)
+_COUNTER = re.compile(
+    "^(|n|no|nr|row|request|turn|unnamed.*)$|(id|idx|index|number|tokens|len|length)$|latency|duration"
+)
 
 
-def arrivals_ns(table: Table, count: int) -> Integers:
-    """From any origin, and NONE where blank."""
-    column = table.columns.get(Meaning.TIME)
-    if column is None:
-        return np.zeros(count, np.int64)
+def arrivals_ns(column: Column, kind: Format, unit: str) -> tuple[Integers, str]:
+    """From any origin, and NONE where blank. Also the unit, which `unit` states if it is given."""
     if pa.types.is_temporal(column.cells.type):
-        return _typed(column)
+        return _typed(column), "date"
     text = column.text()
     first = text.drop_null().slice(0, 1)
-    if matches(first, _DATE_LIKE).any():
-        return dates_ns(column, text)
-    digits = table.layout.time_digits
-    if digits is not None:
-        return scaled(table, column, digits)
-    is_given = flags(text.is_valid())
-    if (matches(text, ".*s") == is_given).all():
-        return scaled(table, column, 0)
-    return _since_1970(table, column)
+    if matches(first, DATE_LIKE).any():
+        return dates_ns(column, text), "date"
+    name, flag = plain(column.name), f"--columns time={column.name}"
+    unit = unit or column.unit or "s" * (name == "arrivedat")
+    column = replace(column, match=None)
+    if unit or matches(first, ".*[a-z]").all():
+        times = read_numbers(column, UNITS_NS, unit)
+        if name.removesuffix(unit) in ("t", "time") and not column.table.form.chosen.get("time"):
+            falls = np.append(False, np.diff(times) < 0) & (times != NONE)
+            column.refuse(falls, f"is out of order, so it may be a duration. If not, give {flag}.")
+        return times, unit or "each cell's own"
+    value = int(read_numbers(column, UNITS_NS, "ns").max())
+    for unit in ("s", "ms", "us", "ns"):
+        if _EPOCH_NS[0] <= value * UNITS_NS[unit] < _EPOCH_NS[1]:
+            times = read_numbers(column, UNITS_NS, unit)
+            is_early = (times < _EPOCH_NS[0]) & (times != NONE)
+            if not (is_early.any() and kind.unit):
+                column.refuse(is_early, f"is no time since 1970, as others are. Give {flag}:UNIT.")
+                return times, f"{unit} since 1970"
+    times = read_numbers(column, UNITS_NS, kind.unit or "ns")
+    # Mooncake's times are whole. With fractions, its names are some other tool's.
+    is_settled = kind.unit and not (kind.name == "Mooncake" and (times[times > 0] % 10**6).any())
+    if (
+        not (is_settled and name in ("timestamp", "starttimes"))
+        and len(text.drop_null().unique()) > 1
+    ):
+        raise InputError(
+            f"{column.table.header}: nothing tells the unit of {quote(column.name)}. "
+            f"Give {flag}:s for seconds, as guidellm counts, or :ms, as Mooncake does, :us or :ns."
+        )
+    return times, kind.unit
 
 
-def pauses_ns(table: Table, count: int) -> Integers:
-    column = table.columns.get(Meaning.PAUSE)
-    if column is None:
-        return np.zeros(count, np.int64)
-    if pa.types.is_duration(column.cells.type):
-        pauses = _typed(column)
-    else:
-        pauses = scaled(table, column, table.layout.pause_digits)
+def refuse_unknown_times(table: Table, pause: Column | None) -> None:
+    """To pass over one would make all requests arrive at once."""
+    for column in table.columns():
+        if column.meaning in ("", "" if pause else "delay") and (
+            may_be_time(column) or _rises(column)
+        ):
+            raise InputError(
+                f"{table.header}: no column gives the time of arrival, unless {quote(column.name)} "
+                f"does. Give --columns time={column.name}[:UNIT], or --columns time=none."
+            )
+
+
+def pauses_ns(column: Column, unit: str) -> Integers:
+    is_typed = pa.types.is_duration(column.cells.type)
+    pauses = _typed(column) if is_typed else read_numbers(column, UNITS_NS, unit)
     column.refuse(pauses > LONGEST_NS, f"is above the limit of {LONGEST_YEARS} years.")
     return np.maximum(pauses, 0)
 
 
+def _rises(column: Column) -> bool:
+    try:
+        values = read_numbers(replace(column, cells=column.cells[:SAMPLE_ROWS]), UNITS_NS, "us")
+    except InputError:
+        return False
+    steps = np.diff(values[values != NONE])
+    return bool(steps.any() and (steps >= 0).all()) and not _COUNTER.search(plain(column.name))
+
+
 def _typed(column: Column) -> Integers:
-    scale = 10 ** UNIT_DIGITS[column.cells.type.unit]
+    scale = int(UNITS_NS[column.cells.type.unit])
     values = integers(column.cells)
     column.refuse((values < 0) | (values > LARGEST // scale), "is out of range.")
-    return np.where(flags(pc.is_valid(column.cells)), values * scale, NONE)
-
-
-def _since_1970(table: Table, column: Column) -> Integers:
-    low, high = _EPOCH_S
-    record = int(flags(column.text().is_valid()).argmax())
-    alone = Column(column.name, column.cells.slice(record, 1), lambda _: column.locate(record))
-    first = int(scaled(table, alone, 0)[0])
-    for digits in (9, 6, 3, 0):
-        if low * NS_PER_S <= first * 10**digits < high * NS_PER_S:
-            times = scaled(table, column, digits)
-            is_outside = (times < low * NS_PER_S) | (times >= high * NS_PER_S)
-            column.refuse(is_outside & (times != NONE), "is not in the unit of the first time.")
-            return times
-    raise column.error(
-        record,
-        "is neither a date nor a time since 1970, so its unit is unknown. "
-        "Name the column `arrival_s` or `arrival_ms`.",
-    )
+    return np.where(flags(column.cells.is_valid()), values * scale, NONE)

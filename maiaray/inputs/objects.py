@@ -1,0 +1,149 @@
+"""Finding the table in JSON lines, a JSON array, or one object with a list for each column."""
+
+import json
+import re
+from array import array
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.json
+
+from maiaray.errors import InputError, quote
+from maiaray.inputs.table import SAMPLE_ROWS, Cells, Form, Integers, Table
+
+_GAP = r"(?:\s++|(?:#|//|```).*+)*+"
+JSON_START = re.compile(_GAP + r'(?:\{\s*+["\'}]|\[\s*+[{\]])')
+_SKIP = re.compile(_GAP)
+_SAMPLE_BYTES, _LONGEST_SCHEMA, _MOST_DEPTH = 2**16, 2**13, 4
+
+
+def read_objects(path: str, data: bytes, form: Form) -> Table:
+    """A nested field is a column too, named like `usage.prompt_tokens`."""
+    found, lines = _read_regular(data, form) or _read_irregular(path, data, form)
+    form.check_rows(path, len(lines))
+    where = f"{path}, line {lines[0]}"
+    form.require(list(found), where)
+    return Table(path, form, list(found.items()), lines, where)
+
+
+def _read_regular(data: bytes, form: Form) -> tuple[dict[str, Cells], Integers] | None:
+    """Reads one object a line, all like the first few, and declines anything else."""
+    count = data.count(b"\n") + (not data.endswith(b"\n"))
+    if not data.startswith(b"{") or data.count(b"\n{") != count - 1:
+        return None
+    try:
+        lines = data[: data.find(b"\n", _SAMPLE_BYTES) + 1 or None].splitlines()
+        sample = [json.loads(line) for line in lines]
+        if _length(sample[0], form) or len(str(kind := pa.array(sample).type)) > _LONGEST_SCHEMA:
+            return None
+        table = pyarrow.json.read_json(
+            pa.BufferReader(data),
+            pyarrow.json.ReadOptions(use_threads=False),
+            pyarrow.json.ParseOptions(pa.schema(kind), unexpected_field_behavior="error"),
+        )
+        table.validate(full=True)
+        for _ in range(_MOST_DEPTH):
+            table = table.flatten()
+        found = {
+            key: _as_written(data, key, cells)
+            if form.match(key)
+            else cells[:SAMPLE_ROWS].combine_chunks()
+            for key, cells in zip(table.column_names, table.columns, strict=True)
+        }
+    except (ValueError, OverflowError, RecursionError, pa.ArrowException):
+        return None
+    return (found, np.arange(count) + 1) if len(table) == count else None
+
+
+def _as_written(data: bytes, key: str, chunks: Cells) -> Cells:
+    cells = chunks.combine_chunks()
+    if not pa.types.is_floating(cells.type):
+        return cells
+    name = re.escape(key.rpartition(".")[2].encode())
+    written = re.findall(rb'"%b"\s*:\s*([-0-9][-+.0-9eE]*)' % name, data)
+    if len(written) != len(cells) - cells.null_count:
+        raise ValueError(key)
+    blank = pa.nulls(len(cells), pa.string())
+    return pc.replace_with_mask(blank, cells.is_valid(), pa.array(written, pa.string()))
+
+
+def _read_irregular(path: str, data: bytes, form: Form) -> tuple[dict[str, Cells], Integers]:
+    """All as text, as in CSV, so that a column may mix kinds."""
+    lines, match = array("q"), cache(form.match)
+    found: dict[str, list[bytes | None]] = {}
+    for line, record in _records(path, data.decode()):
+        rows = [record]
+        if not lines and (length := _length(record, form)):
+            lists = {k: v for k, v in record.items() if isinstance(v, list) and len(v) == length}
+            rows = [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
+        for row in rows:
+            count = len(lines)
+            form.check_rows(path, count + 1)
+            for key, value in _fields(row):
+                if (known := match(key)) or count < SAMPLE_ROWS:
+                    if known and known.meaning == "prompt" and isinstance(value, list):
+                        raise InputError(f"{path}, line {line}: {quote(key)} is not text.")
+                    cells = found.setdefault(key, [])
+                    cells[count:] = [None] * (count - len(cells))
+                    cells.append(None if value is None else str(value).encode(errors="replace"))
+            lines.append(line)
+    for key in filter(match, found):
+        found[key] += [None] * (len(lines) - len(found[key]))
+    return {key: pa.array(cells, pa.string()) for key, cells in found.items()}, np.array(lines)
+
+
+def _length(record: dict[str, Any], form: Form) -> int:
+    """Of the columns, if this object has whole columns. Otherwise 0."""
+    keys = (key for key in record if form.meanings([key]) == {form.needed[0][-1]})
+    return next((len(record[key]) for key in keys if isinstance(record[key], list)), 0)
+
+
+def _fields(record: dict[str, Any], above: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in record.items():
+        if isinstance(value, dict) and above.count(".") < _MOST_DEPTH:
+            yield from _fields(value, f"{above}{key}.")
+        else:
+            yield above + key, value
+
+
+def _records(path: str, text: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each object with its first line. Arrays may follow each other, as files that were joined."""
+    # Fractions stay as written: a float cannot hold an epoch's nanoseconds.
+    decoder = json.JSONDecoder(
+        parse_float=str, parse_constant=str, object_pairs_hook=_without_repeats
+    )
+    line, counted, at, in_array = 1, 0, 0, False
+    while (gap := _SKIP.match(text, at)) and (at := gap.end()) < len(text):
+        if text[at] in (",]" if in_array else ",["):
+            in_array ^= text[at] != ","
+            at += 1
+            continue
+        line, counted = line + text.count("\n", counted, at), at
+        try:
+            record, at = decoder.raw_decode(text, at)
+        except json.JSONDecodeError as error:
+            # A line that is cut short is noticed only at the start of the next record.
+            cut = error.pos == len(text) or (error.colno == 1 and error.lineno > line)
+            cause = "the record is cut short" if cut else f"not valid JSON ({error.msg})"
+            raise InputError(f"{path}, line {line if cut else error.lineno}: {cause}.") from None
+        except KeyError as error:
+            raise InputError(f"{path}, line {line}: has {quote(error.args[0])} twice.") from None
+        except (RecursionError, ValueError):
+            raise InputError(f"{path}, line {line}: too deep, or a number is too long.") from None
+        if not isinstance(record, dict):
+            raise InputError(f"{path}, line {line}: expected a JSON object for each row.")
+        yield line, record
+    if in_array:
+        raise InputError(f"{path}, line {line}: the array has no `]`. Is the file cut short?")
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    record = dict(pairs)
+    for key, value in pairs if len(record) < len(pairs) else ():
+        if value != record[key]:
+            raise KeyError(key)
+    return record
