@@ -12,6 +12,7 @@ if not cython.compiled:
     from maiaray.chip.state import Processor
 
 _MOST_INSTRUCTIONS = 100_000
+_MOST_TURNS = 1 << 30
 
 
 class Prospects:
@@ -49,9 +50,10 @@ class Prospects:
 
     def _walk(self, processor: Processor) -> bool:
         words, certain = processor.words, True
+        words[processor.word_count - 1] = _MOST_TURNS
         for _ in range(_MOST_INSTRUCTIONS):
             if not reach_row(processor):
-                return certain
+                return certain and words[processor.word_count - 1] >= 0
             row = processor.rows + processor.step.target
             queue = processor.queues[row.queue].index
             certain = certain and row.action != LOAD

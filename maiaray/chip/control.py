@@ -24,9 +24,10 @@ if not cython.compiled:
 
 
 def reach_row(processor: Processor) -> bool:
-    """Take steps up to the next that issues a row. False at the program's end.
+    """Take steps up to the next that issues a row. False at the program's end, or out of credit.
 
-    After an error, the processor is at the step that failed.
+    The processor's last word is its credit: the turns of loops that it may yet begin before its
+    work is audited. After an error, the processor is at the step that failed.
     """
     words, step = processor.words, processor.step
     count = cython.cast(cython.size_t, processor.word_count)
@@ -58,6 +59,10 @@ def reach_row(processor: Processor) -> bool:
         elif code == LOOP:
             if a > 0:
                 words[step.target], words[step.target + 1] = 0, a
+                words[processor.word_count - 1] -= a
+                if words[processor.word_count - 1] < 0:
+                    processor.step += 1
+                    return False
             else:
                 jump = step.jump
         elif code == SKIP:

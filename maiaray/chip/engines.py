@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import cython
 
 from maiaray.chip.datapath import Datapath
-from maiaray.chip.listing import Listing
+from maiaray.chip.listing import Listing, Position
 from maiaray.chip.pace import Pace
 from maiaray.chip.roads import Roads
 from maiaray.chip.running import Running
@@ -87,6 +87,7 @@ class Chip(Sequencer):
             processor.step, processor.time_ps = code.steps, at_ps
             processor.decoded, processor.issued, processor.resumed_by = 0, 0, -1
             words = processor.words
+            words[processor.word_count - 1] = listing.credits[processor.level]
             words[_RANK_REGISTER] = rank
             words[_CLUSTER_REGISTER], words[_TILE_REGISTER] = place.cluster, place.tile
             for register, value in given:
@@ -129,6 +130,16 @@ class Chip(Sequencer):
     def refuse(self, processor: Processor) -> None:
         registers = [processor.words[at] for at in range(self.listing.program.registers)]
         raise self.listing.refusal(self.chip, *self.locate(processor), registers)
+
+    def renew_credit(self, place: int) -> None:
+        number = self.listing.processor_at(place)
+        processor: Processor = self.processors + cython.cast(cython.Py_ssize_t, number)
+        processor.step -= 1
+        _, instruction = self.locate(processor)
+        processor.step += 1
+        registers = [processor.words[at] for at in range(self.listing.program.registers)]
+        position = Position(self.chip, number, instruction, registers, processor.decoded)
+        processor.words[processor.word_count - 1] = self.listing.audit(position)
 
     def prepare(self, slot: Slot, processor: Processor) -> None:
         row, words = slot.row, processor.words

@@ -2,7 +2,7 @@
 
 from array import array
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -16,6 +16,21 @@ from maiaray.isa.program import Level, Program, SourceLine
 from maiaray.isa.verify import verify
 from maiaray.sim.clock import duration_ps
 from maiaray.systems.schema import System
+
+ENDLESS_CREDIT = 1 << 62
+
+
+class Position(NamedTuple):
+    """Where a control processor is."""
+
+    chip: int
+    processor: int
+    """Its index in `Listing.places`."""
+    instruction: int
+    """The last that it has passed."""
+    registers: Sequence[int]
+    decoded: int
+    """Instructions so far in this launch."""
 
 
 class Place(NamedTuple):
@@ -52,6 +67,13 @@ class Listing:
         ]
         self.queue_count = sum(len(self.queues[each.level]) for each in self.places)
         self.word_count = sum(microcodes[each.level].word_count for each in self.places)
+        self.credits = [ENDLESS_CREDIT] * len(Level)
+        """By level: the turns of loops that a control processor may begin before an audit."""
+        self.audit: Callable[[Position], int] = lambda _: ENDLESS_CREDIT
+        """Refuses the launch, or gives the processor's next credit."""
+
+    def processor_at(self, place: int) -> int:
+        return [each.place for each in self.places].index(place)
 
     def semaphore_name(self, semaphore: int) -> str:
         group = self.program.semaphores[self.semaphore_group(semaphore)]

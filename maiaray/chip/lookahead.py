@@ -23,6 +23,8 @@ if not cython.compiled:
 
 _MOST_EVENTS = 50_000
 """Beyond this much work, a round of synchronisation is cheaper than looking further."""
+_MOST_TURNS = 1 << 24
+"""Turns that issue nothing make no events, and only the real chip is audited."""
 
 
 class Lookahead(Sequencer):
@@ -62,6 +64,7 @@ class Lookahead(Sequencer):
             processor, original = self.processors + at, real.processors + at
             processor.step, processor.time_ps = original.step, original.time_ps
             processor.stalled_on, processor.halted = original.stalled_on, original.halted
+            processor.words[processor.word_count - 1] = _MOST_TURNS
         for at in range(real.events.count()):
             event = real.events.event(at)
             kind = event.argument & 7
@@ -123,6 +126,9 @@ class Lookahead(Sequencer):
         self.send_ps = min(self.send_ps, self.events.now_ps)
 
     def refuse(self, processor: Processor) -> None:
+        raise ProgramError
+
+    def renew_credit(self, place: int) -> None:
         raise ProgramError
 
     def launch(self, queue: EngineQueue, slot: Slot) -> None:

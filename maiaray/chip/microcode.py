@@ -43,7 +43,8 @@ class Microcode:
 
     @property
     def word_count(self) -> int:
-        return self._terms.word_count
+        """The last is the processor's credit."""
+        return self._terms.word_count + 1
 
     def steps(self) -> list[Sourced]:
         return [*self._loops[0].body, (self._terms.step("STOP"), self._instruction)]

@@ -95,7 +95,12 @@ class Sequencer(Units):
         processor.halted = False
         processor.time_ps = max(processor.time_ps, self.events.now_ps)
         try:
-            self.fill_queues(processor)
+            while True:
+                if processor.words[processor.word_count - 1] < 0:
+                    self.renew_credit(processor.place)
+                self.fill_queues(processor)
+                if processor.halted or processor.words[processor.word_count - 1] >= 0:
+                    break
         except ArithmeticError as error:
             message = f"{error} while working out an operand."
             raise self.listing.failure(self.chip, *self.locate(processor), message) from None
@@ -118,6 +123,8 @@ class Sequencer(Units):
             if row.halts:
                 processor.stalled_on = queue.index
                 processor.halted = True
+                # A load may settle the work of a loop that has already begun.
+                processor.words[processor.word_count - 1] -= 1
 
     def enqueue(self, processor: Processor, row: Row, queue: EngineQueue, active: bool) -> None:
         words, slot = processor.words, self.take(row)
@@ -275,6 +282,9 @@ class Sequencer(Units):
 
     def refuse(self, processor: Processor) -> None:
         """Raise an error: the processor's next instruction breaks a requirement."""
+
+    def renew_credit(self, place: int) -> None:
+        """Its processor has just begun a loop or ended a load. Give it more credit, or raise."""
 
     def prepare(self, slot: Slot, processor: Processor) -> None:
         """A slot is being issued."""

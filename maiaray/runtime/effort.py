@@ -1,12 +1,14 @@
-"""Refuses a run that would take weeks, before it starts.
+"""Counts a launch's instructions and packets, and refuses one that would take weeks.
 
-Only work that is sure to happen counts against the limits: a value that is loaded at run time is
-taken at its least. So a loose bound never has a run refused.
+Only work that is sure to happen counts against the limits, so a loose bound never has a run
+refused. Before a run, a value that it will load is taken at its least; audit.py counts again as
+such values become known.
 """
 
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from typing import NamedTuple
 
 from maiaray.errors import InputError, ProgramError
 from maiaray.fabric.plan import Plan
@@ -15,11 +17,12 @@ from maiaray.isa.program import (
     CLUSTER_REGISTER,
     RANK_REGISTER,
     TILE_REGISTER,
+    Instruction,
     Level,
     Opcode,
     Program,
 )
-from maiaray.runtime.script import Call, Kind, Script
+from maiaray.runtime.script import Call, Kind, Script, call_key
 
 MOST_INSTRUCTIONS = 10**12
 MOST_PACKETS = 10**11
@@ -27,47 +30,151 @@ MOST_PACKETS = 10**11
 
 _FIRST_UNIT = dict.fromkeys((RANK_REGISTER, CLUSTER_REGISTER, TILE_REGISTER), 0)
 
-_Known = Mapping[int, Int]
+Known = Mapping[int, Int]
 """By register: its value, or a variable with narrower bounds."""
+Peek = Callable[[Instruction, Known], Known]
+"""What is known after a load."""
+
+
+class Effort(NamedTuple):
+    instructions: int = 0
+    packets: int = 0
+
+    def times(self, factor: int) -> "Effort":
+        return Effort(self.instructions * factor, self.packets * factor)
+
+    @property
+    def is_bearable(self) -> bool:
+        return self.instructions <= MOST_INSTRUCTIONS and self.packets <= MOST_PACKETS
+
+
+def total_of(efforts: Iterable[Effort]) -> Effort:
+    return Effort(*map(sum, zip(*efforts, strict=True)))
+
+
+def greatest_of(efforts: Iterable[Effort]) -> Effort:
+    return Effort(*map(max, zip(*efforts, strict=True)))
 
 
 def require_bearable(
     plan: Plan, chips: int, launches: Sequence[Call], script: Script | None = None
 ) -> None:
     """Each of `launches` runs one program on all `chips`."""
-    train_bytes = plan.train_packets * plan.system.fabric.payload_bytes
-    units = [chips * level.units(plan.system.chip) for level in Level]
-    for program, arguments in launches:
-        count = partial(_count, program, train_bytes)
+    for call in launches:
         # Nearly every run is cleared by its upper bounds, which need no evaluation.
-        instructions, packets = count(units, {}, lambda value, _: high(value))
-        if instructions <= MOST_INSTRUCTIONS and packets <= MOST_PACKETS:
-            continue
-        given = {each.register: int(arguments[each.name]) for each in program.parameters}
-        # A ragged edge hides work from the first of these, and an idle unit from the second.
-        for instructions, packets in (
-            count(units, given, _least),
-            count(units, given, _least, middles=True),
-            count([1] * len(Level), given | _FIRST_UNIT, _least, middles=True),
-        ):
-            _require_few(program.name, instructions, packets, plan)
+        if not upper_bound(call.program, plan).times(chips).is_bearable:
+            require_few(call.program.name, _sure_effort(call, plan, chips), plan)
     if script is not None:
-        nodes = (node for own in script.nodes.values() for node in own if node.kind == Kind.SEND)
-        _require_few("The workload", 0, sum(node.size_bytes for node in nodes) // train_bytes, plan)
+        _require_bearable_script(script, plan)
+
+
+def require_few(name: str, effort: Effort, plan: Plan) -> None:
+    if effort.instructions > MOST_INSTRUCTIONS:
+        raise InputError(
+            f"{name} would issue more than {MOST_INSTRUCTIONS:,} instructions, which is the limit. "
+            "Run it at a smaller size, or with larger blocks."
+        )
+    if effort.packets > MOST_PACKETS:
+        what = "trains of packets" if plan.grouped else "single packets"
+        raise InputError(
+            f"{name} would send more than {MOST_PACKETS:,} {what}, which is the limit. "
+            "Run it at a smaller size, or on fewer chips."
+        )
+
+
+def upper_bound(program: Program, plan: Plan, given: Known | None = None) -> Effort:
+    """On one chip."""
+
+    def most(value: Int, known: Known) -> int:
+        return high(narrowed(value, known) if given else value)
+
+    return _count(program.instructions, plan, _units(plan), given or {}, most)
+
+
+def lower_bound(
+    rows: Sequence[Instruction],
+    plan: Plan,
+    known: Known,
+    units: Sequence[int] = (1,) * len(Level),
+    peek: Peek | None = None,
+) -> Effort:
+    """Of whole loops. `units` is how many of each level run them."""
+    count = partial(_count, rows, plan, units, known, lambda *both: low(narrowed(*both)), peek)
+    # A ragged edge hides work from the first.
+    return greatest_of([count(), count(middles=True)])
+
+
+def narrowed(value: Int, known: Known) -> Int:
+    """The same value, with the closest bounds that can be had."""
+    registers = {each.register: variable(*each) for each in variables(value)} | dict(known)
+    try:
+        closer: Int = evaluate(value, registers)
+    except (ZeroDivisionError, ProgramError):  # The run reports it, with its line.
+        return 0
+    return closer if low(closer) >= low(value) else value
+
+
+def _sure_effort(call: Call, plan: Plan, chips: int) -> Effort:
+    rows, given = call.program.instructions, _given([call])
+    # An idle unit hides work from the first.
+    everywhere = lower_bound(rows, plan, given, _units(plan)).times(chips)
+    return greatest_of([everywhere, lower_bound(rows, plan, {**given, **_FIRST_UNIT})])
+
+
+def _require_bearable_script(script: Script, plan: Plan) -> None:
+    nodes = [node for own in script.nodes.values() for node in own]
+    sent_bytes = sum(node.size_bytes for node in nodes if node.kind == Kind.SEND)
+    sends, units = Effort(packets=sent_bytes // _train_bytes(plan)), _units(plan)
+    runs = Counter(call_key(node) for node in nodes if Kind.COMPUTE <= node.kind <= Kind.COLLECTIVE)
+    keys_by_program = defaultdict(list)
+    for key in runs:
+        keys_by_program[script.calls[key].program].append(key)
+    most = (
+        upper_bound(program, plan, _given([script.calls[key] for key in keys])).times(
+            sum(runs[key] for key in keys)
+        )
+        for program, keys in keys_by_program.items()
+    )
+    if not total_of([sends, *most]).is_bearable:
+        total = sends
+        require_few("The workload", total, plan)
+        for key, times in runs.items():
+            call = script.calls[key]
+            least = lower_bound(call.program.instructions, plan, _given([call]), units)
+            total = total_of([total, least.times(times)])
+            require_few("The workload", total, plan)
+
+
+def _given(calls: Sequence[Call]) -> Known:
+    """The parameters of one program, within the range that these calls span."""
+    known = {}
+    for each in calls[0].program.parameters:
+        values = [int(call.arguments[each.name]) for call in calls]
+        known[each.register] = variable(each.register, min(values), max(values))
+    return known
+
+
+def _units(plan: Plan) -> list[int]:
+    return [level.units(plan.system.chip) for level in Level]
+
+
+def _train_bytes(plan: Plan) -> int:
+    return plan.train_packets * plan.system.fabric.payload_bytes
 
 
 def _count(
-    program: Program,
-    train_bytes: int,
+    rows: Sequence[Instruction],
+    plan: Plan,
     units: Sequence[int],
-    known: _Known,
-    bound: Callable[[Int, _Known], int],
+    known: Known,
+    bound: Callable[[Int, Known], int],
+    peek: Peek | None = None,
     middles: bool = False,
-) -> tuple[int, int]:
-    """Instructions and trains. With `middles`, only in the middle half of each loop's turns."""
+) -> Effort:
+    """With `middles`, only in the middle half of each loop's turns."""
     scopes = [[(count, known)] for count in units]
-    instructions, trains = 0, Counter[Opcode]()
-    for each in program.instructions:
+    instructions, trains, train_bytes = 0, Counter[Opcode](), _train_bytes(plan)
+    for each in rows:
         open_loops = scopes[each.queue.level]
         times, known = open_loops[-1]
         instructions += times
@@ -78,29 +185,9 @@ def _count(
             open_loops.append((times * (turns - 2 * edge), {**known, register: index}))
         elif each.opcode == Opcode.END:
             open_loops.pop()
+        elif each.opcode == Opcode.LOAD and peek is not None:
+            open_loops[-1] = times, peek(each, known)
         elif each.opcode in (Opcode.SEND, Opcode.RECEIVE):
             size_bytes = bound((*each.inputs, *each.outputs)[0].size_bytes, known)
             trains[each.opcode] += times * -(-size_bytes // train_bytes)
-    return instructions, max(trains.values(), default=0)
-
-
-def _least(value: Int, known: _Known) -> int:
-    registers = {each.register: variable(*each) for each in variables(value)} | dict(known)
-    try:
-        return max(low(evaluate(value, registers)), low(value))
-    except (ZeroDivisionError, ProgramError):  # The run reports it, with its line.
-        return 0
-
-
-def _require_few(name: str, instructions: int, packets: int, plan: Plan) -> None:
-    if instructions > MOST_INSTRUCTIONS:
-        raise InputError(
-            f"{name} would issue more than {MOST_INSTRUCTIONS:,} instructions, which is the limit. "
-            "Run it at a smaller size, or with larger blocks."
-        )
-    if packets > MOST_PACKETS:
-        what = "trains of packets" if plan.grouped else "single packets"
-        raise InputError(
-            f"{name} would send more than {MOST_PACKETS:,} {what}, which is the limit. "
-            "Run it at a smaller size, or on fewer chips."
-        )
+    return Effort(instructions, max(trains.values(), default=0))

@@ -1,7 +1,7 @@
 """What the driver tells a partition, and what it hears back."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from maiaray.checks.stalls import Stall
@@ -12,6 +12,7 @@ from maiaray.fabric.plan import Plan
 from maiaray.fabric.schemes import Scheme
 from maiaray.isa.program import Program
 from maiaray.numerics.formats import Array
+from maiaray.runtime.effort import Effort
 from maiaray.runtime.script import Script
 from maiaray.systems.schema import System
 from maiaray.trace.words import Chunk, Detail
@@ -120,3 +121,5 @@ class Reply:
     ending: Ending | None
     """None if the partition only stopped to hand over trace records, or to show progress."""
     now_ps: int = 0
+    efforts: Mapping[int, Effort] = field(default_factory=dict)
+    """By partition: what its audits have shown this launch to be sure to take."""

@@ -19,9 +19,11 @@ from maiaray.fabric.transport import Nic
 from maiaray.fabric.users_congestion import Schemer
 from maiaray.isa.program import Program
 from maiaray.numerics.formats import Array
+from maiaray.runtime.audit import Auditor
 from maiaray.runtime.cast import Cast
 from maiaray.runtime.channel import Channel
 from maiaray.runtime.cores import core_for_each
+from maiaray.runtime.effort import Effort
 from maiaray.runtime.lockstep import Lockstep
 from maiaray.runtime.orders import Ending, Launch, Reply, Setup
 from maiaray.runtime.player import Player
@@ -38,7 +40,7 @@ _CHUNK_WORDS = 1 << 17
 
 class Partition:
     def __init__(self, setup: Setup, index: int, channel: Channel | None) -> None:
-        self._setup = setup
+        self._setup, self._index = setup, index
         system = setup.system
         depth = DETAILS.index(setup.detail)
         self._recorder = Recorder(
@@ -74,6 +76,8 @@ class Partition:
             if network.owners[switch] == index:
                 Switch(network, switch)
         self._cast = Cast(setup, self._nics)
+        memories = {rank: nic.chip.datapath.memory for rank, nic in self._nics.items()}
+        self._auditor = Auditor(plan, memories)
         self._running: dict[int, Nic] = {}
         """Those whose chips have a program."""
         self._synchroniser: Synchroniser | None = None
@@ -82,6 +86,7 @@ class Partition:
             self._synchroniser = Lockstep(network, self._nics, outlook, channel, has_work)
         elif channel is not None:
             self._synchroniser = Synchroniser(network, self._nics, outlook, channel)
+        self._is_parallel = any(setup.owners) and core_for_each(max(setup.owners) + 1)
         self._programs: dict[int, Program] = {}
         self._listings: dict[int, Listing] = {}
         self._replies: Iterator[Reply] = iter(())
@@ -106,21 +111,22 @@ class Partition:
         replied_s = time.monotonic()
         # Otherwise this would compute on while a peer waits for packets that are ready, and from
         # then on the two would take turns. That is worth more rounds only if each has a core.
-        actors = max(self._setup.owners) + 1
-        parallel = actors > 1 and core_for_each(actors)
-        prompt = parallel and self._network.awaits and self._setup.values
+        prompt = self._is_parallel and self._network.awaits and self._setup.values
         events = _EVENTS_BEFORE_DELIVERY if prompt else _EVENTS_BETWEEN_PAUSES
         while more:
             if self._agenda.run(events) or (prompt and any(self._network.outboxes)):
                 more = synchroniser is not None and synchroniser.exchange()
             full = sum(each.size for each in tables) > _CHUNK_WORDS
             if full or time.monotonic() > replied_s + _PROGRESS_S:
-                yield Reply(self._drain({}), None, self._agenda.now_ps)
+                yield Reply(self._drain({}), None, self._agenda.now_ps, self._efforts())
                 replied_s = time.monotonic()
         operations = {
             number: bytes(nic.chip.tally.operations()) for number, nic in self._running.items()
         }
-        yield Reply(self._drain(operations), self._ending(launch))
+        yield Reply(self._drain(operations), self._ending(launch), efforts=self._efforts())
+
+    def _efforts(self) -> dict[int, Effort]:
+        return {self._index: self._auditor.total} if any(self._auditor.total) else {}
 
     def _begin(self, launch: Launch) -> None:
         system = self._setup.system
@@ -134,6 +140,8 @@ class Partition:
                     self._setup.values,
                     self._recorder.keeps_instructions,
                 )
+                self._auditor.watch(self._listings[number])
+        self._auditor.begin()
         running_ps = launch.start_ps + system.control.launch_ps
         if not self._plays:
             self._agenda.restart(running_ps)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from maiaray.checks.cut_off import cut_off_error
 from maiaray.checks.deadlock import deadlock_error
@@ -12,6 +13,7 @@ from maiaray.fabric.ledger import Ledger
 from maiaray.fabric.plan import Plan
 from maiaray.isa.program import Program
 from maiaray.runtime.backends import Backend
+from maiaray.runtime.effort import Effort, require_few, total_of
 from maiaray.runtime.orders import Ending, Launch, Loader
 from maiaray.runtime.playbill import Playbill
 from maiaray.trace.digest import digest_text
@@ -75,11 +77,16 @@ class Pod:
             self._trace.begin_launch(programs, arguments, start_ps)
         self._endings = []
         operations: dict[int, bytes] = {}
+        efforts: dict[int, Effort] = {}
         for reply in self._backend.run(launch):
             if self._trace:
                 self._trace.write(reply.chunk)
                 if self.playbill:
                     self.playbill.observe(reply.chunk, self._trace)
+                    self._trace.now_and_then(partial(self.playbill.write, self._trace, False))
+            if reply.efforts:
+                efforts |= reply.efforts
+                require_few(programs[0].name, total_of(efforts.values()), self._plan)
             if observe is not None:
                 observe(reply.chunk)
             operations |= reply.chunk.operations
