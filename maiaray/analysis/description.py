@@ -9,6 +9,7 @@ from typing import Any
 
 from maiaray.errors import InputError
 from maiaray.inputs.text import read_text
+from maiaray.trace.folder import JOURNAL, RESERVE
 from maiaray.trace.schemas import FORMAT_VERSION
 
 _LIMIT_BYTES = 1 << 30
@@ -24,6 +25,8 @@ def read_description(folder: Path) -> dict[str, Any]:
             if runs
             else "Give a run's folder, such as a result's run_dir."
         )
+        if os.path.isfile(folder / RESERVE):  # noqa: PTH113
+            hint = "Its process has recorded nothing yet, or was killed before it could."
         raise InputError(f"{folder} is not a run: it has no run.json. {hint}")
     try:
         description: dict[str, Any] = json.loads(read_text(path, _LIMIT_BYTES))
@@ -33,7 +36,28 @@ def read_description(folder: Path) -> dict[str, Any]:
     for key, is_sound in _PARTS.items():
         if not is_sound(description.get(key, _IF_ABSENT.get(key))):
             raise InputError(f"{path} is damaged: `{key}` is missing or of the wrong kind.")
+    if description["status"] == "partial" and not description["launches"]:
+        description["launches"] = _journalled_launches(folder / JOURNAL)
     return description
+
+
+def _journalled_launches(path: Path) -> list[dict[str, Any]]:
+    """Of a run that is still going, or was killed."""
+    launches: list[dict[str, Any]] = []
+    try:
+        # What follows the last line end was cut short.
+        for entry in map(json.loads, path.read_bytes().split(b"\n")[:-1]):
+            if "start_ps" in entry:
+                launches.append(entry)
+            else:
+                launches[-1] |= entry
+    except FileNotFoundError:
+        return []
+    except (OSError, ValueError, TypeError, IndexError, RecursionError) as error:
+        raise InputError(f"{path} is damaged: {error}.") from None
+    if not _is_list(launches, _is_launch):
+        raise InputError(f"{path} is damaged: a launch has a key of the wrong kind.")
+    return launches
 
 
 def require_format(path: Path, version: object) -> None:

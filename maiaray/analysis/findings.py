@@ -67,6 +67,8 @@ def _verdict(trace: Trace, path: CriticalPath | None) -> Verdict:
 
 
 def _without_path(trace: Trace) -> Verdict:
+    if trace.partial and (kept := list(filter(trace.has_rows, trace.tables))):
+        return Verdict(f"The run did not finish. It has rows of {', '.join(kept)}.", "", "unknown")
     if not (shares := trace.result.get("utilisation")):
         return Verdict("The run ended before it had recorded any work.", "", "unknown")
     kind, share = next(iter(shares.items()))
@@ -179,6 +181,8 @@ def _single_buffer(trace: Trace, path: CriticalPath) -> Verdict | None:
         batch.filter(pc.and_(batch["written"], pc.is_in(batch["instruction"], ids)))
         for batch in trace.batches("operands", columns)
     ]
+    if not written:
+        return None
     loads = pa.Table.from_batches(written).join(moves, keys, join_type="inner")
     loads = loads.filter(pc.ends_with(loads["memory"], "SRAM"))
     sums = [("offset_bytes", "count_distinct"), ("ps_sum", "sum"), ("ps_sum", "count")]

@@ -16,6 +16,9 @@ from maiaray.systems.units import quote
 from maiaray.trace.folder import checksum_of
 from maiaray.trace.schemas import schemas_of
 
+_MOST_HEAD_BYTES = 64
+"""Arrow's magic word, and its padding."""
+
 
 class Trace:
     def __init__(self, folder: str | os.PathLike[str]) -> None:
@@ -84,7 +87,7 @@ class Trace:
         return any(self.batches(name, self.schema(name, None).names[:1]))
 
     def _launches_in_tables(self) -> list[dict[str, Any]]:
-        """A process that was killed did not list its launches. Each began as the last ended."""
+        """For a killed run that has no journal of them. Each began as the last ended."""
         ends_ps: dict[int, int] = {}
         for name in ("operations", "messages", "instructions"):
             for batch in self.batches(name, ["launch", "end_ps"]):
@@ -119,14 +122,14 @@ class Trace:
             raise InputError(
                 f"This run has no table {quote(name)}. It has {', '.join(self.tables)}."
             )
-        if not path.is_file():
+        if not path.is_file() and not self.partial:
             raise InputError(f"{path} is missing from this run.")
         try:
             if name in self._unchecked and checksum_of(path) != self._unchecked[name]:
                 raise InputError(f"{path} is damaged: its checksum is not the one in run.json.")
             self._unchecked.pop(name, None)
-            with pa.OSFile(str(path)) as file:
-                yield _Batches(file, options, self.partial)
+            with pa.OSFile(str(path)) if path.is_file() else pa.BufferReader(b"") as file:
+                yield _Batches(file, options, self.partial, self._schemas.get(name))
         except (pa.ArrowException, OSError, UnicodeError) as error:
             raise InputError(f"{path} is damaged: {error}") from None
 
@@ -134,16 +137,23 @@ class Trace:
 class _Batches:
     """A process that was killed leaves no footer, but its whole batches can still be read."""
 
-    def __init__(self, file: Any, options: Any, partial: bool) -> None:
+    def __init__(self, file: Any, options: Any, partial: bool, planned: pa.Schema | None) -> None:
+        """`planned` stands in for a schema that the process did not get to write."""
         self._file = self._stream = None
         try:
             self._file = pa.ipc.open_file(file, options=options)
-        except pa.ArrowInvalid:
+            self.schema = self._file.schema
+        except (pa.ArrowInvalid, OSError):
             if not partial:
                 raise
-            file.seek(len(b"ARROW1\0\0"))
-            self._stream = pa.ipc.open_stream(file, options=options)
-        self.schema = (self._file if self._stream is None else self._stream).schema  # type: ignore[union-attr]
+            try:
+                file.seek(len(b"ARROW1\0\0"))
+                self._stream = pa.ipc.open_stream(file, options=options)
+                self.schema = self._stream.schema
+            except (pa.ArrowInvalid, OSError):
+                if planned is None or file.size() > _MOST_HEAD_BYTES + planned.serialize().size:
+                    raise
+                self.schema = planned
 
     def __iter__(self) -> Iterator[pa.RecordBatch]:
         if self._file is not None:

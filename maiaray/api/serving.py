@@ -5,9 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Unpack
-
-import numpy as np
+from typing import Unpack
 
 from maiaray.api.counts import require_count, require_number
 from maiaray.api.drawn_weights import drawn_weights
@@ -17,6 +15,7 @@ from maiaray.api.layouts import Arrangement, ModelOptions
 from maiaray.api.loads import Load, LoadOptions, with_token_ids
 from maiaray.api.progress import status_line
 from maiaray.api.services import Service, ServiceOptions, sorted_out, targets_of
+from maiaray.api.serving_tables import ServingTables
 from maiaray.api.session import Faults, Run, Session
 from maiaray.api.uncertainty import uncertain
 from maiaray.errors import InputError
@@ -24,7 +23,6 @@ from maiaray.fabric.faults import Fault, parse_faults, require_in_job
 from maiaray.fidelity.intervals import Uncertainty
 from maiaray.models.checkpoint import Checkpoint
 from maiaray.models.source import fetch_model
-from maiaray.serving import steplog
 from maiaray.serving.chips import Chips
 from maiaray.serving.costs.book import Book
 from maiaray.serving.costs.timing import Timing
@@ -37,12 +35,9 @@ from maiaray.sim.events import NEVER_PS
 from maiaray.systems import Overrides, System
 from maiaray.systems.units import quote
 from maiaray.systems.wiring import Wiring
-from maiaray.trace.tables import or_null
 from maiaray.trace.words import Detail
-from maiaray.trace.writer import TraceWriter
 
 _LEAST_RATE, _MOST_RATE = 1e-9, 1e12
-_ROWS_AT_ONCE = 1 << 16
 
 
 class ServeOptions(ModelOptions, LoadOptions, ServiceOptions, total=False):
@@ -156,15 +151,17 @@ def serve(
             chips.load(stack.enter_context(running), checkpoint)
         else:
             stack.enter_context(session.record(*opening, kinds=fleet.kinds))
-        sink = None if detail == "summary" else partial(_write_steps, session.trace)
+        tables = ServingTables(session.trace)
+        sink = None if detail == "summary" else tables.write_steps
         show = stack.enter_context(status_line(progress))
         with service.policy_guard()():
             engine = Engine(fleet, rooms, chips or timing, conditions, sink)
             if chips:
                 chips.now_ns = lambda: engine.calendar.now_ns
-            book.on_emulation = report = partial(_report, show, engine, book)
-            samples = run_to_end(engine, report)
-        _write_tables(session.trace, engine, samples)
+            book.on_emulation = report = partial(_report, show, engine, book, tables)
+            with tables.kept_on_failure(engine):
+                samples = run_to_end(engine, report)
+        tables.finish(engine, samples)
     return session.finish(
         Serving,
         time_s=engine.calendar.now_ns / NS_PER_S,
@@ -213,26 +210,8 @@ def _faults_on_chips(faults: Sequence[Fault]) -> tuple[Fault, ...]:
     return others
 
 
-def _report(show: Callable[[str], None], engine: Engine, book: Book) -> bool:
+def _report(show: Callable[[str], None], engine: Engine, book: Book, tables: ServingTables) -> bool:
+    tables.keep_up(engine)
     emulated = f", {book.emulations:,} shapes emulated" * bool(book.emulations)
     show(f"{engine.ledger.ended:,} of {len(engine.ledger.requests):,} requests{emulated}")
     return True
-
-
-def _write_steps(trace: TraceWriter, rows: Any) -> None:
-    columns = np.array(rows).reshape(-1, len(steplog.COLUMNS)).T
-    named = dict(zip(steplog.COLUMNS, columns, strict=True))
-    trace.write_table("steps", named | {"energy_j": named["energy_nj"] / 1e9})
-
-
-def _write_tables(trace: TraceWriter, engine: Engine, samples: Sequence[Sample]) -> None:
-    for replica in engine.replicas:
-        if replica.log:
-            replica.log.flush()
-    for first in range(0, len(engine.ledger.requests), _ROWS_AT_ONCE):
-        columns = engine.ledger.table(slice(first, first + _ROWS_AT_ONCE))
-        numbers = {name: or_null(each) for name, each in columns.items() if each.dtype != object}
-        trace.write_table("requests", columns | numbers)
-    trace.write_table(
-        "timeline", dict(zip(Sample._fields, zip(*samples, strict=True), strict=True))
-    )

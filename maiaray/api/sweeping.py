@@ -80,14 +80,19 @@ def sweep(
         progress_bar("Sweeping", len(points), progress) as advance,
     ):
         folder = session.trace.folder
+
+        def save() -> None:
+            session.trace.write_whole("sweep", _table(rows, list(axes)))
+
         try:
             for number, point in enumerate(points):
                 own = given | {"out": folder / f"point-{number}"}
                 rows.append(_run_at(workload, dict(arguments or {}), own, point, parameters))
                 metric = _metric(metric, rows[-1])
+                session.trace.now_and_then(save)
                 advance()
         finally:
-            session.trace.write_whole("sweep", _table(rows, list(axes)))
+            save()
         if not any(each.figures for each in rows):
             raise InputError(f"No run of the sweep finished. The first: {rows[0].error}")
     result = session.finish(

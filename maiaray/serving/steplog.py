@@ -50,6 +50,15 @@ class StepLog:
         self._rows[self._end - 4], self._rows[self._end - 3] = waiting, running
         self._rows[self._end - 2] = kv_used_tokens
 
+    def flush_closed(self) -> None:
+        """All rows but the last, which the next step may join."""
+        if self._end > _WIDTH:
+            last = self._end - _WIDTH
+            self._sink(self._rows[:last])
+            for at in range(_WIDTH):
+                self._rows[at] = self._rows[last + at]
+            self._end = _WIDTH
+
     def flush(self) -> None:
         if self._end:
             self._sink(self._rows[: self._end])

@@ -11,6 +11,11 @@ from pathlib import Path
 
 from maiaray.errors import HostError, InputError
 
+RESERVE = "reserve"
+"""A file that claims the folder, and whose room lets the tables be closed on a full disk."""
+JOURNAL = "launches.jsonl"
+"""Until run.json lists the launches: a line for each one's start, and one for its end."""
+
 _ATTEMPT = re.compile(r"attempt-[0-9]+")
 
 
@@ -22,7 +27,7 @@ def claim_folder(chosen: str | os.PathLike[str] | None, command: str) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         if _own_files(folder):
             raise FileExistsError
-        (folder / "run.json").touch(exist_ok=False)
+        (folder / RESERVE).touch(exist_ok=False)
     except FileExistsError:
         raise InputError(
             f"{folder} already holds something, and a run never overwrites. "

@@ -3,6 +3,7 @@
 import json
 import operator
 import os
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from importlib.metadata import version
@@ -16,17 +17,20 @@ from maiaray.errors import HostError
 from maiaray.isa.program import Program
 from maiaray.systems.schema import System
 from maiaray.trace import words
-from maiaray.trace.folder import checksum_of, claim_folder
+from maiaray.trace.folder import JOURNAL, RESERVE, checksum_of, claim_folder
 from maiaray.trace.schemas import FORMAT_VERSION, schemas_of
 from maiaray.trace.tables import Glossary, buffer_columns, flow_columns, or_null, packet_columns
 from maiaray.trace.words import Chunk, Columns, Detail
 
-_RESERVE, _RESERVE_BYTES = "reserve", 1 << 20
-"""A file whose room lets the tables be closed when the disk has filled."""
+_RESERVE_BYTES = 1 << 20
+_SAVING_GAP_S, _SAVING_SHARE = 2.0, 0.02
 
 
 class TraceWriter:
-    """run.json says `partial` until `close` is given a result."""
+    """run.json says `partial` until `close` is given a result.
+
+    The process may be killed at any moment, so each file is unbuffered or appears whole.
+    """
 
     def __init__(
         self,
@@ -51,6 +55,7 @@ class TraceWriter:
         self._glossaries: dict[Program, Glossary] = {}
         self._listed: set[Program] = set()
         self._ranks: dict[Program, np.ndarray] = {}
+        self._save_at_s = time.monotonic() + _SAVING_GAP_S
         self._launches: list[dict[str, object]] = []
         self._description = {
             "format": FORMAT_VERSION,
@@ -69,7 +74,7 @@ class TraceWriter:
         options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
         with self._writing():
             self._describe(None)
-            (self.folder / _RESERVE).write_bytes(bytes(_RESERVE_BYTES))
+            (self.folder / RESERVE).write_bytes(bytes(_RESERVE_BYTES))
             self._sinks = {
                 name: pa.OSFile(str(self.folder / f"{name}.arrow"), "w") for name in self._schemas
             }
@@ -90,6 +95,7 @@ class TraceWriter:
         }
         name = programs[0].name if programs else "replay"
         self._launches.append({"program": name, "arguments": dict(arguments), "start_ps": start_ps})
+        self._note(self._launches[-1])
         for program, ranks in self._ranks.items():
             if self._detail != "summary" and program.buffers and program not in self._listed:
                 self._listed.add(program)
@@ -97,6 +103,7 @@ class TraceWriter:
 
     def end_launch(self, end_ps: int) -> None:
         self._launches[-1]["end_ps"] = end_ps
+        self._note({"end_ps": end_ps})
 
     def write(self, chunk: Chunk) -> None:
         if self._detail in ("instructions", "packets"):
@@ -120,12 +127,23 @@ class TraceWriter:
     def write_whole(self, name: str, table: pa.Table) -> None:
         """A table whose columns depend on the run."""
         table = table.replace_schema_metadata(self._schemas["links"].metadata)
-        with self._writing(), pa.ipc.new_file(self.folder / f"{name}.arrow", table.schema) as file:
+        with (
+            self._writing(),
+            _replacing(self.folder / f"{name}.arrow") as draft,
+            pa.ipc.new_file(draft, table.schema) as file,
+        ):
             file.write_table(table)
+
+    def now_and_then(self, save: Callable[[], object]) -> None:
+        """For rows that are held in memory, so that a kill loses few. It may be called often."""
+        if (started_s := time.monotonic()) >= self._save_at_s:
+            save()
+            taken_s = time.monotonic() - started_s
+            self._save_at_s = started_s + max(_SAVING_GAP_S, taken_s / _SAVING_SHARE)
 
     def close(self, result: Mapping[str, object] | None) -> None:
         with self._writing():
-            (self.folder / _RESERVE).unlink(missing_ok=True)
+            (self.folder / RESERVE).unlink(missing_ok=True)
             while self._files:
                 name, file = self._files.popitem()
                 with self._sinks[name] as sink:
@@ -133,6 +151,7 @@ class TraceWriter:
                     sink.write(bytes(-sink.tell() % 8))
                     file.close()
             self._describe(result)
+            (self.folder / JOURNAL).unlink(missing_ok=True)
 
     def discard(self) -> None:
         """For a run that was refused before it began."""
@@ -160,6 +179,10 @@ class TraceWriter:
         for name in named.keys() & {"chip", "target", "peer"}:
             named[name] = or_null(self._chips[named[name]])
         self.write_table(table, named)
+
+    def _note(self, entry: Mapping[str, object]) -> None:
+        with self._writing(), (self.folder / JOURNAL).open("a", encoding="utf-8") as file:
+            file.write(json.dumps(entry, default=operator.index) + "\n")
 
     def _describe(self, result: Mapping[str, object] | None) -> None:
         status = "partial" if result is None else "complete"
@@ -190,9 +213,18 @@ def amend_result(run_dir: str, more: Mapping[str, object]) -> None:
 
 def _write_description(folder: Path, content: Mapping[str, object]) -> None:
     # Settings and arguments may be NumPy's integers.
-    text, draft = json.dumps(content, indent=1, default=operator.index), folder / "run.json.new"
-    draft.write_text(text + "\n", encoding="utf-8")
-    draft.replace(folder / "run.json")
+    with _replacing(folder / "run.json") as draft:
+        draft.write_text(json.dumps(content, indent=1, default=operator.index) + "\n", "utf-8")
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
+    draft = path.with_name(f"{path.name}.new")
+    try:
+        yield draft
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def _described(system: System) -> dict[str, object]:
