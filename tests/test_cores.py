@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from maiaray.runtime import cores
 from maiaray.runtime.cores import core_for_each, waiting_its_turn
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Linux's scheduling policies")
@@ -29,8 +30,52 @@ def ordinary_policy():
         pytest.skip("the tests were started under another policy")
 
 
-def test_only_more_actors_than_cores_are_crowded(monkeypatch):
-    monkeypatch.setattr(os, "cpu_count", lambda: 4)
+@pytest.fixture
+def confine(monkeypatch, tmp_path):
+    """To four of a machine's cores, and to cgroups with these files."""
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 8, 9})
+    monkeypatch.setattr(cores, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(cores, "_CGROUPS", tmp_path)
+
+    def confine(files):
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(f"{text}\n")
+
+    return confine
+
+
+V1 = {"membership": "4:memory:/docker/a\n2:cpu,cpuacct:/docker/a", "cpu/cpu.cfs_period_us": 100}
+V2 = {"membership": "0::/pod/job"}
+
+
+@pytest.mark.parametrize(
+    ("files", "count"),
+    [
+        ({}, 4),
+        (V2 | {"pod/job/cpu.max": "max 100000"}, 4),
+        (V2 | {"pod/job/cpu.max": "max 100000", "pod/cpu.max": "150000 100000"}, 2),
+        (V2 | {"cpu.max": "1600000 100000"}, 4),
+        (V1 | {"cpu/cpu.cfs_quota_us": -1}, 4),
+        (V1 | {"cpu/cpu.cfs_quota_us": 50}, 1),
+    ],
+)
+def test_cores_are_those_of_the_affinity_and_the_quota(confine, files, count):
+    confine(files)
+    assert cores.usable_cores() == count
+
+
+@pytest.mark.parametrize(
+    "files", [V2 | {"pod/memory.max": 5000}, V1 | {"memory/docker/a/memory.limit_in_bytes": 5000}]
+)
+def test_memory_is_within_the_containers_limit(confine, files):
+    assert cores.usable_memory_bytes(free=False) > 5000
+    confine(files)
+    assert [cores.usable_memory_bytes(free) for free in (False, True)] == [5000, 5000]
+
+
+def test_only_more_actors_than_cores_are_crowded(confine):
     assert [core_for_each(actors) for actors in (1, 4, 5)] == [True, True, False]
 
 

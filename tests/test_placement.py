@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from dataclasses import replace
 from itertools import product
 
 import pytest
@@ -84,9 +85,16 @@ def test_a_pod_too_large_for_this_machine_is_refused_before_ray_starts(monkeypat
     assert not (tmp_path / "run").exists()
 
 
-def test_auto_follows_the_cores_without_values_and_the_memory_with_them():
+def test_auto_follows_the_cores_beyond_a_few_chips_with_values():
     cluster = machines((2, 4), (3, 8))
-    assert [count_actors("auto", 96, values, cluster) for values in (False, True)] == [5, 30]
+    assert [count_actors("auto", 96, values, cluster) for values in (False, True)] == [5, 5]
+    assert [count_actors("auto", 8, values, cluster) for values in (False, True)] == [5, 8]
+    assert count_actors("auto", 96, True, machines((64, 4), (3, 8))) == 10 + 3
+
+
+def test_auto_takes_no_more_of_a_pod_than_its_cores_for_many_chips():
+    pod = [replace(each, actors=6) for each in machines((2, 4), (8, 8))]
+    assert [count_actors("auto", chips, True, pod) for chips in (4, 8, 50)] == [4, 8, 2 + 6]
 
 
 def test_a_pods_actors_are_spread_by_cores():

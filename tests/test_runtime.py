@@ -322,6 +322,15 @@ def test_auto_makes_an_actor_for_each_chip_while_memory_allows(monkeypatch, avai
     assert count_actors("auto", 4, True) == count
 
 
+@pytest.mark.parametrize(
+    ("cores", "counts"), [(1, [4, 8, 0, 0]), (2, [4, 8, 2, 2]), (32, [4, 8, 12, 32])]
+)
+def test_auto_packs_more_than_a_few_chips_onto_the_cores(monkeypatch, cores, counts):
+    monkeypatch.setattr("maiaray.runtime.placement.usable_cores", lambda: cores)
+    monkeypatch.setattr("maiaray.runtime.placement.usable_memory_bytes", lambda free: 10**12)
+    assert [count_actors("auto", chips, True) for chips in (4, 8, 12, 50)] == counts
+
+
 @pytest.mark.parametrize("choice", [0, -1, "many", "1.5", ""])
 def test_other_numbers_of_actors_are_refused(choice):
     with pytest.raises(InputError, match="auto, per-chip, none or a number"):

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
-import psutil
-
 from maiaray.errors import HostError, InputError
 from maiaray.runtime.connection import end_actor, head_answers
+from maiaray.runtime.cores import usable_cores, usable_memory_bytes
 from maiaray.runtime.release import release
 
 _SILENCE_S = 15
@@ -34,7 +33,7 @@ class Machine:
 
 
 def this_machine() -> Machine:
-    return Machine("", "127.0.0.1", psutil.cpu_count() or 1, psutil.virtual_memory().total)
+    return Machine("", "127.0.0.1", usable_cores(), usable_memory_bytes(free=False))
 
 
 def pinned_to(node: str) -> dict[str, Any]:
@@ -51,19 +50,21 @@ def living_nodes(ray: ModuleType) -> dict[str, dict[str, Any]]:
     }
 
 
-def _sentinel_class() -> type:
+def _sentinel_class(wanted: str) -> type:
     class Sentinel:
         """A local class travels whole, so it also runs where maiaray is missing or differs."""
 
-        def describe(self) -> tuple[str, int]:
+        def describe(self) -> tuple[str, int, int]:
             try:
-                import psutil
-
                 from maiaray.runtime.release import release
 
-                return f"maiaray {release()}", psutil.virtual_memory().available
+                if (installed := release()) != wanted:
+                    return f"maiaray {installed}", 0, 0
+                from maiaray.runtime.cores import usable_cores, usable_memory_bytes
+
+                return f"maiaray {installed}", usable_cores(), usable_memory_bytes(free=True)
             except ImportError as error:
-                return f"no maiaray that can be used here ({error})", 0
+                return f"no maiaray that can be used here ({error})", 0, 0
 
         def ping(self) -> None:
             pass
@@ -76,7 +77,7 @@ def survey(ray: ModuleType, stack: ExitStack, names: Any) -> tuple[list[Machine]
     nodes = {node: each for node, each in living_nodes(ray).items() if each["Resources"].get("CPU")}
     if not nodes:
         raise HostError("No machine of the cluster has CPUs left to run chips on.")
-    remote, sentinels = ray.remote(_sentinel_class()), {}
+    remote, sentinels = ray.remote(_sentinel_class(release())), {}
     for node in nodes:
         sentinels[node] = remote.options(**pinned_to(node), **names(node)).remote()
         stack.callback(end_actor, ray, sentinels[node])
@@ -87,7 +88,7 @@ def survey(ray: ModuleType, stack: ExitStack, names: Any) -> tuple[list[Machine]
     for node, call in calls.items():
         address, resources = nodes[node]["NodeManagerAddress"], nodes[node]["Resources"]
         try:
-            installed, free_bytes = ray.get(call, timeout=0.1)
+            installed, cores, free_bytes = ray.get(call, timeout=0.1)
         except ray.exceptions.RayError:
             # Ray lists a machine as alive for a while after it has gone.
             print(f"The machine {address} does not answer, and takes no chips.", file=sys.stderr)
@@ -96,9 +97,9 @@ def survey(ray: ModuleType, stack: ExitStack, names: Any) -> tuple[list[Machine]
             continue
         if installed != f"maiaray {release()}":
             others.append(f"{address} has {installed}")
-        # Ray's figure knows of a container's limit, and of `ray start --memory`.
+        # Ray's figures know of `ray start --memory` and `--num-cpus`.
         free_bytes = min(free_bytes, int(resources.get("memory", free_bytes)))
-        machines.append(Machine(node, address, resources["CPU"], free_bytes))
+        machines.append(Machine(node, address, min(resources["CPU"], cores), free_bytes))
     if others:
         raise InputError(
             f"This is maiaray {release()}, but {', and '.join(others)}. Install the same on every "

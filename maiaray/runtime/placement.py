@@ -4,9 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import psutil
-
 from maiaray.errors import InputError
+from maiaray.runtime.cores import usable_cores, usable_memory_bytes
 from maiaray.runtime.machines import Machine
 from maiaray.systems.units import format_bytes
 from maiaray.systems.wiring import Wiring
@@ -15,6 +14,8 @@ _ACTOR_BYTES = 100_000_000
 """What an actor takes before it holds any tensor."""
 _AUTO_BYTES = 4 * _ACTOR_BYTES
 """`auto` leaves most of the memory for tensors."""
+_FEW_CHIPS = 8
+"""Up to these, `auto` gives each chip an actor. More actors than cores slow every round."""
 
 
 @dataclass(frozen=True)
@@ -38,10 +39,14 @@ def count_actors(
     """How many actors `--actors` asks for, here or on `machines`; 0 means the calling process."""
     text = str(choice).strip().lower()
     if text == "auto" and not machines:
-        affordable = psutil.virtual_memory().available // _AUTO_BYTES
-        return min(chips, int(affordable)) if values else 0
+        if not values:
+            return 0
+        cores = usable_cores()
+        # With one core, a single actor would only add Ray to the work of this process.
+        wanted = chips if chips <= _FEW_CHIPS else min(chips, cores) * (cores > 1)
+        return min(wanted, int(usable_memory_bytes(free=True) // _AUTO_BYTES))
     if text == "auto":
-        return min(chips, sum(each.actors or _suitable(each, values) for each in machines))
+        return min(chips, sum(_suitable(each, chips, values) for each in machines))
     if text in ("per-chip", "none"):
         return chips if text == "per-chip" else 0
     if text.isdecimal() and len(text) < 10 and int(text) > 0:
@@ -49,9 +54,10 @@ def count_actors(
     raise InputError(f"--actors takes auto, per-chip, none or a number from 1, not {choice!r}.")
 
 
-def _suitable(machine: Machine, values: bool) -> int:
-    affordable = machine.memory_bytes // _AUTO_BYTES
-    return max(1, affordable if values else min(affordable, int(machine.cores)))
+def _suitable(machine: Machine, chips: int, values: bool) -> int:
+    affordable = machine.actors or machine.memory_bytes // _AUTO_BYTES
+    one_each = chips <= _FEW_CHIPS and (values or machine.actors)
+    return max(1, affordable if one_each else min(affordable, int(machine.cores)))
 
 
 def assign_owners(chips: Sequence[int], actors: int, wiring: Wiring) -> tuple[int, ...]:
