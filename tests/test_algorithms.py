@@ -127,6 +127,34 @@ def test_a_wrong_algorithm_is_refused(algorithm, meaning, words):
         record(algorithm, meaning, Neighbourhood(SYSTEM, range(2)), 4, 0)
 
 
+def gathering(short=0, only=None):
+    def all_gather(c):
+        if only not in (None, c.size):
+            c.refuse("it is for one size.")
+        with c.step():
+            c.copy(c.input, c.output[c.rank])
+        for turn in c.loop(c.size - 1 - short):
+            with c.step():
+                c.receive(c.output[(c.rank - turn - 1) % c.size], (c.rank - 1) % c.size)
+                c.send(c.output[(c.rank - turn) % c.size], (c.rank + 1) % c.size)
+
+    return all_gather
+
+
+@pytest.mark.parametrize("chips", [17, 24, 6144])
+def test_an_algorithm_for_a_large_group_is_proved_too(monkeypatch, capsys, chips):
+    monkeypatch.setattr("maiaray.collectives.choice.MOST_MEMBERS", 16)
+    wired = Neighbourhood(SYSTEM, range(chips))
+    record(gathering(), ALL_GATHER, wired, 4, 0)
+    with pytest.raises(maiaray.ProgramError, match="This is not all-gather"):
+        record(gathering(short=1), ALL_GATHER, wired, 4, 0)
+    record(gathering(only=chips), ALL_GATHER, wired, 4, 0)
+    assert ("not proved" in capsys.readouterr().err) == (chips > 1024)
+    if chips <= 1024:
+        with pytest.raises(maiaray.ProgramError, match="This is not all-gather"):
+            record(gathering(short=1, only=chips), ALL_GATHER, wired, 4, 0)
+
+
 def test_recursive_doubling_can_use_exclusive_or():
     def doubling(c):
         with c.step():

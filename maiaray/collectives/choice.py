@@ -1,6 +1,7 @@
 """Which algorithm a collective takes, and into how many slices its data is cut."""
 
 import math
+import sys
 from collections.abc import Callable
 
 from maiaray.collectives.algorithms import ALGORITHMS
@@ -9,12 +10,14 @@ from maiaray.collectives.meanings import BROADCAST, Meaning
 from maiaray.collectives.neighbourhood import Neighbourhood
 from maiaray.collectives.recording import Algorithm, Collective, UnsuitedError
 from maiaray.collectives.verification import MOST_MEMBERS, verify
-from maiaray.errors import ProgramError
+from maiaray.errors import InputError, ProgramError
 from maiaray.lang import high
+from maiaray.systems.wiring import Wiring
 from maiaray.user_errors import origin_of
 
 _SLICE_COST_BYTES = 384 * 1024
 """About what the links carry in the time that one more slice costs."""
+_MOST_PROVED_WHOLE = 1024
 
 
 def record(
@@ -33,9 +36,35 @@ def record(
         raise _explained(error, write) from None
     if len(collective._open) > 1:
         raise ProgramError(f"{name} left a loop early, which `break` and `return` cannot do.")
-    if callable(algorithm) and wired.size <= MOST_MEMBERS:
-        verify(collective)
+    if callable(algorithm):
+        _prove(algorithm, collective)
     return name, collective
+
+
+def _prove(algorithm: Algorithm, collective: Collective) -> None:
+    """A large group's first members stand for it, since the work grows as the size squared."""
+    wired, size = collective._wired, collective.size
+    if size <= MOST_MEMBERS:
+        verify(collective)
+        return
+    # A factor keeps a power of two one, and whole racks keep the levels.
+    factors = (n for n in range(MOST_MEMBERS // 8 + 1, MOST_MEMBERS + 1) if size % n == 0)
+    rack = Wiring(wired.system).rack_chips
+    fewer = max(factors, key=lambda n: (n % rack == 0, n), default=MOST_MEMBERS - size % 2)
+    first = Neighbourhood(wired.system, wired.chips[:fewer])
+    try:
+        record(
+            algorithm, collective._meaning, first, collective.part_bytes, collective.root % fewer
+        )
+    except (ProgramError, InputError) as error:
+        method = f"An algorithm for {size:,} members is proved on the first {fewer}"
+        if size <= _MOST_PROVED_WHOLE:
+            # It may be meant for this size alone.
+            verify(collective)
+        elif isinstance(error, UnsuitedError):
+            print(f"{method}. This one refuses those, so it is not proved.", file=sys.stderr)
+        else:
+            raise ProgramError(f"{method}, and there: {error}") from None
 
 
 def count_slices(collective: Collective) -> int:
