@@ -100,6 +100,7 @@ def test_a_killed_driver_leaves_no_actors():
         process.kill()
         process.communicate()
         wait_until(lambda: not program.leftovers())
+        assert maiaray.report(program.work / "run").partial
 
 
 def test_two_commands_run_at_once_but_not_into_one_folder(digest):

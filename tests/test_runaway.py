@@ -168,6 +168,13 @@ def test_a_deadlock_ahead_of_a_runaway_is_still_reported():
     assert [each.kind for each in maiaray.run(kernel).findings] == ["deadlock"]
 
 
+def test_loose_bounds_on_small_inputs_cost_no_audit(monkeypatch):
+    monkeypatch.setattr(audit, "_SureWork", lambda *_: pytest.fail("it was audited"))
+    counts = table(kernel := small(), 100)
+    nested(kernel, [lambda: load(kernel, counts[0])] * 2)
+    assert maiaray.run(kernel, **BARE).instructions > 4 * 100 * 100
+
+
 def random_kernel(draw):
     """Its loops have loose bounds, and counts that are loaded, rewritten or ragged."""
     kernel = small()
@@ -215,6 +222,7 @@ def real_work(kernel, run):
 def test_audits_change_nothing_and_never_count_more_than_runs(monkeypatch, seed):
     totals = []
     monkeypatch.setattr(audit, "require_few", lambda _, total, __: totals.append(total))
+    monkeypatch.setattr(audit, "upper_bound", lambda *_: effort.Effort(10**13))
     kernel, runs = random_kernel(random.Random(seed)), []
     for credit in (1 << 40, 0):
         monkeypatch.setattr(audit, "_FIRST_CREDIT", credit)

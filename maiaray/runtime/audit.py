@@ -10,7 +10,7 @@ from functools import partial
 
 import numpy as np
 
-from maiaray.chip.listing import Listing, Position
+from maiaray.chip.listing import ENDLESS_CREDIT, Listing, Position
 from maiaray.chip.memory import Memory
 from maiaray.fabric.plan import Plan
 from maiaray.isa.expr import high, linear_form, low, variable, variables
@@ -49,6 +49,8 @@ class Auditor:
         self.total = Effort()
         self._efforts: dict[tuple[int, int], Effort] = {}
         self._credits: dict[tuple[int, int], int] = {}
+        self._cleared: dict[int, bool] = {}
+        """By chip."""
 
     def watch(self, listing: Listing) -> None:
         most = upper_bound(listing.program, self._plan).times(len(self._plan.chips))
@@ -62,6 +64,10 @@ class Auditor:
     def _audit(self, listing: Listing, position: Position) -> int:
         program, level = listing.program, listing.places[position.processor].level
         key, memory = (position.chip, position.processor), self._memories[position.chip]
+        if position.chip not in self._cleared:
+            self._cleared[position.chip] = self._is_cleared_by_inputs(program, position, memory)
+        if self._cleared[position.chip]:
+            return ENDLESS_CREDIT
         sure = _SureWork(program, level, position, memory, self._plan)
         before = self._efforts.get(key, Effort())
         own = self._efforts[key] = greatest_of([before, sure.own()])
@@ -74,6 +80,14 @@ class Auditor:
         credit = self._credits.get(key, listing.credits[level])
         self._credits[key] = min(_GROWTH * credit + 1, _MOST_CREDIT)
         return credit
+
+    def _is_cleared_by_inputs(self, program: Program, position: Position, memory: Memory) -> bool:
+        """Loose bounds mostly belong to parameters, or to buffers that only the host writes."""
+        fixed = (RANK_REGISTER, *(each.register for each in program.parameters))
+        given = {register: position.registers[register] for register in fixed}
+        written = {each.buffer for row in program.instructions for each in row.outputs}
+        most = upper_bound(program, self._plan, given, partial(_peek, program, memory, written))
+        return most.times(len(self._plan.chips)).is_bearable
 
 
 class _SureWork:
@@ -147,21 +161,25 @@ class _SureWork:
         # Chips' packets are added up, so only their senders count them.
         own = [rows[at] for at in self._own if first <= at <= last]
         own = [e._replace(opcode=Opcode.SYNC) if e.opcode == Opcode.RECEIVE else e for e in own]
-        return lower_bound(own, self._plan, known, peek=partial(self._peek, unsettled))
+        peek = partial(_peek, self._program, self._memory, unsettled)
+        return lower_bound(own, self._plan, known, peek=peek)
 
-    def _peek(self, unsettled: set[int], load: Instruction, known: Known) -> Known:
-        """A load gives at least the least of the elements that it could read."""
-        register, _, least, most = map(high, load.arguments)
-        element = load.inputs[0]
-        unit, offset = narrowed(element.unit, known), narrowed(element.offset_bytes, known)
-        if register in known or element.buffer in unsettled or not isinstance(unit, int):
-            return known
-        content = self._memory.content(self._program.buffers[element.buffer].name, unit)
-        table = content[: len(content) // _INT32_BYTES * _INT32_BYTES].view(np.int32)
-        step = math.gcd(*linear_form(offset)[1].values()) if low(offset) >= 0 else 0
-        first, last = max(low(offset), 0) // _INT32_BYTES, high(offset) // _INT32_BYTES
-        chosen = table[first : max(last + 1, 0) : max(step // _INT32_BYTES, 1)]
-        # The run reports an index or a value that is out of its range.
-        if not len(chosen) or not least <= chosen.min() <= chosen.max() <= most:
-            return known
-        return {**known, register: variable(register, int(chosen.min()), int(chosen.max()))}
+
+def _peek(
+    program: Program, memory: Memory, unsettled: set[int], load: Instruction, known: Known
+) -> Known:
+    """A load's value lies between the least and the greatest element that it could read."""
+    register, _, least, most = map(high, load.arguments)
+    element = load.inputs[0]
+    unit, offset = narrowed(element.unit, known), narrowed(element.offset_bytes, known)
+    if register in known or element.buffer in unsettled or not isinstance(unit, int):
+        return known
+    content = memory.content(program.buffers[element.buffer].name, unit)
+    table = content[: len(content) // _INT32_BYTES * _INT32_BYTES].view(np.int32)
+    step = math.gcd(*linear_form(offset)[1].values()) if low(offset) >= 0 else 0
+    first, last = max(low(offset), 0) // _INT32_BYTES, high(offset) // _INT32_BYTES
+    chosen = table[first : max(last + 1, 0) : max(step // _INT32_BYTES, 1)]
+    # The run reports an index or a value that is out of its range.
+    if not len(chosen) or not least <= chosen.min() <= chosen.max() <= most:
+        return known
+    return {**known, register: variable(register, int(chosen.min()), int(chosen.max()))}

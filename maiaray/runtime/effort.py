@@ -82,13 +82,15 @@ def require_few(name: str, effort: Effort, plan: Plan) -> None:
         )
 
 
-def upper_bound(program: Program, plan: Plan, given: Known | None = None) -> Effort:
+def upper_bound(
+    program: Program, plan: Plan, given: Known | None = None, peek: Peek | None = None
+) -> Effort:
     """On one chip."""
 
     def most(value: Int, known: Known) -> int:
         return high(narrowed(value, known) if given else value)
 
-    return _count(program.instructions, plan, _units(plan), given or {}, most)
+    return _count(program.instructions, plan, _units(plan), given or {}, most, peek)
 
 
 def lower_bound(
