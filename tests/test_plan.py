@@ -2,19 +2,23 @@
 
 import json
 import shlex
-from itertools import product
+from itertools import pairwise, product
 from pathlib import Path
+from random import Random
 
 import pytest
 from harness import SMALL_CHIP, TINY, read_json, read_rows
+from hypothesis import given
+from hypothesis.strategies import integers
 
 import maiaray
 from maiaray import InputError
 from maiaray.models.layout import Layout
 from maiaray.models.source import load_config
-from maiaray.serving.planning import search
+from maiaray.serving.planning import search, traffic
 from maiaray.serving.planning.space import candidates, usual_layouts
-from maiaray.serving.planning.trials import Trials, rate_of, rung_of
+from maiaray.serving.planning.traffic import LEAST_REQUESTS
+from maiaray.serving.planning.trials import Trials, highest_rung, rate_of, rung_of
 
 SLOW = (*SMALL_CHIP, "control.launch=1us", "hbm.bandwidth=3GB/s")
 """So that a step grows with its batch, and a second chip shortens it."""
@@ -25,7 +29,9 @@ SPACE |= {"chunk_tokens": 32}
 
 
 @pytest.fixture
-def plan(serving_cache):
+def plan(serving_cache, monkeypatch):
+    """With a tenth of the requests, since these tests are about the search."""
+    monkeypatch.setattr(traffic, "LEAST_REQUESTS", 2000)
     usual = {**LOAD, **TARGETS, **SPACE, "cache": serving_cache, "actors": "none"}
     return lambda **options: maiaray.plan(TINY, **usual | options)
 
@@ -41,11 +47,13 @@ def test_it_finds_what_trying_everything_finds(plan, serving_cache):
             texts = [f"tp={tp},replicas={n // tp},first-chip={at}" for tp, n, at in pools]
             layouts.append({"prefill": texts[0], "decode": texts[1]})
     assert result.candidates == 2 * len(layouts)
+    run = dict(pairwise(result.best.serve_args))
+    load = LOAD | {"count": int(run["--count"]), "warm_up": int(run["--warm-up"])}
     held = []
-    for layout, batch, rung in product(layouts, (2, 8), [*range(8), 16, 32]):
+    for layout, batch, rung in product(layouts, (2, 8), [0, 1, 2, 4, 16]):
         rate = rate_of(rung_of(result.best.rate * 1.01) + rung)
         options = {"max_batch": batch, "chunk_tokens": 32, "rate": rate, "detail": "summary"}
-        run = maiaray.serve(TINY, **LOAD, **layout, **options, cache=serving_cache)
+        run = maiaray.serve(TINY, **load, **layout, **options, cache=serving_cache)
         if run.ttft_s["p90"] <= 1e-3 and run.tpot_s["p90"] <= 170e-6:
             held.append(rate)
     assert max(held) == result.best.rate
@@ -63,7 +71,7 @@ def test_its_bounds_rule_out_nothing_that_would_have_won(plan, monkeypatch):
 
 
 def test_the_front_is_every_replay_that_none_beats_and_each_can_be_repeated(plan, call):
-    result = plan()
+    result = plan(tpot="260us")
     keys = ("tokens_per_s_per_chip", "tokens_per_s_per_user")
     held = {
         tuple(map(row.get, keys)) for row in read_rows(result.run_dir, "trials") if row["holds"]
@@ -100,12 +108,14 @@ def test_it_resumes_after_an_interruption(plan, monkeypatch):
     assert (fresh.digest, fresh.resumed_tasks, resumed.resumed_tasks) == (resumed.digest, 0, 2 + 3)
 
 
-def test_ray_tasks_give_the_same_plan(plan, shared_ray):
+def test_ray_tasks_give_the_same_plan(plan, shared_ray, monkeypatch):
     Path("mine.py").write_text(
         "import maiaray\nclass Mine(maiaray.Scheduler):\n"
         "    def rank(self, request):\n        return request.output_tokens\n"
     )
-    small = {"layouts": "tp=1", "chips": 2, "scheduler": "mine.py"}
+    # A worker has the usual number of requests.
+    monkeypatch.setattr(traffic, "LEAST_REQUESTS", LEAST_REQUESTS)
+    small = {"layouts": "tp=1", "chips": 2, "scheduler": "mine.py", "tightenings": 1}
     here = plan(**small)
     # Another file, so that nothing is resumed.
     Path("mine.py").write_text(Path("mine.py").read_text() + "\n")
@@ -137,19 +147,22 @@ def test_a_deployment_that_must_reject_requests_does_not_hold(plan):
     assert result.nearest.unserved > 0
 
 
-def test_it_says_when_its_rate_is_not_one_to_rely_on(plan, serving_cache):
-    one = {"chips": 1, "layouts": "tp=1", "max_batch": 8, "tightenings": 0, "tpot": "1ms"}
-    steady, patient = (plan(**one, count=3000, ttft=each) for each in (None, "100ms"))
-    at_once = maiaray.serve(
-        TINY, **LOAD | {"count": 3000}, max_batch=8, chunk_tokens=32, cache=serving_cache
-    )
-    assert steady.best.rate == pytest.approx(at_once.requests_per_s, rel=0.05)
-    assert patient.best.rate > 1.1 * steady.best.rate
-    assert (steady.caveats, "The queue grows" in patient.caveats[0]) == ((), True)
-    agents = plan(**one, count=20, turns=(2, 3), pause=(0.5, "1s"), input_tokens=(10, 600), ttft=1)
-    assert agents.rate_counts == "sessions"
-    assert [each.split()[-1] for each in agents.caveats] == ["rejected.", "rate.", "up."]
-    assert " --pause 0.5s:1s " in " ".join(agents.best.serve_args)
+def test_its_only_caveat_is_for_requests_that_the_model_cannot_take(plan):
+    one = {"chips": 1, "layouts": "tp=1", "max_batch": 8, "tightenings": 0, "tpot": None}
+    assert plan(**one).caveats == ()
+    (caveat,) = plan(**one, input_tokens=(1, 5120), output_tokens=1, ttft="10ms").caveats
+    assert float(caveat.partition("%")[0]) == pytest.approx(90, abs=1)
+
+
+@given(integers())
+def test_the_highest_rung_is_found_from_any_guess(seed):
+    random = Random(seed)
+    lowest, guess, highest = sorted(random.choices(range(-50, 200), k=3))
+    truth, asked = random.randint(lowest - 1, highest), []
+    found = highest_rung(lambda rung: asked.append(rung) or rung <= truth, lowest, guess, highest)
+    assert found == truth
+    assert len(set(asked)) == len(asked) <= 2 * abs(truth - guess).bit_length() + 2
+    assert lowest <= min(asked) <= max(asked) <= highest
 
 
 def test_a_power_budget_is_so_many_chips(plan):

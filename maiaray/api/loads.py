@@ -52,14 +52,16 @@ class Load:
     pause: Time | None = None
     burstiness: float | None = None
 
+    def __post_init__(self) -> None:
+        if self.burstiness is not None:
+            require_number("--burstiness", self.burstiness, 0, _MOST_BURSTINESS)
+
     def requests(
         self, log: str | os.PathLike[str] | None, seed: int, is_paced: bool = True
     ) -> Requests:
         """Unless the caller sets the pace, a log must have times."""
-        if self.burstiness is not None:
-            require_number("--burstiness", self.burstiness, 0, _MOST_BURSTINESS)
         if log is None:
-            return generate_requests(self._recipe(), seed)
+            return generate_requests(self.recipe(), seed)
         for each in fields(self):
             if (
                 each.name not in ("limit", "columns", "burstiness")
@@ -72,7 +74,7 @@ class Load:
         limit = None if self.limit is None else require_count("--limit", self.limit, 1, 1 << 62)
         return read_log(log, limit, self.columns, is_paced)
 
-    def _recipe(self) -> Recipe:
+    def recipe(self) -> Recipe:
         if self.count is None or self.input_tokens is None or self.output_tokens is None:
             raise InputError(
                 "Give a log with --requests, or all of --count, --input-tokens and --output-tokens."

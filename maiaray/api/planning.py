@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import TypedDict, Unpack
 
@@ -33,12 +33,12 @@ from maiaray.serving.engine import LATEST_FAULT_PS, Conditions
 from maiaray.serving.latencies import Targets
 from maiaray.serving.planning.bounds import Demand
 from maiaray.serving.planning.search import Point, Search
-from maiaray.serving.planning.trials import STEADY_GROWTH, Trial, Trials, rate_of
+from maiaray.serving.planning.traffic import Traffic
+from maiaray.serving.planning.trials import Trial, Trials, rate_of
+from maiaray.serving.requests import Requests
 from maiaray.systems import Overrides, System, load_system
 from maiaray.systems.wiring import Wiring
 from maiaray.trace.writer import TraceWriter
-
-_STEADY_SHARE = 0.7
 
 
 class FormatOptions(TypedDict, total=False):
@@ -119,7 +119,7 @@ def plan(
     progress: bool = False,
     **options: Unpack[PlanOptions],
 ) -> Plan:
-    """Find the highest rate at which `ttft` and `tpot` hold, within `chips` or `power`."""
+    """Find the highest steady rate at which `ttft` and `tpot` hold, within `chips` or `power`."""
     where = choose_hosts(actors, address, pod, retries)
     session = Session("plan", where, out, "ops", seed, faults)
     if unknown := options.keys() - PlanOptions.__optional_keys__:
@@ -139,7 +139,10 @@ def plan(
     hardware: Hardware = (load_system(system, overrides, profile), (), None)
     fabric, seed = hardware[0], session.seed
     budget = budget_chips(chips, power, fabric, prices)
-    parsed = parse_faults(session.faults, Wiring(fabric), LATEST_FAULT_PS)
+    # A steady state has no clock, so it is that while the faults last.
+    timed = parse_faults(session.faults, Wiring(fabric), LATEST_FAULT_PS)
+    lasting = [each.text.partition("@")[0] for each in timed]
+    parsed = parse_faults(lasting, Wiring(fabric))
     space = candidates_for(
         config,
         arrangement,
@@ -153,18 +156,24 @@ def plan(
     )
     build = partial(fleet_of, config, arrangement, service, hardware, seed)
     build(space[0])
-    traffic = with_token_ids(load.requests(requests, seed), model, config, False)
-    demand = Demand.of(traffic, config.max_context, percentile, rules.prefix_cache)
+    if requests is None:
+        # The count is only the least length of a run, so it may be left out.
+        recipe = replace(load, count=1 if load.count is None else load.count).recipe()
+        traffic = Traffic(recipe, load.burstiness, seed)
+    else:
+        log = with_token_ids(load.requests(requests, seed), model, config, False)
+        traffic = Traffic(log, load.burstiness, seed)
+    demand = Demand.of(traffic.sample, config.max_context, percentile, rules.prefix_cache)
     if not demand.fresh_tokens:
         raise InputError(
             f"Every request is empty, or beyond the model's {config.max_context:,} tokens."
         )
     scheduler, router = service.policies()
-    conditions = Conditions(traffic, None, scheduler, router, parsed, seed)
+    conditions = Conditions(traffic.sample, None, scheduler, router, parsed, seed)
     trials = Trials(
         build,
         conditions,
-        load.burstiness,
+        traffic,
         demand,
         percentile,
         prices,
@@ -177,7 +186,8 @@ def plan(
     settings |= {"layouts": layouts, "formats": formats, "pools": pools, "tightenings": tightenings}
     settings |= {"max_batch": batches, "chunk_tokens": chunks}
     subject = (release(), build(space[0]), arrangement, parsed, load.burstiness, percentile, prices)
-    memo = Memo(service.folder / "plans", f"{subject} {rules} {mark_of(conditions)}")
+    lengths = traffic.least_measured(percentile), replace(load, count=None)
+    memo = Memo(service.folder / "plans", f"{subject} {rules} {lengths} {mark_of(conditions)}")
     with (
         session.record(fabric, range(budget), False, settings),
         status_line(progress) as show,
@@ -190,7 +200,8 @@ def plan(
         nearest = None if front else search.nearest(targets)
         best = search.incumbent(targets)
         digest = _record(session.trace, search.tried, targets)
-    choice = partial(_choice, [str(model), *serve_flags(given)])
+    common = [str(model), *serve_flags(given | {"count": None, "faults": lasting})]
+    choice = partial(_choice, common, "--count" if requests is None else "--repeat-to")
     return session.finish(
         Plan,
         time_s=sum(each.trial.time_s for each in search.tried),
@@ -198,8 +209,8 @@ def plan(
         best=best and choice(best),
         frontier=tuple(map(choice, front or filter(None, [best]))),
         nearest=None if best or not nearest else choice(nearest),
-        rate_counts="sessions" if (traffic.parent >= 0).any() else "requests",
-        caveats=tuple(_caveats(best, search, targets, len(traffic))) if best else (),
+        rate_counts="sessions" if (traffic.sample.parent >= 0).any() else "requests",
+        caveats=tuple(_caveats(traffic.sample, config.max_context)),
         chips=budget,
         candidates=len(space),
         pruned_by_memory=len(space) - len(search.pools),
@@ -209,35 +220,23 @@ def plan(
     )
 
 
-def _caveats(best: Point, search: Search, targets: Targets, requests: int) -> Iterator[str]:
-    trial = best.trial
-    if trial.rejected:
+def _caveats(requests: Requests, longest: int) -> Iterator[str]:
+    if share := 1 - requests.fit(longest).mean():
         yield (
-            f"{trial.rejected:,} of the {requests:,} requests are empty or beyond the model's "
-            "context. They count in the rate, and are rejected."
+            f"{100 * share:.3g}% of the requests are empty or beyond the model's context. "
+            "They count in the rate, and are rejected."
         )
-    if trial.queue_growth > 2 * STEADY_GROWTH:
-        yield (
-            f"The queue grows all the while: the chips are about {trial.queue_growth:.0%} "
-            "overloaded. Plan with more requests, which would hold only a lower rate."
-        )
-    elif trial.arriving_share < _STEADY_SHARE:
-        yield (
-            f"The requests are too few to show a steady load: they begin in the first "
-            f"{trial.arriving_share:.0%} of the run. More may hold only a lower rate."
-        )
-    if search.is_at_its_bound(best, targets):
-        yield "No higher rate was tried, since full chips could not keep it up."
 
 
-def _choice(common: Sequence[str], point: Point) -> Choice:
+def _choice(common: Sequence[str], count_flag: str, point: Point) -> Choice:
     flags, rate = point.candidate.flags(), rate_of(point.trial.rung)
+    run = count_flag, str(point.trial.arrivals), "--warm-up", str(point.trial.warm_up)
     figures = point.trial._asdict()
     return Choice(
         deployment=" ".join(flags),
         chips=point.candidate.chips,
         rate=rate,
-        serve_args=(*common, *flags, "--rate", f"{rate:g}"),
+        serve_args=(*common, *flags, *run, "--rate", f"{rate:g}"),
         **{each.name: figures[each.name] for each in fields(Choice) if each.name in figures},
     )
 

@@ -28,7 +28,7 @@ from maiaray.serving.costs.book import Book
 from maiaray.serving.costs.timing import Timing
 from maiaray.serving.engine import LATEST_FAULT_PS, Conditions, Engine
 from maiaray.serving.figures import Figures, digest_of, figures_of
-from maiaray.serving.loads import at_rate, own_rate
+from maiaray.serving.loads import at_rate, own_rate, repeat_log
 from maiaray.serving.requests import MOST_REQUESTS, NS_PER_S, LogSummary, Requests
 from maiaray.serving.timeline import Sample, run_to_end
 from maiaray.sim.events import NEVER_PS
@@ -67,6 +67,8 @@ def serve(
     rate: float | None = None,
     rate_scale: float | None = None,
     concurrency: int | None = None,
+    repeat_to: int | None = None,
+    warm_up: int = 0,
     max_batch: int = 256,
     chunk_tokens: int = 2048,
     ttft: float | str | None = None,
@@ -104,6 +106,8 @@ def serve(
         raise InputError(
             "--speculate and --routing draw what --values would compute. Leave one out."
         )
+    if values and warm_up:
+        raise InputError("--warm-up is for long runs, and does not go with --values.")
     if random_weights and not values:
         raise InputError("--random-weights needs --values. Without, no weights are read at all.")
     config = arrangement.config(model, service.draft)
@@ -113,9 +117,13 @@ def serve(
     require_in_job(parsed, fleet.chips, wiring)
     on_chips = _faults_on_chips(parsed) if values else ()
     is_paced = any(each is not None for each in (rate, rate_scale, concurrency))
-    traffic = _paced(
-        load.requests(requests, seed, is_paced), load, rate, rate_scale, concurrency, seed
-    )
+    traffic = load.requests(requests, seed, is_paced)
+    if repeat_to is not None:
+        if requests is None:
+            raise InputError("--repeat-to repeats a log. Here, raise --count.")
+        traffic = repeat_log(traffic, require_count("--repeat-to", repeat_to, 1, MOST_REQUESTS))
+    warm_up = require_count("--warm-up", warm_up, 0, int((traffic.parent < 0).sum()) - 1)
+    traffic = _paced(traffic, load, rate, rate_scale, concurrency, warm_up, seed)
     book = Book(service.folder)
     timing = Timing(fleet, book)
     rooms = timing.rooms()
@@ -130,9 +138,10 @@ def serve(
             timing = Timing(fleet, book)
             rooms = timing.rooms()
     traffic = with_token_ids(traffic, model, config, values)
-    conditions = Conditions(traffic, concurrency, scheduler, router, parsed, seed)
+    conditions = Conditions(traffic, concurrency, scheduler, router, parsed, seed, warm_up)
 
     pace = {"rate": rate, "rate_scale": rate_scale, "concurrency": concurrency}
+    pace |= {"repeat_to": repeat_to, "warm_up": warm_up}
     settings = {"model": model, "requests": requests, **pace, **vars(load), **vars(service)}
     settings |= {"max_batch": max_batch, "chunk_tokens": chunk_tokens, "ttft": ttft, "tpot": tpot}
     settings |= {"random_weights": random_weights}
@@ -167,7 +176,7 @@ def serve(
         time_s=engine.calendar.now_ns / NS_PER_S,
         digest=digest_of(engine),
         **vars(figures_of(engine, samples, targets, prices)),
-        rate=None if concurrency else own_rate(traffic),
+        rate=None if concurrency else own_rate(traffic, warm_up),
         log=traffic.log,
         emulations=book.emulations,
         tokens=tuple(map(tuple, chips.texts.made)) if chips else None,
@@ -181,6 +190,7 @@ def _paced(
     rate: float | None,
     scale: float | None,
     concurrency: int | None,
+    warm_up: int,
     seed: int,
 ) -> Requests:
     if sum(each is not None for each in (rate, scale, concurrency)) > 1:
@@ -188,14 +198,21 @@ def _paced(
     if concurrency is not None:
         require_count("--concurrency", concurrency, 1, MOST_REQUESTS)
     if scale is not None:
-        if (own := own_rate(requests)) is None:
+        if (own := own_rate(requests, warm_up)) is None:
             raise InputError("--rate-scale needs a log with several arrival times. Give --rate.")
         rate = own * require_number("--rate-scale", scale, _LEAST_RATE, _MOST_RATE)
     elif rate is not None:
         rate = require_number("--rate", rate, _LEAST_RATE, _MOST_RATE)
     elif load.burstiness is not None:
         raise InputError("--burstiness shapes the arrivals at a --rate. Give that too.")
-    return requests if rate is None else at_rate(requests, rate, load.burstiness, seed)
+    if rate is not None:
+        requests = at_rate(requests, rate, load.burstiness, seed, warm_up)
+    if warm_up and not (warm_up >= concurrency if concurrency else own_rate(requests, warm_up)):
+        raise InputError(
+            "--warm-up leaves requests that come all at once. Give a --rate, or a --concurrency "
+            "no larger than the warm-up."
+        )
+    return requests
 
 
 def _faults_on_chips(faults: Sequence[Fault]) -> tuple[Fault, ...]:

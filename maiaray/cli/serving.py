@@ -57,6 +57,8 @@ _SERVE_FLAGS: Flags = {
     "rate": flag(float | None, None, "Requests, or sessions, a second."),
     "rate_scale": flag(float | None, None, "Replay the log so many times as fast."),
     "concurrency": flag(int | None, None, "Keep this many requests, or sessions, under way."),
+    "repeat_to": flag(int | None, None, "Repeat the log until so many have arrived.", "N"),
+    "warm_up": flag(int, 0, "Measure only from this arrival to the last.", "N"),
     "max_batch": flag(int, 256, "The most requests that a replica runs at once."),
     "chunk_tokens": flag(int, 2048, "The most tokens in a step that prefills."),
     "values": switch("--values", "Run every step on the chips, with a checkpoint."),

@@ -25,11 +25,13 @@ def print_serving(result: Serving) -> None:
         reasons += f"; a request may have {result.longest_tokens:,} tokens in all"
     what = "sessions" if result.later_turns else "requests"
     came = f", from {result.rate:,.4g} {what} a second" if result.rate else ""
+    measured = f"{format_seconds(result.measured_s)}, from the warm-up's end to the last arrival"
     facts = {
         **_log_facts(result.log),
         "Requests": f"{result.completed:,} completed in {format_seconds(result.time_s)}{came}",
         **({"Rejected": reasons} if reasons else {}),
         "Tokens": f"{result.input_tokens:,} in, {result.output_tokens:,} out",
+        **({"Measured": measured} if result.measured_s < result.time_s else {}),
         "Output tokens/s": f"{result.tokens_per_s:,.0f}: "
         f"{result.tokens_per_s_per_chip:,.1f} a chip, "
         f"{result.tokens_per_s_per_rack:,.0f} a rack, {result.tokens_per_s_per_watt:.3g} a watt",

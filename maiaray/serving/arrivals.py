@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from maiaray.serving.calendar import Calendar
-from maiaray.serving.requests import NONE, Requests
+from maiaray.serving.requests import Requests
 
 
 class Arrivals:
@@ -25,9 +25,7 @@ class Arrivals:
         self._children = by_parent.data
         self._firsts = np.searchsorted(parents[by_parent], np.arange(len(parents) + 1)).data
         self._roots, self._next = by_parent[: self._firsts[0]].data, 0
-        roots = np.where(parents == NONE, np.arange(len(parents)), parents)
-        while (roots[roots] != roots).any():
-            roots = roots[roots]
+        roots = requests.roots()
         self._root_of, self._unfinished = roots.data, np.bincount(roots).data
 
     def begin(self) -> None:

@@ -21,6 +21,7 @@ cdef class KvCache:
     cdef readonly Blocks hbm, host
     cdef readonly dict runs
     cdef object _swap, _idle, _spilled
+    cdef i64 _stale_blocks, _stale_run_blocks
 
     @cython.locals(tokens=i64)
     cpdef i64 matched_tokens(self, list chain) except -1
@@ -34,7 +35,7 @@ cdef class KvCache:
     @cython.locals(run=Run)
     cpdef object release(self, Lease lease)
     cdef object _hold(self, Run run)
-    @cython.locals(run=Run)
+    @cython.locals(run=Run, size=i64)
     cdef object _make_room(self, i64 count)
     @cython.locals(run=Run, ready_ns=i64)
     cdef object _restore(self, Lease lease)

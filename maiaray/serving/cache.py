@@ -47,6 +47,16 @@ class KvCache:
         self.idle_blocks = 0
         self.clear_ns = 0
         """When the last spill has left its blocks."""
+        self._stale_blocks = self._stale_run_blocks = 0
+
+    def fill_with_stale_runs(self, run_tokens: int) -> None:
+        """As after long service, when no block comes free without a spill.
+
+        Nobody asks for these runs again, so they are only a count of the free blocks.
+        """
+        if self.host.count:
+            self._stale_blocks = self.hbm.free
+            self._stale_run_blocks = -(-run_tokens // self.block_tokens)
 
     def matched_tokens(self, chain: Chain) -> int:
         tokens = 0
@@ -140,6 +150,11 @@ class KvCache:
     def _make_room(self, count: int) -> None:
         here: list[int] = []
         there: list[int] = []
+        while self._stale_blocks and self.hbm.free - self._stale_blocks < count:
+            size = min(self._stale_run_blocks, self._stale_blocks)
+            self._stale_blocks -= size
+            here += [0] * size
+            there += [0] * size
         while self.hbm.free < count:
             run = self._idle.popitem(False)[1]
             self.idle_blocks -= len(run.blocks)

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from maiaray.errors import InputError
 from maiaray.fabric.faults import Fault
 from maiaray.serving import ledger
@@ -22,8 +24,9 @@ from maiaray.serving.policies import ByCache, Router, Scheduler
 from maiaray.serving.prefixes import Chains
 from maiaray.serving.replica import Replica
 from maiaray.serving.request import Request
-from maiaray.serving.requests import Requests
+from maiaray.serving.requests import NONE, NS_PER_S, Requests
 from maiaray.serving.rules import Role
+from maiaray.serving.steady_state import Snapshot, cached_run_tokens
 from maiaray.serving.steplog import StepLog
 from maiaray.sim.events import NEVER_PS
 
@@ -40,6 +43,8 @@ class Conditions:
     router: Router = field(default_factory=ByCache)
     faults: Sequence[Fault] = ()
     seed: int = 0
+    warm_up: int = 0
+    """Arrivals before the measured span, which ends at the last one. With none, all is measured."""
 
 
 class Engine:
@@ -67,6 +72,15 @@ class Engine:
         scheduler = deepcopy(conditions.scheduler)
         self.replicas = [self._replica(n, scheduler, step_sink) for n in range(len(fleet.roles))]
         self.handover = Handover(self.calendar, hardware, self.seats, self._landed)
+        self.snapshots: list[Snapshot] = []
+        """At the two ends of the measured span."""
+        self._span_ends: list[int] = []
+        if conditions.warm_up:
+            roots = np.flatnonzero(requests.parent == NONE)
+            self._span_ends = roots[[conditions.warm_up - 1, -1]].tolist()
+            if run_tokens := cached_run_tokens(requests) * fleet.rules.prefix_cache:
+                for group in self.seats:
+                    group.cache.fill_with_stale_runs(run_tokens)
         self._entrances: list[Batcher] = []
         self._onward: dict[int, list[Batcher]] = {}
         """For each replica that prefills, the groups that it can hand requests to."""
@@ -78,6 +92,16 @@ class Engine:
         self._arrivals.begin()
         self.least_ns = self._arrivals.last_known_ns()
         """For which the run is sure to last."""
+
+    def energy_j(self) -> float:
+        """Of the chips so far, idle time included."""
+        static_watts = sum(each.power.static_watts for each in self.fleet.kinds)
+        return (
+            sum(each.energy_j for each in self.replicas)
+            + sum(each.energy_j for each in self.host_links)
+            + self.transfer_energy_j
+            + static_watts * (self.calendar.now_ns / NS_PER_S)
+        )
 
     def _replica(self, number: int, scheduler: Scheduler, sink: Any) -> Replica:
         role, groups = self.fleet.roles[number], []
@@ -96,6 +120,11 @@ class Engine:
         return replica
 
     def _arrive(self, number: int) -> None:
+        if number in self._span_ends:
+            queued = [each[2].number for group in self.seats for each in group.queue]
+            misses = tuple(self.ledger.misses)
+            now_ns = self.calendar.now_ns
+            self.snapshots.append(Snapshot(now_ns, self.energy_j(), number, queued, misses))
         prompt, answer = self._lengths[0][number], self._lengths[1][number]
         session = self._conditions.requests.session[number]
         request = Request(number, session, self.calendar.now_ns, prompt, answer)

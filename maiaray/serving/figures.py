@@ -48,8 +48,32 @@ class PoolUse:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Figures:
-    """docs/serving.md explains each."""
+class Performance:
+    """Of the whole run or, after a warm-up, of the measured span. docs/serving.md explains each."""
+
+    measured_s: float
+    ttft_s: Spread
+    tpot_s: Spread
+    latency_s: Spread
+    queue_s: Spread
+    session_s: Spread
+    kv_transfer_s: Spread
+    requests_per_s: float
+    attainment: float
+    goodput_requests_per_s: float
+    goodput_tokens_per_s: float
+    tokens_per_s: float
+    tokens_per_s_per_chip: float
+    tokens_per_s_per_rack: float
+    tokens_per_s_per_watt: float
+    tokens_per_s_per_user: float | None
+    power_w: float
+    per_million_tokens: dict[str, float | None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Figures(Performance):
+    """With the counts, which are always of the whole run."""
 
     completed: int
     rejected: int
@@ -58,24 +82,10 @@ class Figures:
     later_turns: int
     input_tokens: int
     output_tokens: int
-    ttft_s: Spread
-    tpot_s: Spread
-    latency_s: Spread
-    queue_s: Spread
-    session_s: Spread
-    requests_per_s: float
     targets_s: dict[str, float]
-    attainment: float
-    goodput_requests_per_s: float
-    goodput_tokens_per_s: float
     chips: int
     pools: tuple[PoolUse, ...]
     steps: int
-    tokens_per_s: float
-    tokens_per_s_per_chip: float
-    tokens_per_s_per_rack: float
-    tokens_per_s_per_watt: float
-    tokens_per_s_per_user: float | None
     preemptions: int
     restarts: int
     prefix_hit_tokens: int
@@ -83,28 +93,52 @@ class Figures:
     spilled_bytes: int
     restored_bytes: int
     kv_transfer_bytes: int
-    kv_transfer_s: Spread
     energy_j: float
-    power_w: float
-    per_million_tokens: dict[str, float | None]
+
+
+def latencies_of(engine: Engine) -> Latencies:
+    return Latencies(engine.ledger, [each.time_ns for each in engine.snapshots])
+
+
+def performance_of(engine: Engine, targets: Targets, prices: Prices) -> Performance:
+    ledger, fleet, latencies = engine.ledger, engine.fleet, latencies_of(engine)
+    time_s, energy_j = engine.calendar.now_ns / NS_PER_S, engine.energy_j()
+    if engine.snapshots:
+        start, end = engine.snapshots
+        time_s, energy_j = (end.time_ns - start.time_ns) / NS_PER_S, end.energy_j - start.energy_j
+    within, chips, tpot_s = latencies.within(targets), len(fleet.chips), summary(latencies.tpot_s)
+    tokens, per_s = int(latencies.output_tokens.sum()), 1 / time_s if time_s else 0.0
+    drawn_j = (energy_j + prices.overhead_watts * chips * time_s) * prices.pue
+    transfers_ns = ledger.transfer_ns[latencies.ended & (ledger.transfer_bytes > 0)]
+    return Performance(
+        measured_s=time_s,
+        ttft_s=summary(latencies.ttft_s),
+        tpot_s=tpot_s,
+        latency_s=summary(latencies.latency_s),
+        queue_s=summary(latencies.queue_s()),
+        session_s=summary(latencies.session_s()),
+        kv_transfer_s=summary(transfers_ns / NS_PER_S),
+        requests_per_s=int(latencies.done.sum()) * per_s,
+        attainment=int(within.sum()) / max(int(latencies.ended.sum()), 1),
+        goodput_requests_per_s=int(within.sum()) * per_s,
+        goodput_tokens_per_s=int(latencies.output_tokens[within].sum()) * per_s,
+        tokens_per_s=tokens * per_s,
+        tokens_per_s_per_chip=tokens * per_s / chips,
+        tokens_per_s_per_rack=tokens * per_s / fleet.racks,
+        tokens_per_s_per_watt=tokens / drawn_j if drawn_j else 0.0,
+        tokens_per_s_per_user=1 / tpot_s["mean"] if tpot_s else None,
+        power_w=energy_j * per_s / chips,
+        per_million_tokens=_per_million(tokens, drawn_j, chips * time_s, prices),
+    )
 
 
 def figures_of(
     engine: Engine, samples: Sequence[Sample], targets: Targets, prices: Prices
 ) -> Figures:
     ledger, fleet, links = engine.ledger, engine.fleet, engine.host_links
-    latencies, time_s = Latencies(ledger), engine.calendar.now_ns / NS_PER_S
-    done, within, chips = latencies.done, latencies.within(targets), len(fleet.chips)
-    tokens, per_s = int(latencies.output_tokens.sum()), 1 / time_s if time_s else 0.0
-    energy_j = (
-        sum(each.energy_j for each in engine.replicas)
-        + sum(each.energy_j for each in links)
-        + engine.transfer_energy_j
-        + sum(each.power.static_watts for each in fleet.kinds) * time_s
-    )
-    drawn_j = (energy_j + prices.overhead_watts * chips * time_s) * prices.pue
-    reasons, tpot_s = np.bincount(ledger["reason"]).tolist(), summary(latencies.tpot_s)
+    done, reasons = ledger["reason"] == 0, np.bincount(ledger["reason"]).tolist()
     return Figures(
+        **vars(performance_of(engine, targets, prices)),
         completed=reasons[0],
         rejected=sum(reasons[1:]),
         rejections={name: n for name, n in zip(REASONS, reasons, strict=False) if name and n},
@@ -112,25 +146,11 @@ def figures_of(
         + 1,
         later_turns=int((ledger.requests.parent >= 0).sum()),
         input_tokens=int(ledger.requests.input_tokens[done].sum()),
-        output_tokens=tokens,
-        ttft_s=summary(latencies.ttft_s),
-        tpot_s=tpot_s,
-        latency_s=summary(latencies.latency_s),
-        queue_s=summary(latencies.queue_s()),
-        session_s=summary(latencies.session_s()),
-        requests_per_s=reasons[0] * per_s,
+        output_tokens=int(ledger["made_tokens"][done].sum()),
         targets_s={name[:-2]: each for name, each in vars(targets).items() if each < np.inf},
-        attainment=int(within.sum()) / len(done),
-        goodput_requests_per_s=int(within.sum()) * per_s,
-        goodput_tokens_per_s=int(latencies.output_tokens[within].sum()) * per_s,
-        chips=chips,
+        chips=len(fleet.chips),
         pools=tuple(_pool_use(engine, role, samples) for role in engine.rooms),
         steps=sum(each.steps for each in engine.replicas),
-        tokens_per_s=tokens * per_s,
-        tokens_per_s_per_chip=tokens * per_s / chips,
-        tokens_per_s_per_rack=tokens * per_s / fleet.racks,
-        tokens_per_s_per_watt=tokens / drawn_j if drawn_j else 0.0,
-        tokens_per_s_per_user=1 / tpot_s["mean"] if tpot_s else None,
         preemptions=int(ledger["preemptions"].sum()),
         restarts=int(ledger["restarts"].sum()),
         prefix_hit_tokens=int(ledger["hit_tokens"].sum()),
@@ -138,10 +158,7 @@ def figures_of(
         spilled_bytes=sum(each.spilled_bytes for each in links),
         restored_bytes=sum(each.restored_bytes for each in links),
         kv_transfer_bytes=int(ledger.transfer_bytes.sum(dtype=object)),
-        kv_transfer_s=summary(ledger.transfer_ns[ledger.transfer_bytes > 0] / NS_PER_S),
-        energy_j=energy_j,
-        power_w=energy_j * per_s / chips,
-        per_million_tokens=_per_million(tokens, drawn_j, chips * time_s, prices),
+        energy_j=engine.energy_j(),
     )
 
 

@@ -1,5 +1,6 @@
 """How long requests and sessions took, and whether that meets the targets."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import inf
 
@@ -19,10 +20,12 @@ class Targets:
 
 
 class Latencies:
-    """Of the requests that are complete."""
+    """Of the requests that are complete; with a span, of those that ended within it."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger, self.done = ledger, ledger["reason"] == 0
+    def __init__(self, ledger: Ledger, span_ns: Sequence[int] = ()) -> None:
+        after_ns, until_ns = span_ns or (NONE, inf)
+        self.ended = (ledger["end_ns"] > after_ns) & (ledger["end_ns"] <= until_ns)
+        self._ledger, self.done = ledger, self.ended & (ledger["reason"] == 0)
         arrival, first, end = (
             ledger[name][self.done] for name in ("arrival_ns", "first_token_ns", "end_ns")
         )
@@ -39,29 +42,22 @@ class Latencies:
         return np.asarray(waits_ns[self.done] / NS_PER_S)
 
     def session_s(self) -> Seconds:
-        """From the first arrival to the last end, for those with no request rejected."""
+        """From the first arrival to the last end, for those with no request rejected.
+
+        A session counts where its last request does.
+        """
         ledger = self._ledger
         sessions = ledger.requests.session
         within, count = sessions != NONE, sessions.max() + 1
         first, last = np.full(count, np.iinfo(np.int64).max), np.zeros(count, np.int64)
         np.minimum.at(first, sessions[within], ledger["arrival_ns"][within])
         np.maximum.at(last, sessions[within], ledger["end_ns"][within])
-        whole = first <= last
-        whole[sessions[within & ~self.done]] = False
+        whole = np.zeros(count, bool)
+        whole[sessions[within & self.done]] = True
+        whole &= last <= ledger["end_ns"][self.done].max(initial=NONE)
+        whole[sessions[within & (ledger["reason"] != 0)]] = False
         spans_s: Seconds = (last - first)[whole] / NS_PER_S
         return spans_s
-
-    def queue_growth(self) -> float:
-        """How much later first tokens come for each second of arrivals. 0.1 is 10% of overload."""
-        roots = (self._ledger.requests.parent == NONE)[self.done]
-        times_s, waits_s = (
-            self._ledger["arrival_ns"][self.done][roots] / NS_PER_S,
-            self.ttft_s[roots],
-        )
-        third = len(times_s) // 3
-        if not third or not (span_s := np.median(times_s[-third:]) - np.median(times_s[:third])):
-            return 0
-        return float((np.median(waits_s[-third:]) - np.median(waits_s[:third])) / span_s)
 
     def within(self, targets: Targets) -> NDArray[np.bool_]:
         return (self.ttft_s <= targets.ttft_s) & (self._each_tpot_s <= targets.tpot_s)

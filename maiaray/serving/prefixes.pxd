@@ -4,7 +4,7 @@ from maiaray.sim.clock cimport i64
 
 @cython.final
 cdef class Chains:
-    cdef const i64[:] _inputs, _outputs, _parents, _offsets, _ids
+    cdef const i64[:] _inputs, _outputs, _parents, _offsets, _ids, _passes
     cdef const signed char[:] _related
     cdef object _prompts
     cdef i64 _block_tokens

@@ -24,6 +24,7 @@ class Chains:
         self._block_tokens = prefixes.block_tokens if prefixes else 0
         self._offsets = prefixes.offsets if prefixes else np.zeros(0, np.int64)
         self._ids = prefixes.ids if prefixes else np.zeros(0, np.int64)
+        self._passes = np.zeros_like(requests.row) if requests.passes is None else requests.passes
 
     def of(self, number: int) -> Chain:
         """A log's own word on a prompt comes first. Otherwise a turn continues its parent."""
@@ -44,9 +45,9 @@ class Chains:
 
     def _logged(self, number: int) -> Chain:
         chain: Chain = []
-        key, length = 0, self._inputs[number]
+        key, length = self._passes[number], self._inputs[number]
         if self._prompts is not None and self._prompts[number] is not None:
-            return _chain_of_tokens(self._prompts[number])  # type: ignore[arg-type]
+            return _chain_of_tokens(key, self._prompts[number])  # type: ignore[arg-type]
         if self._block_tokens:
             first = self._offsets[number]
             for place in range(self._offsets[number + 1] - first):
@@ -56,8 +57,8 @@ class Chains:
         return chain
 
 
-def _chain_of_tokens(tokens: Sequence[int]) -> Chain:
-    chain, key = [], 0
+def _chain_of_tokens(key: int, tokens: Sequence[int]) -> Chain:
+    chain = []
     for place, token in enumerate(tokens, 1):
         key = scramble(key, token)
         if place % _TOKEN_RUN == 0 or place == len(tokens):

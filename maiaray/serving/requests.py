@@ -58,7 +58,21 @@ class Requests:
     """Text or token ids, where the log has them. Until text is tokenised its length may be NONE."""
     pauses_from_arrival: bool = False
     """Pauses count from the parent's arrival, though a request still waits for its end."""
+    passes: Integers | None = None
+    """Of a log that is repeated: which pass each is of. No two passes share a prefix."""
     log: LogSummary | None = None
 
     def __len__(self) -> int:
         return len(self.arrival_ns)
+
+    def fit(self, longest: int) -> NDArray[np.bool_]:
+        """Which have tokens both in and out, and are within a context of `longest`."""
+        inputs, outputs = self.input_tokens, self.output_tokens
+        return (inputs > 0) & (outputs > 0) & (inputs + outputs - 1 <= longest)
+
+    def roots(self) -> Integers:
+        """For each request, its ancestor that has no parent, or itself."""
+        roots = np.where(self.parent == NONE, np.arange(len(self)), self.parent)
+        while (roots[roots] != roots).any():
+            roots = roots[roots]
+        return roots

@@ -4,7 +4,6 @@ description: >
   adds a tool's result to it in every turn.
 command: plan
 model: llama-3.1-70b
-count: 1500
 input-tokens: 16000:32000
 prefix-tokens: 8000
 output-tokens: 200:600

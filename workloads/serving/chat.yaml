@@ -3,7 +3,6 @@ description: >
   How much chat one rack serves. Prompts of a few thousand tokens, and answers of a few hundred.
 command: plan
 model: llama-3.1-70b
-count: 16000
 input-tokens: 1000:3000
 output-tokens: 200:600
 chips: 48

@@ -13,23 +13,16 @@ RACKS = {"maia200": (48, 64_000), "maia300": (96, 167_000)}
 FORMATS = {"maia200": ("bf16", "fp8", "mxfp4"), "maia300": ("fp8", "mxfp4")}
 PAIRS = (("fp8", "fp8"), ("mxfp4", "mxfp4"), ("fp8", "mxfp4"), ("bf16", "mxfp4"))
 TIMES_PER_TOKEN = {"chat": ("25ms", "8ms"), "agents": ("25ms",)}
-COUNTS = {"chat": 16_000, "agents": 1500}
-
-
-def count_for(traffic, system):
-    """The quicker rack gets more, so that its load is about as steady."""
-    return COUNTS[traffic] * (3 if system == "maia300" else 1)
 
 
 def best_of(traffic, tpot, system, formats):
-    count = count_for(traffic, system)
-    given = {"system": system, "chips": RACKS[system][0], "formats": formats, "count": count}
+    given = {"system": system, "chips": RACKS[system][0], "formats": formats}
     workload = Path(__file__).with_name(f"{traffic}.yaml")
     return maiaray.run(workload, given | {"tpot": tpot}, progress=sys.stderr.isatty()).best
 
 
 def main(traffics):
-    print("| Traffic | Per token | Rack | Formats | Rate | Tokens/J | Arrivals last | Deployment |")
+    print("| Traffic | Per token | Rack | Formats | Rate | Tokens/J | Deployment |")
     ratios = []
     for traffic in traffics:
         for tpot in TIMES_PER_TOKEN[traffic]:
@@ -40,8 +33,7 @@ def main(traffics):
                     figures = "none holds"
                     if best:
                         layout = best.deployment.partition(" --weights")[0]
-                        figures = f"{best.rate:g} | {best.tokens_per_s_per_watt:.2f} | "
-                        figures += f"{count_for(traffic, system) / best.rate:.0f} s | `{layout}`"
+                        figures = f"{best.rate:g} | {best.tokens_per_s_per_watt:.2f} | `{layout}`"
                     print(f"| {traffic} | {tpot} | {system} | {name} | {figures} |", flush=True)
             for older, newer in PAIRS:
                 old, new = found["maia200", older], found["maia300", newer]
@@ -56,4 +48,4 @@ def main(traffics):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or COUNTS)
+    main(sys.argv[1:] or TIMES_PER_TOKEN)

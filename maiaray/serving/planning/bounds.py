@@ -5,7 +5,6 @@ These only rule deployments out. Every figure that a plan reports is that of a w
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import inf
 
 import numpy as np
 
@@ -19,16 +18,12 @@ from maiaray.serving.work import work_of
 
 _LEEWAY = 1.1
 """For what a few even steps do not show."""
-_MOST_OVERLOAD = 4
-"""A few requests may hold the targets even if they come all at once."""
 
 
 @dataclass(frozen=True)
 class Demand:
     """Of the requests that the model can take."""
 
-    arrivals: int
-    percentile: float
     fresh_tokens: float
     """To prefill, if nothing were ever forgotten. This and the next are for each arrival."""
     decodes: float
@@ -40,7 +35,7 @@ class Demand:
     @classmethod
     def of(cls, requests: Requests, longest: int, percentile: float, cached: bool) -> "Demand":
         inputs, outputs = requests.input_tokens, requests.output_tokens
-        taken = (inputs > 0) & (outputs > 0) & (inputs + outputs - 1 <= longest)
+        taken = requests.fit(longest)
         fresh, chains, seen = inputs.copy(), Chains(requests), set[int]()
         for number in np.flatnonzero(taken).tolist() if cached else ():
             chain = chains.of(number)
@@ -49,8 +44,6 @@ class Demand:
         fresh, steps = np.maximum(fresh[taken], 1), outputs[taken] - 1.0
         arrivals, contexts = int((requests.parent < 0).sum()), inputs[taken] + steps / 2
         return cls(
-            arrivals,
-            percentile,
             float(fresh.sum()) / arrivals,
             float(steps.sum()) / arrivals,
             max(int((contexts * steps).sum() / max(steps.sum(), 1)), 1),
@@ -64,6 +57,8 @@ class Ability:
 
     row_s: float
     """For a row of a full step of prefills."""
+    attention_s: float
+    """What its context adds to a row that decodes, in the fullest step."""
     first_token_s: float
     """For the long prompt, alone."""
     decodes: Sequence[Sequence[float]]
@@ -90,8 +85,10 @@ class Ability:
         batch, batches = min(rules.max_batch, max(2 * kv_tokens // context, 1)), [1]
         while batches[-1] < batch:
             batches.append(min(2 * batches[-1], batch))
+        long_s, brief_s = (time_s([Chunk(0, each - 1, each)] * batch) for each in (context, 1))
         return cls(
             time_s(full) / size / groups,
+            max(long_s - brief_s, 0) / batch / groups,
             sum(time_s([Chunk(0, at, min(at + size, prompt))], 1) for at in range(0, prompt, size)),
             [
                 (0, time_s([Chunk(0, 0, 1)], 1)),
@@ -116,19 +113,14 @@ def least_latencies(pools: Sequence[tuple[int, Ability]], rules: Rules, demand: 
 def most_rate(
     pools: Sequence[tuple[int, Ability]], rules: Rules, demand: Demand, targets: Targets
 ) -> float:
-    """Of arrivals. Their work must be done in their span, but for what may be left at its end."""
+    """Of arrivals: that which keeps the busiest pool always full."""
     (givers, giver), (takers, taker) = pools[0], pools[-1]
     made = sum(rules.acceptance**guess for guess in range(rules.speculate + 1))
     steps = demand.decodes / made
     batch, step_s = taker.fullest_step(rules.max_batch, targets.tpot_s * made * _LEEWAY)
     if steps and not batch:
         return 0
-    shared = len(pools) == 1
-    prefill_s = demand.arrivals * demand.fresh_tokens * giver.row_s / givers
-    rows_s = prefill_s + demand.arrivals * steps * giver.row_s / givers * shared
-    decode_s = steps and demand.arrivals * steps * step_s / (takers * batch)
-    # With no target for it, a queue of any length would do. Then none is allowed for.
-    queued_s = targets.ttft_s * 100 / demand.percentile if targets.ttft_s < inf else 0
-    running_s = min(steps * step_s, decode_s)
-    span_s = max(prefill_s, rows_s - running_s, decode_s - running_s) - queued_s
-    return _LEEWAY * demand.arrivals / max(span_s, max(rows_s, decode_s) / _MOST_OVERLOAD)
+    beside_s = steps * (giver.row_s + giver.attention_s) * (len(pools) == 1)
+    rows_s = (demand.fresh_tokens * giver.row_s + beside_s) / givers
+    decode_s = steps and steps * step_s / (takers * batch)
+    return _LEEWAY / max(rows_s, decode_s)

@@ -18,6 +18,11 @@ from maiaray.serving.rules import Rules
 
 _RUNGS_DOWN = 200
 """Below its bound, a deployment is as good as idle."""
+_RUNGS_UP = 28
+"""One that holds at its bound may show that to be too low, by up to half."""
+_FIRST_GUESS_RUNGS = 8
+_FRONT_RUNGS = 3
+"""For a point of the front, a smaller gain is not worth the search."""
 _TIGHTER = 0.65
 _LARGEST_WAVE, _NEAR_MISSES = 8, 3
 
@@ -57,25 +62,20 @@ class Search:
             if not any(isinstance(found[one], str) for one in self._singles(candidate))
         }
 
-    def best(self, targets: Targets) -> Point | None:
-        """At the highest rate that holds them."""
+    def best(self, targets: Targets, confirms: bool) -> Point | None:
+        """At the highest rate that holds them, or without `confirms` that passes."""
         tops = {each: top for each in self.pools if (top := self._top(each, targets)) is not None}
-        waiting, size = list(tops), 2
-        lowest = {each: top - _RUNGS_DOWN for each, top in tops.items()}
+        waiting, size, gain = list(tops), 2, 1 if confirms else _FRONT_RUNGS
         while True:
-            tops = {each: min(tops[each], self._ceiling(each, targets)) for each in waiting}
-            waiting.sort(key=lambda each: -tops[each])
-            if best := self.incumbent(targets):
-                rung = best.trial.rung + 1
-                climbs = [
-                    Climb(c, targets, rung, tops[c], False) for c in waiting if tops[c] >= rung
-                ]
-            else:
-                climbs = [
-                    Climb(c, targets, lowest[c], tops[c], True)
-                    for c in waiting
-                    if tops[c] >= lowest[c]
-                ]
+            ceilings = {each: self._ceiling(each, targets) for each in waiting}
+            waiting.sort(key=lambda each: -min(tops[each], ceilings[each]))
+            best, climbs = self.incumbent(targets, confirms), []
+            for each in waiting:
+                top, highest = tops[each], min(tops[each] + _RUNGS_UP, ceilings[each])
+                lowest = best.trial.rung + gain if best else top - _RUNGS_DOWN
+                guess = lowest if best else min(top - _FIRST_GUESS_RUNGS, highest)
+                if lowest <= min(top, highest):
+                    climbs.append(Climb(each, targets, lowest, guess, highest, True, confirms))
             if not climbs:
                 return best
             self._stage = (
@@ -86,14 +86,15 @@ class Search:
 
     def frontier(self, targets: Targets, tightenings: int) -> list[Point]:
         """Of tokens per chip against tokens per user, among all replays that held the targets."""
-        tighter = targets
-        for _ in range(tightenings + 1):
-            best = self.best(tighter)
-            if best is None or not best.trial.tpot_s:
-                break
-            tighter = replace(targets, tpot_s=best.trial.tpot_s * _TIGHTER)
+        best = self.best(targets, True)
+        quicker: list[Point] = []
+        while best and best.trial.tpot_s and len(quicker) < tightenings:
+            best = self.best(replace(targets, tpot_s=best.trial.tpot_s * _TIGHTER), False)
+            quicker += [best] if best else []
+        self._confirm(quicker, targets)
+        holding = [each for each in self.tried if each.trial.holds(targets)]
         front: list[Point] = []
-        for point in sorted(self._holding(targets), key=_merits, reverse=True):
+        for point in sorted(holding, key=_merits, reverse=True):
             if not front or _merits(point)[1] > _merits(front[-1])[1]:
                 front.append(point)
         return front
@@ -108,20 +109,25 @@ class Search:
         self._stage = "Looking for the nearest miss"
         chosen = sorted(self.pools, key=least_miss)[:_NEAR_MISSES]
         self._try([Look(each, (self._top(each, Targets()) or 0) - _RUNGS_DOWN) for each in chosen])
-        return min(
+        nearest = min(
             (each for each in self.tried if each.trial.ttft_s is not None),
             key=lambda p: (p.trial.unserved, miss_of(p.trial.ttft_s, p.trial.tpot_s, targets)),
         )
+        self._confirm([nearest] * nearest.trial.passes(targets), targets)
+        return nearest
 
-    def is_at_its_bound(self, point: Point, targets: Targets) -> bool:
-        return point.trial.rung == self._top(point.candidate, targets)
+    def _confirm(self, points: Sequence[Point], targets: Targets) -> None:
+        """Each at its rate, or else at the highest below that holds."""
+        self._stage = "Confirming the front"
+        rungs = [(each, trial.rung) for each, trial in points if not trial.confirmed]
+        self._try([Climb(each, targets, n - _RUNGS_DOWN, n, n, False, True) for each, n in rungs])
 
     def _ceiling(self, candidate: Candidate, targets: Targets) -> int:
         """Below its failures, and those of a pool like one of its own but no smaller.
 
         The targets only ever tighten, so a failure stands.
         """
-        rungs = [trial.rung for trial in self._own.get(candidate, ()) if not trial.holds(targets)]
+        rungs = [trial.rung for trial in self._own.get(candidate, ()) if not trial.passes(targets)]
         for place, pool in enumerate(candidate.pools):
             failures = self._too_small.get(_kind(candidate, place), ())
             rungs += [rung for replicas, rung in failures if replicas >= pool.replicas]
@@ -136,11 +142,10 @@ class Search:
             return None
         return rung_of(rate)
 
-    def _holding(self, targets: Targets) -> list[Point]:
-        return [each for each in self.tried if each.trial.holds(targets)]
-
-    def incumbent(self, targets: Targets) -> Point | None:
-        return max(self._holding(targets), key=lambda p: (p.trial.rung, _merits(p)), default=None)
+    def incumbent(self, targets: Targets, confirmed: bool = True) -> Point | None:
+        meets = Trial.holds if confirmed else Trial.passes
+        points = (each for each in self.tried if meets(each.trial, targets))
+        return max(points, key=lambda p: (p.trial.rung, _merits(p)), default=None)
 
     def _singles(self, candidate: Candidate) -> list[Candidate]:
         return [
@@ -161,7 +166,7 @@ class Search:
                 if (
                     isinstance(task, Climb)
                     and trial.short_pool >= 0
-                    and not trial.holds(task.targets)
+                    and not trial.passes(task.targets)
                 ):
                     failure = candidate.pools[trial.short_pool].replicas, trial.rung
                     self._too_small[_kind(candidate, trial.short_pool)].append(failure)

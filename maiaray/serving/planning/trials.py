@@ -1,10 +1,11 @@
 """A plan's tasks: size up a replica, or find a deployment's highest rate."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from math import ceil, floor, inf, log
+from operator import sub
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,20 +15,23 @@ from maiaray.errors import InputError, UserCodeError
 from maiaray.serving.costs.book import Book
 from maiaray.serving.costs.timing import Timing
 from maiaray.serving.engine import Conditions, Engine
-from maiaray.serving.figures import Prices, figures_of
+from maiaray.serving.figures import Prices, latencies_of, performance_of
 from maiaray.serving.fleet import Fleet
-from maiaray.serving.latencies import Latencies, Targets
+from maiaray.serving.latencies import Targets
 from maiaray.serving.loads import at_rate
 from maiaray.serving.planning.bounds import Ability, Demand
 from maiaray.serving.planning.space import Candidate
+from maiaray.serving.planning.traffic import RunLength, Traffic
 from maiaray.serving.requests import NS_PER_S
+from maiaray.serving.steady_state import Drift, drift_of
 from maiaray.serving.timeline import run_to_end
 
-STEADY_GROWTH = 0.02
-
 _RUNG = 1.025
-_RUNGS_BELOW_THE_TOP = (12, 36)
-"""The first guesses. If both fail, the next is whether any rate holds."""
+_DRIFT, _SCREENING_DRIFT = 0.01, 0.05
+"""How far the work that ends may fall short of that which arrives."""
+_SCREENING_SHARE = 0.1
+_SPARE_MISSES = 1.05
+"""For the requests that end in the measured span, which are not quite those that arrive in it."""
 
 
 def rate_of(rung: int) -> float:
@@ -44,6 +48,8 @@ class Trial(NamedTuple):
 
     rung: int
     time_s: float
+    arrivals: int
+    warm_up: int
     short_pool: int = -1
     """Of two, the one that was too small for the targets that it missed; or -1."""
     ttft_s: float | None = None
@@ -56,26 +62,34 @@ class Trial(NamedTuple):
     unserved: int = 0
     """Requests that another deployment could have taken."""
     rejected: int = 0
-    arriving_share: float = 0
-    """Of the run, in which requests without a parent still came."""
-    queue_growth: float = 0
+    overloaded: bool = False
+    confirmed: bool = False
+    """Long and steady enough to rely on. Other replays only guide the search."""
+
+    def passes(self, targets: Targets) -> bool:
+        met = miss_of(self.ttft_s, self.tpot_s, targets) <= 1
+        return met and not self.overloaded and not self.unserved
 
     def holds(self, targets: Targets) -> bool:
-        steady = targets.ttft_s < inf or self.queue_growth <= STEADY_GROWTH
-        return steady and not self.unserved and miss_of(self.ttft_s, self.tpot_s, targets) <= 1
+        return self.confirmed and self.passes(targets)
 
 
 class Climb(NamedTuple):
+    """To a deployment's highest rung that passes, from a first guess."""
+
     candidate: Candidate
     targets: Targets
     lowest: int
+    guess: int
     highest: int
-    from_the_top: bool
-    """Otherwise the lowest most likely fails, and is tried first."""
+    screens: bool
+    """With short replays."""
+    confirms: bool
+    """With long ones, from where the short ones ended."""
 
 
 class Look(NamedTuple):
-    """A replay to its end."""
+    """A short replay that is not given up."""
 
     candidate: Candidate
     rung: int
@@ -85,7 +99,7 @@ class Look(NamedTuple):
 class Trials:
     fleet_of: Callable[[Candidate], Fleet]
     conditions: Conditions
-    burstiness: float | None
+    traffic: Traffic
     demand: Demand
     percentile: float
     prices: Prices
@@ -102,7 +116,7 @@ class Trials:
             return self._ability(task)
         with self.guard():
             if isinstance(task, Look):
-                return [self.replay(task.candidate, task.rung, Targets())]
+                return [self._settle(task.candidate, task.rung, Targets(), False, ())]
             return self._climb(task)
 
     def _ability(self, candidate: Candidate) -> dict[str, Any] | str:
@@ -120,68 +134,122 @@ class Trials:
         return vars(Ability.of(costs, groups, self.demand, fleet.rules, room.tokens, longest))
 
     def _climb(self, climb: Climb) -> list[Trial]:
-        """A rate that fails is taken to rule out all above it."""
         trials: list[Trial] = []
-        holds, fails, stride = climb.lowest - 1, climb.highest + 1, 1
-        while fails - holds > 1:
-            if not climb.from_the_top:
-                rung, stride = min(holds + stride, (holds + fails) // 2), 2 * stride
-            elif holds >= climb.lowest:
-                rung = (holds + fails) // 2
-            elif len(trials) < len(_RUNGS_BELOW_THE_TOP):
-                rung = max(climb.highest - _RUNGS_BELOW_THE_TOP[len(trials)], climb.lowest)
-            else:
-                rung = climb.lowest
-            trials.append(self.replay(climb.candidate, rung, climb.targets))
-            holds, fails = (rung, fails) if trials[-1].holds(climb.targets) else (holds, rung)
-        return trials
 
-    def replay(self, candidate: Candidate, rung: int, targets: Targets) -> Trial:
-        fleet, conditions = self.fleet_of(candidate), self.conditions
+        def passes(confirming: bool, rung: int) -> bool:
+            own = [each for each in trials if each.rung == rung]
+            if not any(each.confirmed or self._has_failed(each, climb.targets) for each in own):
+                own = [self._settle(climb.candidate, rung, climb.targets, confirming, trials)]
+                trials.extend(own)
+            return own[-1].passes(climb.targets)
+
+        rung = climb.guess
+        for confirming in [False] * climb.screens + [True] * climb.confirms:
+            if rung >= climb.lowest:
+                rung = highest_rung(partial(passes, confirming), climb.lowest, rung, climb.highest)
+        # A short replay may have failed by chance below a rate that a long one then held.
+        return [each for each in trials if each.rung > rung or each.passes(climb.targets)]
+
+    def _has_failed(self, trial: Trial, targets: Targets) -> bool:
+        """At full length."""
+        least = self.traffic.least_measured(self.percentile)
+        return 2 * trial.warm_up >= least and not trial.passes(targets)
+
+    def _settle(
+        self,
+        candidate: Candidate,
+        rung: int,
+        targets: Targets,
+        confirming: bool,
+        earlier: Sequence[Trial],
+    ) -> Trial:
+        """Replay ever longer runs, until one fails or is in a steady state."""
+        least = self.traffic.least_measured(self.percentile)
+        first = least if confirming else ceil(least * _SCREENING_SHARE)
+        needed = (2 * each.warm_up * min(_RUNG ** (rung - each.rung), 1) for each in earlier)
+        measured = round(max([first, *needed]))
+        most_drift = _DRIFT if confirming else _SCREENING_DRIFT
+        while True:
+            length = self.traffic.run_length(measured)
+            trial, drift = self._replay(candidate, rung, length, targets, most_drift)
+            missed = trial.ttft_s is not None and not trial.passes(targets)
+            if drift is None or missed or drift.backlog <= most_drift:
+                steady = drift and drift.backlog <= _DRIFT and drift.queue <= _DRIFT / 2
+                return trial._replace(confirmed=bool(steady) and measured >= least)
+            measured *= 4 if drift.backlog > 4 * _SCREENING_DRIFT else 2
+
+    def _replay(
+        self, candidate: Candidate, rung: int, length: RunLength, targets: Targets, most: float
+    ) -> tuple[Trial, Drift | None]:
+        """To the last arrival. A queue that grows by over half the `most` drift is overload."""
+        fleet, traffic, warm_up = self.fleet_of(candidate), self.traffic, length.warm_up
+        requests = traffic.requests(length.arrivals)
+        requests = at_rate(requests, rate_of(rung), traffic.burstiness, traffic.seed, warm_up)
         timing = Timing(fleet, self._book)
-        requests = at_rate(conditions.requests, rate_of(rung), self.burstiness, conditions.seed)
-        engine = Engine(fleet, timing.rooms(), timing, replace(conditions, requests=requests))
-        allowed = ceil(len(requests) * (1 - self.percentile / 100)) + 1
-        engine.ledger.count_misses(targets.ttft_s * NS_PER_S, targets.tpot_s * NS_PER_S)
+        conditions = replace(self.conditions, requests=requests, warm_up=warm_up)
+        engine = Engine(fleet, timing.rooms(), timing, conditions)
+        ledger, share = engine.ledger, (1 - warm_up / length.arrivals) * (1 - self.percentile / 100)
+        allowed = _SPARE_MISSES * share * len(requests) + 1
+        ledger.count_misses(targets.ttft_s * NS_PER_S, targets.tpot_s * NS_PER_S)
 
         def may_hold() -> bool:
-            return max(engine.ledger.misses) <= allowed and not engine.ledger.unserved
+            # The warm-up is the shorter part, and starts empty: what fails there fails later too.
+            before = engine.snapshots[0].misses if engine.snapshots else (0, 0)
+            return max(map(sub, ledger.misses, before)) <= allowed and not ledger.unserved
 
-        samples = run_to_end(engine, lambda: targets == Targets() or may_hold(), sampled=False)
-        outline = rung, engine.calendar.now_ns / NS_PER_S, _short_pool(engine)
-        if not samples:
-            return Trial(*outline)
-        latencies, figures = (
-            Latencies(engine.ledger),
-            figures_of(engine, samples, targets, self.prices),
-        )
+        def goes_on() -> bool:
+            return len(engine.snapshots) < 2 and (targets == Targets() or may_hold())
+
+        run_to_end(engine, goes_on, sampled=False)
+        outline = rung, engine.calendar.now_ns / NS_PER_S, *length
+        if len(engine.snapshots) < 2:
+            return Trial(*outline, _short_pool(engine, False)), None
+        (start, end), longest = engine.snapshots, fleet.model.config.max_context
+        drift = drift_of(ledger, start, end, longest)
+        latencies, figures = latencies_of(engine), performance_of(engine, targets, self.prices)
         ttft_s, tpot_s = (
             float(np.percentile(each, self.percentile)) if len(each) else 0.0
             for each in (latencies.ttft_s, latencies.tpot_s)
         )
+        overloaded = drift.queue > most / 2
         return Trial(
             *outline,
+            _short_pool(engine, overloaded),
             ttft_s,
             tpot_s,
             figures.tokens_per_s_per_chip,
             figures.tokens_per_s_per_user,
             figures.tokens_per_s_per_watt,
             figures.per_million_tokens,
-            engine.ledger.unserved,
-            figures.rejected,
-            int(requests.arrival_ns[requests.parent < 0].max()) / max(engine.calendar.now_ns, 1),
-            latencies.queue_growth(),
-        )
+            ledger.unserved,
+            int((~requests.fit(longest)).sum()) + ledger.unserved,
+            overloaded,
+        ), drift
 
 
-def _short_pool(engine: Engine) -> int:
+def highest_rung(passes: Callable[[int], bool], lowest: int, guess: int, highest: int) -> int:
+    """Gallops from the guess, then bisects. `lowest - 1` if none passes.
+
+    A rate that fails is taken to rule out all above it.
+    """
+    holds, fails, stride, rung = lowest - 1, highest + 1, 1, guess
+    while fails - holds > 1:
+        if passes(rung):
+            holds, rung = rung, min(rung + stride, (rung + fails) // 2)
+        else:
+            fails, rung = rung, max(rung - stride, (holds + rung) // 2)
+        stride *= 2
+    return holds
+
+
+def _short_pool(engine: Engine, overloaded: bool) -> int:
     """Or -1 where that is not plain. A first token may also wait for room to decode."""
     late_firsts, late_others = engine.ledger.misses
     if engine.fleet.roles[0] == "both" or engine.ledger.unserved:
         return -1
     if late_others > late_firsts:
         return 1
-    return -1 if engine.handover.held_back or not late_firsts else 0
+    return 0 if (late_firsts or overloaded) and not engine.handover.held_back else -1
 
 
 def miss_of(ttft_s: float | None, tpot_s: float | None, targets: Targets) -> float:
