@@ -1,6 +1,7 @@
 """A plan's rate can be kept up, whatever the length of the sample that it was given."""
 
 import json
+from operator import attrgetter
 from pathlib import Path
 
 import numpy as np
@@ -79,7 +80,8 @@ def test_the_rate_is_the_same_for_any_count_and_a_long_run_holds_it(name, plan, 
 def test_a_short_log_is_planned_as_traffic_that_goes_on(plan, serve, call):
     lines = [f"{n / 10},{16 + n},{4 + n % 5}" for n in range(10)]
     Path("log.csv").write_text("\n".join(["arrival_s,input_tokens,output_tokens", *lines]))
-    best = plan("log.csv", ttft="1s").best
+    best, log = attrgetter("best", "log")(plan("log.csv", ttft="1s"))
+    assert (log.requests, log.span_s) == (10, 0.9)
     saturated = serve("log.csv", repeat_to=3000, concurrency=50, warm_up=1000)
     assert 0.97 < best.rate / saturated.requests_per_s < 1.01
     status, out, _ = call("serve", *best.serve_args, "--json")

@@ -35,7 +35,7 @@ from maiaray.serving.planning.bounds import Demand
 from maiaray.serving.planning.search import Point, Search
 from maiaray.serving.planning.traffic import Traffic
 from maiaray.serving.planning.trials import Trial, Trials, rate_of
-from maiaray.serving.requests import Requests
+from maiaray.serving.requests import LogSummary, Requests
 from maiaray.systems import Overrides, System, load_system
 from maiaray.systems.wiring import Wiring
 from maiaray.trace.writer import TraceWriter
@@ -80,6 +80,7 @@ class Plan(Run, Compared):
     """Only if nothing holds the targets."""
     rate_counts: str
     """`requests`, or `sessions` if some requests follow others."""
+    log: LogSummary | None
     caveats: tuple[str, ...]
     chips: int
     candidates: int
@@ -210,6 +211,7 @@ def plan(
         frontier=tuple(map(choice, front or filter(None, [best]))),
         nearest=None if best or not nearest else choice(nearest),
         rate_counts="sessions" if (traffic.sample.parent >= 0).any() else "requests",
+        log=traffic.sample.log,
         caveats=tuple(_caveats(traffic.sample, config.max_context)),
         chips=budget,
         candidates=len(space),

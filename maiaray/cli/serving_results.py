@@ -90,6 +90,7 @@ def print_plan(result: Plan) -> None:
     print()
     print_facts(
         {
+            **_log_facts(result.log),
             "Deployment": choice.deployment,
             "At the percentile": f"{format_seconds(choice.ttft_s)} to the first token, "
             f"{format_seconds(choice.tpot_s)} for each later one",
