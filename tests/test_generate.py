@@ -1,5 +1,6 @@
 """Generation: the same wherever the chips run, and carried by the modelled packets and waits."""
 
+import json
 import os
 import shutil
 from dataclasses import replace
@@ -26,7 +27,7 @@ from maiaray.fabric.packets import DATA, Packet
 from maiaray.isa.program import Engine, Level
 from maiaray.models import hub
 from maiaray.models.deployment import Deployment
-from maiaray.models.presets import load_preset
+from maiaray.models.presets import PRESETS
 
 PROMPT = [14, 53, 74, 107, 58, 97, 197]
 ANSWER = (202, 0, 67)
@@ -274,8 +275,9 @@ def test_token_ids_are_not_a_prompt():
         maiaray.generate(TINY, PROMPT)
 
 
-def test_a_model_that_does_not_fit_is_not_downloaded(monkeypatch):
-    monkeypatch.setattr(hub, "fetch_config", lambda *_: load_preset("llama-3.1-405b"))
+def test_a_model_that_does_not_fit_is_not_downloaded(monkeypatch, tmp_path):
+    (config := tmp_path / "config.json").write_text(json.dumps(PRESETS["llama-3.1-405b"].values))
+    monkeypatch.setattr(hub, "fetch_config", lambda _: config)
     monkeypatch.setattr(hub, "_download", lambda *_: pytest.fail("it was downloaded"))
     with pytest.raises(InputError, match=r"does not fit, by 59\d(\.\d)? GB"):
         maiaray.generate("someone/large", "Hello")
