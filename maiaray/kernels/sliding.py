@@ -10,7 +10,7 @@ from maiaray.kernels.broadcast import lengths_of
 from maiaray.kernels.grid import Grid, Part, Reach, Sizes
 from maiaray.kernels.multiply import Activation
 from maiaray.kernels.workspace import Workspace
-from maiaray.lang import Format, Int, Tensor, Value, ceil_div, fp32, maximum, minimum
+from maiaray.lang import Format, Int, Tensor, Value, ceil_div, fp32, int32, maximum, minimum, uint32
 
 _IMAGES, _ROWS, _COLUMNS, _OUTPUTS, _CHANNELS = map(Reach, range(5))
 _PIXELS = (_IMAGES, _ROWS, _COLUMNS, _OUTPUTS)
@@ -111,13 +111,17 @@ def convolve_depthwise(
 
 
 def max_pool(space: Workspace, images: Tensor, out: Tensor, slides: Slides) -> None:
+    # FP32 would round these.
+    precision = images.dtype if images.dtype in (int32, uint32) else fp32
+    least = {int32: -(2**31), uint32: 0}.get(precision, -math.inf)
+
     def work(block: Block) -> None:
         vector = space.kernel.tile.vector
-        vector.run(lambda: -math.inf, [], block.outputs)
+        vector.run(lambda: least, [], block.outputs, precision=precision)
         for _, pixels, best in _each_tap(space, block, slides):
-            vector.run(Value.maximum, [best, pixels], best)
+            vector.run(Value.maximum, [best, pixels], best, precision=precision)
 
-    _by_channel(space, images, out, slides, [], work)
+    _by_channel(space, images, out, slides, [], work, precision)
 
 
 def mean_pool(
@@ -149,13 +153,14 @@ def _by_channel(
     slides: Slides,
     weights: list[Part],
     work: Callable[[Block], None],
+    held: Format = fp32,
 ) -> None:
     (down, across), vector = slides, space.kernel.system.vector
     grid = Grid(
         f"one {down.extent} x {across.extent} window",
         lengths_of(out),
         [Part(images, [_IMAGES, down.reach(_ROWS), across.reach(_COLUMNS), _OUTPUTS])],
-        [Part(out, _PIXELS, fp32)],
+        [Part(out, _PIXELS, held)],
         weights,
         cycles=lambda block: (
             down.taps
