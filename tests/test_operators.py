@@ -32,6 +32,7 @@ from maiaray.lang import (
     mxfp8,
     mxint8,
     sparse,
+    uint32,
 )
 from maiaray.operators import Operators, gelu, gelu_tanh, relu, silu
 
@@ -493,3 +494,24 @@ def test_a_mistake_is_named_at_the_line_that_made_it(write: Any, words: str) -> 
     with pytest.raises(maiaray.ProgramError, match=words) as caught:
         write(b.ops, b.kernel.input("x", np.ones((5, 7)), fp32))
     assert caught.value.finding.line == write.__code__.co_firstlineno
+
+
+def test_integers_beyond_fp32_stay_exact_or_are_refused():
+    kernel = Kernel(system_of("1 of 2"))
+    ops, values = Operators(kernel), 2**30 + np.arange(1, 9).reshape(1, 2, 2, 2)
+    x, wide = kernel.input("x", values, int32), kernel.output("wide", (1, 2, 2, 3), int32)
+    ops.max_pool2d(x, 2, out=kernel.output("pooled", (1, 1, 1, 2), int32))
+    ops.sum(x, out=kernel.output("total", 1, fp32))
+    ops.full((1, 2, 2, 3), 0, out=wide)
+    ops.scatter(x, kernel.input("rows", [0], int32), x, out=wide[..., :2])
+    unsigned = ops.cast(x, uint32)
+    for mix in (
+        lambda: ops.map(lambda a, b: a + b, x, unsigned),
+        lambda: ops.concat([x, unsigned]),
+    ):
+        with pytest.raises(maiaray.ProgramError, match="both uint32 and signed"):
+            mix()
+    outputs = maiaray.run(kernel).outputs
+    assert (outputs["pooled"] == values.max((1, 2))).all()
+    assert (outputs["wide"][..., :2] == values).all()
+    assert_allclose(outputs["total"], values.sum(), rtol=1e-6)

@@ -130,4 +130,10 @@ def common_format(*tensors: Tensor) -> Format:
 def precision_for(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Format:
     """FP32, unless only integers come and go, which it might round."""
     common = common_format(*inputs, *outputs)
+    if loses_signs(common, inputs):
+        raise ProgramError("no lanes hold both uint32 and signed integers. Give a `precision`.")
     return common if common.is_integer else fp32
+
+
+def loses_signs(dtype: Format, tensors: Sequence[Tensor]) -> bool:
+    return dtype is uint32 and any(each.dtype.storage.kind == "i" for each in tensors)

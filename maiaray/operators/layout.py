@@ -10,7 +10,7 @@ from maiaray.kernels.factor import is_scaled
 from maiaray.kernels.grid import OPERAND_AXES
 from maiaray.kernels.workspace import RESULTS
 from maiaray.lang import Format, Tensor, bf16, ceil_div, fp32, int32
-from maiaray.operators.context import Context, axis_of, common_format, shape_of
+from maiaray.operators.context import Context, axis_of, common_format, loses_signs, shape_of
 
 
 def copy(context: Context, x: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -107,6 +107,8 @@ def concat(
     default = tensors[0].dtype
     if any(each.dtype is not default for each in tensors):
         default = common_format(*tensors)
+        if dtype is None and out is None and loses_signs(default, tensors):
+            raise ProgramError("no format holds both uint32 and signed integers. Give a `dtype`.")
     elif splits_groups(default):
         default = _regroupable(default)
     shape = (*shapes[0][:axis], sum(lengths), *shapes[0][axis + 1 :])
@@ -182,6 +184,8 @@ def scatter(
 
 def _ungrouped(dtype: Format) -> Format:
     """A format without groups that holds the same values."""
+    if dtype.group == 1:
+        return dtype
     return bf16 if dtype.element_bits <= 8 or dtype.name.startswith(bf16.name) else fp32
 
 

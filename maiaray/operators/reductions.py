@@ -41,7 +41,8 @@ def reduction(name: str) -> Callable[..., Tensor]:
             raise ProgramError(f"cannot reduce a tensor of shape {shape} along {axis}.")
         default = float_format(x) if name == "mean" else common_format(x)
         out, kept = _reduced(context, shape, axes, keepdims, default, dtype, out)
-        precision = fp32 if name == "mean" else precision_for([x], [])
+        in_floats = name == "mean" or not out.dtype.is_integer
+        precision = fp32 if in_floats else precision_for([x], [])
         fold: Fold = getattr(Value, "sum" if name == "mean" else name)
         while len(axes) > 1:
             last, shape = axes.pop(), shape_of(x)
