@@ -17,6 +17,8 @@ class Backend:
 
     def __init__(self, **options: Unpack[Options]) -> None:
         require_known(options)
+        # Otherwise torch.compile does not notice a hook that is added after the first call.
+        torch._dynamo.config.skip_nnmodule_hook_guards = False
         self._options = options
         self.last_run: KernelRun | None = None
         """Of the graph that ran last."""

@@ -26,6 +26,10 @@ def line_in(stack_trace: str) -> Line:
     return _innermost(lines, [(_TORCH,)])
 
 
+def is_users_file(file: str) -> bool:
+    return bool(_not_ours([(file, 0)])) and not file.startswith((_TORCH, *_INSTALLED))
+
+
 @contextmanager
 def users_code(*entry: Line) -> Iterator[None]:
     """`entry` is blamed if the code cannot even be called."""

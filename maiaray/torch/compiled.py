@@ -1,7 +1,7 @@
 """`compile`, and the callable that it returns."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any, TypedDict, Unpack
 
@@ -15,8 +15,8 @@ from maiaray.lang import Kernel
 from maiaray.systems import Overrides, System, load_system
 from maiaray.systems.wiring import Wiring
 from maiaray.torch.builder import Builder
-from maiaray.torch.capture import capture
-from maiaray.torch.graph import Origin
+from maiaray.torch.capture import Capture, Trace, capture
+from maiaray.torch.graph import Node, Origin, example_of
 from maiaray.torch.lowering import Lowering
 from maiaray.torch.placed import Placed
 from maiaray.torch.structure import Structure
@@ -78,7 +78,7 @@ def require_known(options: Options) -> None:
 
 
 class Compiled:
-    """Call it as you would the module. It compiles again if shapes or weights have changed."""
+    """Call it as you would the module. It compiles again if what that computes has changed."""
 
     def __init__(self, module: torch.nn.Module, options: Options) -> None:
         require_known(options)
@@ -87,14 +87,16 @@ class Compiled:
         self.folded: tuple[Origin, ...] = ()
         """Each operator that depends on no input, and so ran once on the host while compiling."""
         self._module, self._options = module, options
-        self._signature: object = None
+        self._captured: Capture | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self.last_run = None
-        given = self._prepare(args, kwargs)
-        captured, values = self._captured, self._values
-        inputs = [*given.tensors, *captured.state]
+        given, trace, captured = self._prepare(args, kwargs)
+        values = self._values
+        inputs = [*given.tensors, *(trace.stored[name] for name in captured.state)]
         if values:
+            others = [each for name, each in trace.stored.items() if name not in captured.state]
+            _require_apart([*inputs, *others], captured.overwritten.values())
             self._builder.host.write({f"input {n}": each for n, each in enumerate(inputs)})
         chosen: Any = {k: v for k, v in self._options.items() if k not in _FOR_COMPILING}
         defaults: RunOptions = {"values": values, "checks": False}
@@ -103,20 +105,23 @@ class Compiled:
             first = result.findings[0]
             source = None if first.file is None else (first.file, first.line or 0)
             raise ProgramError(first.message, kind=first.kind, source=source)
-        outputs = dict(enumerate(self._outputs(result)))
+        if values:
+            audit = self._lowering.audit
+            audit.check({node: self._read(node, result) for node in audit.needed})
+        outputs = dict(enumerate(self._read(node, result) for node in self._lowering.returned))
         for place, number in captured.overwritten.items():
             new = outputs.pop(place)
             if values:
                 inputs[number].data.copy_(new)
-        returned, contents = captured.returned.filled(list(outputs.values()), given)
-        given.overwrite(contents)
-        return returned
+        return trace.finish(list(outputs.values()), given, lasts=values or self._on_meta)
 
-    def _prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Structure:
+    def _prepare(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[Structure, Trace, Capture]:
         module = self._module
-        given = Structure((tuple(args), dict(sorted(kwargs.items()))))
+        given = Structure((tuple(args), dict(kwargs)))
         weights = list(chain(module.parameters(), module.buffers()))
-        on_meta = any(each.is_meta for each in weights or given.tensors)
+        self._on_meta = on_meta = any(each.is_meta for each in weights or given.tensors)
         self._values = self._options.get("values", not on_meta)
         if self._values and (on_meta or any(each.is_meta for each in given.tensors)):
             raise InputError(
@@ -126,15 +131,20 @@ class Compiled:
         if not self._values and any(not each.is_meta for each in given.tensors):
             # A copy, or the caller's KV cache would be left with tensors that have no values.
             given = Structure(given.filled([each.to("meta") for each in given.tensors]))
-        versions = [(id(each), each.data_ptr(), _version(each)) for each in weights]
-        modes = [each.training for each in module.modules()]
-        if (signature := (given.signature, versions, modes)) != self._signature:
-            self._signature = None
-            self._lower(given, "meta" if on_meta else "cpu")
-            self._signature = signature
-        return given
+        # The strides decide whether a reshape is a view, through which the module might write.
+        examples = [
+            torch.empty_strided(
+                t.shape, t.stride(), dtype=t.dtype, device="meta" if on_meta else "cpu"
+            )
+            for t in given.tensors
+        ]
+        trace = Trace(module, Structure(given.filled(examples)))
+        if self._captured is None or not self._captured.serves(trace):
+            self._captured = None
+            self._captured = self._lower(trace)
+        return given, trace, self._captured
 
-    def _lower(self, given: Structure, device: str) -> None:
+    def _lower(self, trace: Trace) -> Capture:
         options = self._options
         system = load_system(
             options.get("system", "maia200"), options.get("overrides", ()), options.get("profile")
@@ -144,30 +154,38 @@ class Compiled:
         if kernel.chips > 1 and not options.get("plan"):
             raise InputError(f"Without a plan, all {kernel.chips} chips would do the same work.")
         self._builder = Builder(kernel, options.get("sram", 1.0))
-        examples = [torch.empty(t.shape, dtype=t.dtype, device=device) for t in given.tensors]
-        self._captured = capture(self._module, Structure(given.filled(examples)))
+        captured = capture(trace)
         plan, fuse = options.get("plan", {}), options.get("fuse", True)
         with torch.device("cpu"):  # The caller's default may be the meta device.
-            self._lowering = Lowering(self._builder, self._captured, plan, fuse)
+            self._lowering = Lowering(self._builder, captured, plan, fuse)
         self.folded = tuple(self._lowering.folded)
         try:
             kernel.build()
         except CapacityError as error:
             raise InputError(f"The module does not fit. {error}") from error
+        return captured
 
-    def _outputs(self, result: KernelRun) -> list[torch.Tensor]:
-        outputs = []
-        for x, like in zip(self._lowering.outputs, self._lowering.examples, strict=True):
-            new = torch.empty(
-                like.shape, dtype=like.dtype, device="cpu" if self._values else "meta"
+    def _read(self, node: Node, result: KernelRun) -> torch.Tensor:
+        x, like = self._lowering.kept[node], example_of(node)
+        new = torch.empty(like.shape, dtype=like.dtype, device="cpu" if self._values else "meta")
+        if self._values:
+            read = self._builder.host.read(x, result.outputs) if isinstance(x, Placed) else x
+            new.copy_(read.reshape(like.shape))
+        return new
+
+
+def _require_apart(tensors: Sequence[torch.Tensor], written: Iterable[int]) -> None:
+    """Each has HBM of its own, so a write to one would not show in another."""
+    spans = list(map(_addresses, tensors))
+    for number in written:
+        ours, others = spans[number], spans[:number] + spans[number + 1 :]
+        if any(max(ours.start, each.start) < min(ours.stop, each.stop) for each in others):
+            raise InputError(
+                "The module writes into a tensor that shares memory with another of its inputs, "
+                "parameters or buffers. Clone one of them."
             )
-            if self._values:
-                read = self._builder.host.read(x, result.outputs) if isinstance(x, Placed) else x
-                new.copy_(read.reshape(like.shape))
-            outputs.append(new)
-        return outputs
 
 
-def _version(weight: torch.Tensor) -> int:
-    """PyTorch counts the changes to a tensor, unless it was made in inference mode."""
-    return 0 if weight.is_inference() else int(weight._version)
+def _addresses(x: torch.Tensor) -> range:
+    last = sum((length - 1) * stride for length, stride in zip(x.shape, x.stride(), strict=True))
+    return range(x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size() * bool(x.numel()))

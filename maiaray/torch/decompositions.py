@@ -1,7 +1,8 @@
 """Operators that are written in terms of others, by PyTorch's own table or here."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -30,7 +31,15 @@ def decompositions() -> dict[Any, Any]:
         aten.repeat.default: _repeat,
         aten.flip.default: _flip,
     }
+    for packet in (aten.upsample_bilinear2d, aten.upsample_bicubic2d):
+        for each in table.keys() & {packet.default, packet.vec}:
+            table[each] = partial(_of_floats, table[each])
     return {operator: function for operator, function in table.items() if not has_rule(operator)}
+
+
+def _of_floats(function: Callable[..., Any], x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch resizes bytes in fixed point, which its decomposition does not match."""
+    return function(x, *args, **kwargs) if x.is_floating_point() else NotImplemented
 
 
 def _variance_and_mean(

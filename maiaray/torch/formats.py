@@ -33,6 +33,10 @@ def stored(tensor: torch.Tensor, what: str) -> Array:
         if len(lost := tensor[tensor.int() != tensor]):
             raise InputError(f"{what} holds {lost[0]}, but the chips' integers have 32 bits.")
         tensor = tensor.int()
-    flat = tensor.contiguous().as_strided([tensor.numel()], [1])
-    array: Array = flat.view(torch.uint8).numpy().view(format_of(tensor.dtype).storage)
-    return np.atleast_1d(array)
+    return np.atleast_1d(bytes_of(tensor).view(format_of(tensor.dtype).storage))
+
+
+def bytes_of(tensor: torch.Tensor) -> Array:
+    flat = tensor.detach().cpu().contiguous().as_strided([tensor.numel()], [1])
+    array: Array = flat.view(torch.uint8).numpy()
+    return array

@@ -9,7 +9,7 @@ import torch
 from maiaray.lang import Value, fp32
 from maiaray.torch import pointwise
 from maiaray.torch.formats import FORMATS
-from maiaray.torch.graph import Node, aten, example_of
+from maiaray.torch.graph import Node, aten, example_of, is_integer
 from maiaray.torch.rules.table import is_users
 
 
@@ -29,11 +29,23 @@ class Step:
         read = (each for node in self.nodes for each in node.all_input_nodes)
         return [each for each in dict.fromkeys(read) if each not in self.nodes]
 
+    @cached_property
+    def _decisive(self) -> set[Node]:
+        """Nodes that round as in PyTorch, since a comparison or a floor would magnify the rest."""
+        found: set[Node] = set()
+        for node in reversed(self.chain):
+            if node in found or pointwise.jumps(node):
+                found.update(node.all_input_nodes)
+        return found
+
     def program(self, *values: Value) -> Value:
         """The chain, of the head's result or else of the inputs."""
         known = dict(zip(self.inputs if self.head is None else [self.head], values, strict=True))
-        for node in self.chain:
-            known[node] = pointwise.step(node, known.__getitem__)
+        for node in self.nodes:
+            if node is not self.head:
+                known[node] = pointwise.step(node, known.__getitem__)
+            if node in self._decisive and example_of(node).dtype in pointwise.NARROW_FLOATS:
+                known[node] = known[node].rounded(FORMATS[example_of(node).dtype])
         return known[self.chain[-1]]
 
 
@@ -52,14 +64,16 @@ def steps_of(nodes: list[Node], activated: Collection[Node], fuse: bool) -> list
         head, *others = step.inputs
         alone = not others and head in activated and set(head.users) <= set(chain)
         unshared = all(len(ends[each]) == 1 for each in chain)
-        if fuse and alone and unshared and pointwise.precision_of(end) is fp32:
+        # The audit of integers needs the head's own result.
+        in_floats = pointwise.precision_of(end) is fp32 and not any(map(is_integer, chain))
+        if fuse and alone and unshared and in_floats:
             steps[end] = Step(steps.pop(head).head, step.chain)
     return [steps[node] for node in nodes if node in steps]
 
 
 def _is_elementwise(node: Node) -> bool:
     is_shipped = node.target in pointwise.POINTWISE and not is_users(node.target)
-    return is_shipped and example_of(node).dtype in FORMATS
+    return is_shipped and {example_of(node).dtype, pointwise.common_type(node)} <= FORMATS.keys()
 
 
 def _chains_to_join(node: Node, ends: Mapping[Node, set[Node]]) -> set[Node]:

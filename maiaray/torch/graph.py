@@ -45,6 +45,12 @@ def example_of(node: Node) -> Any:
     return node.meta.get("val")
 
 
+def is_integer(node: Node) -> bool:
+    """Whether it gives one tensor, of neither floats nor booleans."""
+    dtype = getattr(example_of(node), "dtype", torch.bool)
+    return not (dtype == torch.bool or dtype.is_floating_point or dtype.is_complex)
+
+
 def arguments_of(node: Node) -> tuple[list[Any], dict[str, Any]]:
     """With the defaults filled in, and by position wherever the operator allows that."""
     positional, named = list(node.args), {}

@@ -27,7 +27,7 @@ class Host:
 
     def name(self, weight: torch.Tensor, name: str) -> None:
         """For its buffer, and those of its views."""
-        self._names.setdefault(_identity(weight)[0], name)
+        self._names.setdefault(identity(weight)[0], name)
 
     def input(self, name: str, example: torch.Tensor) -> Placed:
         shape = shape_of(example)
@@ -35,7 +35,7 @@ class Host:
 
     def constant(self, parts: Sequence[torch.Tensor]) -> Tensor:
         """One for all chips, or one for each. Tied weights are stored once."""
-        key = tuple(map(_identity, parts))
+        key = tuple(map(identity, parts))
         if key not in self._constants:
             name = f"{self._names.get(key[0][0], 'constant')} #{len(self._constants)}"
             self._constants[key] = self._buffer(name, shape_of(parts[0]), parts[0].dtype), parts
@@ -86,7 +86,7 @@ class Host:
         return tensor
 
 
-def _identity(tensor: torch.Tensor) -> tuple[object, ...]:
+def identity(tensor: torch.Tensor) -> tuple[object, ...]:
     """Equal for the same view of the same memory, even on the meta device."""
     memory = tensor.untyped_storage()._cdata
     return memory, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype

@@ -1,7 +1,7 @@
 """Writes a captured graph into a kernel, step by step."""
 
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -11,6 +11,7 @@ from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from maiaray.errors import InputError, ProgramError
+from maiaray.torch.audit import Audit
 from maiaray.torch.builder import Builder
 from maiaray.torch.capture import Capture
 from maiaray.torch.formats import FORMATS
@@ -50,12 +51,15 @@ class Lowering:
         for number, node in enumerate(captured.inputs):
             if node not in self._values and node.users:
                 self._values[node] = self._input(f"input {number}", example_of(node))
-        returned = graph.output_node().args[0]
-        self._write(steps_of(nodes, activated, fuse), returned)
+        steps = steps_of(nodes, activated, fuse)
+        self.returned: list[Node] = graph.output_node().args[0]
+        self.audit = Audit(steps)
+        kept = dict.fromkeys([*self.returned, *self.audit.needed])
+        self._write(steps, kept)
         if self._problems:
             raise UnsupportedError(self._problems)
-        self.outputs: list[Operand] = [self._output(node) for node in returned]
-        self.examples: list[torch.Tensor] = list(map(example_of, returned))
+        self.kept: dict[Node, Operand] = {node: self._output(node) for node in kept}
+        """What the host reads after a run."""
 
     def _is_linear_layer(self, node: Node) -> bool:
         place = LINEAR_LAYERS.get(node.target)
@@ -70,14 +74,14 @@ class Lowering:
             return torch.empty(example.shape, dtype=example.dtype)
         return self._builder.host.input(name, example)
 
-    def _write(self, steps: list[Step], returned: list[Node]) -> None:
+    def _write(self, steps: list[Step], kept: Container[Node]) -> None:
         last_use = {each: step for step in steps for each in step.inputs}
         live: dict[Node, Any] = {}
         for step in steps:
             last = step.nodes[-1]
             self._values[last] = live[last] = self._result_of(step)
             for each in step.inputs:
-                if last_use[each] is step and each not in returned:
+                if last_use[each] is step and each not in kept:
                     live.pop(each, None)
             placed = [each for each in tree_leaves(list(live.values())) if isinstance(each, Placed)]
             self._builder.ops.free_all_but(*(each.tensor for each in placed))

@@ -6,7 +6,7 @@ knows them all. What it writes here never leaves the process.
 
 import io
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from enum import Enum
 from types import ModuleType
 from typing import Any
@@ -19,12 +19,18 @@ _TRACED = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 class Structure:
-    """`root` without its tensors. What it shares with `earlier` is only referred to."""
+    """`root` without its tensors. What it shares with `earlier` is only referred to.
 
-    def __init__(self, root: object, earlier: "Structure | None" = None) -> None:
+    So are the objects whose `id` is in `lasting`, which exist outside it.
+    """
+
+    def __init__(
+        self, root: object, earlier: "Structure | None" = None, lasting: Container[int] = ()
+    ) -> None:
+        self._lasting = lasting
         self.tensors: list[torch.Tensor] = []
         self.mutables: list[Any] = []
-        self._kept: list[object] = []
+        self._kept: list[Any] = []
         self._seen: set[int] = set()
         shared = earlier._parts() if earlier else []
         self._places = {id(each): ("earlier", place) for place, each in enumerate(shared)}
@@ -35,11 +41,9 @@ class Structure:
             raise InputError(f"A module's inputs and outputs must be copyable: {error}") from error
         self._skeleton = stream.getvalue()
 
-    @property
-    def signature(self) -> tuple[object, ...]:
-        """Equal for structures that differ only in their tensors' values."""
-        kinds = [(each.shape, each.dtype, each.is_meta) for each in self.tensors]
-        return self._skeleton, kinds, self._kept
+    def equals(self, other: "Structure") -> bool:
+        ours, theirs = (list(map(id, (*each.tensors, *each._kept))) for each in (self, other))
+        return self._skeleton == other._skeleton and ours == theirs
 
     def filled(self, tensors: Sequence[torch.Tensor], earlier: "Structure | None" = None) -> Any:
         shared = earlier._parts() if earlier else []
@@ -62,10 +66,10 @@ class Structure:
     def _place_of(self, item: object) -> tuple[str, int] | None:
         if id(item) in self._places:
             return self._places[id(item)]
-        if isinstance(item, _TRACED):
-            kind, parts = "tensor", self.tensors
-        elif callable(item) or isinstance(item, Enum | ModuleType):
+        if id(item) in self._lasting or callable(item) or isinstance(item, Enum | ModuleType):
             kind, parts = "kept", self._kept
+        elif isinstance(item, _TRACED):
+            kind, parts = "tensor", self.tensors
         else:
             if id(item) not in self._seen and _inside(item) is not None:
                 self._seen.add(id(item))

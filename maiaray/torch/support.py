@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves
 from maiaray.errors import InputError
 from maiaray.torch.formats import FORMATS
 from maiaray.torch.graph import Node, Origin, example_of, origin_of
+from maiaray.torch.pointwise import POINTWISE, common_type
 from maiaray.torch.rules.images import CONVOLUTIONS
 from maiaray.torch.rules.products import PRODUCTS
 from maiaray.torch.rules.table import has_rule, is_users
@@ -42,9 +43,14 @@ def problem_of(node: Node) -> str | None:
     multiplies = node.target in (*PRODUCTS, *CONVOLUTIONS) and not is_users(node.target)
     if multiplies and not example_of(node).is_floating_point():
         return "the tensor unit would round integers."
-    for each in tree_leaves(example_of(node)):
-        if isinstance(each, torch.Tensor) and each.dtype not in FORMATS:
-            return f"the chips do not compute in {each.dtype}."
+    dtypes = [
+        each.dtype for each in tree_leaves(example_of(node)) if isinstance(each, torch.Tensor)
+    ]
+    if dtypes and node.target in POINTWISE and not is_users(node.target):
+        dtypes.append(common_type(node))
+    for dtype in dtypes:
+        if dtype not in FORMATS:
+            return f"the chips do not compute in {dtype}."
     return None
 
 

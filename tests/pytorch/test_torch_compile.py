@@ -213,9 +213,9 @@ def test_inputs_that_the_chips_cannot_hold_are_named(x, cause):
         run(lambda x: x + 1, x)
 
 
-def test_it_compiles_again_only_when_shapes_or_weights_change():
-    block, traces = Block(), []
-    block.register_forward_pre_hook(lambda *_: traces.extend([1] * torch.compiler.is_exporting()))
+def test_it_compiles_again_only_when_shapes_or_weights_change(monkeypatch):
+    block, lowered, capture = Block(), [], maiaray.torch.compiled.capture
+    monkeypatch.setattr("maiaray.torch.compiled.capture", lambda t: lowered.append(t) or capture(t))
     compiled = maiaray.torch.compile(block, torch.randn(4, 16), system=SMALL)
     for rows, changed, expected in ((4, False, 1), (4, False, 1), (5, False, 2), (5, True, 3)):
         with torch.no_grad():
@@ -223,7 +223,7 @@ def test_it_compiles_again_only_when_shapes_or_weights_change():
                 block.up.weight.neg_()
             x = torch.randn(rows, 16)
             torch.testing.assert_close(compiled(x), block(x), rtol=0, atol=0.03)
-        assert len(traces) == expected
+        assert len(lowered) == expected
 
 
 def test_side_effects_and_objects_are_the_modules_own():

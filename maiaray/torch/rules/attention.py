@@ -32,6 +32,8 @@ def _attention(
 ) -> Operand:
     if dropout or len(call.shape) > 4:
         raise ProgramError("it takes no dropout, and at most four axes.")
+    if causal and mask is not None:
+        raise ProgramError("it takes a mask or is_causal, but not both.")
     builder, shape = call.builder, (1, 1, *call.shape)[-4:]
     batch, heads, tokens, width = shape
     queries = expanded(queries, (*shape[:3], queries.shape[-1]))
@@ -81,12 +83,12 @@ def _recognised(mask: torch.Tensor, tokens: int, length: int) -> tuple[torch.Ten
 
 
 def _additive(call: Call, mask: Tensor) -> tuple[Tensor, Tensor]:
-    """A finite mask to add, and for each query whether it sees any key."""
+    """A mask to add that leaves no row all -inf, and for each query whether it sees any key."""
     ops, most = call.ops, call.ops.max(mask, -1, keepdims=True)
     if mask.dtype.is_integer:
         return ops.map(lambda seen: seen.choose(0, _LOWEST), mask, dtype=fp32), most
-    finite = ops.map(lambda added: added.maximum(_LOWEST), mask, dtype=fp32)
-    return finite, ops.map(lambda top: top > -math.inf, most)
+    added = ops.map(lambda each, top: (top == -math.inf).choose(0, each), mask, most, dtype=fp32)
+    return added, ops.map(lambda top: top != -math.inf, most)
 
 
 def _unless_blind(result: Value, sees_any: Value) -> Value:

@@ -60,8 +60,8 @@ def _max_pool(call: Call, images: Operand, *window: Any) -> Operand:
 @rule(aten.avg_pool2d.default)
 def _avg_pool(call: Call, images: Operand, *window: Any) -> Operand:
     size, stride, padding, _, count_padding, divisor = window
-    if divisor is not None:
-        raise ProgramError("it takes no divisor_override.")
+    if divisor is not None or call.dtype.is_integer:
+        raise ProgramError("it takes no divisor_override, and no integers.")
     options = {"count_padding": count_padding}
     return _pool(call, call.ops.avg_pool2d, images, size, stride, padding, **options)
 

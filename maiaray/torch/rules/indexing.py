@@ -23,8 +23,10 @@ def _embedding(call: Call, table: Operand, indices: Operand, *_: Any) -> Operand
 
 
 @rule(aten.index.Tensor, aten._unsafe_index.Tensor)
-def _index(call: Call, x: Operand, indices: Sequence["Operand | None"]) -> Operand:
-    table, positions, _ = _as_rows(call, x, indices)
+def _index(
+    call: Call, x: Operand, indices: Sequence["Operand | None"], from_end: bool = True
+) -> Operand:
+    table, positions, _ = _as_rows(call, x, indices, from_end)
     rows = call.ops.gather(call.builder.fetch(table), call.builder.fetch(positions))
     picked = Placed.of(rows, (*positions.shape, *table.shape[1:]))
     turn = _turn(indices, len(call.shape), len(table.shape) - 1)
@@ -34,12 +36,17 @@ def _index(call: Call, x: Operand, indices: Sequence["Operand | None"]) -> Opera
 
 @rule(aten.index_put.default)
 def _index_put(
-    call: Call, x: Operand, indices: Sequence["Operand | None"], new: Operand, accumulate: bool
+    call: Call,
+    x: Operand,
+    indices: Sequence["Operand | None"],
+    new: Operand,
+    accumulate: bool,
+    from_end: bool = True,
 ) -> Operand:
     if accumulate:
         raise ProgramError("it cannot accumulate.")
     builder = call.builder
-    table, positions, order = _as_rows(call, x, indices)
+    table, positions, order = _as_rows(call, x, indices, from_end)
     like = [
         None if i is None else torch.empty(i.shape, dtype=torch.long, device="meta")
         for i in indices
@@ -54,7 +61,13 @@ def _index_put(
 
 @rule(aten.index_select.default)
 def _index_select(call: Call, x: Operand, axis: int, index: Operand) -> Operand:
-    return _index(call, x, [*[None] * (axis % len(call.shape)), index])
+    return _index(call, x, [*[None] * (axis % len(call.shape)), index], from_end=False)
+
+
+@rule(aten.index_copy.default)
+def _index_copy(call: Call, x: Operand, axis: int, index: Operand, new: Operand) -> Operand:
+    indices = [*[None] * (axis % len(call.shape)), reshaped(call.builder, index, shape_of(index))]
+    return _index_put(call, x, indices, new, accumulate=False, from_end=False)
 
 
 @rule(aten.gather.default)
@@ -62,7 +75,7 @@ def _gather(call: Call, x: Operand, axis: int, index: Operand, **_: Any) -> Oper
     rank = len(call.shape)
     indices = [torch.arange(n).reshape(-1, *[1] * (rank - 1 - a)) for a, n in enumerate(call.shape)]
     indices[axis] = index
-    return _index(call, x, indices)
+    return _index(call, x, indices, from_end=False)
 
 
 @rule(aten.copy.default)
@@ -71,8 +84,6 @@ def _copy(call: Call, old: Operand, new: Operand, *_: Any) -> Operand:
         new = new.to(call.example.dtype)
         new = Placed.of(call.builder.fetch(new), shape_of(new))
     if new.tensor.dtype is not call.dtype:
-        if call.dtype.is_integer:
-            raise ProgramError("it converts to integers. Cast with .to() first.")
         new = map_elements(call.builder, lambda same: same, [new], call.example.dtype)
     return expanded(new, call.shape)
 
@@ -113,9 +124,12 @@ def _pad(call: Call, x: Placed, widths: Sequence[int], value: float) -> Operand:
 
 
 def _as_rows(
-    call: Call, x: Operand, indices: Sequence["Operand | None"]
+    call: Call, x: Operand, indices: Sequence["Operand | None"], from_end: bool
 ) -> tuple[Operand, Placed, list[int]]:
-    """`x` with its indexed axes joined into a first one, positions along that, and their order."""
+    """`x` with its indexed axes joined into a first one, positions along that, and their order.
+
+    Only some of PyTorch's operators count a negative index `from_end`.
+    """
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     for index in given.values():
         if (index.tensor.dtype if isinstance(index, Placed) else format_of(index.dtype)) is uint8:
@@ -131,7 +145,7 @@ def _as_rows(
         inside: Any = 1
         for index, length in zip(each, lengths, strict=True):
             total = total * length + (index < 0).choose(index + length, index)
-            inside = inside * (index >= -length) * (index < length)
+            inside = inside * (index >= -length * from_end) * (index < length)
         return inside.choose(total, -1)  # type: ignore[no-any-return]
 
     positions = map_elements(call.builder, position, [*given.values()], torch.int32, int32)

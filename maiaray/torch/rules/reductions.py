@@ -1,13 +1,13 @@
 """Operators along axes: reductions, softmax, norms, top-k and running sums."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
-from maiaray.errors import ProgramError
 from maiaray.lang import Tensor
 from maiaray.torch.graph import aten
 from maiaray.torch.placed import Operand, Placed, Shape, order_of, shape_of, split_of
@@ -16,6 +16,7 @@ from maiaray.torch.rules.table import Call, rule
 from maiaray.torch.rules.views import reshaped
 
 Axes = int | Sequence[int] | None
+SUMS = (aten.sum.dim_IntList, aten.sum.default, aten.cumsum.default)
 
 
 def _reduce(name: str, call: Call, x: Operand, dim: Axes = None, *_: Any, **__: Any) -> Operand:
@@ -24,8 +25,6 @@ def _reduce(name: str, call: Call, x: Operand, dim: Axes = None, *_: Any, **__: 
     axes = {axis % len(shape) for axis in given}
     order, split = order_of(x), None if split_of(x) in axes else split_of(x)
     tensor = call.builder.fetch(x, order, split)
-    if call.dtype.is_integer and not tensor.dtype.is_integer:
-        raise ProgramError("it converts to integers. Cast with .to() first.")
     along = [order.index(axis) for axis in axes]
     result = getattr(call.ops, name)(tensor, along, keepdims=True, dtype=call.dtype)
     kept = [1 if axis in axes else length for axis, length in enumerate(shape)]
@@ -40,9 +39,9 @@ rule(aten.amin.default, aten.min.default)(partial(_reduce, "min"))
 
 @rule(aten.any.default, aten.any.dim, aten.any.dims)
 def _any(call: Call, x: Operand, *where: Any) -> Operand:
-    return _reduce(
-        "max", call, map_elements(call.builder, lambda v: v != 0, [x], torch.bool), *where
-    )
+    truths = map_elements(call.builder, lambda v: v != 0, [x], torch.bool)
+    # Unlike a sum, it takes an empty list of axes to mean none.
+    return truths if where[:1] == ([],) else _reduce("max", call, truths, *where)
 
 
 @rule(aten._softmax.default)
@@ -80,8 +79,6 @@ def _norm(call: Call, norm: Callable[..., Tensor], x: Operand, over: Shape, *ter
 @rule(aten.cumsum.default)
 def _cumsum(call: Call, x: Operand, axis: int, **_: Any) -> Operand:
     tensor, order, split = _along(call, x, axis)
-    if call.dtype.is_integer and not tensor.dtype.is_integer:
-        raise ProgramError("it converts to integers. Cast with .to() first.")
     result = call.ops.map_rows(lambda row: row.cumsum(), tensor, dtype=call.dtype)
     return Placed.of(result, call.shape, order, split)
 
@@ -92,7 +89,9 @@ def _top_k(call: Call, x: Operand, k: int, axis: int, largest: bool, *_: Any) ->
     dtype = tensor.dtype
 
     def negated(each: Tensor) -> Tensor:
-        return each if largest else call.ops.map(lambda value: -value, each)
+        # The least integer has no negative.
+        turn = operator.invert if dtype.is_integer else operator.neg
+        return each if largest else call.ops.map(turn, each)
 
     best, positions = call.ops.top_k(negated(tensor), k)
     best = negated(best)
