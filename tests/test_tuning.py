@@ -123,6 +123,8 @@ def test_tune_discards_what_is_wrong_racy_or_too_large(call):
     assert (kinds[4096, "none"], kinds[0, "none"], len(kinds)) == ("overflow", "refused", 12)
     assert all(bool(each["reason"]) == bool(each["discarded"]) for each in result["trials"])
     assert (status, result["best"]["arguments"]) == (0, {"rows": 64, "mistake": "none"})
+    kept = maiaray.open_run(result["run_dir"]).table("tune").to_pylist()
+    assert kept == [each | {"arguments": repr(each["arguments"])} for each in result["trials"]]
     alone = maiaray.run("copy.py", {"rows": 64, "length": 8192}, values=False)
     assert result["best"]["time_s"] == alone.time_s
     status, out, _ = call("tune", "copy.py", "--actors", "none", "--over", "rows=64")

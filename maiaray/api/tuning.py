@@ -2,11 +2,13 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+
+import pyarrow as pa
 
 from maiaray.analysis.climbing import Climber
 from maiaray.api.axes import Over, axes_of
@@ -26,6 +28,10 @@ from maiaray.systems.wiring import Wiring
 from maiaray.user_code import find_file
 
 _MOST_TRIALS = 100_000
+_COLUMNS = pa.schema(
+    {"arguments": pa.string(), "time_s": pa.float64(), "peak_share": pa.float64()}
+    | {"correct": pa.bool_(), "discarded": pa.string(), "reason": pa.string()}
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,6 +112,7 @@ def tune(
         while wave := climber.next_wave():
             found = tasks.in_order(wave, advance)
             attempts += found
+            session.trace.write_whole("tune", _table(attempts))
             climber.learn([math.inf if each.discarded else each.time_s or 0 for each in found])
         if not (sound := [each for each in attempts if not each.discarded]):
             refused = all(each.discarded == "refused" for each in attempts)
@@ -169,6 +176,11 @@ class _Trial:
                 out=Path(scratch, "run"),
             )
         return result
+
+
+def _table(attempts: Sequence[Attempt]) -> pa.Table:
+    rows = [vars(each) | {"arguments": repr(each.arguments)} for each in attempts]
+    return pa.Table.from_pylist(rows, _COLUMNS)
 
 
 def _finding(best: Attempt, first: Attempt) -> str:
