@@ -129,7 +129,7 @@ def test_assembly_runs_nothing(call):
         (["gemm", "1", "1", "16777217"], "K takes a whole number"),
         (["gemm", "1", "1", "1", "--dtype", "bf16_8of16"], "--dtype takes"),
         (["gemm", "1", "1", "1", "--values", "--seed", "-1"], "--seed takes"),
-        (["gemm", "64", "64", "64", "--set", "tile.sram_capacity=64B"], "tile.sram"),
+        (["gemm", "64", "64", "64", "--set", "tile.sram_capacity=16B"], "tile.sram"),
         (["gemm", "1", "1", "1", "--actors", "many"], "--actors takes"),
     ],
 )

@@ -6,6 +6,7 @@ for that, so it deals out the keys and then merges the tiles' partial results.
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from maiaray.kernels.caches import Cache, Entry
@@ -28,10 +29,25 @@ class HeadGroups(NamedTuple):
     first_kv: int
     kv_heads: int
     size: int
+    skipped: int = 0
+    """Query heads between those of one KV head and those of the next."""
 
     def queries(self, kv_head: Int) -> slice:
-        first = self.first_query + kv_head * self.size
+        first = self.first_query + kv_head * (self.size + self.skipped)
         return slice(first, first + self.size)
+
+    def parts(self, most: int) -> list["HeadGroups"]:
+        """The same heads, in groups of at most that size."""
+        count = ceil_div(self.size, most)
+        edges = pairwise(part * self.size // count for part in range(count + 1))
+        return [
+            self._replace(
+                first_query=self.first_query + first,
+                size=end - first,
+                skipped=self.skipped + self.size - (end - first),
+            )
+            for first, end in edges
+        ]
 
 
 class Attention(NamedTuple):
@@ -59,6 +75,9 @@ def prefill_attention(
     cluster, tile = kernel.cluster, kernel.tile
     tokens = queries.shape[0]
     space.launch(queries)
+    groups = _fitting_groups(space, groups, _most_rows(space, entry, queries))
+    if _cuts_pages(space, entry, max(group.size for group in groups), 1):
+        entry, cache = entry._replace(granule=1), cache.unaligned()
     for group in groups:
         share = prefill_share(space, entry, queries, group.size)
         step = _most_keys(space, entry, share * group.size, 1)
@@ -97,8 +116,8 @@ def prefill_share(space: Workspace, entry: Entry, queries: Tensor, group_size: i
         high(queries.shape[0]),
         _most_rows(space, entry, queries),
     )
-    if fitting < group_size:
-        raise space.too_small("one group of queries")
+    if _cuts_pages(space, entry, min(group_size, fitting), 1):
+        entry = entry._replace(granule=1)
     fair = max(ceil_div(tokens, kernel.tile.count), kernel.system.tensor.rows // group_size)
     rows = min(_PREFILL_ROWS, fitting, _scored_rows(space, entry.granule))
     return max(min(fair, rows // group_size, tokens), 1)
@@ -122,13 +141,20 @@ def decode_attention(
     kernel, (groups, entry, scoring) = space.kernel, attention
     cluster, tile = kernel.cluster, kernel.tile
     batch, heads, width = queries.shape[0], high(queries.shape[1]), entry.value_width
-    rows, splits = _deal_heads(space, attention, queries)
+    groups = _fitting_groups(space, groups, _most_rows(space, entry, queries) * tile.count)
+    rows, splits = _deal_heads(space, entry, queries, max(group.size for group in groups))
     most_items = high(batch) * sum(group.kv_heads for group in groups)
     useful = ceil_div(high(longest), LEAST_KEYS * splits)
     parts = cluster.count if by_cluster else max(min(cluster.count // most_items, useful), 1)
     # One tile merges all of a query's partial results.
     room_bytes = space.activations.held.slot_bytes - _PADDING_BYTES * 2 - heads * fp32.group_bytes
-    splits = max(min(splits, room_bytes // (parts * (width + STATE_EXTRAS) * fp32.group_bytes)), 1)
+    mergeable = room_bytes // ((width + STATE_EXTRAS) * fp32.group_bytes)
+    if parts > mergeable:
+        space.cut_finer("each cluster's part of a query's result")
+        parts = 1 if by_cluster else max(mergeable, 1)
+    splits = max(min(splits, mergeable // parts), 1)
+    if cuts_pages := _cuts_pages(space, entry, rows, splits):
+        entry = entry._replace(granule=1)
     most = _most_keys(space, entry, rows, splits)
     granule = math.gcd(most, math.lcm(entry.granule, kernel.system.tensor.columns))
     attended = longest - _oldest_seen(longest, scoring)
@@ -145,13 +171,14 @@ def decode_attention(
             sequence = item // (parts * group.kv_heads)
             whole, context = sequence_at(sequence)
             cache, first, end = whole.share(_oldest_seen(context, scoring), context, part, parts)
-            share = maximum(ceil_div(end, busy), 1)
+            cache, origin = (cache.unaligned(), first) if cuts_pages else (cache, 0)
+            share = maximum(ceil_div(end - origin, busy), 1)
             step = minimum(round_up(ceil_div(share, ceil_div(share, most)), granule), most)
             (staged,) = space.activations.stage(queries[sequence, group.queries(head), None])
             (held,) = space.activations.fetch(staged[my_heads, : split < busy])
             softmax = RunningSoftmax(space, held, width, scoring)
-            for block in kernel.loop(ceil_div(end, step * busy)):
-                start = block * step * busy
+            for block in kernel.loop(ceil_div(end - origin, step * busy)):
+                start = origin + block * step * busy
                 stop = minimum(start + step * busy, end)
                 staged_kv = cache.stage(space.weights, group.first_kv + head, start, stop)
                 my_stop = (split + 1) * step * (held.size > 0)
@@ -177,13 +204,19 @@ def _oldest_seen(context: Int, scoring: Scoring) -> Int:
     return 0 if scoring.window is None else maximum(context - scoring.window, 0)
 
 
-def _deal_heads(space: Workspace, attention: Attention, queries: Tensor) -> tuple[int, int]:
+def _fitting_groups(space: Workspace, groups: Sequence[HeadGroups], most: int) -> list[HeadGroups]:
+    """A group of more than `most` queries is cut up, and each part reads the keys again."""
+    if most < 1:
+        raise space.too_small("one query")
+    if any(group.size > most for group in groups):
+        space.cut_finer("one group of queries")
+    return [part for group in groups for part in group.parts(most)]
+
+
+def _deal_heads(space: Workspace, entry: Entry, queries: Tensor, size: int) -> tuple[int, int]:
     """How many of a group's heads a tile takes, and how many tiles divide the keys for those."""
-    tiles, size = space.kernel.tile.count, max(group.size for group in attention.groups)
-    fitting = _most_rows(space, attention.entry, queries)
+    tiles, fitting = space.kernel.tile.count, _most_rows(space, entry, queries)
     rows = max(min(size, fitting, space.kernel.system.tensor.rows), ceil_div(size, tiles))
-    if rows > fitting:
-        raise space.too_small("one group of queries")
     return rows, tiles // ceil_div(size, rows)
 
 
@@ -204,10 +237,21 @@ def _scored_rows(space: Workspace, keys: int) -> int:
     return (space.results.held.slot_bytes - _PADDING_BYTES) // (keys * score_bytes)
 
 
-def _most_keys(space: Workspace, entry: Entry, rows: int, sharing_tiles: int) -> int:
+def _fitting_keys(space: Workspace, entry: Entry, rows: int, sharing_tiles: int) -> int:
     room_bytes = space.weights.tile_bytes(sharing_tiles) - _PADDING_BYTES
-    most = min(room_bytes // entry.size_bytes, _scored_rows(space, rows))
-    if most < entry.granule:
-        raise space.too_small("one page of keys and their scores")
+    return min(room_bytes // entry.size_bytes, _scored_rows(space, rows))
+
+
+def _cuts_pages(space: Workspace, entry: Entry, rows: int, sharing_tiles: int) -> bool:
+    """Whether a tile has to take less than a page at a time."""
+    if cuts := _fitting_keys(space, entry, rows, sharing_tiles) < entry.granule:
+        space.cut_finer("one page of keys and their scores")
+    return cuts
+
+
+def _most_keys(space: Workspace, entry: Entry, rows: int, sharing_tiles: int) -> int:
+    most = _fitting_keys(space, entry, rows, sharing_tiles)
+    if most < 1:
+        raise space.too_small("one key and its scores")
     wanted = math.lcm(entry.granule, space.kernel.system.tensor.columns)
     return most - most % (wanted if most >= wanted else entry.granule)

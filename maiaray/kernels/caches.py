@@ -30,6 +30,9 @@ class Cache(Protocol):
     def share(self, first: Int, end: Int, part: Int, parts: int) -> Stretch:
         """One of `parts` shares of those tokens. It begins within its cache's first granule."""
 
+    def unaligned(self) -> "Cache":
+        """The same, with blocks that begin and end at any token."""
+
     def stage(self, stream: Stream, head: Int, start: Int, stop: Int) -> list[Tensor]:
         """Tensors in cluster SRAM, each with a row for every one of those tokens."""
 
@@ -60,6 +63,9 @@ class Contiguous:
         cache = Contiguous(keys, self.values[:, ours], self.common and self.common[ours])
         return Stretch(cache, 0, keys.shape[1])
 
+    def unaligned(self) -> "Contiguous":
+        return self
+
     def stage(self, stream: Stream, head: Int, start: Int, stop: Int) -> list[Tensor]:
         common = [self.common[start:stop]] if self.common else []
         return stream.stage(self.keys[head, start:stop], self.values[head, start:stop], *common)
@@ -87,6 +93,8 @@ class Paged:
     value_width: int
     regions: int = 1
     """The pool's equal parts. Page n lies in the one nearest to cluster n modulo their count."""
+    whole_pages: bool = True
+    """One gather brings all of a block's pages. Otherwise each page's part has its own."""
 
     @staticmethod
     def entry_of(pool: Tensor, value_width: int) -> Entry:
@@ -110,11 +118,24 @@ class Paged:
         skipped = (own == opening) * (first - opening * size)
         return Stretch(cache, skipped, maximum(count * size - unfilled, 0))
 
+    def unaligned(self) -> "Paged":
+        return replace(self, whole_pages=False)
+
     def stage(self, stream: Stream, head: Int, start: Int, stop: Int) -> list[Tensor]:
-        size = high(self.pool.shape[1])
+        size, pool = high(self.pool.shape[1]), self.pool[:, :, head]
         pages = self.pages[start // size : ceil_div(stop, size)]
-        (block,) = stream.stage(Picked(self.pool[:, :, head], pages, -self.first_page))
-        return [block.reshape(block.shape[0] * size, *block.shape[2:])[: stop - start]]
+        if self.whole_pages:
+            (block,) = stream.stage(Picked(pool, pages, -self.first_page))
+            return [block.reshape(block.shape[0] * size, *block.shape[2:])[: stop - start]]
+        block = stream.staged.next((maximum(stop - start, 0), *pool.shape[2:]), pool.dtype)
+        for page in stream.kernel.loop(pages.shape[0]):
+            base = (start // size + page) * size
+            part = pool[:, maximum(start - base, 0) : stop - base]
+            target = block[None, maximum(base - start, 0) :][:, : part.shape[1]]
+            stream.cluster_dma.gather(
+                part, pages[page, None], target, first_row=-self.first_page, fill=True
+            )
+        return [block]
 
     def fetch(self, stream: Stream, staged: list[Tensor]) -> list[Tensor]:
         held = stream.fetch_as(staged[0], _held(self.pool.dtype))

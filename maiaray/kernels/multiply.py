@@ -50,6 +50,7 @@ def describe(left: Tensor, held: Format, factor: Factor, out: Tensor) -> Problem
         factor.transposed,
         factor.column_bytes,
         factor.rescaled_depth,
+        factor.block[0] if factor.scales else 1,
     )
 
 

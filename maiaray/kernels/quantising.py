@@ -1,6 +1,6 @@
 """Narrowing activations in a kernel of their own, as a GPU's stack does before a multiply."""
 
-from maiaray.kernels.rows import map_rows, rows_per_tile
+from maiaray.kernels.rows import holds_a_row, map_rows, rows_per_tile
 from maiaray.kernels.workspace import Workspace
 from maiaray.lang import Format, Tensor, Value, ceil_div, fp32, high
 
@@ -26,7 +26,7 @@ def quantised(space: Workspace, wide: Tensor, dtype: Format) -> tuple[Tensor, Te
         scale = scale_of(values)
         return values / scale, scale
 
-    if rows_per_tile(space, [wide], [narrow, scales], tiles=1) > 0:
+    if holds_a_row(space, [wide], [narrow, scales]):
         map_rows(space, program, [wide], [narrow, scales], serial_rows=serial_rows)
         return narrow, scales
 

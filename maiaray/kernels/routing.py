@@ -2,9 +2,16 @@
 
 from typing import Literal, NamedTuple
 
-from maiaray.kernels.rows import map_rows, rows_per_tile
+from maiaray.kernels.rows import (
+    Operands,
+    holds_a_row,
+    map_pieces,
+    map_rows,
+    piece_length,
+    rows_per_tile,
+)
 from maiaray.kernels.workspace import Picked, Workspace
-from maiaray.lang import Int, Tensor, Value, high, int32, uint8
+from maiaray.lang import Int, Tensor, Value, ceil_div, high, int32, uint8
 
 _MOST_SCORES_ON_ONE_TILE = 1 << 15
 """Up to here, one tile sorts in less time than three more trips through HBM take."""
@@ -59,8 +66,7 @@ def route(
     chosen = [routes.choices, routes.gates, marks]
     map_rows(space, lambda *values: _choose(router, *values), [scores], chosen, shared)
     columns = [each[:, :, None].permute(1, 0, 2) for each in (marks, running)]
-    counted = [columns[1], routes.counts[:, None, None]]
-    map_rows(space, lambda mark: (mark.cumsum(-2), mark.sum(-2)), columns[:1], counted)
+    _count_marks(space, columns[0], columns[1], routes.counts[:, None, None])
     map_rows(space, _starts, [routes.counts[None]], [routes.starts[None]], precision=int32)
     map_rows(
         space,
@@ -112,8 +118,37 @@ def combine(
             weighted = ((slot >= own[0]) * (slot < own[1])).choose(weighted, 0)
         return sum(terms, weighted.sum(-2))
 
-    inputs = [routes.gates[..., None], routes.slots[..., None], *(t[:, None] for t in others)]
-    map_rows(space, program, [Picked(answers, routes.slots), *inputs], [out[:, None]])
+    def operands(part: slice) -> Operands:
+        inputs = [routes.gates[..., None], routes.slots[..., None]]
+        inputs += [each[:, None, part] for each in others]
+        return [Picked(answers[:, part], routes.slots), *inputs], [out[:, None, part]]
+
+    map_pieces(space, program, high(out.shape[1]), operands)
+
+
+def _count_marks(space: Workspace, marks: Tensor, running: Tensor, counts: Tensor) -> None:
+    """Each expert's running count and total. The first two are (experts, tokens, 1)."""
+    if holds_a_row(space, [marks], [running, counts]):
+        map_rows(space, lambda mark: (mark.cumsum(-2), mark.sum(-2)), [marks], [running, counts])
+        return
+
+    # A first pass counts each piece of the tokens, and a second adds the counts before it.
+    def program(mark: Value, so_far: Value) -> Value:
+        return mark.cumsum(-2) + (so_far.sum(-2) - mark.sum(-2))
+
+    kernel, (experts, tokens, _) = space.kernel, marks.shape
+    length = piece_length(space, high(tokens), lambda part: ([marks[:, part]], [running[:, part]]))
+    subtotals = kernel.device.buffer((high(experts), ceil_div(high(tokens), length), 1), int32)
+    pieces = ceil_div(tokens, length)
+    space.launch(marks)
+    for piece in kernel.loop(pieces):
+        own = [marks[:, piece * length : (piece + 1) * length]], [subtotals[:, piece, None]]
+        map_rows(space, lambda mark: mark.sum(-2), *own, launches=False)
+    for piece in kernel.loop(pieces):
+        part = slice(piece * length, (piece + 1) * length)
+        own = [marks[:, part], subtotals[:, : piece + 1]], [running[:, part]]
+        map_rows(space, program, *own, launches=False)
+    map_rows(space, lambda each: each.sum(-2), [subtotals[:, :pieces]], [counts], launches=False)
 
 
 def _choose(router: Router, scores: Value, bias: Value | None = None) -> tuple[Value, Value, Value]:

@@ -1,11 +1,15 @@
 """Streams the rows of tensors in HBM through every tile's vector processor."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from maiaray.kernels.workspace import PADDING_BYTES, Picked, Workspace
 from maiaray.lang import Format, Tensor, Value, ceil_div, fp32, high, maximum, minimum, round_up
+
+Operands = tuple[Sequence[Tensor | Picked], Sequence[Tensor]]
+"""Inputs and outputs."""
 
 _LEAST_SHARE_BYTES = 4096
 """Below this, another tile's start-up costs more than it saves."""
@@ -39,7 +43,7 @@ def map_rows(
     )
     tiles, most = next((each for each in fitting if each[1] > 0), (0, 0))
     if not tiles:
-        raise space.too_small(f"one row of {leading.name}")
+        raise space.too_small(_longest_row(inputs, outputs))
     if launches:
         space.launch(*inputs)
     granule = _granule([*inputs, *outputs])
@@ -97,6 +101,57 @@ def map_elements(
         map_rows(space, function, *sides, launches=False)
 
 
+def map_pieces(
+    space: Workspace,
+    function: Callable[..., Any],
+    length: int,
+    operands: Callable[[slice], Operands],
+    shared: Sequence[Tensor] = (),
+    *,
+    launches: bool = True,
+) -> None:
+    """`map_rows` for rows that may be cut along an axis of that `length`, if a tile needs it.
+
+    `operands` gives the inputs and outputs for a part of that axis.
+    """
+    inputs, outputs = operands(slice(None))
+    if holds_a_row(space, inputs, outputs, shared):
+        map_rows(space, function, inputs, outputs, shared, launches=launches)
+        return
+    width = piece_length(space, length, operands, shared)
+    if launches:
+        space.launch(*inputs)
+    for piece in space.kernel.loop(ceil_div(length, width)):
+        part = slice(piece * width, (piece + 1) * width)
+        map_rows(space, function, *operands(part), shared, launches=False)
+
+
+def piece_length(
+    space: Workspace,
+    length: int,
+    operands: Callable[[slice], Operands],
+    shared: Sequence[Tensor] = (),
+) -> int:
+    """Of the fewest even pieces of which every tile can hold one, or else 1."""
+    space.cut_finer(_longest_row(*operands(slice(None))))
+    most = bisect_left(
+        range(1, length + 1),
+        True,
+        key=lambda tried: rows_per_tile(space, *operands(slice(tried)), shared) < 1,
+    )
+    return ceil_div(length, ceil_div(length, max(most, 1)))
+
+
+def holds_a_row(
+    space: Workspace,
+    inputs: Sequence[Tensor | Picked],
+    outputs: Sequence[Tensor],
+    shared: Sequence[Tensor] = (),
+) -> bool:
+    """Whether `map_rows` can take these, if only on one tile of each cluster."""
+    return rows_per_tile(space, inputs, outputs, shared, tiles=1) > 0
+
+
 def rows_per_tile(
     space: Workspace,
     inputs: Sequence[Tensor | Picked],
@@ -113,6 +168,13 @@ def rows_per_tile(
         (space.activations.tile_bytes(tiles) - fixed) // max(_row_bytes(inputs, granule), 1),
         (space.results.tile_bytes(tiles) - padding) // max(_row_bytes(outputs, granule), 1),
     )
+
+
+def _longest_row(inputs: Sequence[Tensor | Picked], outputs: Sequence[Tensor]) -> str:
+    """As an error names it."""
+    tensors = [*inputs, *outputs]
+    longest = max(tensors, key=lambda each: _row_bytes([each], _granule(tensors)))
+    return f"one row of {longest.name}"
 
 
 def _granule(tensors: Sequence[Tensor | Picked]) -> int:

@@ -58,6 +58,8 @@ class Problem(NamedTuple):
     """Of biases and scales, which a tile keeps for each column of its sums."""
     rescaled_depth: int = 0
     """Of the blocks in which a tile scales its right operand before it multiplies, if it does."""
+    scaled_columns: int = 1
+    """How many columns of the result share a scale. A tile takes whole runs of them."""
     alone: bool = False
     """Each cluster has a multiply of this size to itself."""
     whole_depth: bool = False

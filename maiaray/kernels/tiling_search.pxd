@@ -37,7 +37,7 @@ cdef class _Guesser:
 cdef class _Search:
     cdef object _space, _system, _problem, _library
     cdef _Packing _left, _right
-    cdef i64 _group, _unit_depth
+    cdef i64 _group, _unit_depth, _divisor
     cdef double _slack, _enough_s
     cdef list _contenders
 

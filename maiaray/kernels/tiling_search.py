@@ -3,6 +3,7 @@
 """Chooses how a multiply is cut up. Its guesses only pick a schedule; the emulator times it."""
 
 import math
+from dataclasses import replace
 
 from maiaray.kernels.tiling import Problem, Split, Tiling
 from maiaray.kernels.workspace import MOST_SCALED_ROWS, PADDING_BYTES, Workspace
@@ -16,13 +17,26 @@ _NEARLY_AS_QUICK_IN_A_CHAIN = 1.03
 """There, larger blocks also load further ahead while the operator before ends."""
 
 _SIZES_TRIED = 5
+_MOST_HALVINGS = 16
+"""Enough to bring the longest side that a tensor unit can have down to 1."""
 
 
 def choose_tiling(space: Workspace, problem: Problem) -> Tiling:
-    tiling = _Search(space, problem).best()
-    if tiling is None:
-        raise space.too_small("one block of a multiply")
-    return tiling
+    """The best of all if its blocks keep runs of scaled columns whole, or else of those that do."""
+    tiling, run = _best_fitting(space, problem._replace(scaled_columns=1)), problem.scaled_columns
+    if tiling.columns.block % run:
+        return _best_fitting(space, problem)
+    granule = math.lcm(tiling.columns.granule, run)
+    return replace(tiling, columns=replace(tiling.columns, granule=granule))
+
+
+def _best_fitting(space: Workspace, problem: Problem) -> Tiling:
+    """In whole blocks of the tensor unit or of a library. Where none fits, in parts of one."""
+    for halvings in range(_MOST_HALVINGS + 1):
+        if tiling := _Search(space, problem, 1 << halvings).best():
+            return tiling
+        space.cut_finer("one block of a multiply")
+    raise space.too_small("one block of a multiply")
 
 
 class _Axis:
@@ -59,8 +73,10 @@ class _Packing:
 
 
 class _Search:
-    def __init__(self, space: Workspace, problem: Problem) -> None:
+    def __init__(self, space: Workspace, problem: Problem, divisor: int) -> None:
+        """The sides of the least block are divided by `divisor`."""
         self._space, self._system, self._problem = space, space.kernel.system, problem
+        self._divisor = divisor
         self._left = _Packing(problem.stored[0], problem.left)
         self._right = _Packing(problem.stored[1], problem.right)
         self._group = math.lcm(self._left.group, self._right.group, problem.rescaled_depth or 1)
@@ -107,12 +123,13 @@ class _Search:
         left_bytes = space.activations.tile_bytes(tiles[0])
         right_bytes = space.weights.tile_bytes(tiles[1])
         right_group = 1 if problem.transposed else right.group
-        column_group = math.lcm(result.group, right_group)
+        column_group = math.lcm(result.group, right_group, problem.scaled_columns)
         down, across = self._library or (1, 1)
-        down = math.lcm(system.tensor.rows, down)
-        across = math.lcm(system.tensor.columns, column_group, across)
+        down = _ceil_div(math.lcm(system.tensor.rows, down), self._divisor)
+        across = _ceil_div(math.lcm(system.tensor.columns, across), self._divisor)
+        across = math.lcm(across, column_group)
         whole = math.lcm(self._unit_depth, self._group)
-        shallowest = _round_up(min(depth, self._unit_depth), self._group)
+        shallowest = _round_up(min(depth, _ceil_div(self._unit_depth, self._divisor)), self._group)
         tallest = min(
             most_sums // _round_up(min(problem.width, across), column_group),
             left.fitting(left_bytes) // shallowest,
@@ -209,8 +226,8 @@ class _Guesser:
 
     def _computing_s(self, rows: _Axis, columns: _Axis, step_depth: int, steps: float) -> float:
         step_cycles = max(float(_ceil_div(step_depth, self._unit_depth)), self._output_cycles)
-        down = _ceil_div(min(rows.padded, rows.length), self._unit_rows)
-        blocks = float(down) * (columns.padded // self._unit_columns)
+        down = _ceil_div(min(rows.padded, rows.length), min(self._unit_rows, rows.granule))
+        blocks = float(down) * _ceil_div(columns.padded, min(self._unit_columns, columns.granule))
         cycles = blocks * step_cycles * self.depth / step_depth
         return (cycles + steps * self._startup_cycles) / self._compute_hz
 

@@ -127,7 +127,7 @@ class Workspace:
         if not isinstance(sram, int | float) or not 0 < sram <= 1:
             raise ProgramError(f"`sram` is a share above 0 and up to 1, not {sram!r}.")
         self.kernel = kernel
-        self._sram = sram
+        self._sram, self._few_rows = sram, few_rows
         self.launches = 0
         """How many have been written."""
         number = _counts[kernel] = _counts.get(kernel, 0) + 1
@@ -179,6 +179,14 @@ class Workspace:
     def _gates(self) -> list[Semaphore]:
         names = ("results stored", "kernel launched")
         return [self.kernel.cluster.semaphore(name + self.suffix) for name in names]
+
+    def cut_finer(self, what: str) -> None:
+        """A kernel is about to cut `what`, which it would sooner hold whole.
+
+        A workspace for few rows refuses, since the balanced one may have the room.
+        """
+        if self._few_rows:
+            raise self.too_small(what)
 
     def too_small(self, what: str) -> ProgramError:
         share = f", or the share sram={self._sram:g}" * (self._sram < 1)

@@ -1,15 +1,15 @@
 """Attention over the paged cache, with grouped queries."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from maiaray.kernels.attention import Attention, decode_attention, prefill_attention
 from maiaray.kernels.caches import Paged
 from maiaray.kernels.calls import DecodeAttention
 from maiaray.kernels.pointwise import Rotation
-from maiaray.kernels.rows import map_rows
+from maiaray.kernels.rows import Operands, holds_a_row, map_pieces, map_rows
 from maiaray.kernels.softmax import Scoring
-from maiaray.lang import Int, Tensor, Value
+from maiaray.lang import Int, Tensor, Value, high
 from maiaray.models.blocks.handover import Sender
 from maiaray.models.blocks.norming import apply_norm
 from maiaray.models.blocks.stage import Block, Lane, Stage
@@ -132,27 +132,55 @@ class GroupedAttention(CachedAttention):
         stage.apply("qkv", lane, layer, layer, lane.normed, flat(projected))
         heads, keys_end = stage.shape.heads, stage.shape.heads + stage.shape.kv_heads
         parts = [projected[:, :heads], projected[:, heads:keys_end], projected[:, keys_end:]]
+        positions = stage.positions[lane.micro, :rows, None, None]
+        outputs = [self._queries[:rows], self.entries[:rows]]
+        vectors = self.vectors(layer, "q norm", "k norm")
 
-        def program(
+        def entries(key: Value, value: Value) -> Value:
+            return key.join(value).reshape(*key.shape[:2], *config.kv_entry)
+
+        def of_both(
             position: Value, query: Value, key: Value, value: Value, *shared: Value
         ) -> tuple[Value, ...]:
-            vectors, both = iter(shared[bool(config.rotary_dim) :]), [query, key]
-            for n, norm in enumerate(config.head_norms):
-                both[n] = apply_norm(norm, both[n], next(vectors) if norm.tensors else None)
-            if config.rotary_dim:
-                rotate = Rotation(position, shared[0], config.rope.gain)
-                both = [self._rotated(rotate, each) for each in both]
-            return both[0], both[1].join(value).reshape(*key.shape[:2], *config.kv_entry)
+            query, key = self._prepared({0: query, 1: key}, position, shared)
+            return query, entries(key, value)
+
+        def of_queries(position: Value, query: Value, *shared: Value) -> Value:
+            return self._prepared({0: query}, position, shared)[0]
+
+        def of_keys(position: Value, key: Value, value: Value, *shared: Value) -> Value:
+            return entries(self._prepared({1: key}, position, shared)[0], value)
+
+        def by_heads(program: Callable[..., Value], inputs: list[Tensor], out: Tensor) -> None:
+            def operands(some: slice) -> Operands:
+                return [positions, *(each[:, some] for each in inputs)], [out[:, some]]
+
+            map_pieces(stage.space, program, high(out.shape[1]), operands, vectors, launches=False)
 
         with stage.operation("rotary", lane, layer):
-            map_rows(
-                stage.space,
-                program,
-                [stage.positions[lane.micro, :rows, None, None], *parts],
-                [self._queries[:rows], self.entries[:rows]],
-                self.vectors(layer, "q norm", "k norm"),
-            )
+            if holds_a_row(stage.space, [positions, *parts], outputs, vectors):
+                map_rows(stage.space, of_both, [positions, *parts], outputs, vectors)
+            else:
+                stage.space.cut_finer("one token's queries, keys and values")
+                stage.space.launch(projected)
+                by_heads(of_queries, parts[:1], outputs[0])
+                by_heads(of_keys, parts[1:], outputs[1])
         self.store(lane, layer)
+
+    def _prepared(
+        self, heads: dict[int, Value], position: Value, shared: Sequence[Value]
+    ) -> list[Value]:
+        """Normed and rotated. `heads` has queries at 0, keys at 1, or both."""
+        config = self.stage.config
+        vectors = iter(shared[bool(config.rotary_dim) :])
+        for n, norm in enumerate(config.head_norms):
+            own = next(vectors) if norm.tensors else None
+            if n in heads:
+                heads[n] = apply_norm(norm, heads[n], own)
+        if not config.rotary_dim:
+            return list(heads.values())
+        rotate = Rotation(position, shared[0], config.rope.gain)
+        return [self._rotated(rotate, each) for each in heads.values()]
 
     def _rotated(self, rotate: Rotation, heads: Value) -> Value:
         config = self.stage.config

@@ -9,7 +9,7 @@ from maiaray.kernels.caches import Contiguous, Paged
 from maiaray.kernels.heads import multiply_heads
 from maiaray.kernels.multiply import multiply
 from maiaray.kernels.pointwise import Rotation, rms_normed
-from maiaray.kernels.rows import map_rows
+from maiaray.kernels.rows import Operands, map_pieces, map_rows
 from maiaray.kernels.softmax import Scoring
 from maiaray.kernels.workspace import Picked
 from maiaray.lang import Int, Tensor, Value, ceil_div, high, minimum
@@ -75,8 +75,16 @@ class LatentAttention(CachedAttention):
             stage.apply("q up", lane, layer, layer, short, flat(unrotated))
         self.store(lane, layer)
         with stage.operation("rotary", lane, layer):
-            inputs = [positions[..., None], unrotated]
-            map_rows(stage.space, query, inputs, [self._queries[:rows]], gains[:1])
+            map_pieces(
+                stage.space,
+                query,
+                stage.shape.heads,
+                lambda some: (
+                    [positions[..., None], unrotated[:, some]],
+                    [self._queries[:rows, some]],
+                ),
+                gains[:1],
+            )
 
     def attend(self, lane: Lane, layer: Int) -> Tensor:
         stage = self.stage
@@ -123,8 +131,12 @@ class LatentAttention(CachedAttention):
         pages = stage.buffer("latent context", ceil_div(most, size), size, entry)
         count = minimum(ceil_div(context, size), pages.shape[0])
         own = cache.pages[:count]
-        picked = Picked(cache.pool[:, :, 0, 0], own, -cache.first_page)
-        map_rows(stage.space, lambda page: page, [picked], [pages[: own.shape[0]]])
+
+        def copied(tokens: slice) -> Operands:
+            picked = Picked(cache.pool[:, tokens, 0, 0], own, -cache.first_page)
+            return [picked], [pages[: own.shape[0], tokens]]
+
+        map_pieces(stage.space, lambda page: page, size, copied)
         latents = pages.reshape(high(pages.shape[0]) * size, entry)[:most][:context]
         both = stage.buffer("expanded KV", most, stage.shape.heads, plain + self._latent.value_dim)
         multiply(stage.space, latents[:, :rank], expansion, flat(both[:context]))
