@@ -54,7 +54,9 @@ def normal() -> Callable[..., np.ndarray]:
 
 
 def outputs(space: Workspace, **arguments: int) -> dict[str, np.ndarray]:
-    return maiaray.run(space.kernel, arguments, detail="summary").outputs
+    result = maiaray.run(space.kernel, arguments, detail="summary")
+    assert not [each for each in result.findings if each.kind == "race"]
+    return result.outputs
 
 
 @pytest.mark.parametrize(
@@ -148,7 +150,9 @@ def test_swiglu(space: Workspace, normal: Any, rows: int, width: int) -> None:
     assert_allclose(outputs(space)["out"], expected, atol=1e-5)
 
 
-@pytest.mark.parametrize(("rows", "experts", "chosen"), [(1, 3, 3), (9, 7, 2), (301, 5, 2)])
+@pytest.mark.parametrize(
+    ("rows", "experts", "chosen"), [(1, 3, 3), (9, 7, 2), (301, 5, 2), (1103, 3, 1)]
+)
 def test_route_sorts_the_choices_by_expert(
     space: Workspace, rows: int, experts: int, chosen: int
 ) -> None:
@@ -172,6 +176,8 @@ def test_route_sorts_the_choices_by_expert(
 ONE_HEAD = [HeadGroups(0, 0, 1, 1)]
 EVEN = [HeadGroups(0, 0, 2, 3)]
 UNEVEN = [HeadGroups(0, 0, 1, 2), HeadGroups(2, 1, 2, 3), HeadGroups(8, 3, 1, 1)]
+CROWDED = [HeadGroups(0, 0, 2, 59)]
+"""More queries for a KV head than a tiny SRAM holds."""
 ATTENTION_TOLERANCE = 0.01
 """The softmax's weights are rounded to BF16."""
 
@@ -215,6 +221,7 @@ def caches(kernel, groups, cached, page, window, sinks):
         (EVEN, 131, 16, [131, 198], 0, None),
         (EVEN, 131, 16, [131, 298], 7, 40),
         (UNEVEN, 11, 7, [11, 268], 16, None),
+        (CROWDED, 3, 16, [3, 258], 250, 70),
     ],
 )
 def test_prefill_attention(space, normal, groups, tokens, head_dim, contexts, page, window):
@@ -243,6 +250,7 @@ def test_prefill_attention(space, normal, groups, tokens, head_dim, contexts, pa
         (EVEN, 16, [2, 1409], 3, 100),
         (UNEVEN, 7, [33, 257, 1], 0, None),
         ([HeadGroups(0, 0, 1, 40)], 4, [300], 8, None),
+        (CROWDED, 16, [2, 290], 250, 70),
     ],
 )
 def test_decode_attention(space, normal, groups, head_dim, contexts, page, window):
@@ -300,6 +308,26 @@ def test_best_of_logits_takes_the_first_among_equals(
     assert_array_equal(outputs(space)["best"], expected)
 
 
+def test_more_candidates_than_a_tile_holds_are_merged_in_rounds() -> None:
+    space, count, lists = Workspace(Kernel(system_of("1 of 1"))), 60, 5
+    kernel, logits = space.kernel, np.random.default_rng(0).integers(-900, 0, (2, lists * 2203))
+    given, best = (
+        kernel.input("logits", logits, fp32),
+        kernel.output("best", (lists, 2, count, 2), fp32),
+    )
+    for part in range(lists):
+        best_of_logits(space, given[:, part * 2203 :][:, :2203], part * 2203, best[part])
+    # At this temperature the candidates are equally likely, so a draw picks a known place.
+    draws = kernel.input("draws", [7.5 / count, 58.5 / count], fp32)
+    tokens = kernel.output("tokens", 2, int32)
+    choose_token(space, best.permute(1, 0, 2, 3), draws, Sampling(1e9, count), tokens)
+    got, ranked = outputs(space), np.argsort(-logits, kind="stable")
+    assert_array_equal(
+        got["best"][0, ..., 1], np.argsort(-logits[:, :2203], kind="stable")[:, :count]
+    )
+    assert got["tokens"].tolist() == [ranked[0, 7], ranked[1, 58]]
+
+
 def test_choose_token_takes_the_first_among_equals(space: Workspace) -> None:
     pairs = space.kernel.input(
         "pairs", [[(1, 1), (3, 5), (2, 9)], [(-4, 2), (-9, 30), (-4, 70)]], fp32
@@ -313,8 +341,8 @@ def too_large(what: str, space: Workspace) -> None:
     def zeros(*shape: int) -> Any:
         return space.kernel.device.buffer(shape, bf16)
 
-    cache = Contiguous(zeros(1, 9, 8), zeros(1, 9, 8))
-    attention = Attention([HeadGroups(0, 0, 1, 128)], cache.entry, Scoring(1))
+    cache, head = Contiguous(zeros(1, 9, 512), zeros(1, 9, 512)), (1, 512)
+    attention = Attention(ONE_HEAD, cache.entry, Scoring(1))
     match what:
         case "one block of a multiply":
             multiply(space, zeros(64, 64), zeros(64, 64), zeros(64, 64))
@@ -323,12 +351,12 @@ def too_large(what: str, space: Workspace) -> None:
         case "one row of buffer (picked)":
             rows = Picked(zeros(2, 4096), space.kernel.device.buffer(1, int32))
             copy_rows(space, rows, zeros(1, 4096))
-        case "one group of queries (decode)":
+        case "one query (decode)":
             decode_attention(
-                space, attention, zeros(1, 128, 8), lambda _: (cache, 9), 9, zeros(1, 128, 8)
+                space, attention, zeros(1, *head), lambda _: (cache, 9), 9, zeros(1, *head)
             )
-        case "one group of queries (prefill)":
-            prefill_attention(space, attention, zeros(2, 128, 8), cache, 9, zeros(2, 128, 8))
+        case "one query (prefill)":
+            prefill_attention(space, attention, zeros(2, *head), cache, 9, zeros(2, *head))
 
 
 @pytest.mark.parametrize(
@@ -337,12 +365,12 @@ def too_large(what: str, space: Workspace) -> None:
         "one block of a multiply",
         "one row of buffer",
         "one row of buffer (picked)",
-        "one group of queries (decode)",
-        "one group of queries (prefill)",
+        "one query (decode)",
+        "one query (prefill)",
     ],
 )
 def test_too_little_sram_names_the_settings_to_raise(what: str) -> None:
-    cramped = {"tile.sram_capacity": "4KiB", "cluster.sram_capacity": "32KiB"}
+    cramped = {"tile.sram_capacity": "16B", "cluster.sram_capacity": "32KiB"}
     message = f"cannot hold {what.partition(' (')[0]}.* Raise tile.sram_capacity or cluster"
     with pytest.raises(maiaray.ProgramError, match=message):
         too_large(what, Workspace(Kernel(maiaray.load_system("maia200", cramped))))

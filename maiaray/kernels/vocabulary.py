@@ -5,7 +5,7 @@ A candidate is a logit and its token. Among equal logits, the lowest token ranks
 
 from typing import NamedTuple
 
-from maiaray.kernels.rows import map_rows, rows_per_tile
+from maiaray.kernels.rows import holds_a_row, map_rows, piece_length, rows_per_tile
 from maiaray.kernels.workspace import Picked, Workspace
 from maiaray.lang import Int, Tensor, Value, ceil_div, fp32, high
 
@@ -53,7 +53,8 @@ def best_of_logits(
     fitting = rows_per_tile(space, [each[:, :1] for each in inputs], [best[:, :0]])
     pieces = ceil_div(columns, max(fitting - 1, 1))
     if columns // pieces < count:
-        raise space.too_small(f"a row of logits from which to take the best {count}")
+        space.cut_finer(f"a row of logits from which to take the best {count}")
+        pieces = max(columns // count, 1)  # Fewer tiles then take part.
     candidates = best[:, None]
     if pieces > 1:
         candidates = space.kernel.device.buffer((high(rows), pieces, count, 2), fp32)[:rows]
@@ -74,7 +75,7 @@ def best_of_logits(
         own = [each[:, first : first + width] for each in inputs]
         map_rows(space, program, own, [candidates[:, piece]], launches=False)
     if pieces > 1:
-        map_rows(space, lambda pairs: _paired(*_best(pairs, count)), [candidates], [best])
+        _merge(space, _few_lists(space, candidates, []), best)
 
 
 def choose_token(
@@ -94,7 +95,8 @@ def choose_token(
         passed = weights.cumsum() < draw * weights.cumsum().max()
         return choices.take(passed.sum())
 
-    inputs = [candidates, draws[:, None]] if sampling.temperature else [candidates]
+    drawn = [draws[:, None]] if sampling.temperature else []
+    inputs = [_few_lists(space, candidates, drawn), *drawn]
     map_rows(space, program, inputs, [tokens[:, None]])
 
 
@@ -110,6 +112,25 @@ def _best(pairs: Value, count: int) -> tuple[Value, Value]:
     logits, tokens = (pairs.columns(at, at + 1).reshape(rows, lists * each) for at in range(2))
     top, places = logits.top_k(count)
     return top, tokens.take(places)
+
+
+def _merge(space: Workspace, lists: Tensor, best: Tensor, launches: bool = True) -> None:
+    count = high(best.shape[1])
+    map_rows(space, lambda pairs: _paired(*_best(pairs, count)), [lists], [best], launches=launches)
+
+
+def _few_lists(space: Workspace, lists: Tensor, beside: list[Tensor]) -> Tensor:
+    """Merges neighbouring lists of candidates, until a tile holds a row's with those `beside`."""
+    rows, (most_rows, length, count, _) = lists.shape[0], map(high, lists.shape)
+    if length == 1 or holds_a_row(space, [lists, *beside], []):
+        return lists
+    each = max(piece_length(space, length, lambda some: ([lists[:, some], *beside], [])), 2)
+    fewer = ceil_div(length, each)
+    merged = space.kernel.device.buffer((most_rows, fewer, count, 2), fp32)[:rows]
+    space.launch(lists)
+    for run in space.kernel.loop(fewer):
+        _merge(space, lists[:, run * each : (run + 1) * each], merged[:, run], launches=False)
+    return _few_lists(space, merged, beside)
 
 
 def _paired(logits: Value, tokens: Value) -> Value:
