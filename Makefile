@@ -20,12 +20,13 @@ UNBUILT := $(strip $(foreach module,$(COMPILED:.py=),$(if $(wildcard $(module).*
 ORPHANS := $(filter-out $(foreach module,$(COMPILED:.py=) maiaray/_cython,$(module).%),\
 	$(shell find maiaray -name '*.so'))
 
-.PHONY: help demo test test-slow test-torch test-wheel lint bench bench-all build clean always
+.PHONY: help demo test test-slow test-sweeps test-torch test-wheel lint bench bench-all build clean always
 
 help:
 	@echo 'make demo       generate text with a real model on four emulated chips'
 	@echo 'make test       run the tests'
 	@echo 'make test-slow  run the tests that take minutes'
+	@echo 'make test-sweeps try models on many more systems, formats and layouts'
 	@echo 'make test-torch install PyTorch and transformers, and test maiaray.torch'
 	@echo 'make test-wheel build a wheel, and use it from a new environment'
 	@echo 'make lint       check style, types and the layering of imports'
@@ -43,6 +44,11 @@ test: build
 
 test-slow: build
 	$(BIN)/python -m pytest $(WORKERS) -m slow
+
+# CI runs only the first few seeds of this walk, as part of `test`. For others: SEEDS='5000 6000'
+SEEDS ?= 0 1000
+test-sweeps: build
+	$(BIN)/python tests/walk.py $(SEEDS)
 
 # The wheel is made from the source archive, so a file that either lacks shows.
 test-wheel: build
