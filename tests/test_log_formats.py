@@ -27,14 +27,14 @@ def saved(content):
     ("name", "columns", "kind", "times_s", "inputs", "outputs"),
     [
         ("guidellm_seconds.jsonl", "time=timestamp:s", "plain table", [0, 30.5], 500, 20),
-        ("epoch_seconds.csv", None, "plain table", [0, 10, 20], 300, 30),
+        ("epoch_seconds.csv", "", "plain table", [0, 10, 20], 300, 30),
         ("unknown_time_column.csv", "time=Zeitstempel", "maiaray", [0, 10], 200, 20),
         ("unknown_time_column.csv", "time=none", "maiaray", [0, 0], 200, 20),
-        ("total_row.csv", None, "maiaray", [0, 0], 200, 20),
-        ("bailian.jsonl", None, "Bailian", [0, 30.5, 60], 153, 60),
+        ("total_row.csv", "", "maiaray", [0, 0], 200, 20),
+        ("bailian.jsonl", "", "Bailian", [0, 30.5, 60], 153, 60),
         ("vidur_lengths.csv", "time=none", "Vidur", [0, 0], 1200, 65),
-        ("llmservingsim.jsonl", None, "LLMServingSim", [0, 2], 180, 40),
-        ("openai_usage.jsonl", None, "OpenAI usage", [0, 5], 200, 40),
+        ("llmservingsim.jsonl", "", "LLMServingSim", [0, 2], 180, 40),
+        ("openai_usage.jsonl", "", "OpenAI usage", [0, 5], 200, 40),
     ],
 )
 def test_a_public_format(name, columns, kind, times_s, inputs, outputs):
@@ -81,7 +81,7 @@ def test_the_detailed_result_of_vllm_bench_serve(indent):
     assert (requests.arrival_ns / S).tolist() == [0, 0.75, 1.5]
     assert requests.input_tokens.tolist() == [10, 30, 20]
     assert requests.log.format == "vllm bench serve"
-    assert read_log(saved([result]), is_paced=True).output_tokens.tolist() == [3, 0, 2]
+    assert read_log(saved([result]), paced=True).output_tokens.tolist() == [3, 0, 2]
 
 
 LENGTHS = ",input_tokens,output_tokens\n0,1,1\n3,1,1\n"
@@ -154,3 +154,8 @@ def test_serve_takes_columns_and_a_pace_and_says_what_it_understood(capsys):
     with pytest.raises(InputError, match="Set the pace with --rate"):
         maiaray.serve(TINY, lengths)
     assert serve_flags({"columns": "time=Zeit:s"}) == ["--columns", "time=Zeit:s"]
+
+
+def test_hashes_may_use_all_64_bits():
+    rows = [MOONCAKE | {"hash_ids": [each]} for each in (2**64 - 1, 2**63, 2**64 - 1, 7)]
+    assert read_log(saved(rows)).prefixes.ids.tolist() == [-1, -(2**63), -1, 7]

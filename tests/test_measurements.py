@@ -79,7 +79,7 @@ def test_collectives_and_serving_are_known_by_their_columns():
         (CLEAN, "dtype,m,n,k,time_us,time_ms\nbf16,1,1,1,1,1", "line 1: .* both give `time`"),
         (CLEAN, "dtype,m,n,k,batch,time_us\nbf16,1,1,1,8,1", "line 2: `8` in `batch` is not 1"),
         ("time_us", "time_min", "line 1: no column gives `time`"),
-        ("6.5", "6,5", "line 2: has 6 cells, but the header has 5"),
+        ("6.5", "6,5", "line 2: has 6 cells, not 5"),
         ("6.5", "-1", "line 2: `-1` in `time_us` is negative"),
         ("6.5", "0", "line 2: `0` in `time_us` is not above 0"),
         ("6.5", "", "line 2: `time_us` has no value"),

@@ -223,7 +223,7 @@ MISTAKES = [
     (OWN + "0,1,1000000001\n", "line 2: `1000000001` in `output_tokens` is above the limit"),
     (OWN + "0,1,1\n1,1,", "line 3: `output_tokens` has no value"),
     (OWN + "0,1,1\n,1,1", "line 3: `arrival_s` has no value, and the request has no parent"),
-    (OWN + "0,1,1\n1,1", "line 3: has 2 cells, but the header has 3. Is the line cut short?"),
+    (OWN + "0,1,1\n1,1", "line 3: has 2 cells, not 3. Is it cut short?"),
     (OWN + "0,1,234,1\n", "line 2: has 4 cells"),
     (OWN.strip() + ",note\n0,1,234,5,\n1,2,3,\n", "line 2: has 5 cells"),
     (OWN + '0,1,1\n1,1,"1', "line 3: a quoted cell does not end"),

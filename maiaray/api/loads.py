@@ -72,7 +72,7 @@ class Load:
                     "not go with --requests. --limit takes a log's first requests."
                 )
         limit = None if self.limit is None else require_count("--limit", self.limit, 1, 1 << 62)
-        return read_log(log, limit, self.columns, is_paced)
+        return read_log(log, limit, str(self.columns or ""), is_paced)
 
     def recipe(self) -> Recipe:
         if self.count is None or self.input_tokens is None or self.output_tokens is None:

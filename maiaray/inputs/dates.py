@@ -6,26 +6,19 @@ from datetime import datetime
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from maiaray.inputs.table import (
-    BLANK,
-    SAMPLE_ROWS,
-    Cells,
-    Column,
-    Integers,
-    flags,
-    integers,
-    matches,
-)
+from maiaray.inputs.table import BLANK, Column, Integers, flags, integers, matches, without
 
 DATE_LIKE = r".*(?:[0-9]:[0-9]|[0-9][-/].*[-/][0-9]|\..*\.[0-9]{4}|[A-Za-z]{3}.* [0-9]{4}).*"
 
 _ISO = r"(?:19[7-9]|2[01][0-9])[0-9]-.*"
-_CLOCK = re.compile(
-    r"(?<![0-9])(?P<hour>[0-9]{1,2}):(?P<minute>[0-5][0-9])"
-    r"(?::(?P<second>[0-5][0-9])(?:[.,](?P<fraction>[0-9]{1,30}))?)?"
-    r"\s?(?:(?P<half>[ap])\.?m\.?)?\s?(?P<utc>z|utc|gmt)?"
-    r"(?:(?P<sign>[-+])(?P<hours>[01]?[0-9])(?::?(?P<minutes>[0-5][0-9]))?(?: utc)?)?(?= |$)"
+_CLOCK = (
+    r"^(?P<before>|.*?[^0-9:])(?P<hour>[01]?[0-9]|2[0-3]):(?P<minute>[0-5][0-9])"
+    r"(?::(?P<second>[0-5][0-9])(?:[.,](?P<fraction>[0-9]{1,9})[0-9]*)?)?"
+    r"\pZ?(?:(?P<half>[ap])\.?m\.?)?\pZ?(?P<zone>(?:z|utc|gmt)?"
+    r"(?:(?P<sign>[-+])(?P<hours>[01]?[0-9])(?::?(?P<minutes>[0-5][0-9]))?(?: utc)?)?)"
+    r"(?P<after>| .*)$"
 )
 _FILLER = re.compile(
     r"\b(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*|at|of)\b|(?<=[0-9])(?:st|nd|rd|th|t)\b"
@@ -36,102 +29,70 @@ _TIME_LIKE = re.compile(
     r"arriv|time|date|start|begin|^sent|submit|creat|receiv|ed.?at$|delay|offset|[\W_][mun]?s\W*$"
 )
 _DURATION = re.compile("duration|latency|elapsed|fct|ttft|tpot|itl|e2e")
-_NS_PER_S = 10**9
-_LAST_YEAR = 2199
-_LONGEST_DATE = 100
-_NS_PER_DAY = 86_400 * _NS_PER_S
+_TIME_CELL = (
+    r"[0-9]{1,4}[-/.][0-9]{1,2}[-/.][0-9]{2,4}(?:[ T].*)?|.{0,20}[0-9]:[0-5][0-9].{0,24}"
+    r"|[1-3][0-9]{9}(?:[0-9]{3}){0,3}(?:\.[0-9]*)?|[0-9.]+ ?[mun]?s"
+)
 _ADVICE = "Write it as `2024-03-04 18:15:46.68`."
 
 
 def may_be_time(column: Column) -> bool:
     """Whether a column that has no meaning looks as if it said when each row begins."""
-    name = column.name.lower()
-    if pa.types.is_nested(column.cells.type) or _DURATION.search(name):
+    if pa.types.is_nested(column.cells.type) or _DURATION.search(name := column.name.lower()):
         return False
-    text = column.text().slice(0, SAMPLE_ROWS).drop_null()
-    is_time = matches(
-        text, r"[0-9][-0-9/.:,+ TZ]*(?:[AP]M|UTC)?|[A-Za-z]{3,9}[ ,].{8,30}"
-    ) & matches(text, DATE_LIKE)
-    is_time |= matches(text, r"[1-3][0-9]{9}(?:[0-9]{3}){0,3}(?:\.[0-9]*)?|[0-9.]+ ?[mun]?s")
-    return bool(matches(text, ".*[0-9].*").any() and (_TIME_LIKE.search(name) or is_time.all()))
+    is_like = _TIME_LIKE.search(name) or matches(column.text.drop_null(), _TIME_CELL).all()
+    return bool(is_like and matches(column.text, ".*[0-9].*").any())
 
 
-def dates_ns(column: Column, text: Cells) -> Integers:
+def dates_ns(column: Column) -> Integers:
     """BLANK where blank."""
-    if matches(text, _ISO).sum() == len(text) - text.null_count:
-        for zone in (None, "UTC"):
-            with suppress(pa.ArrowInvalid):
-                # A cast that fails is slow to fail, so a sample goes first.
-                text.slice(0, 100).cast(pa.timestamp("ns", zone))
-                return integers(text.cast(pa.timestamp("ns", zone)), BLANK)
-    return _any_spelling(column, text)
-
-
-def _any_spelling(column: Column, text: Cells) -> Integers:
-    records = np.flatnonzero(flags(text.is_valid()))
-    spellings: dict[str, int] = {}
-    days: list[list[int]] = []
-    day_of, clock_ns = np.empty((2, len(records)), np.int64)
-    zones: dict[int | None, int] = {}
-    for place, cell in enumerate(text.drop_null().to_pylist()):
-        day, clock_ns[place], zone_s = _split(cell.lower())
-        if day not in spellings:
-            spellings[day] = len(days)
-            days.append([_day_number(day, order) for order in _ORDERS])
-            if max(days[-1]) == BLANK:
-                cause = f"is not a date from 1970 to {_LAST_YEAR}. {_ADVICE}"
-                raise column.error(int(records[place]), cause)
-        day_of[place] = spellings[day]
-        zones.setdefault(zone_s, place)
-    if None in zones and any(zones):
-        raise column.error(
-            int(records[zones[None]]), "has no time zone, but other times have one that is not UTC."
-        )
-    by_order = np.array(days, np.int64)[day_of].T
-    readings = [day * _NS_PER_DAY + clock_ns for day in by_order if day.min() != BLANK]
-    if not readings:
-        place = (by_order == BLANK).argmax(axis=1).max()
-        cause = f"has day and month in another order than the dates before it. {_ADVICE}"
-        raise column.error(int(records[place]), cause)
-    for other in readings[1:]:
-        shift = other - readings[0]
-        if (shift != shift[0]).any():
-            place = (shift != shift[0]).argmax() if shift[0] == 0 else 0
-            cause = f"may have the day or the month first, which changes the result. {_ADVICE}"
-            raise column.error(int(records[place]), cause)
-    times = np.full(len(text), BLANK)
+    text, is_given = column.text, flags(column.text.is_valid())
+    for zone in (None, "UTC") if (matches(text, _ISO) == is_given).all() else ():
+        with suppress(pa.ArrowInvalid):
+            # A cast that fails is slow to fail, so a sample goes first.
+            text.slice(0, 100).cast(pa.timestamp("ns", zone))
+            return integers(text.cast(pa.timestamp("ns", zone)), BLANK)
+    spellings, clock_ns = _split(column)
+    known = [
+        [_day_number(day, order) for order in _ORDERS] for day in spellings.dictionary.to_pylist()
+    ]
+    days = np.array(known)[integers(spellings.indices)].T
+    column.refuse(days.max(axis=0) == BLANK, f"is not a date from 1970 to 2199. {_ADVICE}")
+    fits = np.logical_and.accumulate(days != BLANK, axis=1)
+    column.refuse(~fits.any(axis=0), f"has day and month in another order than above. {_ADVICE}")
+    days = days[fits[:, -1]]
+    differs = (days - days[0] != (days - days[0])[:, :1]).any(axis=0)
+    column.refuse(differs, f"may have the day or the month first. {_ADVICE}")
     # A zone can move the first hours of 1970 below 0, and only differences matter.
-    times[records] = readings[0] + _NS_PER_DAY
-    return times
+    return np.where(is_given, (days[0] + 1) * 86_400 * 10**9 + clock_ns, BLANK)
 
 
-def _split(cell: str) -> tuple[str, int, int | None]:
-    """The day as written, the time of day in UTC, and the zone's offset in seconds if stated."""
-    if len(cell) > _LONGEST_DATE:
-        return "", 0, None
-    clock = _CLOCK.search(cell)
-    if clock is None:
-        return cell, 0, None
-    hour = int(clock["hour"])
-    if hour > (12 if clock["half"] else 23):
-        return "", 0, None
-    if clock["half"]:
-        hour = hour % 12 + 12 * (clock["half"] == "p")
-    zone_s = 0 if clock["utc"] else None
-    if clock["sign"]:
-        zone_s = int(clock["hours"]) * 3600 + int(clock["minutes"] or 0) * 60
-        zone_s *= -1 if clock["sign"] == "-" else 1
-    seconds = hour * 3600 + int(clock["minute"]) * 60 + int(clock["second"] or 0) - (zone_s or 0)
-    fraction_ns = (int((clock["fraction"] or "")[:10].ljust(10, "0")) + 5) // 10
-    return cell[: clock.start()] + cell[clock.end() :], seconds * _NS_PER_S + fraction_ns, zone_s
+def _split(column: Column) -> tuple[pa.DictionaryArray, Integers]:
+    """The days as written, and the times of day in UTC."""
+    text = pc.utf8_lower(column.text)
+    found = pc.extract_regex(text, _CLOCK)
+    part = dict(zip((each.name for each in found.type), found.flatten(), strict=True))
+    part["fraction"] = pc.utf8_rpad(part["fraction"], 9, "0")
+    hour, minute, second, fraction, hours, minutes = (
+        integers(without(part[name], pc.equal(part[name], "")))
+        for name in ("hour", "minute", "second", "fraction", "hours", "minutes")
+    )
+    hour = np.where(matches(part["half"], "a"), hour % 12, hour)
+    hour = np.where(matches(part["half"], "p"), hour % 12 + 12, hour)
+    offset = (hours * 60 + minutes) * np.where(matches(part["sign"], "-"), -1, 1)
+    is_local = flags(text.is_valid()) & ~matches(part["zone"], ".+")
+    column.refuse(is_local & offset.any(), "has no time zone, but others have one that is not UTC.")
+    days = pc.coalesce(pc.binary_join_element_wise(part["before"], part["after"], " "), text)
+    clock_ns = ((hour * 60 + minute - offset) * 60 + second) * 10**9 + fraction
+    return days.fill_null(days.drop_null()[0]).dictionary_encode(), clock_ns
 
 
 def _day_number(text: str, order: tuple[str, ...]) -> int:
     """Days since 1970 or BLANK. `order` counts only where the spelling leaves it open."""
-    text = re.sub("([a-z]{3})[a-z]*", r"\1", _FILLER.sub(" ", text)).strip(" ,_")
+    text = re.sub("([a-z]{3})[a-z]*", r"\1", _FILLER.sub(" ", text[:100])).strip(" ,_")
     for form in (*_SETTLED, *order):
         with suppress(ValueError):
             spelled = text if "-" in form else re.sub(r"[-\s,./]+", " ", text).strip()
             day = datetime.strptime(f"{spelled} Z", f"{form} %z")
-            return int(day.timestamp()) // 86_400 if 1970 <= day.year <= _LAST_YEAR else BLANK
+            return int(day.timestamp()) // 86_400 if 1970 <= day.year <= 2199 else BLANK
     return BLANK

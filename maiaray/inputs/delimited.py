@@ -16,9 +16,10 @@ from maiaray.inputs.rows import COMMENT, TOTAL, only_records
 from maiaray.inputs.table import Cells, Form, Integers, Table
 
 _MOST_TITLE_LINES, _LONGEST_HEADER = 200, 2**14
-_BATCH_CELLS = 2**16
 _STATED = re.compile(r'"?sep=([\t!#-~])', re.IGNORECASE)
 _GROUPED = re.compile(",[1-9][0-9]{0,2},[0-9]{3}[,.]")
+_EVERY_LINE = {"newlines_in_values": True, "ignore_empty_lines": False}
+_Found = tuple[list[Cells], Integers]
 
 
 class _Header(NamedTuple):
@@ -33,12 +34,11 @@ def read_delimited(path: str, data: bytes, form: Form) -> Table:
     header = _find_header(data, form)
     form.check_rows(path, len(header.names))
     where = f"{path}, line {header.line}"
-    needed = form.require(header.names, where)
+    form.require(header.names, where)
     cells, lines = _read_regular(data, header) or _read_irregular(path, data, header, form)
+    form.check_rows(path, len(lines))
     named = list(zip(header.names, cells, strict=False))
-    table = only_records(Table(path, form, named, lines, where, header.delimiter), needed)
-    form.check_rows(path, len(table.lines))
-    return table
+    return only_records(Table(path, form, named, lines, where, header.delimiter))
 
 
 def _find_header(data: bytes, form: Form) -> _Header:
@@ -52,7 +52,7 @@ def _find_header(data: bytes, form: Form) -> _Header:
         for delimiter in delimiters if line.strip() else "":
             row = next(csv.reader([line.lstrip("# ")], delimiter=delimiter, skipinitialspace=True))
             header = _Header([name.strip() for name in row], delimiter, number, file.tell())
-            if delimiter == " " and not all(map(form.match, row)):
+            if delimiter == " " and not all(form.match(name)[0] for name in row):
                 continue
             meanings = form.meanings(header.names)
             is_whole = meanings.issuperset(form.nearest(meanings))
@@ -66,38 +66,33 @@ def _find_header(data: bytes, form: Form) -> _Header:
     return best
 
 
-def _read_regular(data: bytes, header: _Header) -> tuple[list[Cells], Integers] | None:
+def _read_regular(data: bytes, header: _Header) -> _Found | None:
     """Reads a file in which each line is one whole row, and declines any other."""
-    start, end = header.end_byte, len(data)
-    while end > start and data[end - 1] == ord("\n"):
-        end -= 1
     # Arrow lets a quote stay open, and does not see one that follows a space.
-    if data.count(b'"', start) % 2 or f'{header.delimiter} "'.encode() in data:
+    if data.count(b'"', header.end_byte) % 2 or f'{header.delimiter} "'.encode() in data:
         return None
     places = [str(place) for place in range(len(header.names))]
     try:
         table = pyarrow.csv.read_csv(
-            pa.BufferReader(pa.py_buffer(data)[start:end]),
+            pa.BufferReader(pa.py_buffer(data)[header.end_byte :]),
             pyarrow.csv.ReadOptions(column_names=places, use_threads=False),
-            pyarrow.csv.ParseOptions(delimiter=header.delimiter, newlines_in_values=True),
+            pyarrow.csv.ParseOptions(delimiter=header.delimiter, **_EVERY_LINE),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(places, pa.string())),
         )
     except pa.ArrowException:
         return None
-    if len(table) != data.count(b"\n", start, end) + 1:
+    if len(table) != data.count(b"\n", header.end_byte) + (not data.endswith(b"\n")):
         return None
     lines = np.arange(len(table)) + header.line + 1
     return [column.combine_chunks() for column in table.columns], lines
 
 
-def _read_irregular(
-    path: str, data: bytes, header: _Header, form: Form
-) -> tuple[list[Cells], Integers]:
+def _read_irregular(path: str, data: bytes, header: _Header, form: Form) -> _Found:
     rows, batches, count = _rows(path, data, header), [], 0
     # Prompts outgrow the csv module's limit, which is the whole process's.
     limit = csv.field_size_limit(len(data))
     try:
-        while batch := list(islice(rows, _BATCH_CELLS // len(header.names))):
+        while batch := list(islice(rows, 2**16 // len(header.names))):
             batches.append([pa.array(cells) for cells in zip(*batch, strict=False)])
             form.check_rows(path, count := count + len(batch))
     finally:
@@ -121,11 +116,8 @@ def _rows(path: str, data: bytes, header: _Header) -> Iterator[tuple[int | str, 
     suspects: dict[int, int] = {}
 
     def misfit(line: int, cells: int) -> InputError:
-        quotes = f"A cell that contains {header.delimiter!r} needs quotes."
-        advice = "Is the line cut short?" if cells < named else quotes
-        return InputError(
-            f"{path}, line {line}: has {cells} cells, but the header has {named}. {advice}"
-        )
+        advice = "Is it cut short?" if cells < named else "A cell with a delimiter needs quotes."
+        return InputError(f"{path}, line {line}: has {cells} cells, not {named}. {advice}")
 
     try:
         for row in reader:

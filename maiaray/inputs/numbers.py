@@ -9,17 +9,14 @@ import pyarrow.compute as pc
 from maiaray.inputs.table import BLANK, Cells, Column, Integers, Units, flags, integers, matches
 
 LARGEST = 9 * 10**18
-COUNTS: Units = {"": Decimal(1)}
+COUNTS: Units = {"": 1}
 
-_SECONDS = {
-    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), "1"),
-    **dict.fromkeys(("ms", "msec", "millis", "milliseconds"), "1e-3"),
-    **dict.fromkeys(("\u00b5s", "\u03bcs", "us", "usec", "microseconds"), "1e-6"),
-    **dict.fromkeys(("ns", "nanoseconds"), "1e-9"),
-    "ps": "1e-12",
-    "min": "60",
-    "h": "3600",
-}
+_PICOSECONDS = {
+    "s sec secs second seconds": 10**12,
+    "ms msec millis milliseconds": 10**9,
+    "\u00b5s \u03bcs us usec microseconds": 10**6,
+    "ns nanoseconds": 10**3,
+} | {"ps": 1, "min": 60 * 10**12, "h": 3600 * 10**12}
 # Spreadsheets that write decimal commas put these between cells.
 _ANY_MARK = (";", "\t")
 _SPACES = " '_\u00a0\u2009\u2019\u202f"
@@ -41,22 +38,24 @@ _TO_PLAIN = {".": str.maketrans("", "", "," + _SPACES), ",": str.maketrans(",", 
 
 
 def time_units(per_second: int) -> Units:
-    return {unit: Decimal(seconds) * per_second for unit, seconds in _SECONDS.items()}
+    scale = Decimal(per_second) / 10**12
+    return {unit: ps * scale for names, ps in _PICOSECONDS.items() for unit in names.split()}
 
 
 def read_numbers(
     column: Column, units: Units = COUNTS, unit: str = "", most: int = LARGEST, needed: bool = False
 ) -> Integers:
     """BLANK where blank. `unit` is for cells with none, in a column whose name has none."""
-    text, unit = column.text(), column.unit or unit
+    text, unit = column.text, column.unit or unit
     column.refuse(flags(text.is_null()) & needed, "has no value.")
+    if text.null_count == len(text):
+        return np.full(len(text), BLANK)
     scale = units.get(unit, 0)
     is_count, shift = "" in units and scale == 1, len(str(int(scale))) - 1
-    is_plain = np.zeros(len(text), bool)
-    if scale == 10**shift:
-        # Whatever might pass LARGEST is left to the slow way.
-        whole = f"(?:[0-9]{{1,{18 - shift}}}|[1-8][0-9]{{{18 - shift}}})"
-        is_plain = matches(text, whole + (r"(?:\.0*)?" if is_count else r"(?:\.[0-9]*)?"))
+    # Whatever might pass LARGEST is left to the slow way.
+    whole = f"(?:[0-9]{{1,{18 - shift}}}|[1-8][0-9]{{{18 - shift}}})"
+    is_plain = matches(text, whole + (r"(?:\.0*)?" if is_count else r"(?:\.[0-9]*)?"))
+    is_plain &= scale == 10**shift
     point: str | None = "."
     if is_plain.sum() < len(text) - text.null_count or column.table.delimiter in _ANY_MARK:
         is_either = matches(text, _EITHER + _UNIT)
@@ -73,29 +72,21 @@ def read_numbers(
     except ValueError as cause:
         raise column.error(int(rows[(places == len(read)).argmax()]), str(cause)) from None
     values[rows] = np.array(read, np.int64)[places]
-    column.refuse(
-        values > most,
-        f"is above the limit of {most / units.get(unit, 1):,.0f} {unit}".strip() + ".",
-    )
+    column.refuse(values > most, f"is above the limit of {most // (scale or 1):,}{unit}.")
     return values
 
 
 def parse_number(cell: str, units: Units = COUNTS, unit: str = "", point: str | None = ".") -> int:
     """`point` decides `1,234`, or None if nothing does. Raises `ValueError` with the cause."""
     if point is None and re.fullmatch(_EITHER + _UNIT, cell):
-        raise ValueError(
-            "may have a decimal mark or a thousands separator. Write the numbers without "
-            "thousands separators, and with commas between cells."
-        )
+        raise ValueError("may have a decimal mark or a thousands separator. Write `6500` or `6.5`.")
     for mark in ",." if point == "," else ".,":
         if (match := _GRAMMARS[mark].fullmatch(cell)) and match["unit"] in (*units, ""):
             break
     else:
         raise ValueError("is not a number" + ", or its unit is unknown" * (len(units) > 1) + ".")
-    number, scale = (
-        Decimal(match["number"].translate(_TO_PLAIN[mark])),
-        units.get(match["unit"] or unit),
-    )
+    number = Decimal(match["number"].translate(_TO_PLAIN[mark]))
+    scale = units.get(match["unit"] or unit)
     if number < 0:
         raise ValueError("is negative.")
     if number and scale is None:
@@ -121,7 +112,7 @@ def _decimal_mark(column: Column, text: Cells, is_count: bool) -> str | None:
     table, marks = column.table, _marks_shown(text)
     if not marks and table.delimiter in _ANY_MARK:
         numeric = (c for c in table.columns() if c.meaning not in ("", *table.form.labels))
-        marks = marks.union(*(_marks_shown(each.text()) for each in numeric))
+        marks = marks.union(*(_marks_shown(each.text) for each in numeric))
     if marks:
         return marks.pop() if len(marks) == 1 else None
     has_comma = matches(text, _EITHER.replace("[.,]", ",") + _UNIT).any()
@@ -129,12 +120,9 @@ def _decimal_mark(column: Column, text: Cells, is_count: bool) -> str | None:
         return "."
     # A count is whole, so `1,234` is grouped; only `1,000` could be either.
     is_grouped = matches(text, _EITHER) & ~(matches(text, ".*000") & (table.delimiter in _ANY_MARK))
-    if is_count and is_grouped.any():
-        return "." if has_comma else ","
-    return None
+    return ("." if has_comma else ",") if is_count and is_grouped.any() else None
 
 
 def _marks_shown(text: Cells) -> set[str]:
-    by_point, by_comma = (matches(text, _GRAMMARS[mark].pattern) for mark in ".,")
-    only = {".": by_point & ~by_comma, ",": by_comma & ~by_point}
-    return {mark for mark, cells in only.items() if cells.any()}
+    fits = {mark: matches(text, grammar.pattern) for mark, grammar in _GRAMMARS.items()}
+    return {mark for mark, other in (".,", ",.") if (fits[mark] & ~fits[other]).any()}

@@ -18,15 +18,14 @@ from maiaray.inputs.table import SAMPLE_ROWS, Cells, Form, Integers, Table
 _GAP = r"(?:\s++|(?:#|//|```).*+)*+"
 JSON_START = re.compile(_GAP + r'(?:\{\s*+["\'}]|\[\s*+[{\]])')
 _SKIP = re.compile(_GAP)
-_SAMPLE_BYTES, _LONGEST_SCHEMA, _MOST_DEPTH = 2**16, 2**13, 4
+_SAMPLE_BYTES, _MOST_DEPTH = 2**16, 4
 
 
 def read_objects(path: str, data: bytes, form: Form) -> Table:
     """A nested field is a column too, named like `usage.prompt_tokens`."""
     found, lines = _read_regular(data, form) or _read_irregular(path, data, form)
     form.check_rows(path, len(lines))
-    where = f"{path}, line {lines[0]}"
-    form.require(list(found), where)
+    form.require(list(found), where := f"{path}, line {lines[0]}")
     return Table(path, form, list(found.items()), lines, where)
 
 
@@ -38,7 +37,7 @@ def _read_regular(data: bytes, form: Form) -> tuple[dict[str, Cells], Integers] 
     try:
         lines = data[: data.find(b"\n", _SAMPLE_BYTES) + 1 or None].splitlines()
         sample = [json.loads(line) for line in lines]
-        if _length(sample[0], form) or len(str(kind := pa.array(sample).type)) > _LONGEST_SCHEMA:
+        if _transposed(sample[0], form) or len(str(kind := pa.array(sample).type)) > 2**13:
             return None
         table = pyarrow.json.read_json(
             pa.BufferReader(data),
@@ -48,12 +47,8 @@ def _read_regular(data: bytes, form: Form) -> tuple[dict[str, Cells], Integers] 
         table.validate(full=True)
         for _ in range(_MOST_DEPTH):
             table = table.flatten()
-        found = {
-            key: _as_written(data, key, cells)
-            if form.match(key)
-            else cells[:SAMPLE_ROWS].combine_chunks()
-            for key, cells in zip(table.column_names, table.columns, strict=True)
-        }
+        found = {key: table[key][:SAMPLE_ROWS].combine_chunks() for key in table.column_names}
+        found |= {key: _as_written(data, key, table[key]) for key in found if form.match(key)[0]}
     except (ValueError, OverflowError, RecursionError, pa.ArrowException):
         return None
     return (found, np.arange(count) + 1) if len(table) == count else None
@@ -73,33 +68,30 @@ def _as_written(data: bytes, key: str, chunks: Cells) -> Cells:
 
 def _read_irregular(path: str, data: bytes, form: Form) -> tuple[dict[str, Cells], Integers]:
     """All as text, as in CSV, so that a column may mix kinds."""
-    lines, match = array("q"), cache(form.match)
+    lines, meaning = array("q"), cache(lambda key: form.match(key)[0])
     found: dict[str, list[bytes | None]] = {}
     for line, record in _records(path, data.decode()):
-        rows = [record]
-        if not lines and (length := _length(record, form)):
-            lists = {k: v for k, v in record.items() if isinstance(v, list) and len(v) == length}
-            rows = [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
-        for row in rows:
-            count = len(lines)
-            form.check_rows(path, count + 1)
+        for row in (not lines and _transposed(record, form)) or [record]:
+            form.check_rows(path, (count := len(lines)) + 1)
             for key, value in _fields(row):
-                if (known := match(key)) or count < SAMPLE_ROWS:
-                    if known and known.meaning == "prompt" and isinstance(value, list):
-                        raise InputError(f"{path}, line {line}: {quote(key)} is not text.")
+                if isinstance(value, list) and meaning(key) == "prompt":
+                    raise InputError(f"{path}, line {line}: {quote(key)} is not text.")
+                if count < SAMPLE_ROWS or meaning(key):
                     cells = found.setdefault(key, [])
                     cells[count:] = [None] * (count - len(cells))
                     cells.append(None if value is None else str(value).encode(errors="replace"))
             lines.append(line)
-    for key in filter(match, found):
+    for key in filter(meaning, found):
         found[key] += [None] * (len(lines) - len(found[key]))
     return {key: pa.array(cells, pa.string()) for key, cells in found.items()}, np.array(lines)
 
 
-def _length(record: dict[str, Any], form: Form) -> int:
-    """Of the columns, if this object has whole columns. Otherwise 0."""
-    keys = (key for key in record if form.meanings([key]) == {form.needed[0][-1]})
-    return next((len(record[key]) for key in keys if isinstance(record[key], list)), 0)
+def _transposed(record: dict[str, Any], form: Form) -> list[dict[str, Any]]:
+    """The rows of an object that has whole columns. Of any other, none."""
+    lists = {key: value for key, value in record.items() if isinstance(value, list)}
+    sizes = [len(lists[key]) for key in lists if form.match(key)[0] == form.needed[0][-1]]
+    lists = {key: value for key, value in lists.items() if [len(value)] == sizes}
+    return [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
 
 
 def _fields(record: dict[str, Any], above: str = "") -> Iterator[tuple[str, Any]]:
@@ -113,9 +105,7 @@ def _fields(record: dict[str, Any], above: str = "") -> Iterator[tuple[str, Any]
 def _records(path: str, text: str) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each object with its first line. Arrays may follow each other, as files that were joined."""
     # Fractions stay as written: a float cannot hold an epoch's nanoseconds.
-    decoder = json.JSONDecoder(
-        parse_float=str, parse_constant=str, object_pairs_hook=_without_repeats
-    )
+    decoder = json.JSONDecoder(parse_float=str, parse_constant=str, object_pairs_hook=_unique)
     line, counted, at, in_array = 1, 0, 0, False
     while (gap := _SKIP.match(text, at)) and (at := gap.end()) < len(text):
         if text[at] in (",]" if in_array else ",["):
@@ -141,7 +131,7 @@ def _records(path: str, text: str) -> Iterator[tuple[int, dict[str, Any]]]:
         raise InputError(f"{path}, line {line}: the array has no `]`. Is the file cut short?")
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     record = dict(pairs)
     for key, value in pairs if len(record) < len(pairs) else ():
         if value != record[key]:

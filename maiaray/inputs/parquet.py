@@ -8,8 +8,6 @@ from maiaray.errors import InputError
 from maiaray.inputs.table import SAMPLE_ROWS, Cells, Form, Table
 from maiaray.inputs.text import check_size
 
-PARQUET_MARK = b"PAR1"
-
 
 def read_parquet(path: str, data: bytes, form: Form, limit_bytes: int) -> Table:
     found: dict[str, list[Cells]] = {}
@@ -21,7 +19,7 @@ def read_parquet(path: str, data: bytes, form: Form, limit_bytes: int) -> Table:
             batch.validate(full=True)
             flat = pa.table(batch).flatten().flatten()
             for name, cells in zip(flat.column_names, flat.columns, strict=True):
-                if form.match(name) or not (number or "binary" in str(cells.type)):
+                if form.match(name)[0] or not (number or "binary" in str(cells.type)):
                     found.setdefault(name, []).append(_simple(cells.combine_chunks()))
                     check_size(path, size_bytes := size_bytes + found[name][-1].nbytes, limit_bytes)
         form.require(list(found), path)
@@ -30,17 +28,14 @@ def read_parquet(path: str, data: bytes, form: Form, limit_bytes: int) -> Table:
         cause = "".join(char for char in str(error)[:200] if char.isprintable())
         raise InputError(f"{path}: the Parquet data is cut short or damaged ({cause}).") from None
     rows = np.arange(max(len(cells) for _, cells in named)) + 1
-    return Table(path, form, named, rows, path, line_word="row")
+    return Table(path, form, named, rows, path)
 
 
 def _simple(cells: Cells) -> Cells:
     """Numbers, times and lists stay; all other kinds become text."""
-    if pa.types.is_dictionary(cells.type):
-        cells = cells.dictionary_decode()
-    if isinstance(cells, pa.ExtensionArray):
-        cells = cells.storage
-    kind = cells.type
-    if pa.types.is_fixed_size_binary(kind):
+    cells = cells.dictionary_decode() if pa.types.is_dictionary(cells.type) else cells
+    cells = cells.storage if isinstance(cells, pa.ExtensionArray) else cells
+    if pa.types.is_fixed_size_binary(kind := cells.type):
         return pa.array([cell and cell.hex() for cell in cells.to_pylist()], pa.string())
     stays = (pa.types.is_integer, pa.types.is_timestamp, pa.types.is_duration, pa.types.is_nested)
     return cells if any(test(kind) for test in stays) else cells.cast(pa.string())

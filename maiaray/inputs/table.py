@@ -4,7 +4,8 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
-from typing import Any, NamedTuple, TypeAlias
+from functools import cached_property
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -17,23 +18,14 @@ Flags = NDArray[np.bool_]
 Integers = NDArray[np.int64]
 # pyarrow has no type annotations.
 Cells: TypeAlias = Any
-Units = Mapping[str, Decimal]
-"""How much each unit is, in what the reader counts."""
+Units = Mapping[str, int | Decimal]
 
 BLANK = -1
 SAMPLE_ROWS = 2**10
 
 _BLANKS = ("", "-", "null", "NULL", "None", "none", "nan", "NaN", "NaT", "NA", "N/A", "n/a", "\\N")
-_MOST_SHOWN = 20
-# `Mb` counts bits, and `time_min` is a least time.
-_NO_UNIT = re.compile(r"[KMGT]i?b\b|(?i:min)\W*$")
-_PLURAL = re.compile("[a-z]s$|[A-Z]S$")
-
-
-class Match(NamedTuple):
-    meaning: str
-    rank: int
-    unit: str = ""
+# `Mb` counts bits, `time_min` is a least time, and the `s` of `arrivals` is a plural's.
+_NO_UNIT, _PLURAL = re.compile(r"[KMGT]i?b\b|(?i:min)\W*$"), re.compile("[a-z]s$|[A-Z]S$")
 
 
 @dataclass(frozen=True)
@@ -41,63 +33,56 @@ class Form:
     """All that a kind of table says of itself."""
 
     noun: str
-    names: Mapping[str, Sequence[str]]
-    """For each meaning, patterns of its `plain` name. One counts only if none before it does."""
+    names: Mapping[str, str]
+    """Each meaning's pattern of `plain` names. One after a space counts if the first finds none."""
     needed: Sequence[Sequence[str]]
     """A table has all the meanings of one of these. The last of each is a number."""
     advice: str
     most_rows: int
-    units: Mapping[str, Units] = field(default_factory=dict)
+    units: Mapping[str, Units]
     """Those that may end a name, as in `start_us` and `Size (MiB)`."""
     labels: Collection[str] = ()
     """The meanings whose cells may be any text."""
     chosen: Mapping[str, str] = field(default_factory=dict)
     """The user's own names for some meanings."""
 
-    def match(self, name: str) -> Match | None:
-        key = plain(name)
+    def match(self, name: str) -> tuple[str, int, str]:
+        """The meaning or "", the rank of the pattern that gave it, and the unit."""
+        key, last_word = plain(name), plain(re.sub(r".*[\W_](?=\w)", "", name))
         for meaning, chosen in self.chosen.items():
             if key == plain(chosen):
-                last = re.split(r"[\W_]+|(?<=[a-z])(?=[A-Z])", name.strip(" )]"))[-1]
-                return Match(meaning, -1, self._unit(meaning, plain(last), name) or "")
+                return meaning, -1, last_word * (last_word in self.units.get(meaning, ()))
         for meaning, patterns in self.names.items():
-            for rank, pattern in enumerate(() if meaning in self.chosen else patterns):
-                endings = "|".join(map(plain, self.units.get(meaning, ())))
-                found = re.fullmatch(f"(?:{pattern})(?:in)?({endings}|)", key)
-                if found and (unit := self._unit(meaning, found[1], name)) is not None:
-                    return Match(meaning, rank, unit)
-        return None
+            units = self._plain_units.get(meaning, {})
+            for rank, pattern in enumerate(() if meaning in self.chosen else patterns.split()):
+                found = re.fullmatch(f"(?:{pattern})(?:in)?({'|'.join(units)}|)", key)
+                if found and not (found[1] and _NO_UNIT.search(name)):
+                    is_plural = found[1] == "s" and _PLURAL.search(name)
+                    return meaning, rank, "" if is_plural else units.get(found[1], "")
+        return "", 0, ""
 
-    def _unit(self, meaning: str, ending: str, name: str) -> str | None:
-        if not ending or (ending == "s" and _PLURAL.search(name)):
-            return ""
-        units = {plain(unit): unit for unit in self.units.get(meaning, ())}
-        return None if _NO_UNIT.search(name) else units.get(ending)
+    @cached_property
+    def _plain_units(self) -> dict[str, dict[str, str]]:
+        return {meaning: {plain(u): u for u in units} for meaning, units in self.units.items()}
 
     def meanings(self, names: Iterable[str]) -> set[str]:
-        return {match.meaning for match in map(self.match, names) if match}
+        return {self.match(name)[0] for name in names} - {""}
 
     def nearest(self, meanings: Collection[str]) -> Sequence[str]:
         return min(self.needed, key=lambda needed: len(set(needed).difference(meanings)))
 
-    def require(self, names: Sequence[str], where: str) -> Sequence[str]:
-        """The needed meanings, all of which `names` must give."""
+    def require(self, names: Sequence[str], where: str) -> None:
         given = self.meanings(names)
-        needed = self.nearest(given)
         lacking = [f"is named {quote(name)}" for m, name in self.chosen.items() if m not in given]
-        lacking += [f"gives `{meaning}`" for meaning in needed if meaning not in given]
+        lacking += [f"gives `{meaning}`" for meaning in self.nearest(given) if meaning not in given]
         if lacking:
-            shown = ", ".join(map(quote, names[:_MOST_SHOWN])) + ", ..." * (
-                len(names) > _MOST_SHOWN
-            )
+            shown = ", ".join(map(quote, names[:20])) + ", ..." * (len(names) > 20)
             raise InputError(f"{where}: no column {lacking[0]}. Found {shown}. {self.advice}")
-        return needed
 
     def check_rows(self, path: str, rows: int) -> None:
-        if not rows:
-            raise InputError(f"{path}: has no {self.noun}.")
-        if rows > self.most_rows:
-            raise InputError(f"{path}: has more than {self.most_rows:,} {self.noun}. Use a part.")
+        if not 0 < rows <= self.most_rows:
+            amount = f"more than {self.most_rows:,}" if rows else "no"
+            raise InputError(f"{path}: has {amount} {self.noun}.")
 
 
 @dataclass(frozen=True)
@@ -108,32 +93,21 @@ class Table:
     """Each column's name and cells. One without a meaning may have only its first rows."""
     lines: Integers
     header: str
-    """The file, and the line that names the columns."""
+    """The file, and the line that names the columns if it has lines."""
     delimiter: str = ""
-    line_word: str = "line"
 
     def columns(self) -> list["Column"]:
-        return [Column(self, name, cells, self.form.match(name)) for name, cells in self.cells]
+        return [Column(self, name, cells, *self.form.match(name)) for name, cells in self.cells]
 
-    def get(self, meaning: str) -> "Column | None":
-        found = [(c.match.rank, c) for c in self.columns() if c.match and c.meaning == meaning]
-        best = [column for rank, column in found if rank == min(rank for rank, _ in found)]
-        if len(best) > 1:
-            raise self.conflict(best[0], best[1])
-        return best[0] if best else None
-
-    def __getitem__(self, meaning: str) -> "Column":
-        column = self.get(meaning)
-        assert column, meaning
-        return column
-
-    def conflict(self, first: "Column", second: "Column") -> InputError:
-        both = f"{quote(first.name)} and {quote(second.name)} both give `{first.meaning}`"
-        advice = self.form.advice
-        return InputError(f"{self.header}: the columns {both}. Remove or rename one. {advice}")
+    def get(self, meaning: str) -> "Column":
+        """One that the file lacks is false, and all blank."""
+        found = sorted((c for c in self.columns() if c.meaning == meaning), key=lambda c: c.rank)
+        if len(found) > 1 and found[0].rank == found[1].rank:
+            raise found[0].conflict(found[1])
+        return found[0] if found else Column(self, "", pa.nulls(len(self.lines)), meaning, 0, "")
 
     def line(self, row: int) -> str:
-        return f"{self.line_word} {self.lines[row]}"
+        return f"{'row' if self.header == self.path else 'line'} {self.lines[row]}"
 
 
 @dataclass(frozen=True)
@@ -141,22 +115,25 @@ class Column:
     table: Table
     name: str
     cells: Cells
-    match: Match | None
+    meaning: str
+    rank: int
+    unit: str
 
-    @property
-    def meaning(self) -> str:
-        return self.match.meaning if self.match else ""
+    def __bool__(self) -> bool:
+        return bool(self.name)
 
-    @property
-    def unit(self) -> str:
-        return self.match.unit if self.match else ""
+    @cached_property
+    def text(self) -> Cells:
+        """Without spaces round it, and null where blank. A float has its shortest spelling."""
+        if pa.types.is_nested(self.cells.type):
+            self.refuse(flags(self.cells.is_valid()), "is not a single value.")
+            return pa.nulls(len(self.cells), pa.string())
+        text = pc.utf8_trim_whitespace(self.cells.cast(pa.string()))
+        return without(text, pc.is_in(text, pa.array(_BLANKS)))
 
     def error(self, row: int, cause: str) -> InputError:
-        try:
-            value = self.cells[row].as_py()
-        except (ValueError, OverflowError, pa.ArrowException):
-            # Parquet has times that Python cannot hold.
-            value = None
+        # Parquet has times that Python cannot hold.
+        value = None if pa.types.is_temporal(self.cells.type) else self.cells[row].as_py()
         shown = "" if value is None else str(value).strip()
         subject = f"{quote(shown)} in {quote(self.name)}" if shown else quote(self.name)
         return InputError(f"{self.table.path}, {self.table.line(row)}: {subject} {cause}")
@@ -165,13 +142,9 @@ class Column:
         if wrong.any():
             raise self.error(int(wrong.argmax()), cause)
 
-    def text(self) -> Cells:
-        """Without spaces round it, and null where blank. A float has its shortest spelling."""
-        if pa.types.is_nested(self.cells.type):
-            self.refuse(flags(self.cells.is_valid()), "is not a single value.")
-            return pa.nulls(len(self.cells), pa.string())
-        text = pc.utf8_trim_whitespace(self.cells.cast(pa.string()))
-        return without(text, pc.is_in(text, pa.array(_BLANKS)))
+    def conflict(self, other: "Column") -> InputError:
+        both = f"the columns {quote(self.name)} and {quote(other.name)} both give `{self.meaning}`"
+        return InputError(f"{self.table.header}: {both}. Keep one. {self.table.form.advice}")
 
 
 def plain(name: str) -> str:

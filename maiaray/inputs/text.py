@@ -4,13 +4,11 @@ import gzip
 import io
 import os
 import zlib
-from collections.abc import Iterator
 from pathlib import Path
 
 from maiaray.errors import InputError
 
-_GZIP_MARK = b"\x1f\x8b"
-_CHUNK_BYTES = 2**20
+_CAUSES = {FileNotFoundError: "no such file", IsADirectoryError: "is a folder, not a file"}
 # Past this, what packs far better than real data is taken for a gzip bomb.
 _ANY_RATIO_BYTES = 2**28
 _MOST_RATIO = 100
@@ -20,32 +18,29 @@ _WIDE = [f"utf_{bits}{order}" for bits in (16, 32) for order in ("", "_le", "_be
 def read_text(path: str | os.PathLike[str], limit_bytes: int) -> str:
     """Return a file's text, with `\\n` line ends and no byte order mark.
 
-    Reads UTF-8, UTF-16, UTF-32 and Windows-1252. Raises `InputError`, naming the file, if it
-    cannot be read, is not text or is larger than `limit_bytes`.
+    Raises `InputError`, naming the file, if it cannot be read, is not text or is too large.
     """
-    return as_text(path, _read_bytes(os.fspath(path), limit_bytes))
+    return as_text(path, read_unpacked(path, limit_bytes))
 
 
 def read_unpacked(path: str | os.PathLike[str], limit_bytes: int) -> bytes:
     """A file's bytes, or what they unpack to if they are gzip. The limit holds for both."""
-    name = os.fspath(path)
-    data = _read_bytes(name, limit_bytes)
-    if not data.startswith(_GZIP_MARK):
-        return data
-    file, whole = io.BytesIO(data), io.BytesIO()
     try:
-        for chunk in _chunks(name, gzip.GzipFile(fileobj=file), limit_bytes):
-            whole.write(chunk)
-            if whole.tell() > max(_ANY_RATIO_BYTES, _MOST_RATIO * file.tell()):
-                raise InputError(
-                    f"{name}: unpacks to more than {_MOST_RATIO} times its size. "
-                    "If it is the right file, unpack it first."
-                )
+        with Path(path).open("rb") as file:
+            check_size(path, os.fstat(file.fileno()).st_size, limit_bytes)
+            packed = io.BytesIO(data := _read_all(path, file, limit_bytes))
+        if data.startswith(b"\x1f\x8b"):
+            return _read_all(path, gzip.GzipFile(fileobj=packed), limit_bytes, packed)
+        return data
     except EOFError:
-        raise InputError(f"{name}: the gzip data is cut short. Copy the file again.") from None
-    except (OSError, zlib.error) as error:
-        raise InputError(f"{name}: the gzip data is damaged ({error}).") from None
-    return whole.getvalue()
+        cause = "the gzip data is cut short. Copy the file again"
+    except (gzip.BadGzipFile, zlib.error) as error:
+        cause = f"the gzip data is damaged ({error})"
+    except OSError as error:
+        cause = _CAUSES.get(type(error), f"cannot be read: {error.strerror}")
+    except ValueError:
+        raise InputError(f"{os.fspath(path)!r} is not a valid file name.") from None
+    raise InputError(f"{path}: {cause}.")
 
 
 def as_text(path: str | os.PathLike[str], data: bytes) -> str:
@@ -59,11 +54,9 @@ def as_text(path: str | os.PathLike[str], data: bytes) -> str:
     return text.lstrip("\ufeff").replace("\n\ufeff", "\n")
 
 
-def check_size(path: str, size_bytes: int, limit_bytes: int) -> None:
+def check_size(path: object, size_bytes: int, limit_bytes: int) -> None:
     if size_bytes > limit_bytes:
-        raise InputError(
-            f"{path}: larger than the limit of {limit_bytes:,} bytes. Is it the right file?"
-        )
+        raise InputError(f"{path}: larger than the limit of {limit_bytes:,} bytes.")
 
 
 def check_lines(path: str, text: str, most: int, longest: int) -> None:
@@ -78,27 +71,15 @@ def check_lines(path: str, text: str, most: int, longest: int) -> None:
         start = end + 1
 
 
-def _read_bytes(path: str, limit_bytes: int) -> bytes:
-    # Unlike `join`, this never holds the data twice.
+def _read_all(
+    path: object, file: io.BufferedIOBase, limit_bytes: int, packed: io.BytesIO | None = None
+) -> bytes:
+    """Pipes and gzip report no size, so the limits are checked on the way."""
     whole = io.BytesIO()
-    try:
-        with Path(path).open("rb") as file:
-            check_size(path, os.fstat(file.fileno()).st_size, limit_bytes)
-            whole.writelines(_chunks(path, file, limit_bytes))
-    except FileNotFoundError:
-        raise InputError(f"{path}: no such file.") from None
-    except IsADirectoryError:
-        raise InputError(f"{path}: is a folder, not a file.") from None
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read: {error.strerror}.") from None
-    except ValueError:
-        raise InputError(f"{path!r} is not a valid file name.") from None
+    while whole.write(file.read(2**20)):
+        check_size(path, whole.tell(), limit_bytes)
+        if packed and whole.tell() > max(_ANY_RATIO_BYTES, _MOST_RATIO * packed.tell()):
+            raise InputError(
+                f"{path}: unpacks to more than {_MOST_RATIO} times its size, so unpack it."
+            )
     return whole.getvalue()
-
-
-def _chunks(path: str, file: io.BufferedIOBase, limit_bytes: int) -> Iterator[bytes]:
-    """Pipes and gzip report no size, so the limit is checked on the way."""
-    size_bytes = 0
-    while chunk := file.read(_CHUNK_BYTES):
-        check_size(path, size_bytes := size_bytes + len(chunk), limit_bytes)
-        yield chunk

@@ -1,6 +1,6 @@
 """The numbers of a flow. What cannot be read raises `ValueError` with the cause."""
 
-from decimal import Decimal
+from functools import partial
 
 from maiaray.errors import quote
 from maiaray.inputs.numbers import COUNTS, parse_number, time_units
@@ -8,7 +8,7 @@ from maiaray.inputs.table import Units
 from maiaray.replays.workload import LATEST_PS, MOST_BYTES, MOST_RANKS
 from maiaray.systems.units import PS_PER_S, SIZE
 
-BYTES = {unit: Decimal(int(scale)) for unit, scale in SIZE.scales.items()}
+BYTES = {unit: int(scale) for unit, scale in SIZE.scales.items()}
 UNITS_PS = time_units(PS_PER_S)
 
 
@@ -22,13 +22,6 @@ def count(text: str, units: Units = COUNTS, unit: str = "", most: int = 1 << 62)
     return value
 
 
-def rank(text: str) -> int:
-    return count(text, most=MOST_RANKS - 1)
-
-
-def size_bytes(text: str) -> int:
-    return count(text, BYTES, most=MOST_BYTES)
-
-
-def time_ps(text: str, unit: str) -> int:
-    return count(text, UNITS_PS, unit, LATEST_PS)
+rank = partial(count, most=MOST_RANKS - 1)
+size_bytes = partial(count, units=BYTES, most=MOST_BYTES)
+time_ps = partial(count, units=UNITS_PS, most=LATEST_PS)

@@ -12,36 +12,27 @@ from maiaray.serving.requests import MOST_REQUESTS, NS_PER_S
 UNITS_NS = time_units(NS_PER_S)
 COLUMNS = "--columns time=NAME[:UNIT],input=NAME,output=NAME"
 
+_LENGTH = "(?:length|lens?|toks)"
 _FORM = Form(
     "requests",
     {
-        "time": (
-            "(?:timestamp|arrivedat|arrival|arrivaltime)(?:utc)?",
-            "time|t|ts|date|datetime|(?:responsebody)?created|createdat|starttime",
-        ),
-        "input": (
-            "(?:context|request|numprefill|input)tokens|input(?:length|lens?|toks)",
-            ".*usageprompttokens",
-        ),
-        "output": (
-            "(?:generated|response|numdecode|output|completion)tokens|output(?:length|lens?|toks)",
-            ".*usagecompletiontokens",
-        ),
-        "blocks": ("hashids",),
-        "prompt": ("prompt",),
-        "tokens": ("prompttokens|prompttokenids|inputtokids",),
-        "session": ("(?:session|conversation)(?:id)?|(?:conv|thread)id",),
-        "id": ("(?:request|req)?id", "chatid"),
-        "parent": ("parent(?:request|req)?(?:id)?", "parentchatid"),
-        "pause": ("(?:tool(?:call)?)?pause(?:time)?|tool(?:call)?(?:time|wait|delay)|thinktime",),
-        "delay": ("delay",),
-        "context": ("contextmode",),
+        "time": "(?:timestamp|arrivedat|arrival|arrivaltime)(?:utc)? "
+        "time|t|ts|date|datetime|(?:responsebody)?created|createdat|starttime",
+        "input": f"(?:context|request|numprefill|input)tokens|input{_LENGTH} .*usageprompttokens",
+        "output": f"(?:generated|response|numdecode|output|completion)tokens|output{_LENGTH} "
+        ".*usagecompletiontokens",
+        "tokens": "prompttokens|prompttokenids|inputtokids",
+        "session": "(?:session|conversation)(?:id)?|(?:conv|thread)id",
+        "id": "(?:request|req)?id chatid",
+        "parent": "parent(?:request|req)?(?:id)? parentchatid",
+        "pause": "(?:tool(?:call)?)?pause(?:time)?|tool(?:call)?(?:time|wait|delay)|thinktime",
+        **{name: plain(name) for name in ("prompt", "hash_ids", "delay", "context_mode")},
     },
     needed=[("input", "output"), ("tokens", "output"), ("prompt", "output")],
     advice=f"Say which is which with {COLUMNS}, or see docs/request-logs.md for the formats.",
     most_rows=MOST_REQUESTS,
     units={"time": UNITS_NS, "pause": UNITS_NS},
-    labels=("prompt", "session", "id", "parent", "blocks", "tokens", "context"),
+    labels=("prompt", "session", "id", "parent", "hash_ids", "tokens", "context_mode"),
 )
 
 
@@ -70,14 +61,14 @@ _FORMATS = (
 
 
 def format_of(table: Table) -> Format:
-    names = " ".join(f"<{plain(column.name)}>" for column in table.columns() if column.match)
+    names = " ".join(f"<{plain(column.name)}>" for column in table.columns() if column.meaning)
     return next(f for f in _FORMATS if all(re.search(f"<{n}>", names) for n in f.fields.split()))
 
 
-def form_for(columns: str | None) -> tuple[Form, str]:
+def form_for(columns: str) -> tuple[Form, str]:
     """With what `--columns` says, and the unit that it gives the time. `none` is for no times."""
     chosen: dict[str, str] = {}
-    for part in () if columns is None else re.split(r",(?=\s*\w+\s*=)", str(columns)):
+    for part in re.split(r",(?=\s*\w+\s*=)", columns) if columns else ():
         meaning, _, name = (word.strip() for word in part.partition("="))
         if meaning not in ("time", "input", "output") or meaning in chosen or not plain(name):
             raise InputError(f"Expected {COLUMNS}, each at most once, not {quote(part)}.")
@@ -86,7 +77,7 @@ def form_for(columns: str | None) -> tuple[Form, str]:
         raise InputError("--columns gives one column two meanings.")
     if chosen.get("time", "").lower() == "none":
         del chosen["time"]
-        return replace(_FORM, names={**_FORM.names, "time": ()}, chosen=chosen), "none"
+        return replace(_FORM, names={**_FORM.names, "time": ""}, chosen=chosen), "none"
     name, colon, unit = chosen.get("time", "").rpartition(":")
     if colon and unit not in UNITS_NS:
         raise InputError(f"--columns: a time's unit is s, ms, us or ns, not {quote(unit)}.")

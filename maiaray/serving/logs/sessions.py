@@ -1,6 +1,6 @@
 """Which request follows which, and an order in which parents come first."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -10,8 +10,7 @@ from maiaray.inputs.table import Cells, Column, Table, flags, integers, matches,
 from maiaray.serving.requests import NONE, Integers
 
 
-@dataclass(frozen=True)
-class Family:
+class Family(NamedTuple):
     """In the log's order."""
 
     arrival_ns: Integers
@@ -21,64 +20,45 @@ class Family:
     """The records by arrival."""
 
 
-def read_family(
-    table: Table, times_ns: Integers, pause: Column | None, pauses_ns: Integers, is_excerpt: bool
-) -> Family:
+def read_family(table: Table, times_ns: Integers, has_pauses: bool, is_excerpt: bool) -> Family:
     """In an excerpt, a parent may have come before the log began."""
     sessions, parents, time = map(table.get, ("session", "parent", "time"))
-    session = parent = np.full(len(times_ns), NONE)
-    if sessions:
-        session = integers(_labels(sessions).dictionary_encode().indices, NONE)
+    session = integers(_labels(sessions).dictionary_encode().indices, NONE)
+    parent = np.full(len(times_ns), NONE)
     if parents:
         parent = _named_parents(parents, table.get("id"), is_excerpt)
-    elif pause and sessions:
+    elif has_pauses:
         parent = _previous_in_session(session, times_ns)
-    elif pause:
-        pause.refuse(pauses_ns > 0, "follows nothing: the log needs a `session` or a `parent`.")
     is_root = parent == NONE
-    if time:
-        time.refuse(is_root & (times_ns == NONE), "has no value, and the request has no parent.")
+    time.refuse(is_root & (times_ns == NONE), "has no value, and the request has no parent.")
     arrival_ns, root, depth = _climb(parent, times_ns)
     if parents:
         # Whatever never reaches a root has climbed into a cycle.
         in_cycle = np.zeros_like(is_root)
         in_cycle[root[~is_root[root]]] = True
         parents.refuse(in_cycle, "makes a cycle: the request is its own ancestor.")
-        session = _inherited(session, root, has_labels=sessions is not None)
+        session = _inherited(session, root, has_labels=bool(sessions))
     order = np.argsort(arrival_ns, kind="stable")
-    rank = places_in(order, len(order))
+    rank = np.argsort(order, kind="stable")
     if (rank[parent] > rank)[~is_root].any():
         order = np.lexsort((depth, _climb(parent, rank)[0]))
     return Family(arrival_ns, parent, session, order)
 
 
-def places_in(order: Integers, count: int) -> Integers:
-    places = np.full(count, NONE)
-    places[order] = np.arange(len(order))
-    return places
-
-
-def numbered(session: Integers) -> Integers:
-    """From 0, in the order of first appearance."""
-    return integers(pa.array(session, mask=session == NONE).dictionary_encode().indices, NONE)
-
-
 def _labels(column: Column) -> Cells:
     # pandas writes 3.0 for 3 in a column that has blanks.
-    text = pc.replace_substring_regex(column.text(), r"^(-?[0-9]+)[.,]0{1,2}$", r"\1")
+    text = pc.replace_substring_regex(column.text, r"^(-?[0-9]+)[.,]0{1,2}$", r"\1")
     return without(text, pc.equal(text, "-1"))
 
 
-def _named_parents(parents: Column, ids: Column | None, is_excerpt: bool) -> Integers:
+def _named_parents(parents: Column, ids: Column, is_excerpt: bool) -> Integers:
     named = _labels(parents)
     is_given = flags(named.is_valid())
-    if ids is None:
+    if not ids:
         is_number = matches(named, "[0-9]{1,18}")
         parent = integers(without(named, pa.array(~is_number)), NONE)
-        parents.refuse(
-            is_given & (~is_number | (parent >= len(parent))),
-            "names no request. Without an id column it is a record's number, from 0.",
-        )
+        is_wrong = is_given & (~is_number | (parent >= len(parent)))
+        parents.refuse(is_wrong, "names no request. Without ids it is a record's number, from 0.")
         return parent
     known = _labels(ids)
     first = integers(pc.index_in(known, known, skip_nulls=True), NONE)
@@ -104,12 +84,10 @@ def _previous_in_session(session: Integers, times_ns: Integers) -> Integers:
 
 
 def _climb(parent: Integers, values: Integers) -> tuple[Integers, Integers, Integers]:
-    """The largest value among each request and its ancestors, its root, and its depth.
-
-    Each round doubles the steps taken, so a chain of a million takes twenty.
-    """
+    """The largest value among each request and its ancestors, its root, and its depth."""
     above = np.where(parent == NONE, np.arange(len(parent)), parent)
     depth = (parent != NONE).astype(np.int64)
+    # Each round doubles the steps taken, so a chain of a million takes twenty.
     for _ in range(len(parent).bit_length()):
         if (parent[above] == NONE).all():
             break

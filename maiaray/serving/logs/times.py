@@ -9,7 +9,7 @@ import pyarrow as pa
 from maiaray.errors import InputError, quote
 from maiaray.inputs.dates import DATE_LIKE, dates_ns, may_be_time
 from maiaray.inputs.numbers import LARGEST, read_numbers
-from maiaray.inputs.table import SAMPLE_ROWS, Column, Table, flags, integers, matches, plain
+from maiaray.inputs.table import Column, Table, flags, integers, matches, plain
 from maiaray.serving.logs.formats import UNITS_NS, Format
 from maiaray.serving.requests import LONGEST_NS, NONE, NS_PER_S, Integers
 
@@ -17,22 +17,19 @@ LONGEST_YEARS = LONGEST_NS // (NS_PER_S * 86_400 * 365)
 
 # From 2001 to 2096: narrow enough that no two units overlap.
 _EPOCH_NS = (10**18, 4 * 10**18)
-_COUNTER = re.compile(
-    "^(|n|no|nr|row|request|turn|unnamed.*)$|(id|idx|index|number|tokens|len|length)$|latency|duration"
-)
+_NO_TIME = "|n|no|nr|row|request|turn|.*(id|idx|index|number|tokens|len|length)|(unnamed|latency).*"
 
 
 def arrivals_ns(column: Column, kind: Format, unit: str) -> tuple[Integers, str]:
     """From any origin, and NONE where blank. Also the unit, which `unit` states if it is given."""
     if pa.types.is_temporal(column.cells.type):
         return _typed(column), "date"
-    text = column.text()
-    first = text.drop_null().slice(0, 1)
+    first = column.text.drop_null().slice(0, 1)
     if matches(first, DATE_LIKE).any():
-        return dates_ns(column, text), "date"
+        return dates_ns(column), "date"
     name, flag = plain(column.name), f"--columns time={column.name}"
     unit = unit or column.unit or "s" * (name == "arrivedat")
-    column = replace(column, match=None)
+    column = replace(column, unit="") if column.unit else column
     if unit or matches(first, ".*[a-z]").all():
         times = read_numbers(column, UNITS_NS, unit)
         if name.removesuffix(unit) in ("t", "time") and not column.table.form.chosen.get("time"):
@@ -47,13 +44,10 @@ def arrivals_ns(column: Column, kind: Format, unit: str) -> tuple[Integers, str]
             if not (is_early.any() and kind.unit):
                 column.refuse(is_early, f"is no time since 1970, as others are. Give {flag}:UNIT.")
                 return times, f"{unit} since 1970"
-    times = read_numbers(column, UNITS_NS, kind.unit or "ns")
+    times = read_numbers(column, UNITS_NS, kind.unit or "us")
     # Mooncake's times are whole. With fractions, its names are some other tool's.
     is_settled = kind.unit and not (kind.name == "Mooncake" and (times[times > 0] % 10**6).any())
-    if (
-        not (is_settled and name in ("timestamp", "starttimes"))
-        and len(text.drop_null().unique()) > 1
-    ):
+    if not (is_settled and name in ("timestamp", "starttimes")) and np.ptp(times[times >= 0]):
         raise InputError(
             f"{column.table.header}: nothing tells the unit of {quote(column.name)}. "
             f"Give {flag}:s for seconds, as guidellm counts, or :ms, as Mooncake does, :us or :ns."
@@ -61,7 +55,7 @@ def arrivals_ns(column: Column, kind: Format, unit: str) -> tuple[Integers, str]
     return times, kind.unit
 
 
-def refuse_unknown_times(table: Table, pause: Column | None) -> None:
+def refuse_unknown_times(table: Table, pause: Column) -> None:
     """To pass over one would make all requests arrive at once."""
     for column in table.columns():
         if column.meaning in ("", "" if pause else "delay") and (
@@ -82,11 +76,13 @@ def pauses_ns(column: Column, unit: str) -> Integers:
 
 def _rises(column: Column) -> bool:
     try:
-        values = read_numbers(replace(column, cells=column.cells[:SAMPLE_ROWS]), UNITS_NS, "us")
+        values = read_numbers(column, UNITS_NS, "us")
     except InputError:
         return False
     steps = np.diff(values[values != NONE])
-    return bool(steps.any() and (steps >= 0).all()) and not _COUNTER.search(plain(column.name))
+    return bool(steps.any() and (steps >= 0).all()) and not re.fullmatch(
+        _NO_TIME, plain(column.name)
+    )
 
 
 def _typed(column: Column) -> Integers:
