@@ -4,7 +4,6 @@ import json
 import re
 from array import array
 from collections.abc import Iterator
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -68,20 +67,20 @@ def _as_written(data: bytes, key: str, chunks: Cells) -> Cells:
 
 def _read_irregular(path: str, data: bytes, form: Form) -> tuple[dict[str, Cells], Integers]:
     """All as text, as in CSV, so that a column may mix kinds."""
-    lines, meaning = array("q"), cache(lambda key: form.match(key)[0])
+    lines = array("q")
     found: dict[str, list[bytes | None]] = {}
     for line, record in _records(path, data.decode()):
         for row in (not lines and _transposed(record, form)) or [record]:
             form.check_rows(path, (count := len(lines)) + 1)
             for key, value in _fields(row):
-                if isinstance(value, list) and meaning(key) == "prompt":
+                if isinstance(value, list) and form.match(key)[0] == "prompt":
                     raise InputError(f"{path}, line {line}: {quote(key)} is not text.")
-                if count < SAMPLE_ROWS or meaning(key):
+                if count < SAMPLE_ROWS or form.match(key)[0]:
                     cells = found.setdefault(key, [])
                     cells[count:] = [None] * (count - len(cells))
                     cells.append(None if value is None else str(value).encode(errors="replace"))
             lines.append(line)
-    for key in filter(meaning, found):
+    for key in (key for key in found if form.match(key)[0]):
         found[key] += [None] * (len(lines) - len(found[key]))
     return {key: pa.array(cells, pa.string()) for key, cells in found.items()}, np.array(lines)
 

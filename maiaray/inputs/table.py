@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -28,7 +28,7 @@ _BLANKS = ("", "-", "null", "NULL", "None", "none", "nan", "NaN", "NaT", "NA", "
 _NO_UNIT, _PLURAL = re.compile(r"[KMGT]i?b\b|(?i:min)\W*$"), re.compile("[a-z]s$|[A-Z]S$")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Form:
     """All that a kind of table says of itself."""
 
@@ -46,6 +46,7 @@ class Form:
     chosen: Mapping[str, str] = field(default_factory=dict)
     """The user's own names for some meanings."""
 
+    @lru_cache(2**16)  # noqa: B019
     def match(self, name: str) -> tuple[str, int, str]:
         """The meaning or "", the rank of the pattern that gave it, and the unit."""
         key, last_word = plain(name), plain(re.sub(r".*[\W_](?=\w)", "", name))
@@ -53,17 +54,13 @@ class Form:
             if key == plain(chosen):
                 return meaning, -1, last_word * (last_word in self.units.get(meaning, ()))
         for meaning, patterns in self.names.items():
-            units = self._plain_units.get(meaning, {})
+            units = {plain(unit): unit for unit in self.units.get(meaning, ())}
             for rank, pattern in enumerate(() if meaning in self.chosen else patterns.split()):
                 found = re.fullmatch(f"(?:{pattern})(?:in)?({'|'.join(units)}|)", key)
                 if found and not (found[1] and _NO_UNIT.search(name)):
                     is_plural = found[1] == "s" and _PLURAL.search(name)
                     return meaning, rank, "" if is_plural else units.get(found[1], "")
         return "", 0, ""
-
-    @cached_property
-    def _plain_units(self) -> dict[str, dict[str, str]]:
-        return {meaning: {plain(u): u for u in units} for meaning, units in self.units.items()}
 
     def meanings(self, names: Iterable[str]) -> set[str]:
         return {self.match(name)[0] for name in names} - {""}
@@ -147,6 +144,7 @@ class Column:
         return InputError(f"{self.table.header}: {both}. Keep one. {self.table.form.advice}")
 
 
+@lru_cache(2**10)
 def plain(name: str) -> str:
     """A column's name without case, spaces and punctuation."""
     return re.sub(r"[\W_]", "", re.sub("[\u00b5\u03bc]", "u", name.lower()))

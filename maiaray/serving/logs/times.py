@@ -36,7 +36,7 @@ def arrivals_ns(column: Column, kind: Format, unit: str) -> tuple[Integers, str]
             falls = np.append(False, np.diff(times) < 0) & (times != NONE)
             column.refuse(falls, f"is out of order, so it may be a duration. If not, give {flag}.")
         return times, unit or "each cell's own"
-    value = int(read_numbers(column, UNITS_NS, "ns").max())
+    value = int(read_numbers(replace(column, cells=column.cells[:1000]), UNITS_NS, "ns").max())
     for unit in ("s", "ms", "us", "ns"):
         if _EPOCH_NS[0] <= value * UNITS_NS[unit] < _EPOCH_NS[1]:
             times = read_numbers(column, UNITS_NS, unit)
