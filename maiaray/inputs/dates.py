@@ -59,7 +59,7 @@ def dates_ns(column: Column) -> Integers:
     days = np.array(known)[integers(spellings.indices)].T
     column.refuse(days.max(axis=0) == BLANK, f"is not a date from 1970 to 2199. {_ADVICE}")
     fits = np.logical_and.accumulate(days != BLANK, axis=1)
-    column.refuse(~fits.any(axis=0), f"has day and month in another order than above. {_ADVICE}")
+    column.refuse(fits.sum(axis=0) == 0, f"has day and month in a new order. {_ADVICE}")
     days = days[fits[:, -1]]
     differs = (days - days[0] != (days - days[0])[:, :1]).any(axis=0)
     column.refuse(differs, f"may have the day or the month first. {_ADVICE}")
