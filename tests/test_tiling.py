@@ -50,7 +50,8 @@ def test_any_preset_runs_on_any_system_unless_it_does_not_fit(first):
 
 
 def test_a_chip_that_cannot_hold_one_head_is_bad_input():
-    with pytest.raises(maiaray.InputError, match=r"cannot run on h100\. .* tile\.sram_capacity"):
+    message = r"cannot run on h100\. The SRAM cannot hold [\w ]+\. Raise tile\.sram_capacity"
+    with pytest.raises(maiaray.InputError, match=message):
         walk.attempt(step("llama-3.1-8b", "h100", "tile.sram_capacity=2KiB"), False)
 
 

@@ -174,7 +174,9 @@ def _longest_row(inputs: Sequence[Tensor | Picked], outputs: Sequence[Tensor]) -
     """As an error names it."""
     tensors = [*inputs, *outputs]
     longest = max(tensors, key=lambda each: _row_bytes([each], _granule(tensors)))
-    return f"one row of {longest.name}"
+    # The kernels' own buffers are named after a line that means nothing to a user.
+    is_own = " at maiaray/kernels/" in longest.name
+    return f"one row of {'intermediate results' if is_own else longest.name}"
 
 
 def _granule(tensors: Sequence[Tensor | Picked]) -> int:
