@@ -5,11 +5,14 @@ from pathlib import Path
 
 import pytest
 from harness import TINY
+from hypothesis import given
+from hypothesis import strategies as st
 
 import maiaray
 from maiaray.api.kernel_file import build_from_file
 from maiaray.errors import InputError
 from maiaray.fidelity.files import read_measurements
+from maiaray.inputs.text import as_text
 from maiaray.models.config_file import read_config
 from maiaray.replays.reader import read_workload
 from maiaray.runtime.script import Kind
@@ -147,3 +150,9 @@ def test_a_path_in_a_workload_may_begin_with_a_tilde(monkeypatch):
     monkeypatch.setenv("HOME", str(saved("config.json", CONFIG).parent.absolute()))
     result = maiaray.run(saved("w.yaml", "command: estimate\nmodel: ~/my config.json\ncontext: 4"))
     assert result.parameters == maiaray.estimate(TINY, context=4).parameters
+
+
+@given(st.text(st.characters(exclude_categories=("Cc", "Cs", "Cf"))), st.booleans())
+def test_utf8_is_never_taken_for_another_encoding(text, declares_another):
+    text = "# coding: cp1252\n" * declares_another + text
+    assert as_text("file", text.encode()) == text

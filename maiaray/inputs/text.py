@@ -12,7 +12,8 @@ _CAUSES = {FileNotFoundError: "no such file", IsADirectoryError: "is a folder, n
 # Past this, what packs far better than real data is taken for a gzip bomb.
 _ANY_RATIO_BYTES = 2**28
 _MOST_RATIO = 100
-_WIDE = [f"utf_{bits}{order}" for bits in (16, 32) for order in ("", "_le", "_be")]
+_WIDE = [f"utf-{bits}{order}" for bits in (16, 32) for order in ("", "-le", "-be")]
+_ENCODINGS = ["utf-8", "utf-8-sig", *_WIDE, "cp1252"]
 
 
 def read_text(path: str | os.PathLike[str], limit_bytes: int) -> str:
@@ -44,10 +45,14 @@ def read_unpacked(path: str | os.PathLike[str], limit_bytes: int) -> bytes:
 
 
 def as_text(path: str | os.PathLike[str], data: bytes) -> str:
-    from charset_normalizer import from_bytes
+    from chardet import detect
 
-    match = from_bytes(data, cp_isolation=["ascii", "utf_8", *_WIDE, "cp1252"]).best()
-    if match is None or "\0" in (text := str(match)):
+    encoding = detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)["encoding"]
+    try:
+        text = data.decode(encoding or "cp1252")
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text:
         raise InputError(f"{os.fspath(path)}: not a text file, or a damaged one. Save it as UTF-8.")
     text = text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
     # Files joined end to end have a byte order mark at the start of each.

@@ -75,7 +75,9 @@ def _find_file(name: str, folder: Path, message_prefix: str) -> Path:
 
 
 def _read_file(path: Path, extended_by: tuple[Path, ...]) -> Description:
-    root = parse_yaml(read_text(path, _LIMIT_BYTES), str(path), path.parent == shipped_folder())
+    shipped = path.parent == shipped_folder()
+    text = path.read_text("utf-8") if shipped else read_text(path, _LIMIT_BYTES)
+    root = parse_yaml(text, str(path), shipped)
     top = _mapping(root, "a system description", "`format: 1` and sections such as `hbm:`")
     _check_format(top, path)
     own: dict[str, Setting] = {}
