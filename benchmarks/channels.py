@@ -12,9 +12,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from maiaray.runtime.channel import Channel, ZmqChannel
-from maiaray.runtime.embedded import embedded_ray
-from maiaray.runtime.scratch import scratch_folder
+from maiaray.emulator.runtime.ray.channel import Channel, ZmqChannel
+from maiaray.emulator.runtime.ray.embedded import embedded_ray
+from maiaray.emulator.runtime.ray.scratch import scratch_folder
 
 ACTORS = 4
 REPEATS = 5

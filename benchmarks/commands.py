@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 
 from benchmarks.report import Figure
-from maiaray.models.source import fetch_model
+from maiaray.models.loading.source import fetch_model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "The planets of the solar system are Mercury, Venus,"

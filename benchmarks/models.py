@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import maiaray
 from benchmarks.commands import run_command
 from benchmarks.report import Figure
-from maiaray.models.source import fetch_model, load_config
+from maiaray.models.loading.source import fetch_model, load_config
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 

@@ -11,8 +11,8 @@ from unittest.mock import patch
 import maiaray
 from benchmarks.commands import MODEL, PROMPT, run_command
 from benchmarks.report import Figure
-from maiaray.runtime.pod import Pod
-from maiaray.trace.writer import TraceWriter
+from maiaray.emulator.runtime.pod import Pod
+from maiaray.emulator.trace.writer import TraceWriter
 
 
 @contextmanager

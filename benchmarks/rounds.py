@@ -7,8 +7,8 @@ import numpy as np
 
 import maiaray
 from benchmarks.report import Figure
+from maiaray.emulator.runtime.ray.embedded import embedded_ray
 from maiaray.lang import Kernel, bf16, fp32, int32
-from maiaray.runtime.embedded import embedded_ray
 
 CHIPS, ALL_REDUCES, ELEMENTS = 4, 200, 576
 

@@ -17,8 +17,8 @@ import maiaray
 from benchmarks.commands import MODEL, PROMPT, timed_module
 from benchmarks.pods import calls_of
 from benchmarks.report import Figure, medians
-from maiaray.models.source import fetch_model
-from maiaray.runtime.pod import Pod
+from maiaray.emulator.runtime.pod import Pod
+from maiaray.models.loading.source import fetch_model
 
 TOKENS, PAIRS = 12, 5
 RECORDED_TRANSFORMERS_S = 0.062

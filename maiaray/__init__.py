@@ -10,52 +10,52 @@ from typing import TYPE_CHECKING
 from maiaray.errors import Finding, HostError, InputError, MaiarayError, ProgramError
 
 if TYPE_CHECKING:
-    from maiaray.api.calibration import Calibration, calibrate
-    from maiaray.api.collectives import CollectiveRun, collective
-    from maiaray.api.comparison import Comparison, compare
-    from maiaray.api.estimation import Estimate, estimate
-    from maiaray.api.exporting import Export, export
-    from maiaray.api.generation import Completion, Generation, generate
-    from maiaray.api.multiplication import gemm
-    from maiaray.api.patterns import TrafficRun, traffic
-    from maiaray.api.planning import Plan, plan
-    from maiaray.api.pods import LivePod, PodStatus, pod, pod_down, pod_status, pod_up
-    from maiaray.api.reading import Trace, open_run
-    from maiaray.api.replaying import Replay, replay
-    from maiaray.api.reporting import Report, report
-    from maiaray.api.running import KernelRun, run
-    from maiaray.api.serving import Serving, serve
-    from maiaray.api.sweeping import Sweep, sweep
-    from maiaray.api.systems import SystemInfo, list_systems, system
-    from maiaray.api.tuning import Tuning, tune
-    from maiaray.api.validation import Validation, validate
-    from maiaray.fabric.schemes import CongestionControl, PathChoice
-    from maiaray.serving.policies import Router, Scheduler
+    from maiaray.api.calibrate import Calibration, calibrate
+    from maiaray.api.collective import CollectiveRun, collective
+    from maiaray.api.compare import Comparison, compare
+    from maiaray.api.estimate import Estimate, estimate
+    from maiaray.api.export import Export, export
+    from maiaray.api.gemm import gemm
+    from maiaray.api.generate import Completion, Generation, generate
+    from maiaray.api.open_run import Trace, open_run
+    from maiaray.api.plan import Plan, plan
+    from maiaray.api.pod import LivePod, PodStatus, pod, pod_down, pod_status, pod_up
+    from maiaray.api.replay import Replay, replay
+    from maiaray.api.report import Report, report
+    from maiaray.api.run import KernelRun, run
+    from maiaray.api.serve import Serving, serve
+    from maiaray.api.sweep import Sweep, sweep
+    from maiaray.api.system import SystemInfo, list_systems, system
+    from maiaray.api.traffic import TrafficRun, traffic
+    from maiaray.api.tune import Tuning, tune
+    from maiaray.api.validate import Validation, validate
+    from maiaray.emulator.fabric.congestion_api import CongestionControl, PathChoice
+    from maiaray.serving.engine.policies import Router, Scheduler
     from maiaray.systems import System, load_system
 
 _PACKAGES = ("lang", "operators", "collectives", "extending")
 _MODULES = {
-    "api.estimation": ("Estimate", "estimate"),
-    "api.exporting": ("Export", "export"),
-    "api.reading": ("Trace", "open_run"),
-    "api.generation": ("Completion", "Generation", "generate"),
-    "api.multiplication": ("gemm",),
-    "api.patterns": ("TrafficRun", "traffic"),
-    "api.planning": ("Plan", "plan"),
-    "api.replaying": ("Replay", "replay"),
-    "fabric.schemes": ("CongestionControl", "PathChoice"),
-    "api.reporting": ("Report", "report"),
-    "api.serving": ("Serving", "serve"),
-    "serving.policies": ("Router", "Scheduler"),
-    "api.pods": ("LivePod", "PodStatus", "pod", "pod_down", "pod_status", "pod_up"),
-    "api.comparison": ("Comparison", "compare"),
-    "api.calibration": ("Calibration", "calibrate"),
-    "api.validation": ("Validation", "validate"),
-    "api.tuning": ("Tuning", "tune"),
-    "api.sweeping": ("Sweep", "sweep"),
-    "api.collectives": ("CollectiveRun", "collective"),
-    "api.running": ("KernelRun", "run"),
-    "api.systems": ("SystemInfo", "list_systems", "system"),
+    "api.estimate": ("Estimate", "estimate"),
+    "api.export": ("Export", "export"),
+    "api.open_run": ("Trace", "open_run"),
+    "api.generate": ("Completion", "Generation", "generate"),
+    "api.gemm": ("gemm",),
+    "api.traffic": ("TrafficRun", "traffic"),
+    "api.plan": ("Plan", "plan"),
+    "api.replay": ("Replay", "replay"),
+    "emulator.fabric.congestion_api": ("CongestionControl", "PathChoice"),
+    "api.report": ("Report", "report"),
+    "api.serve": ("Serving", "serve"),
+    "serving.engine.policies": ("Router", "Scheduler"),
+    "api.pod": ("LivePod", "PodStatus", "pod", "pod_down", "pod_status", "pod_up"),
+    "api.compare": ("Comparison", "compare"),
+    "api.calibrate": ("Calibration", "calibrate"),
+    "api.validate": ("Validation", "validate"),
+    "api.tune": ("Tuning", "tune"),
+    "api.sweep": ("Sweep", "sweep"),
+    "api.collective": ("CollectiveRun", "collective"),
+    "api.run": ("KernelRun", "run"),
+    "api.system": ("SystemInfo", "list_systems", "system"),
     "systems": ("System", "load_system"),
 }
 

@@ -1,10 +1,10 @@
 """What a user's family, kernel or collective may import. docs/extending.md is the manual."""
 
 from maiaray.kernels.calls import DecodeAttention, Multiply, RmsNorm, Swiglu
-from maiaray.models.anatomy import Linear, Norm
-from maiaray.models.composing import Attention, Experts, FeedForward, Parallel, decoder
-from maiaray.models.norms import layer_norm, rms_norm
-from maiaray.models.own_family import Config, Model
+from maiaray.models.families.builder import Attention, Experts, FeedForward, Parallel, decoder
+from maiaray.models.families.user import Config, Model
+from maiaray.models.spec.layer import Linear, Norm
+from maiaray.models.spec.norms import layer_norm, rms_norm
 
 __all__ = [
     "Attention",

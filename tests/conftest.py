@@ -10,8 +10,8 @@ import pytest
 from hypothesis import settings
 
 from maiaray.cli.main import main
-from maiaray.models.source import fetch_model
-from maiaray.runtime.embedded import embedded_ray
+from maiaray.emulator.runtime.ray.embedded import embedded_ray
+from maiaray.models.loading.source import fetch_model
 from tests.harness import FIXTURES
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)

@@ -12,8 +12,8 @@ import pyarrow as pa
 import pytest
 
 import maiaray
-from maiaray.models.presets import PRESETS
-from maiaray.runtime.partition import Partition
+from maiaray.emulator.runtime.partition import Partition
+from maiaray.models.families.presets import PRESETS
 
 FIXTURES = Path(__file__).parent / "fixtures"
 TINY = FIXTURES / "llama-tied"
@@ -140,5 +140,5 @@ def on_threads(owners, **options):
         yield Threads(replace(setup, owners=owners), **options)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("maiaray.api.session.open_backend", open_backend)
+        patch.setattr("maiaray.api.common.session.open_backend", open_backend)
         yield

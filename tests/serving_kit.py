@@ -5,17 +5,17 @@ from dataclasses import replace
 import numpy as np
 from harness import SMALL_CHIP, TINY
 
-from maiaray.api.layouts import Arrangement
-from maiaray.api.services import Service
-from maiaray.fabric.faults import parse_faults
-from maiaray.models.source import load_config
-from maiaray.serving.engine import LATEST_FAULT_PS, Conditions, Engine
-from maiaray.serving.fleet import Room
-from maiaray.serving.flows import Passage
-from maiaray.serving.hardware import Seat
-from maiaray.serving.prompts import Texts
-from maiaray.serving.requests import NONE, Prefixes, Requests
-from maiaray.serving.rules import Rules
+from maiaray.api.common.layouts import Arrangement
+from maiaray.api.common.services import Service
+from maiaray.emulator.fabric.faults import parse_faults
+from maiaray.models.loading.source import load_config
+from maiaray.serving.engine.deployment import KvCapacity
+from maiaray.serving.engine.engine import LATEST_FAULT_PS, Conditions, Engine
+from maiaray.serving.engine.executor import DpRank
+from maiaray.serving.engine.scheduler_config import SchedulerConfig
+from maiaray.serving.engine.transfer_flows import TransferCost
+from maiaray.serving.workload.prompts import Texts
+from maiaray.serving.workload.requests import NONE, Prefixes, Requests
 from maiaray.systems import load_system
 from maiaray.systems.wiring import Wiring
 
@@ -41,7 +41,7 @@ def requests_of(*rows, blocks=None, block_tokens=8):
     )
 
 
-def fleet_of(rules=Rules(), model=TINY, system=SYSTEM, longest=None, **layout):  # noqa: B008
+def fleet_of(rules=SchedulerConfig(), model=TINY, system=SYSTEM, longest=None, **layout):  # noqa: B008
     config = load_config(model)
     config = replace(config, max_context=longest or config.max_context)
     return Service().fleet(config, Arrangement(**layout), rules, (system, (), None), 0)
@@ -72,7 +72,7 @@ class Arithmetic:
     def stepper(self, replica, groups):
         def step(works):
             for member, group in enumerate(groups if self._checked else ()):
-                self._attend(Seat(replica, member), group)
+                self._attend(DpRank(replica, member), group)
             return STEP_NS + ROW_NS * max(work.rows for work in works), 1.0
 
         return None if replica in self._down else step
@@ -103,13 +103,15 @@ class Arithmetic:
     def passage(self, source, target, request, lease):
         pairs = zip(request.lease.blocks(), lease.blocks(), strict=False)
         self._copy((source, False), (target, False), pairs)
-        return Passage(SEND_NS * request.computed, 0.0, request.computed, {target.replica: SEND_NS})
+        return TransferCost(
+            SEND_NS * request.computed, 0.0, request.computed, {target.replica: SEND_NS}
+        )
 
 
 def engine_for(
     requests,
     *,
-    rules=Rules(),  # noqa: B008
+    rules=SchedulerConfig(),  # noqa: B008
     layout=(),
     blocks=1000,
     decode_blocks=None,
@@ -120,9 +122,9 @@ def engine_for(
     **conditions,
 ):
     fleet = fleet_of(rules, **dict(layout))
-    rooms = {role: Room(block_tokens, 1, blocks, host_blocks) for role in fleet.roles}
+    rooms = {role: KvCapacity(block_tokens, 1, blocks, host_blocks) for role in fleet.roles}
     if "decode" in rooms:
-        rooms["decode"] = Room(block_tokens, 1, decode_blocks or blocks, 0)
+        rooms["decode"] = KvCapacity(block_tokens, 1, decode_blocks or blocks, 0)
     hardware = Arithmetic(fleet, requests, block_tokens, checked)
     parsed = parse_faults(faults, Wiring(SYSTEM), LATEST_FAULT_PS)
     return Engine(

@@ -12,7 +12,7 @@ from maiaray.collectives.meanings import ALL_GATHER, ALL_REDUCE, MEANINGS
 from maiaray.collectives.neighbourhood import Neighbourhood
 from maiaray.collectives.recording import UnsuitedError, lookup
 from maiaray.collectives.verification import verify
-from maiaray.isa.expr import evaluate, variable
+from maiaray.emulator.isa.expr import evaluate, variable
 
 SYSTEM = maiaray.load_system()
 EXAMPLE = Path(__file__).parents[1] / "workloads" / "algorithms" / "two_way_ring.py"

@@ -9,7 +9,7 @@ import pytest
 from harness import SMALL_CHIP, TINY, read_json
 
 import maiaray
-from maiaray.api.figures import format_figure
+from maiaray.api.common.figures import format_figure
 
 QUICK = {"overrides": SMALL_CHIP, "actors": "none"}
 

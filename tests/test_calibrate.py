@@ -10,7 +10,7 @@ import pytest
 from harness import SMALL_CHIP
 
 import maiaray
-from maiaray.fidelity.fitting import fit
+from maiaray.studies.fitting import fit
 
 SMALL = {"overrides": SMALL_CHIP, "actors": "none"}
 PLANTED = {"control.launch": "5 us", "tile.dma_bandwidth": "300 B/cycle", "switch.latency": "1 us"}

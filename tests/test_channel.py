@@ -12,9 +12,9 @@ import pytest
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
+from maiaray.emulator.runtime.ray.channel import RunKey, Wire, ZmqChannel
+from maiaray.emulator.runtime.ray.scratch import scratch_folder
 from maiaray.errors import HostError
-from maiaray.runtime.channel import RunKey, Wire, ZmqChannel
-from maiaray.runtime.scratch import scratch_folder
 
 HANG_S = 120
 

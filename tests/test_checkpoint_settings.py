@@ -10,10 +10,10 @@ from safetensors.numpy import load_file, save_file
 
 import maiaray
 from maiaray.errors import InputError
-from maiaray.models.checkpoint import Checkpoint
-from maiaray.models.source import load_config
-from maiaray.models.tensors import count_parameters
-from maiaray.models.tokenizer import TextCodec
+from maiaray.models.loading.checkpoint import Checkpoint
+from maiaray.models.loading.source import load_config
+from maiaray.models.loading.tokenizer import TextCodec
+from maiaray.models.spec.tensors import count_parameters
 from tests.harness import FIXTURES, SMALL_CHIP, read_json
 from tests.model_files_kit import EMBEDDING, edit_json
 

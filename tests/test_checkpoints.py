@@ -11,9 +11,9 @@ from safetensors.numpy import load_file, save_file
 
 import maiaray
 from maiaray.errors import InputError
-from maiaray.models.checkpoint import Checkpoint
-from maiaray.models.source import load_config
-from maiaray.models.tensors import all_sources
+from maiaray.models.loading.checkpoint import Checkpoint
+from maiaray.models.loading.source import load_config
+from maiaray.models.spec.tensors import all_sources
 from tests.harness import FIXTURES
 from tests.model_files_kit import EMBEDDING, LFS_POINTER, TINY_MODELS, edit_json
 

@@ -9,7 +9,7 @@ import pytest
 from harness import SMALL_CHIP, fatal_finding, on_threads, run_clean
 
 import maiaray
-from maiaray.checks import limits
+from maiaray.emulator.checks import limits
 from maiaray.kernels.rows import map_rows
 from maiaray.kernels.workspace import Workspace
 from maiaray.lang import Kernel, fp32, int32

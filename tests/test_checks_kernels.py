@@ -13,9 +13,9 @@ import pytest
 from harness import FIXTURES, SMALL_CHIP, run_clean
 
 import maiaray
-from maiaray.checks.checker import Checker
+from maiaray.emulator.checks.checker import Checker
+from maiaray.emulator.runtime.pod import Pod
 from maiaray.lang import Kernel
-from maiaray.runtime.pod import Pod
 
 ROOT = Path(__file__).parents[1]
 BROKEN, EXAMPLES = ROOT / "workloads" / "broken", ROOT / "workloads" / "kernels"

@@ -3,7 +3,7 @@
 import random
 from itertools import product
 
-from maiaray.checks.windows import first_gap, intersect, strided
+from maiaray.emulator.checks.windows import first_gap, intersect, strided
 
 
 def random_window(rng):

@@ -111,7 +111,7 @@ def test_a_failure_is_a_message_and_a_status(call, monkeypatch, error, status, m
     def fail(*_, **__):
         raise error
 
-    monkeypatch.setattr("maiaray.api.estimation.estimate", fail)
+    monkeypatch.setattr("maiaray.api.estimate.estimate", fail)
     ended, output, errors = call("estimate", "any", "--json")
     assert (ended, output) == (status, "")
     assert re.fullmatch(f"{message}\n", errors)

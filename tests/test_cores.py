@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from maiaray.runtime import cores
-from maiaray.runtime.cores import core_for_each, waiting_its_turn
+from maiaray.emulator.runtime import cores
+from maiaray.emulator.runtime.cores import core_for_each, waiting_its_turn
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Linux's scheduling policies")
 

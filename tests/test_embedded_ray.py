@@ -18,7 +18,7 @@ TWO_RUNS = """
 import os, signal, sys
 import ray  # Before the settings are made.
 import maiaray
-from maiaray.runtime.embedded import embedded_ray
+from maiaray.emulator.runtime.ray.embedded import embedded_ray
 
 class Probe:
     def facts(self):
@@ -55,7 +55,7 @@ print("done")
 
 BUSY = """
 import sys, time
-from maiaray.runtime.embedded import embedded_ray
+from maiaray.emulator.runtime.ray.embedded import embedded_ray
 
 try:
     with embedded_ray() as ray:
@@ -111,7 +111,7 @@ def test_a_failed_start_is_a_host_error_that_gives_the_cause(tmp_path: Path) -> 
     source = f"""
 import sys
 from maiaray.errors import HostError
-from maiaray.runtime.embedded import embedded_ray
+from maiaray.emulator.runtime.ray.embedded import embedded_ray
 
 sys.path.insert(0, {str(tmp_path)!r})
 try:
@@ -125,7 +125,9 @@ except HostError as error:
 
 
 def test_importing_the_module_does_not_import_ray() -> None:
-    with running("import sys, maiaray.runtime.embedded; print('ray' in sys.modules)") as program:
+    with running(
+        "import sys, maiaray.emulator.runtime.ray.embedded; print('ray' in sys.modules)"
+    ) as program:
         assert program.finish() == (0, "False\n")
 
 

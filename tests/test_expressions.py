@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from maiaray import ProgramError
-from maiaray.isa.expr import (
+from maiaray.emulator.isa.expr import (
     Expr,
     Int,
     evaluate,

@@ -8,11 +8,11 @@ from harness import TINY
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from maiaray.api.jobs import choose_chips
+from maiaray.api.common.jobs import choose_chips
+from maiaray.emulator.fabric.faults import CERTAIN, parse_faults
 from maiaray.errors import InputError
-from maiaray.fabric.faults import CERTAIN, parse_faults
-from maiaray.models.config_file import read_config
-from maiaray.models.layout import parse_pool
+from maiaray.models.loading.config import read_config
+from maiaray.models.parallel.layout import parse_pool
 from maiaray.replays.reader import read_workload
 from maiaray.replays.workload import LATEST_PS, MOST_BYTES
 from maiaray.systems import load_system

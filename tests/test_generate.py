@@ -23,11 +23,11 @@ from safetensors.numpy import load_file, save_file
 
 import maiaray
 from maiaray import InputError, ProgramError
-from maiaray.fabric.packets import DATA, Packet
-from maiaray.isa.program import Engine, Level
-from maiaray.models import hub
-from maiaray.models.deployment import Deployment
-from maiaray.models.presets import PRESETS
+from maiaray.emulator.fabric.packets import DATA, Packet
+from maiaray.emulator.isa.program import Engine, Level
+from maiaray.models.families.presets import PRESETS
+from maiaray.models.loading import hub
+from maiaray.runner.deployment import Deployment
 
 PROMPT = [14, 53, 74, 107, 58, 97, 197]
 ANSWER = (202, 0, 67)

@@ -14,7 +14,7 @@ from harness import SMALL_CHIP, TINY, read_json, read_table
 
 import maiaray
 from maiaray import InputError
-from maiaray.trace import writer
+from maiaray.emulator.trace import writer
 
 ROOT = Path(__file__).parents[1]
 KERNEL = "workloads/kernels/multiply_and_send.py"
@@ -64,8 +64,8 @@ def moments_of(command, monkeypatch):
         noting(name)
     monkeypatch.setattr(writer, "_SAVING_GAP_S", 0)
     monkeypatch.setattr(writer, "_SAVING_SHARE", 1e9)
-    monkeypatch.setattr("maiaray.runtime.partition._CHUNK_WORDS", 0)
-    monkeypatch.setattr("maiaray.runtime.partition._EVENTS_BETWEEN_PAUSES", 700)
+    monkeypatch.setattr("maiaray.emulator.runtime.partition._CHUNK_WORDS", 0)
+    monkeypatch.setattr("maiaray.emulator.runtime.partition._EVENTS_BETWEEN_PAUSES", 700)
     command()
     return moments
 

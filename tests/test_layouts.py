@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 import maiaray
 from maiaray import InputError
-from maiaray.models.layout import Layout
-from maiaray.models.paging import WINDOWED, PageTables, Paging
-from maiaray.models.presets import PRESETS, load_preset
-from maiaray.models.steps import Chunk, plan_batch
+from maiaray.models.families.presets import PRESETS, load_preset
+from maiaray.models.layers.paging import WINDOWED, PageTables, Paging
+from maiaray.models.layers.step import Chunk, plan_batch
+from maiaray.models.parallel.layout import Layout
 
 SUSTAINED_BYTES_PER_S = 7e12 * 0.88
 MIXTRAL, GPT_OSS, DEEPSEEK = (FIXTURES / name for name in ("mixtral", "gpt-oss", "deepseek-v3"))

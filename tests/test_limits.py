@@ -14,41 +14,41 @@ import pytest
 from harness import SMALL_CHIP
 
 import maiaray
+from maiaray.emulator.fabric.plan import FabricPlan
+from maiaray.emulator.runtime import work_limits
+from maiaray.emulator.runtime.replay.graph import Call
 from maiaray.errors import InputError
-from maiaray.fabric.plan import Plan
 from maiaray.lang import Kernel, int32, minimum
 from maiaray.replays import chakra_files
-from maiaray.runtime import effort
-from maiaray.runtime.script import Call
 from maiaray.systems.units import SIZE, parse_quantity
 
 ROOT = Path(__file__).parents[1]
 FIGURES = {
-    "Instructions in a launch": "runtime.effort.MOST_INSTRUCTIONS",
-    "Packets in a launch": "runtime.effort.MOST_PACKETS",
+    "Instructions in a launch": "emulator.runtime.work_limits.MOST_INSTRUCTIONS",
+    "Packets in a launch": "emulator.runtime.work_limits.MOST_PACKETS",
     "Chips and switches in a pod": "systems.limits._MAX_NODES",
     "Chips that all send to all": "replays.programs.MOST_MESH_CHIPS",
-    "A round's packets for one actor": "runtime.wire.MOST_BYTES",
+    "A round's packets for one actor": "emulator.runtime.wire.MOST_BYTES",
     "A system file": "systems.files._LIMIT_BYTES",
     "Systems that extend each other": "systems.files._MAX_EXTENDS_DEPTH",
-    "A workload file": "api.workload_file._LIMIT_BYTES",
-    "Levels of YAML": "systems.yamltree._MAX_DEPTH",
-    "Keys and values of YAML": "systems.yamltree._MAX_NODES",
-    "Letters in those": "systems.yamltree._MAX_LETTERS",
-    "A config.json": "models.jsonfile._CONFIG_LIMIT_BYTES",
-    "A model's other JSON files": "models.jsonfile._LIMIT_BYTES",
-    "Levels of JSON in either": "models.jsonfile._MOST_DEPTH",
+    "A workload file": "api.common.workload_file._LIMIT_BYTES",
+    "Levels of YAML": "inputs.yaml_tree._MAX_DEPTH",
+    "Keys and values of YAML": "inputs.yaml_tree._MAX_NODES",
+    "Letters in those": "inputs.yaml_tree._MAX_LETTERS",
+    "A config.json": "inputs.json_fields._CONFIG_LIMIT_BYTES",
+    "A model's other JSON files": "inputs.json_fields._LIMIT_BYTES",
+    "Levels of JSON in either": "inputs.json_fields._MOST_DEPTH",
     "A Python file": "user_code._LIMIT_BYTES",
-    "A request log": "serving.logs.reader.MOST_BYTES",
-    "A line of a log": "serving.logs.reader.LONGEST_LINE_BYTES",
-    "Lines of a log": "serving.logs.reader.MOST_LINES",
-    "Requests": "serving.requests.MOST_REQUESTS",
-    "Tokens in a request's length": "serving.requests.MOST_TOKENS",
-    "Years from the first request to the last": "serving.logs.times.LONGEST_YEARS",
-    "A file of measurements": "fidelity.files._LIMIT_BYTES",
-    "Lines of their table": "fidelity.tables._MOST_LINES",
-    "Letters in a line of that": "fidelity.tables._LONGEST_LINE",
-    "Measurements": "fidelity.files._MOST_ROWS",
+    "A request log": "serving.workload.logs.reader.MOST_BYTES",
+    "A line of a log": "serving.workload.logs.reader.LONGEST_LINE_BYTES",
+    "Lines of a log": "serving.workload.logs.reader.MOST_LINES",
+    "Requests": "serving.workload.requests.MOST_REQUESTS",
+    "Tokens in a request's length": "serving.workload.requests.MOST_TOKENS",
+    "Years from the first request to the last": "serving.workload.logs.times.LONGEST_YEARS",
+    "A file of measurements": "studies.files._LIMIT_BYTES",
+    "Lines of their table": "studies.tables._MOST_LINES",
+    "Letters in a line of that": "studies.tables._LONGEST_LINE",
+    "Measurements": "studies.files._MOST_ROWS",
     "A file of flows": "replays.reader._MOST_TEXT_BYTES",
     "Lines of flows": "replays.reader._MOST_LINES",
     "Letters in a line of flows": "replays.reader._LONGEST_LINE",
@@ -254,10 +254,10 @@ def test_a_loose_bound_refuses_nothing(outer, inner, arguments):
 )
 def test_what_counts_is_at_most_the_real_work_and_a_good_part_of_it(monkeypatch, inner, turns):
     kernel = nest(lambda k: 100, inner)
-    launch = Plan(kernel.system, [0]), 1, [Call(kernel.build(), {})]
+    launch = FabricPlan(kernel.system, [0]), 1, [Call(kernel.build(), {})]
     # A turn is an instruction and the loop's end, and each of four tiles starts each loop.
-    monkeypatch.setattr(effort, "MOST_INSTRUCTIONS", 2 * turns + 4 * (1 + 2 * 100))
-    effort.require_bearable(*launch)
-    monkeypatch.setattr(effort, "MOST_INSTRUCTIONS", turns // 4)
+    monkeypatch.setattr(work_limits, "MOST_INSTRUCTIONS", 2 * turns + 4 * (1 + 2 * 100))
+    work_limits.require_bearable(*launch)
+    monkeypatch.setattr(work_limits, "MOST_INSTRUCTIONS", turns // 4)
     with pytest.raises(InputError, match="would issue more than"):
-        effort.require_bearable(*launch)
+        work_limits.require_bearable(*launch)

@@ -8,10 +8,10 @@ import pytest
 from harness import TINY
 
 import maiaray
-from maiaray.api.repeating import serve_flags
+from maiaray.api.common.repeating import serve_flags
 from maiaray.cli.serving_results import print_serving
 from maiaray.errors import InputError
-from maiaray.serving.logs import read_log
+from maiaray.serving.workload.logs import read_log
 
 LOGS = Path(__file__).parent / "fixtures" / "logs"
 S = 10**9

@@ -8,8 +8,8 @@ from test_expressions import random_tree
 
 import maiaray
 from maiaray import ProgramError
-from maiaray.isa.expr import VOLATILE, ceil_div, high, low, register_at, round_up, variable
-from maiaray.isa.program import (
+from maiaray.emulator.isa.expr import VOLATILE, ceil_div, high, low, register_at, round_up, variable
+from maiaray.emulator.isa.program import (
     FIRST_FREE_REGISTER,
     Engine,
     Instruction,
@@ -22,9 +22,9 @@ from maiaray.isa.program import (
     Signal,
     SourceLine,
 )
-from maiaray.runtime.orders import Launch, Setup
-from maiaray.runtime.partition import Partition
-from maiaray.trace.words import INSTRUCTION_WORDS
+from maiaray.emulator.runtime.messages import Launch, Setup
+from maiaray.emulator.runtime.partition import Partition
+from maiaray.emulator.trace.words import INSTRUCTION_WORDS
 
 CONTROL, DMA = Queue(Level.DEVICE, Engine.CONTROL), Queue(Level.DEVICE, Engine.DMA)
 FIRST, SETTABLE, MOST, DEPTHS = FIRST_FREE_REGISTER, 4, 6, 3

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from maiaray.errors import InputError
-from maiaray.models.presets import load_preset
-from maiaray.models.rope import Rope
-from maiaray.models.source import fetch_model, load_config
-from maiaray.models.tensors import all_sources, count_parameters
+from maiaray.models.families.presets import load_preset
+from maiaray.models.loading.source import fetch_model, load_config
+from maiaray.models.spec.rope import Rope
+from maiaray.models.spec.tensors import all_sources, count_parameters
 from tests.harness import FIXTURES, read_json
 from tests.model_files_kit import ABSENT, EMBEDDING, LFS_POINTER, TINY_MODELS, edit_json
 

@@ -22,7 +22,7 @@ FETCH = f"fetch_model({NAME!r}, progress=False)"
 QUIET = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_VERBOSITY": "critical"}
 CLIENT = """
 from maiaray.errors import MaiarayError
-from maiaray.models.source import fetch_model, fetch_tokenizer, load_config
+from maiaray.models.loading.source import fetch_model, fetch_tokenizer, load_config
 try:
     print({call})
 except MaiarayError as error:

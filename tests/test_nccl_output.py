@@ -8,7 +8,7 @@ import pytest
 
 import maiaray
 from maiaray import InputError
-from maiaray.fidelity.files import read_measurements
+from maiaray.studies.files import read_measurements
 
 OUTPUTS = Path(__file__).parent / "fixtures" / "nccl"
 SPLIT, DEBUG = ((OUTPUTS / f"{name}_all_reduce.txt").read_text() for name in ("split", "debug"))

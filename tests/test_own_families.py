@@ -17,17 +17,17 @@ from test_serving_costs import by_layers
 
 import maiaray
 from maiaray import InputError
-from maiaray.api.layouts import Arrangement
-from maiaray.api.services import Service
+from maiaray.api.common.layouts import Arrangement
+from maiaray.api.common.services import Service
 from maiaray.extending import Linear
-from maiaray.models.checkpoint import Checkpoint, _read_header
-from maiaray.models.families import FAMILIES
-from maiaray.models.source import load_config
-from maiaray.models.steps import Chunk
-from maiaray.models.tensors import Source, _stored, count_parameters
-from maiaray.serving.costs.book import Book
-from maiaray.serving.work import work_of
-from maiaray.user_code import UserFile
+from maiaray.inputs.user_code import UserFile
+from maiaray.models.families.shipped import FAMILIES
+from maiaray.models.layers.step import Chunk
+from maiaray.models.loading.checkpoint import Checkpoint, _read_header
+from maiaray.models.loading.source import load_config
+from maiaray.models.spec.tensors import Source, _stored, count_parameters
+from maiaray.serving.costs.cost_cache import CostCache
+from maiaray.serving.costs.step_shape import work_of
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES, OWN = ROOT / "workloads/families", FIXTURES / "own"
@@ -143,7 +143,7 @@ def test_the_cost_of_a_parallel_layer_is_that_of_emulating_it(decodes, serving_c
     config, rules = arrangement.config(EXAMPLES / "pythia-1.4b.json"), service.rules(32, 32)
     site = service.fleet(config, arrangement, rules, ("maia200", (), None), 0).model
     chunks = [Chunk(n, 1023, 1024) for n in range(decodes)]
-    time_ns, _ = Book(serving_cache).steps(site).of([work_of(chunks)])
+    time_ns, _ = CostCache(serving_cache).steps(site).of([work_of(chunks)])
     assert time_ns == pytest.approx(by_layers(site, chunks)[0], rel=0.03)
 
 

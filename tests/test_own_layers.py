@@ -9,8 +9,8 @@ import pytest
 from harness import SMALL_CHIP
 
 import maiaray
-from maiaray.models.random_weights import RandomWeights
-from maiaray.models.tensors import Source
+from maiaray.models.loading.random_weights import RandomWeights
+from maiaray.models.spec.tensors import Source
 
 WIDTH, INNER, HEADS, VOCABULARY, EXPERTS = 32, 24, 4, 41, 2
 PROMPT = [3, 40, 17, 0, 8, 23]

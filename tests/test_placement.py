@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 import maiaray
 from maiaray import InputError
-from maiaray.runtime.machines import Machine
-from maiaray.runtime.placement import count_actors, place, spread
+from maiaray.emulator.runtime.placement import count_actors, place, spread
+from maiaray.emulator.runtime.ray.machines import Machine
 from maiaray.systems.wiring import Wiring
 
 WIRING = Wiring(maiaray.load_system())
@@ -78,8 +78,12 @@ def test_no_other_share_of_trays_leaves_fewer_chips_to_the_busiest_core(cores, t
 
 
 def test_a_pod_too_large_for_this_machine_is_refused_before_ray_starts(monkeypatch, tmp_path):
-    monkeypatch.setattr("maiaray.runtime.backends.this_machine", lambda: machines((2, 1.25))[0])
-    monkeypatch.setattr("maiaray.runtime.backends.open_crew", lambda *_: pytest.fail("it started"))
+    monkeypatch.setattr(
+        "maiaray.emulator.runtime.backends.this_machine", lambda: machines((2, 1.25))[0]
+    )
+    monkeypatch.setattr(
+        "maiaray.emulator.runtime.backends.open_crew", lambda *_: pytest.fail("it started")
+    )
     with pytest.raises(InputError, match="--actors 12 would fit, at about 4 chips each"):
         maiaray.collective("barrier", chips=48, actors="per-chip", out="run")
     assert not (tmp_path / "run").exists()

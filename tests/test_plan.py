@@ -13,8 +13,8 @@ from hypothesis.strategies import integers
 
 import maiaray
 from maiaray import InputError
-from maiaray.models.layout import Layout
-from maiaray.models.source import load_config
+from maiaray.models.loading.source import load_config
+from maiaray.models.parallel.layout import Layout
 from maiaray.serving.planning import search, traffic
 from maiaray.serving.planning.space import candidates, usual_layouts
 from maiaray.serving.planning.traffic import LEAST_REQUESTS

@@ -11,8 +11,8 @@ from harness import SMALL_CHIP, TINY
 
 import maiaray
 from maiaray import InputError
-from maiaray.models.checkpoint import Checkpoint
-from maiaray.runtime.pod import Pod
+from maiaray.emulator.runtime.pod import Pod
+from maiaray.models.loading.checkpoint import Checkpoint
 
 
 def generate(model=TINY, **options):
@@ -27,7 +27,7 @@ def outcome(result):
 @pytest.fixture
 def cluster(shared_ray, monkeypatch):
     """Sentinels, TCP, and weights that come from the driver."""
-    monkeypatch.setattr("maiaray.runtime.crew.embedded_head", lambda: None)
+    monkeypatch.setattr("maiaray.emulator.runtime.ray.actor_pool.embedded_head", lambda: None)
     return shared_ray
 
 
@@ -117,7 +117,7 @@ def test_two_named_pods_share_a_cluster(cluster, monkeypatch):
         maiaray.pod_up("a")
     monkeypatch.setattr(Pod, "launch", meanwhile)
     assert outcome(generate(pod="a")) == expected
-    monkeypatch.setattr("maiaray.runtime.standing.release", lambda: "9.9")
+    monkeypatch.setattr("maiaray.emulator.runtime.ray.named_pods.release", lambda: "9.9")
     with pytest.raises(InputError, match=r"but this is 9\.9"):
         generate(pod="a")
     maiaray.pod_down("a")
@@ -126,7 +126,7 @@ def test_two_named_pods_share_a_cluster(cluster, monkeypatch):
 
 
 def test_a_machine_with_another_maiaray_is_named(cluster, monkeypatch):
-    monkeypatch.setattr("maiaray.runtime.machines.release", lambda: "9.9")
+    monkeypatch.setattr("maiaray.emulator.runtime.ray.machines.release", lambda: "9.9")
     with pytest.raises(InputError, match=r"maiaray 9\.9, but 127\.0\.0\.1 has maiaray 0\."):
         generate()
 

@@ -13,9 +13,9 @@ from test_own_families import FILES, LOAD, OWN
 
 import maiaray
 from maiaray import InputError
-from maiaray.models.random_weights import RandomWeights
-from maiaray.models.source import load_config
-from maiaray.models.tensors import Source, all_sources
+from maiaray.models.loading.random_weights import RandomWeights
+from maiaray.models.loading.source import load_config
+from maiaray.models.spec.tensors import Source, all_sources
 
 USUAL = {"prompt_tokens": [5, 9, 2, 77], "force_tokens": [3], "max_new_tokens": 2, "top_logits": 97}
 USUAL |= {"overrides": SMALL_CHIP, "actors": "none", "random_weights": True}

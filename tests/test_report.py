@@ -15,7 +15,7 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
 import maiaray
-from maiaray.trace.schemas import SCHEMAS
+from maiaray.emulator.trace.schemas import SCHEMAS
 
 MARKUP = "<b>x</b><img src=x.png>&lt;%{y}</script>"
 FILE_NAME = "<i>k&amp;%{x}.py"

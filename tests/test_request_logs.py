@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 
 from maiaray.errors import InputError
 from maiaray.inputs import text as textfile
-from maiaray.serving.logs import formats, read_log, reader
-from maiaray.serving.requests import NONE
+from maiaray.serving.workload.logs import formats, read_log, reader
+from maiaray.serving.workload.requests import NONE
 
 AZURE = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
 OWN = "arrival_s,input_tokens,output_tokens\n"

@@ -9,10 +9,10 @@ import pytest
 from harness import FIXTURES, SMALL_CHIP, on_threads
 
 import maiaray
+from maiaray.emulator.isa.program import Level, Opcode
+from maiaray.emulator.runtime import audit, work_limits
 from maiaray.errors import InputError
-from maiaray.isa.program import Level, Opcode
 from maiaray.lang import Kernel, fp32, int32, minimum, uint8
-from maiaray.runtime import audit, effort
 
 LARGEST = 2**31 - 1
 BARE = {"values": False, "checks": False, "detail": "summary"}
@@ -131,9 +131,9 @@ def test_the_work_of_all_chips_adds_up(monkeypatch, owners):
     # On each of four tiles: a load, the loop's start, and two instructions a turn.
     whole = 2 * 4 * (2 + 2 * 5000)
     with on_threads(owners):
-        monkeypatch.setattr(effort, "MOST_INSTRUCTIONS", whole)
+        monkeypatch.setattr(work_limits, "MOST_INSTRUCTIONS", whole)
         assert maiaray.run(kernel, **BARE).finished
-        monkeypatch.setattr(effort, "MOST_INSTRUCTIONS", whole - 1)
+        monkeypatch.setattr(work_limits, "MOST_INSTRUCTIONS", whole - 1)
         with pytest.raises(InputError, match="would issue more than"):
             maiaray.run(kernel, **BARE)
 
@@ -222,7 +222,7 @@ def real_work(kernel, run):
 def test_audits_change_nothing_and_never_count_more_than_runs(monkeypatch, seed):
     totals = []
     monkeypatch.setattr(audit, "require_few", lambda _, total, __: totals.append(total))
-    monkeypatch.setattr(audit, "upper_bound", lambda *_: effort.Effort(10**13))
+    monkeypatch.setattr(audit, "upper_bound", lambda *_: work_limits.Effort(10**13))
     kernel, runs = random_kernel(random.Random(seed)), []
     for credit in (1 << 40, 0):
         monkeypatch.setattr(audit, "_FIRST_CREDIT", credit)

@@ -16,15 +16,15 @@ from harness import SMALL_CHIP, Threads, fatal_finding, on_threads, read_json, s
 
 import maiaray
 from maiaray import HostError, InputError
-from maiaray.fabric.faults import parse_faults
+from maiaray.emulator.fabric.faults import parse_faults
+from maiaray.emulator.runtime.messages import Setup
+from maiaray.emulator.runtime.placement import assign_owners, count_actors
+from maiaray.emulator.runtime.pod import Pod
+from maiaray.emulator.runtime.wire import Report
+from maiaray.emulator.sim.events import NEVER_PS
+from maiaray.emulator.trace.writer import TraceWriter
 from maiaray.lang import Kernel, fp32, int32
-from maiaray.runtime.orders import Setup
-from maiaray.runtime.placement import assign_owners, count_actors
-from maiaray.runtime.pod import Pod
-from maiaray.runtime.wire import Report
-from maiaray.sim.events import NEVER_PS
 from maiaray.systems.wiring import Wiring
-from maiaray.trace.writer import TraceWriter
 
 CHIPS = 4
 TOGETHER, APART = (0, 0, 0, 0), (0, 1, 2, 3)
@@ -326,8 +326,10 @@ def test_auto_makes_an_actor_for_each_chip_while_memory_allows(monkeypatch, avai
     ("cores", "counts"), [(1, [4, 8, 0, 0]), (2, [4, 8, 2, 2]), (32, [4, 8, 12, 32])]
 )
 def test_auto_packs_more_than_a_few_chips_onto_the_cores(monkeypatch, cores, counts):
-    monkeypatch.setattr("maiaray.runtime.placement.usable_cores", lambda: cores)
-    monkeypatch.setattr("maiaray.runtime.placement.usable_memory_bytes", lambda free: 10**12)
+    monkeypatch.setattr("maiaray.emulator.runtime.placement.usable_cores", lambda: cores)
+    monkeypatch.setattr(
+        "maiaray.emulator.runtime.placement.usable_memory_bytes", lambda free: 10**12
+    )
     assert [count_actors("auto", chips, True) for chips in (4, 8, 12, 50)] == counts
 
 

@@ -9,15 +9,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import maiaray
-from maiaray.api.kernel_file import build_from_file
+from maiaray.api.common.kernel_file import build_from_file
+from maiaray.emulator.runtime.replay.graph import Kind
 from maiaray.errors import InputError
-from maiaray.fidelity.files import read_measurements
 from maiaray.inputs.text import as_text
-from maiaray.models.config_file import read_config
+from maiaray.inputs.user_code import UserFile
+from maiaray.models.loading.config import read_config
 from maiaray.replays.reader import read_workload
-from maiaray.runtime.script import Kind
-from maiaray.serving.logs import read_log
-from maiaray.user_code import UserFile
+from maiaray.serving.workload.logs import read_log
+from maiaray.studies.files import read_measurements
 
 CONFIG = (TINY / "config.json").read_text(encoding="utf-8")
 LOG = "arrival_s,input_tokens,output_tokens\n0,1e3,5\n1.5,20,6\n"

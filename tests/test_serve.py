@@ -10,7 +10,7 @@ from harness import SMALL_CHIP, TINY, read_json, read_rows, read_table
 
 import maiaray
 from maiaray import InputError
-from maiaray.serving.loads import Recipe, at_rate, generate_requests
+from maiaray.serving.workload.synthetic import Recipe, at_rate, generate_requests
 
 WORKLOADS = Path(__file__).parents[1] / "workloads"
 LOAD = {"count": 60, "input_tokens": "10:30", "output_tokens": "2:12"}

@@ -8,23 +8,23 @@ from harness import FIXTURES, TINY
 from serving_kit import SYSTEM, fleet_of
 
 import maiaray
-from maiaray.fabric.faults import parse_faults
-from maiaray.models.choices import choose_routing
-from maiaray.models.feeding import TableLoader
-from maiaray.models.job import Job, step_tables
-from maiaray.models.loads import count_choices
-from maiaray.models.moves import Move, hand_over
-from maiaray.models.steps import Chunk, plan_batch
-from maiaray.runtime.backends import Where, open_backend
-from maiaray.runtime.orders import Setup
-from maiaray.runtime.pod import Pod
-from maiaray.serving.calendar import Calendar
-from maiaray.serving.costs.book import Book
-from maiaray.serving.costs.memo import Memo
-from maiaray.serving.costs.timing import Timing
-from maiaray.serving.flows import Flows
-from maiaray.serving.hardware import Seat
-from maiaray.serving.work import work_of
+from maiaray.emulator.fabric.faults import parse_faults
+from maiaray.emulator.runtime.backends import Where, open_backend
+from maiaray.emulator.runtime.messages import Setup
+from maiaray.emulator.runtime.pod import Pod
+from maiaray.models.layers.step import Chunk, plan_batch
+from maiaray.runner.expert_loads import count_choices
+from maiaray.runner.expert_routing import choose_routing
+from maiaray.runner.input_preparation import TableLoader
+from maiaray.runner.job import Job, step_tables
+from maiaray.runner.kv_moves import Move, hand_over
+from maiaray.serving.costs.cost_cache import CostCache
+from maiaray.serving.costs.disk_cache import DiskCache
+from maiaray.serving.costs.step_shape import work_of
+from maiaray.serving.engine.event_loop import EventLoop
+from maiaray.serving.engine.executor import DpRank
+from maiaray.serving.engine.transfer_flows import Flows
+from maiaray.serving.executors.interpolated import InterpolatedExecutor
 from maiaray.systems.wiring import Wiring
 
 MAIA200 = maiaray.load_system()
@@ -83,7 +83,7 @@ def drawn_steps(count, longest, most_decodes=256, most_rows=2048):
 
 def errors_of(fleet, folder, steps, exact):
     site = fleet.model.narrowed(fleet.model.parts, ())
-    costs, groups = Book(folder).steps(site), site.parts[0].layout.groups
+    costs, groups = CostCache(folder).steps(site), site.parts[0].layout.groups
     found = []
     for chunks in steps:
         works = [work_of(c for c in chunks if c.sequence % groups == n) for n in range(groups)]
@@ -143,11 +143,11 @@ def test_a_replay_takes_the_time_that_estimate_gives(serving_cache):
 
 def landing_ns(fleet, folder, pairs, tokens, faults=()):
     """Of the last of equal transfers that begin together."""
-    timing, calendar = Timing(fleet, Book(folder)), Calendar()
+    timing, calendar = InterpolatedExecutor(fleet, CostCache(folder)), EventLoop()
     timing.suffer(faults)
     flows = Flows(calendar)
     for source, target in pairs:
-        passage = timing.passage_of(Seat(source, 0), Seat(target, 0), tokens)
+        passage = timing.passage_of(DpRank(source, 0), DpRank(target, 0), tokens)
         flows.start(passage, lambda: None)
     calendar.run(1 << 62, 1000)
     return calendar.now_ns, passage
@@ -201,15 +201,17 @@ def test_contending_transfers_take_their_bytes_over_the_links_rate(serving_cache
 
 @pytest.mark.parametrize("outward", [True, False])
 def test_a_spill_takes_its_bytes_over_the_host_links_rate(outward, serving_cache):
-    timing = Timing(fleet_of(model="llama-3.1-8b", system=MAIA200, tp=2), Book(serving_cache))
-    time_ns, _ = timing.swap(Seat(0, 0), [0] * 500, [0] * 500, outward)
+    timing = InterpolatedExecutor(
+        fleet_of(model="llama-3.1-8b", system=MAIA200, tp=2), CostCache(serving_cache)
+    )
+    time_ns, _ = timing.swap(DpRank(0, 0), [0] * 500, [0] * 500, outward)
     chip_bytes = 500 * 16 * 32 * 4 * 2 * 128 * 2
     assert time_ns == pytest.approx(chip_bytes / 64, rel=0.01)
 
 
 def test_the_kv_cache_has_all_that_the_largest_step_leaves(serving_cache):
     fleet = fleet_of(model="llama-3.1-8b", system=MAIA200)
-    room = Timing(fleet, Book(serving_cache)).rooms()["both"]
+    room = InterpolatedExecutor(fleet, CostCache(serving_cache)).rooms()["both"]
     assert room.block_bytes == 16 * 32 * 8 * 2 * 128 * 2
     assert room.host_blocks == 512 * 10**9 // room.block_bytes
     working_bytes = 216 * 10**9 - 2 * 8_030_261_248 - room.blocks * room.block_bytes
@@ -228,13 +230,13 @@ def test_replicas_share_costs_only_where_they_are_wired_and_struck_alike():
 
 
 def test_the_cache_passes_over_damage_and_a_disk_that_refuses(tmp_path):
-    memo = Memo(tmp_path, "subject")
+    memo = DiskCache(tmp_path, "subject")
     for name in "abc":
         memo.keep(name, [ord(name), 0.1])
     (file,) = tmp_path.iterdir()
     file.write_bytes(file.read_bytes().replace(b"98, 0.1]", b"99, 0.1]")[:-4])
-    again = Memo(tmp_path, "subject")
+    again = DiskCache(tmp_path, "subject")
     assert [again.recall(name, lambda: "anew") for name in "abc"] == [[97, 0.1], "anew", "anew"]
-    assert Memo(tmp_path, "subject").recall("c", list) == "anew"
-    assert "a" not in Memo(tmp_path, "another")
-    assert Memo(file / "below a file", "subject").recall("a", lambda: 5) == 5
+    assert DiskCache(tmp_path, "subject").recall("c", list) == "anew"
+    assert "a" not in DiskCache(tmp_path, "another")
+    assert DiskCache(file / "below a file", "subject").recall("a", lambda: 5) == 5

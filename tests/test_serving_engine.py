@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from serving_kit import ROW_NS, SEND_NS, STEP_NS, SWAP_NS, engine_for, replayed, requests_of
 
 import maiaray
-from maiaray.serving import ledger as reasons
-from maiaray.serving.latencies import Latencies
-from maiaray.serving.loads import Recipe, at_rate, generate_requests
-from maiaray.serving.policies import ROUTERS, SCHEDULERS
-from maiaray.serving.rules import Rules
+from maiaray.serving.engine import request_table as reasons
+from maiaray.serving.engine.policies import ROUTERS, SCHEDULERS
+from maiaray.serving.engine.scheduler_config import SchedulerConfig
+from maiaray.serving.metrics.latencies import Latencies
+from maiaray.serving.workload.synthetic import Recipe, at_rate, generate_requests
 
 TWO_POOLS = {"prefill": "tp=1", "decode": "tp=1"}
 LAYOUTS = (
@@ -64,7 +64,7 @@ def drawn_case(seed):
     starts = random.integers(1, 200, random.integers(3))
     return requests_of(*rows, blocks=blocks), {
         "layout": layout,
-        "rules": Rules(
+        "rules": SchedulerConfig(
             one_of((1, 3, 16)),
             one_of((1, 7, 64)),
             random.random() < 0.9,
@@ -144,7 +144,7 @@ def test_those_cases_reach_every_rare_branch():
 
 
 def test_a_long_prompt_is_prefilled_in_chunks_beside_the_decodes():
-    ledger = replayed(requests_of((0, 4, 9), (1, 25, 2)), rules=Rules(chunk_tokens=11))
+    ledger = replayed(requests_of((0, 4, 9), (1, 25, 2)), rules=SchedulerConfig(chunk_tokens=11))
     assert ledger["first_token_ns"].tolist() == [step_ns(4), step_ns(4, 11, 11, 6)]
     assert ledger["end_ns"].tolist() == [
         step_ns(4, 11, 11, 6, 2, 1, 1, 1, 1),
@@ -159,7 +159,7 @@ def test_one_server_waits_as_pollaczek_and_khinchine_say(load, answers):
     service_ns = step_ns(10) + (np.arange(answers[0], answers[1] + 1) - 1) * step_ns(1)
     per_ns = load / service_ns.mean()
     requests = at_rate(requests, per_ns * 1e9, None, 1)
-    ledger = replayed(requests, rules=Rules(max_batch=1), checked=False)
+    ledger = replayed(requests, rules=SchedulerConfig(max_batch=1), checked=False)
     expected_ns = per_ns * (service_ns**2).mean() / (2 * (1 - load))
     assert Latencies(ledger).queue_s().mean() * 1e9 == pytest.approx(expected_ns, rel=0.06)
 
@@ -167,7 +167,7 @@ def test_one_server_waits_as_pollaczek_and_khinchine_say(load, answers):
 def test_overload_is_a_queue_that_grows_steadily():
     gap_ns, service_ns = 1500, step_ns(10, 1)
     requests = requests_of(*((n * gap_ns, 10, 2) for n in range(200)))
-    ledger = replayed(requests, rules=Rules(max_batch=1), checked=False)
+    ledger = replayed(requests, rules=SchedulerConfig(max_batch=1), checked=False)
     waits_ns = ledger["admitted_ns"] - ledger["arrival_ns"]
     assert waits_ns.tolist() == [n * (service_ns - gap_ns) for n in range(200)]
 
@@ -186,7 +186,7 @@ def test_an_agents_next_turn_prefills_only_what_is_new():
     assert (ledger["first_token_ns"] - ledger["arrival_ns"]).tolist() == list(
         map(step_ns, (40, 12, 6))
     )
-    forgetful = replayed(turns, rules=Rules(prefix_cache=False))
+    forgetful = replayed(turns, rules=SchedulerConfig(prefix_cache=False))
     assert forgetful["end_ns"][2] - ledger["end_ns"][2] == ROW_NS * (48 + 64)
 
 
@@ -194,7 +194,7 @@ def test_an_agents_next_turn_prefills_only_what_is_new():
 def test_a_paused_agents_kv_goes_to_the_host_and_back(host_blocks, hits):
     """The other request needs all 12 blocks, and the agent has 10."""
     requests = requests_of((0, 40, 1), (5000, 48, 1), (5000, 44, 1, 0, 10**5))
-    ledger = replayed(requests, blocks=12, host_blocks=host_blocks, rules=Rules())
+    ledger = replayed(requests, blocks=12, host_blocks=host_blocks, rules=SchedulerConfig())
     waits_ns = ledger["first_token_ns"] - ledger["arrival_ns"]
     moved_ns = SWAP_NS * hits // 4
     assert ledger["restored_tokens"].tolist() == ledger["hit_tokens"].tolist() == [0, 0, hits]
@@ -220,7 +220,7 @@ def test_the_last_admitted_is_preempted_and_prefills_its_answer_again():
 
 @pytest.mark.parametrize("acceptance", [0, 0.5, 0.8, 1])
 def test_speculation_makes_the_tokens_of_a_geometric_series(acceptance):
-    rules, tokens = Rules(speculate=3, acceptance=acceptance), 40_001
+    rules, tokens = SchedulerConfig(speculate=3, acceptance=acceptance), 40_001
     options = {"layout": {"longest": 10**5}, "blocks": 10**5, "checked": False}
     ledger = replayed(requests_of((0, 1, tokens)), rules=rules, **options)
     made = 1 + acceptance + acceptance**2 + acceptance**3
@@ -305,5 +305,7 @@ def test_routers(router, replicas):
 @pytest.mark.parametrize(("scheduler", "order"), [("arrival", [0, 1, 2]), ("shortest", [1, 2, 0])])
 def test_schedulers(scheduler, order):
     requests = requests_of((0, 30, 2), (0, 10, 2), (0, 20, 2))
-    ledger = replayed(requests, rules=Rules(max_batch=1), scheduler=SCHEDULERS[scheduler]())
+    ledger = replayed(
+        requests, rules=SchedulerConfig(max_batch=1), scheduler=SCHEDULERS[scheduler]()
+    )
     assert np.argsort(ledger["end_ns"]).tolist() == order

@@ -7,7 +7,7 @@ import pytest
 from harness import FIXTURES, SMALL_CHIP, TINY, read_json, read_rows
 
 import maiaray
-from maiaray.serving import chips
+from maiaray.serving.executors import emulated
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LATER_S = 0.1
@@ -92,8 +92,8 @@ def test_tokens_depend_on_the_bytes_that_are_sent(serve, monkeypatch):
     def first_half(job, source, target, prompts, *rest):
         return hand_over(job, source, target, {n: each // 2 for n, each in prompts.items()}, *rest)
 
-    hand_over = chips.hand_over
-    monkeypatch.setattr(chips, "hand_over", first_half)
+    hand_over = emulated.hand_over
+    monkeypatch.setattr(emulated, "hand_over", first_half)
     assert serve(TINY, **options).tokens != whole.tokens
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from maiaray.api.systems import system
+from maiaray.api.system import system
 from maiaray.systems import load_system, shipped_names
 from maiaray.systems.keys import KEYS
 

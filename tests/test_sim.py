@@ -12,10 +12,10 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import maiaray
-from maiaray.sim.arena import Arena
-from maiaray.sim.bandwidth import Bandwidth
-from maiaray.sim.clock import duration_ps
-from maiaray.sim.events import (
+from maiaray.emulator.sim.arena import Arena
+from maiaray.emulator.sim.bandwidth import Bandwidth
+from maiaray.emulator.sim.clock import duration_ps
+from maiaray.emulator.sim.events import (
     ARRIVAL_PHASE,
     CHIP_PHASE,
     NEVER_PS,
@@ -24,8 +24,8 @@ from maiaray.sim.events import (
     Handler,
     event_order,
 )
-from maiaray.sim.paths import Carrier, Leg
-from maiaray.sim.paths import Path as Way
+from maiaray.emulator.sim.paths import Carrier, Leg
+from maiaray.emulator.sim.paths import Path as Way
 from maiaray.systems.limits import MAX_RATE_BYTES_PER_S
 
 PACKAGE = Path(maiaray.__file__).parent

@@ -13,12 +13,18 @@ from serving_kit import ROW_NS, STEP_NS, SWAP_NS, engine_for, replayed, requests
 
 import maiaray
 from maiaray import InputError
-from maiaray.serving.figures import Prices, performance_of
-from maiaray.serving.latencies import Targets
-from maiaray.serving.loads import Recipe, at_rate, generate_requests, own_rate, repeat_log
-from maiaray.serving.requests import NONE
-from maiaray.serving.rules import Rules
-from maiaray.serving.steady_state import drift_of
+from maiaray.serving.engine.scheduler_config import SchedulerConfig
+from maiaray.serving.engine.steady_state import drift_of
+from maiaray.serving.metrics.figures import Prices, performance_of
+from maiaray.serving.metrics.latencies import Targets
+from maiaray.serving.workload.requests import NONE
+from maiaray.serving.workload.synthetic import (
+    Recipe,
+    at_rate,
+    generate_requests,
+    own_rate,
+    repeat_log,
+)
 
 SLOW = (*SMALL_CHIP, "control.launch=1us", "hbm.bandwidth=3GB/s")
 ENGINE = {"max_batch": 8, "chunk_tokens": 32, "overrides": SLOW}
@@ -151,7 +157,9 @@ def test_after_a_warm_up_the_figures_are_those_of_arithmetic():
 def test_the_queue_grows_by_the_overload(load):
     requests = generate_requests(Recipe(3000, (1, 1), (10, 10)), 0)
     rate = load * 1e9 / (10 * (STEP_NS + ROW_NS))
-    engine = finished(at_rate(requests, rate, 0, 0, 1000), rules=Rules(max_batch=1), warm_up=1000)
+    engine = finished(
+        at_rate(requests, rate, 0, 0, 1000), rules=SchedulerConfig(max_batch=1), warm_up=1000
+    )
     excess = max(1 - 1 / load, 0)
     assert drift_of(engine.ledger, *engine.snapshots, 512) == pytest.approx([excess] * 2, abs=1e-3)
 

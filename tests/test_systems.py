@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from maiaray.api.systems import list_systems, system
+from maiaray.api.system import list_systems, system
 from maiaray.cli.systems import print_system, print_systems
 from maiaray.errors import InputError
 from maiaray.inputs.text import read_text

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
+from maiaray.emulator.runtime.replay.graph import Kind
 from maiaray.errors import InputError
-from maiaray.fidelity.files import read_measurements
 from maiaray.replays.reader import read_workload
-from maiaray.runtime.script import Kind
-from maiaray.serving.logs import read_log
+from maiaray.serving.workload.logs import read_log
+from maiaray.studies.files import read_measurements
 
 FIXTURES = Path(__file__).parent / "fixtures"
 

@@ -6,9 +6,9 @@ from harness import FIXTURES, SMALL_CHIP, read_json
 from test_reference import assert_matches, forced, tiny
 
 import maiaray
-from maiaray.checks.checker import Checker
+from maiaray.emulator.checks.checker import Checker
+from maiaray.emulator.runtime.pod import Pod
 from maiaray.kernels.workspace import Workspace
-from maiaray.runtime.pod import Pod
 
 MULTIPLY, PAGE = "one block of a multiply", "one page of keys and their scores"
 GROUP, TOKEN = "one group of queries", "one token's queries, keys and values"

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from maiaray.errors import InputError
-from maiaray.models.tokenizer import TextCodec
+from maiaray.models.loading.tokenizer import TextCodec
 from tests.harness import FIXTURES, read_json
 from tests.model_files_kit import ABSENT, edit_json
 

@@ -23,9 +23,9 @@ from harness import (
 
 import maiaray
 from maiaray import HostError, InputError
+from maiaray.emulator.runtime import partition
+from maiaray.emulator.trace.schemas import FORMAT_VERSION, SCHEMAS, SERVING_SCHEMAS
 from maiaray.lang import Kernel, fp32
-from maiaray.runtime import partition
-from maiaray.trace.schemas import FORMAT_VERSION, SCHEMAS, SERVING_SCHEMAS
 
 MANUAL = (Path(__file__).parents[1] / "docs" / "traces.md").read_text(encoding="utf-8")
 SYSTEM = maiaray.load_system("maia200", SMALL_CHIP)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import maiaray
 from maiaray import InputError
-from maiaray.api.transports import load_scheme
+from maiaray.api.common.transports import load_scheme
 
 EXAMPLES = Path(__file__).parents[1] / "workloads" / "transports"
 TINY = Path(__file__).parent / "fixtures" / "qwen3"

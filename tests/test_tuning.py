@@ -11,7 +11,7 @@ from harness import SMALL_CHIP, TINY, read_json, read_table
 
 import maiaray
 from maiaray import InputError, ProgramError
-from maiaray.analysis.climbing import Climber
+from maiaray.studies.hill_climbing import Climber
 
 TUTORIAL = "workloads/kernels/tutorial_multiply.py"
 GEMM = "command: gemm\nm: 1\nn: 4096\nk: 4096\n"

@@ -4,7 +4,7 @@ import pytest
 from harness import TINY, sorted_table
 
 import maiaray
-from maiaray.fabric.network import Network
+from maiaray.emulator.fabric.network import Network
 
 SINGLE = ["fabric.train_packets=1"]
 SHORT_HOPS = ["nic.latency=1ps", "nic.startup=1ps", "switch.latency=1ns", "tray.cable_latency=0ps"]
@@ -38,7 +38,7 @@ def test_turns_change_nothing(monkeypatch, name, options):
         return Network(*arguments[:-1], False)
 
     in_turns = RUNS[name](actors="none", detail="ops", **options)
-    monkeypatch.setattr("maiaray.runtime.partition.Network", with_one_queue)
+    monkeypatch.setattr("maiaray.emulator.runtime.partition.Network", with_one_queue)
     in_order = RUNS[name](actors="none", detail="ops", **options)
     assert any(taken) or (name, "faults") == ("model", *options)
     assert (in_turns.digest, in_turns.time_s) == (in_order.digest, in_order.time_s)

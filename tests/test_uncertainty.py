@@ -9,7 +9,7 @@ import pytest
 from harness import SMALL_CHIP, TINY, read_json
 
 import maiaray
-from maiaray.fidelity.intervals import interval, suspects
+from maiaray.studies.intervals import interval, suspects
 from maiaray.systems import shipped_names
 
 SMALL = {"overrides": SMALL_CHIP, "actors": "none"}

@@ -9,9 +9,9 @@ import pytest
 from harness import SMALL_CHIP, TINY, read_rows, run_clean
 
 import maiaray
-from maiaray.fidelity.attention import KEYS, QUERIES, fp8_attention
-from maiaray.fidelity.published import published_figures
 from maiaray.lang import Kernel, bf16, fp8
+from maiaray.studies.attention import KEYS, QUERIES, fp8_attention
+from maiaray.studies.published import published_figures
 
 MANUAL = (Path(__file__).parents[1] / "docs" / "fidelity.md").read_text()
 SMALL = {"overrides": SMALL_CHIP, "actors": "none"}

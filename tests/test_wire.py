@@ -10,11 +10,17 @@ from hypothesis import strategies as st
 
 import maiaray
 from maiaray import HostError
-from maiaray.fabric.plan import cable_key
-from maiaray.runtime import wire
-from maiaray.runtime.orders import Setup
-from maiaray.runtime.partition import Partition
-from maiaray.runtime.wire import Report, decode_batch, decode_bundle, encode_batch, encode_bundle
+from maiaray.emulator.fabric.plan import cable_key
+from maiaray.emulator.runtime import wire
+from maiaray.emulator.runtime.messages import Setup
+from maiaray.emulator.runtime.partition import Partition
+from maiaray.emulator.runtime.wire import (
+    Report,
+    decode_batch,
+    decode_bundle,
+    encode_batch,
+    encode_bundle,
+)
 
 SYSTEM = maiaray.load_system(overrides=["chip.clusters=1", "chip.tiles_per_cluster=1"])
 REPORT = Report(5, 6, 7, 8, [9, 10], [[0, 1, 2, 3]])

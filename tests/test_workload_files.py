@@ -9,7 +9,7 @@ from harness import SMALL_CHIP, TINY, read_json
 
 import maiaray
 from maiaray import InputError
-from maiaray.models.presets import PRESETS
+from maiaray.models.families.presets import PRESETS
 
 SHIPPED = sorted((Path(__file__).parents[1] / "workloads" / "models").glob("*.yaml"))
 ESTIMATE = f"""format: 1

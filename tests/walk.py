@@ -11,16 +11,16 @@ from dataclasses import dataclass
 from tempfile import TemporaryDirectory
 
 from maiaray import InputError
-from maiaray.api.hosting import choose_hosts
-from maiaray.api.layouts import Arrangement
-from maiaray.api.session import Session
+from maiaray.api.common.hosting import choose_hosts
+from maiaray.api.common.layouts import Arrangement
+from maiaray.api.common.session import Session
+from maiaray.inputs.json_fields import Fields
 from maiaray.kernels.vocabulary import Sampling
-from maiaray.models.choices import choose_routing
-from maiaray.models.config_file import config_from
-from maiaray.models.jsonfile import Fields
-from maiaray.models.loads import count_choices
-from maiaray.models.presets import PRESETS
-from maiaray.models.steps import Chunk
+from maiaray.models.families.presets import PRESETS
+from maiaray.models.layers.step import Chunk
+from maiaray.models.loading.config import config_from
+from maiaray.runner.expert_loads import count_choices
+from maiaray.runner.expert_routing import choose_routing
 from maiaray.systems import shipped_names
 
 CHANGES = {

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from maiaray.runtime.pod import Outcome
-from maiaray.sim.events import NEVER_PS
+from maiaray.emulator.runtime.pod import Outcome
+from maiaray.emulator.sim.events import NEVER_PS
 from maiaray.systems import System
 from maiaray.systems.units import PS_PER_S
 

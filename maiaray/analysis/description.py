@@ -7,10 +7,10 @@ from glob import escape, glob
 from pathlib import Path
 from typing import Any
 
+from maiaray.emulator.trace.folder import JOURNAL, RESERVE
+from maiaray.emulator.trace.schemas import FORMAT_VERSION
 from maiaray.errors import InputError
 from maiaray.inputs.text import read_text
-from maiaray.trace.folder import JOURNAL, RESERVE
-from maiaray.trace.schemas import FORMAT_VERSION
 
 _LIMIT_BYTES = 1 << 30
 _MOST_CHIPS = 1 << 17

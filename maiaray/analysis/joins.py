@@ -7,8 +7,8 @@ from maiaray.analysis.message_links import message_links
 from maiaray.analysis.request_steps import carried_by_steps, request_steps
 from maiaray.analysis.selection import Where, distinct, select
 from maiaray.analysis.traces import Trace
+from maiaray.emulator.trace.words import DETAILS
 from maiaray.errors import InputError
-from maiaray.trace.words import DETAILS
 
 KEYS = {
     "requests": ["request"],

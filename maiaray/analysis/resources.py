@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from maiaray.chip.usage import ENERGY_PARTS, Usage
-from maiaray.fabric.ledger import Link
+from maiaray.emulator.chip.usage import ENERGY_PARTS, Usage
+from maiaray.emulator.fabric.link_counters import Link
 from maiaray.systems import System
 
 

@@ -3,22 +3,25 @@
 from collections.abc import Mapping, Sequence
 
 from maiaray.analysis.breakdown import Reading, labels_of
-from maiaray.models.blocks import ends, experts, handover, residual
-from maiaray.models.job import Job
-from maiaray.runtime.pod import Outcome
+from maiaray.emulator.runtime.pod import Outcome
+from maiaray.models.layers import ends, kv_transfer, moe, residual
+from maiaray.runner.job import Job
 
 _KV_TRANSFER = "KV transfer"
 _WAITS = (
     *(residual.ALL_REDUCE, residual.SCATTER, residual.GATHER),
     *(ends.CANDIDATES, ends.STAGE_SEND, ends.STAGE_RECEIVE),
-    *(experts.DISPATCH, experts.RETURN),
+    *(moe.DISPATCH, moe.RETURN),
 )
 _MAIN_SHARE = 0.5
 
 
 def reading_of(job: Job) -> Reading:
     return Reading(
-        job.lines(), _WAITS, (handover.SEND, handover.RECEIVE, handover.STORE), _KV_TRANSFER
+        job.lines(),
+        _WAITS,
+        (kv_transfer.SEND, kv_transfer.RECEIVE, kv_transfer.STORE),
+        _KV_TRANSFER,
     )
 
 
@@ -29,7 +32,7 @@ def exposed_communication_s(times_s: Mapping[str, float]) -> float:
 def kv_transfer_bytes(outcomes: Sequence[Outcome]) -> int:
     """What the receives really wrote."""
     return sum(
-        int(each.operations["hbm_written_bytes"][labels_of(each) == handover.RECEIVE].sum())
+        int(each.operations["hbm_written_bytes"][labels_of(each) == kv_transfer.RECEIVE].sum())
         for each in outcomes
     )
 

@@ -10,11 +10,10 @@ from typing import Any
 import pyarrow as pa
 
 from maiaray.analysis.description import read_description, require_format
-from maiaray.errors import InputError
+from maiaray.emulator.trace.folder import checksum_of
+from maiaray.emulator.trace.schemas import schemas_of
+from maiaray.errors import InputError, quote
 from maiaray.systems import System, load_system
-from maiaray.systems.units import quote
-from maiaray.trace.folder import checksum_of
-from maiaray.trace.schemas import schemas_of
 
 _MOST_HEAD_BYTES = 64
 """Arrow's magic word, and its padding."""

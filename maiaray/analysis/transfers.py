@@ -8,11 +8,11 @@ import pyarrow as pa
 
 from maiaray.analysis.columns import Integers, integers
 from maiaray.analysis.traces import Trace
-from maiaray.fabric.faults import Fault, parse_faults
+from maiaray.emulator.fabric.faults import Fault, parse_faults
+from maiaray.emulator.sim.events import NEVER_PS
+from maiaray.serving.costs.cost_key import is_felt
 from maiaray.serving.costs.links import Links
-from maiaray.serving.costs.site import is_felt
-from maiaray.serving.engine import LATEST_FAULT_PS
-from maiaray.sim.events import NEVER_PS
+from maiaray.serving.engine.engine import LATEST_FAULT_PS
 from maiaray.systems.wiring import Wiring
 
 

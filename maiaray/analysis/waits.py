@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from maiaray.analysis.columns import Integers, integers
 from maiaray.analysis.traces import Trace
-from maiaray.isa.program import PLACE_BITS
+from maiaray.emulator.isa.program import PLACE_BITS
 
 ENGINES = (
     *("control processor", "tensor unit", "vector processor"),

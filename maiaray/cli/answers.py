@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections import Counter
 from typing import TYPE_CHECKING
 
-from maiaray.api.figures import format_figure
+from maiaray.api.common.figures import format_figure
 from maiaray.cli.text import counted, print_facts, print_table
 from maiaray.systems.units import PS_PER_S, format_seconds, format_time
 
 if TYPE_CHECKING:
-    from maiaray.api.comparison import Comparison
-    from maiaray.api.sweeping import Sweep
-    from maiaray.api.tuning import Tuning
+    from maiaray.api.compare import Comparison
+    from maiaray.api.sweep import Sweep
+    from maiaray.api.tune import Tuning
 
 _MOST_ROWS, _MOST_LETTERS = 8, 60
 _NOTABLE = 0.01

@@ -12,7 +12,7 @@ from maiaray.cli.output import show
 from maiaray.errors import InputError
 
 if TYPE_CHECKING:
-    from maiaray.api.exporting import Export
+    from maiaray.api.export import Export
 
 
 def export(
@@ -32,11 +32,11 @@ def export(
     as_json: JsonOption = False,
 ) -> None:
     """Write a run as a timeline for Perfetto, or as Parquet files."""
-    from maiaray.api import exporting
+    from maiaray.api import export
 
     chosen: Any = kind
     numbers = None if chips is None else _numbers(chips)
-    result = exporting.export(
+    result = export.export(
         run, chosen, out=out, chips=numbers, start=start, end=end, max_events=max_events
     )
     show(result, as_json, result.to_json(), _print)

@@ -49,11 +49,11 @@ def collective(
     as_json: JsonOption = False,
 ) -> None:
     """Time a collective, at one size or a sweep of them."""
-    from maiaray.api import collectives
+    from maiaray.api import collective
 
     if size is None and operation != "barrier":
         raise InputError("Give --size, such as 64MiB or 1KiB:1GiB.")
-    result = collectives.collective(
+    result = collective.collective(
         operation,
         chips=chips,
         size=0 if size is None else size,
@@ -78,9 +78,9 @@ def traffic(
     as_json: JsonOption = False,
 ) -> None:
     """Time raw sends: the first chip to the last, each to one other, or all to the first."""
-    from maiaray.api import patterns
+    from maiaray.api import traffic
 
-    result = patterns.traffic(pattern, chips=chips, size=size, values=values, **shared)
+    result = traffic.traffic(pattern, chips=chips, size=size, values=values, **shared)
     show_result(result, as_json)
 
 
@@ -101,7 +101,7 @@ def replay(
     as_json: JsonOption = False,
 ) -> None:
     """Replay another tool's workload: ASTRA-sim's, htsim's, or a table of flows."""
-    from maiaray.api import replaying
+    from maiaray.api import replay
 
     own: dict[str, Any] = {"chips": chips, "compute": compute, "algorithm": algorithm}
-    show_result(replaying.replay(workload, **own, **shared), as_json)
+    show_result(replay.replay(workload, **own, **shared), as_json)

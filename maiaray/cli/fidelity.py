@@ -26,10 +26,10 @@ def validate(
     as_json: JsonOption = False,
 ) -> None:
     """Set the emulator against Maia 200's published figures, or against your measurements."""
-    from maiaray.api import validation
+    from maiaray.api import validate
 
     given = (measurements or []) + (files or [])
-    show_result(validation.validate(given, quick=quick, tolerance=tolerance, **shared), as_json)
+    show_result(validate.validate(given, quick=quick, tolerance=tolerance, **shared), as_json)
 
 
 @emulating(_CACHE, without=(*_UNUSED, "out"))
@@ -49,9 +49,9 @@ def calibrate(
     as_json: JsonOption = False,
 ) -> None:
     """Fit a system's assumed parameters to measurements, and write a system file."""
-    from maiaray.api import calibration
+    from maiaray.api import calibrate
 
-    result = calibration.calibrate(
+    result = calibrate.calibrate(
         files, fit=fit or (), hold_out=hold_out, fit_rows=fit_rows, out=out, **shared
     )
     show_result(result, as_json)

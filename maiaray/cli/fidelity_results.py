@@ -6,16 +6,16 @@ import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from maiaray.api.figures import format_figure
+from maiaray.api.common.figures import format_figure
 from maiaray.cli.text import counted, print_facts, print_table
-from maiaray.fidelity.intervals import FREE_DRAWS
+from maiaray.studies.intervals import FREE_DRAWS
 from maiaray.systems.units import format_seconds
 
 if TYPE_CHECKING:
-    from maiaray.api.calibration import Calibration
-    from maiaray.api.validation import Validation
-    from maiaray.fidelity.errors import Row, Spread
-    from maiaray.fidelity.intervals import Uncertainty
+    from maiaray.api.calibrate import Calibration
+    from maiaray.api.validate import Validation
+    from maiaray.studies.errors import Row, Spread
+    from maiaray.studies.intervals import Uncertainty
 
 _MOST_FAILURES, _WIDTH = 5, 100
 

@@ -31,8 +31,8 @@ def run(
     as_json: JsonOption = False,
 ) -> None:
     """Run a workload file; or a kernel, to see whether it is right, how fast it is, and why."""
-    from maiaray.api import running
-    from maiaray.api.kernel_file import build_from_file
+    from maiaray.api import run
+    from maiaray.api.common.kernel_file import build_from_file
     from maiaray.systems import load_system
 
     given = named_values(arguments)
@@ -44,7 +44,7 @@ def run(
         return
     if stop_at_nan:
         shared["stop_at_nan"] = True
-    show_result(running.run(file, given, **shared), as_json)
+    show_result(run.run(file, given, **shared), as_json)
 
 
 @emulating(NETWORK_FLAGS | UNCERTAINTY_FLAGS)
@@ -64,7 +64,7 @@ def gemm(
     as_json: JsonOption = False,
 ) -> None:
     """Time (M x K)(K x N) from HBM to HBM, with a BF16 result."""
-    from maiaray.api import multiplication
+    from maiaray.api import gemm
 
-    result = multiplication.gemm(m, n, k, dtype=dtype, quantise=quantise, values=values, **shared)
+    result = gemm.gemm(m, n, k, dtype=dtype, quantise=quantise, values=values, **shared)
     show_result(result, as_json)

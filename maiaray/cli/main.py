@@ -29,7 +29,7 @@ app = typer.Typer(
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        from maiaray.runtime.release import release
+        from maiaray.emulator.runtime.release import release
 
         print(f"maiaray {release()}")
         raise typer.Exit
@@ -72,16 +72,15 @@ def show_system(
     as_json: JsonOption = False,
 ) -> None:
     """List the systems, or show one with the source of each number."""
-    from maiaray.api import systems
+    from maiaray.api.system import list_systems
+    from maiaray.api.system import system as describe
     from maiaray.cli.systems import print_systems
 
     if name or system or overrides or profile:
-        info = systems.system(
-            name or system or "maia200", overrides=overrides or (), profile=profile
-        )
+        info = describe(name or system or "maia200", overrides=overrides or (), profile=profile)
         show_result(info, as_json)
     else:
-        infos = systems.list_systems()
+        infos = list_systems()
         show(infos, as_json, {"systems": [info.to_json() for info in infos]}, print_systems)
 
 

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from maiaray.api.figures import format_figure
+from maiaray.api.common.figures import format_figure
 from maiaray.cli.results import print_summary
 from maiaray.cli.text import print_facts, print_table
 from maiaray.systems.units import decimal_bytes, format_bytes, format_rate, format_seconds
 
 if TYPE_CHECKING:
-    from maiaray.api.estimation import Estimate
-    from maiaray.api.gains import Gain
-    from maiaray.api.generation import Generation
+    from maiaray.api.common.gains import Gain
+    from maiaray.api.estimate import Estimate
+    from maiaray.api.generate import Generation
 
 _BOUNDS = {
     "pipeline": "the pipeline: its stages take turns",

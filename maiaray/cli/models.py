@@ -44,9 +44,9 @@ def generate(
     as_json: JsonOption = False,
 ) -> None:
     """Generate text with a real checkpoint in the emulated chips."""
-    from maiaray.api import generation
+    from maiaray.api import generate
 
-    result = generation.generate(
+    result = generate.generate(
         model,
         prompt,
         max_new_tokens=max_new_tokens,
@@ -81,9 +81,9 @@ def estimate(
     as_json: JsonOption = False,
 ) -> None:
     """Time one step of a model from its config alone."""
-    from maiaray.api import estimation
+    from maiaray.api import estimate
 
-    result = estimation.estimate(
+    result = estimate.estimate(
         model, phase=cast(Any, phase), batch=batch, context=context, routing=routing, **shared
     )
     show_result(result, as_json)

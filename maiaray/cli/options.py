@@ -169,7 +169,7 @@ def token_list(flag: str, text: str) -> list[int]:
 
 def named_values(texts: list[str] | None) -> dict[str, object]:
     """Each NAME=VALUE of `--arg`."""
-    from maiaray.api.settings import literal
+    from maiaray.api.common.settings import literal
 
     values: dict[str, object] = {}
     for text in texts or ():

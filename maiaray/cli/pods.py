@@ -9,7 +9,7 @@ from maiaray.cli.options import AddressOption, JsonOption
 from maiaray.cli.output import show
 
 if TYPE_CHECKING:
-    from maiaray.api.pods import PodStatus
+    from maiaray.api.pod import PodStatus
 
 app = Typer(
     help="Keep actors and their weights between commands, which name them with --pod.",
@@ -28,7 +28,7 @@ def up(
     as_json: JsonOption = False,
 ) -> None:
     """Start a pod, and leave it running."""
-    from maiaray.api.pods import pod_up
+    from maiaray.api.pod import pod_up
 
     status = pod_up(name, actors, address=address)
     show([status], as_json, status.to_json(), _print_pods)
@@ -41,7 +41,7 @@ def status(
     as_json: JsonOption = False,
 ) -> None:
     """Show the living actors, and whether a run is using them."""
-    from maiaray.api.pods import pod_status
+    from maiaray.api.pod import pod_status
 
     pods = pod_status(name, address=address)
     show(pods, as_json, {"pods": [each.to_json() for each in pods]}, _print_pods)
@@ -52,7 +52,7 @@ def down(
     name: NameArgument = "default", address: AddressOption = None, as_json: JsonOption = False
 ) -> None:
     """End a pod, and any run on it."""
-    from maiaray.api.pods import pod_down
+    from maiaray.api.pod import pod_down
 
     pod_down(name, address=address)
     show(f"The pod {name} is down.", as_json, {"name": name}, print)

@@ -20,9 +20,9 @@ def compare(
     as_json: JsonOption = False,
 ) -> None:
     """Show which settings differ between two runs, and where the time moved."""
-    from maiaray.api import comparison
+    from maiaray.api import compare
 
-    show_result(comparison.compare(first, second), as_json)
+    show_result(compare.compare(first, second), as_json)
 
 
 @emulating(RUN_FLAGS, defaults=False)
@@ -39,10 +39,10 @@ def sweep(
     as_json: JsonOption = False,
 ) -> None:
     """Run a workload at each of some values, into one table and a plot."""
-    from maiaray.api import sweeping
+    from maiaray.api import sweep
 
     given = named_values(arguments)
-    show_result(sweeping.sweep(file, over, given, metric=metric, **shared), as_json)
+    show_result(sweep.sweep(file, over, given, metric=metric, **shared), as_json)
 
 
 @emulating(without=("detail",))
@@ -59,7 +59,7 @@ def tune(
     as_json: JsonOption = False,
 ) -> None:
     """Search a kernel's parameters for the quickest setting that is right."""
-    from maiaray.api import tuning
+    from maiaray.api import tune
 
     given = named_values(arguments)
-    show_result(tuning.tune(file, given, over=over or (), trials=trials, **shared), as_json)
+    show_result(tune.tune(file, given, over=over or (), trials=trials, **shared), as_json)

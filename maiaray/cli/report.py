@@ -10,7 +10,7 @@ from maiaray.cli.options import JsonOption
 from maiaray.cli.output import show
 
 if TYPE_CHECKING:
-    from maiaray.api.reporting import Report
+    from maiaray.api.report import Report
 
 
 def report(
@@ -21,9 +21,9 @@ def report(
     as_json: JsonOption = False,
 ) -> None:
     """Say what limits a run, and write a page that shows it."""
-    from maiaray.api import reporting
+    from maiaray.api import report
 
-    result = reporting.report(run, out)
+    result = report.report(run, out)
     show(result, as_json, result.to_json(), _print_report)
 
 

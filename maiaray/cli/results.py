@@ -11,11 +11,11 @@ from maiaray.cli.text import counted, print_facts, print_whole
 from maiaray.systems.units import format_bytes, format_rate, format_seconds
 
 if TYPE_CHECKING:
-    from maiaray.api.collectives import CollectiveRun
-    from maiaray.api.patterns import TrafficRun
-    from maiaray.api.replaying import Replay
-    from maiaray.api.running import KernelRun
-    from maiaray.api.session import Result
+    from maiaray.api.collective import CollectiveRun
+    from maiaray.api.common.session import Result
+    from maiaray.api.replay import Replay
+    from maiaray.api.run import KernelRun
+    from maiaray.api.traffic import TrafficRun
 
 _MOST_SNAPSHOTS = _MOST_PIDS = 8
 _MOST_SHARES = 4

@@ -82,9 +82,9 @@ _PLAN_FLAGS: Flags = {
 @emulating(_SHARED_FLAGS | _SERVE_FLAGS | UNCERTAINTY_FLAGS)
 def serve(model: _Model, *, shared: dict[str, Any], as_json: JsonOption = False) -> None:
     """Replay requests against a deployment: latency, throughput, energy and cost."""
-    from maiaray.api import serving
+    from maiaray.api import serve
 
-    show_result(serving.serve(model, **shared), as_json)
+    show_result(serve.serve(model, **shared), as_json)
 
 
 @emulating(_PLAN_FLAGS | _SHARED_FLAGS, without=("detail",))
@@ -99,6 +99,6 @@ def plan(
     as_json: JsonOption = False,
 ) -> None:
     """Find the deployment that serves the most requests under a target."""
-    from maiaray.api import planning
+    from maiaray.api import plan
 
-    show_result(planning.plan(model, layouts=layouts or (), **shared), as_json)
+    show_result(plan.plan(model, layouts=layouts or (), **shared), as_json)

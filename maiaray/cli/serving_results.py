@@ -7,12 +7,13 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from maiaray.cli.text import counted, print_facts, print_table
-from maiaray.systems.units import format_bytes, format_seconds, quote
+from maiaray.errors import quote
+from maiaray.systems.units import format_bytes, format_seconds
 
 if TYPE_CHECKING:
-    from maiaray.api.planning import Plan
-    from maiaray.api.serving import Serving
-    from maiaray.serving.requests import LogSummary
+    from maiaray.api.plan import Plan
+    from maiaray.api.serve import Serving
+    from maiaray.serving.workload.requests import LogSummary
 
 _BARS, _MOST_BARS = " ▁▂▃▄▅▆▇█", 48
 _NOTABLY_QUICKER = 1.1

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from maiaray.api.systems import SystemInfo
+from maiaray.api.system import SystemInfo
 from maiaray.systems.settings import TAGS, USER_TAG
 
 _TAG_STYLES = {"P": "green", "R": "cyan", "D": "blue", "A": "yellow", USER_TAG: "bold magenta"}

@@ -11,9 +11,9 @@ from maiaray.collectives.neighbourhood import Neighbourhood
 from maiaray.collectives.recording import Algorithm, Collective, UnsuitedError
 from maiaray.collectives.verification import MOST_MEMBERS, verify
 from maiaray.errors import InputError, ProgramError
+from maiaray.inputs.user_errors import origin_of
 from maiaray.lang import high
 from maiaray.systems.wiring import Wiring
-from maiaray.user_errors import origin_of
 
 _SLICE_COST_BYTES = 384 * 1024
 """About what the links carry in the time that one more slice costs."""

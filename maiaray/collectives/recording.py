@@ -9,8 +9,8 @@ from typing import Literal, NoReturn
 from maiaray.collectives.meanings import Meaning
 from maiaray.collectives.neighbourhood import Neighbourhood
 from maiaray.collectives.parts import Parts, Scratch, Store
+from maiaray.emulator.isa.expr import integer, variable
 from maiaray.errors import ProgramError
-from maiaray.isa.expr import integer, variable
 from maiaray.lang import Int, high
 
 RANK = 0

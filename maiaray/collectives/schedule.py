@@ -14,7 +14,7 @@ from typing import Any
 from maiaray.collectives.adder import Adder, Fold
 from maiaray.collectives.parts import Parts, Store
 from maiaray.collectives.recording import RANK, Action, Block, Collective
-from maiaray.isa.expr import evaluate
+from maiaray.emulator.isa.expr import evaluate
 from maiaray.lang import Int, Kernel, Semaphore, Tensor, ceil_div, high
 
 

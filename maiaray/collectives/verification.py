@@ -10,8 +10,8 @@ import numpy as np
 from maiaray.collectives.meanings import Content
 from maiaray.collectives.parts import Parts, Store
 from maiaray.collectives.recording import RANK, Action, Block, Collective
+from maiaray.emulator.isa.expr import evaluate
 from maiaray.errors import ProgramError
-from maiaray.isa.expr import evaluate
 
 MOST_MEMBERS = 256
 """The work grows as the square of the group."""

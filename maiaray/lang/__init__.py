@@ -1,6 +1,6 @@
 """The kernel language. docs/kernels.md is its manual."""
 
-from maiaray.isa.expr import Int, ceil_div, high, maximum, minimum, round_up
+from maiaray.emulator.isa.expr import Int, ceil_div, high, maximum, minimum, round_up
 from maiaray.lang.kernel import Kernel
 from maiaray.lang.storage import Ring, Semaphore
 from maiaray.lang.tensor import Tensor

@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from typing import TypeVar
 
-from maiaray.errors import ProgramError
-from maiaray.isa.expr import Int, variables
-from maiaray.isa.program import (
+from maiaray.emulator.isa.expr import Int, variables
+from maiaray.emulator.isa.program import (
     CLUSTER_REGISTER,
     MAX_SIGNALS,
     MAX_WAITS,
@@ -19,7 +18,8 @@ from maiaray.isa.program import (
     Signal,
     Wait,
 )
-from maiaray.isa.verify import verify
+from maiaray.emulator.isa.verify import verify
+from maiaray.errors import ProgramError
 from maiaray.lang.draft import Draft
 from maiaray.lang.loads import drop_unused_loads
 from maiaray.lang.ordering import infer_waits

@@ -2,8 +2,8 @@
 
 from typing import Literal, Self, Unpack
 
-from maiaray.isa.expr import Int, maximum
-from maiaray.isa.program import Engine, Level, Opcode, Queue, Requirement
+from maiaray.emulator.isa.expr import Int, maximum
+from maiaray.emulator.isa.program import Engine, Level, Opcode, Queue, Requirement
 from maiaray.lang.engines import EngineQueue, Options
 from maiaray.lang.refusals import fixed, refuse, require, require_rounding
 from maiaray.lang.tensor import Tensor, require_shape

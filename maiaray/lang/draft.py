@@ -4,9 +4,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from maiaray.errors import ProgramError
-from maiaray.isa.expr import Int, Variable, high, variable, variables
-from maiaray.isa.program import (
+from maiaray.emulator.isa.expr import Int, Variable, high, variable, variables
+from maiaray.emulator.isa.program import (
     FIRST_FREE_REGISTER,
     Buffer,
     Instruction,
@@ -17,7 +16,8 @@ from maiaray.isa.program import (
     SourceLine,
     Watch,
 )
-from maiaray.isa.vector import VectorProgram
+from maiaray.emulator.isa.vector import VectorProgram
+from maiaray.errors import ProgramError
 from maiaray.lang.refusals import caller, refuse, require, whole
 from maiaray.lang.statements import Block, Issue, Loop, Node, Storage, Use
 from maiaray.systems.schema import System

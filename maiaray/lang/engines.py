@@ -3,8 +3,16 @@
 from collections.abc import Sequence
 from typing import TypedDict, TypeVar, Unpack
 
-from maiaray.isa.expr import Int, maximum, minimum
-from maiaray.isa.program import Instruction, Level, Opcode, Queue, Requirement, Signal, Wait
+from maiaray.emulator.isa.expr import Int, maximum, minimum
+from maiaray.emulator.isa.program import (
+    Instruction,
+    Level,
+    Opcode,
+    Queue,
+    Requirement,
+    Signal,
+    Wait,
+)
 from maiaray.lang.draft import Draft
 from maiaray.lang.refusals import fixed, refuse, require_known, whole
 from maiaray.lang.storage import Condition, Semaphore

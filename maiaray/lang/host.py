@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from maiaray.emulator.isa.expr import ceil_div
+from maiaray.emulator.isa.program import SourceLine
+from maiaray.emulator.runtime.messages import HostWrite
 from maiaray.errors import Finding
-from maiaray.isa.expr import ceil_div
-from maiaray.isa.program import SourceLine
 from maiaray.numerics.formats import Array, Format
-from maiaray.runtime.orders import HostWrite
 
 _DEFAULT_SHARE = 0.01
 """A few roundings to BF16 stay within this share of the largest value."""

@@ -10,10 +10,17 @@ from typing import Unpack
 import numpy as np
 from numpy.typing import ArrayLike
 
+from maiaray.emulator.isa.assembly import disassemble
+from maiaray.emulator.isa.expr import Expr, Int, high, low, variable
+from maiaray.emulator.isa.program import (
+    MAX_AXES,
+    RANK_REGISTER,
+    Opcode,
+    Program,
+    RunParameter,
+    Watch,
+)
 from maiaray.errors import InputError
-from maiaray.isa.assembly import disassemble
-from maiaray.isa.expr import Expr, Int, high, low, variable
-from maiaray.isa.program import MAX_AXES, RANK_REGISTER, Opcode, Program, RunParameter, Watch
 from maiaray.lang.assemble import assemble
 from maiaray.lang.draft import Draft
 from maiaray.lang.host import Expectation, Inputs, Output

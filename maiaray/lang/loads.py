@@ -1,7 +1,7 @@
 """Spares the finer levels a load whose value only the coarser ones use."""
 
-from maiaray.isa.expr import Variable, high, variables
-from maiaray.isa.program import Level, Opcode
+from maiaray.emulator.isa.expr import Variable, high, variables
+from maiaray.emulator.isa.program import Level, Opcode
 from maiaray.lang.draft import Draft
 from maiaray.lang.ordering import disturb
 from maiaray.lang.statements import Issue, Loop, Node, Storage, Take

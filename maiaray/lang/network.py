@@ -2,8 +2,8 @@
 
 from typing import Unpack
 
-from maiaray.isa.expr import Int
-from maiaray.isa.program import ANY_PATH, DIRECT_PATH, Engine, Opcode, Queue
+from maiaray.emulator.isa.expr import Int
+from maiaray.emulator.isa.program import ANY_PATH, DIRECT_PATH, Engine, Opcode, Queue
 from maiaray.lang.draft import Draft
 from maiaray.lang.engines import EngineQueue, Options
 from maiaray.lang.refusals import fixed, whole

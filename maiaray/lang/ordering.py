@@ -10,8 +10,8 @@ stages never mix, however many queues and units take part.
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from maiaray.isa.expr import VOLATILE, high, register_at, variable
-from maiaray.isa.program import Level, Queue, Semaphores, Signal, Wait
+from maiaray.emulator.isa.expr import VOLATILE, high, register_at, variable
+from maiaray.emulator.isa.program import Level, Queue, Semaphores, Signal, Wait
 from maiaray.lang.draft import Draft
 from maiaray.lang.statements import Block, Loop, Node, Storage, Take, Use
 

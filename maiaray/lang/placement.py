@@ -2,7 +2,7 @@
 
 from typing import Literal, TypedDict
 
-from maiaray.isa.program import Buffer, Level
+from maiaray.emulator.isa.program import Buffer, Level
 from maiaray.lang.refusals import fixed, refuse, require_known
 from maiaray.systems.schema import Hbm
 

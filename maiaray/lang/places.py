@@ -1,7 +1,7 @@
 """Naming a cluster or tile other than the one that runs the instruction."""
 
-from maiaray.isa.expr import Int
-from maiaray.isa.program import Level, Requirement
+from maiaray.emulator.isa.expr import Int
+from maiaray.emulator.isa.program import Level, Requirement
 from maiaray.lang.refusals import refuse, require_within, whole
 from maiaray.systems.schema import Layout
 

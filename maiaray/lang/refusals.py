@@ -11,15 +11,15 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from maiaray.isa.expr import Expr, Int
-from maiaray.isa.program import Requirement, SourceLine
+from maiaray.emulator.isa.expr import Expr, Int
+from maiaray.emulator.isa.program import Requirement, SourceLine
 from maiaray.numerics.formats import Format
 
 _LANGUAGE_FOLDER = os.path.dirname(__file__) + os.sep  # noqa: PTH120
 _INSTALL_FOLDER = str(Path(__file__).parents[2]) + os.sep
 _LIBRARY_FOLDERS, _PRODUCT_FOLDERS = (
     tuple(str(Path(__file__).parents[1] / name) + os.sep for name in names)
-    for names in (("lang", "kernels", "collectives", "operators"), ("models", "api"))
+    for names in (("lang", "kernels", "collectives", "operators"), ("models", "runner", "api"))
 )
 
 

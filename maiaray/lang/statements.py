@@ -4,8 +4,8 @@ import itertools
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from maiaray.isa.expr import Int, Variable
-from maiaray.isa.program import Instruction, Level, Queue, Signal, Wait
+from maiaray.emulator.isa.expr import Int, Variable
+from maiaray.emulator.isa.program import Instruction, Level, Queue, Signal, Wait
 
 
 @dataclass(eq=False)

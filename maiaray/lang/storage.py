@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from maiaray.isa.expr import VOLATILE, Int, round_up, variable
-from maiaray.isa.program import Requirement, Signal, Wait
+from maiaray.emulator.isa.expr import VOLATILE, Int, round_up, variable
+from maiaray.emulator.isa.program import Requirement, Signal, Wait
 from maiaray.lang.draft import Draft
 from maiaray.lang.places import other_unit
 from maiaray.lang.refusals import refuse, require, require_format, require_within, whole

@@ -1,5 +1,5 @@
 cimport cython
-from maiaray.isa.expr cimport Expr, high, low, maximum, minimum
+from maiaray.emulator.isa.expr cimport Expr, high, low, maximum, minimum
 
 cpdef tuple as_shape(object shape)
 cpdef tuple packed_strides(tuple shape, object dtype)

@@ -4,9 +4,19 @@
 from collections.abc import Sequence
 from types import EllipsisType
 
-from maiaray.isa.expr import Expr, Int, ceil_div, high, low, maximum, minimum, product, same
-from maiaray.isa.program import Level, Operand, Requirement
-from maiaray.isa.vector import Shape
+from maiaray.emulator.isa.expr import (
+    Expr,
+    Int,
+    ceil_div,
+    high,
+    low,
+    maximum,
+    minimum,
+    product,
+    same,
+)
+from maiaray.emulator.isa.program import Level, Operand, Requirement
+from maiaray.emulator.isa.vector import Shape
 from maiaray.lang.draft import Draft
 from maiaray.lang.places import other_unit
 from maiaray.lang.refusals import fixed, refuse, require, require_within, whole

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Unpack
 
-from maiaray.isa.expr import Int, same
-from maiaray.isa.program import Opcode
+from maiaray.emulator.isa.expr import Int, same
+from maiaray.emulator.isa.program import Opcode
 from maiaray.lang.engines import OPTION_NAMES, EngineQueue, Options
 from maiaray.lang.refusals import fixed, refuse, require_known, whole
 from maiaray.lang.tensor import Tensor, require_shape

@@ -3,10 +3,18 @@
 from collections.abc import Sequence
 from typing import Unpack
 
-from maiaray.isa.expr import Int, high, round_up
-from maiaray.isa.program import Buffer, Engine, Level, Queue, Semaphores, cluster_index, tile_index
-from maiaray.isa.vector import Shape
-from maiaray.isa.verify import capacity_bytes, lanes
+from maiaray.emulator.isa.expr import Int, high, round_up
+from maiaray.emulator.isa.program import (
+    Buffer,
+    Engine,
+    Level,
+    Queue,
+    Semaphores,
+    cluster_index,
+    tile_index,
+)
+from maiaray.emulator.isa.vector import Shape
+from maiaray.emulator.isa.verify import capacity_bytes, lanes
 from maiaray.lang.dma import DeviceDma, Dma
 from maiaray.lang.draft import Draft
 from maiaray.lang.engines import EngineQueue

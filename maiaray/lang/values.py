@@ -6,10 +6,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from maiaray.isa import vector
-from maiaray.isa.expr import Expr, Int, product, same
-from maiaray.isa.program import Requirement
-from maiaray.isa.vector import Shape, Step
+from maiaray.emulator.isa import vector
+from maiaray.emulator.isa.expr import Expr, Int, product, same
+from maiaray.emulator.isa.program import Requirement
+from maiaray.emulator.isa.vector import Shape, Step
 from maiaray.lang.refusals import fixed, refuse, require, require_format, whole
 from maiaray.lang.tensor import as_shape, blanks, require_shape
 from maiaray.numerics.formats import Format

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, Unpack
 
-from maiaray.isa.program import Opcode
-from maiaray.isa.vector import PRECISIONS, VectorProgram, live_steps
+from maiaray.emulator.isa.program import Opcode
+from maiaray.emulator.isa.vector import PRECISIONS, VectorProgram, live_steps
 from maiaray.lang.engines import EngineQueue, Options
 from maiaray.lang.refusals import refuse, require_rounding
 from maiaray.lang.tensor import Tensor

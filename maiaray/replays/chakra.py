@@ -4,13 +4,12 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from maiaray.errors import InputError
+from maiaray.emulator.runtime.replay.graph import Kind, Node
+from maiaray.errors import InputError, quote
 from maiaray.replays.chakra_files import read_nodes, sibling
 from maiaray.replays.chakra_nodes import Rank, read_rank
 from maiaray.replays.completion import require_completion
 from maiaray.replays.workload import Meeting, Workload
-from maiaray.runtime.script import Kind, Node
-from maiaray.systems.units import quote
 
 _MOST_GROUPS_OF_A_RANK = 1000
 

@@ -6,13 +6,12 @@ from heapq import heapify, heappop, heappush
 from pathlib import Path
 from typing import NamedTuple
 
-from maiaray.errors import InputError
+from maiaray.emulator.runtime.replay.graph import Kind, Node
+from maiaray.errors import InputError, quote
 from maiaray.replays import chakra_schema as schema
 from maiaray.replays.chakra_files import Written
 from maiaray.replays.chakra_pytorch import Call, listed_groups, recorded_call
 from maiaray.replays.workload import LATEST_PS, MOST_BYTES, MOST_RANKS
-from maiaray.runtime.script import Kind, Node
-from maiaray.systems.units import quote
 
 _PS_PER_US = 10**6
 _MOST_FLOPS = 10**17

@@ -2,9 +2,9 @@
 
 from collections import Counter, defaultdict
 
+from maiaray.emulator.runtime.replay.graph import Kind, Node
 from maiaray.errors import InputError
 from maiaray.replays.workload import Workload
-from maiaray.runtime.script import Kind, Node
 
 Place = tuple[int, int]
 """A rank, and the number of a node or a counter there."""

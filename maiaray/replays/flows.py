@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
+from maiaray.emulator.runtime.replay.graph import Kind, Node
 from maiaray.errors import InputError
 from maiaray.replays.workload import MOST_NODES, Workload
-from maiaray.runtime.script import Kind, Node
 
 MOST_FLOWS = MOST_NODES // 2
 _MOST_SIGNALS = 10_000_000

@@ -7,11 +7,10 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from maiaray.errors import InputError
+from maiaray.errors import InputError, quote
 from maiaray.replays import cells
 from maiaray.replays.flows import Flow, require_few_enough, workload_of
 from maiaray.replays.workload import Workload
-from maiaray.systems.units import quote
 
 BEGINNING = re.compile(r"(?:\s*+#[^\n]*+\n)*+\s*+(?:(?:nodes|connections)\s+\d|\d+\s*->)", re.I)
 

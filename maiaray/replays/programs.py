@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from maiaray.collectives import Group
 from maiaray.collectives.recording import lookup
-from maiaray.isa.program import Program
+from maiaray.emulator.isa.program import Program
 from maiaray.lang import Int, Kernel, Tensor, bf16, ceil_div, fp32, uint8
 from maiaray.replays.workload import Meeting
 from maiaray.systems import System

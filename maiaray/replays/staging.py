@@ -3,12 +3,12 @@
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
+from maiaray.emulator.isa.program import Program
+from maiaray.emulator.runtime.replay.graph import Call, Kind, Node, ReplayGraph, call_key
 from maiaray.errors import InputError, ProgramError
-from maiaray.isa.program import Program
 from maiaray.replays import programs
 from maiaray.replays.programs import MOST_MESH_CHIPS
 from maiaray.replays.workload import Workload
-from maiaray.runtime.script import Call, Kind, Node, Script, call_key
 from maiaray.systems import System
 from maiaray.systems.units import format_bytes
 from maiaray.systems.wiring import Wiring
@@ -41,7 +41,7 @@ def script_of(
     chips: Mapping[int, int],
     run_chips: Sequence[int],
     algorithm: str = "auto",
-) -> Script:
+) -> ReplayGraph:
     """`chips` has the chip of each of its ranks, and `run_chips` that of each of the run's."""
     nodes = _with_priorities(workload, system.noc.priorities)
     shapes = [_shape([chips[rank] for rank in group], system) for group in workload.groups]
@@ -72,7 +72,7 @@ def script_of(
         calls[key] = Call(written[name], arguments)
     places = {chip: rank for rank, chip in enumerate(run_chips)}
     ranks = {rank: places[chip] for rank, chip in chips.items()}
-    return Script(nodes, workload.groups, calls, len(workload.groups) + messages, ranks)
+    return ReplayGraph(nodes, workload.groups, calls, len(workload.groups) + messages, ranks)
 
 
 def _recipe(

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from maiaray.runtime.script import Node
+from maiaray.emulator.runtime.replay.graph import Node
 from maiaray.systems.units import PS_PER_S
 
 MOST_NODES = 2_000_000

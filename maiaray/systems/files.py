@@ -6,12 +6,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from maiaray.errors import HostError, InputError
+from maiaray.errors import HostError, InputError, quote
 from maiaray.inputs.text import read_text
+from maiaray.inputs.yaml_tree import Node, duplicate_key_error, parse_yaml
 from maiaray.systems.keys import SECTIONS, Key, find_key, suggest
 from maiaray.systems.settings import TAGS, USER_TAG, Setting, read_setting, with_range
-from maiaray.systems.units import quote
-from maiaray.systems.yamltree import Node, duplicate_key_error, parse_yaml
 
 FORMAT_VERSION = 1
 

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, get_args, get_origin, get_type_hints
 
-from maiaray.errors import InputError
+from maiaray.errors import InputError, quote
 from maiaray.systems import units
 from maiaray.systems.schema import Parameter, PerByte, System
-from maiaray.systems.units import Dimension, quote
+from maiaray.systems.units import Dimension
 
 _SUFFIXES = {
     "_bytes_per_cycle": units.CYCLE_RATE,

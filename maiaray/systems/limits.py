@@ -6,12 +6,12 @@ in range and its tables small, and they catch a forgotten unit.
 
 from collections.abc import Mapping
 
-from maiaray.errors import InputError
+from maiaray.errors import InputError, quote
 from maiaray.systems import units
 from maiaray.systems.keys import KEYS, Key
 from maiaray.systems.schema import System
 from maiaray.systems.settings import Setting
-from maiaray.systems.units import format_quantity, format_rate, quote
+from maiaray.systems.units import format_quantity, format_rate
 from maiaray.systems.wiring import Wiring
 
 MAX_RATE_BYTES_PER_S = 900 * 10**12

@@ -5,13 +5,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from maiaray.errors import InputError
+from maiaray.inputs.yaml_tree import Node, parse_yaml
 from maiaray.systems import profiles, units
 from maiaray.systems.files import Description, read_description
 from maiaray.systems.keys import KEYS, SECTIONS, Key, find_key
 from maiaray.systems.limits import check_system
 from maiaray.systems.schema import System
 from maiaray.systems.settings import USER_TAG, Setting, exact_text, read_setting
-from maiaray.systems.yamltree import Node, parse_yaml
 
 Overrides = Mapping[str, object] | Sequence[str]
 

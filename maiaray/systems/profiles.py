@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from maiaray.errors import InputError
+from maiaray.inputs.yaml_tree import Node
 from maiaray.systems import units
 from maiaray.systems.keys import KEYS, suggest
 from maiaray.systems.schema import Parameter, System
 from maiaray.systems.settings import USER_TAG, Setting, read_setting
-from maiaray.systems.yamltree import Node
 
 PREFILL, DECODE = "prefill", "decode"
 COMPUTE_CLOCK = "clock.compute"

@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from maiaray.errors import InputError
+from maiaray.inputs.yaml_tree import Node
 from maiaray.systems import units
 from maiaray.systems.keys import Key
 from maiaray.systems.schema import Parameter
-from maiaray.systems.yamltree import Node
 
 Matrix = tuple[tuple[int, ...], ...]
 

@@ -7,9 +7,8 @@ import re
 from collections.abc import Iterable
 from numbers import Integral
 
-from maiaray.errors import InputError
+from maiaray.errors import InputError, quote
 from maiaray.systems.schema import System
-from maiaray.systems.units import quote
 
 _NAME = re.compile(r"(chip|rack|spine|)([0-9]{1,9})(?:-plane([0-9]{1,9}))?")
 

@@ -7,7 +7,7 @@ from typing import Any, Unpack
 import numpy as np
 import torch
 
-from maiaray.api.running import KernelRun
+from maiaray.api.run import KernelRun
 from maiaray.torch.compiled import Compiled, Options, require_known
 from maiaray.torch.graph import Origin
 

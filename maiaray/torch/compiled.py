@@ -7,9 +7,10 @@ from typing import Any, TypedDict, Unpack
 
 import torch
 
-from maiaray.api.hosting import PodChoice
-from maiaray.api.running import KernelRun, RunOptions, run
-from maiaray.api.session import Faults
+from maiaray.api.common.hosting import PodChoice
+from maiaray.api.common.session import Faults
+from maiaray.api.run import KernelRun, RunOptions, run
+from maiaray.emulator.trace.words import Detail
 from maiaray.errors import CapacityError, InputError, ProgramError
 from maiaray.lang import Kernel
 from maiaray.systems import Overrides, System, load_system
@@ -20,7 +21,6 @@ from maiaray.torch.graph import Node, Origin, example_of
 from maiaray.torch.lowering import Lowering
 from maiaray.torch.placed import Placed
 from maiaray.torch.structure import Structure
-from maiaray.trace.words import Detail
 
 
 class Options(TypedDict, total=False):

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from maiaray.isa.program import SourceLine
+from maiaray.emulator.isa.program import SourceLine
 from maiaray.kernels.broadcast import lengths_of
 from maiaray.lang import Kernel, Tensor
 from maiaray.lang.host import Output

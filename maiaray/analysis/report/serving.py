@@ -18,7 +18,7 @@ from maiaray.analysis.report.parts import (
     series,
 )
 from maiaray.analysis.traces import Trace
-from maiaray.serving.requests import NS_PER_S
+from maiaray.serving.workload.requests import NS_PER_S
 
 _LATENCIES = {
     "ttft_s": "Time to the first token",

@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields
 from typing import NamedTuple
 
 from maiaray.collectives.recording import Algorithm, Collective, UnsuitedError
-from maiaray.isa.expr import low
+from maiaray.emulator.isa.expr import low
 from maiaray.kernels.calls import Call
 from maiaray.lang import Format, Int, Tensor, high
 from maiaray.models.replacing.files import Replacement

@@ -8,18 +8,18 @@ from pathlib import Path
 
 import numpy as np
 
-from maiaray.checks.checker import Checker
 from maiaray.collectives import Group
+from maiaray.emulator.checks.checker import Checker
+from maiaray.emulator.isa.program import Program
+from maiaray.emulator.runtime.backends import Where, open_backend
+from maiaray.emulator.runtime.messages import Setup
+from maiaray.emulator.runtime.pod import Pod
 from maiaray.errors import ProgramError
-from maiaray.isa.program import Program
 from maiaray.kernels.calls import Call
 from maiaray.lang import Kernel
 from maiaray.models.replacing.cases import Case, CollectiveCase, Form, KernelCase, algorithm_of
 from maiaray.models.replacing.samples import ROWS, Repeating, Sample
 from maiaray.numerics.formats import Array
-from maiaray.runtime.backends import Where, open_backend
-from maiaray.runtime.orders import Setup
-from maiaray.runtime.pod import Pod
 
 _SMALL_ELEMENTS = 1 << 21
 _DISTINCT_ELEMENTS = 65_521

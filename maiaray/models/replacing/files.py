@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from maiaray.errors import InputError, ProgramError, UserCodeError
+from maiaray.inputs.user_code import UserFile
 from maiaray.kernels.calls import CALLS
 from maiaray.systems.keys import suggest
-from maiaray.user_code import UserFile
 
 COLLECTIVES = ("all_reduce", "all_gather", "all_to_all")
 REFUSED = "refused"

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from maiaray.emulator.runtime.messages import HostWrite
 from maiaray.kernels.calls import Call, DecodeAttention, RmsNorm
 from maiaray.kernels.workspace import Workspace
 from maiaray.lang import Format, Int, Kernel, Tensor, ceil_div, high, int32, uint8
 from maiaray.models.replacing.cases import Form, KernelCase
 from maiaray.numerics.formats import Array
-from maiaray.runtime.orders import HostWrite
 
 ROWS = "rows"
 

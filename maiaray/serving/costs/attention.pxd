@@ -1,7 +1,7 @@
 cimport cython
 from maiaray.serving.costs.grid cimport Curve, Stairs, Surface, added, blend, pair
-from maiaray.serving.work cimport Work
-from maiaray.sim.clock cimport i64
+from maiaray.serving.costs.step_shape cimport StepShape
+from maiaray.emulator.sim.clock cimport i64
 
 cdef double _BRACKET
 
@@ -45,5 +45,5 @@ cdef class AttentionCosts:
 
     @cython.locals(decodes=DecodeCosts, prefills=PrefillCosts, answers=i64, row=i64, place=i64,
                    start=i64, stop=i64, ends_at=i64, total=pair)
-    cpdef pair of(self, Work work, i64 first_row, i64 end_row, i64 longest, bint brief,
+    cpdef pair of(self, StepShape work, i64 first_row, i64 end_row, i64 longest, bint brief,
                   double beside_ns)

@@ -6,7 +6,7 @@ Each piece was emulated. Here the pieces are only dealt to the clusters as the k
 from array import array
 
 from maiaray.serving.costs.grid import Cost, Curve, Stairs, Surface, added, blend
-from maiaray.serving.work import Work
+from maiaray.serving.costs.step_shape import StepShape
 
 _BRACKET = 0.03
 
@@ -124,7 +124,13 @@ class AttentionCosts:
         """Among the rows that were last timed."""
 
     def of(
-        self, work: Work, first_row: int, end_row: int, longest: int, brief: bool, beside_ns: float
+        self,
+        work: StepShape,
+        first_row: int,
+        end_row: int,
+        longest: int,
+        brief: bool,
+        beside_ns: float,
     ) -> Cost:
         """For those rows, in a step with that `longest` chunk, whose decodes may be `brief`.
 

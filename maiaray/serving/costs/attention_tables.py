@@ -6,19 +6,19 @@ from dataclasses import replace
 from functools import partial
 
 from maiaray.kernels.attention import LEAST_KEYS
-from maiaray.models.narrowing import Narrowing
-from maiaray.models.steps import SHORT_CONTEXTS
+from maiaray.models.layers.step import SHORT_CONTEXTS
+from maiaray.models.spec.quantisation import Quantisation
 from maiaray.serving.costs.attention import AttentionCosts, DecodeCosts, PrefillCosts
+from maiaray.serving.costs.cost_key import CostKey
 from maiaray.serving.costs.grid import Cost, Curve, Stairs, Surface, added
 from maiaray.serving.costs.knots import MOST, powers
-from maiaray.serving.costs.probes import Probes
-from maiaray.serving.costs.site import Site
+from maiaray.serving.costs.profiler import Profiler
 
 _PRECEDING_TOKENS = (0, 512, 2048, 8192, 32768)
 _LONG_CONTEXT = 32768
 
 
-def attending(site: Site) -> Site:
+def attending(site: CostKey) -> CostKey:
     """Attention sends nothing and reads no weights. A slow chip counts wherever it is."""
     part = site.parts[0]
     slow = [
@@ -26,13 +26,13 @@ def attending(site: Site) -> Site:
         for each in site.faults
         if each.chip is not None
     ]
-    options = replace(site.options, narrowing=Narrowing(kv=site.options.narrowing.kv))
+    options = replace(site.options, narrowing=Quantisation(kv=site.options.narrowing.kv))
     return replace(site, options=options, seed=0).narrowed(
         [part.at(0, ep=1, weights=None, activations=None)], slow
     )
 
 
-def attention_costs(probes: Probes, windowed: bool) -> AttentionCosts:
+def attention_costs(probes: Profiler, windowed: bool) -> AttentionCosts:
     window = probes.site.config.window if windowed else MOST
     heads = max(each.shape.kv_heads for each in probes.deployment.chips)
     brief, long = (partial(probes.attention, windowed, each) for each in (True, False))
@@ -45,7 +45,7 @@ def attention_costs(probes: Probes, windowed: bool) -> AttentionCosts:
 
 
 def _decodes(
-    probes: Probes, measure: Callable[..., Cost], heads: int, window: int, readers: int
+    probes: Profiler, measure: Callable[..., Cost], heads: int, window: int, readers: int
 ) -> DecodeCosts:
     """`readers` clusters share each."""
     chip = probes.site.parts[0].system.chip
@@ -72,7 +72,7 @@ def _decodes(
 
 
 def _prefills(
-    probes: Probes, measure: Callable[..., Cost], heads: int, window: int
+    probes: Profiler, measure: Callable[..., Cost], heads: int, window: int
 ) -> PrefillCosts:
     if probes.site.config.latent:
         # A chunk's keys are first expanded, on all clusters.

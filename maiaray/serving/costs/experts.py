@@ -4,16 +4,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from maiaray.models.choices import Integers, choose_routing
-from maiaray.models.loads import count_choices, sums_by_chip
-from maiaray.models.steps import Batch
-from maiaray.serving.costs.site import Site
+from maiaray.models.layers.step import Batch
+from maiaray.runner.expert_loads import count_choices, sums_by_chip
+from maiaray.runner.expert_routing import Integers, choose_routing
+from maiaray.serving.costs.cost_key import CostKey
 
 _MOST_DRAWS = 20_000_000
 _LEAST_DRAWN_LAYERS = 4
 
 
-def typical_choices(site: Site, batch: Batch, count: int) -> Integers:
+def typical_choices(site: CostKey, batch: Batch, count: int) -> Integers:
     """Those of `count` layers that stand for equal shares of all, from lightest to heaviest."""
     experts = site.config.experts
     assert experts is not None

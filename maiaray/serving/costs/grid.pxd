@@ -1,5 +1,5 @@
 cimport cython
-from maiaray.sim.clock cimport i64
+from maiaray.emulator.sim.clock cimport i64
 
 cdef extern from *:
     """

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
-from maiaray.fabric.faults import Fault
-from maiaray.serving.requests import NS_PER_S
+from maiaray.emulator.fabric.faults import Fault
+from maiaray.serving.workload.requests import NS_PER_S
 from maiaray.systems import System
 from maiaray.systems.wiring import Wiring
 

@@ -1,8 +1,8 @@
 cimport cython
 from maiaray.serving.costs.attention cimport AttentionCosts
 from maiaray.serving.costs.grid cimport Curve, added, pair
-from maiaray.serving.work cimport Work
-from maiaray.sim.clock cimport i64
+from maiaray.serving.costs.step_shape cimport StepShape
+from maiaray.emulator.sim.clock cimport i64
 
 cdef i64 _BRIEF_CONTEXT
 
@@ -23,12 +23,12 @@ cdef class StageCosts:
     cdef i64 _depth
     cdef double entrance_ns
 
-    @cython.locals(rows=i64, most=i64, own=i64, work=Work, kind=i64, micro=i64, first=i64, end=i64,
+    @cython.locals(rows=i64, most=i64, own=i64, work=StepShape, kind=i64, micro=i64, first=i64, end=i64,
                    total=pair, layer=pair, group=pair, beside_ns=double, slowest_ns=double,
                    energy_j=double, longest=i64, excess=i64, entrance=pair)
     cdef pair of(self, list works, i64 turn, i64 turns, i64 lanes)
     @cython.locals(total=pair, layer=pair, answers=i64, kind=i64, attention=AttentionCosts)
-    cdef pair _of_group(self, Work work, i64 first_row, i64 end_row, i64 longest, bint brief,
+    cdef pair _of_group(self, StepShape work, i64 first_row, i64 end_row, i64 longest, bint brief,
                         double beside_ns)
 
 @cython.final
@@ -39,8 +39,8 @@ cdef class StepCosts:
     cdef double _launch_ns
     cdef double[::1] _free_ns
 
-    @cython.locals(most=i64, work=Work, turns=i64, lanes=i64, turn=i64, place=i64, cost=pair,
+    @cython.locals(most=i64, work=StepShape, turns=i64, lanes=i64, turn=i64, place=i64, cost=pair,
                    now_ns=double, early_ns=double, energy_j=double)
     cpdef pair of(self, list works)
 
-cpdef i64 edge(Work work, i64 part, i64 parts) except -1
+cpdef i64 edge(StepShape work, i64 part, i64 parts) except -1

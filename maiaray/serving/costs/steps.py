@@ -3,10 +3,10 @@
 from array import array
 from collections.abc import Callable
 
-from maiaray.models.steps import BRIEF_CONTEXT
+from maiaray.models.layers.step import BRIEF_CONTEXT
 from maiaray.serving.costs.attention import AttentionCosts
 from maiaray.serving.costs.grid import Cost, Curve, added
-from maiaray.serving.work import Work
+from maiaray.serving.costs.step_shape import StepShape
 
 _BRIEF_CONTEXT = BRIEF_CONTEXT
 
@@ -44,7 +44,7 @@ class StageCosts:
         self.entrance_ns = 0.0
         """Of the turn that was last timed: the part in which its rows came in."""
 
-    def of(self, works: list[Work], turn: int, turns: int, lanes: int) -> Cost:
+    def of(self, works: list[StepShape], turn: int, turns: int, lanes: int) -> Cost:
         rows = most = longest = excess = 0
         for work in works:
             own = edge(work, turn + 1, turns) - edge(work, turn, turns)
@@ -68,7 +68,13 @@ class StageCosts:
         return total
 
     def _of_group(
-        self, work: Work, first_row: int, end_row: int, longest: int, brief: bool, beside_ns: float
+        self,
+        work: StepShape,
+        first_row: int,
+        end_row: int,
+        longest: int,
+        brief: bool,
+        beside_ns: float,
     ) -> Cost:
         total, answers = (0.0, 0.0), 0
         for kind in range(len(self._attention)):
@@ -89,7 +95,7 @@ class StepCosts:
         self._cuts: dict[int, tuple[int, int]] = {}
         self._free_ns = array("d", bytes(8 * len(stages)))
 
-    def of(self, works: list[Work]) -> Cost:
+    def of(self, works: list[StepShape]) -> Cost:
         """A stage takes a turn's rows when it is free, and the stage before has done with them."""
         most = 0
         for work in works:
@@ -110,6 +116,6 @@ class StepCosts:
         return self._launch_ns + now_ns, energy_j
 
 
-def edge(work: Work, part: int, parts: int) -> int:
+def edge(work: StepShape, part: int, parts: int) -> int:
     """The first row of one of equal parts."""
     return work.rows * part if parts == 1 else (work.rows * part + parts - 1) // parts

@@ -3,17 +3,17 @@
 from collections.abc import Callable
 from functools import cache, partial
 
-from maiaray.models.sharding import even_part
-from maiaray.models.steps import turns_and_lanes
-from maiaray.models.tensors import count_parameters
+from maiaray.models.layers.step import turns_and_lanes
+from maiaray.models.parallel.sharding import even_part
+from maiaray.models.spec.tensors import count_parameters
 from maiaray.serving.costs.attention import AttentionCosts
 from maiaray.serving.costs.attention_tables import attending, attention_costs
+from maiaray.serving.costs.cost_key import CostKey
 from maiaray.serving.costs.grid import Cost, Curve, added
 from maiaray.serving.costs.knots import powers, treads
-from maiaray.serving.costs.probes import Probes, usual_chunks
-from maiaray.serving.costs.site import Site
+from maiaray.serving.costs.profiler import Profiler, usual_chunks
+from maiaray.serving.costs.step_shape import work_of
 from maiaray.serving.costs.steps import RowCosts, StageCosts, StepCosts, edge
-from maiaray.serving.work import work_of
 
 Rows = tuple[int, ...]
 """By attention group."""
@@ -27,14 +27,14 @@ _NOTABLE_SHARE = 0.05
 class Tables:
     """Of any number of replicas. Those that are alike share theirs."""
 
-    def __init__(self, probes_of: Callable[[Site], Probes]) -> None:
+    def __init__(self, probes_of: Callable[[CostKey], Profiler]) -> None:
         self._probes_of = probes_of
         self.steps = cache(self._steps)
         self._rows, self._attention = cache(self._row_costs), cache(self._attention_costs)
         self._answers = cache(self._answer_costs)
         self._attending = cache(lambda site, windowed: self._attention(attending(site), windowed))
 
-    def _steps(self, site: Site) -> StepCosts:
+    def _steps(self, site: CostKey) -> StepCosts:
         layout = site.parts[0].layout
         return StepCosts(
             [self._stage(site, number) for number in range(layout.pp)],
@@ -42,7 +42,7 @@ class Tables:
             self._probes_of(site).launch_ns,
         )
 
-    def _stage(self, site: Site, number: int) -> StageCosts:
+    def _stage(self, site: CostKey, number: int) -> StageCosts:
         config, part = site.config, site.parts[0]
         layout, layers = part.layout, even_part(config.layers, part.layout.pp, number)
         first = part.chips[number * layout.stage_chips]
@@ -69,7 +69,7 @@ class Tables:
         )
 
     def _row_costs(
-        self, site: Site, measure: Callable[[Site, int, Rows], Cost], lanes: int, fine: bool
+        self, site: CostKey, measure: Callable[[CostKey, int, Rows], Cost], lanes: int, fine: bool
     ) -> RowCosts:
         part = site.parts[0]
         groups, unit = part.layout.members, part.system.tensor.rows * lanes
@@ -84,13 +84,13 @@ class Tables:
         lone = Curve(knots, lambda rows: measure(site, lanes, (rows,)))
         return RowCosts(even, lone, groups)
 
-    def _ends(self, site: Site, lanes: int, rows: Rows) -> Cost:
+    def _ends(self, site: CostKey, lanes: int, rows: Rows) -> Cost:
         """What a step takes beside its launch and its layers, which all take the same."""
         probes = self._probes_of(site)
         one, two = (probes.layers(count, False, lanes, rows)[:2] for count in (1, 2))
         return added(added((-probes.launch_ns, 0), one, 2), two, -1)
 
-    def _handoff(self, site: Site, lanes: int, rows: Rows) -> Cost:
+    def _handoff(self, site: CostKey, lanes: int, rows: Rows) -> Cost:
         """What two layers take more in two stages than in one."""
         part = site.parts[0]
         one = site.narrowed([part.at(part.chips[0], pp=1)], site.faults)
@@ -101,16 +101,16 @@ class Tables:
         )
         return added(apart, together, -1)
 
-    def _dense(self, site: Site, lanes: int, rows: Rows) -> Cost:
+    def _dense(self, site: CostKey, lanes: int, rows: Rows) -> Cost:
         return self._layer(site, lanes, rows, False, 1)
 
-    def _sparse(self, site: Site, lanes: int, rows: Rows) -> Cost:
+    def _sparse(self, site: CostKey, lanes: int, rows: Rows) -> Cost:
         experts = site.config.experts
         assert experts is not None
         few = sum(rows) * experts.router.chosen < _NOISY_ROWS_PER_EXPERT * experts.count
         return self._layer(site, lanes, rows, True, _NOISY_LAYERS if few else 1)
 
-    def _layer(self, site: Site, lanes: int, rows: Rows, sparse: bool, count: int) -> Cost:
+    def _layer(self, site: CostKey, lanes: int, rows: Rows, sparse: bool, count: int) -> Cost:
         """The mean of `count`, without attention. Each overlaps the next, so one more is run."""
         probes = self._probes_of(site)
         if site.loses_packets:
@@ -127,10 +127,10 @@ class Tables:
             layer = added(layer, (max(ns for ns, _ in groups), sum(j for _, j in groups)), -1)
         return layer
 
-    def _attention_costs(self, site: Site, windowed: bool) -> AttentionCosts:
+    def _attention_costs(self, site: CostKey, windowed: bool) -> AttentionCosts:
         return attention_costs(self._probes_of(site), windowed)
 
-    def _answer_costs(self, site: Site) -> Curve:
+    def _answer_costs(self, site: CostKey) -> Curve:
         probes, config = self._probes_of(site), site.config
         knots = [*powers(2, start=site.parts[0].system.tensor.rows), 1]
         if config.vocabulary * config.width > _NOTABLE_SHARE * count_parameters(config):
@@ -138,6 +138,6 @@ class Tables:
         return Curve(knots, probes.answers)
 
 
-def _one_group(site: Site) -> Site:
+def _one_group(site: CostKey) -> CostKey:
     part = site.parts[0]
     return site.narrowed([part.at(part.chips[0], ep=1)], site.faults)

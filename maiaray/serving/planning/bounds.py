@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from maiaray.models.steps import Chunk
+from maiaray.models.layers.step import Chunk
+from maiaray.serving.costs.step_shape import work_of
 from maiaray.serving.costs.steps import StepCosts
-from maiaray.serving.latencies import Targets
-from maiaray.serving.prefixes import Chains
-from maiaray.serving.requests import NS_PER_S, Requests
-from maiaray.serving.rules import Rules
-from maiaray.serving.work import work_of
+from maiaray.serving.engine.scheduler_config import SchedulerConfig
+from maiaray.serving.metrics.latencies import Targets
+from maiaray.serving.workload.prefixes import Chains
+from maiaray.serving.workload.requests import NS_PER_S, Requests
 
 _LEEWAY = 1.1
 """For what a few even steps do not show."""
@@ -71,7 +71,7 @@ class Ability:
         costs: StepCosts,
         groups: int,
         demand: Demand,
-        rules: Rules,
+        rules: SchedulerConfig,
         kv_tokens: int,
         longest: int,
     ) -> "Ability":
@@ -104,14 +104,16 @@ class Ability:
         return float(self.groups * batch), float(np.interp(batch, batches, times_s))
 
 
-def least_latencies(pools: Sequence[tuple[int, Ability]], rules: Rules, demand: Demand) -> Targets:
+def least_latencies(
+    pools: Sequence[tuple[int, Ability]], rules: SchedulerConfig, demand: Demand
+) -> Targets:
     """`pools` have their replicas, the first those that prefill and the last those that decode."""
     step_s = pools[-1][1].decodes[0][1] / (1 + rules.speculate) * bool(demand.decodes)
     return Targets(pools[0][1].first_token_s / _LEEWAY, step_s / _LEEWAY)
 
 
 def most_rate(
-    pools: Sequence[tuple[int, Ability]], rules: Rules, demand: Demand, targets: Targets
+    pools: Sequence[tuple[int, Ability]], rules: SchedulerConfig, demand: Demand, targets: Targets
 ) -> float:
     """Of arrivals: that which keeps the busiest pool always full."""
     (givers, giver), (takers, taker) = pools[0], pools[-1]

@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from maiaray.serving.costs.memo import Memo
-from maiaray.serving.latencies import Targets
+from maiaray.serving.costs.disk_cache import DiskCache
+from maiaray.serving.engine.scheduler_config import SchedulerConfig
+from maiaray.serving.metrics.latencies import Targets
 from maiaray.serving.planning.bounds import Ability, Demand, least_latencies, most_rate
 from maiaray.serving.planning.space import Candidate
 from maiaray.serving.planning.trials import Climb, Look, Trial, miss_of, rung_of
-from maiaray.serving.rules import Rules
 
 _RUNGS_DOWN = 200
 """Below its bound, a deployment is as good as idle."""
@@ -36,10 +36,10 @@ class Search:
     def __init__(
         self,
         candidates: Sequence[Candidate],
-        rules: Rules,
+        rules: SchedulerConfig,
         demand: Demand,
         run: Callable[[Sequence[Any]], Iterator[tuple[int, Any]]],
-        memo: Memo,
+        memo: DiskCache,
         show: Callable[[str], None],
     ) -> None:
         """What `run` has answered is kept in the `memo`, from which a search resumes."""

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
-from maiaray.models.config import ModelConfig
-from maiaray.models.layout import Layout
+from maiaray.models.parallel.layout import Layout
+from maiaray.models.spec.model import ModelSpec
 
 FORMATS: dict[str, dict[str, str]] = {
     "own": {},
@@ -55,7 +55,7 @@ class Candidate:
         ]
 
 
-def usual_layouts(config: ModelConfig, chips: int, fits: Callable[[Layout], bool]) -> list[Layout]:
+def usual_layouts(config: ModelSpec, chips: int, fits: Callable[[Layout], bool]) -> list[Layout]:
     """Replicas of a power of two of chips: up to two trays, and the two smallest that fit."""
     found: list[list[Layout]] = []
     size = 1

@@ -6,8 +6,8 @@ from math import ceil
 from typing import NamedTuple
 
 from maiaray.errors import InputError
-from maiaray.serving.loads import Recipe, generate_requests, repeat_log
-from maiaray.serving.requests import MOST_REQUESTS, NONE, Requests
+from maiaray.serving.workload.requests import MOST_REQUESTS, NONE, Requests
+from maiaray.serving.workload.synthetic import Recipe, generate_requests, repeat_log
 
 LEAST_REQUESTS = 20_000
 """After the warm-up. They give the mean work of a request to within about 1%."""

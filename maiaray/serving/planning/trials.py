@@ -12,19 +12,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from maiaray.errors import InputError, UserCodeError
-from maiaray.serving.costs.book import Book
-from maiaray.serving.costs.timing import Timing
-from maiaray.serving.engine import Conditions, Engine
-from maiaray.serving.figures import Prices, latencies_of, performance_of
-from maiaray.serving.fleet import Fleet
-from maiaray.serving.latencies import Targets
-from maiaray.serving.loads import at_rate
+from maiaray.serving.costs.cost_cache import CostCache
+from maiaray.serving.engine.deployment import Fleet
+from maiaray.serving.engine.engine import Conditions, Engine
+from maiaray.serving.engine.steady_state import Drift, drift_of
+from maiaray.serving.executors.interpolated import InterpolatedExecutor
+from maiaray.serving.metrics.figures import Prices, latencies_of, performance_of
+from maiaray.serving.metrics.latencies import Targets
+from maiaray.serving.metrics.timeline import run_to_end
 from maiaray.serving.planning.bounds import Ability, Demand
 from maiaray.serving.planning.space import Candidate
 from maiaray.serving.planning.traffic import RunLength, Traffic
-from maiaray.serving.requests import NS_PER_S
-from maiaray.serving.steady_state import Drift, drift_of
-from maiaray.serving.timeline import run_to_end
+from maiaray.serving.workload.requests import NS_PER_S
+from maiaray.serving.workload.synthetic import at_rate
 
 _RUNG = 1.025
 _DRIFT, _SCREENING_DRIFT = 0.01, 0.05
@@ -108,8 +108,8 @@ class Trials:
     """For users' policies."""
 
     @cached_property
-    def _book(self) -> Book:
-        return Book(self.folder)
+    def _book(self) -> CostCache:
+        return CostCache(self.folder)
 
     def __call__(self, task: Candidate | Climb | Look) -> Any:
         if isinstance(task, Candidate):
@@ -185,7 +185,7 @@ class Trials:
         fleet, traffic, warm_up = self.fleet_of(candidate), self.traffic, length.warm_up
         requests = traffic.requests(length.arrivals)
         requests = at_rate(requests, rate_of(rung), traffic.burstiness, traffic.seed, warm_up)
-        timing = Timing(fleet, self._book)
+        timing = InterpolatedExecutor(fleet, self._book)
         conditions = replace(self.conditions, requests=requests, warm_up=warm_up)
         engine = Engine(fleet, timing.rooms(), timing, conditions)
         ledger, share = engine.ledger, (1 - warm_up / length.arrivals) * (1 - self.percentile / 100)

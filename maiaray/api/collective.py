@@ -1,0 +1,267 @@
+"""One collective at one size or many, measured as nccl-tests does."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from maiaray.api.common import jobs
+from maiaray.api.common.counts import require_count
+from maiaray.api.common.hosting import PodChoice, choose_hosts, retried
+from maiaray.api.common.jobs import INPUT, OUTPUT, Chips, RandomInput
+from maiaray.api.common.session import Background, Faults, Result, Session
+from maiaray.api.common.transports import Transport
+from maiaray.api.common.uncertainty import uncertain
+from maiaray.api.common.user_files import function_from_file, running_users_code
+from maiaray.collectives import Group
+from maiaray.collectives.meanings import MEANINGS
+from maiaray.collectives.recording import Algorithm, UnsuitedError
+from maiaray.emulator.isa.program import Program
+from maiaray.emulator.runtime.pod import Pod
+from maiaray.emulator.runtime.replay.graph import Call
+from maiaray.emulator.trace.words import Detail
+from maiaray.errors import CapacityError, InputError, quote
+from maiaray.lang import Format, Kernel, Tensor, ceil_div, format_named
+from maiaray.numerics.formats import Array
+from maiaray.replays.programs import MOST_MESH_CHIPS, SRAM_FOR_SUMS
+from maiaray.studies.intervals import Uncertainty
+from maiaray.systems import Overrides, System
+from maiaray.systems.units import PS_PER_S
+
+OPERATIONS = (*MEANINGS, "send-receive", "barrier")
+
+_DTYPES = ("fp32", "bf16", "fp16", "int32", "int8")
+_MOST_SIZES = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class CollectiveRow:
+    size_bytes: int
+    """Rounded up to whole elements, in each part if there are parts."""
+    time_s: float
+    algorithm: str
+    algbw_bytes_per_s: float
+    busbw_bytes_per_s: float
+    retransmits: int
+    correct: bool | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class CollectiveRun(Result):
+    """The size, algorithm and bandwidths are those of the last row."""
+
+    size_bytes: int
+    algorithm: str
+    algbw_bytes_per_s: float
+    busbw_bytes_per_s: float
+    correct: bool | None
+    rows: tuple[CollectiveRow, ...]
+    uncertainty: Uncertainty | None = None
+
+
+class _Case(NamedTuple):
+    program: Program
+    algorithm: str
+    inputs: int
+    outputs: int
+    """Elements on each chip."""
+
+
+@uncertain("time_s", r"(rows\.\d+\.)?(time_s|busbw_bytes_per_s)|energy_j", draws=100)
+@retried
+def collective(
+    operation: str,
+    *,
+    chips: Chips,
+    size: int | str | Sequence[int | str] = 0,
+    algorithm: str | os.PathLike[str] | Algorithm = "auto",
+    dtype: str = "fp32",
+    root: int = 0,
+    factor: int = 2,
+    values: bool = False,
+    uncertainty: bool = False,
+    draws: int | None = None,
+    system: str | os.PathLike[str] | System = "maia200",
+    overrides: Overrides = (),
+    profile: str | None = None,
+    faults: Faults = (),
+    transport: Transport = None,
+    background: Background = None,
+    actors: int | str = "auto",
+    address: str | None = None,
+    pod: PodChoice = None,
+    retries: int = 0,
+    out: str | os.PathLike[str] | None = None,
+    detail: Detail = "ops",
+    seed: int = 0,
+    progress: bool = False,
+) -> CollectiveRun:
+    """`size` is one, a list, or `"least:most"`. `algorithm` is a name, a function or a file."""
+    where = choose_hosts(actors, address, pod, retries)
+    session = Session(
+        "collective", where, out, detail, seed, faults, progress, transport, background
+    )
+    hardware = jobs.resident_system(system, overrides, profile)
+    if operation not in OPERATIONS:
+        raise InputError(
+            f"There is no collective {quote(str(operation))}. There are {', '.join(OPERATIONS)}."
+        )
+    if dtype not in _DTYPES:
+        raise InputError(f"--dtype takes {', '.join(_DTYPES)}, not {quote(str(dtype))}.")
+    numbers, element = jobs.choose_chips(chips, hardware), format_named(dtype)
+    root = require_count("--root", root, 0, len(numbers) - 1)
+    if len(numbers) > MOST_MESH_CHIPS and (operation == "all-to-all" or algorithm == "direct"):
+        raise InputError(f"All chips may send to all only among up to {MOST_MESH_CHIPS:,}.")
+    if algorithm == "auto" and hardware.software.staged_rings and operation in MEANINGS:
+        algorithm = "staged-rings"
+    sizes = _sizes(size, require_count("--factor", factor, 2, 1 << 20))
+    cases = [_write(operation, hardware, numbers, n, element, algorithm, root) for n in sizes]
+    if values:
+        most = max(case.inputs + case.outputs for case in cases)
+        jobs.require_room_for_values(most * element.group_bytes * len(numbers))
+    settings = {"operation": operation, "sizes": sizes, "dtype": dtype, "root": root}
+    settings["algorithm"] = getattr(algorithm, "__name__", str(algorithm))
+    launches = [Call(case.program, {}) for case in cases]
+    with session.open(hardware, numbers, values, settings, launches=launches) as running:
+        terms = len(numbers) if operation in MEANINGS and MEANINGS[operation].reduces else 1
+        rows = tuple(
+            _measure(
+                running,
+                operation,
+                case,
+                len(numbers),
+                root,
+                RandomInput(seed, case.inputs, element, terms),
+                values,
+            )
+            for case in cases
+        )
+    last = {
+        key: each for key, each in asdict(rows[-1]).items() if key not in ("time_s", "retransmits")
+    }
+    last["correct"] = all(row.correct for row in rows) if values else None
+    return session.conclude(CollectiveRun, rows=rows, **last)
+
+
+def _sizes(size: int | str | Sequence[int | str], factor: int) -> list[int]:
+    if isinstance(size, str) and ":" in size:
+        least, most = map(jobs.size_bytes_of, size.split(":", 1))
+        sizes: list[int] = []
+        while least <= most and len(sizes) <= _MOST_SIZES:
+            sizes.append(least)
+            least = least * factor or 1
+    else:
+        given = [size] if isinstance(size, str) or not isinstance(size, Sequence) else size
+        sizes = list(map(jobs.size_bytes_of, given))
+    if not 1 <= len(sizes) <= _MOST_SIZES:
+        raise InputError(
+            f"--size takes 1 to {_MOST_SIZES} sizes, the least first; not {quote(str(size))}."
+        )
+    return sizes
+
+
+def _write(
+    operation: str,
+    system: System,
+    chips: Sequence[int],
+    size_bytes: int,
+    dtype: Format,
+    algorithm: str | os.PathLike[str] | Algorithm,
+    root: int,
+) -> _Case:
+    meaning, method = MEANINGS.get(operation), operation.replace("-", "_")
+    parts = len(chips) if meaning and not meaning.flat else 1
+    part = ceil_div(size_bytes, parts * dtype.group_bytes) * (operation != "barrier")
+    inputs = part * (1 if meaning and meaning.takes_own_part else parts)
+    outputs = part * (1 if meaning and meaning.gives_own_part else parts)
+    kernel = Kernel(system, chips=chips, name=operation)
+    source, target = (
+        kernel.device.buffer(inputs, dtype, INPUT),
+        kernel.device.buffer(outputs, dtype, OUTPUT),
+    )
+    group = Group(kernel, sram=SRAM_FOR_SUMS)
+    try:
+        if meaning is None:
+            name = _write_plain(operation, group, source, target, algorithm)
+        elif isinstance(algorithm, os.PathLike) or str(algorithm).endswith(".py"):
+            file = Path(str(algorithm))
+            write = function_from_file(file, method)
+            with running_users_code(file):
+                _call(group, method, source, target, root, write)
+            name = file.name
+        else:
+            name = _call(group, method, source, target, root, algorithm)
+        return _Case(kernel.build(), name, inputs, outputs)
+    except (UnsuitedError, CapacityError) as error:
+        raise InputError(str(error).splitlines()[0]) from None
+
+
+def _call(
+    group: Group, method: str, source: Tensor, target: Tensor, root: int, algorithm: str | Algorithm
+) -> str:
+    rooted = {"root": root} if method == "broadcast" else {}
+    name: str = getattr(group, method)(source, target, algorithm=algorithm, **rooted)
+    return name
+
+
+def _write_plain(
+    operation: str, group: Group, source: Tensor, target: Tensor, algorithm: object
+) -> str:
+    if algorithm not in ("auto", "direct", "ring"):
+        raise InputError(f"{operation} has only one algorithm.")
+    if operation == "barrier":
+        group.barrier()
+        return "dissemination"
+    group.receive(target, (group.rank - 1) % group.size)
+    group.send(source, (group.rank + 1) % group.size)
+    return "direct"
+
+
+def _measure(
+    pod: Pod, operation: str, case: _Case, chips: int, root: int, random: RandomInput, values: bool
+) -> CollectiveRow:
+    before = pod.retransmits
+    outcome = pod.launch([case.program] * chips, {}, [random] * values, [OUTPUT] * values)
+    correct = None
+    if values:
+        dtype = random.dtype
+        wanted = _expected(operation, np.stack([random.values(n) for n in range(chips)]), root)
+        stored = (np.frombuffer(outcome.contents[n, OUTPUT], dtype.storage) for n in range(chips))
+        correct = all(
+            np.array_equal(dtype.exact(got, len(got)), each)
+            for got, each in zip(stored, wanted, strict=True)
+        )
+    size_bytes = max(case.inputs, case.outputs) * random.dtype.group_bytes
+    time_s = (outcome.end_ps - outcome.start_ps) / PS_PER_S
+    algbw = size_bytes / time_s if time_s else 0.0
+    others = (chips - 1) / chips
+    bus = {"all-reduce": 2 * others, "broadcast": 1, "send-receive": 1}.get(operation, others)
+    return CollectiveRow(
+        size_bytes=size_bytes,
+        time_s=time_s,
+        algorithm=case.algorithm,
+        algbw_bytes_per_s=algbw,
+        busbw_bytes_per_s=algbw * bus,
+        retransmits=pod.retransmits - before,
+        correct=correct,
+    )
+
+
+def _expected(operation: str, inputs: Array, root: int) -> Sequence[Array] | Array:
+    """Each chip's output, by NumPy."""
+    chips = len(inputs)
+    match operation:
+        case "all-reduce":
+            return [inputs.sum(0)] * chips
+        case "all-gather":
+            return [inputs.ravel()] * chips
+        case "reduce-scatter":
+            return np.split(inputs.sum(0), chips)
+        case "all-to-all":
+            return [part.ravel() for part in np.split(inputs, chips, axis=1)]
+        case "broadcast":
+            return [inputs[root]] * chips
+    return np.roll(inputs, 1, axis=0)

@@ -1,0 +1,132 @@
+"""One step of a model, timed without values."""
+
+import os
+from dataclasses import dataclass
+from typing import Literal, Unpack
+
+from maiaray.analysis import steps
+from maiaray.analysis.breakdown import time_by_operation
+from maiaray.api.common.counts import require_count
+from maiaray.api.common.gains import Compared, compared
+from maiaray.api.common.hosting import PodChoice, choose_hosts, retried
+from maiaray.api.common.layouts import Arrangement, ModelOptions
+from maiaray.api.common.session import Background, Faults, Result, Session
+from maiaray.api.common.transports import Transport
+from maiaray.api.common.uncertainty import uncertain
+from maiaray.emulator.trace.words import Detail
+from maiaray.errors import InputError
+from maiaray.models.spec.tensors import count_parameters
+from maiaray.runner.deployment import HbmUse
+from maiaray.runner.expert_loads import ExpertLoad, count_choices, expert_load
+from maiaray.runner.expert_routing import choose_routing
+from maiaray.runner.sizing import MOST_SEQUENCES, even_step, largest_batch
+from maiaray.studies.intervals import Uncertainty
+from maiaray.systems import Overrides, System
+from maiaray.systems.units import PS_PER_S
+
+_USUAL_CONTEXT = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class Estimate(Result, Compared):
+    tokens_per_s: float
+    parameters: int
+    chips: int
+    formats: dict[str, str]
+    weight_bytes: int
+    kv_bytes: int
+    pinned_bytes: int
+    hbm_per_chip_bytes: HbmUse
+    """On the fullest chip of the pool that runs the step."""
+    largest_batch: int
+    micro_batches: int
+    hbm_read_bytes: int
+    kv_transfer_bytes: int
+    time_by_operation_s: dict[str, float]
+    exposed_communication_s: float
+    bound: str
+    experts: ExpertLoad | None
+    uncertainty: Uncertainty | None = None
+
+
+@compared
+@uncertain("time_s", "tokens_per_s|energy_j", draws=100)
+@retried
+def estimate(
+    model: str | os.PathLike[str],
+    *,
+    phase: Literal["prefill", "decode"] = "decode",
+    batch: int = 1,
+    context: int | None = None,
+    routing: str | os.PathLike[str] = "uniform",
+    uncertainty: bool = False,
+    draws: int | None = None,
+    system: str | os.PathLike[str] | System = "maia200",
+    overrides: Overrides = (),
+    profile: str | None = None,
+    faults: Faults = (),
+    transport: Transport = None,
+    background: Background = None,
+    actors: int | str = "auto",
+    address: str | None = None,
+    pod: PodChoice = None,
+    retries: int = 0,
+    out: str | os.PathLike[str] | None = None,
+    detail: Detail = "ops",
+    seed: int = 0,
+    progress: bool = False,
+    **options: Unpack[ModelOptions],
+) -> Estimate:
+    """Time a prefill of `context` tokens, or the decode of the last of `context` tokens.
+
+    By default that is 1,024, or the model's whole context if it is shorter.
+    """
+    where = choose_hosts(actors, address, pod, retries)
+    session = Session("estimate", where, out, detail, seed, faults, progress, transport, background)
+    arrangement = Arrangement(**options)
+    if phase not in ("prefill", "decode"):
+        raise InputError(f"--phase takes prefill or decode, not {phase!r}.")
+    batch = require_count("--batch", batch, 1, MOST_SEQUENCES)
+    config = arrangement.config(model)
+    if context is None:
+        context = min(_USUAL_CONTEXT, config.max_context)
+    context = require_count("For this model, --context", context, 1, config.max_context)
+    if not config.experts and routing != "uniform":
+        raise InputError("--routing chooses among experts, and this model has none.")
+    job, fabric = arrangement.job(config, system, overrides, profile)
+    launch = even_step(job, phase, batch, context)
+    programs, pool, step = job.programs(launch), launch.pool, launch.batch.step
+    counts = None
+    if config.experts:
+        chosen = choose_routing(routing, config.experts, seed)
+        counts = count_choices(config.experts, launch.batch, chosen)
+    settings = {"model": str(model), "phase": phase, "batch": batch, "context": context}
+    settings |= {"routing": str(routing)} | arrangement.settings(job)
+    with session.open(fabric, job.chips, False, settings, kinds=job.kinds) as running:
+        outcome = running.launch(programs, {}, [job.tables(launch, counts, None)])
+    shapes = [chip.shape for each in job.pools for chip in each.chips]
+    kv_bytes, use = sum(each.kv_bytes() for each in job.pools), pool.hbm_use(phase, step)
+    times_s, time_s = (
+        time_by_operation([outcome], fabric, steps.reading_of(job)),
+        outcome.end_ps / PS_PER_S,
+    )
+    exposed_s = steps.exposed_communication_s(times_s)
+    return session.conclude(
+        Estimate,
+        tokens_per_s=batch * (context if phase == "prefill" else 1) / time_s,
+        parameters=count_parameters(config),
+        chips=len(job.chips),
+        formats=pool.plan.narrowing.names(),
+        weight_bytes=sum(shape.weight_bytes for shape in shapes),
+        kv_bytes=kv_bytes,
+        pinned_bytes=sum(shape.pinned_bytes for shape in shapes),
+        hbm_per_chip_bytes=use,
+        largest_batch=largest_batch(job, phase, batch, context, use),
+        micro_batches=step.micro_batches,
+        hbm_read_bytes=int(outcome.operations["hbm_read_bytes"].sum()),
+        kv_transfer_bytes=steps.kv_transfer_bytes([outcome]),
+        time_by_operation_s=times_s,
+        exposed_communication_s=exposed_s,
+        bound=steps.bound_of(session.utilisation(), exposed_s / time_s, pool.layout.pp),
+        experts=None if counts is None else expert_load(counts.sum((0, 1)), pool.layout.ep),
+    )

@@ -1,0 +1,107 @@
+"""A run in the formats of other tools."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from maiaray.analysis.parquet import write_parquet
+from maiaray.analysis.perfetto.clock import Clock
+from maiaray.analysis.perfetto.scope import Scope
+from maiaray.analysis.perfetto.writer import write_perfetto
+from maiaray.analysis.traces import Trace
+from maiaray.api.common.counts import require_count, require_time_ps
+from maiaray.api.open_run import AnyRun, files_of
+from maiaray.errors import InputError
+
+_NAMES = {"perfetto": "trace.perfetto.json", "parquet": "parquet"}
+_MAX_EVENTS = 2_000_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Export:
+    format: str
+    path: str
+    """Perfetto's file, or the folder of Parquet files."""
+    size_bytes: int
+    partial: bool
+    """The run did not end."""
+    counts: dict[str, int]
+    """Perfetto's `events`, `slices` and `arrows`; or each table's rows."""
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def export(
+    run: AnyRun,
+    format: Literal["perfetto", "parquet"] = "perfetto",  # noqa: A002
+    *,
+    out: str | os.PathLike[str] | None = None,
+    chips: Iterable[int] | None = None,
+    start: float | str | None = None,
+    end: float | str | None = None,
+    max_events: int | None = None,
+) -> Export:
+    """Write a run for Perfetto, or as Parquet. An earlier export there is replaced.
+
+    `start` and `end` are modelled times, in seconds or with a unit.
+    """
+    if format not in _NAMES:
+        raise InputError(f"--format takes {' or '.join(_NAMES)}, not {format!r}.")
+    trace = files_of(run)
+    path = trace.folder / _NAMES[format] if out is None else Path(os.path.expanduser(out))  # noqa: PTH111
+    if format == "parquet":
+        if any(each is not None for each in (chips, start, end, max_events)):
+            raise InputError(
+                "--chips, --start, --end and --max-events are for Perfetto. Parquet has every row."
+            )
+        counts = write_parquet(trace, path)
+        files = [path / f"{name}.parquet" for name in counts]
+    else:
+        if path.name == "run.json" or path.suffix == ".arrow":
+            raise InputError(f"{path} is named like a run's own file. Choose another with --out.")
+        events = write_perfetto(trace, path, _scope(trace, chips, start, end, max_events))
+        counts = {"events": events.count, "slices": events.slices, "arrows": events.arrows}
+        files = [path]
+    size_bytes = sum(each.stat().st_size for each in files)
+    return Export(
+        format=format, path=str(path), size_bytes=size_bytes, partial=trace.partial, counts=counts
+    )
+
+
+def _scope(
+    trace: Trace,
+    chips: Iterable[int] | None,
+    start: float | str | None,
+    end: float | str | None,
+    max_events: int | None,
+) -> Scope:
+    start_ps = 0 if start is None else require_time_ps("--start", start)
+    end_ps = None if end is None else require_time_ps("--end", end)
+    if end_ps is not None and end_ps <= start_ps:
+        raise InputError("--end must be later than --start.")
+    most = (
+        _MAX_EVENTS if max_events is None else require_count("--max-events", max_events, 1, 10**12)
+    )
+    chosen = None if chips is None else _chosen(trace, chips)
+    return Scope(chosen, start_ps, end_ps, most, Clock(trace))
+
+
+def _chosen(trace: Trace, chips: Iterable[int]) -> tuple[int, ...]:
+    own, chosen = set(trace.description["chips"]), set()
+    if not trace.description["launches"] and not trace.partial:
+        raise InputError(
+            "--chips has nothing to choose from: no chip ran. In serve, give --values."
+        )
+    for chip in chips if isinstance(chips, Iterable) else [chips]:
+        if chip not in own:
+            raise InputError(
+                f"--chips: {chip!r} is not in this run, whose {len(own)} chips are numbered "
+                f"from {min(own, default=0)} to {max(own, default=0)}."
+            )
+        chosen.add(int(chip))
+    if not chosen:
+        raise InputError("--chips names no chip.")
+    return tuple(chosen)

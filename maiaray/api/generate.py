@@ -1,0 +1,234 @@
+"""Generation with real values."""
+
+import os
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Unpack
+
+import numpy as np
+
+from maiaray.analysis import steps
+from maiaray.analysis.breakdown import time_by_operation
+from maiaray.analysis.drift import LogitDrift, logit_drift
+from maiaray.api.common.counts import require_count, require_number
+from maiaray.api.common.drawn_weights import drawn_weights
+from maiaray.api.common.gains import Compared, compared
+from maiaray.api.common.hosting import PodChoice, choose_hosts, retried
+from maiaray.api.common.layouts import Arrangement, ModelOptions
+from maiaray.api.common.progress import progress_bar
+from maiaray.api.common.prompts import Prompts, Texts, Tokens
+from maiaray.api.common.session import Background, Faults, Result, Session
+from maiaray.api.common.transports import Transport
+from maiaray.emulator.runtime.backends import Where
+from maiaray.emulator.trace.words import Detail
+from maiaray.errors import InputError
+from maiaray.kernels.vocabulary import Sampling
+from maiaray.models.loading.checkpoint import Checkpoint
+from maiaray.models.loading.source import fetch_model, fetch_tokenizer
+from maiaray.models.loading.tokenizer import TextCodec
+from maiaray.models.spec.model import ModelSpec
+from maiaray.numerics.formats import Array
+from maiaray.runner.expert_loads import ExpertLoad, expert_load
+from maiaray.runner.generator import Continuation, Generator
+from maiaray.runner.job import Job
+from maiaray.runner.weight_loading import Weights
+from maiaray.systems import Overrides, System
+from maiaray.systems.units import PS_PER_S
+
+_USUAL_TOP_K, _MOST_TOP_K, _MOST_TEMPERATURE = 50, 1024, 100
+_MOST_CHUNK = 1 << 30
+
+
+@dataclass(frozen=True, kw_only=True)
+class Completion:
+    text: str | None
+    """None if the model has no tokenizer."""
+    tokens: tuple[int, ...]
+    """The model's own choices, even where others were forced."""
+    top_logits: tuple[dict[int, float], ...]
+    prompt_tokens: tuple[int, ...]
+    ttft_s: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Generation(Result, Completion, Compared):
+    """The text and tokens are those of the first sequence; `ttft_s` is the last one's."""
+
+    sequences: tuple[Completion, ...]
+    tpot_s: float | None
+    """None if only one token was made."""
+    formats: dict[str, str]
+    kv_transfer_bytes: int
+    ttft_by_operation_s: dict[str, float]
+    tpot_by_operation_s: dict[str, float]
+    experts: ExpertLoad | None
+    logit_drift: LogitDrift | None
+
+
+@compared
+@retried
+def generate(
+    model: str | os.PathLike[str],
+    prompt: Texts | None = None,
+    *,
+    max_new_tokens: int = 16,
+    chat: bool = False,
+    prompt_tokens: Tokens | None = None,
+    force_tokens: Tokens = (),
+    top_logits: int = 0,
+    temperature: float = 0,
+    top_k: int | None = None,
+    top_p: float = 1,
+    chunk_tokens: int = 8192,
+    compare_bf16: bool = False,
+    random_weights: bool = False,
+    system: str | os.PathLike[str] | System = "maia200",
+    overrides: Overrides = (),
+    profile: str | None = None,
+    faults: Faults = (),
+    transport: Transport = None,
+    background: Background = None,
+    actors: int | str = "auto",
+    address: str | None = None,
+    pod: PodChoice = None,
+    retries: int = 0,
+    out: str | os.PathLike[str] | None = None,
+    detail: Detail = "ops",
+    seed: int = 0,
+    progress: bool = False,
+    **options: Unpack[ModelOptions],
+) -> Generation:
+    """Continue each prompt until `max_new_tokens` or the model's end-of-text token.
+
+    Each of `force_tokens` is fed to the next step in place of the model's own choice.
+    """
+    where = choose_hosts(actors, address, pod, retries)
+    session = Session("generate", where, out, detail, seed, faults, False, transport, background)
+    arrangement, prompts = (
+        Arrangement(**options),
+        Prompts(prompt, prompt_tokens, force_tokens, chat),
+    )
+    # All that the config alone can refuse is refused before the weights are downloaded.
+    config = arrangement.config(model)
+    max_new_tokens = require_count("--max-new-tokens", max_new_tokens, 1, config.max_context)
+    top_logits = require_count("--top-logits", top_logits, 0, config.vocabulary)
+    chunk_tokens = require_count("--chunk-tokens", chunk_tokens, 1, _MOST_CHUNK)
+    lay_out = partial(Arrangement.job, system=system, overrides=overrides, profile=profile)
+    job, fabric = lay_out(arrangement, config)
+    sampling = _sampling(temperature, top_k, top_p, job)
+    least = partial(Generator, job, [Continuation([0], max_new_tokens)], 1, seed)
+    checkpoint: Weights
+    if random_weights:
+        least()
+        checkpoint = drawn_weights(job, where, seed)
+        folder = fetch_tokenizer(model) if prompts.texts else Path()
+    else:
+        config.generation.require_computable()
+        family = arrangement.family_file
+        folder = fetch_model(model, progress=progress, before_download=least, family=family)
+        config = arrangement.config(folder)
+        checkpoint = Checkpoint.open(folder, config, job.options.narrowing.kv)
+    decodes_text = prompts.texts or (not random_weights and TextCodec.exists(folder))
+    codec = TextCodec.open(folder) if decodes_text else None
+    sequences = prompts.continuations(codec, folder, config, max_new_tokens)
+    job, _ = lay_out(arrangement, config, sampling=sampling)
+    generator = Generator(job, sequences, chunk_tokens, seed)
+    wide = arrangement.in_bf16()
+    if compare_bf16:
+        Generator(lay_out(wide, config)[0], sequences, chunk_tokens, seed)
+
+    settings = {
+        "model": str(model),
+        "prompt": prompts.texts,
+        "chat": chat,
+        "prompt_tokens": [each.prompt for each in sequences],
+        "max_new_tokens": max_new_tokens,
+        "force_tokens": [each.forced for each in sequences],
+        "top_logits": top_logits,
+        "chunk_tokens": chunk_tokens,
+        "compare_bf16": compare_bf16,
+        "random_weights": random_weights,
+        **sampling._asdict(),
+        **arrangement.settings(job),
+    }
+    keep = partial(_kept, top_logits, compare_bf16) if top_logits or compare_bf16 else None
+    with (
+        progress_bar("Generating", max_new_tokens * (1 + compare_bf16), progress) as advance,
+        session.open(
+            fabric, job.chips, True, settings, kinds=job.kinds, chip_bytes=job.weight_bytes()
+        ) as running,
+    ):
+        generator.run(running, checkpoint, keep, advance)
+        drift = None
+        if compare_bf16:
+            again = [
+                Continuation(each.prompt, len(each.tokens), each.fed[len(each.prompt) :])
+                for each in sequences
+            ]
+            with TemporaryDirectory() as scratch:
+                other = Session("generate", Where(), scratch, "summary", seed)
+                with other.open(fabric, job.chips, True, {}, kinds=job.kinds) as second:
+                    reference = Generator(lay_out(wide, config)[0], again, chunk_tokens, seed)
+                    reference.run(second, checkpoint, partial(_kept, 0, True), advance)
+            drift = logit_drift(
+                *(np.array([k[1] for s in run for k in s.logits]) for run in (sequences, again))
+            )
+    prefills, decodes = generator.outcomes["prefill"], generator.outcomes["decode"]
+    completions = [_completion(each, codec, prefills[0].start_ps) for each in sequences]
+    first_s = time_by_operation(prefills, fabric, steps.reading_of(job))
+    decoding_ps = sum(each.end_ps - each.start_ps for each in decodes)
+    return session.conclude(
+        Generation,
+        **vars(completions[0]) | {"ttft_s": max(each.ttft_s for each in completions)},
+        sequences=tuple(completions),
+        tpot_s=decoding_ps / len(decodes) / PS_PER_S if decodes else None,
+        formats=job.decode.plan.narrowing.names(),
+        kv_transfer_bytes=steps.kv_transfer_bytes(prefills),
+        ttft_by_operation_s={label: mean_s * len(prefills) for label, mean_s in first_s.items()},
+        tpot_by_operation_s=time_by_operation(decodes, fabric, steps.reading_of(job)),
+        experts=_expert_load(config, generator, job),
+        logit_drift=drift,
+    )
+
+
+def _sampling(temperature: float, top_k: int | None, top_p: float, job: Job) -> Sampling:
+    temperature = require_number("--temperature", temperature, 0, _MOST_TEMPERATURE)
+    top_p = require_number("--top-p", top_p, 1e-6, 1)
+    if not temperature:
+        if top_k is not None or top_p < 1:
+            raise InputError(
+                "--top-k and --top-p shape sampling, which needs a --temperature above 0."
+            )
+        return Sampling()
+    vocabulary, tp = job.config.vocabulary, max(pool.layout.tp for pool in job.pools)
+    top_k = min(_USUAL_TOP_K, vocabulary) if top_k is None else top_k
+    top_k = require_count("--top-k", top_k, 1, min(_MOST_TOP_K, vocabulary))
+    if top_k > vocabulary // tp:
+        raise InputError(
+            f"Each chip offers its best {top_k} tokens, but with --tp {tp} one has only "
+            f"{vocabulary // tp}. Give a --top-k from 1 to {vocabulary // tp}."
+        )
+    return Sampling(max(temperature, 1e-30), top_k, top_p)
+
+
+def _kept(count: int, whole: bool, logits: Array) -> tuple[dict[int, float], Array | None]:
+    best = np.argsort(-logits, kind="stable")[:count] if count else ()
+    return {int(token): float(logits[token]) for token in best}, logits if whole else None
+
+
+def _completion(sequence: Continuation, codec: TextCodec | None, start_ps: int) -> Completion:
+    return Completion(
+        text=None if codec is None else codec.decode(sequence.tokens),
+        tokens=tuple(sequence.tokens),
+        top_logits=tuple(best for best, _ in sequence.logits if best),
+        prompt_tokens=tuple(sequence.prompt),
+        ttft_s=(sequence.first_token_ps - start_ps) / PS_PER_S,
+    )
+
+
+def _expert_load(config: ModelSpec, generator: Generator, job: Job) -> ExpertLoad | None:
+    if config.experts is None:
+        return None
+    return expert_load(generator.expert_tokens[sorted(config.experts.layers)], job.decode.layout.ep)

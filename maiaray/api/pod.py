@@ -1,0 +1,75 @@
+"""Pods that stay up, so that many runs pay once for start-up and for loading weights."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from maiaray.api.common.counts import require_count
+from maiaray.emulator.runtime.placement import Actor, spread
+from maiaray.emulator.runtime.ray import named_pods
+from maiaray.emulator.runtime.ray.actor_pool import ActorPool, open_crew
+from maiaray.emulator.runtime.ray.connection import cleaned_up
+from maiaray.errors import InputError
+
+_MOST_ACTORS = 12_288
+
+
+@dataclass(frozen=True, kw_only=True)
+class PodStatus:
+    name: str
+    actors: tuple[Actor, ...]
+    """Those that are alive. They have chips only within a run."""
+    busy: bool
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+class LivePod:
+    """Give it to a command as `pod`."""
+
+    def __init__(self, crew: ActorPool) -> None:
+        self.actors = _actors(crew)
+        self._crew: ActorPool | None = crew
+
+    def _borrow(self) -> ActorPool:
+        if self._crew is None:
+            raise InputError("The pod went down at the end of its `with` block.")
+        return self._crew
+
+
+@contextmanager
+def pod(actors: int = 4, *, address: str | None = None) -> Iterator[LivePod]:
+    """A pod for the length of the block. It ends with this process, however that ends."""
+    actors = require_count("--actors", actors, 1, _MOST_ACTORS)
+    with cleaned_up() as stack:
+        crew = open_crew(address, stack)
+        crew.stand(spread(actors, crew.machines), stack)
+        live = LivePod(crew)
+        stack.callback(setattr, live, "_crew", None)
+        yield live
+
+
+def pod_up(name: str = "default", actors: int = 4, *, address: str | None = None) -> PodStatus:
+    """A pod that stays until `pod_down`. Give its name to a command as `pod`."""
+    crew = named_pods.bring_up(name, require_count("--actors", actors, 1, _MOST_ACTORS), address)
+    return PodStatus(name=name, actors=_actors(crew), busy=False)
+
+
+def pod_status(name: str | None = None, *, address: str | None = None) -> list[PodStatus]:
+    """That pod, or all that are up."""
+    statuses = []
+    for each in named_pods.names(address) if name is None else [name]:
+        crew, busy = named_pods.look_at(each, address)
+        statuses.append(PodStatus(name=each, actors=_actors(crew), busy=busy))
+    return statuses
+
+
+def pod_down(name: str = "default", *, address: str | None = None) -> None:
+    named_pods.bring_down(name, address)
+
+
+def _actors(crew: ActorPool) -> tuple[Actor, ...]:
+    addresses = {each.node: each.address for each in crew.machines}
+    return tuple(Actor(each.pid, addresses[each.node], ()) for each in crew.members)

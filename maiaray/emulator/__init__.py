@@ -1,0 +1,1 @@
+"""The chips and the fabric, and the processes that they run in."""

@@ -1,0 +1,196 @@
+"""The part of the pod that a job uses, and the grain at which it is emulated.
+
+Where nothing can be lost, packets travel in trains, and a train spreads evenly over all the paths
+that its packets could take. Parallel links are then one wide port, a rack's tier-0 switches one
+node, and tier 1 another. Otherwise every packet, link and switch is by itself.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import combinations
+from typing import NamedTuple
+
+from maiaray.emulator.chip.slowdown import Pace
+from maiaray.emulator.fabric.faults import CERTAIN, Fault
+from maiaray.emulator.sim.events import NEVER_PS
+from maiaray.systems.schema import System
+from maiaray.systems.units import PS_PER_S
+from maiaray.systems.wiring import Wiring
+
+_LINK_BITS, _NODE_BITS = 10, 17
+_MOST_LINKS_THERE_AND_BACK = 8
+
+
+class Line(NamedTuple):
+    """One way along a link, or along `width` parallel ones."""
+
+    width: int
+    link_bytes_per_s: int
+    flight_ps: int
+
+
+class FabricPlan:
+    def __init__(
+        self,
+        system: System,
+        chips: Sequence[int],
+        faults: Sequence[Fault] = (),
+        kinds: Sequence[System] = (),
+        guest_channels: int = 0,
+    ) -> None:
+        self.system = system
+        self.kinds = tuple(kinds) or (system,) * len(chips)
+        """What each rank's chip is like inside."""
+        self.channels = system.nic.channels + guest_channels
+        """Those after the NIC's own keep the messages of replayed workloads apart."""
+        self.wiring = wiring = Wiring(system)
+        self.chips = tuple(chips)
+        """By rank."""
+        self.faults = tuple(faults)
+        self.racks = sorted({wiring.rack_of(chip) for chip in chips})
+        nic_ps, switch_ps = system.nic.latency_ps, system.switch.latency_ps
+        self.direct_ps = 2 * nic_ps + system.tray.cable_latency_ps
+        # Half of a switch's latency counts to each link, so that none is much the shortest.
+        self.rack_ps = nic_ps + system.rack.cable_latency_ps + (switch_ps + 1) // 2
+        self.pod_ps = system.pod.cable_latency_ps + switch_ps
+        self.flight_ps = min(self.direct_ps, self.rack_ps, self.pod_ps)
+        """The least time in which anything passes from one node to another."""
+        round_trip_ps = 2 * (self.direct_ps + system.hbm.latency_ps)
+        nics_bytes_per_s = system.nic.count * system.fabric.link_bandwidth_bytes_per_s
+        on_wires_bytes = 2 * system.nic.count * system.fabric.payload_bytes
+        self.direct_window_bytes = 2 * (
+            nics_bytes_per_s * round_trip_ps // PS_PER_S + on_wires_bytes
+        )
+        """More than direct links ever have in flight."""
+        self.lossy = any(fault.on_links for fault in faults) or not self._pauses_in_time()
+        self.train_packets = 1 if self.lossy else system.fabric.train_packets
+        self.grouped = self.train_packets > 1
+        self.leaves_tray = len({chip // wiring.tray_chips for chip in chips}) > 1
+        self.planes = 1 if self.grouped else wiring.planes
+
+    def switches(self) -> list[int]:
+        leaves = [
+            self.wiring.leaf(rack, plane) for rack in self.racks for plane in range(self.planes)
+        ]
+        if len(self.racks) == 1:
+            return leaves
+        return leaves + [spine for plane in range(self.planes) for spine in self._spines(plane)]
+
+    def owners(self, by_rank: Sequence[int]) -> dict[int, int]:
+        """Each node's partition. A rack's switches are with its first chip."""
+        wiring, owners = self.wiring, dict(zip(self.chips, by_rank, strict=True))
+        by_rack = {wiring.rack_of(chip): owners[chip] for chip in reversed(self.chips)}
+        for switch in self.switches():
+            on_top = wiring.tier(switch) == 1
+            rack = self.racks[switch % len(self.racks)] if on_top else wiring.rack_of(switch)
+            owners[switch] = by_rack[rack]
+        return owners
+
+    def tiers(self, nodes: Sequence[int]) -> list[list[int]]:
+        """Sorted nodes as groups that links join: the chips of each tray, and each switch alone."""
+        wiring = self.wiring
+        trays = Counter(node // wiring.tray_chips for node in nodes if wiring.tier(node) < 0)
+        switches = Counter(map(wiring.tier, nodes))
+        return [list(trays.values()), [1] * switches[0], [1] * switches[1]]
+
+    def cables(self, node: int, others: Sequence[int]) -> list[int]:
+        """The keys of a node's ports to each of `others`."""
+        return [
+            cable_key(node, other, link)
+            for other in others
+            for link in range(min(self.wiring.links(node, other), 1 if self.grouped else 1 << 30))
+        ]
+
+    def above(self, node: int) -> Sequence[int]:
+        wiring = self.wiring
+        if wiring.tier(node) < 0:
+            return [wiring.leaf(wiring.rack_of(node), plane) for plane in range(self.planes)]
+        joins_racks = wiring.tier(node) == 0 and len(self.racks) > 1
+        return self._spines(wiring.plane_of(node)) if joins_racks else ()
+
+    def below(self, switch: int) -> Sequence[int]:
+        wiring = self.wiring
+        if wiring.tier(switch) == 1:
+            return [
+                wiring.leaf(rack, wiring.plane_of(switch)) for rack in range(self.racks[-1] + 1)
+            ]
+        first = wiring.rack_of(switch) * wiring.rack_chips
+        return range(first, first + wiring.rack_chips)
+
+    def line(self, a: int, b: int) -> Line:
+        system, wiring = self.system, self.wiring
+        rate = system.fabric.link_bandwidth_bytes_per_s
+        if a == b:
+            return Line(system.nic.count, rate, system.nic.latency_ps)
+        tier = max(wiring.tier(a), wiring.tier(b))
+        if tier < 0:
+            return Line(wiring.links(a, b) if self.grouped else 1, rate, self.direct_ps)
+        links = system.rack.uplinks if tier else system.rack.links_per_plane
+        return Line(
+            links * wiring.planes if self.grouped else 1,
+            wiring.switched_link_bytes_per_s,
+            self.pod_ps if tier else self.rack_ps,
+        )
+
+    def spill_bytes(self, a: int, b: int) -> int:
+        """What the direct links carry in the extra time of a round trip through a switch.
+
+        Only a message with more than this left gains by taking both.
+        """
+        rate = self.wiring.links(a, b) * self.system.fabric.link_bandwidth_bytes_per_s
+        return 2 * rate * max(2 * self.rack_ps - self.direct_ps, 0) // PS_PER_S
+
+    def stays_direct(self, message_bytes: int) -> bool:
+        """Whether messages up to this size are sure to cross one direct link, once."""
+        if self.lossy or self.leaves_tray:
+            return False
+        pairs = combinations(self.chips, 2)
+        return all(max(message_bytes, 1) <= self.spill_bytes(a, b) for a, b in pairs)
+
+    def longest_silence_ps(self) -> int:
+        """For which faults that end can keep an answer from coming."""
+        ends_ps = [each.end_ps for each in self.faults if each.loss and each.end_ps < NEVER_PS]
+        delays_ps = _MOST_LINKS_THERE_AND_BACK * sum(each.delay_ps for each in self.faults)
+        return max(ends_ps, default=0) + delays_ps
+
+    def can_be_cut(self) -> bool:
+        return any(each.loss == CERTAIN and each.end_ps == NEVER_PS for each in self.faults)
+
+    def pace(self, rank: int, stops: bool) -> Pace | None:
+        periods = [
+            (fault.start_ps, fault.end_ps, 0 if fault.down else fault.pace_ppm)
+            for fault in self.faults
+            if fault.chip == self.chips[rank] and (stops or not fault.down)
+        ]
+        return Pace(periods) if periods else None
+
+    def node_name(self, node: int) -> str:
+        wiring = self.wiring
+        if not self.grouped or wiring.tier(node) < 0:
+            return wiring.name(node)
+        return "spines" if wiring.tier(node) else f"rack{wiring.rack_of(node)}"
+
+    def link_name(self, cable: int) -> str:
+        a, b, link = cable_ends(cable)
+        return f"{self.node_name(a)}:{self.node_name(b)}" + f".{link}" * (not self.grouped)
+
+    def _spines(self, plane: int) -> range:
+        return self.wiring.spines(plane)[: 1 if self.grouped else None]
+
+    def _pauses_in_time(self) -> bool:
+        """Whether a buffer has room for all that comes while its pause travels and takes hold."""
+        system = self.system
+        late_ps = 2 * max(self.rack_ps + system.hbm.latency_ps, self.pod_ps)
+        packet_bytes = system.fabric.payload_bytes + system.fabric.header_bytes
+        late_bytes = self.wiring.switched_link_bytes_per_s * late_ps // PS_PER_S + 3 * packet_bytes
+        return system.switch.pause_bytes + late_bytes <= system.switch.buffer_bytes
+
+
+def cable_key(source: int, target: int, link: int) -> int:
+    return (((source << _NODE_BITS) | target) << _LINK_BITS) | link
+
+
+def cable_ends(cable: int) -> tuple[int, int, int]:
+    """The nodes that it goes from and to, and which of their parallel links it is."""
+    nodes, link = divmod(cable, 1 << _LINK_BITS)
+    return *divmod(nodes, 1 << _NODE_BITS), link

@@ -1,0 +1,106 @@
+"""The two ends of a message, and the order in which a channel's messages meet."""
+
+from typing import Any
+
+import cython
+
+from maiaray.emulator.chip.engines import Chip
+
+if not cython.compiled:
+    from maiaray.emulator.chip.state import QueueEntry
+    from maiaray.emulator.sim.pointers import Address, prefetch
+
+
+class Transfer:
+    """One end of a message. Objects are reused, and `handle` names one in packets and events."""
+
+    def __init__(self, handle: int) -> None:
+        self.handle = handle
+        self.begin(-1, 0, False, 0)
+
+    def begin(self, rank: int, peer: int, sending: bool, message: int) -> None:
+        self.rank = rank
+        """Negative while it is spare."""
+        self.peer = peer
+        self.sending = sending
+        self.message = message
+        self.far_handle = -1
+        self.size_bytes = 0
+        self.packets = 0
+        """0 for a send of which only the address has come."""
+        self.order = 0
+        self.written = 0
+        """Packets sent for the first time."""
+        self.arrived = 0
+        """Packets landed here, or acknowledged."""
+        self.promised = 0
+        """Awaited packets that are already in the event queue."""
+        self.retransmits = 0
+        self.attempts = 0
+        """At sending the address."""
+        self.addressed_ps = -1
+        self.ready_ps = 0
+        """No more of it is sent before this."""
+        self.delivered_ps = 0
+        """When the last packet so far has landed; at the sender, as far as that is known."""
+        self.acknowledged_ps = 0
+        self.round_trip_ps = 0
+        self.content: bytes | None = None
+        self.bitmap: bytearray | None = None
+        """Each packet's state, if packets can be lost."""
+        self.connection: Any = None
+        self.later: Transfer | None = None
+
+    def post(self, owner: Chip, slot: QueueEntry, packets: int) -> None:
+        self.owner = owner
+        """The chip itself, or a guest on it."""
+        self.slot = slot
+        self.packets = packets
+
+
+class Stream:
+    """A chip's messages to and from one peer on one channel."""
+
+    def __init__(self, key: int) -> None:
+        self.key = key
+        self.sends = 0
+        self.receives = 0
+        self.connection: Any = None
+        """That of its last send."""
+        self.highest = -1
+        """Of the messages that it has held."""
+        self.oldest: Transfer | None = None
+        self.newest: Transfer | None = None
+        """Sends that lack an address, and addresses that lack a send."""
+
+    def hold(self, transfer: Transfer) -> None:
+        transfer.later = None
+        self.highest = max(self.highest, transfer.message)
+        if self.newest is None:
+            self.oldest = transfer
+        else:
+            self.newest.later = transfer
+        self.newest = transfer
+
+    def warm(self) -> None:
+        """Ask the cache for the ends of the row."""
+        prefetch(cython.cast(Address, self.oldest), 256)
+        prefetch(cython.cast(Address, self.newest), 64)
+
+    def find(self, message: int) -> Transfer | None:
+        transfer = self.oldest if message <= self.highest else None
+        while transfer is not None and transfer.message != message:
+            transfer = transfer.later
+        return transfer
+
+    def remove(self, transfer: Transfer) -> None:
+        before, current = None, self.oldest
+        while current is not None and current is not transfer:
+            before, current = current, current.later
+        if before is None:
+            self.oldest = transfer.later
+        else:
+            before.later = transfer.later
+        if transfer.later is None:
+            self.newest = before
+        transfer.later = None

@@ -1,0 +1,106 @@
+"""The two homes of partitions: the calling process, and Ray actors."""
+
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from itertools import count
+from typing import Protocol
+
+from threadpoolctl import threadpool_limits
+
+from maiaray.emulator.runtime.messages import Launch, Reply, Setup
+from maiaray.emulator.runtime.partition import Partition
+from maiaray.emulator.runtime.placement import Actor, count_actors, place
+from maiaray.emulator.runtime.ray.actor_pool import ActorPool, is_local, open_crew
+from maiaray.emulator.runtime.ray.backend import RayBackend
+from maiaray.emulator.runtime.ray.connection import cleaned_up
+from maiaray.emulator.runtime.ray.machines import this_machine
+from maiaray.emulator.runtime.ray.named_pods import leased
+from maiaray.emulator.runtime.signals import interrupts_noted
+from maiaray.systems.wiring import Wiring
+
+
+class Backend(Protocol):
+    actors: tuple[Actor, ...]
+
+    def run(self, launch: Launch) -> Iterator[Reply]:
+        """Every partition's replies to a launch, as they come."""
+
+
+@dataclass(frozen=True)
+class Where:
+    actors: int | str = "none"
+    """A count, `auto`, `per-chip` or `none`."""
+    address: str | None = None
+    pod: str | ActorPool | None = None
+    chip_bytes: Sequence[int] = ()
+    """By rank: host memory that a chip is sure to need."""
+
+    @property
+    def is_unplaced(self) -> bool:
+        """Neither a cluster nor a pod was asked for."""
+        return self.address is None and self.pod is None
+
+
+class InProcess:
+    def __init__(self, setup: Setup) -> None:
+        self.actors: tuple[Actor, ...] = ()
+        self._partition = Partition(setup, 0, None)
+
+    def run(self, launch: Launch) -> Iterator[Reply]:
+        reply = self._partition.launch(launch)
+        while reply.ending is None:
+            yield reply
+            reply = self._partition.resume()
+        yield reply
+
+
+_RUNS = count()
+
+
+@contextmanager
+def open_backend(setup: Setup, where: Where) -> Iterator[Backend]:
+    """`setup` has all chips in one partition."""
+    if where.is_unplaced and not count_actors(where.actors, len(setup.owners), setup.values):
+        # One thread, as in an actor, so that sums are taken in the same order.
+        with threadpool_limits(1), _collector_paused():
+            yield InProcess(setup)
+    else:
+        with interrupts_noted() as insist, cleaned_up() as stack:
+            backend = _on_ray(setup, where, stack)
+            backend.before_waiting = insist
+            yield backend
+
+
+def _on_ray(setup: Setup, where: Where, stack: ExitStack) -> RayBackend:
+    chips, pod = setup.plan().chips, where.pod
+    crew = stack.enter_context(leased(pod, where.address)) if isinstance(pod, str) else pod
+    if crew is not None:
+        stack.enter_context(crew.borrowed())
+    elif not is_local(where.address):
+        crew = open_crew(where.address, stack)
+    # On this machine alone, a pod that does not fit is refused before Ray starts.
+    machines = crew.machines if crew else [this_machine()]
+    actors = count_actors(where.actors, len(chips), setup.values, machines if crew else ())
+    needs = dict(zip(chips, where.chip_bytes or [0] * len(chips), strict=True))
+    placement = place(needs, max(actors, 1), machines, Wiring(setup.system))
+    crew = crew or open_crew(None, stack)
+    if pod is None:
+        crew.start(placement.homes, stack)
+    return RayBackend(replace(setup, owners=placement.owners), crew, placement.homes, stack)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Instructions leave no cycles behind, and looking for them took a fifth of a run."""
+    was_enabled = gc.isenabled()
+    # A command collects nothing itself, and an earlier run's chips lie in cycles with their memory.
+    if next(_RUNS) and not was_enabled:
+        gc.collect(0)
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -1,0 +1,1 @@
+"""Partitions as Ray actors, embedded or on a cluster."""

@@ -1,0 +1,1 @@
+"""Plays a workload whose nodes start whenever they are free to."""

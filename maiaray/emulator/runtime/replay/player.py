@@ -1,0 +1,190 @@
+"""Plays one rank of a replayed workload on its chip: each node as soon as it may start."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from heapq import heappop, heappush
+from typing import NamedTuple
+
+from maiaray.emulator.chip.listing import Listing
+from maiaray.emulator.fabric.replay_contexts import MOST_GUESTS, Courier, ReplayContext
+from maiaray.emulator.fabric.transport import Nic
+from maiaray.emulator.isa.program import Program
+from maiaray.emulator.runtime.replay.graph import Kind, Node, ReplayGraph, call_key
+from maiaray.emulator.sim.events import NEVER_PS
+from maiaray.emulator.trace.records import Recorder, Words
+from maiaray.emulator.trace.words import OPERATION_WORDS
+
+_HOST, _COMPUTE, _MEMORY, _FIRST_GROUP = range(4)
+"""Streams. Each runs one node at a time."""
+_STREAMS = {
+    Kind.HOST: _HOST,
+    Kind.RECORDED: _COMPUTE,
+    Kind.COMPUTE: _COMPUTE,
+    Kind.LOAD: _MEMORY,
+    Kind.STORE: _MEMORY,
+}
+_NO_WORK = (0,) * len(OPERATION_WORDS)
+_NOTHING = (-1, -1)
+_RANK_BITS, _NODE_BITS = 17, 22
+
+
+class Stage(NamedTuple):
+    """What the players of one script share in a partition."""
+
+    script: ReplayGraph
+    number: int
+    """0 for the run's own workload, and 1 for its background."""
+    first_channel: int
+    recorder: Recorder
+    records: Words
+    """Of nodes that have ended, word by word as in trace/words.py."""
+    listing: Callable[[Program], Listing]
+
+
+class Player:
+    def __init__(self, stage: Stage, rank: int, nic: Nic) -> None:
+        self._stage, self._rank, self._nic = stage, rank, nic
+        self._nodes = nodes = stage.script.nodes[rank]
+        self._first_guest = stage.number * MOST_GUESTS // 2
+        self._courier = Courier(nic, stage.recorder, self._first_guest, self._ended, self._woken)
+        self._guests: dict[int, ReplayContext] = {}
+        self._counts: dict[int, int] = defaultdict(int)
+        self._waiting: dict[tuple[int, int], list[int]] = defaultdict(list)
+        self._ready: dict[int, list[int]] = defaultdict(list)
+        """A heap for each stream."""
+        self._busy: set[int] = set()
+        self._ready_ps: dict[int, int] = {}
+        self._started: dict[int, tuple[int, tuple[int, int]]] = {}
+        """Each running node's start, and the rank and node whose end allowed it."""
+        self._halves: set[int] = set()
+        """Receives that have either started or landed."""
+        self.left = len(nodes)
+        self.end_ps = 0
+        self._stopped = False
+        for number, node in enumerate(nodes):
+            if node.threshold:
+                self._waiting[node.counter, node.threshold].append(number)
+            if node.kind == Kind.RECEIVE or not node.threshold:
+                self._courier.wake_at(node.start_ps, 2 * number + 1)
+
+    @property
+    def stopped(self) -> bool:
+        """Its chip is down for good, with work left."""
+        return self._stopped or any(each.stopped for each in self._guests.values())
+
+    @property
+    def retired(self) -> int:
+        return sum(each.retired for each in self._guests.values())
+
+    def hear(self, signal: int) -> None:
+        """From a node on another chip."""
+        rest, rank = divmod(signal, 1 << _RANK_BITS)
+        counter, number = divmod(rest, 1 << _NODE_BITS)
+        self._count(counter, (rank, number))
+        self._dispatch((rank, number))
+
+    def _woken(self, token: int) -> None:
+        number, is_first = divmod(token, 2)
+        node = self._nodes[number]
+        if is_first and node.kind == Kind.RECEIVE:
+            # Its buffer is offered before its turn, so that no send waits for that.
+            self._post(number, node)
+        if not (is_first and node.threshold):
+            self._release(number, _NOTHING)
+            self._dispatch(_NOTHING)
+
+    def _count(self, counter: int, cause: tuple[int, int]) -> None:
+        self._counts[counter] += 1
+        for number in self._waiting.pop((counter, self._counts[counter]), ()):
+            self._release(number, cause)
+
+    def _release(self, number: int, cause: tuple[int, int]) -> None:
+        node, now_ps = self._nodes[number], self._nic.events.now_ps
+        if now_ps < node.start_ps:
+            self._courier.wake_at(node.start_ps, 2 * number)
+            return
+        self._ready_ps[number] = now_ps
+        stream = _stream_of(node)
+        if stream is not None:
+            heappush(self._ready[stream], number)
+            return
+        self._started[number] = now_ps, cause
+        if node.kind == Kind.SEND:
+            self._post(number, node)
+        else:
+            self._courier.end_at(now_ps, number)
+
+    def _dispatch(self, cause: tuple[int, int]) -> None:
+        for stream in [each for each in self._ready if each not in self._busy]:
+            number = heappop(self._ready[stream])
+            if not self._ready[stream]:
+                del self._ready[stream]
+            self._busy.add(stream)
+            self._started[number] = self._nic.events.now_ps, cause
+            self._start(number, self._nodes[number], stream)
+
+    def _start(self, number: int, node: Node, stream: int) -> None:
+        now_ps, pace = self._nic.events.now_ps, self._nic.chip.pace
+        if node.kind not in (Kind.HOST, Kind.RECORDED):
+            self._run(number, node, stream)
+        elif node.kind == Kind.HOST or pace is None:
+            self._courier.end_at(now_ps + node.duration_ps, number)
+        elif (end_ps := pace.end_ps(now_ps, node.duration_ps)) < NEVER_PS:
+            self._courier.end_at(end_ps, number)
+        else:
+            self._stopped = True
+
+    def _run(self, number: int, node: Node, stream: int) -> None:
+        stage, script = self._stage, self._stage.script
+        if stream not in self._guests:
+            order = self._first_guest + 1 + len(self._guests)
+            self._guests[stream] = ReplayContext(self._nic, stage.recorder, order, self._ended)
+            if not stage.number:
+                self._guests[stream].tally.share_meters(self._nic.chip.tally)
+        group = script.groups[node.channel] if node.kind == Kind.COLLECTIVE else [self._rank]
+        program, arguments = script.calls[call_key(node)]
+        members, channel = (
+            [script.ranks[each] for each in group],
+            stage.first_channel + node.channel,
+        )
+        self._guests[stream].run(number, stage.listing(program), arguments, members, channel)
+
+    def _post(self, number: int, node: Node) -> None:
+        script = self._stage.script
+        channel = self._stage.first_channel + len(script.groups) + node.channel
+        sending, peer = node.kind == Kind.SEND, script.ranks[node.peer]
+        self._courier.post(number, sending, peer, channel, node.size_bytes, node.priority)
+
+    def _ended(self, number: int) -> None:
+        node = self._nodes[number]
+        if node.kind == Kind.RECEIVE:
+            self._halves ^= {number}
+            if number in self._halves:
+                return
+        stream, cause = _stream_of(node), (self._rank, number)
+        self._record(number, node, stream)
+        self._busy.discard(-1 if stream is None else stream)
+        for rank, counter in node.gives:
+            if rank == self._rank:
+                self._count(counter, cause)
+            else:
+                signal = (counter << _NODE_BITS | number) << _RANK_BITS | self._rank
+                self._courier.tell(self._stage.script.ranks[rank], 2 * signal + self._stage.number)
+        self._dispatch(cause)
+
+    def _record(self, number: int, node: Node, stream: int | None) -> None:
+        stage, end_ps = self._stage, self._nic.events.now_ps
+        (start_ps, cause), ready_ps = self._started.pop(number), self._ready_ps.pop(number)
+        ran = stream is not None and node.kind not in (Kind.HOST, Kind.RECORDED)
+        work = self._guests[stream or 0].tally.operations() if ran else _NO_WORK
+        for word in (stage.number, self._rank, number, ready_ps, start_ps, end_ps, *cause):
+            stage.records.put(word)
+        for place in range(len(OPERATION_WORDS)):
+            stage.records.put(work[place])
+        stage.recorder.digest.add(self._rank, number, node.kind, stage.number, start_ps, end_ps)
+        self.left -= 1
+        self.end_ps = end_ps
+
+
+def _stream_of(node: Node) -> int | None:
+    return _FIRST_GROUP + node.channel if node.kind == Kind.COLLECTIVE else _STREAMS.get(node.kind)

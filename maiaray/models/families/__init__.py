@@ -1,0 +1,1 @@
+"""Each model family, the presets, and users' families."""

@@ -1,0 +1,34 @@
+"""Blocks of KV on their way between HBM and the host's memory."""
+
+from dataclasses import dataclass
+
+from maiaray.lang import Kernel, high, int32
+from maiaray.models.layers.paging import Paging
+from maiaray.models.layers.resident import Resident
+
+SWAP_COUNT, SWAPPED = "swap count", "swapped blocks"
+"""The host writes how many there are, and each one's place in HBM and in its own memory."""
+
+
+@dataclass(frozen=True)
+class Swap:
+    outward: bool
+    most_blocks: int
+    host_blocks: int
+
+
+def write_swap(kernel: Kernel, resident: Resident, paging: Paging, swap: Swap) -> None:
+    device, cache = kernel.device, resident.cache
+    pages, tokens, heads, halves, width = map(high, cache.shape)
+    blocks = paging.pages[0] // paging.block_pages
+    runs, rows = pages // paging.pages[0], paging.block_pages * tokens * heads * halves
+    near = cache.reshape(runs, blocks, rows, width)
+    shape = (swap.host_blocks, runs, rows, width)
+    far = device.buffer(shape, cache.dtype, "spilled KV", persistent=True, manual=True, host=True)
+    count = device.buffer(1, int32, SWAP_COUNT, control=True)
+    places = device.buffer((swap.most_blocks, 2), int32, SWAPPED, control=True)
+    with kernel.operation("KV spill" if swap.outward else "KV restore"):
+        for number in kernel.loop(kernel.load(count[0], 0, swap.most_blocks)):
+            here = near[:, kernel.load(places[number, 0], 0, blocks - 1)]
+            there = far[kernel.load(places[number, 1], 0, swap.host_blocks - 1)]
+            device.dma.copy(*((here, there) if swap.outward else (there, here)))

@@ -1,0 +1,91 @@
+"""The uneven all-to-all that takes tokens to their experts' chips, and their answers back."""
+
+from collections.abc import Iterator
+
+from maiaray.kernels.routing import count_arrivals, locate_arrivals
+from maiaray.lang import Int, Tensor, ceil_div, high, int32
+from maiaray.models.layers.context import FIRST_EXPERT_CHANNEL, LayerContext
+
+
+class TokenDispatcher:
+    """`starts` is a router's, and `arrivals` has each member's `starts` for this chip's experts."""
+
+    def __init__(self, stage: LayerContext, by_expert: Tensor) -> None:
+        assert stage.config.experts
+        self._stage, self._sorted, self._experts = stage, by_expert, stage.config.experts.count
+        members, width = stage.layout.members, stage.config.width
+        # No token is dropped, so there is room for all of them to come here.
+        self._room = stage.most.rows * min(stage.config.experts.router.chosen, stage.shape.experts)
+        self._landed = stage.buffer("tokens by sender", members * self._room, width)
+        self._grouped = stage.buffer("arrivals by expert", members * self._room, width)
+        self._places = stage.buffer("places of arrivals", members * self._room, dtype=int32)
+
+    def dispatch(self, starts: Tensor, arrivals: Tensor) -> None:
+        network = self._stage.kernel.device.network
+        for channel, behind, ahead in self._rounds():
+            network[channel].receive(arrivals[behind], self._rank(behind))
+            first, end = self._experts_of(ahead)
+            network[channel].send(starts[first : end + 1], self._rank(ahead))
+        for channel, behind, ahead in self._rounds():
+            self._move(channel, behind, self._from(arrivals, behind), sending=False)
+            self._move(channel, ahead, self._for(starts, ahead), sending=True)
+
+    def regroup(self, arrivals: Tensor, counts: Tensor, starts: Tensor) -> Tensor:
+        """The rows that came, by expert. `counts` and `starts` are written to say where."""
+        stage = self._stage
+        count_arrivals(stage.space, arrivals, counts, starts)
+        used = self._used(starts)
+        locate_arrivals(stage.space, arrivals, self._room, self._places[used])
+        stage.kernel.device.dma.gather(self._landed, self._places[used], self._grouped[used])
+        return self._grouped
+
+    def give_back(self, starts: Tensor, arrivals: Tensor, taken_starts: Tensor) -> None:
+        used = self._used(taken_starts)
+        self._stage.kernel.device.dma.scatter(self._grouped[used], self._places[used], self._landed)
+        for channel, behind, ahead in self._rounds():
+            self._move(channel, behind, self._for(starts, behind), sending=False)
+            self._move(channel, ahead, self._from(arrivals, ahead), sending=True)
+
+    def _rounds(self) -> Iterator[tuple[int, Int, Int]]:
+        """Loops that give a channel, a member to receive from and one to send to."""
+        kernel, members = self._stage.kernel, self._stage.layout.members
+        spare = max(kernel.system.nic.channels - FIRST_EXPERT_CHANNEL - 1, 1)
+        # One channel's queue would let only so many start at once.
+        each = max(kernel.system.control.queue_depth, ceil_div(members, spare))
+        for channel, first in enumerate(range(0, members, each), FIRST_EXPERT_CHANNEL):
+            for distance in kernel.loop(min(each, members - first)):
+                behind, ahead = (
+                    (self._stage.place.member + way * (first + distance)) % members
+                    for way in (-1, 1)
+                )
+                yield channel, behind, ahead
+
+    def _move(self, channel: int, member: Int, rows: Tensor, sending: bool) -> None:
+        network = self._stage.kernel.device.network[channel]
+        with self._stage.when(rows.shape[0] > 0):
+            if sending:
+                network.send(rows, self._rank(member))
+            else:
+                network.receive(rows, self._rank(member))
+
+    def _for(self, starts: Tensor, member: Int) -> Tensor:
+        kernel, most = self._stage.kernel, high(self._sorted.shape[0])
+        first, end = (kernel.load(starts[at], 0, most) for at in self._experts_of(member))
+        return self._sorted[first:end]
+
+    def _from(self, arrivals: Tensor, member: Int) -> Tensor:
+        kernel, most = self._stage.kernel, high(self._sorted.shape[0])
+        first, end = (kernel.load(arrivals[member, at], 0, most) for at in (0, -1))
+        return self._landed[member * self._room :][: end - first]
+
+    def _used(self, starts: Tensor) -> slice:
+        return slice(self._stage.kernel.load(starts[-1], 0, high(self._places.shape[0])))
+
+    def _experts_of(self, member: Int) -> tuple[Int, Int]:
+        layout = self._stage.layout
+        block = layout.expert_block(member, self._stage.place.shard)
+        return block * self._experts // layout.ep, (block + 1) * self._experts // layout.ep
+
+    def _rank(self, member: Int) -> Int:
+        stage = self._stage
+        return stage.kernel.rank + (member - stage.place.member) * stage.layout.tp

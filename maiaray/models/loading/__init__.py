@@ -1,0 +1,1 @@
+"""A model's files: its config, checkpoint and tokenizer, from a folder or the hub."""

@@ -1,0 +1,83 @@
+"""A model's chat template. It is a stranger's program, so it runs in Jinja's sandbox."""
+
+import json
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from maiaray.errors import InputError
+from maiaray.inputs.json_fields import Fields
+from maiaray.inputs.text import read_text
+from maiaray.models.loading.special_tokens import Declared
+
+TEMPLATE_FILE = "chat_template.jinja"
+
+_TEMPLATE_LIMIT_BYTES = 2**20
+
+
+def render_chat(folder: Path, declared: Declared, message: str) -> str:
+    """The text of one user message, followed by the opening of the assistant's reply."""
+    source = _template_source(folder, declared.settings)
+    special_tokens = {name: token["content"] for name, token in declared.named.items()}
+
+    # Templates are written for the options and helpers that transformers gives them.
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+    )
+    environment.filters["tojson"] = _to_json
+    try:
+        return environment.from_string(source).render(
+            messages=[{"role": "user", "content": message}],
+            add_generation_prompt=True,
+            tools=None,
+            documents=None,
+            raise_exception=_raise_template_error,
+            strftime_now=lambda pattern: datetime.now().astimezone().strftime(pattern),
+            **special_tokens,
+        )
+    except Exception as error:  # A template's expressions can raise anything.
+        raise InputError(
+            f"The chat template in {folder} failed: {error}. "
+            "Correct it, or leave out --chat and format the prompt yourself."
+        ) from error
+
+
+def _template_source(folder: Path, settings: Fields) -> str:
+    if (folder / TEMPLATE_FILE).exists():
+        return read_text(folder / TEMPLATE_FILE, _TEMPLATE_LIMIT_BYTES)
+    source = settings.get("chat_template")
+    if not source:
+        raise InputError(
+            f"The model in {folder} has no chat template. "
+            "Leave out --chat, or use the model's instruction-tuned release."
+        )
+    if isinstance(source, list):
+        named = [entry for entry in source if isinstance(entry, dict)]
+        source = next((e.get("template") for e in named if e.get("name") == "default"), None)
+    if not isinstance(source, str):
+        raise settings.invalid("chat_template", 'a template, or a list with one named "default"')
+    return source
+
+
+def _raise_template_error(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    """Plain JSON, where Jinja's own filter would escape it for HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's words for training, and changes no text."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)

@@ -1,0 +1,268 @@
+"""A safetensors checkpoint: checked from its headers, and read through memory maps."""
+
+import json
+import math
+import mmap
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from maiaray.errors import InputError
+from maiaray.inputs.json_fields import LFS_ADVICE, LFS_POINTER
+from maiaray.models.loading.weight_files import weight_files
+from maiaray.models.spec.model import ModelSpec
+from maiaray.models.spec.tensors import Source, all_sources, end_sources
+from maiaray.numerics.formats import Array, Format, bf16, fp8, fp16, fp32, mxfp4, uint8
+
+_FLOATS = {"BF16": bf16, "F16": fp16, "F32": fp32}
+_FP8, _BYTES = "F8_E4M3", "U8"
+_DTYPES = _FLOATS | {_FP8: fp8, _BYTES: uint8}
+_LENGTH_BYTES = 8
+_COMPARED_ROWS = 1024
+_KV_SCALE = re.compile(r"\.(k|v|kv)_scale$")
+_IDLE = re.compile(
+    # Tables and masks that old releases of transformers saved, and that follow from the config.
+    r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$|position_ids$|\.(attn|attention)\.(masked_)?bias$"
+    # Calibrated ranges of activations, which here stay in BF16 or find their own scales.
+    r"|\.(input|output|q|prob)_scale$"
+)
+_ADVICE = "Check that config.json and the weights belong to the same model."
+
+
+class _Stored(NamedTuple):
+    path: Path
+    dtype: str
+    shape: tuple[int, ...]
+    offset_bytes: int
+
+
+class Scales(NamedTuple):
+    """Of a matrix in FP8: one for each block of outputs by inputs."""
+
+    values: Array
+    block: tuple[int, int]
+
+    def spread(self, rows: range, columns: range) -> Array:
+        """The scale of each of those elements."""
+        down, across = (
+            np.array(span) // n for span, n in zip((rows, columns), self.block, strict=True)
+        )
+        return np.asarray(self.values[down][:, across])
+
+
+class Checkpoint:
+    """The weights of one model. It pickles as paths, and each process maps a file only once."""
+
+    def __init__(self, stored: Mapping[str, _Stored], block: tuple[int, int] | None) -> None:
+        self._stored, self._block = stored, block
+        self._mapped: dict[Path, mmap.mmap] = {}
+
+    def __reduce__(self) -> tuple[type[Self], tuple[object, ...]]:
+        return type(self), (self._stored, self._block)
+
+    @classmethod
+    def open(cls, folder: Path, config: ModelSpec, kv: Format = bf16) -> Self:
+        """Check that `folder` has just the tensors of `config`, and that they suit a `kv` cache."""
+        stored = _read_headers(folder)
+        ends = end_sources(replace(config, tied_embeddings=False))
+        if config.tied_embeddings and (head := stored.get(ends["output head"].name)):
+            # Exporters keep either name of a tied pair, or both.
+            stored.setdefault(ends["embedding"].name, head)
+        checkpoint = cls(stored, config.narrowing.block)
+        needed = {
+            name: form for each in all_sources(config) for name, form in checkpoint._forms(each)
+        }
+        if missing := [name for name in needed if name not in stored]:
+            others = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
+            raise InputError(
+                f"The checkpoint in {folder} lacks the tensor {missing[0]}{others}. {_ADVICE}"
+            )
+        for name, (dtypes, shape) in needed.items():
+            _check_tensor(name, stored[name], dtypes, shape)
+        tied = {each.name for each in ends.values()}
+        unused = [n for n in stored if n not in needed and n not in tied and not _idle(n, config)]
+        if unused:
+            others = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
+            raise InputError(
+                f"The checkpoint in {folder} has the tensor {min(unused)}{others}, which its "
+                f"config leaves unused. {_ADVICE} To time a changed config, give --random-weights."
+            )
+        if kv is fp8:
+            checkpoint._require_unscaled_kv()
+        return checkpoint
+
+    def _require_unscaled_kv(self) -> None:
+        """The cache's FP8 has no scale, so it would clamp or lose what a stored one keeps."""
+        for name in self._stored:
+            if _KV_SCALE.search(name) and (self._floats(name) != 1).any():
+                raise InputError(
+                    f"{self._stored[name].path}: {name} is not 1, but a KV cache in fp8 is not "
+                    "scaled. Give --kv mxfp8, which finds its own scales, or --kv bf16."
+                )
+
+    def stamp(self) -> list[tuple[object, ...]]:
+        """Changes when a file does."""
+        stats = {path: path.stat() for path in {each.path for each in self._stored.values()}}
+        return [
+            (str(path.resolve()), each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns)
+            for path, each in sorted(stats.items())
+        ]
+
+    def read(self, source: Source) -> Array:
+        """Its values, which may be a window on the file."""
+        if self._is_packed(source):
+            scales, codes = (
+                self._array(source.name + part)[source.expert] for part in ("_scales", "_blocks")
+            )
+            blocks = np.concatenate([scales[..., None], codes], -1)
+            values = mxfp4.decode(blocks.view(mxfp4.storage)[..., 0])
+        else:
+            values = self._array(source.name)
+            values = values if source.expert is None else values[source.expert]
+            if scaled := self.scales(source):
+                values = fp8.decode(values) * scaled.spread(*map(range, values.shape))
+            values = values.T if source.transposed else values
+        if (share := source.outputs) is None:
+            return values
+        grouped = values.reshape(source.groups, -1, *values.shape[1:])
+        return grouped[:, share.start : share.stop : share.step].reshape(source.shape)
+
+    def scales(self, source: Source) -> Scales | None:
+        """None unless it is stored in FP8."""
+        if not self._is_scaled(source):
+            return None
+        values = np.asarray(self._array(self._scale_name(source)), np.float32)
+        rows, columns = self._block or source.stored_shape
+        return Scales(values if self._block else values.reshape(1, 1), (rows, columns))
+
+    def _forms(self, source: Source) -> list[tuple[str, tuple[list[str], tuple[int, ...]]]]:
+        """The tensors that hold a source, each with its possible dtypes and its shape."""
+        name, shape = source.name, source.stored_shape
+        if self._is_packed(source):
+            blocks = (shape[0], shape[2], math.ceil(shape[1] / mxfp4.group))
+            codes = (*blocks, mxfp4.group_bytes - 1)
+            return [(f"{name}_scales", ([_BYTES], blocks)), (f"{name}_blocks", ([_BYTES], codes))]
+        if not self._is_scaled(source):
+            return [(name, (list(_FLOATS), shape))]
+        blocks_of = tuple(
+            math.ceil(n / size) for n, size in zip(shape, self._block or (), strict=False)
+        )
+        return [(name, ([_FP8], shape)), (self._scale_name(source), (list(_FLOATS), blocks_of))]
+
+    def _is_packed(self, source: Source) -> bool:
+        return source.transposed and f"{source.name}_blocks" in self._stored
+
+    def _is_scaled(self, source: Source) -> bool:
+        stored = self._stored.get(source.name)
+        return stored is not None and stored.dtype == _FP8 and len(source.stored_shape) == 2
+
+    def _scale_name(self, source: Source) -> str:
+        short = f"{source.name}_scale"
+        return short if short in self._stored else f"{short}_inv"
+
+    def _floats(self, name: str) -> Array:
+        _check_tensor(name, self._stored[name], list(_FLOATS), self._stored[name].shape)
+        return self._array(name)
+
+    def _array(self, name: str) -> Array:
+        path, dtype, shape, offset_bytes = self._stored[name]
+        if path not in self._mapped:
+            try:
+                with path.open("rb") as file:
+                    self._mapped[path] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            except OSError as error:
+                raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+        return np.ndarray(shape, _DTYPES[dtype].storage, self._mapped[path], offset_bytes)
+
+
+def with_stored_head(folder: Path, config: ModelSpec) -> ModelSpec:
+    """As in transformers, embeddings are not tied to a stored head that differs from them.
+
+    Weights that are absent or damaged change nothing here. They are refused when they are needed.
+    """
+    if not config.tied_embeddings:
+        return config
+    untied = replace(config, tied_embeddings=False)
+    names = [end_sources(untied)[each].name for each in ("embedding", "output head")]
+    with suppress(InputError):
+        stored = _read_headers(folder)
+        if all(name in stored for name in names):
+            table, head = map(Checkpoint(stored, None)._floats, names)
+            runs = (
+                slice(n, n + _COMPARED_ROWS) for n in range(0, config.vocabulary, _COMPARED_ROWS)
+            )
+            if table.shape != head.shape or (
+                table.ndim and not all(np.array_equal(table[each], head[each]) for each in runs)
+            ):
+                return untied
+    return config
+
+
+def _idle(name: str, config: ModelSpec) -> bool:
+    """Whether a checkpoint may hold a tensor that no step reads."""
+    layer = re.match(r"model\.layers\.(\d{1,9})\.", name)
+    if layer and int(layer[1]) >= config.layers:
+        return int(layer[1]) < config.layers + config.draft_layers
+    return bool(_IDLE.search(name) or _KV_SCALE.search(name))
+
+
+def _read_headers(folder: Path) -> dict[str, _Stored]:
+    # A worker may run in another directory.
+    folder = folder.absolute()
+    stored: dict[str, _Stored] = {}
+    for file in weight_files(folder):
+        for name, tensor in _read_header(folder / file).items():
+            if stored.setdefault(name, tensor) is not tensor:
+                raise InputError(
+                    f"Both {stored[name].path} and {file} hold {name}, so they are not "
+                    "parts of one checkpoint. Download the model again."
+                )
+    return stored
+
+
+def _read_header(path: Path) -> dict[str, _Stored]:
+    """The library checks a file, but cannot give NumPy its FP8 tensors or say where they lie."""
+    if not path.is_file():
+        raise InputError(f"{path} is missing from the checkpoint. Download the model again.")
+    try:
+        with path.open("rb") as file:
+            opening = file.read(len(LFS_POINTER))
+            if opening == LFS_POINTER.encode():
+                raise InputError(f"{path} {LFS_ADVICE}")
+            safe_open(path, framework="numpy")
+            file.seek(_LENGTH_BYTES)
+            header = json.loads(file.read(int.from_bytes(opening[:_LENGTH_BYTES], "little")))
+            start = file.tell()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
+    except SafetensorError as error:
+        # In the hub's cache, deleting only the link would bring the same bytes back.
+        target = path.resolve() if path.is_symlink() else "it"
+        raise InputError(
+            f"{path} is truncated or damaged ({error}). Delete {target} and download it again."
+        ) from error
+    return {
+        name: _Stored(path, each["dtype"], tuple(each["shape"]), start + each["data_offsets"][0])
+        for name, each in header.items()
+        if name != "__metadata__"
+    }
+
+
+def _check_tensor(name: str, stored: _Stored, dtypes: list[str], shape: tuple[int, ...]) -> None:
+    if stored.dtype not in dtypes:
+        raise InputError(
+            f"{stored.path}: {name} is stored as {stored.dtype}, which is not supported. "
+            f"Use a release in one of: {', '.join(dtypes)}."
+        )
+    single = not shape and math.prod(stored.shape) == 1
+    if stored.shape != shape and not single:
+        raise InputError(
+            f"{stored.path}: {name} has the shape {list(stored.shape)}, but the config needs "
+            f"{list(shape)}. {_ADVICE}"
+        )

@@ -1,0 +1,152 @@
+"""How a model is dealt to a pool of chips.
+
+A pool has replicas, a replica has stages, and a stage has `max(tp, ep)` chips. Those are attention
+groups of `tp` chips, each with sequences of its own, and the experts are dealt over all of them.
+"""
+
+import os
+import re
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from numbers import Integral
+from typing import Generic, TypeVar
+
+from maiaray.errors import InputError, quote
+from maiaray.lang import Int
+from maiaray.models.spec.model import ModelSpec
+from maiaray.systems import System
+from maiaray.systems.keys import suggest
+
+Pool = str | Mapping[str, object]
+Number = TypeVar("Number", int, Int)
+
+_MOST_CHIPS = 1 << 20
+_MOST_LISTED = 9
+_NEXT_KEY = re.compile(r"(?<![,;\s])[,;\s]++(?=[\w-]++\s*+=)")
+
+
+@dataclass(frozen=True)
+class Place(Generic[Number]):
+    replica: Number
+    stage: Number
+    member: Number
+    """Its attention group, within the stage."""
+    shard: Number
+    """Its place in that group."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    tp: int = 1
+    pp: int = 1
+    ep: int = 1
+    replicas: int = 1
+    first_chip: int | None = None
+    system: str | os.PathLike[str] | System | None = None
+    profile: str | None = None
+    weights: str | None = None
+    activations: str | None = None
+
+    @property
+    def members(self) -> int:
+        """Attention groups in a stage."""
+        return max(self.ep // self.tp, 1)
+
+    @property
+    def stage_chips(self) -> int:
+        return self.members * self.tp
+
+    @property
+    def chips(self) -> int:
+        return self.replicas * self.pp * self.stage_chips
+
+    @property
+    def groups(self) -> int:
+        """Sequences are dealt to these in turn: one attention group in each stage of a replica."""
+        return self.replicas * self.members
+
+    def place(self, chip: Number) -> Place[Number]:
+        """Of a chip, counted within the pool."""
+        stages = chip // self.stage_chips
+        member = chip // self.tp % self.members
+        return Place(stages // self.pp, stages % self.pp, member, chip % self.tp)
+
+    def group(self, place: Place[int]) -> int:
+        return place.member * self.replicas + place.replica
+
+    def chip(self, group: int, stage: int, shard: int) -> int:
+        member, replica = divmod(group, self.replicas)
+        return (replica * self.pp + stage) * self.stage_chips + member * self.tp + shard
+
+    def expert_block(self, member: Number, shard: Number) -> Number:
+        """Which of the `ep` runs of experts a chip has. Those of one shard are neighbours."""
+        return (shard * self.members + member) // max(self.tp // self.ep, 1)
+
+    def checked(self, config: ModelSpec, spelt: str) -> "Layout":
+        """With plain integers. `spelt` is how messages show a key and its value."""
+        ffn = [config.ffn_width] * (
+            not config.experts or len(config.experts.layers) < config.layers
+        )
+        inner = [config.experts.width] if config.experts else []
+        experts = config.experts.count if config.experts else 1
+        limits = {
+            "tp": (
+                min(config.heads, config.vocabulary, *ffn, *inner),
+                f"Each chip needs one of the model's {config.heads} heads.",
+            ),
+            "pp": (config.layers, f"Each stage needs one of the model's {config.layers} layers."),
+            "ep": (experts, f"The model has {experts if config.experts else 'no'} experts."),
+            "replicas": (_MOST_CHIPS, "Each is a whole copy of the model."),
+        }
+        for key, (most, reason) in limits.items():
+            value = getattr(self, key)
+            if not isinstance(value, Integral) or isinstance(value, bool):
+                raise InputError(f"{spelt.format(key, reprlib.repr(value))} is not a whole number.")
+            if not 1 <= int(value) <= most:
+                few = ", ".join(map(str, range(1, min(most, _MOST_LISTED) + 1)))
+                raise InputError(
+                    f"{spelt.format(key, value)} is not possible. {reason} "
+                    f"Choose from {few if most <= _MOST_LISTED else f'1 to {most}'}."
+                )
+        tp, pp, ep, replicas = (int(getattr(self, key)) for key in limits)
+        if tp % ep and ep % tp:
+            fitting = [str(n) for n in range(1, experts + 1) if tp % n == 0 or n % tp == 0]
+            raise InputError(
+                f"{spelt.format('ep', ep)} is not possible with {spelt.format('tp', tp)}, since "
+                f"one must divide the other. Choose from {', '.join(fitting)}."
+            )
+        first = self.first_chip
+        if first is not None and not (isinstance(first, Integral) and first >= 0):
+            raise InputError(
+                f"{spelt.format('first-chip', reprlib.repr(first))} is not a chip's number."
+            )
+        first = None if first is None else int(first)
+        return replace(self, tp=tp, pp=pp, ep=ep, replicas=replicas, first_chip=first)
+
+
+def parse_pool(flag: str, pool: Pool) -> Layout:
+    """From `tp=4,first-chip=48`, or a mapping of the same."""
+    known = [each.name.replace("_", "-") for each in fields(Layout)]
+    if isinstance(pool, Mapping):
+        pairs = [(str(key), value) for key, value in pool.items()]
+    else:
+        items = [item.partition("=") for item in _NEXT_KEY.split(str(pool).strip(" ,"))]
+        if not all(equals for _, equals, _ in items):
+            raise InputError(f"{flag} takes a layout such as tp=4,pp=2; not {quote(str(pool))}.")
+        pairs = [(key, value.strip()) for key, _, value in items]
+    given: dict[str, object] = {}
+    for key, value in pairs:
+        name = key.strip().lower().replace("_", "-")
+        if name not in known:
+            hint = f"{suggest(name, known)} The keys are {', '.join(known)}."
+            raise InputError(f"{flag} has no key {quote(key)}. {hint.lstrip()}")
+        if name in given:
+            raise InputError(f"{flag} gives {name} twice.")
+        counts = name not in ("system", "profile", "weights", "activations") and isinstance(
+            value, str
+        )
+        given[name] = (
+            int(str(value)) if counts and re.fullmatch(r"[0-9]{1,9}", str(value)) else value
+        )
+    return Layout(**{name.replace("-", "_"): value for name, value in given.items()})  # type: ignore[arg-type]

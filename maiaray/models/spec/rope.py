@@ -1,0 +1,136 @@
+"""Rotary position embedding: how fast each pair of a head's dimensions turns."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from maiaray.inputs.json_fields import Fields, show
+
+MOST_CONTEXT = 2**30
+
+_KEYS = {"rope_type", "type", "rope_theta", "partial_rotary_factor"}
+_STRETCH_KEYS = {"factor", "original_max_position_embeddings"}
+_SCALING_KEYS = {
+    "default": set(),
+    "linear": _STRETCH_KEYS,
+    "llama3": _STRETCH_KEYS | {"low_freq_factor", "high_freq_factor"},
+    "yarn": _STRETCH_KEYS
+    | {"beta_fast", "beta_slow", "truncate", "attention_factor", "mscale", "mscale_all_dim"},
+}
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Dimension `i` of a head pairs with `i + head_dim / 2`, as in Hugging Face checkpoints."""
+
+    theta: float = 10_000.0
+    scaling: Literal["default", "linear", "llama3", "yarn"] = "default"
+    factor: float = 1.0
+    few_turns: float = 1.0
+    many_turns: float = 4.0
+    """Within `original_context`. Pairs between the two are slowed by part of `factor`."""
+    original_context: int = 8192
+    whole_pairs: bool = True
+    """YaRN's blend begins and ends at whole pairs."""
+    gain: float = 1.0
+    """Of what is rotated."""
+    head_gain: float = 1.0
+    """Of a whole head's query and key. Only latent attention applies it."""
+    share: float = 1.0
+    """Of a head, from its start, that is rotated."""
+    interleaved: bool = False
+    """The pairs lie side by side instead."""
+
+    def inverse_frequencies(self, head_dim: int) -> NDArray[np.float32]:
+        """Radians per position for each of the `head_dim / 2` pairs."""
+        # Each step rounds to FP32 as in transformers, since positions multiply any difference.
+        # Only the power is taken in FP64, because FP32 versions of it differ between CPUs.
+        exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
+        powers = (self.theta ** exponents.astype(np.float64)).astype(np.float32)
+        frequencies = np.reciprocal(powers)
+        if self.scaling == "default":
+            return frequencies
+        if self.scaling == "linear":
+            return np.asarray(frequencies / self.factor, dtype=np.float32)
+
+        # Pairs that turn often within the original context keep their speed, those that turn
+        # rarely are slowed by the whole factor, and the rest are blended.
+        if self.scaling == "yarn":
+            kept = 1 - self._yarn_ramp(head_dim)
+        else:
+            turns = self.original_context / (2 * math.pi / frequencies)
+            kept = np.clip((turns - self.few_turns) / (self.many_turns - self.few_turns), 0, 1)
+        blended = (1 - kept) * frequencies / self.factor + kept * frequencies
+        return np.asarray(blended, dtype=np.float32)
+
+    def _yarn_ramp(self, head_dim: int) -> NDArray[np.float32]:
+        """YaRN blends evenly over the pairs' numbers, where Llama 3 does over their turns."""
+        first, last = (
+            head_dim / 2 * math.log(self.original_context / (2 * math.pi * turns), self.theta)
+            for turns in (self.many_turns, self.few_turns)
+        )
+        if self.whole_pairs:
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, head_dim - 1)
+        pairs = np.arange(head_dim // 2, dtype=np.float32)
+        return np.asarray(np.clip((pairs - first) / (last - first or 0.001), 0, 1), np.float32)
+
+
+def read_rope(fields: Fields, max_context: int, partly: bool = False) -> Rope:
+    """Unless `partly`, whole heads must turn."""
+    # As in transformers, the old spelling wins: it is the one that users add to extend a context.
+    section = fields.section("rope_scaling" if fields.get("rope_scaling") else "rope_parameters")
+    share = 1.0
+    for place in (fields, fields.section("rope_parameters"), section):
+        share = place.number("partial_rotary_factor", 0, 1, default=share)
+        if share != 1 and not partly:
+            raise place.unsupported("partial_rotary_factor", "Use a model that turns whole heads.")
+    return replace(_scaled(fields, section, max_context), share=share)
+
+
+def _scaled(fields: Fields, section: Fields, max_context: int) -> Rope:
+    type_key = "rope_type" if section.get("rope_type") is not None else "type"
+    scaling = section.text(type_key, "default")
+    if scaling not in _SCALING_KEYS:
+        raise section.unsupported(type_key, "Use default, linear, llama3 or yarn scaling.")
+    for key in section.values:
+        if key not in _KEYS | _SCALING_KEYS[scaling] and section.get(key) is not None:
+            raise section.unsupported(key, f"The rope type {show(scaling)} has no such setting.")
+
+    theta = 10_000.0
+    for place in (fields, fields.section("rope_parameters"), section):
+        theta = place.number("rope_theta", 1.001, 1e30, default=theta)
+    if scaling == "default":
+        return Rope(theta)
+    factor = section.number("factor", 1e-6, 1e6)
+    if scaling == "linear":
+        return Rope(theta, "linear", factor)
+    original = max_context
+    for place in (section, fields):
+        original = place.count("original_max_position_embeddings", MOST_CONTEXT, original)
+    if scaling == "yarn":
+        return _yarn(section, Rope(theta, "yarn", factor, original_context=original))
+    few = section.number("low_freq_factor", 1e-6, 1e6)
+    many = section.number("high_freq_factor", 1e-6, 1e6)
+    if many <= few:
+        raise section.invalid("high_freq_factor", f"above `low_freq_factor`, which is {few:g}")
+    return Rope(theta, "llama3", factor, few, many, original)
+
+
+def _yarn(section: Fields, rope: Rope) -> Rope:
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(rope.factor, 1))
+
+    rotated, whole = (section.number(key, 0, 100, 0) for key in ("mscale", "mscale_all_dim"))
+    implied = gain(rotated) / gain(whole) if rotated and whole else gain(1)
+    return replace(
+        rope,
+        few_turns=section.number("beta_slow", 1e-6, 1e6, 1),
+        many_turns=section.number("beta_fast", 1e-6, 1e6, 32),
+        whole_pairs=section.get("truncate") is None or section.flag("truncate"),
+        gain=section.number("attention_factor", 1e-6, 1e6, implied),
+        head_gain=gain(whole),
+    )

@@ -1,0 +1,1 @@
+"""Runs a model's steps on chips: programs, tables, weights and KV."""

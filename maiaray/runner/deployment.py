@@ -1,0 +1,252 @@
+"""A model on one pool of chips: what each holds, whether that fits, and their programs."""
+
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Literal, NamedTuple
+
+from maiaray.emulator.isa.program import Level, Program
+from maiaray.errors import CapacityError, InputError, ProgramError
+from maiaray.kernels.vocabulary import Sampling
+from maiaray.lang import Kernel
+from maiaray.models.layers.context import LayerContext
+from maiaray.models.layers.decoder import write_step
+from maiaray.models.layers.kv_transfer import write_receiver, write_sender
+from maiaray.models.layers.paging import KINDS, PageTables, Paging
+from maiaray.models.layers.plan import Plan, Shape
+from maiaray.models.layers.resident import Resident
+from maiaray.models.layers.step import Step, Traffic
+from maiaray.models.layers.swap import Swap, write_swap
+from maiaray.models.layers.weight_layout import holdings
+from maiaray.models.parallel.layout import Layout, Place
+from maiaray.models.parallel.sharding import Shard, shard
+from maiaray.models.replacing.cases import Case
+from maiaray.models.replacing.files import REFUSED, Replacement
+from maiaray.models.spec.model import ModelSpec
+from maiaray.models.spec.quantisation import Quantisation
+from maiaray.systems import System
+from maiaray.systems.units import decimal_bytes
+
+
+class Part(NamedTuple):
+    """Some of a step."""
+
+    step: Step
+    write: Callable[[LayerContext], None]
+
+
+@dataclass(frozen=True)
+class Sending:
+    traffic: Traffic
+
+
+Task = Step | Part | Traffic | Sending | Swap | Literal["pin", "idle"]
+"""For a launch: to run a step; to take in, send or swap KV; to copy weights into SRAM; nothing."""
+
+_FEW_ROWS = 64
+
+
+@dataclass(frozen=True)
+class Options:
+    narrowing: Quantisation
+    page_tokens: int
+    pin: float
+    """The share of each cluster's SRAM that keeps weights."""
+    micro_batches: int | None
+    sampling: Sampling = Sampling()  # noqa: RUF009
+    replacements: tuple[Replacement, ...] = ()
+
+
+class Chip(NamedTuple):
+    rank: int
+    place: Place[int]
+    shard: Shard
+    shape: Shape
+
+
+@dataclass(frozen=True)
+class HbmUse:
+    weights: int
+    kv: int
+    working: int
+    free: int
+
+
+class Deployment:
+    def __init__(
+        self,
+        config: ModelSpec,
+        layout: Layout,
+        system: System,
+        options: Options,
+        job: tuple[int, ...],
+        first_rank: int,
+    ) -> None:
+        """`job` has the numbers of all pools' chips, by rank."""
+        self.system, self.layout, self._job = system, layout, job
+        regions, clusters = system.hbm.regions, system.chip.clusters
+        window = config.window * bool(config.windowed)
+        paging = Paging(options.page_tokens, window, regions, clusters if regions > 1 else 1)
+        narrowing = options.narrowing.chosen(layout.weights, layout.activations, None)
+        narrowing = replace(narrowing, kv=options.narrowing.kv)
+        self.plan = Plan(
+            config, layout, first_rank, narrowing, paging, options.sampling, options.replacements
+        )
+        parts = clusters if regions > 1 or options.pin else 1
+        pinned_bytes = int(system.cluster.sram_capacity_bytes * options.pin)
+
+        @cache
+        def part_at(place: Place[int]) -> tuple[Shard, Shape]:
+            own = shard(config, layout, place, narrowing)
+            return own, Shape(
+                own.layers.start == 0,
+                own.layers.stop == config.layers,
+                tuple(layer in config.windowed for layer in own.layers),
+                tuple(map(config.is_sparse, own.layers)),
+                own.groups,
+                len(own.experts),
+                tuple(holdings(config, own, narrowing, parts, pinned_bytes).items()),
+            )
+
+        self.chips = [
+            Chip(first_rank + number, place, *part_at(replace(place, replica=0)))
+            for number, place in enumerate(map(layout.place, range(layout.chips)))
+        ]
+        self._programs: dict[tuple[str, Task], dict[Shape, Program]] = {}
+        self._tables: dict[int, PageTables] = {}
+        self._needs: list[tuple[int, ...]] = []
+
+    def reserve(self, lengths: list[int], chunk: int) -> None:
+        """Size the KV cache for sequences that grow to these lengths, `chunk` tokens at a time."""
+        paging, groups = self.plan.paging, self.layout.groups
+        needs = [paging.pages_for(lengths[group::groups], chunk) for group in range(groups)]
+        self._needs = needs
+        paging = replace(
+            paging, longest=max(lengths), pages=tuple(map(max, zip(*needs, strict=True)))
+        )
+        self.plan, self._programs, self._tables = replace(self.plan, paging=paging), {}, {}
+
+    def reserve_blocks(self, blocks: int, longest: int) -> None:
+        """Size each group's KV cache for a caller that assigns its blocks."""
+        paging = self.plan.paging
+        paging = replace(paging, longest=longest, pages=(blocks * paging.block_pages,) * len(KINDS))
+        self.plan, self._programs, self._tables = replace(self.plan, paging=paging), {}, {}
+
+    def kv_bytes(self) -> int:
+        """What the sequences take. Every group has room for as much as the fullest."""
+        held = Counter((self._needs[self.layout.group(c.place)], c.shape) for c in self.chips)
+        return sum(
+            count
+            * replace(self.plan, paging=replace(self.plan.paging, pages=pages)).kv_bytes(shape)
+            for (pages, shape), count in held.items()
+        )
+
+    def tables_of(self, sequence: int) -> PageTables:
+        group = sequence % self.layout.groups
+        if group not in self._tables:
+            self._tables[group] = PageTables(self.plan.paging)
+        return self._tables[group]
+
+    def region_pages(self, chip: Chip) -> int:
+        return self.plan.paging.first_pages(chip.shape.windowed)[-1]
+
+    def programs(self, name: str, task: Task) -> list[Program]:
+        """One for each chip. Raises InputError if the model does not fit."""
+        if (name, task) not in self._programs:
+            shapes = self._fullest_first()
+            self._programs[name, task] = {each: self.program(name, each, task) for each in shapes}
+        return [self._programs[name, task][chip.shape] for chip in self.chips]
+
+    def hbm_use(self, name: str, task: Task) -> HbmUse:
+        """On the fullest chip."""
+        needs = {
+            chip.shape: sum(
+                each.size_bytes for each in program.buffers if each.level == Level.DEVICE
+            )
+            for chip, program in zip(self.chips, self.programs(name, task), strict=True)
+        }
+        return self._use(*max(needs.items(), key=lambda item: item[1]))
+
+    def free_bytes(self, task: Task) -> int:
+        """The same, sooner, and negative for what does not fit. Only the last stage has logits."""
+        shapes = self._fullest_first()
+        likely = dict.fromkeys([shapes[0], next(each for each in shapes if each.last)])
+        return min(self._write("", shape, task)[0].device.free_bytes for shape in likely)
+
+    def free_by_chip(self, task: Task) -> list[int]:
+        try:
+            free = {s: self._write("", s, task)[0].device.free_bytes for s in self._fullest_first()}
+        except ProgramError as error:
+            raise self._unsuited(error) from None
+        return [free[chip.shape] for chip in self.chips]
+
+    def _write(self, name: str, shape: Shape, task: Task) -> tuple[Kernel, list[Case]]:
+        """With the uses of users' kernels in it."""
+        new_kernel = partial(Kernel, self.system, chips=self._job, name=name)
+        if not isinstance(task, Step | Part):
+            kernel, layers = new_kernel(), self.plan.config.layers
+            resident = Resident(kernel, self.plan, shape)
+            if isinstance(task, Traffic):
+                write_receiver(kernel, resident, task, layers)
+            elif isinstance(task, Sending):
+                write_sender(kernel, resident, task.traffic, layers)
+            elif isinstance(task, Swap):
+                write_swap(kernel, resident, self.plan.paging, task)
+            elif task == "pin":
+                resident.pin()
+            return kernel, []
+        step, write = task if isinstance(task, Part) else (task, write_step)
+        # A row may be too long for what the larger blocks of weights leave.
+        with suppress(ProgramError):
+            if step.most.rows <= _FEW_ROWS:
+                write(stage := LayerContext(new_kernel(), self.plan, shape, step, True))
+                return stage.kernel, stage.replacer.cases
+        write(stage := LayerContext(new_kernel(), self.plan, shape, step, False))
+        return stage.kernel, stage.replacer.cases
+
+    def program(self, name: str, shape: Shape, task: Task) -> Program:
+        try:
+            kernel, cases = self._write(name, shape, task)
+            program = kernel.build()
+        except ProgramError as error:
+            if isinstance(error, CapacityError) and error.memory == Level.DEVICE.memory_name:
+                raise self._misfit(shape, self._use(shape, error.needed_bytes)) from None
+            raise self._unsuited(error) from None
+        for case in cases:
+            # Imported here because it needs Arrow, which a chip's actor is spared.
+            from maiaray.models.replacing.checking import check
+
+            check(case)
+        return program
+
+    def _unsuited(self, error: ProgramError) -> InputError | ProgramError:
+        if error.finding.kind == REFUSED:
+            return error
+        pinned = any(chip.shape.pinned_bytes for chip in self.chips)
+        advice = " Or lower --pin." * (pinned and error.finding.kind == "overflow")
+        return InputError(f"The model cannot run on {self.system.name}. {error}{advice}")
+
+    def _use(self, shape: Shape, needed_bytes: int) -> HbmUse:
+        weights, kv = shape.weight_bytes, self.plan.kv_bytes(shape)
+        free = self.system.hbm.capacity_bytes - needed_bytes
+        return HbmUse(weights, kv, needed_bytes - weights - kv, free)
+
+    def _misfit(self, shape: Shape, use: HbmUse) -> InputError:
+        rank = next(chip.rank for chip in self.chips if chip.shape == shape)
+        wider = "--tp, --pp or --ep" if self.plan.config.experts else "--tp or --pp"
+        return InputError(
+            f"The model does not fit, by {decimal_bytes(-use.free)} on chip {self._job[rank]}: "
+            f"{decimal_bytes(use.weights)} of weights, {decimal_bytes(use.kv)} of KV cache and "
+            f"{decimal_bytes(use.working)} of working space, in "
+            f"{decimal_bytes(self.system.hbm.capacity_bytes)} of HBM. Try a higher {wider}, "
+            "narrower --weights or --kv, fewer tokens, or --set hbm.capacity."
+        )
+
+    def _fullest_first(self) -> list[Shape]:
+        """So that a model that does not fit is reported for its fullest chip."""
+        shapes = dict.fromkeys(
+            chip.shape for chip in self.chips[: self.layout.chips // self.layout.replicas]
+        )
+        return sorted(shapes, key=lambda each: -each.weight_bytes - self.plan.kv_bytes(each))

@@ -1,0 +1,156 @@
+"""Which KV goes from which prefilling chip to which decoding chip, in a step."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from itertools import groupby, product
+from typing import NamedTuple
+
+import numpy as np
+
+from maiaray.models.layers.kv_transfer import FIRST_MESSAGES, HANDED_SLOTS, MESSAGES, Message
+from maiaray.models.layers.step import Batch, Chunk, Traffic
+from maiaray.runner.deployment import Chip, Deployment
+from maiaray.runner.input_preparation import Tables
+
+
+class _Parcel(NamedTuple):
+    micro: int
+    layer: int
+    source: Chip
+    target: Chip
+    heads: range
+    chunks: list[Chunk]
+
+    @property
+    def tokens(self) -> int:
+        return sum(each.tokens for each in self.chunks)
+
+
+class Transfers:
+    def __init__(
+        self,
+        prefill: Deployment,
+        decode: Deployment,
+        batch: Batch,
+        prompts: Mapping[int, int],
+        renamed: Mapping[int, int] = {},
+    ) -> None:
+        """`prompts` has each sequence's length. Windowed layers send only what decode will see.
+
+        `renamed` has the numbers of sequences in the second pool, where they differ.
+        """
+        self._renamed = renamed
+        self._prefill, self._decode, self._batch, self._prompts = prefill, decode, batch, prompts
+        self._parcels: dict[int, list[_Parcel]] = defaultdict(list)
+        for parcel in self._all_parcels():
+            self._parcels[parcel.source.rank].append(parcel)
+            self._parcels[parcel.target.rank].append(parcel)
+        for chip in decode.chips:
+            self._parcels[chip.rank].sort(key=self._when_sent)
+        needs = [
+            (len(own), sum(p.tokens for p in own), sum(p.tokens * len(p.heads) for p in own))
+            for own in self._parcels.values()
+        ]
+        self.traffic = Traffic(*map(max, zip(*needs, strict=True)))
+
+    def tables(self, pool: Deployment, chip: Chip, values: bool) -> Tables:
+        sending, parcels = pool is self._prefill, self._parcels[chip.rank]
+        messages, slot, entry = [], 0, 0
+        for parcel in parcels:
+            peer, head = (
+                parcel.target if sending else parcel.source,
+                parcel.heads.start - chip.shard.kv_heads.start,
+            )
+            messages.append(
+                Message(
+                    peer.rank, parcel.layer, head, len(parcel.heads), parcel.tokens, slot, entry
+                )
+            )
+            slot, entry = slot + parcel.tokens, entry + parcel.tokens * len(parcel.heads)
+        firsts = np.array([len(parcels)])
+        if sending:
+            layers = chip.shard.layers
+            edges = np.arange(self._batch.step.micro_batches)[:, None] * len(layers) + np.arange(
+                len(layers) + 1
+            )
+            firsts = np.searchsorted(
+                [p.micro * len(layers) + layers.index(p.layer) for p in parcels], edges
+            )
+        tables: Tables = {
+            MESSAGES: np.array(messages, np.int32),
+            FIRST_MESSAGES: firsts.astype(np.int32),
+        }
+        if values and parcels:
+            tables[HANDED_SLOTS] = np.concatenate(
+                [*self._slots(pool, chip, parcels)], dtype=np.int32
+            )
+        return tables
+
+    def entries_by_pair(self) -> Counter[tuple[int, int]]:
+        """How many tokens of a head and a layer go from each rank to each other."""
+        counts: Counter[tuple[int, int]] = Counter()
+        for chip in self._prefill.chips:
+            for parcel in self._parcels[chip.rank]:
+                counts[chip.rank, parcel.target.rank] += parcel.tokens * len(parcel.heads)
+        return counts
+
+    def _number_in(self, pool: Deployment, sequence: int) -> int:
+        return sequence if pool is self._prefill else self._renamed.get(sequence, sequence)
+
+    def _when_sent(self, parcel: _Parcel) -> tuple[int, ...]:
+        """Receives are posted in this order, which every sender can keep to."""
+        turn, lane = divmod(parcel.micro, self._batch.step.lanes)
+        return turn + parcel.source.place.stage, parcel.layer, lane, parcel.source.rank
+
+    def _all_parcels(self) -> Iterator[_Parcel]:
+        prefill, decode, config = self._prefill, self._decode, self._prefill.plan.config
+        stages = [_stage_of_each_layer(pool) for pool in (prefill, decode)]
+        shares = list(self._head_shares())
+        for group, runs in enumerate(self._batch.chunks):
+            for micro, layer in product(range(len(runs)), range(config.layers)):
+                by_target: dict[int, list[Chunk]] = defaultdict(list)
+                for chunk in runs[micro]:
+                    kind, length = layer in config.windowed, self._prompts[chunk.sequence]
+                    start = max(chunk.start, decode.plan.paging.oldest_needed(kind, length))
+                    if start < chunk.stop:
+                        by_target[
+                            self._number_in(decode, chunk.sequence) % decode.layout.groups
+                        ].append(chunk._replace(start=start))
+                for (other, chunks), (giver, taker, heads) in product(
+                    sorted(by_target.items()), shares
+                ):
+                    source = prefill.chips[prefill.layout.chip(group, stages[0][layer], giver)]
+                    target = decode.chips[decode.layout.chip(other, stages[1][layer], taker)]
+                    yield _Parcel(micro, layer, source, target, heads, chunks)
+
+    def _head_shares(self) -> Iterator[tuple[int, int, range]]:
+        """Places in the two attention groups, and the KV heads that pass between them."""
+        givers, takers = (
+            [chip.shard.kv_heads for chip in pool.chips[: pool.layout.tp]]
+            for pool in (self._prefill, self._decode)
+        )
+        for taker, wanted in enumerate(takers):
+            holders = [[n for n, held in enumerate(givers) if head in held] for head in wanted]
+            # Where several chips hold a head, they share the sending.
+            chosen = [
+                (each[taker % len(each)], head) for each, head in zip(holders, wanted, strict=True)
+            ]
+            for giver, run in groupby(chosen, key=lambda pair: pair[0]):
+                heads = [head for _, head in run]
+                yield giver, taker, range(heads[0], heads[-1] + 1)
+
+    def _slots(self, pool: Deployment, chip: Chip, parcels: list[_Parcel]) -> Iterator[np.ndarray]:
+        paging, windowed = pool.plan.paging, chip.shape.windowed
+        first_pages = paging.first_pages(windowed)
+        for parcel in parcels:
+            layer = chip.shard.layers.index(parcel.layer)
+            for number, start, stop, _ in parcel.chunks:
+                sequence = self._number_in(pool, number)
+                tables = pool.tables_of(sequence)
+                slots = tables.slots(sequence, windowed[layer], first_pages[-1], range(start, stop))
+                yield slots + first_pages[layer] * paging.page_tokens
+
+
+def _stage_of_each_layer(pool: Deployment) -> dict[int, int]:
+    firsts = pool.chips[: pool.layout.pp * pool.layout.stage_chips : pool.layout.stage_chips]
+    return {layer: chip.place.stage for chip in firsts for layer in chip.shard.layers}

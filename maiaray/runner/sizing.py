@@ -1,0 +1,46 @@
+"""One step of equal sequences, and how many of them fit."""
+
+from maiaray.errors import InputError, ProgramError
+from maiaray.models.layers.step import Chunk
+from maiaray.runner.deployment import HbmUse
+from maiaray.runner.job import Job, Launch, Phase
+
+MOST_SEQUENCES = 1 << 16
+
+
+def even_step(job: Job, phase: Phase, batch: int, context: int) -> Launch:
+    """Sizes the KV cache for it too."""
+    tokens = context if phase == "prefill" else 1
+    job.reserve([context] * batch, [context] * batch, tokens)
+    return job.plan(phase, [Chunk(each, context - tokens, context) for each in range(batch)])
+
+
+def largest_batch(job: Job, phase: Phase, batch: int, context: int, use: HbmUse) -> int:
+    """`batch` fits, with that `use`. Each try writes programs, to add up their buffers."""
+    groups = job.pools[0 if phase == "prefill" else -1].layout.groups
+
+    def free_bytes(each: int) -> int:
+        try:
+            launch = even_step(job, phase, min(each * groups, MOST_SEQUENCES), context)
+            return min(pool.free_bytes(job.task(pool, launch)) for pool in job.pools)
+        except (InputError, ProgramError):
+            return -1
+
+    last, free = -(-batch // groups), use.free
+    fits, fails = batch // groups, -(-MOST_SEQUENCES // groups) + 1
+    # A decode's working space grows with its sequences. A prefill's stops at one micro-batch.
+    cost = (use.kv + use.working * (phase == "decode")) / last
+    while fails - fits > 1:
+        guess = min(max(last + int(free // cost), fits + 1), fails - 1)
+        left = free_bytes(guess)
+        fits, fails = (guess, fails) if left >= 0 else (fits, guess)
+        if left == -1:
+            # Past some limit other than HBM's, which gives nothing to aim by.
+            last, free = (fits + fails) // 2, 0
+            continue
+        if guess != last and (free - left) * (guess - last) > 0:
+            cost = (free - left) / (guess - last)
+        last, free = guess, left
+        if 0 <= free < cost:
+            break
+    return max(min(fits * groups, MOST_SEQUENCES), batch)

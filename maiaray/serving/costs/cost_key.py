@@ -1,0 +1,127 @@
+"""Some chips with a model on them, and the faults that they feel: all that a cost depends on."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from maiaray.emulator.fabric.faults import Fault
+from maiaray.emulator.sim.events import NEVER_PS
+from maiaray.models.parallel.layout import Layout
+from maiaray.models.spec.model import ModelSpec
+from maiaray.runner.deployment import Options
+from maiaray.runner.job import Job
+from maiaray.systems import System
+from maiaray.systems.wiring import Wiring
+
+AMPLE_BYTES = 1 << 54
+
+
+@dataclass(frozen=True)
+class Part:
+    """One replica, or one of its stages."""
+
+    layout: Layout
+    system: System
+
+    @property
+    def chips(self) -> range:
+        first = self.layout.first_chip or 0
+        return range(first, first + self.layout.chips)
+
+    def at(self, first_chip: int, **changes: int | None) -> "Part":
+        return replace(self, layout=replace(self.layout, first_chip=first_chip, **changes))  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class CostKey:
+    config: ModelSpec
+    options: Options
+    fabric: System
+    parts: tuple[Part, ...]
+    faults: tuple[Fault, ...] = ()
+    routing: str = "uniform"
+    seed: int = 0
+    routing_mark: str = ""
+    """Of a recorded routing's content, since its folder's name may be used again."""
+
+    def __hash__(self) -> int:
+        # A system has hundreds of numbers, and the sites of one run seldom differ in those alone.
+        return hash((*(part.layout for part in self.parts), self.faults))
+
+    @property
+    def loses_packets(self) -> bool:
+        """By chance, so that no two launches take the same."""
+        return any(each.loss and not each.down for each in self.faults)
+
+    def job(self, config: ModelSpec | None = None) -> Job:
+        pools = [(part.layout, part.system) for part in self.parts]
+        return Job(config or self.config, self.fabric, pools, self.options)
+
+    def narrowed(self, parts: Sequence[Part], faults: Iterable[Fault]) -> "CostKey":
+        """To these parts. What costs the same comes out equal, so it is emulated once."""
+        wiring = Wiring(self.fabric)
+        chips = {chip for part in parts for chip in part.chips}
+        felt = tuple(
+            replace(each, text="", start_ps=0, end_ps=NEVER_PS)
+            for each in faults
+            if is_felt(each, chips, wiring)
+        )
+        if all(each.nodes is None for each in felt):
+            parts = _moved_down(parts, wiring)
+        drawn = self.config.experts or any(each.loss for each in felt)
+        return replace(
+            self,
+            fabric=_roomy(self.fabric),
+            parts=tuple(replace(each, system=_roomy(each.system)) for each in parts),
+            faults=felt,
+            seed=self.seed if drawn else 0,
+        )
+
+
+def _roomy(system: System) -> System:
+    """No launch's time depends on a capacity, on the host, or on where a number came from."""
+    return replace(
+        system,
+        description="",
+        parameters=(),
+        fitted_to=(),
+        software=replace(system.software, step_ps=0, sequence_ps=0, request_ps=0),
+        hbm=replace(system.hbm, capacity_bytes=AMPLE_BYTES),
+        host=replace(system.host, capacity_bytes=AMPLE_BYTES),
+    )
+
+
+def is_felt(fault: Fault, chips: set[int], wiring: Wiring) -> bool:
+    if fault.chip is not None:
+        return fault.chip in chips
+    racks = {wiring.rack_of(chip) for chip in chips}
+
+    def is_used(node: int) -> bool:
+        if wiring.tier(node) == 1:
+            return len(racks) > 1
+        return node in chips if wiring.tier(node) < 0 else wiring.rack_of(node) in racks
+
+    return len(chips) > 1 and all(is_used(end[0]) for end in (fault.nodes, fault.others) if end)
+
+
+def _moved_down(parts: Sequence[Part], wiring: Wiring) -> list[Part]:
+    """To the lowest chips that are wired in the same way."""
+    size, rack = wiring.tray_chips, wiring.rack_chips
+    if any(part.chips[0] // rack != part.chips[-1] // rack for part in parts):
+        below = min(part.chips[0] for part in parts) // rack * rack
+        return [part.at(part.chips[0] - below) for part in parts]
+    own_trays = [{chip // size for chip in part.chips} for part in parts]
+    trays = sorted(set().union(*own_trays))
+    racks = sorted({tray * size // rack for tray in trays})
+
+    def links(first: int, count: int) -> list[int]:
+        return [wiring.links(first + a, first + b) for a in range(count) for b in range(a)]
+
+    moved = []
+    for part, own in zip(parts, own_trays, strict=True):
+        (tray, place), count = divmod(part.chips[0], size), len(part.chips)
+        if len(own) == 1 and sum(tray in each for each in own_trays) == 1:
+            place = next(n for n in range(place + 1) if links(n, count) == links(place, count))
+        home = tray * size // rack
+        earlier = sum(each < tray and each * size // rack == home for each in trays)
+        moved.append(part.at(racks.index(home) * rack + earlier * size + place))
+    return moved

@@ -1,0 +1,259 @@
+"""The emulations that costs come from. Each runs the programs of a real step, without values."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache, cached_property, lru_cache, wraps
+from itertools import chain, cycle
+from pathlib import Path
+from typing import Concatenate, ParamSpec, TypeVar, cast
+
+from maiaray.emulator.runtime.backends import Where, open_backend
+from maiaray.emulator.runtime.messages import Setup
+from maiaray.emulator.runtime.pod import Outcome, Pod
+from maiaray.emulator.runtime.release import emulator_version
+from maiaray.errors import ProgramError
+from maiaray.kernels.attention import prefill_share
+from maiaray.kernels.caches import Paged
+from maiaray.kernels.workspace import Workspace
+from maiaray.lang import Kernel, bf16
+from maiaray.models.layers.context import COUNTS
+from maiaray.models.layers.decoder import write_answers, write_attention
+from maiaray.models.layers.residual import NORM
+from maiaray.models.layers.step import Batch, Chunk, Span, context_bound, plan_batch
+from maiaray.models.replacing.files import REFUSED
+from maiaray.models.spec.model import ModelSpec
+from maiaray.runner.deployment import Chip, Deployment, Part
+from maiaray.runner.input_preparation import TableLoader, steering_tables
+from maiaray.runner.job import Job, step_tables
+from maiaray.runner.kv_moves import Move, hand_over, swap_blocks
+from maiaray.serving.costs.cost_key import AMPLE_BYTES, CostKey
+from maiaray.serving.costs.disk_cache import DiskCache
+from maiaray.serving.costs.experts import typical_choices
+from maiaray.serving.costs.grid import Cost
+
+P = ParamSpec("P")
+T = TypeVar("T", bound=tuple[float, ...])
+
+_MOST_DECODES, _USUAL_CONTEXT = 128, 1024
+_LONGEST, _PROGRAMS_KEPT = 1 << 24, 256
+_LOSSY_TRANSFERS = 4
+
+
+def _kept(
+    probe: Callable[Concatenate["Profiler", P], T],
+) -> Callable[Concatenate["Profiler", P], T]:
+    @wraps(probe)
+    def recalled(self: "Profiler", /, *shape: P.args, **named: P.kwargs) -> T:
+        def find() -> T:
+            self.on_emulation()
+            return probe(self, *shape, **named)
+
+        return cast(T, tuple(self.memo.recall(f"{probe.__name__} {shape} {named}", find)))
+
+    return recalled
+
+
+class Profiler:
+    def __init__(self, site: CostKey, folder: Path, on_emulation: Callable[[], None]) -> None:
+        self.site, self.on_emulation = site, on_emulation
+        self.memo = DiskCache(folder / "costs", f"{emulator_version()} {site!r}")
+        self.launch_ns = site.fabric.control.launch_ps / 1000
+        self._attending = cache(self._attending_job)
+        self._program = lru_cache(_PROGRAMS_KEPT)(lambda pool, *task: pool.program("", *task))
+
+    @_kept
+    def layers(
+        self, count: int, sparse: bool, lanes: int, rows: tuple[int, ...]
+    ) -> tuple[float, float, float]:
+        """A step of that many layers, with no logits. `rows` are by attention group.
+
+        Gives its cost, and the time from the middle of the first layer to that of the last.
+        """
+        config = self.site.config
+        experts = config.experts if sparse else None
+        cut = replace(
+            _shortened(config, count, max(*rows, _USUAL_CONTEXT)),
+            experts=experts and replace(experts, layers=frozenset(range(count))),
+        )
+        job = self.site.job(cut)
+        pool = job.pools[0]
+        batch = self._batch(job, [*chain(*usual_chunks(rows, pool.layout.groups))], lanes)
+        batch = replace(batch, step=replace(batch.step, spans=(*batch.step.spans[:-1], Span(0, 0))))
+        counts = None
+        if sparse:
+            # The last layer's experts lie outside what is timed.
+            counts = typical_choices(self.site, batch, max(count - 1, 1))[
+                :, :, [*range(count - 1), 0]
+            ]
+        loader = TableLoader(step_tables(pool, batch, counts, None))
+        pod, outcome = self._launch(job, Move(pool.programs("layers", batch.step), loader))
+        time_ns = pod.now_ps / 1000
+        if len(config.layer) == 1:
+            # Parallel blocks have no middle, and the last layer's end meets no loads of a next one.
+            first_ns = self.layers(1, sparse, lanes, rows)[0] if count > 1 else time_ns
+            return time_ns, pod.dynamic_energy_j, time_ns - first_ns
+        program, operations = outcome.programs[0], outcome.operations
+        middle = program.first_operations[program.labels.index(NORM)] + 1
+        first_ps, last_ps = (
+            int(operations["end_ps"][operations["operation"] == middle + 2 * layer].max())
+            for layer in (0, count - 1)
+        )
+        return time_ns, pod.dynamic_energy_j, (last_ps - first_ps) / 1000
+
+    @_kept
+    def attention(
+        self,
+        windowed: bool,
+        brief: bool,
+        count: int,
+        tokens: int,
+        stops: tuple[int, ...],
+        longest: int,
+    ) -> Cost:
+        """In one layer, for `count` chunks that end at `stops` in turn, beside a `longest` decode.
+
+        One chip stands for all of the group.
+        """
+        job, chip = self._attending(windowed)
+        chunks = [Chunk(n, stop - tokens, stop) for n, stop in zip(range(count), cycle(stops))]
+        pool, batch = job.pools[0], plan_batch(job.config, job.pools[0].layout, chunks, 1)
+        step = replace(batch.step, context=context_bound(job.config, longest), brief=brief)
+        tables = steering_tables(batch, 0)
+        tables[COUNTS][0, -1] = longest
+        programs = [self._program(pool, chip.shape, "idle")] * len(pool.chips)
+        programs[chip.rank] = self._program(pool, chip.shape, Part(step, write_attention))
+        time_ns, energy_j = self._run(job, Move(programs, TableLoader({chip.rank: tables})))
+        return time_ns - self.launch_ns, energy_j * len(pool.chips)
+
+    def prefill_span(self) -> int:
+        """The most tokens of a chunk that a cluster takes at once."""
+        pool, config = self.deployment, self.site.config
+        shape = max((each.shape for each in pool.chips), key=lambda each: each.heads)
+        kernel = Kernel(pool.system)
+        pages = kernel.device.buffer(pool.plan.cache_shape(shape), pool.plan.narrowing.kv)
+        queries = kernel.device.buffer((_LONGEST, shape.heads, config.head_dim), bf16)
+        entry, size = Paged.entry_of(pages, config.head_dim), max(g.size for g in shape.groups)
+        return kernel.tile.count * prefill_share(Workspace(kernel), entry, queries, size)
+
+    @_kept
+    def answers(self, count: int) -> Cost:
+        """Logits and the choice of a token, for that many rows of one attention group."""
+        job = self.site.job(_shortened(self.site.config, 1, 1))
+        pool, batch = job.pools[0], self._batch(job, [Chunk(n, 0, 1) for n in range(count)])
+        programs = pool.programs("", Part(batch.step, write_answers))
+        move = Move(programs, TableLoader(step_tables(pool, batch, None, None)))
+        time_ns, energy_j = self._run(job, move)
+        return time_ns - self.launch_ns, energy_j
+
+    @_kept
+    def transfer(self, tokens: int) -> Cost:
+        """A prompt's KV from the first part to the second, with the fabric to itself."""
+        job = self.site.job()
+        for pool in job.pools:
+            pool.reserve([tokens], tokens)
+        move = hand_over(job, job.prefill, job.decode, {0: tokens}, False)
+        repeats = _LOSSY_TRANSFERS if self.site.loses_packets else 1
+        pod, _ = self._launch(job, move, repeats)
+        return pod.now_ps / 1000 / repeats, pod.dynamic_energy_j / repeats
+
+    @_kept
+    def swap(self, outward: bool, blocks: int) -> Cost:
+        job = self.site.job()
+        job.pools[0].reserve_blocks(blocks, 1)
+        pairs = [(block, block) for block in range(blocks)]
+        return self._run(job, swap_blocks(job, job.pools[0], 0, pairs, outward, blocks))
+
+    def is_connected(self) -> bool:
+        """Whether its chips can still reach each other."""
+
+        def find() -> bool:
+            layout = self.site.parts[0].layout
+            try:
+                if len(self.site.parts) > 1:
+                    self.transfer(1)
+                else:
+                    self.layers(layout.pp, layout.ep > 1, 1, (2,) * layout.groups)
+            except ProgramError as error:
+                if error.finding.kind == REFUSED:
+                    raise
+                return False
+            return True
+
+        return not self.site.faults or bool(self.memo.recall("connected", find))
+
+    @_kept
+    def fixed_bytes(self, rows: int, answers: int) -> tuple[int, ...]:
+        """For each chip, what the weights and the largest step take beside the KV cache."""
+        job, longest = self.site.job(), self.site.config.max_context
+        pool, groups = job.pools[0], job.pools[0].layout.groups
+        lengths = [1] * answers + [min(rows - answers, longest)] * (rows > answers)
+        chunks = [
+            Chunk(n * groups + group, longest - tokens, longest)
+            for n, tokens in enumerate(lengths)
+            for group in range(groups)
+        ]
+        pool.reserve_blocks(1, longest)
+        step = plan_batch(job.config, pool.layout, chunks, job.options.micro_batches).step
+        return tuple(
+            AMPLE_BYTES - free_bytes - pool.plan.kv_bytes(chip.shape)
+            for chip, free_bytes in zip(pool.chips, pool.free_by_chip(step), strict=True)
+        )
+
+    @cached_property
+    def deployment(self) -> Deployment:
+        """With one block of KV."""
+        pool = self.site.job().pools[0]
+        pool.reserve_blocks(1, 1)
+        return pool
+
+    def _attending_job(self, windowed: bool) -> tuple[Job, Chip]:
+        """With the chip that takes longest."""
+        config = _shortened(self.site.config, 1, _LONGEST)
+        job = self.site.job(replace(config, windowed=frozenset([0] * windowed)))
+        pool = job.pools[0]
+        pool.reserve_blocks(config.max_context, config.max_context)
+        if faults := self.site.faults:
+            return job, pool.chips[min(faults, key=lambda each: each.pace_ppm).chip or 0]
+        return job, max(pool.chips, key=lambda each: (each.shape.kv_heads, each.shape.heads))
+
+    def _batch(self, job: Job, chunks: Sequence[Chunk], lanes: int = 1) -> Batch:
+        pool, lengths = job.pools[0], [each.stop for each in chunks]
+        pool.reserve(lengths, max(each.tokens for each in chunks))
+        return plan_batch(job.config, pool.layout, chunks, lanes)
+
+    def _run(self, job: Job, move: Move) -> Cost:
+        pod, _ = self._launch(job, move)
+        return pod.now_ps / 1000, pod.dynamic_energy_j
+
+    def _launch(self, job: Job, move: Move, repeats: int = 1) -> tuple[Pod, Outcome]:
+        site = self.site
+        setup = Setup(site.fabric, (0,) * len(job.chips), False, "summary", site.seed)
+        setup = replace(setup, chips=job.chips, faults=site.faults, kinds=tuple(job.kinds))
+        with open_backend(setup, Where()) as backend:
+            pod = Pod(backend, None, setup.plan())
+            return pod, [pod.launch(move.programs, {}, [move.loader]) for _ in range(repeats)][-1]
+
+
+def usual_chunks(rows: Sequence[int], groups: int) -> list[list[Chunk]]:
+    """For each attention group. A step of few rows mostly decodes."""
+    if max(rows) > _MOST_DECODES:
+        return [[Chunk(group, 0, count)] * bool(count) for group, count in enumerate(rows)]
+    return [
+        [Chunk(n * groups + group, _USUAL_CONTEXT - 1, _USUAL_CONTEXT) for n in range(count)]
+        for group, count in enumerate(rows)
+    ]
+
+
+def _shortened(config: ModelSpec, layers: int, context: int) -> ModelSpec:
+    """With only full attention and dense layers."""
+    width = config.ffn_width
+    if config.experts and len(config.experts.layers) == config.layers:
+        width = config.experts.width
+    return replace(
+        config,
+        layers=layers,
+        ffn_width=width,
+        experts=None,
+        windowed=frozenset(),
+        max_context=max(config.max_context, context),
+    )

@@ -1,0 +1,1 @@
+"""Requests through replicas: routing, batching, KV blocks and transfers."""

@@ -1,0 +1,39 @@
+"""What the serving engine asks of chips. Costs that were emulated answer it, or the chips do."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from maiaray.emulator.fabric.faults import Fault
+from maiaray.serving.engine.batch_scheduler import BatchScheduler
+from maiaray.serving.engine.kv_cache import Lease
+from maiaray.serving.engine.replica import Stepper
+from maiaray.serving.engine.request import Request
+from maiaray.serving.engine.transfer_flows import TransferCost
+
+
+class DpRank(NamedTuple):
+    """An attention group."""
+
+    replica: int
+    member: int
+
+
+class Executor(Protocol):
+    def suffer(self, faults: Sequence[Fault]) -> None:
+        """These are in force from now on."""
+
+    def stepper(self, replica: int, groups: Sequence[BatchScheduler]) -> Stepper | None:
+        """None if it cannot run."""
+
+    def swap(
+        self, seat: DpRank, here: list[int], there: list[int], outward: bool
+    ) -> tuple[float, float]:
+        """Blocks between HBM and the host. Gives nanoseconds and joules."""
+
+    def reaches(self, source: int, target: int) -> bool:
+        """Of two replicas that can run."""
+
+    def passage(
+        self, source: DpRank, target: DpRank, request: Request, lease: Lease
+    ) -> TransferCost:
+        """From the request's lease into that one."""

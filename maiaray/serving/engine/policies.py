@@ -1,0 +1,80 @@
+"""Who goes first, and where. Users' classes take the place of these."""
+
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import Any, Protocol
+
+from maiaray.serving.engine.request import Request
+
+
+class ReplicaView(Protocol):
+    """A replica or, with data-parallel attention, one of its groups."""
+
+    number: int
+    requests: int
+    """All that it has been given and has not finished."""
+
+    @property
+    def waiting(self) -> int: ...
+
+    @property
+    def running(self) -> int: ...
+
+    @property
+    def free_tokens(self) -> int:
+        """Room for KV, which counts what only the prefix cache holds."""
+
+    def cached_tokens(self, request: Request) -> int:
+        """How much of its prompt is in the prefix cache, or in the host's memory."""
+
+
+class Scheduler:
+    """First come, first served."""
+
+    def rank(self, request: Request) -> Any:
+        """The lowest is admitted first. It is asked whenever a request begins to wait."""
+        return request.arrival_ns
+
+    def victim(self, running: Sequence[Request]) -> Request:
+        """Which to preempt when KV runs out. They are in the order of their admission."""
+        return running[-1]
+
+    def prefill_tokens(self, replica: ReplicaView, room: int) -> int:
+        """How much of the `room` that a step's decodes leave may go to prefills."""
+        return room
+
+
+class ShortestFirst(Scheduler):
+    def rank(self, request: Request) -> Any:
+        """One that was preempted goes ahead of all that have not begun."""
+        return (not request.made_tokens, request.input_tokens)
+
+
+class Router:
+    """To the replica with the fewest requests."""
+
+    def choose(self, request: Request, replicas: Sequence[ReplicaView]) -> ReplicaView:
+        return min(replicas, key=attrgetter("requests"))
+
+
+class InTurn(Router):
+    _turn = -1
+
+    def choose(self, request: Request, replicas: Sequence[ReplicaView]) -> ReplicaView:
+        self._turn += 1
+        return replicas[self._turn % len(replicas)]
+
+
+class ByCache(Router):
+    """To the one with the most of the prompt, among those with not many more than the fewest."""
+
+    def choose(self, request: Request, replicas: Sequence[ReplicaView]) -> ReplicaView:
+        least = super().choose(request, replicas)
+        if not request.chain:
+            return least
+        fair = [each for each in replicas if each.requests <= 1.25 * least.requests + 8]
+        return max(fair, key=lambda each: (each.cached_tokens(request), -each.requests))
+
+
+SCHEDULERS = {"arrival": Scheduler, "shortest": ShortestFirst}
+ROUTERS = {"cache": ByCache, "load": Router, "turn": InTurn}

@@ -1,0 +1,26 @@
+"""A request, from its arrival to its end."""
+
+from maiaray.serving.engine.kv_cache import Lease
+from maiaray.serving.workload.prefixes import Chain
+
+
+class Request:
+    """Policies may read `number`, `session`, `arrival_ns`, and the three counts of tokens."""
+
+    def __init__(
+        self, number: int, session: int, arrival_ns: int, input_tokens: int, output_tokens: int
+    ) -> None:
+        self.number, self.session, self.arrival_ns = number, session, arrival_ns
+        self.input_tokens, self.output_tokens, self.made_tokens = input_tokens, output_tokens, 0
+        self.chain: Chain = []
+        self.lease = NO_LEASE
+        self.computed = 0
+        """Tokens whose KV is there."""
+        self.chunk = self.drafts = 0
+        """What the step under way computes, and how many guessed tokens it also checks."""
+        self.admitted_ns = self.first_token_ns = -1
+        self.hit_tokens = self.restored_tokens = self.preemptions = self.restarts = 0
+        self.prefill_replica = self.decode_replica = -1
+
+
+NO_LEASE = Lease([])

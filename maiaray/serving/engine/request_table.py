@@ -1,0 +1,66 @@
+"""What became of each request."""
+
+from math import inf
+from typing import Any
+
+import numpy as np
+
+from maiaray.serving.engine.request import Request
+from maiaray.serving.workload.requests import NONE, Integers, Requests
+
+EMPTY, BEYOND_CONTEXT, BEYOND_KV, NO_REPLICA = range(1, 5)
+REASONS = (None, "no tokens", "beyond the context", "beyond the KV capacity", "no replica left")
+
+_COLUMNS = (
+    *("arrival_ns", "admitted_ns", "first_token_ns", "end_ns", "made_tokens", "hit_tokens"),
+    *("restored_tokens", "preemptions", "restarts", "prefill_replica", "decode_replica", "reason"),
+)
+
+
+class RequestTable:
+    def __init__(self, requests: Requests) -> None:
+        self.requests, self.ended = requests, 0
+        self.unserved = 0
+        """Rejected by this deployment, where another might have taken them."""
+        self.rows = np.full((len(requests), len(_COLUMNS)), NONE, np.int64)
+        self.transfer_ns, self.transfer_bytes = np.zeros((2, len(requests)), np.int64)
+        self.misses, self._targets_ns = [0, 0], (inf, inf)
+        """Of the targets for the first token, and for later ones."""
+
+    def count_misses(self, ttft_ns: float, tpot_ns: float) -> None:
+        self._targets_ns = ttft_ns, tpot_ns
+
+    def __getitem__(self, column: str) -> Integers:
+        return self.rows[:, _COLUMNS.index(column)]
+
+    def close(self, request: Request, end_ns: int, reason: int) -> None:
+        if self.rows[request.number, 0] != NONE:
+            raise AssertionError(f"Request {request.number} ended twice.")
+        self.ended += 1
+        self.unserved += reason in (BEYOND_KV, NO_REPLICA)
+        if not reason:
+            first_ns, later = request.first_token_ns, max(request.made_tokens - 1, 1)
+            self.misses[0] += first_ns - request.arrival_ns > self._targets_ns[0]
+            self.misses[1] += (end_ns - first_ns) / later > self._targets_ns[1]
+        self.rows[request.number] = (
+            *(request.arrival_ns, request.admitted_ns, request.first_token_ns, end_ns),
+            *(request.made_tokens, request.hit_tokens, request.restored_tokens),
+            *(request.preemptions, request.restarts),
+            *(request.prefill_replica, request.decode_replica, reason),
+        )
+
+    def table(self, rows: slice) -> dict[str, Any]:
+        """With NONE for what never happened."""
+        requests = self.requests
+        columns = {name: self[name][rows] for name in _COLUMNS}
+        return columns | {
+            "request": np.arange(*rows.indices(len(requests))),
+            "log_row": requests.row[rows],
+            "session": requests.session[rows],
+            "parent": requests.parent[rows],
+            "input_tokens": requests.input_tokens[rows],
+            "output_tokens": requests.output_tokens[rows],
+            "kv_transfer_ns": self.transfer_ns[rows],
+            "kv_transfer_bytes": self.transfer_bytes[rows],
+            "rejection": np.array(REASONS, object)[columns["reason"]],
+        }

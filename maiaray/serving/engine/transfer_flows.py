@@ -1,0 +1,100 @@
+"""KV transfers as flows that share the fabric's links fairly."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from maiaray.serving.engine.event_loop import EventLoop
+
+
+class TransferCost(NamedTuple):
+    """What one transfer takes."""
+
+    alone_ns: float
+    energy_j: float
+    size_bytes: int
+    ns_per_byte: Mapping[int, float]
+    """Of each link's time, for each byte of the whole transfer."""
+    latency_ns: float = 0
+    """The part of its time alone in which its bytes do not stream, and which nothing lengthens."""
+
+    @property
+    def bytes_per_ns(self) -> float:
+        return self.size_bytes / max(self.alone_ns - self.latency_ns, 1)
+
+
+@dataclass(eq=False)
+class Flow:
+    passage: TransferCost
+    on_landing: Callable[[], object]
+    left_bytes: float
+    bytes_per_ns: float = 0
+    lost: bool = False
+
+
+class Flows:
+    def __init__(self, calendar: EventLoop) -> None:
+        self._calendar = calendar
+        self._flows: list[Flow] = []
+        self._since_ns = self._edition = 0
+
+    def start(self, passage: TransferCost, on_landing: Callable[[], object]) -> Flow:
+        self._advance()
+        self._flows.append(flow := Flow(passage, on_landing, passage.size_bytes))
+        self._share()
+        return flow
+
+    def reroute(self, flow: Flow, passage: TransferCost | None) -> None:
+        """None ends it."""
+        self._advance()
+        flow.passage, flow.lost = passage or flow.passage, passage is None
+        self._flows = [each for each in self._flows if not each.lost]
+        self._share()
+
+    def _advance(self) -> None:
+        passed_ns, self._since_ns = self._calendar.now_ns - self._since_ns, self._calendar.now_ns
+        for flow in self._flows:
+            flow.left_bytes -= flow.bytes_per_ns * passed_ns
+
+    def _share(self) -> None:
+        self._edition += 1
+        if not self._flows:
+            return
+        first = self._flows[0]
+        if len(self._flows) == 1:
+            busiest = max(first.passage.ns_per_byte.values())
+            first.bytes_per_ns = min(first.passage.bytes_per_ns, 1 / busiest)
+        else:
+            self._fill_links()
+            first = min(self._flows, key=lambda flow: flow.left_bytes / flow.bytes_per_ns)
+        wait_ns = max(round(first.left_bytes / first.bytes_per_ns), 0)
+        self._calendar.at(self._since_ns + wait_ns, partial(self._drain, first, self._edition))
+
+    def _fill_links(self) -> None:
+        """All speed up together. Each stops at its speed alone, or at a link that is full."""
+        rising = {flow: flow.passage.bytes_per_ns for flow in self._flows}
+        taken: dict[int, float] = defaultdict(float)
+        while rising:
+            wanted: dict[int, float] = defaultdict(float)
+            for flow in rising:
+                for link, each in flow.passage.ns_per_byte.items():
+                    wanted[link] += each
+            limits = {link: (1 - taken[link]) / each for link, each in wanted.items()}
+            level = min([*limits.values(), *rising.values()])
+            full = {link for link, limit in limits.items() if limit == level}
+            for flow, most in list(rising.items()):
+                if most == level or not full.isdisjoint(flow.passage.ns_per_byte):
+                    flow.bytes_per_ns = level
+                    del rising[flow]
+                    for link, each in flow.passage.ns_per_byte.items():
+                        taken[link] += each * level
+
+    def _drain(self, flow: Flow, edition: int) -> None:
+        if edition == self._edition:
+            self._advance()
+            self._flows.remove(flow)
+            self._share()
+            due_ns = self._calendar.now_ns + round(flow.passage.latency_ns)
+            self._calendar.at(due_ns, lambda: flow.lost or flow.on_landing())

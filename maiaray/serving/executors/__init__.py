@@ -1,0 +1,1 @@
+"""What carries out the engine's steps: emulated costs, or the chips themselves."""

@@ -1,0 +1,109 @@
+"""Hardware that answers from emulated costs, and moves no bytes."""
+
+from collections.abc import Sequence
+from functools import cache, partial
+
+from maiaray.emulator.fabric.faults import Fault
+from maiaray.serving.costs.cost_cache import CostCache, Transfer
+from maiaray.serving.costs.cost_key import CostKey
+from maiaray.serving.costs.grid import Cost, Curve, added
+from maiaray.serving.costs.links import Links
+from maiaray.serving.costs.step_shape import StepShape
+from maiaray.serving.costs.steps import StepCosts
+from maiaray.serving.engine.batch_scheduler import BatchScheduler
+from maiaray.serving.engine.deployment import Fleet, KvCapacity
+from maiaray.serving.engine.executor import DpRank
+from maiaray.serving.engine.kv_cache import Lease
+from maiaray.serving.engine.replica import Stepper
+from maiaray.serving.engine.request import Request
+from maiaray.serving.engine.scheduler_config import Role
+from maiaray.serving.engine.transfer_flows import TransferCost
+
+
+class InterpolatedExecutor:
+    def __init__(self, fleet: Fleet, book: CostCache) -> None:
+        self._fleet, self._book = fleet, book
+        self.suffer(())
+
+    def rooms(self) -> dict[Role, KvCapacity]:
+        return {
+            role: self._fleet.room(role, self._book.probes)
+            for role in self._fleet.roles[:1] + self._fleet.roles[-1:]
+        }
+
+    def suffer(self, faults: Sequence[Fault]) -> None:
+        self._faults, self._links = faults, Links(self._fleet.model.fabric, faults)
+        self._swaps: dict[tuple[int, bool], Curve] = {}
+        self._routes = cache(self._route)
+
+    def is_up(self, replica: int) -> bool:
+        site = self._site(replica)
+        stopped = any(each.down and each.chip is not None for each in site.faults)
+        return not stopped and self._book.probes(site).is_connected()
+
+    def stepper(self, replica: int, groups: Sequence[BatchScheduler]) -> Stepper | None:
+        if not self.is_up(replica):
+            return None
+        site, fleet = self._site(replica), self._fleet
+        if fleet.draft is None:
+            return self._book.steps(site).of
+        draft, work = self._book.steps(fleet.draft_site(site)), StepShape(fleet.rules.max_batch)
+        return partial(_with_drafts, self._book.steps(site), draft, groups, work)
+
+    def swap(self, seat: DpRank, here: list[int], there: list[int], outward: bool) -> Cost:
+        key = seat.replica, outward
+        if key not in self._swaps:
+            self._swaps[key] = self._book.swaps(self._site(seat.replica), outward)
+        return self._swaps[key].at(len(here))
+
+    def reaches(self, source: int, target: int) -> bool:
+        if not any(each.on_links for each in self._faults):
+            return True
+        return self._book.probes(self._site(source, target)).is_connected()
+
+    def passage(
+        self, source: DpRank, target: DpRank, request: Request, lease: Lease
+    ) -> TransferCost:
+        return self.passage_of(source, target, request.computed)
+
+    def passage_of(self, source: DpRank, target: DpRank, tokens: int) -> TransferCost:
+        transfer, loads = self._routes(source, target)
+        time_ns, energy_j = transfer.costs.at(tokens)
+        latency_ns = min(transfer.costs.at(1)[0], time_ns)
+        return TransferCost(time_ns, energy_j, transfer.size_bytes(tokens), loads, latency_ns)
+
+    def _route(self, source: DpRank, target: DpRank) -> tuple[Transfer, dict[int, float]]:
+        """With each link's nanoseconds for a byte of it."""
+        transfer = self._book.transfer(self._site(source.replica, target.replica))
+        parts = self._fleet.model.parts
+        giver, taker = (
+            parts[each.replica].chips[each.member * parts[each.replica].layout.tp]
+            for each in (source, target)
+        )
+        shares = {(giver + a, taker + b): share for (a, b), share in transfer.shares.items()}
+        return transfer, self._links.ns_per_byte(shares)
+
+    def _site(self, *replicas: int) -> CostKey:
+        model = self._fleet.model
+        return model.narrowed([model.parts[each] for each in replicas], self._faults)
+
+
+def _with_drafts(
+    model: StepCosts,
+    draft: StepCosts,
+    groups: Sequence[BatchScheduler],
+    work: StepShape,
+    works: list[StepShape],
+) -> Cost:
+    """The draft model follows the prefills, and takes a step for each guess."""
+    slowest_ns = energy_j = 0.0
+    for group in groups:
+        cost = (0.0, 0.0)
+        for guess in range(max((each.drafts or 1 for each in group.stepping), default=0)):
+            work.clear()
+            for each in group.stepping:
+                if not guess or guess < each.drafts:
+                    work.add(each.computed + guess, each.computed + guess + each.chunk, False)
+            cost = added(cost, draft.of([work]), 1)
+        slowest_ns, energy_j = max(slowest_ns, cost[0]), energy_j + cost[1]
+    return added(model.of(works), (slowest_ns, energy_j), 1)

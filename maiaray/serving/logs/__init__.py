@@ -1,5 +1,0 @@
-"""Request logs, in the formats that are published and as people save them."""
-
-from maiaray.serving.logs.reader import read_log
-
-__all__ = ["read_log"]

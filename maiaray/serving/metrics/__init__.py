@@ -1,0 +1,1 @@
+"""Latency, throughput, energy and cost."""

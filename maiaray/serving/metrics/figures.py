@@ -1,0 +1,208 @@
+"""What a finished run comes to: latency, throughput, energy and cost."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from maiaray.serving.engine.engine import Engine
+from maiaray.serving.engine.request_table import REASONS
+from maiaray.serving.engine.scheduler_config import Role
+from maiaray.serving.metrics.latencies import Latencies, Targets, summary
+from maiaray.serving.metrics.timeline import Sample
+from maiaray.serving.workload.requests import NS_PER_S
+
+_S_PER_YEAR, _J_PER_KWH, _MILLION = 365.25 * 86_400, 3.6e6, 1e6
+
+Spread = dict[str, float] | None
+
+
+@dataclass(frozen=True)
+class Prices:
+    """The user's own, in any one currency."""
+
+    chip_price: float | None = None
+    lifetime_years: float = 5
+    power_price: float | None = None
+    """Of a kWh."""
+    grid_co2e: float | None = None
+    """Grams for a kWh."""
+    overhead_watts: float = 0
+    """For each chip: its share of hosts and switches."""
+    pue: float = 1
+
+
+@dataclass(frozen=True)
+class PoolUse:
+    role: Role
+    chips: int
+    replicas: int
+    formats: dict[str, str]
+    kv_tokens: int
+    busy: float
+    mean_waiting: float
+    mean_running: float
+    mean_kv_occupancy: float
+    peak_kv_occupancy: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Performance:
+    """Of the whole run or, after a warm-up, of the measured span. docs/serving.md explains each."""
+
+    measured_s: float
+    ttft_s: Spread
+    tpot_s: Spread
+    latency_s: Spread
+    queue_s: Spread
+    session_s: Spread
+    kv_transfer_s: Spread
+    requests_per_s: float
+    attainment: float
+    goodput_requests_per_s: float
+    goodput_tokens_per_s: float
+    tokens_per_s: float
+    tokens_per_s_per_chip: float
+    tokens_per_s_per_rack: float
+    tokens_per_s_per_watt: float
+    tokens_per_s_per_user: float | None
+    power_w: float
+    per_million_tokens: dict[str, float | None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Figures(Performance):
+    """With the counts, which are always of the whole run."""
+
+    completed: int
+    rejected: int
+    rejections: dict[str, int]
+    longest_tokens: int
+    later_turns: int
+    input_tokens: int
+    output_tokens: int
+    targets_s: dict[str, float]
+    chips: int
+    pools: tuple[PoolUse, ...]
+    steps: int
+    preemptions: int
+    restarts: int
+    prefix_hit_tokens: int
+    restored_tokens: int
+    spilled_bytes: int
+    restored_bytes: int
+    kv_transfer_bytes: int
+    energy_j: float
+
+
+def latencies_of(engine: Engine) -> Latencies:
+    return Latencies(engine.ledger, [each.time_ns for each in engine.snapshots])
+
+
+def performance_of(engine: Engine, targets: Targets, prices: Prices) -> Performance:
+    ledger, fleet, latencies = engine.ledger, engine.fleet, latencies_of(engine)
+    time_s, energy_j = engine.calendar.now_ns / NS_PER_S, engine.energy_j()
+    if engine.snapshots:
+        start, end = engine.snapshots
+        time_s, energy_j = (end.time_ns - start.time_ns) / NS_PER_S, end.energy_j - start.energy_j
+    within, chips, tpot_s = latencies.within(targets), len(fleet.chips), summary(latencies.tpot_s)
+    tokens, per_s = int(latencies.output_tokens.sum()), 1 / time_s if time_s else 0.0
+    drawn_j = (energy_j + prices.overhead_watts * chips * time_s) * prices.pue
+    transfers_ns = ledger.transfer_ns[latencies.ended & (ledger.transfer_bytes > 0)]
+    return Performance(
+        measured_s=time_s,
+        ttft_s=summary(latencies.ttft_s),
+        tpot_s=tpot_s,
+        latency_s=summary(latencies.latency_s),
+        queue_s=summary(latencies.queue_s()),
+        session_s=summary(latencies.session_s()),
+        kv_transfer_s=summary(transfers_ns / NS_PER_S),
+        requests_per_s=int(latencies.done.sum()) * per_s,
+        attainment=int(within.sum()) / max(int(latencies.ended.sum()), 1),
+        goodput_requests_per_s=int(within.sum()) * per_s,
+        goodput_tokens_per_s=int(latencies.output_tokens[within].sum()) * per_s,
+        tokens_per_s=tokens * per_s,
+        tokens_per_s_per_chip=tokens * per_s / chips,
+        tokens_per_s_per_rack=tokens * per_s / fleet.racks,
+        tokens_per_s_per_watt=tokens / drawn_j if drawn_j else 0.0,
+        tokens_per_s_per_user=1 / tpot_s["mean"] if tpot_s else None,
+        power_w=energy_j * per_s / chips,
+        per_million_tokens=_per_million(tokens, drawn_j, chips * time_s, prices),
+    )
+
+
+def figures_of(
+    engine: Engine, samples: Sequence[Sample], targets: Targets, prices: Prices
+) -> Figures:
+    ledger, fleet, links = engine.ledger, engine.fleet, engine.host_links
+    done, reasons = ledger["reason"] == 0, np.bincount(ledger["reason"]).tolist()
+    return Figures(
+        **vars(performance_of(engine, targets, prices)),
+        completed=reasons[0],
+        rejected=sum(reasons[1:]),
+        rejections={name: n for name, n in zip(REASONS, reasons, strict=False) if name and n},
+        longest_tokens=min(fleet.model.config.max_context, engine.rooms[fleet.roles[-1]].tokens)
+        + 1,
+        later_turns=int((ledger.requests.parent >= 0).sum()),
+        input_tokens=int(ledger.requests.input_tokens[done].sum()),
+        output_tokens=int(ledger["made_tokens"][done].sum()),
+        targets_s={name[:-2]: each for name, each in vars(targets).items() if each < np.inf},
+        chips=len(fleet.chips),
+        pools=tuple(_pool_use(engine, role, samples) for role in engine.rooms),
+        steps=sum(each.steps for each in engine.replicas),
+        preemptions=int(ledger["preemptions"].sum()),
+        restarts=int(ledger["restarts"].sum()),
+        prefix_hit_tokens=int(ledger["hit_tokens"].sum()),
+        restored_tokens=int(ledger["restored_tokens"].sum()),
+        spilled_bytes=sum(each.spilled_bytes for each in links),
+        restored_bytes=sum(each.restored_bytes for each in links),
+        kv_transfer_bytes=int(ledger.transfer_bytes.sum(dtype=object)),
+        energy_j=engine.energy_j(),
+    )
+
+
+def digest_of(engine: Engine) -> str:
+    """Of what became of each request and when, and of each replica's steps."""
+    steps = np.array([(each.steps, each.busy_ns) for each in engine.replicas], "<i8")
+    digest = hashlib.sha256(steps.data)
+    digest.update(engine.ledger.rows.astype("<i8", copy=False).data)
+    return digest.hexdigest()[:16]
+
+
+def _per_million(
+    tokens: int, energy_j: float, chip_s: float, prices: Prices
+) -> dict[str, float | None]:
+    def times(price: float | None, amount: float) -> float | None:
+        return None if price is None or not tokens else price * amount * _MILLION / tokens
+
+    capital = times(prices.chip_price, chip_s / (prices.lifetime_years * _S_PER_YEAR))
+    power = times(prices.power_price, energy_j / _J_PER_KWH)
+    return {
+        "energy_j": times(1, energy_j),
+        "capital_cost": capital,
+        "power_cost": power,
+        "cost": None if capital is None or power is None else capital + power,
+        "co2e_g": times(prices.grid_co2e, energy_j / _J_PER_KWH),
+    }
+
+
+def _pool_use(engine: Engine, role: Role, samples: Sequence[Sample]) -> PoolUse:
+    numbers = [number for number, each in enumerate(engine.fleet.roles) if each == role]
+    layout, count = engine.fleet.model.parts[numbers[0]].layout, len(numbers)
+    kv_tokens = engine.rooms[role].tokens * layout.members * count
+    seen = [(s.waiting, s.running, s.kv_used_tokens / kv_tokens) for s in samples if s.pool == role]
+    busy_ns = sum(engine.replicas[each].busy_ns for each in numbers)
+    waiting, running, occupancy = np.mean(seen[:-1] or seen, 0).tolist()
+    return PoolUse(
+        role=role,
+        chips=layout.chips * count,
+        replicas=count,
+        formats=dict(engine.rooms[role].formats),
+        kv_tokens=kv_tokens,
+        busy=busy_ns / count / max(engine.calendar.now_ns, 1),
+        mean_waiting=waiting,
+        mean_running=running,
+        mean_kv_occupancy=occupancy,
+        peak_kv_occupancy=max(each[2] for each in seen),
+    )

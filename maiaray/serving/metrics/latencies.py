@@ -1,0 +1,71 @@
+"""How long requests and sessions took, and whether that meets the targets."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import inf
+
+import numpy as np
+from numpy.typing import NDArray
+
+from maiaray.serving.engine.request_table import RequestTable
+from maiaray.serving.workload.requests import NONE, NS_PER_S
+
+Seconds = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Targets:
+    ttft_s: float = inf
+    tpot_s: float = inf
+
+
+class Latencies:
+    """Of the requests that are complete; with a span, of those that ended within it."""
+
+    def __init__(self, ledger: RequestTable, span_ns: Sequence[int] = ()) -> None:
+        after_ns, until_ns = span_ns or (NONE, inf)
+        self.ended = (ledger["end_ns"] > after_ns) & (ledger["end_ns"] <= until_ns)
+        self._ledger, self.done = ledger, self.ended & (ledger["reason"] == 0)
+        arrival, first, end = (
+            ledger[name][self.done] for name in ("arrival_ns", "first_token_ns", "end_ns")
+        )
+        self.output_tokens = ledger["made_tokens"][self.done]
+        self.ttft_s: Seconds = (first - arrival) / NS_PER_S
+        self.latency_s: Seconds = (end - arrival) / NS_PER_S
+        self._each_tpot_s: Seconds = (
+            (end - first) / np.maximum(self.output_tokens - 1, 1) / NS_PER_S
+        )
+        self.tpot_s: Seconds = self._each_tpot_s[self.output_tokens > 1]
+
+    def queue_s(self) -> Seconds:
+        waits_ns = self._ledger["admitted_ns"] - self._ledger["arrival_ns"]
+        return np.asarray(waits_ns[self.done] / NS_PER_S)
+
+    def session_s(self) -> Seconds:
+        """From the first arrival to the last end, for those with no request rejected.
+
+        A session counts where its last request does.
+        """
+        ledger = self._ledger
+        sessions = ledger.requests.session
+        within, count = sessions != NONE, sessions.max() + 1
+        first, last = np.full(count, np.iinfo(np.int64).max), np.zeros(count, np.int64)
+        np.minimum.at(first, sessions[within], ledger["arrival_ns"][within])
+        np.maximum.at(last, sessions[within], ledger["end_ns"][within])
+        whole = np.zeros(count, bool)
+        whole[sessions[within & self.done]] = True
+        whole &= last <= ledger["end_ns"][self.done].max(initial=NONE)
+        whole[sessions[within & (ledger["reason"] != 0)]] = False
+        spans_s: Seconds = (last - first)[whole] / NS_PER_S
+        return spans_s
+
+    def within(self, targets: Targets) -> NDArray[np.bool_]:
+        return (self.ttft_s <= targets.ttft_s) & (self._each_tpot_s <= targets.tpot_s)
+
+
+def summary(times_s: Seconds) -> dict[str, float] | None:
+    if not len(times_s):
+        return None
+    ranks = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
+    found = np.percentile(times_s, list(ranks.values())).tolist()
+    return {"mean": float(times_s.mean()), **dict(zip(ranks, found, strict=True))}

@@ -1,0 +1,1 @@
+"""Requests, made up or from a log."""

@@ -1,0 +1,84 @@
+"""The names of a log's columns, and what the public formats leave unsaid."""
+
+import re
+from dataclasses import replace
+from typing import NamedTuple
+
+from maiaray.errors import InputError, quote
+from maiaray.inputs.numbers import time_units
+from maiaray.inputs.table import Form, Table, plain
+from maiaray.serving.workload.requests import MOST_REQUESTS, NS_PER_S
+
+UNITS_NS = time_units(NS_PER_S)
+COLUMNS = "--columns time=NAME[:UNIT],input=NAME,output=NAME"
+
+_LENGTH = "(?:length|lens?|toks)"
+_FORM = Form(
+    "requests",
+    {
+        "time": "(?:timestamp|arrivedat|arrival|arrivaltime)(?:utc)? "
+        "time|t|ts|date|datetime|(?:responsebody)?created|createdat|starttime",
+        "input": f"(?:context|request|numprefill|input)tokens|input{_LENGTH} .*usageprompttokens",
+        "output": f"(?:generated|response|numdecode|output|completion)tokens|output{_LENGTH} "
+        ".*usagecompletiontokens",
+        "tokens": "prompttokens|prompttokenids|inputtokids",
+        "session": "(?:session|conversation)(?:id)?|(?:conv|thread)id",
+        "id": "(?:request|req)?id chatid",
+        "parent": "parent(?:request|req)?(?:id)? parentchatid",
+        "pause": "(?:tool(?:call)?)?pause(?:time)?|tool(?:call)?(?:time|wait|delay)|thinktime",
+        **{name: plain(name) for name in ("prompt", "hash_ids", "delay", "context_mode")},
+    },
+    needed=[("input", "output"), ("tokens", "output"), ("prompt", "output")],
+    advice=f"Say which is which with {COLUMNS}, or see docs/request-logs.md for the formats.",
+    most_rows=MOST_REQUESTS,
+    units={"time": UNITS_NS, "pause": UNITS_NS},
+    labels=("prompt", "session", "id", "parent", "hash_ids", "tokens", "context_mode"),
+)
+
+
+class Format(NamedTuple):
+    name: str
+    fields: str
+    """The plain names that together no other format has."""
+    unit: str = ""
+    block_tokens: int = 512
+
+
+# guidellm has Mooncake's first three names and counts seconds, so those alone settle nothing.
+_FORMATS = (
+    Format("Bailian", "chatid parentchatid inputlength", "s", 16),
+    Format("AIPerf", "sessionid delay inputlength", "ms"),
+    Format("Mooncake", "timestamp inputlength outputlength hashids", "ms"),
+    Format("BurstGPT", "timestamp requesttokens responsetokens", "s"),
+    Format("Azure", "contexttokens generatedtokens"),
+    Format("Vidur", "numprefilltokens numdecodetokens"),
+    Format("LLMServingSim", "inputtoks outputtoks"),
+    Format("vllm bench serve", "inputlens outputlens", "s"),
+    Format("OpenAI usage", ".*completiontokens"),
+    Format("maiaray", "outputtokens"),
+    Format("plain table", ""),
+)
+
+
+def format_of(table: Table) -> Format:
+    names = " ".join(f"<{plain(column.name)}>" for column in table.columns() if column.meaning)
+    return next(f for f in _FORMATS if all(re.search(f"<{n}>", names) for n in f.fields.split()))
+
+
+def form_for(columns: str) -> tuple[Form, str]:
+    """With what `--columns` says, and the unit that it gives the time. `none` is for no times."""
+    chosen: dict[str, str] = {}
+    for part in re.split(r",(?=\s*\w+\s*=)", columns) if columns else ():
+        meaning, _, name = (word.strip() for word in part.partition("="))
+        if meaning not in ("time", "input", "output") or meaning in chosen or not plain(name):
+            raise InputError(f"Expected {COLUMNS}, each at most once, not {quote(part)}.")
+        chosen[meaning] = name
+    if len({plain(name.partition(":")[0]) for name in chosen.values()}) < len(chosen):
+        raise InputError("--columns gives one column two meanings.")
+    if chosen.get("time", "").lower() == "none":
+        del chosen["time"]
+        return replace(_FORM, names={**_FORM.names, "time": ""}, chosen=chosen), "none"
+    name, colon, unit = chosen.get("time", "").rpartition(":")
+    if colon and unit not in UNITS_NS:
+        raise InputError(f"--columns: a time's unit is s, ms, us or ns, not {quote(unit)}.")
+    return replace(_FORM, chosen=chosen | ({"time": name} if colon else {})), unit if colon else ""

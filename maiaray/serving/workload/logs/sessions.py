@@ -1,0 +1,104 @@
+"""Which request follows which, and an order in which parents come first."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from maiaray.inputs.table import Cells, Column, Table, flags, integers, matches, without
+from maiaray.serving.workload.requests import NONE, Integers
+
+
+class Family(NamedTuple):
+    """In the log's order."""
+
+    arrival_ns: Integers
+    parent: Integers
+    session: Integers
+    order: Integers
+    """The records by arrival."""
+
+
+def read_family(table: Table, times_ns: Integers, has_pauses: bool, is_excerpt: bool) -> Family:
+    """In an excerpt, a parent may have come before the log began."""
+    sessions, parents, time = map(table.get, ("session", "parent", "time"))
+    session = integers(_labels(sessions).dictionary_encode().indices, NONE)
+    parent = np.full(len(times_ns), NONE)
+    if parents:
+        parent = _named_parents(parents, table.get("id"), is_excerpt)
+    elif has_pauses:
+        parent = _previous_in_session(session, times_ns)
+    is_root = parent == NONE
+    time.refuse(is_root & (times_ns == NONE), "has no value, and the request has no parent.")
+    arrival_ns, root, depth = _climb(parent, times_ns)
+    if parents:
+        # Whatever never reaches a root has climbed into a cycle.
+        in_cycle = np.zeros_like(is_root)
+        in_cycle[root[~is_root[root]]] = True
+        parents.refuse(in_cycle, "makes a cycle: the request is its own ancestor.")
+        session = _inherited(session, root, has_labels=bool(sessions))
+    order = np.argsort(arrival_ns, kind="stable")
+    rank = np.argsort(order, kind="stable")
+    if (rank[parent] > rank)[~is_root].any():
+        order = np.lexsort((depth, _climb(parent, rank)[0]))
+    return Family(arrival_ns, parent, session, order)
+
+
+def _labels(column: Column) -> Cells:
+    # pandas writes 3.0 for 3 in a column that has blanks.
+    text = pc.replace_substring_regex(column.text, r"^(-?[0-9]+)[.,]0{1,2}$", r"\1")
+    return without(text, pc.equal(text, "-1"))
+
+
+def _named_parents(parents: Column, ids: Column, is_excerpt: bool) -> Integers:
+    named = _labels(parents)
+    is_given = flags(named.is_valid())
+    if not ids:
+        is_number = matches(named, "[0-9]{1,18}")
+        parent = integers(without(named, pa.array(~is_number)), NONE)
+        is_wrong = is_given & (~is_number | (parent >= len(parent)))
+        parents.refuse(is_wrong, "names no request. Without ids it is a record's number, from 0.")
+        return parent
+    known = _labels(ids)
+    first = integers(pc.index_in(known, known, skip_nulls=True), NONE)
+    is_repeat = (first != NONE) & (first != np.arange(len(first)))
+    if is_repeat.any():
+        record = int(is_repeat.argmax())
+        raise ids.error(record, f"is also the id on {ids.table.line(first[record])}.")
+    parent = integers(pc.index_in(named, known, skip_nulls=True), NONE)
+    parents.refuse(is_given & (parent == NONE) & (not is_excerpt), "is the id of no request.")
+    return parent
+
+
+def _previous_in_session(session: Integers, times_ns: Integers) -> Integers:
+    order = np.argsort(session, kind="stable")
+    labels, times = session[order], times_ns[order]
+    follows = np.concatenate(([False], labels[1:] == labels[:-1])) & (labels != NONE)
+    # A request without a time stays behind the one above it in its session.
+    timed = np.maximum.accumulate(np.where(follows & (times == NONE), 0, np.arange(len(order))))
+    order = order[np.lexsort((times[timed], labels))]
+    parent = np.full(len(order), NONE)
+    parent[order[follows]] = order[np.flatnonzero(follows) - 1]
+    return parent
+
+
+def _climb(parent: Integers, values: Integers) -> tuple[Integers, Integers, Integers]:
+    """The largest value among each request and its ancestors, its root, and its depth."""
+    above = np.where(parent == NONE, np.arange(len(parent)), parent)
+    depth = (parent != NONE).astype(np.int64)
+    # Each round doubles the steps taken, so a chain of a million takes twenty.
+    for _ in range(len(parent).bit_length()):
+        if (parent[above] == NONE).all():
+            break
+        values = np.maximum(values, values[above])
+        depth = depth + depth[above]
+        above = above[above]
+    return np.maximum(values, values[above]), above, depth
+
+
+def _inherited(session: Integers, root: Integers, has_labels: bool) -> Integers:
+    """A request without a session joins its root's, which is new if it has none."""
+    starts = np.bincount(root, minlength=len(root)) > (1 if has_labels else 0)
+    own = np.where((session == NONE) & starts, len(root) + np.arange(len(root)), session)
+    return np.where(session == NONE, own[root], session)
