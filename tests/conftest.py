@@ -12,7 +12,7 @@ from hypothesis import settings
 from maiaray.cli.main import main
 from maiaray.emulator.runtime.ray.embedded import embedded_ray
 from maiaray.models.loading.source import fetch_model
-from tests.harness import FIXTURES
+from tests.helpers.paths import FIXTURES
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")

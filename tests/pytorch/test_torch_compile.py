@@ -5,7 +5,6 @@ import inspect
 import runpy
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -16,10 +15,10 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 import maiaray
 from maiaray.lang import fp32
 from maiaray.torch import Backend, UnsupportedError, register
-from tests.pytorch.kit import SMALL, Function, check, labels, run
-from tests.test_examples import run_manual
+from tests.docs.test_examples import run_manual
+from tests.helpers.paths import ROOT
+from tests.helpers.pytorch import SMALL, Function, check, labels, run
 
-ROOT = Path(__file__).parents[2]
 SPLIT = {"up": "colwise", "down": "rowwise"}
 
 

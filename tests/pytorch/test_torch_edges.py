@@ -10,7 +10,7 @@ from torch import nn, tensor
 from torch.nn import functional as f
 
 import maiaray
-from tests.pytorch.kit import SMALL, Function, check, run
+from tests.helpers.pytorch import SMALL, Function, check, run
 
 OPERATORS = [
     lambda a, b: (a + b, a * b, 3 - a, -a, a.abs(), a**3, a + 200, a.add(b, alpha=3)),

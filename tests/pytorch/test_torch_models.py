@@ -7,7 +7,7 @@ import torch
 import transformers as hf
 
 import maiaray
-from tests.pytorch.kit import SMALL, error, in_bf16, labels
+from tests.helpers.pytorch import SMALL, error, in_bf16, labels
 
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
 TEXT = SIZES | {"vocab_size": 128, "num_attention_heads": 8, "initializer_range": 0.1}

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn import functional as f
 
-from tests.pytorch.kit import Function, check, labels
+from tests.helpers.pytorch import Function, check, labels
 
 ROUNDED = 0.02
 """The tensor unit reads BF16."""

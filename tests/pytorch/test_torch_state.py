@@ -10,7 +10,7 @@ from torch import nn
 
 import maiaray
 from maiaray.torch import Backend
-from tests.pytorch.kit import SMALL, Function
+from tests.helpers.pytorch import SMALL, Function
 
 SCALE, CALLS = 1, 0
 

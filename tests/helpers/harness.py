@@ -1,0 +1,144 @@
+"""Helpers for tests that run whole programs: traces as rows, and partitions without Ray."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from queue import SimpleQueue
+from threading import Lock
+
+import pyarrow as pa
+import pytest
+
+import maiaray
+from maiaray.emulator.runtime.partition import Partition
+from maiaray.models.families.presets import PRESETS
+from tests.helpers.paths import FIXTURES
+
+TINY = FIXTURES / "llama-tied"
+SMALL_CHIP = ("chip.clusters=2", "chip.tiles_per_cluster=2")
+CRAMPED = (*SMALL_CHIP, "tile.sram_capacity=24KiB", "cluster.sram_capacity=48KiB")
+"""Every multiply, and attention over a long prompt, then takes several blocks."""
+TABLES = ("operations", "instructions", "operands", "messages", "flows", "packets", "links")
+HANG_S = 180
+
+
+def run_clean(kernel, arguments=None, **options):
+    """`maiaray.run`, for a kernel in which nothing may be found wrong."""
+    result = maiaray.run(kernel, arguments, **options)
+    assert result.finished, result.findings
+    assert not result.findings
+    return result
+
+
+def fatal_finding(kernel, arguments=None, **options):
+    """The one thing that stopped a kernel."""
+    result = maiaray.run(kernel, arguments, **options)
+    assert (result.finished, result.outputs) == (False, {})
+    (finding,) = result.findings
+    return finding
+
+
+def shortened(preset, layers, **changes):
+    """A real model's layers, but fewer of them and with hardly a vocabulary."""
+    path = Path(f"{preset}-{layers}.json")
+    values = PRESETS[preset].values | {"num_hidden_layers": layers, "vocab_size": 512} | changes
+    path.write_text(json.dumps(values))
+    return path
+
+
+def read_json(path):
+    return json.loads(Path(path).read_text(encoding="utf-8"))
+
+
+def read_table(folder, name):
+    return pa.ipc.open_file(str(Path(folder, f"{name}.arrow"))).read_all()
+
+
+def read_rows(folder, name):
+    return read_table(folder, name).to_pylist()
+
+
+def sorted_table(folder, name):
+    table = read_table(folder, name)
+    return table.sort_by([(column, "ascending") for column in table.column_names])
+
+
+def picoseconds(time_s):
+    return round(time_s * 1e12)
+
+
+class PeerFailedError(Exception):
+    """Frees a partition whose peer will send nothing more."""
+
+
+class MemoryChannel:
+    def __init__(self, index, queues, tamper, turn):
+        self.index, self.queues, self.tamper, self.turn = index, queues, tamper, turn
+
+    def exchange(self, outgoing):
+        for peer, batch in outgoing.items():
+            self.queues[self.index][peer].put(self.tamper(self.index, peer, batch))
+        self.turn.release()
+        try:
+            incoming = {
+                each: self.queues[each][self.index].get(timeout=HANG_S) for each in outgoing
+            }
+        finally:
+            self.turn.acquire()
+        if None in incoming.values():
+            raise PeerFailedError
+        return incoming
+
+    def close(self):
+        for queue in self.queues[self.index]:
+            queue.put(None)
+
+
+class Threads:
+    """A backend whose partitions are threads. `tamper(sender, receiver, batch)` edits batches."""
+
+    actors = ()
+
+    def __init__(self, setup, tamper=lambda sender, receiver, batch: batch):
+        indices = range(max(setup.owners) + 1)
+        queues = [[SimpleQueue() for _ in indices] for _ in indices]
+        # One runs at a time, since they share module state that actors would each have a copy of.
+        self.turn = Lock()
+        self.channels = [MemoryChannel(index, queues, tamper, self.turn) for index in indices]
+        self.partitions = [
+            Partition(setup, index, self.channels[index] if len(indices) > 1 else None)
+            for index in indices
+        ]
+
+    def run(self, launch):
+        with ThreadPoolExecutor(len(self.partitions)) as pool:
+            calls = [pool.submit(self._replies, each, launch) for each in range(len(self.channels))]
+        for call in sorted(calls, key=lambda call: isinstance(call.exception(), PeerFailedError)):
+            yield from call.result()
+
+    def _replies(self, index, launch):
+        partition = self.partitions[index]
+        try:
+            with self.turn:
+                replies = [partition.launch(launch)]
+                while replies[-1].ending is None:
+                    replies.append(partition.resume())
+        except BaseException:
+            self.channels[index].close()
+            raise
+        return replies
+
+
+@contextmanager
+def on_threads(owners, **options):
+    """Within the block, the public functions run chip `n` in the thread `owners[n]`."""
+
+    @contextmanager
+    def open_backend(setup, where):
+        yield Threads(replace(setup, owners=owners), **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("maiaray.api.common.session.open_backend", open_backend)
+        yield

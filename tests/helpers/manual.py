@@ -1,0 +1,39 @@
+"""The manual's pages, and the commands on them."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+from typing import NamedTuple
+
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+
+from tests.helpers.paths import ROOT
+
+PAGES = (ROOT / "README.md", ROOT / "workloads" / "README.md", *sorted(ROOT.glob("docs/*.md")))
+
+
+class Command(NamedTuple):
+    arguments: list[str]
+    status: int
+    """As a comment such as `# status 1` gives it."""
+
+
+def commands_in(text: str) -> list[Command]:
+    """Of its shell blocks, also those that another program is given to run."""
+    blocks = re.findall(r"^```(?:sh|console)\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+    found = []
+    for line in "".join(blocks).replace("\\\n", " ").splitlines():
+        if match := re.search(r"(?:^|^\$ |/bin/|-- +)maiaray (.*)|'maiaray (.*)'", line):
+            status = re.search(r"# status (\d)", line)
+            arguments = shlex.split(match[1] or match[2], comments=True)
+            found.append(Command(arguments, int(status[1]) if status else 0))
+    return found
+
+
+def stand_in_for_the_download() -> None:
+    """A folder here under the name of the manual's model, with a tiny checkpoint."""
+    folder = Path("HuggingFaceTB", "SmolLM2-135M-Instruct")
+    shutil.copytree(ROOT / "tests" / "fixtures" / "llama-tied", folder)
+    Tokenizer(WordLevel({"a": 0, "?": 1}, "?")).save(str(folder / "tokenizer.json"))

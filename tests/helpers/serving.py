@@ -1,0 +1,140 @@
+"""The serving engine on hardware whose times are arithmetic, and which checks every KV read."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from maiaray.api.common.layouts import Arrangement
+from maiaray.api.common.services import Service
+from maiaray.emulator.fabric.faults import parse_faults
+from maiaray.models.loading.source import load_config
+from maiaray.serving.engine.deployment import KvCapacity
+from maiaray.serving.engine.engine import LATEST_FAULT_PS, Conditions, Engine
+from maiaray.serving.engine.executor import DpRank
+from maiaray.serving.engine.scheduler_config import SchedulerConfig
+from maiaray.serving.engine.transfer_flows import TransferCost
+from maiaray.serving.workload.prompts import Texts
+from maiaray.serving.workload.requests import NONE, Prefixes, Requests
+from maiaray.systems import load_system
+from maiaray.systems.wiring import Wiring
+from tests.helpers.harness import SMALL_CHIP, TINY
+
+SYSTEM = load_system("maia200", SMALL_CHIP)
+STEP_NS, ROW_NS, SWAP_NS, SEND_NS = 1000, 10, 50, 2
+"""For a step, each of its rows, a block to or from the host, and a token's KV."""
+
+
+def requests_of(*rows, blocks=None, block_tokens=8):
+    """Each row is an arrival, the two lengths, and perhaps a parent and a pause."""
+    columns = np.array([(*row, NONE, 0)[:5] for row in rows], np.int64).T.copy()
+    arrivals, inputs, outputs, parents, pauses = columns
+    sessions = np.arange(len(rows))
+    for number, parent in enumerate(parents):
+        sessions[number] = number if parent == NONE else sessions[parent]
+    prefixes = blocks and Prefixes(
+        block_tokens,
+        np.cumsum([0, *map(len, blocks)]),
+        np.array([each for own in blocks for each in own], np.int64),
+    )
+    return Requests(
+        arrivals, inputs, outputs, np.arange(len(rows)), sessions, parents, pauses, prefixes
+    )
+
+
+def fleet_of(rules=SchedulerConfig(), model=TINY, system=SYSTEM, longest=None, **layout):  # noqa: B008
+    config = load_config(model)
+    config = replace(config, max_context=longest or config.max_context)
+    return Service().fleet(config, Arrangement(**layout), rules, (system, (), None), 0)
+
+
+class Arithmetic:
+    """A token's KV is a hash of all tokens up to it. A step finds each where its blocks say."""
+
+    def __init__(self, fleet, requests, block_tokens, checked):
+        self._fleet, self._size, self._checked = fleet, block_tokens, checked
+        self._memory, self._down, self._kv = {}, set(), []
+        self.largest_batch = self.most_rows = 0
+        texts = Texts(requests, 1000, 0)
+        for number in range(len(requests) * checked):
+            texts.prompt(number)
+            texts.made[number] += [hash((number, n)) for n in range(requests.output_tokens[number])]
+            tokens = texts.so_far(number)
+            self._kv.append([hash(tuple(tokens[: n + 1])) for n in range(len(tokens))])
+
+    def suffer(self, faults):
+        down = {each.chip for each in faults}
+        self._down = {n for n, part in enumerate(self._fleet.model.parts) if down & {*part.chips}}
+        self._memory = {k: v for k, v in self._memory.items() if k[0].replica not in self._down}
+
+    def reaches(self, source, target):
+        return True
+
+    def stepper(self, replica, groups):
+        def step(works):
+            for member, group in enumerate(groups if self._checked else ()):
+                self._attend(DpRank(replica, member), group)
+            return STEP_NS + ROW_NS * max(work.rows for work in works), 1.0
+
+        return None if replica in self._down else step
+
+    def _attend(self, seat, group):
+        self.largest_batch = max(self.largest_batch, len(group.stepping))
+        if group.prefill_tokens:
+            self.most_rows = max(self.most_rows, group.work.rows)
+        assert group.work.rows == sum(each.chunk + each.drafts for each in group.stepping)
+        for request in group.stepping:
+            kv, blocks = self._kv[request.number], request.lease.blocks()
+            for position in range(request.computed + request.chunk + request.drafts):
+                slot = (seat, False, blocks[position // self._size], position % self._size)
+                if position < request.computed:
+                    assert self._memory[slot] == kv[position]
+                self._memory[slot] = kv[position]
+
+    def _copy(self, source, target, pairs):
+        for here, there in pairs:
+            for place in range(self._size * self._checked):
+                self._memory[*target, there, place] = self._memory.get((*source, here, place))
+
+    def swap(self, seat, here, there, outward):
+        pairs = zip(*((here, there) if outward else (there, here)), strict=True)
+        self._copy((seat, not outward), (seat, outward), pairs)
+        return SWAP_NS * len(here), 0.0
+
+    def passage(self, source, target, request, lease):
+        pairs = zip(request.lease.blocks(), lease.blocks(), strict=False)
+        self._copy((source, False), (target, False), pairs)
+        return TransferCost(
+            SEND_NS * request.computed, 0.0, request.computed, {target.replica: SEND_NS}
+        )
+
+
+def engine_for(
+    requests,
+    *,
+    rules=SchedulerConfig(),  # noqa: B008
+    layout=(),
+    blocks=1000,
+    decode_blocks=None,
+    host_blocks=0,
+    block_tokens=4,
+    faults=(),
+    checked=True,
+    **conditions,
+):
+    fleet = fleet_of(rules, **dict(layout))
+    rooms = {role: KvCapacity(block_tokens, 1, blocks, host_blocks) for role in fleet.roles}
+    if "decode" in rooms:
+        rooms["decode"] = KvCapacity(block_tokens, 1, decode_blocks or blocks, 0)
+    hardware = Arithmetic(fleet, requests, block_tokens, checked)
+    parsed = parse_faults(faults, Wiring(SYSTEM), LATEST_FAULT_PS)
+    return Engine(
+        fleet, rooms, hardware, Conditions(requests, faults=parsed, **conditions)
+    ), hardware
+
+
+def replayed(requests, **options):
+    """The ledger."""
+    engine, _ = engine_for(requests, **options)
+    assert engine.calendar.run(1 << 62, 10**7)
+    assert engine.ledger.ended == len(requests)
+    return engine.ledger

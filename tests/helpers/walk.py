@@ -1,0 +1,177 @@
+"""A seeded walk over systems, presets, formats, layouts and steps. Each must run, or not fit.
+
+`python -m tests.helpers.walk FIRST END` walks those seeds, and prints each case that fails.
+"""
+
+import random
+import re
+import sys
+from collections import Counter
+from dataclasses import dataclass
+from tempfile import TemporaryDirectory
+
+from maiaray import InputError
+from maiaray.api.common.hosting import choose_hosts
+from maiaray.api.common.layouts import Arrangement
+from maiaray.api.common.session import Session
+from maiaray.inputs.json_fields import Fields
+from maiaray.kernels.vocabulary import Sampling
+from maiaray.models.families.presets import PRESETS
+from maiaray.models.layers.step import Chunk
+from maiaray.models.loading.config import config_from
+from maiaray.runner.expert_loads import count_choices
+from maiaray.runner.expert_routing import choose_routing
+from maiaray.systems import shipped_names
+
+CHANGES = {
+    "tensor.rows": (8, 16, 24, 64, 128, 256),
+    "tensor.columns": (8, 16, 24, 48, 64, 128, 256),
+    "tensor.depth_bf16": (4, 12, 32, 128),
+    "tensor.depth_fp8": (16, 48, 64, 256),
+    "tensor.depth_fp4": (32, 96, 128, 512),
+    "tile.sram_capacity": ("256KiB", "512KiB", "1MiB", "16MiB"),
+    "cluster.sram_capacity": ("4MiB", "8MiB", "128MiB"),
+    "chip.clusters": (1, 3, 4, 8, 16),
+    "chip.tiles_per_cluster": (1, 2, 7, 16, 64),
+    "tile.dma_engines": (1, 2),
+    "cluster.dma_engines": (1, 2),
+    "control.queue_depth": (4, 128),
+    "nic.channels": (4, 16),
+    "tile.semaphores": (64,),
+    "hbm.capacity": ("141GB", "1TB"),
+    "software.quantising_rows": (0, 1, 4),
+    "software.kernel_launch": ("0", "2us"),
+    "software.narrow_block": (0, 64, 256),
+}
+"""What an architect might `--set`."""
+
+_FAIR_REFUSALS = re.compile("The model does not fit, by|The layout needs chips")
+_MOST_EMULATED = 150_000
+"""Tokens times the model's width. Larger steps are only built."""
+
+
+@dataclass(frozen=True)
+class Case:
+    preset: str
+    system: str
+    overrides: tuple[str, ...]
+    options: dict
+    """Of `Arrangement`."""
+    decodes: tuple[int, int]
+    """How many, and the context of each."""
+    prefills: tuple[int, int, int]
+    """How many, and the new tokens and the context of each."""
+    top_k: int = 1
+
+    def config(self):
+        """A layer for each stage, of each kind that the preset has."""
+        values = PRESETS[self.preset].values
+        kinds = 2 if values["model_type"] in ("deepseek_v3", "gpt_oss") else 1
+        cut = {"num_hidden_layers": max(kinds, self.options.get("pp", 1))}
+        cut |= {"first_k_dense_replace": 1} if "first_k_dense_replace" in values else {}
+        return config_from(Fields(values | cut, self.preset), None)
+
+    @property
+    def is_small(self):
+        (decodes, context), (prefills, tokens, before) = self.decodes, self.prefills
+        config, layout = self.config(), self.options
+        rows = decodes + prefills * tokens
+        experts = (
+            min(rows * config.experts.router.chosen, config.experts.count) if config.experts else 0
+        )
+        chips = max(layout.get("tp", 1), layout.get("ep", 1)) * layout.get("pp", 1)
+        keys = decodes * context + prefills * before
+        return (rows + keys // 256 + experts + 4 * chips) * config.width <= _MOST_EMULATED
+
+
+def draw(seed):
+    rng = random.Random(seed)
+    pick = rng.choice
+    preset, system = pick(sorted(PRESETS)), pick(sorted(shipped_names()))
+    keys = rng.sample(sorted(CHANGES), pick((0, 0, 1, 2, 3)))
+    overrides = tuple(f"{key}={pick(CHANGES[key])}" for key in keys)
+    if "chip.clusters" in keys and system == "maia300":
+        overrides = (*overrides, "hbm.regions=1") if rng.random() < 0.5 else ("chip.clusters=8",)
+    config = Case(preset, system, (), {}, (0, 0), (0, 0, 0)).config()
+    tp = min(pick((1, 1, 1, 2, 3, 4, 8, 8, 16)), config.heads, 8 if system == "h100" else 16)
+    experts = config.experts.count if config.experts else 1
+    most = min(experts, 8 if system == "h100" else 256)
+    ep = pick([n for n in (1, 1, 2, 4, 6, 8, 16, 64, 256) if n <= most and not (n % tp and tp % n)])
+    weights = pick((None, None, "bf16", "fp8", "fp8", "fp8-block", "mxfp8", "mxfp6", "mxfp4"))
+    narrow = weights not in (None, "bf16")
+    options = {
+        "tp": tp,
+        "ep": ep,
+        "pp": pick((1, 1, 1, 2)) if system != "h100" or max(tp, ep) <= 4 else 1,
+        "weights": weights,
+        "activations": pick((None, "bf16", "mxfp8", "mxfp6", "mxfp4")) if narrow else None,
+        "kv": pick((None, None, "fp8", "mxfp8", "mxfp6", "mxfp4")),
+        "page_tokens": pick((16, 16, 16, 16, 1, 24, 64, 256, 4096)),
+        "pin": pick((0, 0, 0, 0, 0.5, 0.9)),
+        "micro_batches": pick((None, None, None, 1, 2)),
+    }
+    large = rng.random() < 0.5
+    contexts = (1024, 8192, 32_768, 200_000) if large else (1, 40, 300, 3000)
+    context = min(pick(contexts), config.max_context)
+    phase = pick(("decode", "prefill", "both"))
+    decodes = pick((1, 64, 65, 256, 2048) if large else (1, 1, 3, 33)) * (phase != "prefill")
+    tokens = min(
+        pick((512, 2048, 8192, 16_384, 65_536) if large else (2, 17, 70)), config.max_context
+    )
+    prefills = pick((1, 1, 3)) * (phase != "decode"), tokens, max(context, tokens)
+    return Case(
+        preset, system, overrides, options, (decodes, context), prefills, pick((1, 1, 50, 1024))
+    )
+
+
+def build(case):
+    """The job, the system that joins its chips, the launch and its programs."""
+    sampling = Sampling(float(case.top_k > 1), case.top_k)
+    job, fabric = Arrangement(**case.options).job(
+        case.config(), case.system, case.overrides, None, sampling
+    )
+    (decodes, context), (prefills, tokens, before) = case.decodes, case.prefills
+    spans = [(context - 1, context)] * decodes + [(before - tokens, before)] * prefills
+    lengths, phase = [end for _, end in spans], "prefill" if prefills else "decode"
+    job.reserve(lengths, lengths, tokens if prefills else 1)
+    launch = job.plan(phase, [Chunk(number, *span) for number, span in enumerate(spans)])
+    return job, fabric, launch, job.programs(launch)
+
+
+def attempt(case, emulate):
+    """How far it came. Raises whatever is no fair refusal."""
+    try:
+        job, fabric, launch, programs = build(case)
+    except InputError as error:
+        if _FAIR_REFUSALS.match(str(error)):
+            return "refused"
+        raise
+    if not emulate:
+        return "built"
+    experts, counts = job.config.experts, None
+    if experts:
+        counts = count_choices(experts, launch.batch, choose_routing("skewed", experts, 0))
+    where = choose_hosts("none", None, None, 0)
+    with TemporaryDirectory() as out:
+        session = Session("estimate", where, out, "summary", 0, (), False, None, None)
+        with session.open(fabric, job.chips, False, {}, kinds=job.kinds) as running:
+            outcome = running.launch(programs, {}, [job.tables(launch, counts, None)])
+    assert outcome.end_ps > 0
+    return "emulated"
+
+
+def main(first, end):
+    tally = Counter()
+    for seed in range(first, end):
+        case = draw(seed)
+        try:
+            tally[attempt(case, case.is_small)] += 1
+        except Exception as error:
+            tally["failed"] += 1
+            print(f"seed {seed}: {error!r}\n  {case}", flush=True)
+    print(dict(tally))
+    return bool(tally["failed"])
+
+
+if __name__ == "__main__":
+    sys.exit(main(*map(int, sys.argv[1:])))

@@ -1,0 +1,214 @@
+"""The emulated chips compute what transformers does, in every layout and format."""
+
+from itertools import product
+
+import numpy as np
+import pytest
+
+import maiaray
+from tests.helpers.harness import CRAMPED, SMALL_CHIP, read_json
+from tests.helpers.paths import FIXTURES
+
+SMOLLM2, GRANITE = (
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "ibm-granite/granite-3.1-1b-a400m-instruct",
+)
+SMOLLM2_CASES, GRANITE_CASES = (
+    read_json(FIXTURES / f"{name.partition('/')[2]}.json") for name in (SMOLLM2, GRANITE)
+)
+DENSE = ("llama-tied", "llama3-rope", "llama-biased", "mistral", "qwen2-bias", "qwen3")
+SPARSE = ("mixtral", "qwen3-moe", "granite-moe", "deepseek-v3", "deepseek-lite", "gpt-oss")
+NEAR_TIE = 0.5
+
+# The long prompt has 150 tokens: more than a page, a chunk or any window.
+LAYOUTS = {
+    "alone": {"overrides": (), "chunk_tokens": 79},
+    "cramped": {"overrides": CRAMPED, "chunk_tokens": 79, "page_tokens": 5},
+    "tp 2, cramped": {"tp": 2, "overrides": CRAMPED, "chunk_tokens": 79},
+    "tp 3": {"tp": 3},
+    "tp 4, two lanes": {"tp": 4, "micro_batches": 2},
+    "pp 2": {"pp": 2, "micro_batches": 3},
+    "pp 2 of tp 2, across racks": {"pp": 2, "tp": 2, "micro_batches": 4, "first_chip": 46},
+    "two replicas, pinned": {"replicas": 2, "pin": 0.3},
+    "near memory": {
+        "system": "maia300",
+        "overrides": ["chip.tiles_per_cluster=2"],
+        "page_tokens": 3,
+    },
+    "two pools": {"prefill": "pp=2", "decode": "tp=3,replicas=2", "chunk_tokens": 79},
+}
+EXPERT_LAYOUTS = {
+    "ep 4": {"ep": 4},
+    "ep 5 over two trays, cramped": {"ep": 5, "overrides": CRAMPED, "chunk_tokens": 79},
+    "ep 2 in tp 2": {"ep": 2, "tp": 2},
+    "ep 2 in tp 4": {"ep": 2, "tp": 4},
+    "ep 4 of tp 2, two lanes": {"ep": 4, "tp": 2, "micro_batches": 2},
+    "ep 2 in pp 2 and two replicas": {"ep": 2, "pp": 2, "replicas": 2},
+    "tp to ep": {"prefill": "tp=2", "decode": "ep=3,first-chip=48"},
+}
+ALL_LAYOUTS = LAYOUTS | EXPERT_LAYOUTS
+
+
+def layout_cases():
+    """Every model and every layout is among the quick ones."""
+    for models, layouts in ((DENSE + SPARSE, LAYOUTS), (SPARSE, EXPERT_LAYOUTS)):
+        for (row, model), (column, layout) in product(enumerate(models), enumerate(layouts)):
+            quick = row % len(layouts) == column or column % len(models) == row
+            yield pytest.param(model, layout, marks=() if quick else pytest.mark.slow)
+
+
+def errors_of(result, case):
+    return [
+        abs(ours[int(token)] - logit)
+        for ours, theirs in zip(result.top_logits, case["top_logits"], strict=True)
+        for token, logit in theirs.items()
+    ]
+
+
+def assert_matches(result, case, *, mean, worst):
+    assert np.mean(errors_of(result, case)) <= mean
+    assert max(errors_of(result, case)) <= worst
+    # A forced run reports its own choices. While they agree, a free run is fed the same tokens.
+    for ours, theirs, logits in zip(result.tokens, case["tokens"], case["top_logits"], strict=True):
+        best, second, *_ = sorted(logits.values(), reverse=True)
+        if best - second <= NEAR_TIE:
+            break
+        assert ours == theirs
+
+
+def forced(model, cases, **options):
+    """All cases in one call, as a batch of unequal lengths."""
+    return maiaray.generate(
+        model,
+        prompt_tokens=[case["prompt_tokens"] for case in cases],
+        force_tokens=[case["tokens"] for case in cases],
+        max_new_tokens=len(cases[0]["tokens"]),
+        **{"top_logits": 100, "actors": "none", "detail": "summary"} | options,
+    )
+
+
+def tiny(model, reference="reference", **options):
+    cases = read_json(FIXTURES / model / f"{reference}.json")
+    return forced(FIXTURES / model, cases, **{"overrides": SMALL_CHIP} | options), cases
+
+
+@pytest.mark.parametrize(("model", "layout"), list(layout_cases()))
+def test_every_family_in_every_layout(model, layout):
+    result, cases = tiny(model, **ALL_LAYOUTS[layout])
+    for sequence, case in zip(result.sequences, cases, strict=True):
+        assert_matches(sequence, case, mean=0.06, worst=0.25)
+        # The chips choose the token; the host only sorts the logits.
+        assert list(sequence.tokens) == [next(iter(logits)) for logits in sequence.top_logits]
+
+
+@pytest.mark.parametrize(
+    ("model", "weights", "layout"),
+    [
+        *(("qwen3", each, {"tp": 2}) for each in ("fp8", "fp8-block", "mxfp8", "mxfp6", "mxfp4")),
+        ("qwen3", "fp8", {"tp": 3, "pin": 0.5}),
+        ("qwen3", "fp8-block", {"system": "maia300", "overrides": ()}),
+        ("mixtral", "fp8", {"ep": 2, "tp": 4}),
+        ("mixtral", "mxfp4", {"ep": 2}),
+        ("deepseek-v3", "fp8", {"tp": 2}),
+        ("deepseek-v3", "mxfp8", {"ep": 3}),
+    ],
+)
+@pytest.mark.slow
+def test_narrow_weights_are_those_that_transformers_was_given(model, weights, layout):
+    result, (case,) = tiny(model, f"weights-{weights}", weights=weights, **layout)
+    assert_matches(result, case, mean=0.05, worst=0.15)
+
+
+def test_the_narrow_references_are_not_met_without_narrowing():
+    for reference in ("weights-fp8", "weights-mxfp8", "kv-mxfp4"):
+        result, (case,) = tiny("qwen3", reference)
+        assert np.mean(errors_of(result, case)) > (0.2 if "kv" in reference else 0.05)
+
+
+@pytest.mark.parametrize("kv", ["fp8", "mxfp8", "mxfp6", "mxfp4"])
+def test_a_narrow_cache(kv):
+    result, (case,) = tiny("qwen3", f"kv-{kv}", kv=kv, prefill="tp=1", decode="tp=2")
+    # A key that BF16 moves across the middle of two narrow values lands a whole step away.
+    assert_matches(result, case, mean=0.2 if kv == "mxfp4" else 0.08, worst=0.5)
+    head_bytes = {"fp8": 32, "mxfp8": 33, "mxfp6": 25, "mxfp4": 17}[kv]
+    assert result.kv_transfer_bytes == 150 * 2 * 2 * 2 * head_bytes
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "weights"),
+    [
+        ("deepseek-v3-fp8", {"activations": "bf16", "tp": 3}, "fp8-block"),
+        ("deepseek-v3-fp8", {"weights": "bf16"}, "bf16"),
+        ("gpt-oss-mxfp4", {"ep": 3}, "mxfp4"),
+    ],
+)
+def test_a_quantised_release_loads_as_it_is_stored(model, options, weights):
+    result, (case,) = tiny(model, **options)
+    assert_matches(result, case, mean=0.05, worst=0.15)
+    assert result.formats["weights"] == weights
+
+
+@pytest.mark.parametrize("weights", ["fp8", "fp8-block", "mxfp4"])
+def test_narrow_activations_move_the_logits_a_little(weights):
+    result, (case,) = tiny("qwen3", f"weights-{weights}", weights=weights, activations="mxfp8")
+    assert 0.05 < np.mean(errors_of(result, case)) < 0.35
+
+
+def test_the_drift_from_bf16_is_that_of_the_two_references():
+    result, (narrow,) = tiny(
+        "qwen3", "weights-mxfp4", weights="mxfp4", compare_bf16=True, top_logits=131
+    )
+    wide = forced(FIXTURES / "qwen3", [narrow], overrides=SMALL_CHIP, top_logits=131)
+    pairs = list(zip(result.top_logits, wide.top_logits, strict=True))
+    gaps = [abs(ours[token] - theirs[token]) for ours, theirs in pairs for token in theirs]
+    drift = result.logit_drift
+    assert (drift.mean, drift.max) == pytest.approx((np.mean(gaps), max(gaps)), rel=1e-4)
+    assert drift.same_best == np.mean(np.equal(result.tokens, wide.tokens))
+    assert drift.kl_divergence > 0.01
+    assert wide.logit_drift is None
+
+
+def test_smollm2_continues_a_text():
+    case = SMOLLM2_CASES[0]
+    result = maiaray.generate(
+        SMOLLM2, case["prompt"], max_new_tokens=3, top_logits=100, tp=2, actors="none"
+    )
+    assert result.text == " Earth, Mars"
+    assert list(result.prompt_tokens) == case["prompt_tokens"]
+    start = {key: case[key][:3] for key in ("tokens", "top_logits")}
+    assert_matches(result, start, mean=0.2, worst=1.0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("layout", "heads_delivered"),
+    [
+        *(({"tp": tp}, 0) for tp in (1, 2, 3, 4)),
+        ({"prefill": "tp=1", "decode": "tp=2"}, 4),
+        ({"prefill": "tp=4", "decode": "tp=1,first-chip=48,profile=decode"}, 3),
+        ({"prefill": "tp=3", "decode": "tp=4,first-chip=96", "faults": "loss=0.02"}, 5),
+    ],
+    ids=str,
+)
+def test_every_smollm2_case(layout, heads_delivered):
+    result = forced(SMOLLM2, SMOLLM2_CASES, **layout)
+    for sequence, case in zip(result.sequences, SMOLLM2_CASES, strict=True):
+        assert_matches(sequence, case, mean=0.2, worst=1.0)
+    tokens = sum(len(case["prompt_tokens"]) for case in SMOLLM2_CASES)
+    assert result.kv_transfer_bytes == tokens * 30 * heads_delivered * 2 * 64 * 2
+    assert (result.retransmits > 0) == ("faults" in layout)
+
+
+@pytest.mark.slow
+def test_every_granite_case():
+    result = forced(GRANITE, GRANITE_CASES, ep=4)
+    pairs = list(zip(result.sequences, GRANITE_CASES, strict=True))
+    # A router's near tie can go either way with the CPU's last bits, and move one step's logits
+    # by nearly 3. One case may therefore run again by itself, which sums in another order.
+    at = int(np.argmax([max(errors_of(*pair)) for pair in pairs]))
+    sequence, case = pairs[at]
+    if max(errors_of(sequence, case)) > 2.0:
+        assert_matches(sequence, case, mean=0.3, worst=3.0)
+        pairs[at] = forced(GRANITE, [case], ep=4).sequences[0], case
+    for sequence, case in pairs:
+        assert_matches(sequence, case, mean=0.3, worst=2.0)

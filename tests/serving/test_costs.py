@@ -1,0 +1,243 @@
+"""Interpolated costs against emulating the very step, transfer or move."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import maiaray
+from maiaray.emulator.fabric.faults import parse_faults
+from maiaray.emulator.runtime.backends import Where, open_backend
+from maiaray.emulator.runtime.messages import Setup
+from maiaray.emulator.runtime.pod import Pod
+from maiaray.models.layers.step import Chunk, plan_batch
+from maiaray.runner.expert_loads import count_choices
+from maiaray.runner.expert_routing import choose_routing
+from maiaray.runner.input_preparation import TableLoader
+from maiaray.runner.job import Job, step_tables
+from maiaray.runner.kv_moves import Move, hand_over
+from maiaray.serving.costs.cost_cache import CostCache
+from maiaray.serving.costs.disk_cache import DiskCache
+from maiaray.serving.costs.step_shape import work_of
+from maiaray.serving.engine.event_loop import EventLoop
+from maiaray.serving.engine.executor import DpRank
+from maiaray.serving.engine.transfer_flows import Flows
+from maiaray.serving.executors.interpolated import InterpolatedExecutor
+from maiaray.systems.wiring import Wiring
+from tests.helpers.harness import TINY
+from tests.helpers.paths import FIXTURES
+from tests.helpers.serving import SYSTEM, fleet_of
+
+MAIA200 = maiaray.load_system()
+
+
+def emulated(job, fabric, move, faults=(), seed=0):
+    """Nanoseconds and joules."""
+    setup = Setup(
+        fabric, (0,) * len(job.chips), False, "summary", seed, chips=job.chips, faults=faults
+    )
+    with open_backend(setup, Where()) as backend:
+        pod = Pod(backend, None, setup.plan())
+        pod.launch(move.programs, {}, [move.loader])
+    return np.array([pod.now_ps / 1000, pod.dynamic_energy_j])
+
+
+def exact_step(site, chunks, layers=None):
+    config = replace(site.config, layers=layers or site.config.layers)
+    job, experts = site.job(config), config.experts
+    (pool,) = job.pools
+    pool.reserve([each.stop for each in chunks], max(each.tokens for each in chunks))
+    batch = plan_batch(config, pool.layout, chunks, site.options.micro_batches)
+    counts = experts and count_choices(experts, batch, choose_routing("uniform", experts, 0))
+    move = Move(pool.programs("", batch.step), TableLoader(step_tables(pool, batch, counts, None)))
+    return emulated(job, site.fabric, move, site.faults)
+
+
+def by_layers(site, chunks):
+    """Much quicker for a deep dense model, and as exact."""
+    one, two = (exact_step(site, chunks, layers) for layers in (1, 2))
+    return one + (two - one) * (site.config.layers - 1)
+
+
+def drawn_steps(count, longest, most_decodes=256, most_rows=2048):
+    """In turn: equal decodes, unequal ones, prefills, and both."""
+    random = np.random.default_rng(7)
+
+    def between(least, most):
+        return int(np.exp(random.uniform(np.log(least), np.log(most))))
+
+    for kind in np.arange(count) % 4:
+        scale = between(longest / 600, longest / 4) + 2
+        decodes = min(between(1, most_decodes), 4 * longest // scale) * (kind != 2)
+        contexts = random.lognormal(np.log(scale), 0.8 * (kind > 0), decodes).clip(2, longest)
+        chunks = [Chunk(n, int(each) - 1, int(each)) for n, each in enumerate(contexts)]
+        room, start = (
+            (most_rows - decodes) * (kind > 1),
+            between(1, longest / 4) * random.integers(2),
+        )
+        while room > 1 and (len(chunks) == decodes or random.random() < 0.6):
+            tokens = min(between(20, 2 * most_rows), room)
+            chunks.append(Chunk(len(chunks), int(start), int(start + tokens), tokens < room))
+            room, start = room - tokens, 0
+        yield chunks
+
+
+def errors_of(fleet, folder, steps, exact):
+    site = fleet.model.narrowed(fleet.model.parts, ())
+    costs, groups = CostCache(folder).steps(site), site.parts[0].layout.groups
+    found = []
+    for chunks in steps:
+        works = [work_of(c for c in chunks if c.sequence % groups == n) for n in range(groups)]
+        found.append(np.abs(costs.of(works) / exact(site, chunks) - 1))
+    print("Errors of time and energy at 50, 95 and 100%:", np.percentile(found, (50, 95, 100), 0).T)
+    return np.percentile(found, 95, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "tp", "count"), [("llama-3.1-70b", 4, 80), ("qwen2.5-7b", 1, 40)]
+)
+def test_steps_off_the_grid_are_within_3_percent(model, tp, count, tmp_path):
+    fleet = fleet_of(model=model, system=MAIA200, tp=tp)
+    steps = drawn_steps(count, fleet.model.config.max_context)
+    time_error, energy_error = errors_of(fleet, tmp_path, steps, by_layers)
+    assert time_error <= 0.03
+    assert energy_error <= 0.1
+
+
+def test_each_layer_of_a_dense_model_takes_exactly_the_same():
+    site = fleet_of(tp=2).model
+    site = replace(site, config=replace(site.config, layers=7))
+    chunks = [Chunk(0, 99, 100), Chunk(1, 30, 77)]
+    assert by_layers(site, chunks) == pytest.approx(exact_step(site, chunks), rel=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("model", "layout"),
+    [
+        ("llama-tied", {"tp": 2}),
+        ("llama-tied", {"pp": 2, "micro_batches": 3}),
+        ("gpt-oss", {"ep": 2}),
+        ("deepseek-v3", {}),
+    ],
+)
+@pytest.mark.slow
+def test_every_kind_of_layer_and_layout_is_near_its_whole_step(model, layout, serving_cache):
+    fleet = fleet_of(model=FIXTURES / model, **layout)
+    steps = drawn_steps(4, fleet.model.config.max_context, 12, 100)
+    assert (errors_of(fleet, serving_cache, steps, exact_step) < (0.06, 0.15)).all()
+
+
+def test_a_replay_takes_the_time_that_estimate_gives(serving_cache):
+    where = {"system": SYSTEM, "tp": 2}
+    served = maiaray.serve(
+        TINY, count=5, input_tokens=21, output_tokens=2, cache=serving_cache, **where
+    )
+    steps = [
+        maiaray.estimate(TINY, phase=phase, batch=5, context=context, **where)
+        for phase, context in (("prefill", 21), ("decode", 22))
+    ]
+    assert served.ttft_s["max"] == pytest.approx(steps[0].time_s, rel=0.03)
+    assert served.tpot_s["max"] == pytest.approx(steps[1].time_s, rel=0.03)
+    assert served.energy_j == pytest.approx(sum(each.energy_j for each in steps), rel=0.03)
+
+
+def landing_ns(fleet, folder, pairs, tokens, faults=()):
+    """Of the last of equal transfers that begin together."""
+    timing, calendar = InterpolatedExecutor(fleet, CostCache(folder)), EventLoop()
+    timing.suffer(faults)
+    flows = Flows(calendar)
+    for source, target in pairs:
+        passage = timing.passage_of(DpRank(source, 0), DpRank(target, 0), tokens)
+        flows.start(passage, lambda: None)
+    calendar.run(1 << 62, 1000)
+    return calendar.now_ns, passage
+
+
+TRANSFERS = {
+    "in a tray": ("tp=2", "tp=2", 777, ()),
+    "a few tokens, to a wider pool": ("tp=1", "tp=4", 11, ()),
+    "between racks, by stages": ("pp=2", "tp=2,first-chip=48", 333, ()),
+    "beyond the grid": ("tp=4", "tp=4", 5000, ()),
+    "three into one": ("replicas=3", "first-chip=4", 700, ()),
+    "through the uplinks": ("tp=4,replicas=6", "tp=4,replicas=6,first-chip=48", 600, ()),
+    "a plane down": ("replicas=2", "first-chip=4", 700, ["switch-down=rack0-plane1"]),
+    "loss": ("tp=1", "first-chip=4", 1500, ["loss=0.01"]),
+}
+
+
+@pytest.mark.parametrize("case", TRANSFERS)
+def test_transfers_are_within_5_percent_of_single_packets(case, serving_cache):
+    prefill, decode, tokens, faults = TRANSFERS[case]
+    fleet = fleet_of(model="llama-3.2-1b", system=MAIA200, prefill=prefill, decode=decode)
+    faults, givers = parse_faults(faults, Wiring(MAIA200)), fleet.roles.count("prefill")
+    takers, parts = len(fleet.roles) - givers, fleet.model.parts
+    pairs = [(n, givers + n % takers) for n in range(givers)]
+    flows_ns, passage = landing_ns(fleet, serving_cache, pairs, tokens, faults)
+
+    singly = maiaray.load_system(overrides=["fabric.train_packets=1"])
+    layouts = (
+        replace(parts[0].layout, replicas=givers),
+        replace(parts[givers].layout, replicas=takers),
+    )
+    job = Job(fleet.model.config, singly, [(each, singly) for each in layouts], fleet.model.options)
+    for pool in job.pools:
+        pool.reserve([tokens] * givers, tokens)
+    move = hand_over(job, *job.pools, dict.fromkeys(range(givers), tokens), False)
+    seeds = range(1, 7 if case == "loss" else 2)
+    packets_ns = np.mean([emulated(job, singly, move, faults, seed)[0] for seed in seeds])
+    print(f"{flows_ns / packets_ns - 1:+.1%}")
+    assert flows_ns == pytest.approx(packets_ns, rel=0.05)
+    assert passage.size_bytes == tokens * 16 * 8 * 2 * 64 * 2
+
+
+def test_contending_transfers_take_their_bytes_over_the_links_rate(serving_cache):
+    """A chip has 8 links of 400 Gb/s to the switches."""
+    fleet = fleet_of(model="llama-3.2-1b", system=MAIA200, prefill="replicas=4", decode="tp=1")
+    time_ns, passage = landing_ns(fleet, serving_cache, [(n, 4) for n in range(4)], 1000)
+    framed = 1 + MAIA200.fabric.header_bytes / MAIA200.fabric.payload_bytes
+    streaming_ns = 4 * passage.size_bytes * framed / (8 * 50)
+    assert time_ns == pytest.approx(passage.latency_ns + streaming_ns, abs=2)
+
+
+@pytest.mark.parametrize("outward", [True, False])
+def test_a_spill_takes_its_bytes_over_the_host_links_rate(outward, serving_cache):
+    timing = InterpolatedExecutor(
+        fleet_of(model="llama-3.1-8b", system=MAIA200, tp=2), CostCache(serving_cache)
+    )
+    time_ns, _ = timing.swap(DpRank(0, 0), [0] * 500, [0] * 500, outward)
+    chip_bytes = 500 * 16 * 32 * 4 * 2 * 128 * 2
+    assert time_ns == pytest.approx(chip_bytes / 64, rel=0.01)
+
+
+def test_the_kv_cache_has_all_that_the_largest_step_leaves(serving_cache):
+    fleet = fleet_of(model="llama-3.1-8b", system=MAIA200)
+    room = InterpolatedExecutor(fleet, CostCache(serving_cache)).rooms()["both"]
+    assert room.block_bytes == 16 * 32 * 8 * 2 * 128 * 2
+    assert room.host_blocks == 512 * 10**9 // room.block_bytes
+    working_bytes = 216 * 10**9 - 2 * 8_030_261_248 - room.blocks * room.block_bytes
+    assert 2048 * 14336 * 2 < working_bytes < 10**9
+
+
+def test_replicas_share_costs_only_where_they_are_wired_and_struck_alike():
+    model = fleet_of(tp=4, replicas=14).model
+    faults = parse_faults(["slow-chip=9:0.5", "link-down=12:13"], Wiring(SYSTEM))
+    sites = [model.narrowed([part], faults) for part in model.parts]
+    assert [sites.index(each) for each in sites] == [0, 0, 2, 3] + [0] * 10
+    pairs = [model.narrowed([model.parts[0], model.parts[n]], ()) for n in (1, 11, 12, 13)]
+    assert [pairs.index(each) for each in pairs] == [0, 0, 2, 2]
+    model = fleet_of(tp=2, replicas=3, first_chip=1).model
+    assert [model.narrowed([part], ()).parts[0].chips[0] for part in model.parts] == [0, 3, 0]
+
+
+def test_the_cache_passes_over_damage_and_a_disk_that_refuses(tmp_path):
+    memo = DiskCache(tmp_path, "subject")
+    for name in "abc":
+        memo.keep(name, [ord(name), 0.1])
+    (file,) = tmp_path.iterdir()
+    file.write_bytes(file.read_bytes().replace(b"98, 0.1]", b"99, 0.1]")[:-4])
+    again = DiskCache(tmp_path, "subject")
+    assert [again.recall(name, lambda: "anew") for name in "abc"] == [[97, 0.1], "anew", "anew"]
+    assert DiskCache(tmp_path, "subject").recall("c", list) == "anew"
+    assert "a" not in DiskCache(tmp_path, "another")
+    assert DiskCache(file / "below a file", "subject").recall("a", lambda: 5) == 5

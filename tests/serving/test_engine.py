@@ -1,0 +1,319 @@
+"""Batching, the KV cache and the two pools, against arithmetic and invariants."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import maiaray
+from maiaray.serving.engine import request_table as reasons
+from maiaray.serving.engine.policies import ROUTERS, SCHEDULERS
+from maiaray.serving.engine.scheduler_config import SchedulerConfig
+from maiaray.serving.metrics.latencies import Latencies
+from maiaray.serving.workload.synthetic import Recipe, at_rate, generate_requests
+from tests.helpers.paths import FIXTURES
+from tests.helpers.serving import (
+    ROW_NS,
+    SEND_NS,
+    STEP_NS,
+    SWAP_NS,
+    engine_for,
+    replayed,
+    requests_of,
+)
+
+TWO_POOLS = {"prefill": "tp=1", "decode": "tp=1"}
+LAYOUTS = (
+    {},
+    {"replicas": 2},
+    {"model": FIXTURES / "mixtral", "ep": 2},
+    TWO_POOLS,
+    {"prefill": "replicas=2", "decode": "replicas=2"},
+)
+
+
+def step_ns(*rows):
+    return sum(STEP_NS + ROW_NS * each for each in rows)
+
+
+class Hostile(maiaray.Scheduler):
+    """Newest first, preempts the oldest, and starves prefills."""
+
+    def rank(self, request):
+        return -request.number
+
+    def victim(self, running):
+        return running[0]
+
+    def prefill_tokens(self, replica, room):
+        return 0
+
+
+def drawn_case(seed):
+    random = np.random.default_rng(seed)
+
+    def one_of(options):
+        return options[random.integers(len(options))]
+
+    rows, blocks, now = [], [], 0
+    for number in range(random.integers(1, 25)):
+        now += one_of((0, 500, 5000, 30000))
+        prompt, parent = int(random.integers(0, 40)), -1
+        if number and random.random() < 0.4:
+            parent = int(random.integers(number))
+            prompt = max(sum(rows[parent][1:3]) + int(random.integers(-8, 12)), 1)
+        rows.append((now, prompt, random.integers(0, 25), parent, one_of((0, 20000))))
+        logged = parent < 0 and random.random() < 0.7
+        blocks.append((random.random(-(-prompt // 8) * logged) < 0.2).astype(int).tolist())
+    layout = one_of(LAYOUTS)
+    chips = 2 if "decode" not in layout or layout == TWO_POOLS else 4
+    starts = random.integers(1, 200, random.integers(3))
+    return requests_of(*rows, blocks=blocks), {
+        "layout": layout,
+        "rules": SchedulerConfig(
+            one_of((1, 3, 16)),
+            one_of((1, 7, 64)),
+            random.random() < 0.9,
+            True,
+            one_of((0, 0, 3)),
+            0.6,
+        ),
+        "blocks": one_of((6, 14, 30)),
+        "decode_blocks": one_of((6, 14, 30)),
+        "host_blocks": one_of((0, 5, 100)),
+        "block_tokens": one_of((3, 4, 16)),
+        "faults": [
+            f"chip-down={random.integers(chips)}@{start}us" + one_of(("", f"..{start + 30}us"))
+            for start in starts
+        ],
+        "concurrency": one_of((None, None, 2)),
+        "scheduler": one_of((*SCHEDULERS.values(), Hostile))(),
+        "router": one_of(tuple(ROUTERS.values()))(),
+    }
+
+
+def assert_blocks_are_conserved(engine):
+    trips = engine.handover._trips.values()
+    for group in engine.seats:
+        cache = group.cache
+        leases = [each.lease for each in group.batch]
+        leases += [trip.request.lease for trip in trips if trip.source is group]
+        leases += [trip.lease for trip in trips if trip.target is group and trip.lease]
+        owned = [block for lease in leases for block in lease.own]
+        for on_host, memory, own in ((False, cache.hbm, owned), (True, cache.host, [])):
+            kept = [b for run in cache.runs.values() if run.on_host == on_host for b in run.blocks]
+            touched = memory.count - memory.free + len(memory.returned)
+            assert sorted(own + kept + memory.returned) == list(range(touched))
+            assert touched <= memory.count
+        holders = Counter(run.key for lease in leases for run in lease.runs)
+        assert holders == {key: run.holders for key, run in cache.runs.items() if run.holders}
+        idle = (run for run in cache.runs.values() if not (run.holders or run.on_host))
+        assert cache.idle_blocks == sum(len(run.blocks) for run in idle)
+        assert group.requests == group.waiting + group.running + group.expected
+
+
+def run_checked(seed):
+    requests, options = drawn_case(seed)
+    engine, hardware = engine_for(requests, **options)
+    for _ in range(20_000):
+        if engine.calendar.run(1 << 62, 1):
+            break
+        assert_blocks_are_conserved(engine)
+    ledger, rules = engine.ledger, options["rules"]
+    assert ledger.ended == len(requests)
+    done = ledger["reason"] == 0
+    assert (ledger["made_tokens"] == requests.output_tokens)[done].all()
+    times = [ledger[f"{name}_ns"][done] for name in ("arrival", "admitted", "first_token", "end")]
+    assert (np.diff(times, axis=0) >= 0).all()
+    turns = requests.parent >= 0
+    due_ns = ledger["end_ns"][requests.parent] + requests.pause_ns
+    assert (ledger["arrival_ns"] == due_ns)[turns].all()
+    assert options["faults"] or reasons.NO_REPLICA not in ledger["reason"]
+    assert not any(group.used_tokens() for group in engine.seats)
+    assert hardware.largest_batch <= rules.max_batch
+    assert hardware.most_rows <= rules.chunk_tokens
+    return ledger
+
+
+@settings(max_examples=300)
+@given(st.integers(0, 10**9))
+def test_blocks_are_conserved_every_read_is_right_and_every_request_ends_once(seed):
+    run_checked(seed)
+
+
+def test_those_cases_reach_every_rare_branch():
+    ledgers = [run_checked(seed) for seed in range(120)]
+    for column in ("preemptions", "restarts", "hit_tokens", "restored_tokens"):
+        assert sum((each[column] > 0).any() for each in ledgers) >= 3, column
+    seen = {reason for each in ledgers for reason in each["reason"].tolist()}
+    assert seen == {0, reasons.EMPTY, reasons.BEYOND_KV, reasons.NO_REPLICA}
+
+
+def test_a_long_prompt_is_prefilled_in_chunks_beside_the_decodes():
+    ledger = replayed(requests_of((0, 4, 9), (1, 25, 2)), rules=SchedulerConfig(chunk_tokens=11))
+    assert ledger["first_token_ns"].tolist() == [step_ns(4), step_ns(4, 11, 11, 6)]
+    assert ledger["end_ns"].tolist() == [
+        step_ns(4, 11, 11, 6, 2, 1, 1, 1, 1),
+        step_ns(4, 11, 11, 6, 2),
+    ]
+
+
+@pytest.mark.parametrize("load", [0.3, 0.7])
+@pytest.mark.parametrize("answers", [(5, 5), (1, 9)])
+def test_one_server_waits_as_pollaczek_and_khinchine_say(load, answers):
+    requests = generate_requests(Recipe(40_000, (10, 10), answers), 1)
+    service_ns = step_ns(10) + (np.arange(answers[0], answers[1] + 1) - 1) * step_ns(1)
+    per_ns = load / service_ns.mean()
+    requests = at_rate(requests, per_ns * 1e9, None, 1)
+    ledger = replayed(requests, rules=SchedulerConfig(max_batch=1), checked=False)
+    expected_ns = per_ns * (service_ns**2).mean() / (2 * (1 - load))
+    assert Latencies(ledger).queue_s().mean() * 1e9 == pytest.approx(expected_ns, rel=0.06)
+
+
+def test_overload_is_a_queue_that_grows_steadily():
+    gap_ns, service_ns = 1500, step_ns(10, 1)
+    requests = requests_of(*((n * gap_ns, 10, 2) for n in range(200)))
+    ledger = replayed(requests, rules=SchedulerConfig(max_batch=1), checked=False)
+    waits_ns = ledger["admitted_ns"] - ledger["arrival_ns"]
+    assert waits_ns.tolist() == [n * (service_ns - gap_ns) for n in range(200)]
+
+
+def test_a_concurrency_keeps_so_many_under_way():
+    ledger = replayed(requests_of(*((n * 10**6, 5, 1 + n % 7) for n in range(40))), concurrency=3)
+    assert ledger["arrival_ns"][:3].tolist() == [0, 0, 0]
+    assert ledger["arrival_ns"][3:].tolist() == sorted(ledger["end_ns"])[:-3]
+
+
+def test_an_agents_next_turn_prefills_only_what_is_new():
+    turns = requests_of((0, 40, 9), (0, 60, 5, 0, 777), (0, 70, 1, 1, 0))
+    ledger = replayed(turns)
+    assert ledger["hit_tokens"].tolist() == [0, 48, 64]
+    assert ledger["arrival_ns"][1] == ledger["end_ns"][0] + 777
+    assert (ledger["first_token_ns"] - ledger["arrival_ns"]).tolist() == list(
+        map(step_ns, (40, 12, 6))
+    )
+    forgetful = replayed(turns, rules=SchedulerConfig(prefix_cache=False))
+    assert forgetful["end_ns"][2] - ledger["end_ns"][2] == ROW_NS * (48 + 64)
+
+
+@pytest.mark.parametrize(("host_blocks", "hits"), [(100, 40), (9, 0), (0, 0)])
+def test_a_paused_agents_kv_goes_to_the_host_and_back(host_blocks, hits):
+    """The other request needs all 12 blocks, and the agent has 10."""
+    requests = requests_of((0, 40, 1), (5000, 48, 1), (5000, 44, 1, 0, 10**5))
+    ledger = replayed(requests, blocks=12, host_blocks=host_blocks, rules=SchedulerConfig())
+    waits_ns = ledger["first_token_ns"] - ledger["arrival_ns"]
+    moved_ns = SWAP_NS * hits // 4
+    assert ledger["restored_tokens"].tolist() == ledger["hit_tokens"].tolist() == [0, 0, hits]
+    assert waits_ns.tolist() == [step_ns(40), moved_ns + step_ns(48), moved_ns + step_ns(44 - hits)]
+
+
+def test_the_least_recently_used_prefix_is_evicted_from_its_end():
+    blocks = [[1, 2], [3, 4], [1, 2, 5], [3, 4, 6]]
+    lengths = (16, 16, 17, 17)
+    requests = requests_of(*((n * 10**4, each, 1) for n, each in enumerate(lengths)), blocks=blocks)
+    assert replayed(requests, blocks=8)["hit_tokens"].tolist() == [0, 0, 16, 8]
+
+
+def test_the_last_admitted_is_preempted_and_prefills_its_answer_again():
+    ledger = replayed(requests_of((0, 8, 13), (0, 8, 13)), blocks=6)
+    assert ledger["preemptions"].tolist() == [0, 1]
+    # Both fill three blocks. The first then goes on alone, and the second starts from 13 tokens.
+    assert ledger["end_ns"].tolist() == [
+        step_ns(16, *[2] * 4, *[1] * 8),
+        step_ns(16, *[2] * 4, *[1] * 8, 13, *[1] * 7),
+    ]
+
+
+@pytest.mark.parametrize("acceptance", [0, 0.5, 0.8, 1])
+def test_speculation_makes_the_tokens_of_a_geometric_series(acceptance):
+    rules, tokens = SchedulerConfig(speculate=3, acceptance=acceptance), 40_001
+    options = {"layout": {"longest": 10**5}, "blocks": 10**5, "checked": False}
+    ledger = replayed(requests_of((0, 1, tokens)), rules=rules, **options)
+    made = 1 + acceptance + acceptance**2 + acceptance**3
+    assert Latencies(ledger).tpot_s[0] * 1e9 == pytest.approx(step_ns(4) / made, rel=0.01)
+
+
+def test_transfers_into_one_chip_share_its_link():
+    layout = {"prefill": "replicas=3", "decode": "tp=1"}
+    ledger = replayed(requests_of((0, 100, 2), (0, 100, 2), (0, 110, 2)), layout=layout)
+    # Two go at half speed until the third is ready, and then all at a third.
+    alone = ROW_NS * 10 / 2 / SEND_NS
+    shared_ns = ROW_NS * 10 + (100 - alone) * 3 * SEND_NS
+    expected = [step_ns(100) + each for each in (shared_ns, shared_ns, 310 * SEND_NS)]
+    assert ledger["first_token_ns"].tolist() == pytest.approx(expected, abs=1)
+
+
+def test_one_request_on_two_replicas_ends():
+    ledger = replayed(requests_of((0, 5, 3)), layout={"replicas": 2})
+    assert ledger["end_ns"].tolist() == [step_ns(5, 1, 1)]
+
+
+def test_a_full_decode_pool_pushes_back_on_the_prefills():
+    requests = requests_of(*[(0, 16, 16)] * 6)
+    ledger = replayed(requests, layout=TWO_POOLS, blocks=8, decode_blocks=5 + 3)
+    roomy = replayed(requests, layout=TWO_POOLS, blocks=8, decode_blocks=99)
+    assert not ledger["reason"].any()
+    assert (ledger["first_token_ns"][1:] > ledger["end_ns"][:-1]).all()
+    # The prefill pool has room for two that wait.
+    assert (ledger["admitted_ns"][2:] >= ledger["first_token_ns"][:-2]).all()
+    assert ledger["admitted_ns"][-1] > 5 * roomy["admitted_ns"][-1]
+
+
+@pytest.mark.parametrize("layout", [{}, TWO_POOLS])
+def test_a_request_that_can_never_fit_is_rejected_with_its_reason(layout):
+    rows = [
+        (0, 41, 1),
+        (0, 30, 12),
+        (0, 30, 11),
+        (0, 500, 14),
+        (0, 0, 5),
+        (0, 5, 0),
+        (0, 9, 1, 0, 5),
+    ]
+    ledger = replayed(requests_of(*rows), layout=layout, blocks=10)
+    assert [reasons.REASONS[each] for each in ledger["reason"]] == [
+        *["beyond the KV capacity"] * 2,
+        None,
+        "beyond the context",
+        *["no tokens"] * 2,
+        None,
+    ]
+
+
+def test_a_replica_that_loses_a_chip_hands_its_requests_on():
+    requests = requests_of((0, 10, 20), (0, 10, 20), (10**5, 10, 2))
+    ledger = replayed(requests, layout={"replicas": 2, "tp": 2}, faults=["chip-down=1@5us"])
+    assert ledger["restarts"].tolist() == [1, 0, 0]
+    assert ledger["decode_replica"].tolist() == [1, 1, 1]
+    # It had four tokens. The other replica prefills those too, when its own step has ended.
+    assert ledger["end_ns"][0] == step_ns(10, 1, 1, 1, 1, 14 + 1, *[2] * 14, 1)
+
+
+def test_requests_wait_for_the_only_replica_to_come_back_or_are_rejected():
+    requests = requests_of((0, 10, 20), (10**4, 10, 1))
+    back = replayed(requests, faults=["chip-down=0@5us..1ms"])
+    assert back["first_token_ns"].tolist() == [step_ns(10), 10**6 + step_ns(14 + 10)]
+    gone = replayed(requests, faults=["chip-down=0@5us"])
+    assert gone["reason"].tolist() == [reasons.NO_REPLICA] * 2
+
+
+@pytest.mark.parametrize(
+    ("router", "replicas"),
+    [("turn", [0, 1, 2, 0]), ("load", [0, 1, 1, 1]), ("cache", [0, 1, 1, 0])],
+)
+def test_routers(router, replicas):
+    rows = [(0, 16, 400), (1, 16, 1), (10**4, 16, 1), (2 * 10**4, 24, 1)]
+    requests = requests_of(*rows, blocks=[[1, 2], [3, 4], [5, 6], [1, 2, 7]])
+    ledger = replayed(requests, layout={"replicas": 3}, router=ROUTERS[router]())
+    assert ledger["decode_replica"].tolist() == replicas
+
+
+@pytest.mark.parametrize(("scheduler", "order"), [("arrival", [0, 1, 2]), ("shortest", [1, 2, 0])])
+def test_schedulers(scheduler, order):
+    requests = requests_of((0, 30, 2), (0, 10, 2), (0, 20, 2))
+    ledger = replayed(
+        requests, rules=SchedulerConfig(max_batch=1), scheduler=SCHEDULERS[scheduler]()
+    )
+    assert np.argsort(ledger["end_ns"]).tolist() == order

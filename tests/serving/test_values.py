@@ -1,0 +1,130 @@
+"""With values, whatever the engine does to a request leaves its tokens as they would be alone."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import maiaray
+from maiaray.serving.executors import emulated
+from tests.helpers.harness import SMALL_CHIP, TINY, read_json, read_rows
+from tests.helpers.paths import FIXTURES
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LATER_S = 0.1
+
+
+def write_log(rows):
+    keys = ("arrival_s", "prompt_tokens", "output_tokens")
+    lines = (json.dumps(dict(zip(keys, row, strict=True))) for row in rows)
+    Path("log.jsonl").write_text("\n".join(lines))
+    return "log.jsonl"
+
+
+def sure_tokens(case, tie):
+    """The reference's, up to its first near tie."""
+    gaps = [sorted(each.values())[-1] - sorted(each.values())[-2] for each in case["top_logits"]]
+    return tuple(case["tokens"][: next((n for n, gap in enumerate(gaps) if gap <= tie), None)])
+
+
+@pytest.fixture
+def serve(serving_cache):
+    usual = {"values": True, "actors": "none", "overrides": SMALL_CHIP, "cache": serving_cache}
+    return lambda *given, **options: maiaray.serve(*given, **usual | options)
+
+
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        ("llama-tied", {"prefill": "tp=2", "decode": "replicas=2,first-chip=48"}),
+        ("gpt-oss", {"system": "maia300", "overrides": ["chip.tiles_per_cluster=2"], "kv": "bf16"}),
+        pytest.param("deepseek-v3", {"prefill": "pp=2", "decode": "ep=2"}, marks=pytest.mark.slow),
+        pytest.param("mixtral", {"prefill": "ep=2", "decode": "ep=3"}, marks=pytest.mark.slow),
+        pytest.param("mistral", {"prefill": "tp=1", "decode": "tp=2"}, marks=pytest.mark.slow),
+    ],
+)
+def test_batched_chunked_spilled_and_reused_prompts_give_the_references_tokens(
+    model, options, serve
+):
+    *short, long = cases = read_json(FIXTURES / model / "reference.json")
+    other = long["prompt_tokens"][::-1]
+    rows = [(0, each["prompt_tokens"], 4) for each in cases]
+    rows += [(LATER_S, other, 1), (2 * LATER_S, long["prompt_tokens"], 4)]
+    result = serve(
+        FIXTURES / model, write_log(rows), chunk_tokens=90, kv_tokens=176, page_tokens=4, **options
+    )
+    expected = [sure_tokens(case, 0.05) for case in (*short, long, long)]
+    answers = (*result.tokens[:-2], result.tokens[-1])
+    assert [own[: len(sure)] for own, sure in zip(answers, expected, strict=True)] == expected
+    assert sum(map(len, expected)) >= 8
+    assert result.prefix_hit_tokens >= 144
+    assert result.restored_tokens >= 96
+
+
+AGENTS = {"count": 3, "input_tokens": 30, "output_tokens": 9, "turns": 2, "turn_tokens": 3}
+AGENTS |= {"prefix_tokens": 16, "page_tokens": 4}
+
+
+def test_preemption_a_lost_replica_and_an_agents_kv_change_no_token(serve):
+    alone = serve(TINY, **AGENTS, concurrency=1, prefix_cache=False)
+    rough = serve(TINY, **AGENTS, replicas=2, kv_tokens=76, faults="chip-down=1@100us")
+    assert rough.tokens == alone.tokens
+    assert len(set(alone.tokens)) > 3
+    assert min(rough.preemptions, rough.restarts, rough.prefix_hit_tokens) > 0
+    assert alone.prefix_hit_tokens == 0
+
+
+def test_tokens_depend_on_the_bytes_that_are_sent(serve, monkeypatch):
+    options = {
+        "count": 2,
+        "input_tokens": 30,
+        "output_tokens": 4,
+        "prefill": "tp=1",
+        "decode": "tp=1",
+    }
+    whole = serve(TINY, **options)
+    assert whole.kv_transfer_bytes == 2 * 30 * 2 * 3 * 2 * 8 * 2
+    sent = sum(row["size_bytes"] for row in read_rows(whole.run_dir, "messages"))
+    assert sent == whole.kv_transfer_bytes
+    timed = serve(TINY, **options, values=False)
+    assert timed.kv_transfer_bytes == sent
+    assert timed.time_s == pytest.approx(whole.time_s, rel=0.03)
+
+    def first_half(job, source, target, prompts, *rest):
+        return hand_over(job, source, target, {n: each // 2 for n, each in prompts.items()}, *rest)
+
+    hand_over = emulated.hand_over
+    monkeypatch.setattr(emulated, "hand_over", first_half)
+    assert serve(TINY, **options).tokens != whole.tokens
+
+
+def test_actors_give_the_same(serve, shared_ray):
+    options = {"count": 2, "input_tokens": 20, "output_tokens": 3, "faults": "loss=0.05"}
+    here, there = (
+        serve(TINY, **options, prefill="tp=1", decode="tp=2", actors=each)
+        for each in ("none", "auto")
+    )
+    assert (here.digest, here.tokens, here.energy_j) == (there.digest, there.tokens, there.energy_j)
+    assert [each.chips for each in there.actors] == [(0,), (1,), (2,)]
+
+
+@pytest.mark.slow
+def test_smollm2_in_two_pools(serve, shared_ray):
+    *short, long = read_json(FIXTURES / "SmolLM2-135M-Instruct.json")
+    cases = [*short, long, long]
+    times_s = [0] * len(short) + [LATER_S, 2 * LATER_S]
+    rows = [(at, case["prompt_tokens"], 12) for at, case in zip(times_s, cases, strict=True)]
+    pools = {"prefill": "tp=1", "decode": "tp=2", "overrides": (), "actors": "auto"}
+    reused = serve(SMOLLM2, write_log(rows), chunk_tokens=256, **pools)
+    crowded = serve(SMOLLM2, write_log(rows[:-2]), kv_tokens=72, page_tokens=4, **pools)
+    for result in (reused, crowded):
+        for tokens, case in zip(result.tokens, cases, strict=False):
+            sure = sure_tokens(case, 0.5)
+            assert tokens[: len(sure)] == sure
+    assert reused.prefix_hit_tokens == 640
+    assert max(row["decodes"] for row in read_rows(reused.run_dir, "steps")) >= 4
+    preempted = [
+        row["request"] for row in read_rows(crowded.run_dir, "requests") if row["preemptions"]
+    ]
+    assert any(len(sure_tokens(cases[each], 0.5)) == 12 for each in preempted)
+    assert len(reused.actors) == 3
