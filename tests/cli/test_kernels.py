@@ -6,8 +6,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers.paths import ROOT
-
 KERNEL = """\
 import numpy as np
 from maiaray.lang import Kernel, fp32
@@ -38,6 +36,7 @@ FILES = {
     "exits.py": "raise SystemExit(0)",
 }
 ONE_TILE = ("--set", "chip.clusters=1", "--set", "chip.tiles_per_cluster=1")
+ROOT = ("run", "root.py", *ONE_TILE, "--arg", "n=1")
 
 
 @pytest.fixture(autouse=True)
