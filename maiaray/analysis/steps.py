@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 
 from maiaray.analysis.breakdown import Reading, labels_of
 from maiaray.emulator.runtime.pod import Outcome
-from maiaray.models.layers import ends, kv_transfer, moe, residual
+from maiaray.models.layers import embedding, kv_transfer, lm_head, moe, residual
 from maiaray.runner.job import Job
 
 _KV_TRANSFER = "KV transfer"
 _WAITS = (
     *(residual.ALL_REDUCE, residual.SCATTER, residual.GATHER),
-    *(ends.CANDIDATES, ends.STAGE_SEND, ends.STAGE_RECEIVE),
+    *(lm_head.CANDIDATES, lm_head.STAGE_SEND, embedding.STAGE_RECEIVE),
     *(moe.DISPATCH, moe.RETURN),
 )
 _MAIN_SHARE = 0.5

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from maiaray.emulator.runtime.messages import HostWrite
-from maiaray.models.layers import context, ends
+from maiaray.models.layers import context, embedding, lm_head
 from maiaray.models.layers.paging import KINDS
 from maiaray.models.layers.step import Batch, Chunk, answered, counts_of
 from maiaray.models.spec.model import ModelSpec
@@ -69,16 +69,16 @@ def value_tables(pool: Deployment, chip: Chip, batch: Batch, feed: Feed) -> Tabl
         context.PAGES: (len(kinds), most.decodes + most.prefills, pool.plan.paging.table_width),
         context.SLOTS: (len(kinds), most.rows),
         context.POSITIONS: (most.rows,),
-        ends.TOKENS: (most.rows,),
-        ends.LAST_ROWS: (most.answers,),
+        embedding.TOKENS: (most.rows,),
+        lm_head.LAST_ROWS: (most.answers,),
     }
     tables: Tables = {
         name: np.zeros((len(runs), *shape), np.int32) for name, shape in shapes.items()
     }
-    tables[ends.DRAWS] = np.zeros((len(runs), most.answers), np.float32)
+    tables[lm_head.DRAWS] = np.zeros((len(runs), most.answers), np.float32)
     config, own = pool.plan.config, chip.shard.vocabulary
     if marked := chip.shape.last and most.answers and config.generation.marks_tokens:
-        tables[ends.MARKS] = np.zeros((len(runs), most.answers, len(own)), np.uint8)
+        tables[lm_head.MARKS] = np.zeros((len(runs), most.answers, len(own)), np.uint8)
     for micro, chunks in enumerate(runs):
         row_ends = np.cumsum([each.tokens for each in chunks], dtype=int)
         for place, chunk in enumerate(chunks):
@@ -88,19 +88,21 @@ def value_tables(pool: Deployment, chip: Chip, batch: Batch, feed: Feed) -> Tabl
             )
             positions = range(chunk.start, chunk.stop)
             tables[context.POSITIONS][micro, rows] = positions
-            tables[ends.TOKENS][micro, rows] = feed.tokens[chunk.sequence][chunk.start : chunk.stop]
+            tables[embedding.TOKENS][micro, rows] = feed.tokens[chunk.sequence][
+                chunk.start : chunk.stop
+            ]
             for kind in kinds:
                 where = (chunk.sequence, kind, region_pages)
                 tables[context.PAGES][micro, kind, place] = pages.table(*where)
                 tables[context.SLOTS][micro, kind, rows] = pages.slots(*where, positions)
         for number, place in enumerate(answered(chunks)):
-            tables[ends.LAST_ROWS][micro, number] = row_ends[place] - 1
-            tables[ends.DRAWS][micro, number] = feed.draw(chunks[place])
+            tables[lm_head.LAST_ROWS][micro, number] = row_ends[place] - 1
+            tables[lm_head.DRAWS][micro, number] = feed.draw(chunks[place])
             if marked:
                 marks = feed.marks(chunks[place], config)
-                tables[ends.MARKS][micro, number] = marks[own.start : own.stop]
+                tables[lm_head.MARKS][micro, number] = marks[own.start : own.stop]
     if not chip.shape.first:
-        del tables[ends.TOKENS]
+        del tables[embedding.TOKENS]
     if not (chip.shape.last and most.answers):
-        del tables[ends.LAST_ROWS], tables[ends.DRAWS]
+        del tables[lm_head.LAST_ROWS], tables[lm_head.DRAWS]
     return tables

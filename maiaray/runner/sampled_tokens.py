@@ -7,7 +7,7 @@ from numpy.typing import DTypeLike
 
 from maiaray.emulator.runtime.pod import Outcome
 from maiaray.errors import ProgramError
-from maiaray.models.layers.ends import BEST_LOGITS, LOGITS, NEXT_TOKENS
+from maiaray.models.layers.lm_head import BEST_LOGITS, LOGITS, NEXT_TOKENS
 from maiaray.models.layers.step import Batch, Chunk, answered
 from maiaray.numerics.formats import Array
 from maiaray.runner.deployment import Deployment

@@ -3,8 +3,9 @@
 from maiaray.lang import Int
 from maiaray.models.layers.attention import CachedAttention, GroupedAttention
 from maiaray.models.layers.context import Block, LayerContext
-from maiaray.models.layers.ends import Entrance, Exit
+from maiaray.models.layers.embedding import Entrance
 from maiaray.models.layers.kv_transfer import Sender
+from maiaray.models.layers.lm_head import Exit
 from maiaray.models.layers.mla import LatentAttention
 from maiaray.models.layers.mlp import FeedForward
 from maiaray.models.layers.moe import ExpertTables, MixtureOfExperts

@@ -1,0 +1,56 @@
+"""How rows enter a pipeline stage: as embedded tokens in the first, and else as activations."""
+
+from maiaray.kernels.rows import map_rows
+from maiaray.kernels.vocabulary import copy_rows
+from maiaray.kernels.workspace import Picked
+from maiaray.lang import Int, Tensor, high
+from maiaray.models.layers.context import STAGE_CHANNEL, LayerContext, MicroBatch
+from maiaray.models.layers.residual import Residual
+from maiaray.models.layers.weight_layout import EMBEDDING, POSITION_TABLE
+
+TOKENS = "tokens"
+"""The host writes them for each micro-batch."""
+STAGE_RECEIVE = "stage receive"
+
+
+class Entrance:
+    def __init__(self, stage: LayerContext) -> None:
+        self._stage = stage
+        self._tokens = stage.table(TOKENS, stage.most.rows) if stage.shape.first else None
+
+    def enter(self, stream: Residual) -> None:
+        """The first stage's rows are partial sums, since each chip has some of the vocabulary."""
+        stage, kernel, lane = self._stage, self._stage.kernel, stream.lane
+        if self._tokens:
+            tokens = self._tokens[lane.micro, : lane.rows]
+            rows = Picked(stage.resident.matrix(EMBEDDING, 0), tokens, first_token(stage))
+            with kernel.operation("embedding", lane.micro):
+                if stage.config.positions:
+                    self._add_positions(rows, lane)
+                else:
+                    copy_rows(stage.space, rows, lane.partial[: lane.rows])
+            stream.start(None)
+            return
+        arriving = passing_rows(stage, "arriving rows", stream)
+        with stage.when(stream.rows > 0), kernel.operation(STAGE_RECEIVE, lane.micro):
+            network = kernel.device.network[STAGE_CHANNEL]
+            network.receive(arriving, kernel.rank - stage.layout.stage_chips)
+        stream.start(arriving)
+
+    def _add_positions(self, rows: Picked, lane: MicroBatch) -> None:
+        """The table is dealt out like the vocabulary. The embedding's gain is not for it."""
+        stage, share = self._stage, 1 / self._stage.config.embedding_gain
+        first = stage.place.shard * stage.config.positions // stage.layout.tp
+        table = stage.resident.matrix(POSITION_TABLE, 0)
+        places = Picked(table, stage.positions[lane.micro, : lane.rows], first)
+        out = lane.partial[: lane.rows]
+        map_rows(stage.space, lambda token, place: token + place * share, [rows, places], [out])
+
+
+def passing_rows(stage: LayerContext, name: str, stream: Residual) -> Tensor:
+    """The residual stream goes from stage to stage in BF16."""
+    return stage.buffer(name, *map(high, stream.total.shape))[: stream.rows]
+
+
+def first_token(stage: LayerContext) -> Int:
+    return stage.place.shard * stage.config.vocabulary // stage.layout.tp
