@@ -48,7 +48,7 @@ test-slow: build
 # CI runs only the first few seeds of this walk, as part of `test`. For others: SEEDS='5000 6000'
 SEEDS ?= 0 1000
 test-sweeps: build
-	$(BIN)/python -m tests.helpers.walk $(SEEDS)
+	$(BIN)/python -m tests.helpers.random_configurations $(SEEDS)
 
 # The wheel is made from the source archive, so a file that either lacks shows.
 test-wheel: build

@@ -13,8 +13,9 @@ from maiaray.analysis.diagnosis import diagnose
 from maiaray.analysis.paths import CAUSES
 from maiaray.analysis.traces import Trace
 from maiaray.lang import Kernel, bf16, fp32, uint8
-from tests.helpers.harness import SMALL_CHIP, TINY, picoseconds, read_json, shortened
 from tests.helpers.paths import FIXTURES
+from tests.helpers.run_results import picoseconds, read_json
+from tests.helpers.small_setups import SMALL_CHIP, TINY, shortened
 
 TUTORIAL = "workloads/kernels/tutorial_multiply.py"
 SYSTEM = maiaray.load_system()

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 import maiaray
-from tests.helpers.chakra import COMPUTE, node, write_trace
-from tests.helpers.harness import read_rows
+from tests.helpers.chakra_writer import COMPUTE, node, write_trace
 from tests.helpers.paths import FIXTURES
+from tests.helpers.run_results import read_rows
 
 REQUIRED = {
     "X": {"name", "pid", "tid", "ts", "dur"},

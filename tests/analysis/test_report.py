@@ -15,7 +15,8 @@ from tokenizers.models import WordLevel
 
 import maiaray
 from maiaray.emulator.trace.schemas import SCHEMAS
-from tests.helpers.harness import SMALL_CHIP, TINY, picoseconds, read_json, read_rows
+from tests.helpers.run_results import picoseconds, read_json, read_rows
+from tests.helpers.small_setups import SMALL_CHIP, TINY
 
 MARKUP = "<b>x</b><img src=x.png>&lt;%{y}</script>"
 FILE_NAME = "<i>k&amp;%{x}.py"

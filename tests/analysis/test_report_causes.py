@@ -6,7 +6,7 @@ import pytest
 
 import maiaray
 from maiaray.systems.units import format_bytes, format_rate
-from tests.helpers.chakra import COMPUTE, collective, node, write_trace
+from tests.helpers.chakra_writer import COMPUTE, collective, node, write_trace
 from tests.helpers.paths import FIXTURES
 
 TINY = FIXTURES / "qwen3"

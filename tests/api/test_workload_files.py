@@ -9,8 +9,9 @@ import pytest
 import maiaray
 from maiaray import InputError
 from maiaray.models.families.presets import PRESETS
-from tests.helpers.harness import SMALL_CHIP, TINY, read_json
 from tests.helpers.paths import ROOT
+from tests.helpers.run_results import read_json
+from tests.helpers.small_setups import SMALL_CHIP, TINY
 
 SHIPPED = sorted((ROOT / "workloads" / "models").glob("*.yaml"))
 ESTIMATE = f"""format: 1

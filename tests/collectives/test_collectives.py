@@ -8,7 +8,8 @@ from maiaray.collectives import Group
 from maiaray.collectives.algorithms import ALGORITHMS
 from maiaray.collectives.meanings import MEANINGS
 from maiaray.lang import Kernel, bf16, fp32, int8, int32
-from tests.helpers.harness import SMALL_CHIP, TINY, read_rows, run_clean
+from tests.helpers.run_results import read_rows, run_clean
+from tests.helpers.small_setups import SMALL_CHIP, TINY
 
 SYSTEM = maiaray.load_system("maia200", SMALL_CHIP)
 NIC_BYTES_PER_S = 1.4e12

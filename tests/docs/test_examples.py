@@ -1,17 +1,15 @@
 """The example kernels and the manual's code do what they say."""
 
-import re
 import runpy
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pytest
 
 import maiaray
-from tests.helpers.harness import TINY
-from tests.helpers.manual import PAGES, stand_in_for_the_download
+from tests.helpers.manual import PAGES, run_manual, stand_in_for_the_download
 from tests.helpers.paths import ROOT
+from tests.helpers.small_setups import TINY
 
 EXAMPLES = ROOT / "workloads" / "kernels"
 EXPLICIT = EXAMPLES / "double_buffer_explicit.py"
@@ -104,16 +102,3 @@ def test_no_pages_code_is_left_out() -> None:
     assert with_code == PLAIN_PAGES.keys() | OTHER_PAGES.keys()
     for page, tests in OTHER_PAGES.items():
         assert f'{page}"' in (ROOT / "tests" / tests).read_text(encoding="utf-8")
-
-
-def run_manual(page: str, least_blocks: int, **given: object) -> dict[str, Any]:
-    """Its blocks form one script. Blank lines stand for the prose, so line numbers are true."""
-    manual = ROOT / "docs" / page
-    text = manual.read_text(encoding="utf-8")
-    blocks = list(re.finditer(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE))
-    assert len(blocks) >= least_blocks
-    names = dict(given)
-    for block in blocks:
-        code = "\n" * text.count("\n", 0, block.start(1)) + block[1]
-        exec(compile(code, str(manual), "exec"), names)
-    return names

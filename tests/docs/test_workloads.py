@@ -5,8 +5,8 @@ import re
 import pytest
 
 import maiaray
-from tests.helpers.harness import read_rows
 from tests.helpers.paths import ROOT
+from tests.helpers.run_results import read_rows
 
 WORKLOADS = ROOT / "workloads"
 KERNELS = WORKLOADS / "kernels"

@@ -4,7 +4,7 @@ import re
 import shlex
 import shutil
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
@@ -37,3 +37,16 @@ def stand_in_for_the_download() -> None:
     folder = Path("HuggingFaceTB", "SmolLM2-135M-Instruct")
     shutil.copytree(ROOT / "tests" / "fixtures" / "llama-tied", folder)
     Tokenizer(WordLevel({"a": 0, "?": 1}, "?")).save(str(folder / "tokenizer.json"))
+
+
+def run_manual(page: str, least_blocks: int, **given: object) -> dict[str, Any]:
+    """Its blocks form one script. Blank lines stand for the prose, so line numbers are true."""
+    manual = ROOT / "docs" / page
+    text = manual.read_text(encoding="utf-8")
+    blocks = list(re.finditer(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE))
+    assert len(blocks) >= least_blocks
+    names = dict(given)
+    for block in blocks:
+        code = "\n" * text.count("\n", 0, block.start(1)) + block[1]
+        exec(compile(code, str(manual), "exec"), names)
+    return names

@@ -2,8 +2,8 @@
 
 import json
 
-from tests.helpers.harness import read_json
 from tests.helpers.paths import FIXTURES
+from tests.helpers.run_results import read_json
 
 TINY_MODELS = sorted(path.parent.name for path in FIXTURES.glob("*/facts.json"))
 EMBEDDING = "model.embed_tokens.weight"

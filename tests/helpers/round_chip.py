@@ -8,7 +8,7 @@ import numpy as np
 
 import maiaray
 from maiaray.lang import Format, Kernel, Tensor, bf16, fp32
-from tests.helpers.harness import read_rows, run_clean
+from tests.helpers.run_results import read_rows, run_clean
 
 LAUNCH, HBM_LATENCY = 1000, 200
 ISSUE, LOCAL_SIGNAL, REMOTE_SIGNAL = 2, 5, 40

@@ -15,8 +15,8 @@ from maiaray.replays.reader import read_workload
 from maiaray.replays.workload import LATEST_PS, MOST_BYTES
 from maiaray.systems import load_system
 from maiaray.systems.wiring import Wiring
-from tests.helpers import chakra as kit
-from tests.helpers.harness import TINY
+from tests.helpers import chakra_writer as kit
+from tests.helpers.small_setups import TINY
 
 SYSTEM = load_system()
 WIRING = Wiring(SYSTEM)

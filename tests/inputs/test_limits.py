@@ -19,9 +19,9 @@ from maiaray.errors import InputError
 from maiaray.lang import Kernel, int32, minimum
 from maiaray.replays import chakra_files
 from maiaray.systems.units import SIZE, parse_quantity
-from tests.helpers import chakra as kit
-from tests.helpers.harness import SMALL_CHIP
+from tests.helpers import chakra_writer as kit
 from tests.helpers.paths import ROOT
+from tests.helpers.small_setups import SMALL_CHIP
 
 FIGURES = {
     "Instructions in a launch": "emulator.runtime.work_limits.MOST_INSTRUCTIONS",

@@ -17,7 +17,7 @@ from maiaray.models.loading.config import read_config
 from maiaray.replays.reader import read_workload
 from maiaray.serving.workload.logs import read_log
 from maiaray.studies.files import read_measurements
-from tests.helpers.harness import TINY
+from tests.helpers.small_setups import TINY
 
 CONFIG = (TINY / "config.json").read_text(encoding="utf-8")
 LOG = "arrival_s,input_tokens,output_tokens\n0,1e3,5\n1.5,20,6\n"

@@ -6,10 +6,11 @@ import maiaray
 from maiaray.emulator.checks.checker import Checker
 from maiaray.emulator.runtime.pod import Pod
 from maiaray.kernels.workspace import Workspace
-from tests.helpers import walk
-from tests.helpers.harness import SMALL_CHIP, read_json
+from tests.helpers import random_configurations
 from tests.helpers.paths import FIXTURES
-from tests.models.test_reference import assert_matches, forced, tiny
+from tests.helpers.reference_outputs import assert_matches, forced, tiny
+from tests.helpers.run_results import read_json
+from tests.helpers.small_setups import SMALL_CHIP
 
 MULTIPLY, PAGE = "one block of a multiply", "one page of keys and their scores"
 GROUP, TOKEN = "one group of queries", "one token's queries, keys and values"
@@ -17,7 +18,7 @@ ANSWERS = "one row of tokens by expert"
 
 
 def step(preset, system, *overrides, decodes=(1, 40), prefills=(0, 0, 0), top_k=1, **options):
-    return walk.Case(preset, system, overrides, options, decodes, prefills, top_k)
+    return random_configurations.Case(preset, system, overrides, options, decodes, prefills, top_k)
 
 
 HARD = {
@@ -40,20 +41,27 @@ HARD = {
 @pytest.mark.parametrize("name", HARD)
 def test_a_hard_step_runs(name):
     case = HARD[name]
-    assert walk.attempt(case, case.is_small) == ("emulated" if case.is_small else "built")
+    assert random_configurations.attempt(case, case.is_small) == (
+        "emulated" if case.is_small else "built"
+    )
 
 
 @pytest.mark.parametrize("first", range(0, 60, 15))
 def test_any_preset_runs_on_any_system_unless_it_does_not_fit(first):
     """`make test-sweeps` goes on from here."""
-    cases = map(walk.draw, range(first, first + 15))
-    assert {walk.attempt(case, case.is_small) for case in cases} >= {"emulated", "built"}
+    cases = map(random_configurations.draw, range(first, first + 15))
+    assert {random_configurations.attempt(case, case.is_small) for case in cases} >= {
+        "emulated",
+        "built",
+    }
 
 
 def test_a_chip_that_cannot_hold_one_head_is_bad_input():
     message = r"cannot run on h100\. The SRAM cannot hold [\w ]+\. Raise tile\.sram_capacity"
     with pytest.raises(maiaray.InputError, match=message):
-        walk.attempt(step("llama-3.1-8b", "h100", "tile.sram_capacity=2KiB"), False)
+        random_configurations.attempt(
+            step("llama-3.1-8b", "h100", "tile.sram_capacity=2KiB"), False
+        )
 
 
 def with_sram(tile, *others):

@@ -9,8 +9,8 @@ import pytest
 import maiaray
 from maiaray import InputError, ProgramError
 from maiaray.lang import Kernel, bf16, fp32, int32, mxfp4
-from tests.helpers.harness import fatal_finding, run_clean
 from tests.helpers.round_chip import LAUNCH, load_tile, round_kernel, store_tile
+from tests.helpers.run_results import fatal_finding, run_clean
 
 SIX_TILES = round_kernel({"chip.clusters": 2, "chip.tiles_per_cluster": 3}).system
 

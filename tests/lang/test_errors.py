@@ -11,8 +11,8 @@ import pytest
 
 from maiaray import ProgramError
 from maiaray.lang import Kernel, bf16, fp32, int32, mxfp8
-from tests.helpers.harness import fatal_finding
 from tests.helpers.round_chip import round_kernel
+from tests.helpers.run_results import fatal_finding
 
 SYSTEM = round_kernel({"chip.clusters": 2, "chip.tiles_per_cluster": 3}).system
 

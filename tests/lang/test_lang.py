@@ -11,8 +11,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from maiaray.lang import Format, Kernel, Tensor, bf16, fp16, fp32, int32
-from tests.helpers.harness import run_clean
 from tests.helpers.round_chip import busy, round_kernel, timeline
+from tests.helpers.run_results import run_clean
 
 COUNTING = np.arange(3 * 5 * 7).reshape(3, 5, 7)
 

@@ -8,7 +8,7 @@ import pytest
 import maiaray
 from maiaray.lang import Kernel, fp32, int32
 from maiaray.operators import Operators, relu
-from tests.helpers.harness import run_clean
+from tests.helpers.run_results import run_clean
 
 
 def swapped_buffers(kernel, ops, x):

@@ -14,9 +14,10 @@ from maiaray.models.loading.checkpoint import Checkpoint
 from maiaray.models.loading.source import load_config
 from maiaray.models.loading.tokenizer import TextCodec
 from maiaray.models.spec.tensors import count_parameters
-from tests.helpers.harness import SMALL_CHIP, read_json
 from tests.helpers.model_files import EMBEDDING, edit_json
 from tests.helpers.paths import FIXTURES
+from tests.helpers.run_results import read_json
+from tests.helpers.small_setups import SMALL_CHIP
 
 FOLDER = FIXTURES / "checkpoints"
 SMALL = {"overrides": SMALL_CHIP, "actors": "none"}

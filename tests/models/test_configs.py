@@ -11,9 +11,9 @@ from maiaray.models.families.presets import load_preset
 from maiaray.models.loading.source import fetch_model, load_config
 from maiaray.models.spec.rope import Rope
 from maiaray.models.spec.tensors import all_sources, count_parameters
-from tests.helpers.harness import read_json
 from tests.helpers.model_files import ABSENT, EMBEDDING, LFS_POINTER, TINY_MODELS, edit_json
 from tests.helpers.paths import FIXTURES
+from tests.helpers.run_results import read_json
 
 MISTRAL = {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}
 QWEN = {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"]}

@@ -25,15 +25,13 @@ from maiaray.models.loading.source import load_config
 from maiaray.models.spec.tensors import Source, _stored, count_parameters
 from maiaray.serving.costs.cost_cache import CostCache
 from maiaray.serving.costs.step_shape import work_of
-from tests.helpers.harness import SMALL_CHIP, TINY, read_json
+from tests.helpers.exact_costs import by_layers
 from tests.helpers.paths import FIXTURES, ROOT
-from tests.models.test_reference import LAYOUTS, assert_matches, forced
-from tests.serving.test_costs import by_layers
+from tests.helpers.reference_outputs import LAYOUTS, assert_matches, forced
+from tests.helpers.run_results import read_json
+from tests.helpers.small_setups import SMALL_CHIP, TINY
+from tests.helpers.user_families import EXAMPLES, FILES, LOAD, MORE, NEOX, OWN
 
-EXAMPLES, OWN = ROOT / "workloads/families", FIXTURES / "own"
-NEOX, MORE = EXAMPLES / "gpt_neox.py", ROOT / "tests/helpers/own_code/families.py"
-FILES = {"gpt-neox": NEOX, "gpt-neox-serial": NEOX, "gemma2": EXAMPLES / "gemma2.py"}
-FILES |= dict.fromkeys(("gpt2", "cohere", "olmo", "phi"), MORE)
 QUICK = {
     ("gpt-neox", "tp 3"),
     ("gemma2", "tp 3"),
@@ -41,7 +39,6 @@ QUICK = {
     ("phi", "alone"),
 }
 TINY_NEOX = {"model": OWN / "gpt-neox", "family": NEOX, "overrides": SMALL_CHIP}
-LOAD = {"count": 3, "input_tokens": 9, "output_tokens": 3, "max_batch": 2, "chunk_tokens": 16}
 HEADER = """from maiaray.extending import *
 MODEL_TYPES = ["llama"]
 norm = rms_norm("model.norm", 1e-5)

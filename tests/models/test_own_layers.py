@@ -10,7 +10,7 @@ import pytest
 import maiaray
 from maiaray.models.loading.random_weights import RandomWeights
 from maiaray.models.spec.tensors import Source
-from tests.helpers.harness import SMALL_CHIP
+from tests.helpers.small_setups import SMALL_CHIP
 
 WIDTH, INNER, HEADS, VOCABULARY, EXPERTS = 32, 24, 4, 41, 2
 PROMPT = [3, 40, 17, 0, 8, 23]

@@ -14,9 +14,9 @@ from maiaray import InputError
 from maiaray.models.loading.random_weights import RandomWeights
 from maiaray.models.loading.source import load_config
 from maiaray.models.spec.tensors import Source, all_sources
-from tests.helpers.harness import SMALL_CHIP, TINY, shortened
 from tests.helpers.paths import FIXTURES
-from tests.models.test_own_families import FILES, LOAD, OWN
+from tests.helpers.small_setups import SMALL_CHIP, TINY, shortened
+from tests.helpers.user_families import FILES, LOAD, OWN
 
 USUAL = {"prompt_tokens": [5, 9, 2, 77], "force_tokens": [3], "max_new_tokens": 2, "top_logits": 97}
 USUAL |= {"overrides": SMALL_CHIP, "actors": "none", "random_weights": True}

@@ -6,8 +6,17 @@ import numpy as np
 import pytest
 
 import maiaray
-from tests.helpers.harness import CRAMPED, SMALL_CHIP, read_json
 from tests.helpers.paths import FIXTURES
+from tests.helpers.reference_outputs import (
+    EXPERT_LAYOUTS,
+    LAYOUTS,
+    assert_matches,
+    errors_of,
+    forced,
+    tiny,
+)
+from tests.helpers.run_results import read_json
+from tests.helpers.small_setups import SMALL_CHIP
 
 SMOLLM2, GRANITE = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -18,34 +27,8 @@ SMOLLM2_CASES, GRANITE_CASES = (
 )
 DENSE = ("llama-tied", "llama3-rope", "llama-biased", "mistral", "qwen2-bias", "qwen3")
 SPARSE = ("mixtral", "qwen3-moe", "granite-moe", "deepseek-v3", "deepseek-lite", "gpt-oss")
-NEAR_TIE = 0.5
 
 # The long prompt has 150 tokens: more than a page, a chunk or any window.
-LAYOUTS = {
-    "alone": {"overrides": (), "chunk_tokens": 79},
-    "cramped": {"overrides": CRAMPED, "chunk_tokens": 79, "page_tokens": 5},
-    "tp 2, cramped": {"tp": 2, "overrides": CRAMPED, "chunk_tokens": 79},
-    "tp 3": {"tp": 3},
-    "tp 4, two lanes": {"tp": 4, "micro_batches": 2},
-    "pp 2": {"pp": 2, "micro_batches": 3},
-    "pp 2 of tp 2, across racks": {"pp": 2, "tp": 2, "micro_batches": 4, "first_chip": 46},
-    "two replicas, pinned": {"replicas": 2, "pin": 0.3},
-    "near memory": {
-        "system": "maia300",
-        "overrides": ["chip.tiles_per_cluster=2"],
-        "page_tokens": 3,
-    },
-    "two pools": {"prefill": "pp=2", "decode": "tp=3,replicas=2", "chunk_tokens": 79},
-}
-EXPERT_LAYOUTS = {
-    "ep 4": {"ep": 4},
-    "ep 5 over two trays, cramped": {"ep": 5, "overrides": CRAMPED, "chunk_tokens": 79},
-    "ep 2 in tp 2": {"ep": 2, "tp": 2},
-    "ep 2 in tp 4": {"ep": 2, "tp": 4},
-    "ep 4 of tp 2, two lanes": {"ep": 4, "tp": 2, "micro_batches": 2},
-    "ep 2 in pp 2 and two replicas": {"ep": 2, "pp": 2, "replicas": 2},
-    "tp to ep": {"prefill": "tp=2", "decode": "ep=3,first-chip=48"},
-}
 ALL_LAYOUTS = LAYOUTS | EXPERT_LAYOUTS
 
 
@@ -55,41 +38,6 @@ def layout_cases():
         for (row, model), (column, layout) in product(enumerate(models), enumerate(layouts)):
             quick = row % len(layouts) == column or column % len(models) == row
             yield pytest.param(model, layout, marks=() if quick else pytest.mark.slow)
-
-
-def errors_of(result, case):
-    return [
-        abs(ours[int(token)] - logit)
-        for ours, theirs in zip(result.top_logits, case["top_logits"], strict=True)
-        for token, logit in theirs.items()
-    ]
-
-
-def assert_matches(result, case, *, mean, worst):
-    assert np.mean(errors_of(result, case)) <= mean
-    assert max(errors_of(result, case)) <= worst
-    # A forced run reports its own choices. While they agree, a free run is fed the same tokens.
-    for ours, theirs, logits in zip(result.tokens, case["tokens"], case["top_logits"], strict=True):
-        best, second, *_ = sorted(logits.values(), reverse=True)
-        if best - second <= NEAR_TIE:
-            break
-        assert ours == theirs
-
-
-def forced(model, cases, **options):
-    """All cases in one call, as a batch of unequal lengths."""
-    return maiaray.generate(
-        model,
-        prompt_tokens=[case["prompt_tokens"] for case in cases],
-        force_tokens=[case["tokens"] for case in cases],
-        max_new_tokens=len(cases[0]["tokens"]),
-        **{"top_logits": 100, "actors": "none", "detail": "summary"} | options,
-    )
-
-
-def tiny(model, reference="reference", **options):
-    cases = read_json(FIXTURES / model / f"{reference}.json")
-    return forced(FIXTURES / model, cases, **{"overrides": SMALL_CHIP} | options), cases
 
 
 @pytest.mark.parametrize(("model", "layout"), list(layout_cases()))

@@ -7,10 +7,11 @@ import pytest
 
 import maiaray
 from maiaray import InputError, ProgramError
-from tests.helpers.harness import SMALL_CHIP, TINY, read_json, shortened
 from tests.helpers.paths import FIXTURES, ROOT
-from tests.models.test_own_families import LOAD
-from tests.models.test_reference import assert_matches, forced
+from tests.helpers.reference_outputs import assert_matches, forced
+from tests.helpers.run_results import read_json
+from tests.helpers.small_setups import SMALL_CHIP, TINY, shortened
+from tests.helpers.user_families import LOAD
 
 EXAMPLES, KERNELS = ROOT / "workloads/replacements", ROOT / "tests/helpers/own_code/kernels.py"
 ATTENTION, ALL_REDUCE = EXAMPLES / "head_per_tile.py", EXAMPLES / "tray_all_reduce.py"

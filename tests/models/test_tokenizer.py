@@ -6,9 +6,9 @@ import pytest
 
 from maiaray.errors import InputError
 from maiaray.models.loading.tokenizer import TextCodec
-from tests.helpers.harness import read_json
 from tests.helpers.model_files import ABSENT, edit_json
 from tests.helpers.paths import FIXTURES
+from tests.helpers.run_results import read_json
 
 
 class TestTokenizer:

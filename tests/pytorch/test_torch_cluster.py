@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.helpers.hosts import WORK, hosts, install_checkout, obstacle, start_ray
+from tests.helpers.network_namespaces import WORK, hosts, install_checkout, obstacle, start_ray
 
 DRIVER = """
 import json, sys, torch, maiaray

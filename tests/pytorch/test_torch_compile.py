@@ -15,7 +15,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 import maiaray
 from maiaray.lang import fp32
 from maiaray.torch import Backend, UnsupportedError, register
-from tests.docs.test_examples import run_manual
+from tests.helpers.manual import run_manual
 from tests.helpers.paths import ROOT
 from tests.helpers.pytorch import SMALL, Function, check, labels, run
 

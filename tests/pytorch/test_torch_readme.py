@@ -4,7 +4,7 @@ import torch
 import transformers
 
 import maiaray
-from tests.docs.test_examples import run_manual
+from tests.helpers.manual import run_manual
 
 
 def test_the_readmes_code_runs():

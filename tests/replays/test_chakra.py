@@ -12,7 +12,7 @@ import maiaray
 from maiaray import InputError, ProgramError
 from maiaray.replays import chakra_files
 from maiaray.replays.reader import read_workload
-from tests.helpers.chakra import (
+from tests.helpers.chakra_writer import (
     COMPUTE,
     INVALID,
     LOAD,

@@ -8,7 +8,7 @@ import pytest
 
 import maiaray
 from maiaray import InputError
-from tests.helpers.chakra import (
+from tests.helpers.chakra_writer import (
     COMPUTE,
     METADATA,
     RECEIVE,

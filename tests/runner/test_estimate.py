@@ -8,7 +8,8 @@ import pytest
 import maiaray
 from maiaray import InputError
 from maiaray.systems import units
-from tests.helpers.harness import SMALL_CHIP, TINY, read_json, read_rows
+from tests.helpers.run_results import read_json, read_rows
+from tests.helpers.small_setups import SMALL_CHIP, TINY
 
 # One decode step of Qwen 2.5 7B at a context of 16,384.
 MATRIX_BYTES, KV_BYTES = 14_139_654_144, 939_524_096

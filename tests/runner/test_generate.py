@@ -18,16 +18,10 @@ from maiaray.emulator.isa.program import Engine, Level
 from maiaray.models.families.presets import PRESETS
 from maiaray.models.loading import hub
 from maiaray.runner.deployment import Deployment
-from tests.helpers.harness import (
-    SMALL_CHIP,
-    TABLES,
-    TINY,
-    on_threads,
-    picoseconds,
-    read_json,
-    sorted_table,
-)
+from tests.helpers.partition_threads import on_threads
 from tests.helpers.paths import FIXTURES
+from tests.helpers.run_results import TABLES, picoseconds, read_json, sorted_table
+from tests.helpers.small_setups import SMALL_CHIP, TINY
 
 PROMPT = [14, 53, 74, 107, 58, 97, 197]
 ANSWER = (202, 0, 67)

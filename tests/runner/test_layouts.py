@@ -14,8 +14,9 @@ from maiaray.models.families.presets import PRESETS, load_preset
 from maiaray.models.layers.paging import WINDOWED, PageTables, Paging
 from maiaray.models.layers.step import Chunk, plan_batch
 from maiaray.models.parallel.layout import Layout
-from tests.helpers.harness import SMALL_CHIP, TINY, read_json, read_rows, shortened
 from tests.helpers.paths import FIXTURES
+from tests.helpers.run_results import read_json, read_rows
+from tests.helpers.small_setups import SMALL_CHIP, TINY, shortened
 
 SUSTAINED_BYTES_PER_S = 7e12 * 0.88
 MIXTRAL, GPT_OSS, DEEPSEEK = (FIXTURES / name for name in ("mixtral", "gpt-oss", "deepseek-v3"))

@@ -7,15 +7,9 @@ import pytest
 
 import maiaray
 from maiaray.emulator.fabric.faults import parse_faults
-from maiaray.emulator.runtime.backends import Where, open_backend
-from maiaray.emulator.runtime.messages import Setup
-from maiaray.emulator.runtime.pod import Pod
-from maiaray.models.layers.step import Chunk, plan_batch
-from maiaray.runner.expert_loads import count_choices
-from maiaray.runner.expert_routing import choose_routing
-from maiaray.runner.input_preparation import TableLoader
-from maiaray.runner.job import Job, step_tables
-from maiaray.runner.kv_moves import Move, hand_over
+from maiaray.models.layers.step import Chunk
+from maiaray.runner.job import Job
+from maiaray.runner.kv_moves import hand_over
 from maiaray.serving.costs.cost_cache import CostCache
 from maiaray.serving.costs.disk_cache import DiskCache
 from maiaray.serving.costs.step_shape import work_of
@@ -24,39 +18,12 @@ from maiaray.serving.engine.executor import DpRank
 from maiaray.serving.engine.transfer_flows import Flows
 from maiaray.serving.executors.interpolated import InterpolatedExecutor
 from maiaray.systems.wiring import Wiring
-from tests.helpers.harness import TINY
+from tests.helpers.exact_costs import by_layers, emulated, exact_step
+from tests.helpers.fake_executor import SYSTEM, fleet_of
 from tests.helpers.paths import FIXTURES
-from tests.helpers.serving import SYSTEM, fleet_of
+from tests.helpers.small_setups import TINY
 
 MAIA200 = maiaray.load_system()
-
-
-def emulated(job, fabric, move, faults=(), seed=0):
-    """Nanoseconds and joules."""
-    setup = Setup(
-        fabric, (0,) * len(job.chips), False, "summary", seed, chips=job.chips, faults=faults
-    )
-    with open_backend(setup, Where()) as backend:
-        pod = Pod(backend, None, setup.plan())
-        pod.launch(move.programs, {}, [move.loader])
-    return np.array([pod.now_ps / 1000, pod.dynamic_energy_j])
-
-
-def exact_step(site, chunks, layers=None):
-    config = replace(site.config, layers=layers or site.config.layers)
-    job, experts = site.job(config), config.experts
-    (pool,) = job.pools
-    pool.reserve([each.stop for each in chunks], max(each.tokens for each in chunks))
-    batch = plan_batch(config, pool.layout, chunks, site.options.micro_batches)
-    counts = experts and count_choices(experts, batch, choose_routing("uniform", experts, 0))
-    move = Move(pool.programs("", batch.step), TableLoader(step_tables(pool, batch, counts, None)))
-    return emulated(job, site.fabric, move, site.faults)
-
-
-def by_layers(site, chunks):
-    """Much quicker for a deep dense model, and as exact."""
-    one, two = (exact_step(site, chunks, layers) for layers in (1, 2))
-    return one + (two - one) * (site.config.layers - 1)
 
 
 def drawn_steps(count, longest, most_decodes=256, most_rows=2048):

@@ -13,8 +13,7 @@ from maiaray.serving.engine.policies import ROUTERS, SCHEDULERS
 from maiaray.serving.engine.scheduler_config import SchedulerConfig
 from maiaray.serving.metrics.latencies import Latencies
 from maiaray.serving.workload.synthetic import Recipe, at_rate, generate_requests
-from tests.helpers.paths import FIXTURES
-from tests.helpers.serving import (
+from tests.helpers.fake_executor import (
     ROW_NS,
     SEND_NS,
     STEP_NS,
@@ -23,6 +22,7 @@ from tests.helpers.serving import (
     replayed,
     requests_of,
 )
+from tests.helpers.paths import FIXTURES
 
 TWO_POOLS = {"prefill": "tp=1", "decode": "tp=1"}
 LAYOUTS = (

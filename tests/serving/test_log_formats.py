@@ -11,8 +11,8 @@ from maiaray.api.common.repeating import serve_flags
 from maiaray.cli.serving_results import print_serving
 from maiaray.errors import InputError
 from maiaray.serving.workload.logs import read_log
-from tests.helpers.harness import TINY
 from tests.helpers.paths import FIXTURES
+from tests.helpers.small_setups import TINY
 
 LOGS = FIXTURES / "logs"
 S = 10**9

@@ -18,7 +18,8 @@ from maiaray.serving.planning import search, traffic
 from maiaray.serving.planning.space import candidates, usual_layouts
 from maiaray.serving.planning.traffic import LEAST_REQUESTS
 from maiaray.serving.planning.trials import Trials, highest_rung, rate_of, rung_of
-from tests.helpers.harness import SMALL_CHIP, TINY, read_json, read_rows
+from tests.helpers.run_results import read_json, read_rows
+from tests.helpers.small_setups import SMALL_CHIP, TINY
 
 SLOW = (*SMALL_CHIP, "control.launch=1us", "hbm.bandwidth=3GB/s")
 """So that a step grows with its batch, and a second chip shortens it."""

@@ -10,8 +10,9 @@ import pytest
 import maiaray
 from maiaray import InputError
 from maiaray.serving.workload.synthetic import Recipe, at_rate, generate_requests
-from tests.helpers.harness import SMALL_CHIP, TINY, read_json, read_rows, read_table
 from tests.helpers.paths import ROOT
+from tests.helpers.run_results import read_json, read_rows, read_table
+from tests.helpers.small_setups import SMALL_CHIP, TINY
 
 WORKLOADS = ROOT / "workloads"
 LOAD = {"count": 60, "input_tokens": "10:30", "output_tokens": "2:12"}

@@ -23,8 +23,9 @@ from maiaray.serving.workload.synthetic import (
     own_rate,
     repeat_log,
 )
-from tests.helpers.harness import SMALL_CHIP, TINY, read_rows
-from tests.helpers.serving import ROW_NS, STEP_NS, SWAP_NS, engine_for, replayed, requests_of
+from tests.helpers.fake_executor import ROW_NS, STEP_NS, SWAP_NS, engine_for, replayed, requests_of
+from tests.helpers.run_results import read_rows
+from tests.helpers.small_setups import SMALL_CHIP, TINY
 
 SLOW = (*SMALL_CHIP, "control.launch=1us", "hbm.bandwidth=3GB/s")
 ENGINE = {"max_batch": 8, "chunk_tokens": 32, "overrides": SLOW}

@@ -7,8 +7,9 @@ import pytest
 
 import maiaray
 from maiaray.serving.executors import emulated
-from tests.helpers.harness import SMALL_CHIP, TINY, read_json, read_rows
 from tests.helpers.paths import FIXTURES
+from tests.helpers.run_results import read_json, read_rows
+from tests.helpers.small_setups import SMALL_CHIP, TINY
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LATER_S = 0.1

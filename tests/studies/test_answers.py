@@ -9,7 +9,8 @@ import pytest
 
 import maiaray
 from maiaray.api.common.figures import format_figure
-from tests.helpers.harness import SMALL_CHIP, TINY, read_json
+from tests.helpers.run_results import read_json
+from tests.helpers.small_setups import SMALL_CHIP, TINY
 
 QUICK = {"overrides": SMALL_CHIP, "actors": "none"}
 

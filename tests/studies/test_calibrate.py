@@ -10,7 +10,7 @@ import pytest
 
 import maiaray
 from maiaray.studies.fitting import fit
-from tests.helpers.harness import SMALL_CHIP
+from tests.helpers.small_setups import SMALL_CHIP
 
 SMALL = {"overrides": SMALL_CHIP, "actors": "none"}
 PLANTED = {"control.launch": "5 us", "tile.dma_bandwidth": "300 B/cycle", "switch.latency": "1 us"}

@@ -11,7 +11,8 @@ import pytest
 import maiaray
 from maiaray import InputError, ProgramError
 from maiaray.studies.hill_climbing import Climber
-from tests.helpers.harness import SMALL_CHIP, TINY, read_json, read_table
+from tests.helpers.run_results import read_json, read_table
+from tests.helpers.small_setups import SMALL_CHIP, TINY
 
 TUTORIAL = "workloads/kernels/tutorial_multiply.py"
 GEMM = "command: gemm\nm: 1\nn: 4096\nk: 4096\n"

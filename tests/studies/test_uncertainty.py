@@ -10,7 +10,8 @@ import pytest
 import maiaray
 from maiaray.studies.intervals import interval, suspects
 from maiaray.systems import shipped_names
-from tests.helpers.harness import SMALL_CHIP, TINY, read_json
+from tests.helpers.run_results import read_json
+from tests.helpers.small_setups import SMALL_CHIP, TINY
 
 SMALL = {"overrides": SMALL_CHIP, "actors": "none"}
 LOAD = {"count": 6, "input_tokens": 8, "output_tokens": 3, "concurrency": 1}

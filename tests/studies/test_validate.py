@@ -11,8 +11,9 @@ import maiaray
 from maiaray.lang import Kernel, bf16, fp8
 from maiaray.studies.attention import KEYS, QUERIES, fp8_attention
 from maiaray.studies.published import published_figures
-from tests.helpers.harness import SMALL_CHIP, TINY, read_rows, run_clean
 from tests.helpers.paths import ROOT
+from tests.helpers.run_results import read_rows, run_clean
+from tests.helpers.small_setups import SMALL_CHIP, TINY
 
 MANUAL = (ROOT / "docs" / "fidelity.md").read_text()
 SMALL = {"overrides": SMALL_CHIP, "actors": "none"}

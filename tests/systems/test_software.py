@@ -9,8 +9,9 @@ import pytest
 import maiaray
 from maiaray.lang import Kernel, bf16, fp32
 from maiaray.operators import Operators, relu
-from tests.helpers.harness import SMALL_CHIP, TINY, picoseconds, run_clean, sorted_table
 from tests.helpers.paths import FIXTURES
+from tests.helpers.run_results import picoseconds, run_clean, sorted_table
+from tests.helpers.small_setups import SMALL_CHIP, TINY
 
 SMALL_GPU = {"system": "h100", "overrides": ["chip.tiles_per_cluster=3"], "actors": "none"}
 

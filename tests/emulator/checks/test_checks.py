@@ -12,7 +12,9 @@ from maiaray.emulator.checks import limits
 from maiaray.kernels.rows import map_rows
 from maiaray.kernels.workspace import Workspace
 from maiaray.lang import Kernel, fp32, int32
-from tests.helpers.harness import SMALL_CHIP, fatal_finding, on_threads, run_clean
+from tests.helpers.partition_threads import on_threads
+from tests.helpers.run_results import fatal_finding, run_clean
+from tests.helpers.small_setups import SMALL_CHIP
 
 
 @cache

@@ -15,8 +15,9 @@ import maiaray
 from maiaray.emulator.checks.checker import Checker
 from maiaray.emulator.runtime.pod import Pod
 from maiaray.lang import Kernel
-from tests.helpers.harness import SMALL_CHIP, run_clean
 from tests.helpers.paths import FIXTURES, ROOT
+from tests.helpers.run_results import run_clean
+from tests.helpers.small_setups import SMALL_CHIP
 
 BROKEN, EXAMPLES = ROOT / "workloads" / "broken", ROOT / "workloads" / "kernels"
 FAULTS = {

@@ -7,7 +7,6 @@ from typing import Any
 import pytest
 
 from maiaray.lang import Kernel, bf16, fp32
-from tests.helpers.harness import run_clean
 from tests.helpers.round_chip import (
     HBM_LATENCY,
     ISSUE,
@@ -20,6 +19,7 @@ from tests.helpers.round_chip import (
     round_kernel,
     timeline,
 )
+from tests.helpers.run_results import run_clean
 
 MB = 10**6
 TILE_LATENCY, CLUSTER_LATENCY = 60, 130

@@ -11,7 +11,6 @@ from numpy.testing import assert_array_equal
 import maiaray
 from maiaray import InputError
 from maiaray.lang import Kernel, fp32, int32
-from tests.helpers.harness import fatal_finding, run_clean
 from tests.helpers.round_chip import (
     ISSUE,
     LAUNCH,
@@ -21,6 +20,7 @@ from tests.helpers.round_chip import (
     round_kernel,
     timeline,
 )
+from tests.helpers.run_results import fatal_finding, run_clean
 
 SIX_TILES = {"chip.clusters": 2, "chip.tiles_per_cluster": 3}
 

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from maiaray.lang import Kernel, bf16, format_named, fp8_e5m2, fp32, int8, int32, sparse
 from maiaray.numerics.formats import FORMATS
-from tests.helpers.harness import fatal_finding, run_clean
 from tests.helpers.round_chip import load_tile, round_kernel, store_tile
+from tests.helpers.run_results import fatal_finding, run_clean
 
 TWELVE_TILES = round_kernel({"chip.clusters": 3, "chip.tiles_per_cluster": 4}).system
 lengths = st.sampled_from([1, 2, 7, 17, 33])

@@ -7,7 +7,6 @@ import pytest
 
 import maiaray
 from maiaray.lang import Kernel, bf16, format_named, fp32, sparse, uint8
-from tests.helpers.harness import run_clean
 from tests.helpers.round_chip import (
     HBM_LATENCY,
     ISSUE,
@@ -17,6 +16,7 @@ from tests.helpers.round_chip import (
     round_kernel,
     timeline,
 )
+from tests.helpers.run_results import run_clean
 
 MEGABYTE = 1_000_000
 BURST = 256 * 1024

@@ -24,7 +24,7 @@ from maiaray.emulator.isa.program import (
 from maiaray.emulator.runtime.messages import Launch, Setup
 from maiaray.emulator.runtime.partition import Partition
 from maiaray.emulator.trace.words import INSTRUCTION_WORDS
-from tests.emulator.isa.test_expressions import random_tree
+from tests.helpers.random_expressions import random_tree
 
 CONTROL, DMA = Queue(Level.DEVICE, Engine.CONTROL), Queue(Level.DEVICE, Engine.DMA)
 FIRST, SETTABLE, MOST, DEPTHS = FIRST_FREE_REGISTER, 4, 6, 3

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from maiaray.lang import bf16, format_named, fp16, fp32
 from maiaray.numerics.formats import FORMATS
-from tests.helpers.harness import run_clean
 from tests.helpers.round_chip import TENSOR_STARTUP, load_tile, round_kernel, store_tile, timeline
+from tests.helpers.run_results import run_clean
 
 READABLE = [each for each in FORMATS.values() if each.tensor_class]
 OUT_ERRORS = {fp32: 0, fp16: 2**-11, bf16: 2**-8}

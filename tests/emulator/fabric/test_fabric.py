@@ -7,7 +7,8 @@ import pytest
 
 import maiaray
 from maiaray.lang import Kernel, uint8
-from tests.helpers.harness import SMALL_CHIP, read_rows, run_clean
+from tests.helpers.run_results import read_rows, run_clean
+from tests.helpers.small_setups import SMALL_CHIP
 
 SINGLE = ("fabric.train_packets=1",)
 LINK_BYTES_PER_S, EFFICIENCY = 50e9, 4096 / (4096 + 110)

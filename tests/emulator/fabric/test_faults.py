@@ -8,7 +8,9 @@ from pathlib import Path
 import pytest
 
 import maiaray
-from tests.helpers.harness import SMALL_CHIP, on_threads, read_json, read_rows
+from tests.helpers.partition_threads import on_threads
+from tests.helpers.run_results import read_json, read_rows
+from tests.helpers.small_setups import SMALL_CHIP
 
 CHIPS = (0, 1, 2, 4, 5, 48, 49, 96)
 TIGHT = ("switch.pause=8KiB", "switch.mark=8KiB")

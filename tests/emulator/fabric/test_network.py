@@ -8,7 +8,9 @@ import pytest
 
 import maiaray
 from maiaray.lang import Kernel, fp32, int32
-from tests.helpers.harness import SMALL_CHIP, fatal_finding, on_threads, read_rows, run_clean
+from tests.helpers.partition_threads import on_threads
+from tests.helpers.run_results import fatal_finding, read_rows, run_clean
+from tests.helpers.small_setups import SMALL_CHIP
 
 SYSTEM = maiaray.load_system("maia200", SMALL_CHIP)
 

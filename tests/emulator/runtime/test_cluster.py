@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from tests.helpers.hosts import (
+from tests.helpers.network_namespaces import (
     HANG_S,
     WORK,
     Host,

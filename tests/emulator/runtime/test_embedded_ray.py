@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers.programs import Program, running, wait_until
+from tests.helpers.subprocesses import Program, running, wait_until
 
 HANG_S = 180
 

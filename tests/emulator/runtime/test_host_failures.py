@@ -11,8 +11,9 @@ from contextlib import contextmanager
 import pytest
 
 import maiaray
-from tests.helpers.harness import SMALL_CHIP, TABLES, TINY, read_json, read_rows, read_table
-from tests.helpers.programs import HANG_S, running, wait_until
+from tests.helpers.run_results import TABLES, read_json, read_rows, read_table
+from tests.helpers.small_setups import SMALL_CHIP, TINY
+from tests.helpers.subprocesses import HANG_S, running, wait_until
 
 pytestmark = pytest.mark.slow
 

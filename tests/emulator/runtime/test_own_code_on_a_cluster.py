@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.helpers.hosts import WORK, hosts, install_checkout, obstacle, start_ray
+from tests.helpers.network_namespaces import WORK, hosts, install_checkout, obstacle, start_ray
 from tests.helpers.paths import ROOT
 
 pytestmark = pytest.mark.slow

@@ -12,7 +12,7 @@ import maiaray
 from maiaray import InputError
 from maiaray.emulator.runtime.pod import Pod
 from maiaray.models.loading.checkpoint import Checkpoint
-from tests.helpers.harness import SMALL_CHIP, TINY
+from tests.helpers.small_setups import SMALL_CHIP, TINY
 
 
 def generate(model=TINY, **options):

@@ -11,9 +11,10 @@ from maiaray.emulator.isa.program import Level, Opcode
 from maiaray.emulator.runtime import audit, work_limits
 from maiaray.errors import InputError
 from maiaray.lang import Kernel, fp32, int32, minimum, uint8
-from tests.helpers import chakra as kit
-from tests.helpers.harness import SMALL_CHIP, on_threads
+from tests.helpers import chakra_writer as kit
+from tests.helpers.partition_threads import on_threads
 from tests.helpers.paths import FIXTURES
+from tests.helpers.small_setups import SMALL_CHIP
 
 LARGEST = 2**31 - 1
 BARE = {"values": False, "checks": False, "detail": "summary"}

@@ -24,14 +24,9 @@ from maiaray.emulator.sim.events import NEVER_PS
 from maiaray.emulator.trace.writer import TraceWriter
 from maiaray.lang import Kernel, fp32, int32
 from maiaray.systems.wiring import Wiring
-from tests.helpers.harness import (
-    SMALL_CHIP,
-    Threads,
-    fatal_finding,
-    on_threads,
-    read_json,
-    sorted_table,
-)
+from tests.helpers.partition_threads import Threads, on_threads
+from tests.helpers.run_results import fatal_finding, read_json, sorted_table
+from tests.helpers.small_setups import SMALL_CHIP
 
 CHIPS = 4
 TOGETHER, APART = (0, 0, 0, 0), (0, 1, 2, 3)

@@ -4,7 +4,8 @@ import pytest
 
 import maiaray
 from maiaray.emulator.fabric.network import Network
-from tests.helpers.harness import TINY, sorted_table
+from tests.helpers.run_results import sorted_table
+from tests.helpers.small_setups import TINY
 
 SINGLE = ["fabric.train_packets=1"]
 SHORT_HOPS = ["nic.latency=1ps", "nic.startup=1ps", "switch.latency=1ns", "tray.cable_latency=0ps"]

@@ -14,8 +14,9 @@ import pytest
 import maiaray
 from maiaray import InputError
 from maiaray.emulator.trace import writer
-from tests.helpers.harness import SMALL_CHIP, TINY, read_json, read_table
 from tests.helpers.paths import ROOT
+from tests.helpers.run_results import read_json, read_table
+from tests.helpers.small_setups import SMALL_CHIP, TINY
 
 KERNEL = "workloads/kernels/multiply_and_send.py"
 SAMPLES = 1

@@ -7,8 +7,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import maiaray
-from tests.helpers.harness import read_json
 from tests.helpers.paths import FIXTURES
+from tests.helpers.run_results import read_json
 
 TIME_PS = 3_147_968
 ROWS = {

@@ -16,17 +16,16 @@ from maiaray import HostError, InputError
 from maiaray.emulator.runtime import partition
 from maiaray.emulator.trace.schemas import FORMAT_VERSION, SCHEMAS, SERVING_SCHEMAS
 from maiaray.lang import Kernel, fp32
-from tests.helpers.harness import (
-    SMALL_CHIP,
+from tests.helpers.paths import ROOT
+from tests.helpers.run_results import (
     TABLES,
-    TINY,
     fatal_finding,
     picoseconds,
     read_json,
     read_rows,
     sorted_table,
 )
-from tests.helpers.paths import ROOT
+from tests.helpers.small_setups import SMALL_CHIP, TINY
 
 MANUAL = (ROOT / "docs" / "traces.md").read_text(encoding="utf-8")
 SYSTEM = maiaray.load_system("maia200", SMALL_CHIP)

@@ -1,72 +1,16 @@
-"""Helpers for tests that run whole programs: traces as rows, and partitions without Ray."""
+"""Runs partitions as threads, to test their synchronisation without Ray."""
 
-import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from queue import SimpleQueue
 from threading import Lock
 
-import pyarrow as pa
 import pytest
 
-import maiaray
 from maiaray.emulator.runtime.partition import Partition
-from maiaray.models.families.presets import PRESETS
-from tests.helpers.paths import FIXTURES
 
-TINY = FIXTURES / "llama-tied"
-SMALL_CHIP = ("chip.clusters=2", "chip.tiles_per_cluster=2")
-CRAMPED = (*SMALL_CHIP, "tile.sram_capacity=24KiB", "cluster.sram_capacity=48KiB")
-"""Every multiply, and attention over a long prompt, then takes several blocks."""
-TABLES = ("operations", "instructions", "operands", "messages", "flows", "packets", "links")
 HANG_S = 180
-
-
-def run_clean(kernel, arguments=None, **options):
-    """`maiaray.run`, for a kernel in which nothing may be found wrong."""
-    result = maiaray.run(kernel, arguments, **options)
-    assert result.finished, result.findings
-    assert not result.findings
-    return result
-
-
-def fatal_finding(kernel, arguments=None, **options):
-    """The one thing that stopped a kernel."""
-    result = maiaray.run(kernel, arguments, **options)
-    assert (result.finished, result.outputs) == (False, {})
-    (finding,) = result.findings
-    return finding
-
-
-def shortened(preset, layers, **changes):
-    """A real model's layers, but fewer of them and with hardly a vocabulary."""
-    path = Path(f"{preset}-{layers}.json")
-    values = PRESETS[preset].values | {"num_hidden_layers": layers, "vocab_size": 512} | changes
-    path.write_text(json.dumps(values))
-    return path
-
-
-def read_json(path):
-    return json.loads(Path(path).read_text(encoding="utf-8"))
-
-
-def read_table(folder, name):
-    return pa.ipc.open_file(str(Path(folder, f"{name}.arrow"))).read_all()
-
-
-def read_rows(folder, name):
-    return read_table(folder, name).to_pylist()
-
-
-def sorted_table(folder, name):
-    table = read_table(folder, name)
-    return table.sort_by([(column, "ascending") for column in table.column_names])
-
-
-def picoseconds(time_s):
-    return round(time_s * 1e12)
 
 
 class PeerFailedError(Exception):

@@ -1,6 +1,6 @@
 """A seeded walk over systems, presets, formats, layouts and steps. Each must run, or not fit.
 
-`python -m tests.helpers.walk FIRST END` walks those seeds, and prints each case that fails.
+`python -m tests.helpers.random_configurations FIRST END` tries those seeds and prints failures.
 """
 
 import random

@@ -17,7 +17,7 @@ from maiaray.serving.workload.prompts import Texts
 from maiaray.serving.workload.requests import NONE, Prefixes, Requests
 from maiaray.systems import load_system
 from maiaray.systems.wiring import Wiring
-from tests.helpers.harness import SMALL_CHIP, TINY
+from tests.helpers.small_setups import SMALL_CHIP, TINY
 
 SYSTEM = load_system("maia200", SMALL_CHIP)
 STEP_NS, ROW_NS, SWAP_NS, SEND_NS = 1000, 10, 50, 2

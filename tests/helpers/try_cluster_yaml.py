@@ -1,4 +1,4 @@
-"""Try cluster.yaml: `python -m tests.helpers.ray_up [WHEELS]`, as root, with sshd and rsync.
+"""Run `python -m tests.helpers.try_cluster_yaml [WHEELS]` as root, with sshd and rsync.
 
 A laptop runs `ray up` on three bare hosts, then a generation by `ray exec` and by `ray job submit`,
 then `ray down`. All four are namespaces with no route out, so their pip is set to a folder of
@@ -16,7 +16,7 @@ import tomllib
 
 import yaml
 
-from tests.helpers.hosts import CHECKOUT, HOME, WORK, Host, hosts, obstacle, wait_until
+from tests.helpers.network_namespaces import CHECKOUT, HOME, WORK, Host, hosts, obstacle, wait_until
 
 SETUP_LIMIT_S = 1200
 KEY = f"{HOME}/.ssh/maiaray_cluster"
