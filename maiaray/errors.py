@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Finding:
-    """Something wrong with a kernel. docs/checks.md lists the kinds."""
+    """Something wrong with a kernel. docs/reference/checks.md lists the kinds."""
 
     kind: str
     message: str

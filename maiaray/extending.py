@@ -1,4 +1,4 @@
-"""What a user's family, kernel or collective may import. docs/extending.md is the manual."""
+"""What a user's family, kernel or collective may import. docs/guides/extending.md is the manual."""
 
 from maiaray.kernels.calls import DecodeAttention, Multiply, RmsNorm, Swiglu
 from maiaray.models.families.builder import Attention, Experts, FeedForward, Parallel, decoder

@@ -1,6 +1,6 @@
 # Eight H100 SXM GPUs in Maia's terms: a multiprocessor is a tile, the L2 is the clusters' SRAM,
 # and NVSwitch is tier 0. `software` has what CUDA graphs, NCCL and vLLM add. Tags and ranges are
-# explained in maia200.yaml; here P is published by NVIDIA. docs/fidelity.md has the errors.
+# explained in maia200.yaml; here P is published by NVIDIA. docs/reference/fidelity.md has the errors.
 
 format: 1
 name: h100

@@ -1,4 +1,4 @@
-"""Collectives as chip programs. docs/collectives.md is their manual.
+"""Collectives as chip programs. docs/reference/collectives.md is their manual.
 
 What a collective means, the algorithm that gets there, and the instructions that run it are apart:
 meanings.py, recording.py with algorithms/, and schedule.py.

@@ -1,4 +1,4 @@
-"""The kernels of a model that a user's function can replace. docs/extending.md is the manual."""
+"""The kernels of a model that a user's function can replace. See docs/guides/extending.md."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence

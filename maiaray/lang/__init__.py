@@ -1,4 +1,4 @@
-"""The kernel language. docs/kernels.md is its manual."""
+"""The kernel language. docs/reference/kernels.md is its manual."""
 
 from maiaray.emulator.isa.expr import Int, ceil_div, high, maximum, minimum, round_up
 from maiaray.lang.kernel import Kernel

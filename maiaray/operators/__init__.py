@@ -1,6 +1,6 @@
 """Operators on tensors in HBM, which place, tile and schedule themselves.
 
-docs/operators.md is their manual.
+docs/reference/operators.md is their manual.
 """
 
 from maiaray.operators.activations import gelu, gelu_tanh, relu, silu

@@ -1,4 +1,4 @@
-"""Runs PyTorch modules on emulated chips. docs/pytorch.md is the manual."""
+"""Runs PyTorch modules on emulated chips. docs/guides/pytorch.md is the manual."""
 
 from importlib.util import find_spec
 

@@ -19,13 +19,14 @@ import typer
 import maiaray
 from maiaray import HostError, ProgramError
 from maiaray.cli.main import app
+from tests.helpers.manual import page_named
 from tests.helpers.partition_threads import HANG_S
 from tests.helpers.paths import ROOT
 from tests.helpers.run_results import read_json, read_rows
 from tests.helpers.small_setups import TINY
 
 MANUAL = "".join(
-    (ROOT / "docs" / f"{page}.md").read_text(encoding="utf-8")
+    page_named(f"{page}.md").read_text(encoding="utf-8")
     for page in (
         "commands",
         "serving",

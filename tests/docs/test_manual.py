@@ -13,12 +13,12 @@ import typer
 
 import maiaray
 from maiaray.cli.main import app
-from tests.helpers.manual import PAGES, commands_in, stand_in_for_the_download
+from tests.helpers.manual import PAGES, commands_in, page_named, stand_in_for_the_download
 from tests.helpers.paths import ROOT
 
 TEXTS = {page: page.read_text(encoding="utf-8") for page in PAGES}
 NAMES = [str(page.relative_to(ROOT)) for page in PAGES]
-JOBS = dict(re.findall(r"^## (.*?)\n(.*?)(?=^## |\Z)", TEXTS[ROOT / "docs/jobs.md"], re.S | re.M))
+JOBS = dict(re.findall(r"^## (.*?)\n(.*?)(?=^## |\Z)", TEXTS[page_named("jobs.md")], re.S | re.M))
 SHIPPED = re.compile(r"(?:maiaray-source/)?((?:workloads|tests)/.*)")
 MODULES = ("", ".lang", ".operators", ".collectives", ".extending", ".torch")
 SLOW_JOBS = ("Size", "Prove", "Find", "Choose", "Place")
@@ -99,7 +99,7 @@ def test_every_link_leads_somewhere():
 
 
 def section_of(module):
-    return TEXTS[ROOT / "docs/python.md"].split(f"\n## maiaray{module}\n")[1].split("\n## ")[0]
+    return TEXTS[page_named("python.md")].split(f"\n## maiaray{module}\n")[1].split("\n## ")[0]
 
 
 @pytest.mark.parametrize("module", MODULES)

@@ -11,7 +11,13 @@ from tokenizers.models import WordLevel
 
 from tests.helpers.paths import ROOT
 
-PAGES = (ROOT / "README.md", ROOT / "workloads" / "README.md", *sorted(ROOT.glob("docs/*.md")))
+PAGES = (ROOT / "README.md", ROOT / "workloads" / "README.md", *sorted(ROOT.glob("docs/**/*.md")))
+
+
+def page_named(name: str) -> Path:
+    """A page of docs/, in whichever folder it lies."""
+    (found,) = ROOT.glob(f"docs/*/{name}")
+    return found
 
 
 class Command(NamedTuple):
@@ -41,7 +47,7 @@ def stand_in_for_the_download() -> None:
 
 def run_manual(page: str, least_blocks: int, **given: object) -> dict[str, Any]:
     """Its blocks form one script. Blank lines stand for the prose, so line numbers are true."""
-    manual = ROOT / "docs" / page
+    manual = ROOT / page if page == "README.md" else page_named(page)
     text = manual.read_text(encoding="utf-8")
     blocks = list(re.finditer(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE))
     assert len(blocks) >= least_blocks

@@ -1,4 +1,4 @@
-"""docs/limits.md: its figures are the code's, and past them a refusal takes little of anything."""
+"""The figures of limits.md are the code's, and past them a refusal takes little of anything."""
 
 import gzip
 import json
@@ -63,7 +63,7 @@ FIGURES = {
 
 
 def test_the_page_has_the_codes_figures():
-    page = (ROOT / "docs" / "limits.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/reference/limits.md").read_text(encoding="utf-8")
     stated = {
         name: parse_quantity(figure.replace(",", "").replace("10^", "1e"), SIZE)
         for name, figure in re.findall(r"(?m)^\| (.+?) \| (\d.*?) \|$", page)

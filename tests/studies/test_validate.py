@@ -15,7 +15,7 @@ from tests.helpers.paths import ROOT
 from tests.helpers.run_results import read_rows, run_clean
 from tests.helpers.small_setups import SMALL_CHIP, TINY
 
-MANUAL = (ROOT / "docs" / "fidelity.md").read_text()
+MANUAL = (ROOT / "docs/reference/fidelity.md").read_text()
 SMALL = {"overrides": SMALL_CHIP, "actors": "none"}
 SMALL_FLAGS = ("--actors", "none", *(f"--set={each}" for each in SMALL_CHIP))
 

@@ -332,6 +332,6 @@ def test_users_text_is_shown_literally(write, capsys):
 
 
 def test_the_manual_s_example_loads(write):
-    manual = (ROOT / "docs/systems.md").read_text(encoding="utf-8")
+    manual = (ROOT / "docs/reference/systems.md").read_text(encoding="utf-8")
     (example,) = re.findall(r"```yaml\n(.*?)```", manual, re.DOTALL)
     assert load_system(write(example)).hbm.capacity_bytes == 288 * 10**9

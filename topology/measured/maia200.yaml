@@ -2,7 +2,7 @@
 #
 # P is published in arXiv 2608.24664v1, and R reported in talks or the press. A row passes if its
 # error is within `tolerance`, or `factor` either way; with neither it is only shown. `fitted` names
-# the parameter that was set to match it. docs/fidelity.md says how each is run.
+# the parameter that was set to match it. docs/reference/fidelity.md says how each is run.
 
 bf16 peak:
   name: BF16 multiply, best share of peak

@@ -1,4 +1,4 @@
-"""The BF16 multiply that docs/tutorial.md arrives at.
+"""The BF16 multiply that docs/guides/tutorial.md arrives at.
 
 A cluster makes a column of blocks of C, one block in each tile. At each step along the summed axis
 it stages a block of A for each tile, and one block of B that all of them read.

@@ -27,7 +27,7 @@ File = str | os.PathLike[str]
 
 
 class CodeOptions(TypedDict, total=False):
-    """docs/extending.md explains each."""
+    """docs/guides/extending.md explains each."""
 
     family: File | None
     replacements: File | Sequence[File]
@@ -35,7 +35,7 @@ class CodeOptions(TypedDict, total=False):
 
 
 class ModelOptions(CodeOptions, total=False):
-    """docs/models.md explains each."""
+    """docs/reference/models.md explains each."""
 
     tp: int
     pp: int

@@ -25,7 +25,7 @@ _MOST_TURNS, _MOST_BURSTINESS = 100_000, 30
 
 
 class LoadOptions(TypedDict, total=False):
-    """docs/serving.md explains each."""
+    """docs/guides/serving.md explains each."""
 
     limit: int | None
     columns: str | None

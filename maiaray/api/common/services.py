@@ -39,7 +39,7 @@ _MOST_GUESSES, _MOST_PRICE = 16, 1e15
 
 
 class ServiceOptions(TypedDict, total=False):
-    """docs/serving.md explains each."""
+    """docs/guides/serving.md explains each."""
 
     kv_tokens: int | None
     prefix_cache: bool

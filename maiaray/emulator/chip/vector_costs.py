@@ -1,4 +1,4 @@
-"""What a vector program costs, from the operations in it. docs/vector.md states the rules."""
+"""The cost of a vector program, from its operations. docs/reference/vector.md has the rules."""
 
 from collections import Counter
 from collections.abc import Sequence

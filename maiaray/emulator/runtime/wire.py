@@ -1,4 +1,4 @@
-"""The batch that one partition sends another in each round, as msgpack. See docs/wire.md."""
+"""The msgpack batch that one partition sends another each round. See docs/internals/wire.md."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple

@@ -1,4 +1,4 @@
-"""The Arrow schemas of a run's folder. docs/traces.md explains each column."""
+"""The Arrow schemas of a run's folder. docs/reference/traces.md explains each column."""
 
 import pyarrow as pa
 

@@ -1,4 +1,4 @@
-"""How a user's family puts the shared blocks together. docs/extending.md is the manual."""
+"""How a user's family puts the shared blocks together. docs/guides/extending.md is the manual."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace

@@ -49,7 +49,7 @@ class PoolUse:
 
 @dataclass(frozen=True, kw_only=True)
 class Performance:
-    """Of the whole run or, after a warm-up, of the measured span. docs/serving.md explains each."""
+    """Of the whole run or, after a warm-up, of the measured span. See docs/guides/serving.md."""
 
     measured_s: float
     ttft_s: Spread

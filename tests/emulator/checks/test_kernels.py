@@ -49,7 +49,7 @@ def test_a_broken_example_exits_with_1_and_its_fix_works(name):
 
 
 def test_the_manual_quotes_the_broken_examples():
-    manual = (ROOT / "docs" / "checks.md").read_text(encoding="utf-8")
+    manual = (ROOT / "docs/reference/checks.md").read_text(encoding="utf-8")
 
     def without_times(text):
         return re.sub(r"[\d.]+ [nu]s\b| +", " ", text)

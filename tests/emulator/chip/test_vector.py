@@ -335,6 +335,6 @@ def test_a_chain_of_multiply_adds_reaches_the_published_rate(precision, publishe
 
 
 def test_the_manuals_code_runs():
-    text = (ROOT / "docs" / "vector.md").read_text(encoding="utf-8")
+    text = (ROOT / "docs/reference/vector.md").read_text(encoding="utf-8")
     (block,) = re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
     exec(block, {})

@@ -27,7 +27,7 @@ from tests.helpers.run_results import (
 )
 from tests.helpers.small_setups import SMALL_CHIP, TINY
 
-MANUAL = (ROOT / "docs" / "traces.md").read_text(encoding="utf-8")
+MANUAL = (ROOT / "docs/reference/traces.md").read_text(encoding="utf-8")
 SYSTEM = maiaray.load_system("maia200", SMALL_CHIP)
 
 

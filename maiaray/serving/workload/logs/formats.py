@@ -29,7 +29,7 @@ _FORM = Form(
         **{name: plain(name) for name in ("prompt", "hash_ids", "delay", "context_mode")},
     },
     needed=[("input", "output"), ("tokens", "output"), ("prompt", "output")],
-    advice=f"Say which is which with {COLUMNS}, or see docs/request-logs.md for the formats.",
+    advice=f"Say which is which with {COLUMNS}, or see docs/reference/request-logs.md.",
     most_rows=MOST_REQUESTS,
     units={"time": UNITS_NS, "pause": UNITS_NS},
     labels=("prompt", "session", "id", "parent", "hash_ids", "tokens", "context_mode"),
