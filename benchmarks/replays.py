@@ -10,7 +10,7 @@ import numpy as np
 import maiaray
 from benchmarks.commands import run_command
 from benchmarks.report import Figure
-from tests.chakra_kit import COMPUTE, collective, node, write_trace
+from tests.helpers.chakra_writer import COMPUTE, collective, node, write_trace
 
 FLOWS, LAYERS, RANKS = 100_000, 1000, 16
 

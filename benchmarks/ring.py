@@ -15,7 +15,7 @@ from pathlib import Path
 
 from benchmarks.commands import run_command
 from benchmarks.report import Figure, medians
-from tests.chakra_kit import collective, write_trace
+from tests.helpers.chakra_writer import collective, write_trace
 
 CHIPS, SIZE_BYTES, CHUNKS, PAIRS = 1024, 64 << 20, 4, 3
 RECORDED_ASTRA_SIM_S = 13.7
