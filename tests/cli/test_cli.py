@@ -21,7 +21,6 @@ from maiaray import HostError, ProgramError
 from maiaray.cli.main import app
 from tests.helpers.manual import page_named
 from tests.helpers.partition_threads import HANG_S
-from tests.helpers.paths import ROOT
 from tests.helpers.run_results import read_json, read_rows
 from tests.helpers.small_setups import TINY
 
