@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 from maiaray.errors import Finding, HostError, InputError, MaiarayError, ProgramError
 
 if TYPE_CHECKING:
-    from maiaray.api.calibrate import Calibration, calibrate
     from maiaray.api.collective import CollectiveRun, collective
     from maiaray.api.compare import Comparison, compare
     from maiaray.api.estimate import Estimate, estimate
@@ -24,13 +23,14 @@ if TYPE_CHECKING:
     from maiaray.api.report import Report, report
     from maiaray.api.run import KernelRun, run
     from maiaray.api.serve import Serving, serve
-    from maiaray.api.sweep import Sweep, sweep
     from maiaray.api.system import SystemInfo, list_systems, system
     from maiaray.api.traffic import TrafficRun, traffic
-    from maiaray.api.tune import Tuning, tune
-    from maiaray.api.validate import Validation, validate
     from maiaray.emulator.fabric.congestion_api import CongestionControl, PathChoice
     from maiaray.serving.engine.policies import Router, Scheduler
+    from maiaray.studies.calibrate import Calibration, calibrate
+    from maiaray.studies.sweep import Sweep, sweep
+    from maiaray.studies.tune import Tuning, tune
+    from maiaray.studies.validate import Validation, validate
     from maiaray.systems import System, load_system
 
 _PACKAGES = ("lang", "operators", "collectives", "extending")
@@ -49,10 +49,10 @@ _MODULES = {
     "serving.engine.policies": ("Router", "Scheduler"),
     "api.pod": ("LivePod", "PodStatus", "pod", "pod_down", "pod_status", "pod_up"),
     "api.compare": ("Comparison", "compare"),
-    "api.calibrate": ("Calibration", "calibrate"),
-    "api.validate": ("Validation", "validate"),
-    "api.tune": ("Tuning", "tune"),
-    "api.sweep": ("Sweep", "sweep"),
+    "studies.calibrate": ("Calibration", "calibrate"),
+    "studies.validate": ("Validation", "validate"),
+    "studies.tune": ("Tuning", "tune"),
+    "studies.sweep": ("Sweep", "sweep"),
     "api.collective": ("CollectiveRun", "collective"),
     "api.run": ("KernelRun", "run"),
     "api.system": ("SystemInfo", "list_systems", "system"),

@@ -4,31 +4,32 @@ import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Unpack
 
 import numpy as np
 
-from maiaray.api.common import jobs
-from maiaray.api.common.counts import require_count
-from maiaray.api.common.hosting import PodChoice, choose_hosts, retried
-from maiaray.api.common.jobs import INPUT, OUTPUT, Chips, RandomInput
-from maiaray.api.common.session import Background, Faults, Result, Session
-from maiaray.api.common.transports import Transport
-from maiaray.api.common.uncertainty import uncertain
-from maiaray.api.common.user_files import function_from_file, running_users_code
+from maiaray.analysis.intervals import Uncertainty
+from maiaray.api.files.user_code import function_from_file, running_users_code
+from maiaray.api.options.commands import CollectiveOptions
+from maiaray.api.options.range_checks import require_count
+from maiaray.api.options.registry import takes_options
+from maiaray.api.options.shared import File
+from maiaray.api.session.hosts import retried
+from maiaray.api.session.session import Result, Session
+from maiaray.api.session.uncertainty import uncertain
+from maiaray.api.setup import network
+from maiaray.api.setup.network import INPUT, OUTPUT, RandomInput
 from maiaray.collectives import Group
 from maiaray.collectives.meanings import MEANINGS
 from maiaray.collectives.recording import Algorithm, UnsuitedError
 from maiaray.emulator.isa.program import Program
 from maiaray.emulator.runtime.pod import Pod
 from maiaray.emulator.runtime.replay.graph import Call
-from maiaray.emulator.trace.words import Detail
 from maiaray.errors import CapacityError, InputError, quote
 from maiaray.lang import Format, Kernel, Tensor, ceil_div, format_named
 from maiaray.numerics.formats import Array
 from maiaray.replays.programs import MOST_MESH_CHIPS, SRAM_FOR_SUMS
-from maiaray.studies.intervals import Uncertainty
-from maiaray.systems import Overrides, System
+from maiaray.systems import System
 from maiaray.systems.units import PS_PER_S
 
 OPERATIONS = (*MEANINGS, "send-receive", "barrier")
@@ -72,57 +73,30 @@ class _Case(NamedTuple):
 
 @uncertain("time_s", r"(rows\.\d+\.)?(time_s|busbw_bytes_per_s)|energy_j", draws=100)
 @retried
-def collective(
-    operation: str,
-    *,
-    chips: Chips,
-    size: int | str | Sequence[int | str] = 0,
-    algorithm: str | os.PathLike[str] | Algorithm = "auto",
-    dtype: str = "fp32",
-    root: int = 0,
-    factor: int = 2,
-    values: bool = False,
-    uncertainty: bool = False,
-    draws: int | None = None,
-    system: str | os.PathLike[str] | System = "maia200",
-    overrides: Overrides = (),
-    profile: str | None = None,
-    faults: Faults = (),
-    transport: Transport = None,
-    background: Background = None,
-    actors: int | str = "auto",
-    address: str | None = None,
-    pod: PodChoice = None,
-    retries: int = 0,
-    out: str | os.PathLike[str] | None = None,
-    detail: Detail = "ops",
-    seed: int = 0,
-    progress: bool = False,
-) -> CollectiveRun:
+@takes_options("collective")
+def collective(operation: str, **options: Unpack[CollectiveOptions]) -> CollectiveRun:
     """`size` is one, a list, or `"least:most"`. `algorithm` is a name, a function or a file."""
-    where = choose_hosts(actors, address, pod, retries)
-    session = Session(
-        "collective", where, out, detail, seed, faults, progress, transport, background
-    )
-    hardware = jobs.resident_system(system, overrides, profile)
+    session = Session("collective", options)
+    hardware = network.system_without_launch(options)
+    algorithm, dtype, values = options["algorithm"], options["dtype"], options["values"]
     if operation not in OPERATIONS:
         raise InputError(
             f"There is no collective {quote(str(operation))}. There are {', '.join(OPERATIONS)}."
         )
     if dtype not in _DTYPES:
         raise InputError(f"--dtype takes {', '.join(_DTYPES)}, not {quote(str(dtype))}.")
-    numbers, element = jobs.choose_chips(chips, hardware), format_named(dtype)
-    root = require_count("--root", root, 0, len(numbers) - 1)
+    numbers, element = network.choose_chips(options["chips"], hardware), format_named(dtype)
+    root = require_count("--root", options["root"], 0, len(numbers) - 1)
     if len(numbers) > MOST_MESH_CHIPS and (operation == "all-to-all" or algorithm == "direct"):
         raise InputError(f"All chips may send to all only among up to {MOST_MESH_CHIPS:,}.")
     if algorithm == "auto" and hardware.software.staged_rings and operation in MEANINGS:
         algorithm = "staged-rings"
-    sizes = _sizes(size, require_count("--factor", factor, 2, 1 << 20))
+    sizes = _sizes(options["size"], options["factor"])
     cases = [_write(operation, hardware, numbers, n, element, algorithm, root) for n in sizes]
     if values:
         most = max(case.inputs + case.outputs for case in cases)
-        jobs.require_room_for_values(most * element.group_bytes * len(numbers))
-    settings = {"operation": operation, "sizes": sizes, "dtype": dtype, "root": root}
+        network.require_room_for_values(most * element.group_bytes * len(numbers))
+    settings = {"operation": operation, "sizes": sizes}
     settings["algorithm"] = getattr(algorithm, "__name__", str(algorithm))
     launches = [Call(case.program, {}) for case in cases]
     with session.open(hardware, numbers, values, settings, launches=launches) as running:
@@ -134,7 +108,7 @@ def collective(
                 case,
                 len(numbers),
                 root,
-                RandomInput(seed, case.inputs, element, terms),
+                RandomInput(session.seed, case.inputs, element, terms),
                 values,
             )
             for case in cases
@@ -148,14 +122,14 @@ def collective(
 
 def _sizes(size: int | str | Sequence[int | str], factor: int) -> list[int]:
     if isinstance(size, str) and ":" in size:
-        least, most = map(jobs.size_bytes_of, size.split(":", 1))
+        least, most = map(network.size_bytes_of, size.split(":", 1))
         sizes: list[int] = []
         while least <= most and len(sizes) <= _MOST_SIZES:
             sizes.append(least)
             least = least * factor or 1
     else:
         given = [size] if isinstance(size, str) or not isinstance(size, Sequence) else size
-        sizes = list(map(jobs.size_bytes_of, given))
+        sizes = list(map(network.size_bytes_of, given))
     if not 1 <= len(sizes) <= _MOST_SIZES:
         raise InputError(
             f"--size takes 1 to {_MOST_SIZES} sizes, the least first; not {quote(str(size))}."
@@ -169,7 +143,7 @@ def _write(
     chips: Sequence[int],
     size_bytes: int,
     dtype: Format,
-    algorithm: str | os.PathLike[str] | Algorithm,
+    algorithm: File | Algorithm,
     root: int,
 ) -> _Case:
     meaning, method = MEANINGS.get(operation), operation.replace("-", "_")

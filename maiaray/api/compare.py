@@ -6,9 +6,9 @@ from typing import Any
 from maiaray.analysis import differences as found
 from maiaray.analysis.diagnosis import Diagnosis, diagnose
 from maiaray.analysis.differences import Difference, Move
+from maiaray.analysis.figure_format import format_figure
+from maiaray.analysis.token_agreement import agreement
 from maiaray.analysis.traces import Trace
-from maiaray.api.common.agreement import agreement
-from maiaray.api.common.figures import format_figure
 from maiaray.api.open_run import AnyRun, files_of
 from maiaray.systems.units import PS_PER_S
 

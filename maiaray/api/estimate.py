@@ -1,34 +1,33 @@
 """One step of a model, timed without values."""
 
-import os
 from dataclasses import dataclass
-from typing import Literal, Unpack
+from typing import Unpack
 
 from maiaray.analysis import steps
 from maiaray.analysis.breakdown import time_by_operation
-from maiaray.api.common.counts import require_count
-from maiaray.api.common.gains import Compared, compared
-from maiaray.api.common.hosting import PodChoice, choose_hosts, retried
-from maiaray.api.common.layouts import Arrangement, ModelOptions
-from maiaray.api.common.session import Background, Faults, Result, Session
-from maiaray.api.common.transports import Transport
-from maiaray.api.common.uncertainty import uncertain
-from maiaray.emulator.trace.words import Detail
+from maiaray.analysis.intervals import Uncertainty
+from maiaray.api.options.commands import EstimateOptions
+from maiaray.api.options.range_checks import require_count
+from maiaray.api.options.registry import takes_options
+from maiaray.api.options.shared import File
+from maiaray.api.session.hosts import retried
+from maiaray.api.session.replacement_gain import WithGain, measures_gain
+from maiaray.api.session.session import Result, Session
+from maiaray.api.session.uncertainty import uncertain
+from maiaray.api.setup.model import ModelSetup
 from maiaray.errors import InputError
 from maiaray.models.spec.tensors import count_parameters
 from maiaray.runner.deployment import HbmUse
 from maiaray.runner.expert_loads import ExpertLoad, count_choices, expert_load
 from maiaray.runner.expert_routing import choose_routing
 from maiaray.runner.sizing import MOST_SEQUENCES, even_step, largest_batch
-from maiaray.studies.intervals import Uncertainty
-from maiaray.systems import Overrides, System
 from maiaray.systems.units import PS_PER_S
 
 _USUAL_CONTEXT = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
-class Estimate(Result, Compared):
+class Estimate(Result, WithGain):
     tokens_per_s: float
     parameters: int
     chips: int
@@ -49,59 +48,35 @@ class Estimate(Result, Compared):
     uncertainty: Uncertainty | None = None
 
 
-@compared
+@measures_gain
 @uncertain("time_s", "tokens_per_s|energy_j", draws=100)
 @retried
-def estimate(
-    model: str | os.PathLike[str],
-    *,
-    phase: Literal["prefill", "decode"] = "decode",
-    batch: int = 1,
-    context: int | None = None,
-    routing: str | os.PathLike[str] = "uniform",
-    uncertainty: bool = False,
-    draws: int | None = None,
-    system: str | os.PathLike[str] | System = "maia200",
-    overrides: Overrides = (),
-    profile: str | None = None,
-    faults: Faults = (),
-    transport: Transport = None,
-    background: Background = None,
-    actors: int | str = "auto",
-    address: str | None = None,
-    pod: PodChoice = None,
-    retries: int = 0,
-    out: str | os.PathLike[str] | None = None,
-    detail: Detail = "ops",
-    seed: int = 0,
-    progress: bool = False,
-    **options: Unpack[ModelOptions],
-) -> Estimate:
+@takes_options("estimate")
+def estimate(model: File, **options: Unpack[EstimateOptions]) -> Estimate:
     """Time a prefill of `context` tokens, or the decode of the last of `context` tokens.
 
     By default that is 1,024, or the model's whole context if it is shorter.
     """
-    where = choose_hosts(actors, address, pod, retries)
-    session = Session("estimate", where, out, detail, seed, faults, progress, transport, background)
-    arrangement = Arrangement(**options)
-    if phase not in ("prefill", "decode"):
-        raise InputError(f"--phase takes prefill or decode, not {phase!r}.")
-    batch = require_count("--batch", batch, 1, MOST_SEQUENCES)
-    config = arrangement.config(model)
+    session = Session("estimate", options)
+    setup, phase, routing = ModelSetup(options), options["phase"], options["routing"]
+    batch, context = (
+        require_count("--batch", options["batch"], 1, MOST_SEQUENCES),
+        options["context"],
+    )
+    config = setup.config(model)
     if context is None:
         context = min(_USUAL_CONTEXT, config.max_context)
     context = require_count("For this model, --context", context, 1, config.max_context)
     if not config.experts and routing != "uniform":
         raise InputError("--routing chooses among experts, and this model has none.")
-    job, fabric = arrangement.job(config, system, overrides, profile)
+    job, fabric = setup.job(config, options["system"], options["overrides"], options["profile"])
     launch = even_step(job, phase, batch, context)
     programs, pool, step = job.programs(launch), launch.pool, launch.batch.step
     counts = None
     if config.experts:
-        chosen = choose_routing(routing, config.experts, seed)
+        chosen = choose_routing(routing, config.experts, session.seed)
         counts = count_choices(config.experts, launch.batch, chosen)
-    settings = {"model": str(model), "phase": phase, "batch": batch, "context": context}
-    settings |= {"routing": str(routing)} | arrangement.settings(job)
+    settings = {"model": str(model), "context": context} | setup.settings(job)
     with session.open(fabric, job.chips, False, settings, kinds=job.kinds) as running:
         outcome = running.launch(programs, {}, [job.tables(launch, counts, None)])
     shapes = [chip.shape for each in job.pools for chip in each.chips]

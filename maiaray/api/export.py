@@ -4,15 +4,17 @@ import os
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Unpack
 
 from maiaray.analysis.parquet import write_parquet
 from maiaray.analysis.perfetto.clock import Clock
 from maiaray.analysis.perfetto.scope import Scope
 from maiaray.analysis.perfetto.writer import write_perfetto
 from maiaray.analysis.traces import Trace
-from maiaray.api.common.counts import require_count, require_time_ps
 from maiaray.api.open_run import AnyRun, files_of
+from maiaray.api.options.commands import ExportOptions
+from maiaray.api.options.range_checks import require_time_ps
+from maiaray.api.options.registry import takes_options
 from maiaray.errors import InputError
 
 _NAMES = {"perfetto": "trace.perfetto.json", "parquet": "parquet"}
@@ -34,15 +36,11 @@ class Export:
         return asdict(self)
 
 
+@takes_options("export")
 def export(
     run: AnyRun,
     format: Literal["perfetto", "parquet"] = "perfetto",  # noqa: A002
-    *,
-    out: str | os.PathLike[str] | None = None,
-    chips: Iterable[int] | None = None,
-    start: float | str | None = None,
-    end: float | str | None = None,
-    max_events: int | None = None,
+    **options: Unpack[ExportOptions],
 ) -> Export:
     """Write a run for Perfetto, or as Parquet. An earlier export there is replaced.
 
@@ -50,10 +48,10 @@ def export(
     """
     if format not in _NAMES:
         raise InputError(f"--format takes {' or '.join(_NAMES)}, not {format!r}.")
-    trace = files_of(run)
+    trace, out = files_of(run), options.pop("out")
     path = trace.folder / _NAMES[format] if out is None else Path(os.path.expanduser(out))  # noqa: PTH111
     if format == "parquet":
-        if any(each is not None for each in (chips, start, end, max_events)):
+        if any(each is not None for each in options.values()):
             raise InputError(
                 "--chips, --start, --end and --max-events are for Perfetto. Parquet has every row."
             )
@@ -62,7 +60,7 @@ def export(
     else:
         if path.name == "run.json" or path.suffix == ".arrow":
             raise InputError(f"{path} is named like a run's own file. Choose another with --out.")
-        events = write_perfetto(trace, path, _scope(trace, chips, start, end, max_events))
+        events = write_perfetto(trace, path, _scope(trace, options))
         counts = {"events": events.count, "slices": events.slices, "arrows": events.arrows}
         files = [path]
     size_bytes = sum(each.stat().st_size for each in files)
@@ -71,22 +69,14 @@ def export(
     )
 
 
-def _scope(
-    trace: Trace,
-    chips: Iterable[int] | None,
-    start: float | str | None,
-    end: float | str | None,
-    max_events: int | None,
-) -> Scope:
+def _scope(trace: Trace, options: ExportOptions) -> Scope:
+    chips, start, end = options["chips"], options["start"], options["end"]
     start_ps = 0 if start is None else require_time_ps("--start", start)
     end_ps = None if end is None else require_time_ps("--end", end)
     if end_ps is not None and end_ps <= start_ps:
         raise InputError("--end must be later than --start.")
-    most = (
-        _MAX_EVENTS if max_events is None else require_count("--max-events", max_events, 1, 10**12)
-    )
     chosen = None if chips is None else _chosen(trace, chips)
-    return Scope(chosen, start_ps, end_ps, most, Clock(trace))
+    return Scope(chosen, start_ps, end_ps, options["max_events"] or _MAX_EVENTS, Clock(trace))
 
 
 def _chosen(trace: Trace, chips: Iterable[int]) -> tuple[int, ...]:

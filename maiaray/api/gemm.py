@@ -1,22 +1,22 @@
 """One matrix multiply, launched by itself."""
 
-import os
+from typing import Unpack
 
 import numpy as np
 
-from maiaray.api.common.counts import require_count
-from maiaray.api.common.hosting import PodChoice, choose_hosts, retried
-from maiaray.api.common.session import Background, Faults, Session
-from maiaray.api.common.transports import Transport
-from maiaray.api.common.uncertainty import uncertain
+from maiaray.api.options.commands import GemmOptions
+from maiaray.api.options.conversions import system_of
+from maiaray.api.options.range_checks import require_count
+from maiaray.api.options.registry import takes_options
 from maiaray.api.run import KernelRun, run_program
-from maiaray.emulator.trace.words import Detail
+from maiaray.api.session.hosts import retried
+from maiaray.api.session.session import Session
+from maiaray.api.session.uncertainty import uncertain
 from maiaray.errors import InputError, ProgramError
 from maiaray.kernels.multiply import multiply
 from maiaray.kernels.quantising import LEAST_SCALE, scaled_largest
 from maiaray.kernels.workspace import Workspace
 from maiaray.lang import Format, Kernel, bf16, format_named
-from maiaray.systems import Overrides, System, load_system
 
 _LONGEST_SIDE = 1 << 24
 _MOST_VALUES = 1 << 28
@@ -25,39 +25,16 @@ _MOST_VALUES = 1 << 28
 
 @uncertain("time_s", "flops_per_s|energy_j", draws=100)
 @retried
-def gemm(
-    m: int,
-    n: int,
-    k: int,
-    *,
-    dtype: str = "bf16",
-    quantise: bool = False,
-    values: bool = False,
-    uncertainty: bool = False,
-    draws: int | None = None,
-    system: str | os.PathLike[str] | System = "maia200",
-    overrides: Overrides = (),
-    profile: str | None = None,
-    faults: Faults = (),
-    transport: Transport = None,
-    background: Background = None,
-    actors: int | str = "auto",
-    address: str | None = None,
-    pod: PodChoice = None,
-    retries: int = 0,
-    out: str | os.PathLike[str] | None = None,
-    detail: Detail = "ops",
-    seed: int = 0,
-    progress: bool = False,
-) -> KernelRun:
+@takes_options("gemm")
+def gemm(m: int, n: int, k: int, **options: Unpack[GemmOptions]) -> KernelRun:
     """(m x k)(k x n) from HBM to HBM, with a BF16 result.
 
-    Both operands are stored in `dtype`; or, with `quantise`, the left is narrowed from BF16.
+    Both operands are stored in `dtype`; or, with `quantise`, the left is quantised from BF16.
     With `values` the operands are seeded random numbers, and the result is compared with NumPy's.
     """
-    where = choose_hosts(actors, address, pod, retries)
-    session = Session("gemm", where, out, detail, seed, faults, progress, transport, background)
-    hardware, operands = load_system(system, overrides, profile), format_named(dtype)
+    session = Session("gemm", options)
+    dtype, quantise, values = options["dtype"], options["quantise"], options["values"]
+    hardware, operands = system_of(options), format_named(dtype)
     if operands.tensor_class is None:
         raise InputError(f"--dtype takes bf16, fp8, fp6, fp4 or their MX blocks, not {dtype}.")
     m, n, k = (
@@ -68,12 +45,12 @@ def gemm(
         raise InputError(f"With values, the matrices may hold {_MOST_VALUES:,} numbers in all.")
     kernel = Kernel(hardware, name=f"gemm {m} {n} {k} {operands}")
     try:
-        random = np.random.default_rng(seed) if values else None
+        random = np.random.default_rng(session.seed) if values else None
         _write(kernel, (m, n, k), bf16 if quantise else operands, operands, random)
         program = kernel.build()
     except ProgramError as error:
         raise InputError(str(error)) from None
-    settings = {"m": m, "n": n, "k": k, "dtype": operands.name, "quantise": bool(quantise)}
+    settings = {"m": m, "n": n, "k": k, "dtype": operands.name}
     return run_program(session, kernel, program, {}, settings, values)
 
 

@@ -1,10 +1,8 @@
 """Generation with real values."""
 
-import os
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Unpack
 
 import numpy as np
@@ -12,17 +10,17 @@ import numpy as np
 from maiaray.analysis import steps
 from maiaray.analysis.breakdown import time_by_operation
 from maiaray.analysis.drift import LogitDrift, logit_drift
-from maiaray.api.common.counts import require_count, require_number
-from maiaray.api.common.drawn_weights import drawn_weights
-from maiaray.api.common.gains import Compared, compared
-from maiaray.api.common.hosting import PodChoice, choose_hosts, retried
-from maiaray.api.common.layouts import Arrangement, ModelOptions
-from maiaray.api.common.progress import progress_bar
-from maiaray.api.common.prompts import Prompts, Texts, Tokens
-from maiaray.api.common.session import Background, Faults, Result, Session
-from maiaray.api.common.transports import Transport
-from maiaray.emulator.runtime.backends import Where
-from maiaray.emulator.trace.words import Detail
+from maiaray.api.options.commands import GenerateOptions
+from maiaray.api.options.range_checks import require_count
+from maiaray.api.options.registry import takes_options
+from maiaray.api.options.shared import File
+from maiaray.api.session.hosts import retried
+from maiaray.api.session.progress import progress_bar
+from maiaray.api.session.replacement_gain import WithGain, measures_gain
+from maiaray.api.session.session import Result, Session, quietly
+from maiaray.api.setup.model import ModelSetup
+from maiaray.api.setup.prompts import Prompts, Texts
+from maiaray.api.setup.random_weights import random_weights_for
 from maiaray.errors import InputError
 from maiaray.kernels.vocabulary import Sampling
 from maiaray.models.loading.checkpoint import Checkpoint
@@ -34,11 +32,9 @@ from maiaray.runner.expert_loads import ExpertLoad, expert_load
 from maiaray.runner.generator import Continuation, Generator
 from maiaray.runner.job import Job
 from maiaray.runner.weight_loading import Weights
-from maiaray.systems import Overrides, System
 from maiaray.systems.units import PS_PER_S
 
-_USUAL_TOP_K, _MOST_TOP_K, _MOST_TEMPERATURE = 50, 1024, 100
-_MOST_CHUNK = 1 << 30
+_USUAL_TOP_K, _MOST_TOP_K = 50, 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +49,7 @@ class Completion:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Generation(Result, Completion, Compared):
+class Generation(Result, Completion, WithGain):
     """The text and tokens are those of the first sequence; `ttft_s` is the last one's."""
 
     sequences: tuple[Completion, ...]
@@ -67,91 +63,62 @@ class Generation(Result, Completion, Compared):
     logit_drift: LogitDrift | None
 
 
-@compared
+@measures_gain
 @retried
+@takes_options("generate")
 def generate(
-    model: str | os.PathLike[str],
-    prompt: Texts | None = None,
-    *,
-    max_new_tokens: int = 16,
-    chat: bool = False,
-    prompt_tokens: Tokens | None = None,
-    force_tokens: Tokens = (),
-    top_logits: int = 0,
-    temperature: float = 0,
-    top_k: int | None = None,
-    top_p: float = 1,
-    chunk_tokens: int = 8192,
-    compare_bf16: bool = False,
-    random_weights: bool = False,
-    system: str | os.PathLike[str] | System = "maia200",
-    overrides: Overrides = (),
-    profile: str | None = None,
-    faults: Faults = (),
-    transport: Transport = None,
-    background: Background = None,
-    actors: int | str = "auto",
-    address: str | None = None,
-    pod: PodChoice = None,
-    retries: int = 0,
-    out: str | os.PathLike[str] | None = None,
-    detail: Detail = "ops",
-    seed: int = 0,
-    progress: bool = False,
-    **options: Unpack[ModelOptions],
+    model: File, prompt: Texts | None = None, **options: Unpack[GenerateOptions]
 ) -> Generation:
     """Continue each prompt until `max_new_tokens` or the model's end-of-text token.
 
     Each of `force_tokens` is fed to the next step in place of the model's own choice.
     """
-    where = choose_hosts(actors, address, pod, retries)
-    session = Session("generate", where, out, detail, seed, faults, False, transport, background)
-    arrangement, prompts = (
-        Arrangement(**options),
-        Prompts(prompt, prompt_tokens, force_tokens, chat),
-    )
+    session = Session("generate", options, shows_clock=False)
+    setup, seed, compare_bf16 = ModelSetup(options), session.seed, options["compare_bf16"]
+    prompts = Prompts(prompt, options["prompt_tokens"], options["force_tokens"], options["chat"])
     # All that the config alone can refuse is refused before the weights are downloaded.
-    config = arrangement.config(model)
-    max_new_tokens = require_count("--max-new-tokens", max_new_tokens, 1, config.max_context)
-    top_logits = require_count("--top-logits", top_logits, 0, config.vocabulary)
-    chunk_tokens = require_count("--chunk-tokens", chunk_tokens, 1, _MOST_CHUNK)
-    lay_out = partial(Arrangement.job, system=system, overrides=overrides, profile=profile)
-    job, fabric = lay_out(arrangement, config)
-    sampling = _sampling(temperature, top_k, top_p, job)
+    config = setup.config(model)
+    max_new_tokens = require_count(
+        "--max-new-tokens", options["max_new_tokens"], 1, config.max_context
+    )
+    top_logits = require_count("--top-logits", options["top_logits"], 0, config.vocabulary)
+    chunk_tokens, progress = options["chunk_tokens"], options["progress"]
+    lay_out = partial(
+        ModelSetup.job,
+        system=options["system"],
+        overrides=options["overrides"],
+        profile=options["profile"],
+    )
+    job, fabric = lay_out(setup, config)
+    sampling = _sampling(options["temperature"], options["top_k"], options["top_p"], job)
     least = partial(Generator, job, [Continuation([0], max_new_tokens)], 1, seed)
     checkpoint: Weights
-    if random_weights:
+    if options["random_weights"]:
         least()
-        checkpoint = drawn_weights(job, where, seed)
+        checkpoint = random_weights_for(job, session.where, seed)
         folder = fetch_tokenizer(model) if prompts.texts else Path()
     else:
         config.generation.require_computable()
-        family = arrangement.family_file
+        family = setup.family_file
         folder = fetch_model(model, progress=progress, before_download=least, family=family)
-        config = arrangement.config(folder)
+        config = setup.config(folder)
         checkpoint = Checkpoint.open(folder, config, job.options.narrowing.kv)
-    decodes_text = prompts.texts or (not random_weights and TextCodec.exists(folder))
+    decodes_text = prompts.texts or (not options["random_weights"] and TextCodec.exists(folder))
     codec = TextCodec.open(folder) if decodes_text else None
     sequences = prompts.continuations(codec, folder, config, max_new_tokens)
-    job, _ = lay_out(arrangement, config, sampling=sampling)
+    job, _ = lay_out(setup, config, sampling=sampling)
     generator = Generator(job, sequences, chunk_tokens, seed)
-    wide = arrangement.in_bf16()
+    wide = setup.in_bf16()
     if compare_bf16:
         Generator(lay_out(wide, config)[0], sequences, chunk_tokens, seed)
 
     settings = {
         "model": str(model),
         "prompt": prompts.texts,
-        "chat": chat,
         "prompt_tokens": [each.prompt for each in sequences],
-        "max_new_tokens": max_new_tokens,
         "force_tokens": [each.forced for each in sequences],
-        "top_logits": top_logits,
-        "chunk_tokens": chunk_tokens,
-        "compare_bf16": compare_bf16,
-        "random_weights": random_weights,
         **sampling._asdict(),
-        **arrangement.settings(job),
+        **setup.settings(job),
     }
     keep = partial(_kept, top_logits, compare_bf16) if top_logits or compare_bf16 else None
     with (
@@ -167,8 +134,8 @@ def generate(
                 Continuation(each.prompt, len(each.tokens), each.fed[len(each.prompt) :])
                 for each in sequences
             ]
-            with TemporaryDirectory() as scratch:
-                other = Session("generate", Where(), scratch, "summary", seed)
+            with quietly() as quiet:
+                other = Session("generate", quiet | {"seed": seed})
                 with other.open(fabric, job.chips, True, {}, kinds=job.kinds) as second:
                     reference = Generator(lay_out(wide, config)[0], again, chunk_tokens, seed)
                     reference.run(second, checkpoint, partial(_kept, 0, True), advance)
@@ -194,8 +161,6 @@ def generate(
 
 
 def _sampling(temperature: float, top_k: int | None, top_p: float, job: Job) -> Sampling:
-    temperature = require_number("--temperature", temperature, 0, _MOST_TEMPERATURE)
-    top_p = require_number("--top-p", top_p, 1e-6, 1)
     if not temperature:
         if top_k is not None or top_p < 1:
             raise InputError(

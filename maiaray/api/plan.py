@@ -1,40 +1,42 @@
 """The best deployment for some traffic under a service target."""
 
-import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
 from functools import partial
-from typing import TypedDict, Unpack
+from typing import Unpack
 
-from maiaray.api.common.counts import require_count, require_number
-from maiaray.api.common.gains import Compared, compared
-from maiaray.api.common.hosting import PodChoice, choose_hosts, retried
-from maiaray.api.common.layouts import Arrangement, CodeOptions
-from maiaray.api.common.loads import Load, LoadOptions, with_token_ids
-from maiaray.api.common.progress import status_line
-from maiaray.api.common.repeating import mark_of, serve_flags
-from maiaray.api.common.search_space import (
-    Hardware,
+from maiaray.api.options.commands import PlanOptions
+from maiaray.api.options.conversions import as_flags, system_of
+from maiaray.api.options.option import options_in, values_of
+from maiaray.api.options.registry import COMMANDS, takes_options
+from maiaray.api.options.shared import (
+    MOST_BATCH,
+    MOST_CHUNK_TOKENS,
+    File,
+    HostOptions,
+    SyntheticOptions,
+)
+from maiaray.api.session.hosts import retried
+from maiaray.api.session.progress import status_line
+from maiaray.api.session.replacement_gain import WithGain, measures_gain
+from maiaray.api.session.session import Run, Session, digest_of
+from maiaray.api.setup.model import ModelSetup
+from maiaray.api.setup.plan_cache_key import conditions_key
+from maiaray.api.setup.requests import recipe_of, requests_of, with_token_ids
+from maiaray.api.setup.search_space import (
     budget_chips,
     candidates_for,
     counts_of,
     fleet_of,
 )
-from maiaray.api.common.services import (
-    MOST_BATCH,
-    MOST_CHUNK_TOKENS,
-    Service,
-    ServiceOptions,
-    sorted_out,
-    targets_of,
+from maiaray.api.setup.serving import (
+    ServingSetup,
 )
-from maiaray.api.common.session import Faults, Run, Session, digest_of
 from maiaray.emulator.fabric.faults import parse_faults
 from maiaray.emulator.runtime.ray.tasks import parallel_tasks
 from maiaray.emulator.runtime.release import release
 from maiaray.emulator.trace.writer import TraceWriter
 from maiaray.errors import InputError
-from maiaray.models.parallel.layout import Pool
 from maiaray.serving.costs.disk_cache import DiskCache
 from maiaray.serving.engine.engine import LATEST_FAULT_PS, Conditions
 from maiaray.serving.metrics.latencies import Targets
@@ -43,19 +45,7 @@ from maiaray.serving.planning.search import Point, Search
 from maiaray.serving.planning.traffic import Traffic
 from maiaray.serving.planning.trials import Trial, Trials, rate_of
 from maiaray.serving.workload.requests import LogSummary, Requests
-from maiaray.systems import Overrides, System, load_system
 from maiaray.systems.wiring import Wiring
-
-
-class FormatOptions(TypedDict, total=False):
-    weights: str | None
-    activations: str | None
-    kv: str | None
-    page_tokens: int
-
-
-class PlanOptions(FormatOptions, CodeOptions, LoadOptions, ServiceOptions, total=False):
-    pass
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,7 +69,7 @@ class Choice:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan(Run, Compared):
+class Plan(Run, WithGain):
     best: Choice | None
     frontier: tuple[Choice, ...]
     nearest: Choice | None
@@ -96,80 +86,38 @@ class Plan(Run, Compared):
     resumed_tasks: int
 
 
-@compared
+@measures_gain
 @retried
-def plan(
-    model: str | os.PathLike[str],
-    requests: str | os.PathLike[str] | None = None,
-    *,
-    chips: int | None = None,
-    power: float | str | None = None,
-    ttft: float | str | None = None,
-    tpot: float | str | None = None,
-    percentile: float = 90,
-    tightenings: int = 4,
-    layouts: Pool | Sequence[Pool] = (),
-    formats: str | Sequence[str] = (),
-    pools: int | str | Sequence[int] = (1, 2),
-    max_batch: int | str | Sequence[int] = (64, 256),
-    chunk_tokens: int | str | Sequence[int] = (512, 2048),
-    system: str | os.PathLike[str] | System = "maia200",
-    overrides: Overrides = (),
-    profile: str | None = None,
-    faults: Faults = (),
-    actors: int | str = "auto",
-    address: str | None = None,
-    pod: PodChoice = None,
-    retries: int = 0,
-    out: str | os.PathLike[str] | None = None,
-    seed: int = 0,
-    progress: bool = False,
-    **options: Unpack[PlanOptions],
-) -> Plan:
+@takes_options("plan")
+def plan(model: File, requests: File | None = None, **options: Unpack[PlanOptions]) -> Plan:
     """Find the highest steady rate at which `ttft` and `tpot` hold, within `chips` or `power`."""
-    where = choose_hosts(actors, address, pod, retries)
-    session = Session("plan", where, out, "ops", seed, faults)
-    if unknown := options.keys() - PlanOptions.__optional_keys__:
-        raise TypeError(f"plan() got an unexpected keyword argument {min(unknown)!r}")
-    arrangement, load, service = sorted_out(options, Arrangement, Load, Service)
-    if ttft is None and tpot is None:
+    session = Session("plan", options)
+    setup, service = ModelSetup(options), ServingSetup(options)
+    if options["ttft"] is None and options["tpot"] is None:
         raise InputError("A plan needs a target: --ttft, --tpot or both, as in --tpot 30ms.")
-    targets, prices = targets_of(ttft, tpot), service.prices()
-    percentile = require_number("--percentile", percentile, 1, 100)
-    tightenings = require_count("--tightenings", tightenings, 0, 20)
-    batches = counts_of("--max-batch", max_batch, MOST_BATCH)
-    chunks = counts_of("--chunk-tokens", chunk_tokens, MOST_CHUNK_TOKENS)
-    rules, config = (
-        service.rules(max(batches), max(chunks)),
-        arrangement.config(model, service.draft),
-    )
-    hardware: Hardware = (load_system(system, overrides, profile), (), None)
-    fabric, seed = hardware[0], session.seed
-    budget = budget_chips(chips, power, fabric, prices)
+    targets, prices = service.targets, service.prices
+    percentile, burstiness = options["percentile"], options["burstiness"]
+    batches = counts_of("--max-batch", options["max_batch"], MOST_BATCH)
+    chunks = counts_of("--chunk-tokens", options["chunk_tokens"], MOST_CHUNK_TOKENS)
+    rules = service.scheduler_config(max(batches), max(chunks))
+    config = setup.config(model, options["draft"])
+    fabric, seed = system_of(options), session.seed
+    budget = budget_chips(options["chips"], options["power"], fabric, prices)
     # A steady state has no clock, so it is that while the faults last.
     timed = parse_faults(session.faults, Wiring(fabric), LATEST_FAULT_PS)
     lasting = [each.text.partition("@")[0] for each in timed]
     parsed = parse_faults(lasting, Wiring(fabric))
-    space = candidates_for(
-        config,
-        arrangement,
-        fabric,
-        budget,
-        layouts,
-        formats,
-        counts_of("--pools", pools, 2),
-        batches,
-        chunks,
-    )
-    build = partial(fleet_of, config, arrangement, service, hardware, seed)
+    space = candidates_for(config, setup, fabric, budget, options, batches, chunks)
+    build = partial(fleet_of, config, setup, service, fabric, seed)
     build(space[0])
     if requests is None:
         # The count is only the least length of a run, so it may be left out.
-        recipe = replace(load, count=1 if load.count is None else load.count).recipe()
-        traffic = Traffic(recipe, load.burstiness, seed)
+        count = options["count"]
+        recipe = recipe_of(options | {"count": 1 if count is None else count})
+        traffic = Traffic(recipe, burstiness, seed)
     else:
-        log = with_token_ids(load.requests(requests, seed), model, config, False)
-        traffic = Traffic(log, load.burstiness, seed)
+        log = with_token_ids(requests_of(requests, options, seed), model, config, False)
+        traffic = Traffic(log, burstiness, seed)
     demand = Demand.of(traffic.sample, config.max_context, percentile, rules.prefix_cache)
     if not demand.fresh_tokens:
         raise InputError(
@@ -187,27 +135,34 @@ def plan(
         service.folder,
         service.policy_guard(),
     )
-    given = {"requests": requests, **options, "ttft": ttft, "tpot": tpot, "system": system}
-    given |= {"overrides": overrides, "profile": profile, "faults": session.faults, "seed": seed}
-    settings = {"model": model, **given, "chips": budget, "percentile": percentile}
-    settings |= {"layouts": layouts, "formats": formats, "pools": pools, "tightenings": tightenings}
+    settings: dict[str, object] = {"model": model, "requests": requests, "chips": budget}
+    settings |= {
+        "system": options["system"],
+        "overrides": options["overrides"],
+        "profile": options["profile"],
+    }
     settings |= {"max_batch": batches, "chunk_tokens": chunks}
-    subject = (release(), build(space[0]), arrangement, parsed, load.burstiness, percentile, prices)
-    lengths = traffic.least_measured(percentile), replace(load, count=None)
-    memo = DiskCache(service.folder / "plans", f"{subject} {rules} {lengths} {mark_of(conditions)}")
+    subject = (release(), build(space[0]), setup, parsed, burstiness, percentile, prices)
+    lengths = (
+        traffic.least_measured(percentile),
+        values_of(SyntheticOptions, options | {"count": None}),
+    )
+    memo = DiskCache(
+        service.folder / "plans", f"{subject} {rules} {lengths} {conditions_key(conditions)}"
+    )
     with (
         session.record(fabric, range(budget), False, settings),
-        status_line(progress) as show,
-        parallel_tasks(trials, where) as tasks,
+        status_line(options["progress"]) as show,
+        parallel_tasks(trials, session.where) as tasks,
     ):
         search = Search(space, rules, demand, tasks.map, memo, show)
         if not search.pools:
             raise InputError(f"No layout on --chips {budget} will do. {search.misfits[-1]}")
-        front = search.frontier(targets, tightenings)
+        front = search.frontier(targets, options["tightenings"])
         nearest = None if front else search.nearest(targets)
         best = search.incumbent(targets)
         digest = _record(session.trace, search.tried, targets)
-    common = [str(model), *serve_flags(given | {"count": None, "faults": lasting})]
+    common = [str(model), *_serve_flags({"requests": requests, **options, "faults": lasting})]
     choice = partial(_choice, common, "--count" if requests is None else "--repeat-to")
     return session.finish(
         Plan,
@@ -226,6 +181,14 @@ def plan(
         replays=len(search.tried),
         resumed_tasks=search.resumed,
     )
+
+
+def _serve_flags(values: Mapping[str, object]) -> list[str]:
+    """Of the options that `serve` shares, those that hold for every deployment and rate."""
+    plan, serve = (COMMANDS[name].arguments | COMMANDS[name].options for name in ("plan", "serve"))
+    left_out = {*options_in(HostOptions), "out", "count"}
+    shared = [name for name in values if plan[name] == serve.get(name) and name not in left_out]
+    return as_flags({name: values[name] for name in plan if name in shared}, serve)
 
 
 def _caveats(requests: Requests, longest: int) -> Iterator[str]:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from maiaray.api.common.counts import require_count
+from maiaray.api.options.range_checks import require_count
 from maiaray.emulator.runtime.placement import Actor, spread
 from maiaray.emulator.runtime.ray import named_pods
 from maiaray.emulator.runtime.ray.actor_pool import ActorPool, open_crew

@@ -4,23 +4,24 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Unpack
 
 import numpy as np
 
-from maiaray.api.common import jobs
-from maiaray.api.common.hosting import PodChoice, choose_hosts, retried
-from maiaray.api.common.jobs import Chips, spread_s
-from maiaray.api.common.session import Background, Faults, Result, Session
-from maiaray.api.common.transports import Transport
+from maiaray.api.options.commands import ReplayOptions
+from maiaray.api.options.registry import takes_options
+from maiaray.api.options.shared import File
+from maiaray.api.session.hosts import retried
+from maiaray.api.session.session import Result, Session
+from maiaray.api.setup import network
+from maiaray.api.setup.network import time_percentiles_s
 from maiaray.collectives.algorithms import ALGORITHMS
 from maiaray.emulator.runtime.replay.graph import Kind, Node
-from maiaray.emulator.trace.words import Columns, Detail
+from maiaray.emulator.trace.words import Columns
 from maiaray.errors import InputError, quote
 from maiaray.inputs.user_code import find_shipped
 from maiaray.replays.reader import read_workload
 from maiaray.replays.staging import chips_of, script_of
-from maiaray.systems import Overrides, System
 from maiaray.systems.units import PS_PER_S
 
 
@@ -40,41 +41,20 @@ class Replay(Result):
 
 
 @retried
-def replay(
-    workload: str | os.PathLike[str],
-    *,
-    chips: Chips | None = None,
-    compute: Literal["emulated", "recorded"] = "emulated",
-    algorithm: str = "auto",
-    system: str | os.PathLike[str] | System = "maia200",
-    overrides: Overrides = (),
-    profile: str | None = None,
-    faults: Faults = (),
-    transport: Transport = None,
-    background: Background = None,
-    actors: int | str = "auto",
-    address: str | None = None,
-    pod: PodChoice = None,
-    retries: int = 0,
-    out: str | os.PathLike[str] | None = None,
-    detail: Detail = "ops",
-    seed: int = 0,
-    progress: bool = False,
-) -> Replay:
+@takes_options("replay")
+def replay(workload: File, **options: Unpack[ReplayOptions]) -> Replay:
     """Each node starts once those that it depends on have ended. Rank r is the r-th of `chips`."""
-    where = choose_hosts(actors, address, pod, retries)
-    session = Session("replay", where, out, detail, seed, faults, progress, transport, background)
-    hardware = jobs.resident_system(system, overrides, profile)
-    if compute not in ("emulated", "recorded"):
-        raise InputError(f"--compute takes emulated or recorded, not {quote(str(compute))}.")
+    session = Session("replay", options)
+    hardware = network.system_without_launch(options)
+    chips, algorithm = options["chips"], options["algorithm"]
     if algorithm not in (names := ("auto", *ALGORITHMS)):
         raise InputError(f"--algorithm takes {', '.join(names)}; not {quote(str(algorithm))}.")
-    chosen = () if chips is None else jobs.choose_chips(chips, hardware)
-    read = read_workload(find_shipped(workload), compute == "emulated")
+    chosen = () if chips is None else network.choose_chips(chips, hardware)
+    read = read_workload(find_shipped(workload), options["compute"] == "emulated")
     places = chips_of(read, hardware, chosen)
     numbers = list(places.values())
     script = script_of(read, hardware, places, numbers, algorithm)
-    settings = {"workload": os.fspath(workload), "compute": compute, "algorithm": algorithm}
+    settings = {"workload": os.fspath(workload)}
     with session.open(hardware, numbers, False, settings, script=script) as running:
         running.launch([], {})
     assert running.playbill is not None
@@ -87,8 +67,8 @@ def replay(
         ranks=len(numbers),
         nodes={k.name.lower(): n for k, n in sorted(Counter(each.kind for each in nodes).items())},
         data_packets=running.data_packets,
-        flow_time_s=spread_s(flows_ps) if len(flows_ps) else None,
-        collective_time_s=spread_s(collectives_ps) if len(collectives_ps) else None,
+        flow_time_s=time_percentiles_s(flows_ps) if len(flows_ps) else None,
+        collective_time_s=time_percentiles_s(collectives_ps) if len(collectives_ps) else None,
         exposed_communication_s=_exposed_ps(words, nodes) / PS_PER_S,
     )
 

@@ -1,29 +1,29 @@
 """Runs a user's kernel, and says whether it is right, how fast it is, and why."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypedDict, Unpack, cast, overload
+from typing import Any, Unpack, cast, overload
 
 from maiaray.analysis.breakdown import time_by_operation
-from maiaray.api.common.hosting import PodChoice, choose_hosts, retried
-from maiaray.api.common.kernel_file import build_from_file
-from maiaray.api.common.session import Background, Faults, Result, Session
-from maiaray.api.common.transports import Transport
-from maiaray.api.common.workload_file import SUFFIXES, run_workload
+from maiaray.analysis.intervals import Uncertainty
+from maiaray.api.files.kernel import build_from_file
+from maiaray.api.files.workload import SUFFIXES, run_workload
+from maiaray.api.options.commands import RunOptions
+from maiaray.api.options.registry import shows_options, takes_options
+from maiaray.api.options.shared import File
+from maiaray.api.session.hosts import retried
+from maiaray.api.session.session import Result, Session
 from maiaray.api.system import FLOPS_PER_MULTIPLY_ADD, peak_flops_per_s
 from maiaray.emulator.checks.checker import Checker
 from maiaray.emulator.chip.probes import Snapshot
 from maiaray.emulator.isa.program import Opcode, Program
 from maiaray.emulator.runtime.pod import Outcome, Pod, check_arguments
 from maiaray.emulator.runtime.replay.graph import Call
-from maiaray.emulator.trace.words import Detail
 from maiaray.errors import Finding, InputError, ProgramError
 from maiaray.lang import Kernel
 from maiaray.numerics.formats import Array
-from maiaray.studies.intervals import Uncertainty
-from maiaray.systems import Overrides, System, load_system
+from maiaray.systems import System, load_system
 from maiaray.systems.units import PS_PER_S
 
 
@@ -46,26 +46,6 @@ class KernelRun(Result):
     uncertainty: Uncertainty | None = None
 
 
-class RunOptions(TypedDict, total=False):
-    values: bool
-    checks: bool
-    stop_at_nan: bool
-    system: str | os.PathLike[str] | System | None
-    overrides: Overrides
-    profile: str | None
-    faults: Faults
-    transport: Transport
-    background: Background
-    actors: int | str
-    address: str | None
-    pod: PodChoice
-    retries: int
-    out: str | os.PathLike[str] | None
-    detail: Detail
-    seed: int
-    progress: bool
-
-
 Arguments = Mapping[str, object] | None
 
 
@@ -74,14 +54,9 @@ def run(
     kernel: Kernel, arguments: Arguments = None, **options: Unpack[RunOptions]
 ) -> KernelRun: ...
 @overload
-def run(
-    kernel: str | os.PathLike[str], arguments: Arguments = None, **options: Unpack[RunOptions]
-) -> Any: ...
-def run(
-    kernel: Kernel | str | os.PathLike[str],
-    arguments: Arguments = None,
-    **options: Unpack[RunOptions],
-) -> Any:
+def run(kernel: File, arguments: Arguments = None, **options: Unpack[RunOptions]) -> Any: ...
+@shows_options("run")
+def run(kernel: Kernel | File, arguments: Arguments = None, **options: Unpack[RunOptions]) -> Any:
     """Launch a kernel, or the one that a Python file's `build(system)` returns; or a workload file.
 
     `arguments` are for `build` and for the kernel's parameters. What is wrong with the kernel
@@ -95,36 +70,21 @@ def run(
 
 
 @retried
+@takes_options("run")
 def _run_kernel(
-    kernel: Kernel | str | os.PathLike[str],
-    arguments: Arguments,
-    *,
-    values: bool = True,
-    checks: bool = True,
-    stop_at_nan: bool = False,
-    system: str | os.PathLike[str] | System | None = None,
-    overrides: Overrides = (),
-    profile: str | None = None,
-    faults: Faults = (),
-    transport: Transport = None,
-    background: Background = None,
-    actors: int | str | None = None,
-    address: str | None = None,
-    pod: PodChoice = None,
-    retries: int = 0,
-    out: str | os.PathLike[str] | None = None,
-    detail: Detail = "instructions",
-    seed: int = 0,
-    progress: bool = False,
+    kernel: Kernel | File, arguments: Arguments, **options: Unpack[RunOptions]
 ) -> KernelRun:
-    if actors is None:
-        actors = "none" if address is None and pod is None else "auto"
-    where = choose_hosts(actors, address, pod, retries)
-    session = Session("run", where, out, detail, seed, faults, progress, transport, background)
+    if options["actors"] is None:
+        options["actors"] = (
+            "none" if options["address"] is None and options["pod"] is None else "auto"
+        )
+    session = Session("run", options)
+    system, overrides, profile = options["system"], options["overrides"], options["profile"]
+    values, checks, stop_at_nan = options["values"], options["checks"], options["stop_at_nan"]
     if stop_at_nan and not values:
         raise InputError("A run without values has no NaN to stop at.")
     given = dict(arguments or {})
-    settings = {"arguments": {name: str(value) for name, value in given.items()}, "checks": checks}
+    settings: dict[str, object] = {"arguments": {name: str(each) for name, each in given.items()}}
     if isinstance(kernel, Kernel):
         if system is not None or overrides or profile is not None:
             raise InputError("A Kernel is written for its own system: give that to Kernel(...).")
@@ -137,8 +97,8 @@ def _run_kernel(
         program = kernel.build()
     except ProgramError as error:
         with session.open(hardware, 0, values, settings | {"kernel": name}) as running:
-            particulars = _particulars(running, hardware, None, [error.finding], {}, None)
-        return session.conclude(KernelRun, **particulars)
+            result_fields = _result_fields(running, hardware, None, [error.finding], {}, None)
+        return session.conclude(KernelRun, **result_fields)
     settings |= {"kernel": name, "chips": kernel.chips}
     parameters = cast(dict[str, int], given)
     return run_program(session, kernel, program, parameters, settings, values, checks, stop_at_nan)
@@ -167,8 +127,8 @@ def run_program(
         stops_at_nan=stop_at_nan,
         launches=[Call(program, arguments)],
     ) as running:
-        particulars = _launch(running, kernel, program, arguments, values, checks)
-    return session.conclude(KernelRun, **particulars)
+        result_fields = _launch(running, kernel, program, arguments, values, checks)
+    return session.conclude(KernelRun, **result_fields)
 
 
 def _launch(
@@ -190,16 +150,16 @@ def _launch(
         )
     except ProgramError as error:
         correct = False if values and kernel._expectations else None
-        return _particulars(pod, kernel.system, None, [error.finding], {}, correct)
+        return _result_fields(pod, kernel.system, None, [error.finding], {}, correct)
     outputs = {name: each.collect(outcome.contents, kernel.chips) for name, each in wanted.items()}
     verdicts = [each.check(outputs[each.output.name]) for each in kernel._expectations if values]
     findings = checker.findings() if checks else []
     findings += [finding for finding in verdicts if finding is not None]
     correct = not any(verdicts) if verdicts else None
-    return _particulars(pod, kernel.system, outcome, findings, outputs, correct)
+    return _result_fields(pod, kernel.system, outcome, findings, outputs, correct)
 
 
-def _particulars(
+def _result_fields(
     pod: Pod,
     system: System,
     outcome: Outcome | None,

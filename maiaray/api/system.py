@@ -1,10 +1,12 @@
 """What a system is made of, and where each of its numbers came from."""
 
-import os
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, Unpack
 
-from maiaray.systems import Overrides, Parameter, System, load_system, shipped_names
+from maiaray.api.options.commands import SystemInfoOptions
+from maiaray.api.options.registry import takes_options
+from maiaray.api.options.shared import File
+from maiaray.systems import Parameter, System, load_system, shipped_names
 from maiaray.systems.wiring import Wiring
 
 FLOPS_PER_MULTIPLY_ADD = 2
@@ -27,14 +29,10 @@ class SystemInfo:
         return asdict(self)
 
 
-def system(
-    name: str | os.PathLike[str] | System = "maia200",
-    *,
-    overrides: Overrides = (),
-    profile: str | None = None,
-) -> SystemInfo:
+@takes_options("system")
+def system(name: File | System = "maia200", **options: Unpack[SystemInfoOptions]) -> SystemInfo:
     """Describe a shipped system or a YAML file, after any overrides and clock profile."""
-    loaded = load_system(name, overrides, profile)
+    loaded = load_system(name, options["overrides"], options["profile"])
     return SystemInfo(
         name=loaded.name,
         description=loaded.description,

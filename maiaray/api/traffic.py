@@ -1,21 +1,20 @@
 """Raw sends in the patterns by which networks are judged."""
 
-import os
 from dataclasses import dataclass
+from typing import Unpack
 
 import numpy as np
 
-from maiaray.api.common import jobs
-from maiaray.api.common.hosting import PodChoice, choose_hosts, retried
-from maiaray.api.common.jobs import INPUT, OUTPUT, Chips, RandomInput, spread_s
-from maiaray.api.common.session import Background, Faults, Result, Session
-from maiaray.api.common.transports import Transport
+from maiaray.api.options.commands import TrafficOptions
+from maiaray.api.options.registry import takes_options
+from maiaray.api.session.hosts import retried
+from maiaray.api.session.session import Result, Session
+from maiaray.api.setup import network
+from maiaray.api.setup.network import INPUT, OUTPUT, RandomInput, time_percentiles_s
 from maiaray.emulator.runtime.messages import Loader
 from maiaray.emulator.runtime.replay.graph import Call
-from maiaray.emulator.trace.words import Detail
 from maiaray.errors import CapacityError, InputError, quote
 from maiaray.lang import Kernel, ceil_div, int32, uint8
-from maiaray.systems import Overrides, System
 
 PATTERNS = ("flow", "permutation", "incast")
 
@@ -33,42 +32,23 @@ class TrafficRun(Result):
 
 
 @retried
-def traffic(
-    pattern: str,
-    *,
-    chips: Chips,
-    size: int | str,
-    values: bool = False,
-    system: str | os.PathLike[str] | System = "maia200",
-    overrides: Overrides = (),
-    profile: str | None = None,
-    faults: Faults = (),
-    transport: Transport = None,
-    background: Background = None,
-    actors: int | str = "auto",
-    address: str | None = None,
-    pod: PodChoice = None,
-    retries: int = 0,
-    out: str | os.PathLike[str] | None = None,
-    detail: Detail = "ops",
-    seed: int = 0,
-    progress: bool = False,
-) -> TrafficRun:
+@takes_options("traffic")
+def traffic(pattern: str, **options: Unpack[TrafficOptions]) -> TrafficRun:
     """Sends of `size` bytes: the first chip to the last, each to one other, or all to the first."""
-    where = choose_hosts(actors, address, pod, retries)
-    session = Session("traffic", where, out, detail, seed, faults, progress, transport, background)
-    hardware = jobs.resident_system(system, overrides, profile)
+    session = Session("traffic", options)
+    hardware = network.system_without_launch(options)
     if pattern not in PATTERNS:
         raise InputError(
             f"There is no pattern {quote(str(pattern))}. There are {', '.join(PATTERNS)}."
         )
-    numbers, size_bytes = jobs.choose_chips(chips, hardware), jobs.size_bytes_of(size)
-    count = len(numbers)
+    numbers = network.choose_chips(options["chips"], hardware)
+    size_bytes, values = network.size_bytes_of(options["size"]), options["values"]
+    count, seed = len(numbers), session.seed
     if count < 2:
         raise InputError("Traffic needs at least 2 chips.")
     targets = _targets(pattern, count, seed)
     if values:
-        jobs.require_room_for_values(count * size_bytes * (count if pattern == "incast" else 2))
+        network.require_room_for_values(count * size_bytes * (count if pattern == "incast" else 2))
     kernel = Kernel(hardware, chips=numbers, name=pattern)
     _write(kernel, pattern, targets, size_bytes)
     try:
@@ -95,7 +75,7 @@ def traffic(
         TrafficRun,
         flows=len(targets),
         data_packets=running.data_packets,
-        flow_time_s=spread_s((operations["end_ps"] - operations["start_ps"])[sends]),
+        flow_time_s=time_percentiles_s((operations["end_ps"] - operations["start_ps"])[sends]),
         correct=correct,
     )
 

@@ -7,15 +7,11 @@ import traceback
 from typing import Annotated, NoReturn
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
-from maiaray.cli import export, fabric, fidelity, kernels, models, pods, questions, report, serving
-from maiaray.cli.options import (
-    JsonOption,
-    ProfileOption,
-    SetOption,
-)
-from maiaray.cli.output import show, show_result
+from maiaray.api.options.registry import COMMANDS
+from maiaray.cli.flags import typer_callback
+from maiaray.cli.handlers import handler_of
 from maiaray.errors import HostError, MaiarayError
 
 app = typer.Typer(
@@ -44,49 +40,20 @@ def _before_any_command(
     pass
 
 
-app.command()(models.generate)
-app.command()(models.estimate)
-app.command()(serving.serve)
-app.command()(serving.plan)
-app.command()(kernels.run)
-app.command()(kernels.gemm)
-app.command()(fabric.collective)
-app.command()(fabric.traffic)
-app.command()(fabric.replay)
-app.command()(export.export)
-app.command()(report.report)
-app.command()(questions.compare)
-app.command()(questions.sweep)
-app.command()(questions.tune)
-app.command()(fidelity.validate)
-app.command()(fidelity.calibrate)
-app.add_typer(pods.app, name="pod", short_help=pods.app.info.help)
+def _add_commands() -> None:
+    summary = "Keep actors and their weights between commands, which name them with --pod."
+    pods = typer.Typer(help=summary, no_args_is_help=True, rich_markup_mode=None)
+    app.add_typer(pods, name="pod", short_help=summary)
+    for name, command in COMMANDS.items():
+        parent, _, own = name.rpartition(" ")
+        # Without `short_help`, the list of commands cuts each sentence short.
+        add = (pods if parent else app).command(
+            own, help=command.summary, short_help=command.summary
+        )
+        add(typer_callback(command, handler_of(name)))
 
 
-@app.command("system")
-def show_system(
-    name: Annotated[str | None, Argument(help="A shipped system or a YAML file.")] = None,
-    system: Annotated[str | None, Option(metavar="NAME|FILE", help="The same as NAME.")] = None,
-    overrides: SetOption = None,
-    profile: ProfileOption = None,
-    as_json: JsonOption = False,
-) -> None:
-    """List the systems, or show one with the source of each number."""
-    from maiaray.api.system import list_systems
-    from maiaray.api.system import system as describe
-    from maiaray.cli.systems import print_systems
-
-    if name or system or overrides or profile:
-        info = describe(name or system or "maia200", overrides=overrides or (), profile=profile)
-        show_result(info, as_json)
-    else:
-        infos = list_systems()
-        show(infos, as_json, {"systems": [info.to_json() for info in infos]}, print_systems)
-
-
-# Otherwise the list of commands cuts each one's sentence short.
-for _command in app.registered_commands:
-    _command.short_help = _command.callback.__doc__
+_add_commands()
 
 
 def main() -> None:

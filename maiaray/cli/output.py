@@ -4,46 +4,40 @@ import json
 import os
 import sys
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any, TypeVar
 
+from maiaray.cli.printing.brief import counted
 from maiaray.errors import HostError, ProgramError
 
 T = TypeVar("T")
 
+_PRINTERS = {
+    "Generation": "models.print_generation",
+    "Estimate": "models.print_estimate",
+    "Gain": "models.print_gain",
+    "Serving": "serving.print_serving",
+    "Plan": "serving.print_plan",
+    "KernelRun": "runs.print_kernel_run",
+    "CollectiveRun": "runs.print_collective",
+    "TrafficRun": "runs.print_traffic",
+    "Replay": "runs.print_replay",
+    "Comparison": "searches.print_comparison",
+    "Sweep": "searches.print_sweep",
+    "Tuning": "searches.print_tuning",
+    "Validation": "validation.print_validation",
+    "Calibration": "validation.print_calibration",
+    "Uncertainty": "validation.print_uncertainty",
+    "SystemInfo": "systems.print_system",
+    "Report": "brief.print_report",
+    "Export": "brief.print_export",
+}
+"""By name, so that a command loads only its own, and none for JSON."""
+
 
 def show_result(result: Any, as_json: bool) -> None:
     """Any command's. What it found wrong is then raised."""
-    from maiaray.cli import (
-        answers,
-        fidelity_results,
-        model_results,
-        results,
-        serving_results,
-        systems,
-    )
-    from maiaray.cli.text import counted
-
-    render: Callable[[Any], None] = {
-        "Generation": model_results.print_generation,
-        "Estimate": model_results.print_estimate,
-        "Serving": serving_results.print_serving,
-        "Plan": serving_results.print_plan,
-        "KernelRun": results.print_kernel_run,
-        "Comparison": answers.print_comparison,
-        "Sweep": answers.print_sweep,
-        "Tuning": answers.print_tuning,
-        "CollectiveRun": results.print_collective,
-        "TrafficRun": results.print_traffic,
-        "Replay": results.print_replay,
-        "Validation": fidelity_results.print_validation,
-        "Calibration": fidelity_results.print_calibration,
-        "SystemInfo": systems.print_system,
-    }[type(result).__name__]  # type: ignore[assignment]
-    show(result, as_json, result.to_json(), render)
-    if (gain := getattr(result, "gain", None)) and not as_json:
-        show(gain, False, {}, model_results.print_gain)
-    if not as_json and (found := getattr(result, "uncertainty", None)):
-        show(found, False, {}, fidelity_results.print_uncertainty)
+    show(result, as_json, result.to_json(), _print)
     if getattr(result, "passed", None) is False:
         missed = [each.name for each in result.rows if each.passed is False]
         raise ProgramError(f"{counted(len(missed), 'row')} missed. The first: {missed[0]}.")
@@ -53,6 +47,13 @@ def show_result(result: Any, as_json: bool) -> None:
         raise ProgramError(f"The faults left no replica for {counted(stranded, 'request')}.")
     if getattr(result, "correct", None) is False:
         raise ProgramError("The data that the chips ended with is wrong.")
+
+
+def _print(result: Any) -> None:
+    for part in (result, getattr(result, "gain", None), getattr(result, "uncertainty", None)):
+        if part is not None:
+            module, function = _PRINTERS[type(part).__name__].split(".")
+            getattr(import_module(f"maiaray.cli.printing.{module}"), function)(part)
 
 
 def show(result: T, as_json: bool, data: dict[str, Any], render: Callable[[T], object]) -> None:

@@ -1,1 +1,1 @@
-"""How far results can be trusted: measurements, fits to them, and the spread of assumptions."""
+"""Commands that are made of many runs: sweep, tune, validate and calibrate."""

@@ -1,13 +1,12 @@
 """`--over KEY=VALUES`: the values that a sweep or a search goes through."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 
+from maiaray.api.options.commands import Over
 from maiaray.errors import InputError, quote
 from maiaray.systems.keys import find_key
 from maiaray.systems.units import format_quantity, parse_quantity
-
-Over = str | Sequence[str] | Mapping[str, str | Iterable[object]]
 
 _MOST_VALUES = 1000
 _USUAL_STEPS = 5

@@ -10,8 +10,8 @@ from typing import Any
 import yaml
 
 from maiaray.errors import HostError, InputError
-from maiaray.studies.errors import Spread
-from maiaray.studies.measurements import Measurement
+from maiaray.studies.measurements.cases import Measurement
+from maiaray.studies.measurements.residuals import Spread
 from maiaray.systems import System, load_system
 from maiaray.systems.files import FORMAT_VERSION, shipped_names
 from maiaray.systems.schema import Parameter

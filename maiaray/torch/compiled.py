@@ -1,19 +1,17 @@
 """`compile`, and the callable that it returns."""
 
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
-from typing import Any, TypedDict, Unpack
+from typing import Any, Unpack
 
 import torch
 
-from maiaray.api.common.hosting import PodChoice
-from maiaray.api.common.session import Faults
-from maiaray.api.run import KernelRun, RunOptions, run
-from maiaray.emulator.trace.words import Detail
+from maiaray.api.options.commands import RunOptions
+from maiaray.api.options.shared import CommonOptions, TraceOptions
+from maiaray.api.run import KernelRun, run
 from maiaray.errors import CapacityError, InputError, ProgramError
 from maiaray.lang import Kernel
-from maiaray.systems import Overrides, System, load_system
+from maiaray.systems import load_system
 from maiaray.systems.wiring import Wiring
 from maiaray.torch.builder import Builder
 from maiaray.torch.capture import Capture, Trace, capture
@@ -23,10 +21,7 @@ from maiaray.torch.placed import Placed
 from maiaray.torch.structure import Structure
 
 
-class Options(TypedDict, total=False):
-    system: str | os.PathLike[str] | System
-    overrides: Overrides
-    profile: str | None
+class Options(CommonOptions, TraceOptions, total=False):
     chips: int | Sequence[int]
     plan: Mapping[str, object]
     fuse: bool
@@ -34,15 +29,6 @@ class Options(TypedDict, total=False):
     values: bool
     checks: bool
     stop_at_nan: bool
-    faults: Faults
-    actors: int | str
-    address: str | None
-    pod: PodChoice
-    retries: int
-    out: str | os.PathLike[str] | None
-    detail: Detail
-    seed: int
-    progress: bool
 
 
 _FOR_COMPILING = ("system", "overrides", "profile", "chips", "plan", "fuse", "sram", "values")

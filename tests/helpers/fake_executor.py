@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from maiaray.api.common.layouts import Arrangement
-from maiaray.api.common.services import Service
+from maiaray.api.setup.model import ModelSetup
+from maiaray.api.setup.serving import ServingSetup
 from maiaray.emulator.fabric.faults import parse_faults
 from maiaray.models.loading.source import load_config
 from maiaray.serving.engine.deployment import KvCapacity
@@ -44,7 +44,7 @@ def requests_of(*rows, blocks=None, block_tokens=8):
 def fleet_of(rules=SchedulerConfig(), model=TINY, system=SYSTEM, longest=None, **layout):  # noqa: B008
     config = load_config(model)
     config = replace(config, max_context=longest or config.max_context)
-    return Service().fleet(config, Arrangement(**layout), rules, (system, (), None), 0)
+    return ServingSetup({}).fleet(config, ModelSetup(layout), rules, (system, (), None), 0)
 
 
 class Arithmetic:

@@ -84,5 +84,5 @@ def on_threads(owners, **options):
         yield Threads(replace(setup, owners=owners), **options)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("maiaray.api.common.session.open_backend", open_backend)
+        patch.setattr("maiaray.api.session.session.open_backend", open_backend)
         yield

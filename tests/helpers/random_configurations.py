@@ -11,9 +11,8 @@ from dataclasses import dataclass
 from tempfile import TemporaryDirectory
 
 from maiaray import InputError
-from maiaray.api.common.hosting import choose_hosts
-from maiaray.api.common.layouts import Arrangement
-from maiaray.api.common.session import Session
+from maiaray.api.session.session import Session
+from maiaray.api.setup.model import ModelSetup
 from maiaray.inputs.json_fields import Fields
 from maiaray.kernels.vocabulary import Sampling
 from maiaray.models.families.presets import PRESETS
@@ -56,7 +55,7 @@ class Case:
     system: str
     overrides: tuple[str, ...]
     options: dict
-    """Of `Arrangement`."""
+    """Of `ModelSetup`."""
     decodes: tuple[int, int]
     """How many, and the context of each."""
     prefills: tuple[int, int, int]
@@ -127,7 +126,7 @@ def draw(seed):
 def build(case):
     """The job, the system that joins its chips, the launch and its programs."""
     sampling = Sampling(float(case.top_k > 1), case.top_k)
-    job, fabric = Arrangement(**case.options).job(
+    job, fabric = ModelSetup(case.options).job(
         case.config(), case.system, case.overrides, None, sampling
     )
     (decodes, context), (prefills, tokens, before) = case.decodes, case.prefills
@@ -151,9 +150,8 @@ def attempt(case, emulate):
     experts, counts = job.config.experts, None
     if experts:
         counts = count_choices(experts, launch.batch, choose_routing("skewed", experts, 0))
-    where = choose_hosts("none", None, None, 0)
     with TemporaryDirectory() as out:
-        session = Session("estimate", where, out, "summary", 0, (), False, None, None)
+        session = Session("estimate", {"actors": "none", "out": out, "detail": "summary"})
         with session.open(fabric, job.chips, False, {}, kinds=job.kinds) as running:
             outcome = running.launch(programs, {}, [job.tables(launch, counts, None)])
     assert outcome.end_ps > 0

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from maiaray.api.common.jobs import choose_chips
+from maiaray.api.setup.network import choose_chips
 from maiaray.emulator.fabric.faults import CERTAIN, parse_faults
 from maiaray.errors import InputError
 from maiaray.models.loading.config import read_config

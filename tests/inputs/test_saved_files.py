@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import maiaray
-from maiaray.api.common.kernel_file import build_from_file
+from maiaray.api.files.kernel import build_from_file
 from maiaray.emulator.runtime.replay.graph import Kind
 from maiaray.errors import InputError
 from maiaray.inputs.text import as_text
@@ -16,7 +16,7 @@ from maiaray.inputs.user_code import UserFile
 from maiaray.models.loading.config import read_config
 from maiaray.replays.reader import read_workload
 from maiaray.serving.workload.logs import read_log
-from maiaray.studies.files import read_measurements
+from maiaray.studies.measurements.reader import read_measurements
 from tests.helpers.small_setups import TINY
 
 CONFIG = (TINY / "config.json").read_text(encoding="utf-8")

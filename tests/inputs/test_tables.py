@@ -8,7 +8,7 @@ from maiaray.emulator.runtime.replay.graph import Kind
 from maiaray.errors import InputError
 from maiaray.replays.reader import read_workload
 from maiaray.serving.workload.logs import read_log
-from maiaray.studies.files import read_measurements
+from maiaray.studies.measurements.reader import read_measurements
 from tests.helpers.paths import FIXTURES
 
 

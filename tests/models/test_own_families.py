@@ -14,8 +14,8 @@ from safetensors.numpy import save_file
 
 import maiaray
 from maiaray import InputError
-from maiaray.api.common.layouts import Arrangement
-from maiaray.api.common.services import Service
+from maiaray.api.setup.model import ModelSetup
+from maiaray.api.setup.serving import ServingSetup
 from maiaray.extending import Linear
 from maiaray.inputs.user_code import UserFile
 from maiaray.models.families.shipped import FAMILIES
@@ -136,9 +136,9 @@ def test_servings_costs_agree_with_steps_on_the_chips(model, serving_cache):
 @pytest.mark.slow
 @pytest.mark.parametrize("decodes", [1, 32])
 def test_the_cost_of_a_parallel_layer_is_that_of_emulating_it(decodes, serving_cache):
-    arrangement, service = Arrangement(family=NEOX, tp=2), Service()
-    config, rules = arrangement.config(EXAMPLES / "pythia-1.4b.json"), service.rules(32, 32)
-    site = service.fleet(config, arrangement, rules, ("maia200", (), None), 0).model
+    setup, service = ModelSetup({"family": NEOX, "tp": 2}), ServingSetup({})
+    config, rules = setup.config(EXAMPLES / "pythia-1.4b.json"), service.scheduler_config(32, 32)
+    site = service.fleet(config, setup, rules, ("maia200", (), None), 0).model
     chunks = [Chunk(n, 1023, 1024) for n in range(decodes)]
     time_ns, _ = CostCache(serving_cache).steps(site).of([work_of(chunks)])
     assert time_ns == pytest.approx(by_layers(site, chunks)[0], rel=0.03)

@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 import maiaray
-from maiaray.api.common.repeating import serve_flags
-from maiaray.cli.serving_results import print_serving
+from maiaray.api.options.conversions import as_flags
+from maiaray.api.options.registry import COMMANDS
+from maiaray.cli.printing.serving import print_serving
 from maiaray.errors import InputError
 from maiaray.serving.workload.logs import read_log
 from tests.helpers.paths import FIXTURES
@@ -154,7 +155,8 @@ def test_serve_takes_columns_and_a_pace_and_says_what_it_understood(capsys):
     assert maiaray.serve(TINY, lengths, rate=5).completed == 2
     with pytest.raises(InputError, match="Set the pace with --rate"):
         maiaray.serve(TINY, lengths)
-    assert serve_flags({"columns": "time=Zeit:s"}) == ["--columns", "time=Zeit:s"]
+    flags = as_flags({"columns": "time=Zeit:s"}, COMMANDS["serve"].options)
+    assert flags == ["--columns", "time=Zeit:s"]
 
 
 def test_hashes_may_use_all_64_bits():

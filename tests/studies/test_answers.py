@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import maiaray
-from maiaray.api.common.figures import format_figure
+from maiaray.analysis.figure_format import format_figure
 from tests.helpers.run_results import read_json
 from tests.helpers.small_setups import SMALL_CHIP, TINY
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import maiaray
-from maiaray.studies.fitting import fit
+from maiaray.studies.least_squares import fit
 from tests.helpers.small_setups import SMALL_CHIP
 
 SMALL = {"overrides": SMALL_CHIP, "actors": "none"}

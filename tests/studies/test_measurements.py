@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from maiaray import InputError
-from maiaray.studies.files import read_measurements
-from maiaray.studies.measurements import Exchange, Multiply, Replay
+from maiaray.studies.measurements.cases import Exchange, Multiply, Replay
+from maiaray.studies.measurements.reader import read_measurements
 
 CLEAN = "dtype,m,n,k,time_us\nbf16,1,2560,2048,6.5\nfp8,4096,512,768,1250.25\n"
 MULTIPLIES = [

@@ -8,7 +8,7 @@ import pytest
 
 import maiaray
 from maiaray import InputError
-from maiaray.studies.files import read_measurements
+from maiaray.studies.measurements.reader import read_measurements
 from tests.helpers.paths import FIXTURES
 
 OUTPUTS = FIXTURES / "nccl"

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import maiaray
-from maiaray.studies.intervals import interval, suspects
+from maiaray.analysis.intervals import interval, suspects
 from maiaray.systems import shipped_names
 from tests.helpers.run_results import read_json
 from tests.helpers.small_setups import SMALL_CHIP, TINY

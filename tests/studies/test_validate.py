@@ -9,8 +9,8 @@ import pytest
 
 import maiaray
 from maiaray.lang import Kernel, bf16, fp8
-from maiaray.studies.attention import KEYS, QUERIES, fp8_attention
-from maiaray.studies.published import published_figures
+from maiaray.studies.paper.fp8_attention import KEYS, QUERIES, fp8_attention
+from maiaray.studies.paper.published import published_figures
 from tests.helpers.paths import ROOT
 from tests.helpers.run_results import read_rows, run_clean
 from tests.helpers.small_setups import SMALL_CHIP, TINY

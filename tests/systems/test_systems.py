@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from maiaray.api.system import list_systems, system
-from maiaray.cli.systems import print_system, print_systems
+from maiaray.cli.printing.systems import print_system, print_systems
 from maiaray.errors import InputError
 from maiaray.inputs.text import read_text
 from maiaray.systems import load_system, shipped_names

@@ -1,0 +1,1 @@
+"""The files that users give to commands: kernels, workloads and their own classes."""

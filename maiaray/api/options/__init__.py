@@ -1,0 +1,1 @@
+"""Each option, declared once. Only `conversions` imports the emulator, so `--help` is quick."""

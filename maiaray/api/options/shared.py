@@ -1,0 +1,299 @@
+"""The options that several commands share. A group's docstring is its title in the reference."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Literal, TypedDict, Union
+
+from maiaray.api.options.option import REQUIRED, Option
+
+if TYPE_CHECKING:
+    from maiaray.api.pod import LivePod
+    from maiaray.serving.engine.policies import Router, Scheduler
+    from maiaray.systems import System
+
+File = str | os.PathLike[str]
+SystemChoice = Union[File, "System"]
+PodChoice = Union[str, "LivePod", None]
+Faults = str | Iterable[str]
+Transport = File | type | Sequence[type] | None
+Chips = int | str | Iterable[int]
+PoolLayout = str | Mapping[str, object]
+CountRange = int | str | Sequence[int]
+TimeRange = float | str | Sequence[float | str]
+"""One value; or a range, as `LOW:HIGH` or a pair."""
+
+MOST_BATCH, MOST_CHUNK_TOKENS = 1 << 12, 1 << 17
+_MOST_PRICE = 1e15
+_RANGE, _POOL = "N|LOW:HIGH", "tp=4,first-chip=48"
+
+# Options that some commands take without the rest of a group.
+OverridesOption = Annotated[
+    Mapping[str, object] | Sequence[str],
+    Option((), "KEY=VALUE", "Override a system parameter.", repeats=True, recorded=False),
+]
+ProfileOption = Annotated[
+    str | None,
+    Option(None, "prefill|decode", "The clock profile; by default prefill.", recorded=False),
+]
+AddressOption = Annotated[
+    str | None,
+    Option(None, "HOST:PORT|auto", "A Ray cluster; by default an embedded Ray.", recorded=False),
+]
+OutOption = Annotated[
+    File | None,
+    Option(None, "DIR", "The run's folder, new or empty; by default under runs/.", recorded=False),
+]
+SeedOption = Annotated[int, Option(0, "N", "Seeds all that is random.", (0, 2**63 - 1))]
+CacheOption = Annotated[
+    File | None, Option(None, "DIR", "Where step costs are cached; by default ~/.cache/maiaray.")
+]
+RoutingOption = Annotated[
+    File, Option("uniform", "uniform|skewed[:S]|RUN", "How tokens are routed to experts.")
+]
+RandomWeightsOption = Annotated[
+    bool, Option(False, "", "Draw the weights from --seed, so that a preset or config will do.")
+]
+ChipsOption = Annotated[
+    Chips, Option(REQUIRED, "N|0-3,48", "How many chips, or which in rank order.", recorded=False)
+]
+CheckDataOption = Annotated[bool, Option(False, "", "Use random data, and check the result.")]
+
+
+class SystemOptions(TypedDict, total=False):
+    """System"""
+
+    system: Annotated[
+        SystemChoice,
+        Option("maia200", "NAME|FILE", "A shipped system or a YAML file.", recorded=False),
+    ]
+    overrides: OverridesOption
+
+
+class HostOptions(TypedDict, total=False):
+    """Hosts"""
+
+    actors: Annotated[
+        int | str,
+        Option(
+            "auto",
+            "auto|per-chip|N|none",
+            "Ray actors that run the chips; none is this process. Modelled results are the same. "
+            "With values, auto gives one for each chip up to eight chips, then one for each core; "
+            "without, none.",
+        ),
+    ]
+    address: AddressOption
+    pod: Annotated[
+        PodChoice, Option(None, "NAME", "Run on a pod that `pod up` started.", recorded=False)
+    ]
+    retries: Annotated[
+        int, Option(0, "N", "Start again if an actor or machine is lost.", (0, 100), recorded=False)
+    ]
+    progress: Annotated[bool, Option(False, "", "Show progress.", recorded=False, is_flag=False)]
+
+
+class ConditionOptions(TypedDict, total=False):
+    """Run"""
+
+    profile: ProfileOption
+    faults: Annotated[
+        Faults, Option((), "SPEC", "Such as loss=0.01 or link-down=0:1@20us.", repeats=True)
+    ]
+    seed: SeedOption
+    out: OutOption
+
+
+class TraceOptions(TypedDict, total=False):
+    """Trace"""
+
+    detail: Annotated[
+        Literal["summary", "ops", "instructions", "packets"],
+        Option("ops", "", "How much the trace holds."),
+    ]
+
+
+class NetworkOptions(TypedDict, total=False):
+    """Network"""
+
+    # The session records these two only if they are given.
+    transport: Annotated[
+        Transport,
+        Option(None, "FILE", "Your own congestion control or path choice.", recorded=False),
+    ]
+    background: Annotated[
+        File | None,
+        Option(None, "FILE", "Traffic beside the run, in a format of `replay`.", recorded=False),
+    ]
+
+
+class UncertaintyOptions(TypedDict, total=False):
+    """Uncertainty"""
+
+    uncertainty: Annotated[
+        bool,
+        Option(False, "", "Give an interval, by drawing the assumed parameters.", recorded=False),
+    ]
+    draws: Annotated[
+        int | None,
+        Option(
+            None, "N", "Runs for it; by default 100, 24 for serve.", (8, 10_000), recorded=False
+        ),
+    ]
+
+
+class LayoutOptions(TypedDict, total=False):
+    """Layout"""
+
+    tp: Annotated[int, Option(1, "N", "Tensor parallelism: chips that share each layer.")]
+    pp: Annotated[int, Option(1, "N", "Pipeline stages.")]
+    ep: Annotated[
+        int,
+        Option(
+            1,
+            "N",
+            "Expert parallelism: a divisor or multiple of --tp. Above it, attention is "
+            "data-parallel.",
+        ),
+    ]
+    replicas: Annotated[int, Option(1, "N", "Copies of the model, which divide the sequences.")]
+    first_chip: Annotated[int, Option(0, "N", "Where in the pod the layout begins.")]
+    prefill: Annotated[
+        PoolLayout | None, Option(None, _POOL, "The layout of a pool that only prefills.")
+    ]
+    decode: Annotated[
+        PoolLayout | None, Option(None, _POOL, "The layout of the pool that receives its KV.")
+    ]
+    micro_batches: Annotated[
+        int | None, Option(None, "N", "Parts of a step; by default to suit the layout.", (1, 4096))
+    ]
+    pin: Annotated[
+        float,
+        Option(0, "SHARE", "Of cluster SRAM, that keeps weights. Not for serve.", (0, 0.9)),
+    ]
+
+
+class ModelOptions(TypedDict, total=False):
+    """Model"""
+
+    weights: Annotated[
+        str | None,
+        Option(None, "bf16|fp8|fp8-block|mxfp8|mxfp6|mxfp4", "By default the config's format."),
+    ]
+    activations: Annotated[
+        str | None,
+        Option(None, "bf16|mxfp8|mxfp6|mxfp4", "By default mxfp8 for an FP8 config, else bf16."),
+    ]
+    kv: Annotated[
+        str | None,
+        Option(None, "bf16|fp8|mxfp8|mxfp6|mxfp4", "The KV cache; by default the config's format."),
+    ]
+    page_tokens: Annotated[int, Option(16, "N", "Tokens in a page of the KV cache.", (1, 4096))]
+    generation_config: Annotated[
+        bool, Option(True, "", "Apply the checkpoint's penalties and bans of tokens.")
+    ]
+    family: Annotated[File | None, Option(None, "FILE", "Your own model family, in Python.")]
+    replacements: Annotated[
+        File | Sequence[File], Option((), "FILE", "Your own kernels or collectives.", repeats=True)
+    ]
+    checks: Annotated[bool, Option(True, "", "Compare those with the shipped ones first.")]
+
+
+class LogOptions(TypedDict, total=False):
+    """Request log"""
+
+    columns: Annotated[
+        str | None,
+        Option(None, "time=NAME[:UNIT],input=NAME,output=NAME", "What the log's columns mean."),
+    ]
+    limit: Annotated[int | None, Option(None, "N", "Take only its first requests.", (1, 1 << 62))]
+
+
+class SyntheticOptions(TypedDict, total=False):
+    """Synthetic requests"""
+
+    count: Annotated[int | None, Option(None, "N", "Requests, or sessions, in place of a log.")]
+    input_tokens: Annotated[CountRange | None, Option(None, _RANGE, "Of a first prompt.")]
+    output_tokens: Annotated[CountRange | None, Option(None, _RANGE, "Of each answer.")]
+    prefix_tokens: Annotated[int | None, Option(None, "N", "That all first prompts share.")]
+    turns: Annotated[
+        CountRange | None,
+        Option(None, _RANGE, "Of a session. Each prompt extends the last one and its answer."),
+    ]
+    turn_tokens: Annotated[CountRange | None, Option(None, _RANGE, "What a later turn adds.")]
+    pause: Annotated[
+        TimeRange | None, Option(None, "TIME|LOW:HIGH", "Between an answer and the next turn.")
+    ]
+
+
+class ServingOptions(TypedDict, total=False):
+    """Serving"""
+
+    burstiness: Annotated[
+        float | None,
+        Option(None, "B", "Draw the gaps between arrivals: 0 is even, 1 is Poisson.", (0, 30)),
+    ]
+    ttft: Annotated[float | str | None, Option(None, "TIME", "The target time to first token.")]
+    tpot: Annotated[float | str | None, Option(None, "TIME", "The target time per output token.")]
+    kv_tokens: Annotated[
+        int | None,
+        Option(None, "N", "Limit each replica's KV cache; by default all free HBM.", (1, 1 << 50)),
+    ]
+    prefix_cache: Annotated[bool, Option(True, "", "Keep KV for later requests.")]
+    spill: Annotated[bool, Option(True, "", "Move what the prefix cache evicts to the host.")]
+    speculate: Annotated[int, Option(0, "K", "Draft tokens that each decode verifies.", (0, 16))]
+    acceptance: Annotated[
+        float | None,
+        Option(None, "A", "The chance that one is accepted, if all before it were.", (0, 1)),
+    ]
+    draft: Annotated[
+        File | None, Option(None, "MODEL", "The draft model; without, drafts are free.")
+    ]
+    scheduler: Annotated[
+        Union[File, "Scheduler"],
+        Option("arrival", "arrival|shortest|FILE", "Which waiting request is admitted first."),
+    ]
+    router: Annotated[
+        Union[File, "Router"],
+        Option(
+            "cache",
+            "cache|load|turn|FILE",
+            "Which replica gets a request: by longest cached prefix among the lightly loaded, by "
+            "fewest requests, or in turn.",
+        ),
+    ]
+    routing: RoutingOption
+    cache: CacheOption
+
+
+class PriceOptions(TypedDict, total=False):
+    """Prices"""
+
+    chip_price: Annotated[
+        float | None, Option(None, "X", "Of a chip, with its share of all else.", (0, _MOST_PRICE))
+    ]
+    lifetime_years: Annotated[
+        float, Option(5, "X", "Over which that price is spread.", (0.001, _MOST_PRICE))
+    ]
+    power_price: Annotated[float | None, Option(None, "X", "Of a kWh.", (0, _MOST_PRICE))]
+    grid_co2e: Annotated[float | None, Option(None, "X", "Grams of CO2e a kWh.", (0, _MOST_PRICE))]
+    overhead_watts: Annotated[
+        float, Option(0, "X", "What hosts and switches draw, for each chip.", (0, _MOST_PRICE))
+    ]
+    pue: Annotated[float, Option(1, "X", "The site's power usage effectiveness.", (1, _MOST_PRICE))]
+
+
+# A TypedDict lists the keys of its bases in their order, which is then that of `--help`.
+class CommonOptions(SystemOptions, ConditionOptions, HostOptions):
+    pass
+
+
+class LaunchOptions(CommonOptions, TraceOptions, NetworkOptions):
+    pass
+
+
+class DeploymentOptions(LayoutOptions, ModelOptions):
+    pass
+
+
+class ServiceOptions(LogOptions, SyntheticOptions, ServingOptions, PriceOptions):
+    pass

@@ -1,0 +1,1 @@
+"""What surrounds a command's run: its hosts, trace, progress and repeats."""

@@ -1,0 +1,164 @@
+"""How far a result could move, if the assumed parameters lay elsewhere in their ranges."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import chdir
+from dataclasses import asdict, replace
+from functools import partial, wraps
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar, cast
+
+import numpy as np
+
+from maiaray.analysis.differences import figures_of
+from maiaray.analysis.intervals import FREE_DRAWS, Influence, Uncertainty, interval, suspects
+from maiaray.analysis.traces import Trace
+from maiaray.api.options.conversions import listed, make_reusable
+from maiaray.api.session.hosts import choose_hosts
+from maiaray.api.session.progress import progress_bar
+from maiaray.api.session.session import Run, quietly
+from maiaray.emulator.runtime.backends import Where
+from maiaray.emulator.runtime.ray.tasks import Tasks, parallel_tasks
+from maiaray.emulator.trace.writer import amend_result
+from maiaray.errors import InputError, ProgramError
+from maiaray.systems.ranges import Span, spans_of
+
+P = ParamSpec("P")
+R = TypeVar("R", bound=Run)
+
+_LEAST_DRAWS = 8
+_WORTH_STARTING_RAY_S = 30
+_NOTABLE = 0.002
+_NOT_FOR_DRAWS = (
+    *("address", "pod", "retries", "progress"),
+    *("values", "random_weights", "uncertainty", "draws"),
+)
+
+
+def uncertain(metric: str, others: str, draws: int) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Acts on a command's `uncertainty` and `draws`. `others` is a pattern for further figures."""
+
+    def decorate(command: Callable[P, R]) -> Callable[P, R]:
+        @wraps(command)
+        def ranged(*arguments: P.args, **options: P.kwargs) -> R:
+            given: dict[str, Any] = options
+            count = draws if given.get("draws") is None else given["draws"]
+            if given.get("draws") is not None and not given.get("uncertainty"):
+                raise InputError("--draws counts the runs of --uncertainty. Give that too.")
+            if not given.get("uncertainty"):
+                return command(*arguments, **options)
+            make_reusable(given)
+            result = command(*arguments, **options)
+            kept = {key: each for key, each in given.items() if key not in _NOT_FOR_DRAWS}
+            if kept.get("replacements"):
+                kept["checks"] = False  # The first run has checked them.
+            work = partial(_figures_at, ranged, arguments, kept, Path.cwd())
+            with parallel_tasks(work, _where(given, result.wall_s * count)) as tasks:
+                found = _explore(tasks, result, (metric, others), count, given)
+            amend_result(result.run_dir, {"uncertainty": asdict(found)})
+            return cast(R, replace(cast(Any, result), uncertainty=found))
+
+        return ranged
+
+    return decorate
+
+
+def _where(given: Mapping[str, Any], expected_s: float) -> Where:
+    where = choose_hosts(given)
+    if where.actors == "auto" and where.is_unplaced and expected_s < _WORTH_STARTING_RAY_S:
+        return Where("none")
+    return where
+
+
+def _explore(
+    tasks: Tasks, result: Run, wanted: tuple[str, str], count: int, given: Mapping[str, Any]
+) -> Uncertainty:
+    spans, own = _spans(result), _figures(result)
+    names = [name for name in own if name == wanted[0] or re.fullmatch(wanted[1], name)]
+    if not (spans and names and own[names[0]] > 0):
+        raise InputError(
+            f"--uncertainty: the run in {result.run_dir} has no time, or its system no ranges."
+        )
+    metric, tested = wanted[0] if wanted[0] in names else "time_s", 8 if count >= FREE_DRAWS else 4
+    shares = np.random.default_rng(given.get("seed", 0)).random((count, len(spans)))
+    with progress_bar("Drawing", count + 2 * tested, given.get("progress", False)) as advance:
+
+        def run_all(points: Sequence[Mapping[Span, float]]) -> list[dict[str, float] | str]:
+            items = [[f"{span.key}={span.text_at(at)}" for span, at in p.items()] for p in points]
+            return tasks.in_order(items, advance)
+
+        outcomes = run_all([dict(zip(spans, row, strict=True)) for row in shares])
+        drawn = {n: it for n, it in enumerate(outcomes) if not isinstance(it, str) and metric in it}
+        if len(drawn) < _LEAST_DRAWS:
+            reason = next((each for each in outcomes if isinstance(each, str)), "")
+            raise InputError(
+                f"--uncertainty: only {len(drawn)} of {count} draws could run. {reason}"
+            )
+        timed = [
+            n for n, span in enumerate(spans) if not span.key.startswith(("energy.", "power."))
+        ]
+        results = np.array([each[metric] for each in drawn.values()])
+        chosen = [spans[timed[n]] for n in suspects(shares[list(drawn)][:, timed], results, tested)]
+        ends = run_all([{span: end} for span in chosen for end in (0, 1)])
+    singles = [own if isinstance(each, str) else each for each in ends]
+    intervals = {}
+    for name in names:
+        low, high = interval(np.array([each.get(name, own[name]) for each in drawn.values()]))
+        seen = [each[name] for each in (own, *singles) if name in each]
+        intervals[name] = min(low, *seen), max(high, *seen)
+    influences = [
+        Influence(
+            span.key,
+            span.text_at(0),
+            span.text_at(1),
+            low[metric],
+            high[metric],
+            abs(high[metric] - low[metric]) / own[metric],
+        )
+        for span, low, high in zip(chosen, singles[::2], singles[1::2], strict=True)
+    ]
+    return Uncertainty(
+        metric=metric,
+        low=intervals[metric][0],
+        high=intervals[metric][1],
+        intervals=intervals,
+        assumptions=tuple(
+            sorted(
+                (each for each in influences if each.swing > _NOTABLE), key=lambda each: -each.swing
+            )
+        ),
+        draws=len(drawn),
+        refused=count - len(drawn),
+    )
+
+
+def _spans(result: Run) -> list[Span]:
+    """Of the system as it ran, in which whatever was set has no range."""
+    description = Trace(result.run_dir).description
+    if any(each["name"] != description["system"]["name"] for each in description["other_systems"]):
+        raise InputError(
+            f"--uncertainty draws one system, and the pools in {result.run_dir} have two."
+        )
+    parameters = description["system"]["parameters"]
+    return list(spans_of((each["key"], each["text"], each["range_text"]) for each in parameters))
+
+
+def _figures(result: Run) -> dict[str, float]:
+    data = result.to_json()
+    return figures_of(data | {"rows": dict(enumerate(data.get("rows", ())))})
+
+
+def _figures_at(
+    command: Callable[..., Run],
+    arguments: Sequence[Any],
+    options: Mapping[str, Any],
+    folder: Path,
+    drawn: Sequence[str],
+) -> dict[str, float] | str:
+    overrides = [*listed(options.get("overrides", ())), *drawn]
+    try:
+        # A worker on this machine starts elsewhere, and the user's files may be named from here.
+        with chdir(folder if folder.is_dir() else "."), quietly() as quiet:
+            return _figures(command(*arguments, **{**options, **quiet, "overrides": overrides}))
+    except (InputError, ProgramError) as error:
+        return str(error)

@@ -1,0 +1,147 @@
+"""From the layout and model options to a model on its chips."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from maiaray.api.options.option import values_of
+from maiaray.api.options.shared import DeploymentOptions, File, SystemChoice
+from maiaray.errors import InputError
+from maiaray.inputs.user_code import UserFile
+from maiaray.kernels.vocabulary import Sampling
+from maiaray.models.families.user import model_types
+from maiaray.models.loading.source import load_config
+from maiaray.models.parallel.layout import Layout, Pool, parse_pool
+from maiaray.models.replacing.files import replacements_in
+from maiaray.models.spec.generation_config import GenerationConfig
+from maiaray.models.spec.model import ModelSpec
+from maiaray.runner.deployment import Options
+from maiaray.runner.job import Job
+from maiaray.systems import Overrides, System, load_system
+
+_FABRIC = ("nic", "fabric", "tray", "rack", "pod", "switch")
+
+
+class ModelSetup:
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        """Users' files are read once, so that their text goes wherever this does."""
+        self.options: DeploymentOptions = values_of(DeploymentOptions, options)
+        family, given = self.options["family"], self.options["replacements"]
+        several = given if isinstance(given, list | tuple) else [given]
+        self.family_file = None if family is None else UserFile.read(family, "--family")
+        self._replacing_files = tuple(
+            UserFile.read(each, "--replace") for each in several if each is not None
+        )
+
+    def __repr__(self) -> str:
+        """Part of a plan's cache key, so it holds the text of the files."""
+        return repr(self._as_read())
+
+    def changed(self, **changes: object) -> "ModelSetup":
+        return ModelSetup(self._as_read() | changes)
+
+    def _as_read(self) -> dict[str, object]:
+        return {**self.options, "family": self.family_file, "replacements": self._replacing_files}
+
+    def config(self, model: File, draft: File | None = None) -> ModelSpec:
+        """Raises InputError if a user's family is for neither model."""
+        family = self.family_file
+        config = load_config(model, family)
+        if not self.options["generation_config"]:
+            config = replace(config, generation=GenerationConfig())
+        if family is None or config.family in (types := model_types(family)):
+            return config
+        if draft is None or load_config(draft, family).family not in types:
+            raise InputError(
+                f"{family} is for a `model_type` of {', '.join(types)}, but that of {model} is "
+                f"{config.family}. Add it to MODEL_TYPES, or leave out --family."
+            )
+        return config
+
+    def job(
+        self,
+        config: ModelSpec,
+        system: SystemChoice,
+        overrides: Overrides,
+        profile: str | None,
+        sampling: Sampling = Sampling(),  # noqa: B008
+    ) -> tuple[Job, System]:
+        """The model on its chips, and the system whose fabric joins them."""
+        fabric, given = load_system(system, overrides, profile), self.options
+        narrowing = config.narrowing.chosen(given["weights"], given["activations"], given["kv"])
+        pools = []
+        for layout in self._layouts(config):
+            own = fabric
+            if layout.system is not None or layout.profile is not None:
+                chip = load_system(layout.system or system, overrides, layout.profile or profile)
+                own = _on_fabric(chip, fabric)
+            pools.append((layout, own))
+        micro, software = given["micro_batches"], fabric.software
+        if micro is None and software.kernel_launch_ps and all(each.pp == 1 for each, _ in pools):
+            micro = 1  # Kernels that run one after another hide no messages.
+        options = Options(
+            narrowing,
+            given["page_tokens"],
+            float(given["pin"]),
+            micro,
+            sampling,
+            replacements_in(self._replacing_files, bool(given["checks"])),
+        )
+        return Job(config, fabric, pools, options), fabric
+
+    def in_bf16(self) -> "ModelSetup":
+        pools = {
+            name: vars(replace(parse_pool(f"--{name}", pool), weights=None, activations=None))
+            for name, pool in self._pools().items()
+        }
+        return self.changed(weights="bf16", activations="bf16", kv="bf16", **pools)
+
+    def settings(self, job: Job) -> dict[str, object]:
+        """For run.json: the options that the model or the system resolves further."""
+        resolved: dict[str, object] = {
+            "family": self.family_file and str(self.family_file),
+            "replacements": list(map(str, self._replacing_files)),
+        }
+        for name, pool in (("prefill", job.prefill), ("decode", job.decode)):
+            if name in self._pools():
+                own = {
+                    "first_chip": job.chips[pool.plan.first_rank],
+                    "profile": pool.system.profile,
+                    **pool.plan.narrowing.names(),
+                }
+                resolved[name] = vars(pool.layout) | own | {"system": pool.system.name}
+        return resolved | job.options.narrowing.names()
+
+    def _pools(self) -> dict[str, Pool]:
+        both = {"prefill": self.options["prefill"], "decode": self.options["decode"]}
+        return {name: pool for name, pool in both.items() if pool is not None}
+
+    def _layouts(self, config: ModelSpec) -> list[Layout]:
+        given, pools = self.options, self._pools()
+        single = Layout(
+            given["tp"], given["pp"], given["ep"], given["replicas"], given["first_chip"]
+        )
+        if not pools:
+            return [single.checked(config, "--{} {}")]
+        if len(pools) == 1:
+            raise InputError("Give both --prefill and --decode, such as tp=1 for a single chip.")
+        if single != Layout(first_chip=0):
+            raise InputError(
+                "With --prefill and --decode, each has its own layout, as in --decode tp=4."
+            )
+        return [
+            parse_pool(f"--{name}", pool).checked(config, f"--{name} {{}}={{}}")
+            for name, pool in pools.items()
+        ]
+
+
+def _on_fabric(chip: System, fabric: System) -> System:
+    """A launch starts all chips together, so its cost is the pod's too."""
+    shared = (*(f"{section}." for section in _FABRIC), "control.launch")
+    parameters = zip(chip.parameters, fabric.parameters, strict=True)
+    return replace(
+        chip,
+        control=replace(chip.control, launch_ps=fabric.control.launch_ps),
+        parameters=tuple(pod if own.key.startswith(shared) else own for own, pod in parameters),
+        **{section: getattr(fabric, section) for section in _FABRIC},
+    )

@@ -1,0 +1,95 @@
+"""From the options of `serve` and `plan` to requests: a log, or a recipe for synthetic ones."""
+
+from collections.abc import Callable
+from numbers import Integral
+from typing import Any
+
+from maiaray.api.options.option import flag_name, values_of
+from maiaray.api.options.range_checks import require_count, require_time_ps
+from maiaray.api.options.shared import CountRange, File, ServiceOptions, SyntheticOptions, TimeRange
+from maiaray.errors import InputError, quote
+from maiaray.models.loading.source import fetch_tokenizer
+from maiaray.models.loading.tokenizer import TextCodec
+from maiaray.models.spec.model import ModelSpec
+from maiaray.serving.workload.logs import read_log
+from maiaray.serving.workload.prompts import needs_tokenizer, tokenised
+from maiaray.serving.workload.requests import MOST_REQUESTS, MOST_TOKENS, Requests
+from maiaray.serving.workload.synthetic import Range, Recipe, generate_requests
+from maiaray.systems.units import COUNT, parse_quantity
+
+_MOST_TURNS = 100_000
+
+
+def requests_of(
+    log: File | None, options: ServiceOptions, seed: int, is_paced: bool = True
+) -> Requests:
+    """Unless the caller sets the pace, a log must have times."""
+    if log is None:
+        return generate_requests(recipe_of(options), seed)
+    for name, value in values_of(SyntheticOptions, options).items():
+        if value is not None:
+            raise InputError(
+                f"--{flag_name(name)} is for synthetic requests, so it does not go with "
+                "--requests. --limit takes a log's first requests."
+            )
+    return read_log(log, options["limit"], str(options["columns"] or ""), is_paced)
+
+
+def recipe_of(options: ServiceOptions) -> Recipe:
+    count, inputs, outputs = options["count"], options["input_tokens"], options["output_tokens"]
+    turns, turn_tokens, pause = options["turns"], options["turn_tokens"], options["pause"]
+    if count is None or inputs is None or outputs is None:
+        raise InputError(
+            "Give a log with --requests, or all of --count, --input-tokens and --output-tokens."
+        )
+    if options["limit"] is not None:
+        raise InputError("--limit takes the first of a log's requests. Here, lower --count.")
+    if options["columns"] is not None:
+        raise InputError("--columns names the columns of a log. Give that with --requests.")
+    if turns is None and (turn_tokens is not None or pause is not None):
+        raise InputError("--turn-tokens and --pause are about an agent's --turns. Give those too.")
+    inputs = _counts("--input-tokens", inputs, 1, MOST_TOKENS)
+    turns = _counts("--turns", 1 if turns is None else turns, 1, _MOST_TURNS)
+    return Recipe(
+        require_count("--count", count, 1, MOST_REQUESTS // turns[1]),
+        inputs,
+        _counts("--output-tokens", outputs, 1, MOST_TOKENS),
+        require_count("--prefix-tokens", options["prefix_tokens"] or 0, 0, inputs[0]),
+        turns,
+        _counts("--turn-tokens", turn_tokens or 0, 0, MOST_TOKENS),
+        _range("--pause", pause or 0, lambda end: require_time_ps("--pause", end) // 1000),
+    )
+
+
+def with_token_ids(requests: Requests, model: File, config: ModelSpec, values: bool) -> Requests:
+    codec = None
+    if needs_tokenizer(requests, values):
+        try:
+            codec = TextCodec.open(fetch_tokenizer(model))
+        except InputError as error:
+            raise InputError(
+                f"The log's prompts are text, which needs a tokenizer. {error}"
+            ) from None
+    return tokenised(requests, codec, config.vocabulary)
+
+
+def _counts(flag: str, given: CountRange, least: int, most: int) -> Range:
+    def read(end: object) -> int:
+        try:
+            count = end if isinstance(end, Integral) else parse_quantity(str(end), COUNT)
+        except InputError:
+            raise InputError(
+                f"{flag} takes a whole number, or a range such as 100:500; not {quote(str(given))}."
+            ) from None
+        return require_count(flag, int(count), least, most)
+
+    return _range(flag, given, read)
+
+
+def _range(flag: str, given: TimeRange, read: Callable[[float | str], int]) -> Range:
+    ends: Any = given if isinstance(given, tuple | list) and len(given) == 2 else [given]
+    ends = given.split(":", 1) if isinstance(given, str) else ends
+    least, most = read(ends[0]), read(ends[-1])
+    if least > most:
+        raise InputError(f"{flag} takes the lower end first, not {quote(str(given))}.")
+    return least, most

@@ -1,0 +1,138 @@
+"""From the options of `serve` and `plan` to a deployment, its policies, targets and prices."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from math import inf
+from pathlib import Path
+from typing import Any, TypeVar
+
+from maiaray.api.files.user_code import (
+    class_from_file,
+    running_code_from,
+    running_users_code,
+)
+from maiaray.api.options.option import values_of
+from maiaray.api.options.range_checks import require_time_ps
+from maiaray.api.options.shared import File, PriceOptions, ServingOptions, SystemChoice
+from maiaray.api.setup.model import ModelSetup
+from maiaray.errors import InputError, quote
+from maiaray.inputs.user_code import find_file
+from maiaray.inputs.user_errors import require_change
+from maiaray.models.loading.source import load_config
+from maiaray.models.parallel.layout import Layout
+from maiaray.models.spec.model import ModelSpec
+from maiaray.runner.expert_routing import choose_routing
+from maiaray.serving.costs.disk_cache import default_folder
+from maiaray.serving.engine.deployment import Fleet
+from maiaray.serving.engine.policies import ROUTERS, SCHEDULERS, Router, Scheduler
+from maiaray.serving.engine.scheduler_config import SchedulerConfig
+from maiaray.serving.metrics.figures import Prices
+from maiaray.serving.metrics.latencies import Targets
+from maiaray.systems import Overrides
+from maiaray.systems.units import PS_PER_S
+
+T = TypeVar("T")
+
+
+class ServingSetup:
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self.options: ServingOptions = values_of(ServingOptions, options)
+        self.prices = Prices(**values_of(PriceOptions, options))
+        self.folder = cache_folder(self.options["cache"])
+        self.targets = Targets(
+            _target_s("--ttft", self.options["ttft"]), _target_s("--tpot", self.options["tpot"])
+        )
+
+    def scheduler_config(self, max_batch: int, chunk_tokens: int) -> SchedulerConfig:
+        given = self.options
+        speculate, acceptance = given["speculate"], given["acceptance"]
+        if speculate and acceptance is None:
+            raise InputError("--speculate needs --acceptance, the chance that a guess is right.")
+        if not speculate and (acceptance is not None or given["draft"] is not None):
+            raise InputError("--acceptance and --draft need --speculate, the guesses in a step.")
+        return SchedulerConfig(
+            max_batch,
+            chunk_tokens,
+            bool(given["prefix_cache"]),
+            bool(given["spill"]),
+            speculate,
+            acceptance or 0.0,
+            given["kv_tokens"],
+        )
+
+    def fleet(
+        self,
+        config: ModelSpec,
+        setup: ModelSetup,
+        rules: SchedulerConfig,
+        system: tuple[SystemChoice, Overrides, str | None],
+        seed: int,
+    ) -> Fleet:
+        """`system` comes with its overrides and its profile."""
+        if setup.options["pin"]:
+            raise InputError("Serving does not take --pin: its costs need all layers to be alike.")
+        job, fabric = setup.job(config, *system)
+        routing = str(self.options["routing"])
+        if config.experts:
+            choose_routing(self.options["routing"], config.experts, seed)
+            routing = os.path.abspath(routing) if os.path.isdir(routing) else routing  # noqa: PTH100, PTH112
+        elif routing != "uniform":
+            raise InputError("--routing chooses among experts, and this model has none.")
+        draft = None
+        if self.options["draft"] is not None:
+            draft = load_config(self.options["draft"], setup.family_file)
+            draft = replace(draft, max_context=config.max_context)
+            for pool in job.pools:
+                Layout(pool.layout.tp).checked(draft, "For the draft model, {} {}")
+        return Fleet.of(job, fabric, rules, routing, seed, draft)
+
+    def policies(self) -> tuple[Scheduler, Router]:
+        return (
+            _policy("--scheduler", self.options["scheduler"], SCHEDULERS, Scheduler),
+            _policy("--router", self.options["router"], ROUTERS, Router),
+        )
+
+    def policy_guard(self) -> Callable[[], AbstractContextManager[None]]:
+        """Within it, on any machine, an error in a user's file is shown with its line."""
+        files = filter(_is_file, (self.options["scheduler"], self.options["router"]))
+        return partial(_running, [find_file(Path(str(each))).absolute() for each in files])
+
+
+def cache_folder(chosen: File | None) -> Path:
+    return Path(os.path.expanduser(chosen or default_folder())).absolute()  # noqa: PTH111
+
+
+def _target_s(flag: str, given: float | str | None) -> float:
+    return inf if given is None else require_time_ps(flag, given, 1) / PS_PER_S
+
+
+@contextmanager
+def _running(paths: Sequence[Path]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for path in paths:
+            stack.enter_context(running_code_from(path))
+        yield
+
+
+def _is_file(choice: object) -> bool:
+    return isinstance(choice, str | os.PathLike) and str(choice).endswith(".py")
+
+
+def _policy(flag: str, choice: object, shipped: Mapping[str, type[T]], base: type[T]) -> T:
+    if _is_file(choice):
+        with running_users_code(Path(str(choice))):
+            choice = class_from_file(Path(str(choice)), base)()
+    if isinstance(choice, type) and issubclass(choice, base):
+        choice = choice()
+    if isinstance(choice, base):
+        require_change(type(choice), base)
+        return choice
+    if str(choice).lower() not in shipped:
+        raise InputError(
+            f"{flag} takes {', '.join(shipped)}, or a Python file with a subclass of "
+            f"maiaray.{base.__name__}, or from Python an instance; not {quote(str(choice))}."
+        )
+    return shipped[str(choice).lower()]()

@@ -1,0 +1,223 @@
+"""Fitting a system's assumed parameters to measurements."""
+
+import hashlib
+import os
+import re
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Unpack
+
+import numpy as np
+
+from maiaray.api.options.commands import CalibrateOptions
+from maiaray.api.options.registry import takes_options
+from maiaray.api.options.shared import File
+from maiaray.api.session.hosts import choose_hosts, retried
+from maiaray.api.session.progress import status_line
+from maiaray.errors import InputError
+from maiaray.studies import least_squares
+from maiaray.studies.measurements.cases import Kind, Measurement
+from maiaray.studies.measurements.emulation import Emulate, emulator_of
+from maiaray.studies.measurements.reader import Files, read_measurements
+from maiaray.studies.measurements.residuals import Row, Spread, compared, spreads
+from maiaray.studies.system_file import fitted_system_text, write_new
+from maiaray.systems import System, load_system
+from maiaray.systems.keys import find_key
+from maiaray.systems.ranges import Span, spans_of
+
+_MOST_PARAMETERS = 12
+_USUAL = (
+    *("clock.sustained", "hbm.efficiency", "control.launch", "software.kernel_launch"),
+    *("software.collective_launch", "software.bulk_setup"),
+    *("switch.latency", "fabric.header", "device.dma_bandwidth"),
+    *("software.step", "software.sequence", "software.request"),
+)
+_OWNERS: tuple[tuple[str, Kind], ...] = (
+    (r"software\.request", "ttft"),
+    (r"software\.(step|sequence)", "tpot"),
+    (r"(nic|fabric|tray|rack|pod|switch|device)\.|software\.(collective|bulk)", "collective"),
+    (r"(?!energy\.|power\.|host\.)", "multiply"),
+)
+"""Which kind of measurement tells most of a parameter. They are fitted from the last up."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fitted:
+    key: str
+    before: str
+    value: str
+    range: tuple[str, str]
+    at_bound: bool
+    """The measurements pull it to an end of its range, which hints at a missing mechanism."""
+    kind: str
+    rows: int
+    """Of the measurements that it was fitted to."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Calibration:
+    path: str
+    """Of the system file."""
+    parameters: tuple[Fitted, ...]
+    held_out_error: dict[str, dict[str, float]]
+    """By kind of measurement: `rows`, `median`, `p90`, `max` and `bias`."""
+    errors: tuple[Spread, ...]
+    rows: tuple[Row, ...]
+    wall_s: float
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+@retried
+@takes_options("calibrate")
+def calibrate(measurements: Files, **options: Unpack[CalibrateOptions]) -> Calibration:
+    """Fit the parameters `fit`, or the usual ones for these measurements, and write `out`.
+
+    The share `hold_out` of each kind is left out of the fit, and any beyond `fit_rows`.
+    """
+    started_s, where = time.perf_counter(), choose_hosts(options)
+    start, given = (
+        load_system(options["system"], options["overrides"]),
+        read_measurements(measurements),
+    )
+    if not given:
+        raise InputError("A fit needs at least one file of measurements.")
+    hardware, fit = start, options["fit"]
+    stages = _stages(hardware, [fit] if isinstance(fit, str) else fit, given)
+    target = _target(options["out"], hardware)
+    fitted: list[Fitted] = []
+    used: list[Measurement] = []
+    with (
+        status_line(options["progress"]) as show,
+        emulator_of(where, options["cache"], show) as emulate,
+    ):
+        for kind, spans in stages.items():
+            rows = _chosen(given, kind, options["hold_out"], options["fit_rows"], options["seed"])
+            rows, shares = _fit(emulate, hardware, spans, rows)
+            fitted += _described(hardware, spans, shares, rows)
+            hardware, used = _at(hardware, spans, shares), used + rows
+        (outcomes,) = emulate([hardware], given)
+    marks = {*hardware.fitted_to, *(each.mark for each in used)}
+    results = tuple(
+        compared(each, outcome, each.mark in marks)
+        for each, outcome in zip(given, outcomes, strict=True)
+    )
+    errors = spreads(results)
+    values = {each.key: (each.value, each.kind) for each in fitted}
+    path = write_new(
+        target, fitted_system_text(options["system"], start, values, used, errors, target)
+    )
+    return Calibration(
+        path=str(path),
+        parameters=tuple(fitted),
+        held_out_error={
+            each.kind: {key: getattr(each, key) for key in ("rows", "median", "p90", "max", "bias")}
+            for each in errors
+            if not each.fitted
+        },
+        errors=errors,
+        rows=results,
+        wall_s=time.perf_counter() - started_s,
+    )
+
+
+def _stages(
+    system: System, chosen: Sequence[str], measurements: Sequence[Measurement]
+) -> dict[Kind, list[Span]]:
+    free = spans_of((each.key, each.text, each.range_text) for each in system.parameters)
+    spans, kinds = {each.key: each for each in free}, {each.kind for each in measurements}
+    keys = [find_key(key.strip(), "--fit").name for each in chosen for key in each.split(",")]
+    if len(keys := list(dict.fromkeys(keys))) > _MOST_PARAMETERS:
+        raise InputError(f"--fit takes at most {_MOST_PARAMETERS} parameters, not {len(keys)}.")
+    stages: dict[Kind, list[Span]] = {kind: [] for _, kind in reversed(_OWNERS)}
+    for key in keys or _USUAL:
+        kind = next((kind for pattern, kind in _OWNERS if re.match(pattern, key)), None)
+        if keys and kind not in kinds and kind in ("multiply", "collective"):
+            kind = next((each for each in ("tpot", "collective") if each in kinds), kind)
+        if key in spans and kind is not None and kind in kinds:
+            stages[kind].append(spans[key])
+        elif keys and key not in spans:
+            raise InputError(
+                f"--fit: {key} has no range in {system.name}: it is known, set or held fixed. "
+                "Give it a `range` in a system file."
+            )
+        elif keys:
+            raise InputError(f"--fit: none of these measurements depends on {key}.")
+    if not any(stages.values()):
+        raise InputError(f"In {system.name}, none of the usual parameters has a range. Give --fit.")
+    return {kind: own for kind, own in stages.items() if own}
+
+
+def _target(out: File | None, system: System) -> Path:
+    name = re.sub(r"[^\w.-]", "-", system.name)
+    target = Path(os.path.expanduser(out or f"{name}-calibrated.yaml"))  # noqa: PTH111
+    if target.is_dir() or (out and not target.suffix):
+        target /= f"{name}-calibrated.yaml"
+    if out is not None and target.exists():
+        raise InputError(f"{target} exists. Remove it, or choose another with --out.")
+    return target
+
+
+def _chosen(
+    measurements: Sequence[Measurement], kind: Kind, hold_out: float, most: int, seed: int
+) -> list[Measurement]:
+    """By a hash of each case, so that repeats stay together and the files' order is no matter."""
+
+    def luck(case: object) -> bytes:
+        return hashlib.sha256(f"{seed} {case}".encode()).digest()
+
+    own = sorted(
+        (each for each in measurements if each.kind == kind),
+        key=lambda each: (luck(each.case), each.time_s),
+    )
+    cases = list(dict.fromkeys(each.case for each in own))
+    kept = set(cases[: min(max(int(len(cases) * (1 - hold_out)), 1), most)])
+    return [each for each in own if each.case in kept]
+
+
+def _fit(
+    emulate: Emulate, system: System, spans: Sequence[Span], rows: Sequence[Measurement]
+) -> tuple[list[Measurement], least_squares.Vector]:
+    """Gives the rows that could be emulated, and each parameter's place in its range."""
+    (outcomes,) = emulate([system], rows)
+    usable = [row for row, each in zip(rows, outcomes, strict=True) if not isinstance(each, str)]
+    if not usable:
+        raise InputError(f"{rows[0].origin}: {outcomes[0]}")
+    if len(usable) < len(spans):
+        raise InputError(
+            f"{len(usable)} rows of {rows[0].kind} are too few to fit {len(spans)} parameters. "
+            "Give more rows, a lower --hold-out, or fewer parameters with --fit."
+        )
+    measured = np.array([each.time_s for each in usable])
+
+    def residuals(points: Sequence[least_squares.Vector]) -> list[least_squares.Vector]:
+        found = emulate([_at(system, spans, each) for each in points], usable)
+        # A value with which a case cannot run is as bad as one that is far off.
+        times = np.array([[np.inf if isinstance(it, str) else it for it in own] for own in found])
+        return list(np.log(times / measured).clip(-10, 10))
+
+    return usable, least_squares.fit(residuals, np.array([each.share for each in spans]))
+
+
+def _at(system: System, spans: Sequence[Span], shares: least_squares.Vector) -> System:
+    texts = {span.key: span.text_at(share) for span, share in zip(spans, shares, strict=True)}
+    return load_system(system, texts)
+
+
+def _described(
+    system: System, spans: Sequence[Span], shares: least_squares.Vector, rows: Sequence[Measurement]
+) -> Iterator[Fitted]:
+    parameters = {each.key: each for each in system.parameters}
+    for span, share in zip(spans, shares, strict=True):
+        yield Fitted(
+            key=span.key,
+            before=parameters[span.key].text,
+            value=span.text_at(share),
+            range=parameters[span.key].range_text or ("", ""),
+            at_bound=bool(min(share, 1 - share) < 0.005),
+            kind=rows[0].kind,
+            rows=len(rows),
+        )

@@ -1,0 +1,1 @@
+"""Times from real hardware: reading them, emulating them, and the errors."""

@@ -1,0 +1,113 @@
+"""Emulating what was measured, on any number of systems at once."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from maiaray.api.collective import collective
+from maiaray.api.gemm import gemm
+from maiaray.api.serve import serve
+from maiaray.api.session.session import quietly
+from maiaray.api.setup.serving import cache_folder
+from maiaray.emulator.runtime.backends import Where
+from maiaray.emulator.runtime.ray.tasks import parallel_tasks
+from maiaray.errors import InputError, ProgramError
+from maiaray.studies.measurements.cases import Case, Exchange, Measurement, Multiply, Replay
+from maiaray.systems import System
+
+Outcome = float | str
+"""A time, or why there is none."""
+Emulate = Callable[[Sequence[System], Sequence[Measurement]], list[list[Outcome]]]
+
+_CASES_IN_A_TASK = 8
+_WAVES = 10
+"""Requests for each that is under way at once, as serving benchmarks usually take."""
+
+
+@contextmanager
+def emulator_of(
+    where: Where, cache: str | os.PathLike[str] | None, show: Callable[[str], None]
+) -> Iterator[Emulate]:
+    """Gives a function that has, for each system, the outcome of each measurement."""
+    known: dict[tuple[System, Case], dict[str, float] | str] = {}
+    work = partial(_emulate_all, None if cache is None else cache_folder(cache))
+
+    def emulate(systems: Sequence[System], rows: Sequence[Measurement]) -> list[list[Outcome]]:
+        cases = list(dict.fromkeys(each.case for each in rows))
+        items = [
+            (system, bundle)
+            for system in dict.fromkeys(systems)
+            for bundle in _bundles([case for case in cases if (system, case) not in known])
+        ]
+        for place, outcomes in tasks.map(items):
+            system, bundle = items[place]
+            known.update(zip(((system, case) for case in bundle), outcomes, strict=True))
+            show(f"{len(known):,} cases emulated")
+        found = [[(known[system, row.case], row.kind) for row in rows] for system in systems]
+        return [[it if isinstance(it, str) else it[kind] for it, kind in own] for own in found]
+
+    with parallel_tasks(work, where) as tasks:
+        yield emulate
+
+
+def _bundles(cases: Sequence[Case]) -> Iterator[list[Case]]:
+    """Replays of one deployment go together, since they share their costs."""
+    replays = sorted((each for each in cases if isinstance(each, Replay)), key=_deployment)
+    for _, own in groupby(replays, _deployment):
+        yield list(own)
+    others = [each for each in cases if not isinstance(each, Replay)]
+    for first in range(0, len(others), _CASES_IN_A_TASK):
+        yield list(others[first : first + _CASES_IN_A_TASK])
+
+
+def _deployment(replay: Replay) -> str:
+    return repr((replay.model, replay.weights, replay.kv, -replay.tp))
+
+
+def _emulate_all(
+    cache: Path | None, item: tuple[System, Sequence[Case]]
+) -> list[dict[str, float] | str]:
+    outcomes: list[dict[str, float] | str] = []
+    for case in item[1]:
+        try:
+            with quietly() as options:
+                outcomes.append(_emulate(case, cache, options | {"system": item[0]}))
+        except (InputError, ProgramError) as error:
+            outcomes.append(str(error).partition("\n")[0])
+    return outcomes
+
+
+def _emulate(case: Case, cache: Path | None, options: dict[str, Any]) -> dict[str, float]:
+    if isinstance(case, Multiply):
+        # Where activations are narrowed by a kernel of their own, benchmarks time it too.
+        options = options | {"quantise": bool(options["system"].software.quantising_rows)}
+        return {"multiply": gemm(case.m, case.n, case.k, dtype=case.dtype, **options).time_s}
+    if isinstance(case, Exchange):
+        chips = case.chip_numbers(options["system"].tray.chips) if case.hosts else case.chips
+        sizes: dict[str, Any] = {"chips": chips, "size": case.size_bytes, "dtype": "fp16"}
+        return {"collective": collective(case.operation, **sizes, **options).time_s}
+    if case.chunk_tokens:
+        options = options | {"chunk_tokens": case.chunk_tokens}
+    run = serve(
+        case.model,
+        count=_WAVES * case.concurrency,
+        concurrency=case.concurrency,
+        max_batch=max(case.concurrency, 256),
+        input_tokens=case.input_tokens,
+        output_tokens=case.output_tokens,
+        tp=case.tp,
+        weights=case.weights,
+        # A serving engine's FP8 is that of both operands.
+        activations="mxfp8" if case.weights == "fp8" else None,
+        kv=case.kv,
+        prefix_cache=False,
+        cache=cache,
+        **options,
+    )
+    if run.tpot_s is None or run.ttft_s is None:
+        raise InputError(f"Its requests are {next(iter(run.rejections), 'too short for a tpot')}.")
+    return {"tpot": run.tpot_s["mean"], "ttft": run.ttft_s["mean"]}

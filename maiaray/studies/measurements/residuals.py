@@ -1,0 +1,95 @@
+"""Emulated figures beside measured ones, and how their errors are spread."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from maiaray.studies.measurements.cases import KINDS, Measurement
+
+_WORST = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    name: str
+    kind: str
+    """`P` or `R` for a published or reported figure; else what a measurement is of."""
+    measured: float
+    emulated: float | None
+    unit: str
+    error: float | None
+    """Emulated over measured, less 1. A bound that holds has none: 0."""
+    fitted: bool
+    """A parameter was fitted to this figure, which is therefore no prediction."""
+    relation: str = "="
+    """How the emulated figure should stand to the measured: `=`, `>=` or `<=`."""
+    tolerance: tuple[float, float] | None = None
+    """The least and most error that pass. None if the row is not judged."""
+    passed: bool | None = None
+    note: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spread:
+    """Of the errors' sizes, for one kind of measurement."""
+
+    kind: str
+    fitted: bool
+    rows: int
+    median: float
+    p90: float
+    max: float
+    bias: float
+    """The median with its sign."""
+    worst: tuple[str, ...]
+
+
+def compared(
+    measurement: Measurement, outcome: float | str, fitted: bool, tolerance: float | None = None
+) -> Row:
+    """`outcome` is the emulated time, or why there is none."""
+    time_s = None if isinstance(outcome, str) else outcome
+    error = None if time_s is None else time_s / measurement.time_s - 1
+    passed = None if tolerance is None or error is None else abs(error) <= tolerance
+    return Row(
+        name=measurement.name,
+        kind=measurement.kind,
+        measured=measurement.time_s,
+        emulated=time_s,
+        unit="s",
+        error=error,
+        fitted=fitted,
+        tolerance=None if tolerance is None else (-tolerance, tolerance),
+        passed=False if time_s is None else passed,
+        note=measurement.origin + (f": {outcome}" if time_s is None else ""),
+    )
+
+
+def spreads(rows: Sequence[Row]) -> tuple[Spread, ...]:
+    """Predictions and fits are never mixed."""
+    found = []
+    for kind, fitted in ((kind, fitted) for kind in KINDS for fitted in (False, True)):
+        own = [
+            (r.error, r.name)
+            for r in rows
+            if (r.kind, r.fitted) == (kind, fitted) and r.error is not None
+        ]
+        if own:
+            errors = np.array([error for error, _ in own])
+            median, p90, most = np.percentile(abs(errors), (50, 90, 100)).tolist()
+            worst = tuple(own[at][1] for at in np.argsort(-abs(errors), kind="stable")[:_WORST])
+            bias = float(np.median(errors))
+            found.append(
+                Spread(
+                    kind=kind,
+                    fitted=fitted,
+                    rows=len(own),
+                    median=median,
+                    p90=p90,
+                    max=most,
+                    bias=bias,
+                    worst=worst,
+                )
+            )
+    return tuple(found)
