@@ -20,7 +20,7 @@ UNBUILT := $(strip $(foreach module,$(COMPILED:.py=),$(if $(wildcard $(module).*
 ORPHANS := $(filter-out $(foreach module,$(COMPILED:.py=) maiaray/_cython,$(module).%),\
 	$(shell find maiaray -name '*.so'))
 
-.PHONY: help demo test test-slow test-sweeps test-torch test-wheel lint bench bench-all build clean always
+.PHONY: help demo test test-slow test-sweeps test-torch test-wheel lint docs bench bench-all build clean always
 
 help:
 	@echo 'make demo       generate text with a real model on four emulated chips'
@@ -30,6 +30,7 @@ help:
 	@echo 'make test-torch install PyTorch and transformers, and test maiaray.torch'
 	@echo 'make test-wheel build a wheel, and use it from a new environment'
 	@echo 'make lint       check style, types and the layering of imports'
+	@echo 'make docs       write the reference of flags from their declarations'
 	@echo 'make bench      measure the emulator against its peers'
 	@echo 'make bench-all  run every benchmark, for half an hour or more'
 	@echo 'make build      set up $(VENV) and compile what has changed; the above do so too'
@@ -65,6 +66,9 @@ lint: build
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict maiaray
 	$(BIN)/lint-imports
+
+docs: build
+	$(BIN)/python scripts/generate_flag_reference.py
 
 bench: build
 	$(BIN)/python -m benchmarks

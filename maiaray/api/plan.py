@@ -185,10 +185,10 @@ def plan(model: File, requests: File | None = None, **options: Unpack[PlanOption
 
 def _serve_flags(values: Mapping[str, object]) -> list[str]:
     """Of the options that `serve` shares, those that hold for every deployment and rate."""
-    plan, serve = (COMMANDS[name].arguments | COMMANDS[name].options for name in ("plan", "serve"))
-    left_out = {*options_in(HostOptions), "out", "count"}
-    shared = [name for name in values if plan[name] == serve.get(name) and name not in left_out]
-    return as_flags({name: values[name] for name in plan if name in shared}, serve)
+    plan, serve = COMMANDS["plan"].parameters, COMMANDS["serve"].parameters
+    left_out = {*options_in(HostOptions), "model", "out", "count"}
+    shared = [name for name in plan if plan[name] == serve.get(name) and name not in left_out]
+    return as_flags({name: values[name] for name in shared}, serve)
 
 
 def _caveats(requests: Requests, longest: int) -> Iterator[str]:

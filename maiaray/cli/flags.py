@@ -29,7 +29,7 @@ def typer_callback(command: Command, handler: Handler) -> Callable[..., None]:
             given["progress"] = sys.stderr.isatty()
         handler(given, bool(json))
 
-    declared = command.arguments | command.options | {"json": JSON}
+    declared = command.parameters | {"json": JSON}
     parameters = [_parameter(name, each) for name, each in declared.items() if each.is_flag]
     # Typer reads both.
     vars(callback)["__signature__"] = Signature(parameters)

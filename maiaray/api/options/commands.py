@@ -33,11 +33,14 @@ class GenerateOptions(shared.DeploymentOptions, shared.LaunchOptions, total=Fals
         int | None, Option(None, "K", "Sample among the best K; by default 50, at most 1,024.")
     ]
     top_p: Annotated[
-        float, Option(1, "P", "And among the fewest with this much probability.", (1e-6, 1))
+        float,
+        Option(1, "P", "Sample among the fewest tokens with this much probability.", (1e-6, 1)),
     ]
     chunk_tokens: Annotated[
         int,
-        Option(8192, "N", "The most that a data-parallel rank prefills in a step.", (1, 1 << 30)),
+        Option(
+            8192, "N", "The most tokens that a data-parallel rank prefills in a step.", (1, 1 << 30)
+        ),
     ]
     random_weights: shared.RandomWeightsOption
     compare_bf16: Annotated[
@@ -55,7 +58,11 @@ class EstimateOptions(
     batch: Annotated[int, Option(1, "N", "Sequences in the step on all chips, up to 65,536.")]
     context: Annotated[
         int | None,
-        Option(None, "N", "Tokens in each, the step's included; by default at most 1,024."),
+        Option(
+            None,
+            "N",
+            "Tokens in each sequence, the step's included; by default 1,024, or the model's limit.",
+        ),
     ]
     routing: shared.RoutingOption
 
@@ -121,7 +128,9 @@ class PlanOptions(shared.ModelOptions, shared.ServiceOptions, shared.CommonOptio
 class RunOptions(shared.LaunchOptions, total=False):
     values: Annotated[bool, Option(True, "", "Compute values as well as time.")]
     checks: Annotated[bool, Option(True, "", "Look for races, unwritten reads and the like.")]
-    stop_at_nan: Annotated[bool, Option(False, "", "Stop at the first NaN.", recorded=False)]
+    stop_at_nan: Annotated[
+        bool, Option(False, "", "Stop at the first NaN. Needs values.", recorded=False)
+    ]
 
 
 class GemmOptions(shared.UncertaintyOptions, shared.LaunchOptions, total=False):
@@ -139,7 +148,11 @@ class CollectiveOptions(shared.UncertaintyOptions, shared.LaunchOptions, total=F
     size: Annotated[
         int | str | Sequence[int | str],
         Option(
-            0, "S|S:S", "The larger buffer, as in nccl-tests; 1KiB:1GiB sweeps.", recorded=False
+            0,
+            "S|S:S",
+            "The larger buffer, as in nccl-tests; 1KiB:1GiB sweeps up to 64 sizes. Only barrier "
+            "may leave it out.",
+            recorded=False,
         ),
     ]
     factor: Annotated[
@@ -161,7 +174,7 @@ class CollectiveOptions(shared.UncertaintyOptions, shared.LaunchOptions, total=F
 
 class TrafficOptions(shared.LaunchOptions, total=False):
     chips: Required[shared.ChipsOption]
-    size: Required[Annotated[int | str, Option(REQUIRED, "S", "Of each send.")]]
+    size: Required[Annotated[int | str, Option(REQUIRED, "S", "The size of each send.")]]
     values: shared.CheckDataOption
 
 
@@ -221,7 +234,7 @@ class CalibrateOptions(shared.SystemOptions, shared.HostOptions, total=False):
         Option((), "KEY", "A parameter to fit, up to 12; by default the usual ones.", repeats=True),
     ]
     hold_out: Annotated[
-        float, Option(0.5, "SHARE", "Of the cases, left out of the fit.", (0, 0.95))
+        float, Option(0.5, "SHARE", "The share of cases left out of the fit.", (0, 0.95))
     ]
     fit_rows: Annotated[int, Option(96, "N", "The most cases of each kind to fit.", (1, 20_000))]
     out: Annotated[

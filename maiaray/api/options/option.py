@@ -61,7 +61,8 @@ class Option(NamedTuple):
     def description(self) -> str:
         text = self.help + " Repeatable." * (self.repeats and not self.positional)
         if self.limits and self.limits[1] < _LARGEST_SHOWN:
-            text += " From {:,} to {:,}.".format(*self.limits)
+            least, most = self.limits
+            text += f" From {least:,} to {most:,}." if least >= 1 else f" At most {most:,}."
         return text
 
     @property

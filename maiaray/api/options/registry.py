@@ -5,7 +5,7 @@ from functools import wraps
 from inspect import Parameter, signature
 from typing import Any, ParamSpec, TypeVar
 
-from maiaray.api.options import commands
+from maiaray.api.options import commands, shared
 from maiaray.api.options.option import REQUIRED, Option, options_in
 
 P = ParamSpec("P")
@@ -18,10 +18,22 @@ class Command:
         self.summary, self.arguments = summary, arguments
         self.options = dict(options_in(group)) if group else {}
 
-    def but(self, name: str, **changes: Any) -> "Command":
-        """With a difference in one of its shared options."""
-        self.options[name] = self.options[name]._replace(**changes)
+    def but(self, **changes: Mapping[str, Any]) -> "Command":
+        """With other fields in some of its shared options."""
+        for name, fields in changes.items():
+            self.options[name] = self.options[name]._replace(**fields)
         return self
+
+    def has(self, group: type) -> bool:
+        return options_in(group).keys() <= self.options.keys()
+
+    @property
+    def parameters(self) -> dict[str, Option]:
+        """The arguments, then its own options, then those of shared groups."""
+        groups = [options_in(group) for group in shared.GROUPS if self.has(group)]
+        last = {name: self.options[name] for group in groups for name in group}
+        own = {name: each for name, each in self.options.items() if name not in last}
+        return self.arguments | own | last
 
     def recorded(self, values: Mapping[str, object]) -> dict[str, object]:
         own = self.options
@@ -40,6 +52,11 @@ _ARGUMENTS = Option(
     None, "NAME=VALUE", "An argument of the kernel, or a key of the workload.", repeats=True
 )
 _FILE = _positional("A workload in YAML, or a kernel in Python.", metavar="file")
+_OF_A_RUN: dict[str, dict[str, Any]] = {
+    "system": {"default": None, "help": "By default the workload's, or maia200."},
+    "actors": {"default": None, "help": "For a kernel, by default none without a cluster or pod."},
+    "detail": {"default": "instructions", "help": "How much a kernel's trace holds."},
+}
 
 COMMANDS = {
     "generate": Command(
@@ -56,7 +73,7 @@ COMMANDS = {
         commands.ServeOptions,
         model=_MODEL,
         requests=_LOG,
-    ).but("pin", is_flag=False),
+    ).but(pin={"is_flag": False}),
     "plan": Command(
         "Find the deployment that serves the most requests under a target.",
         commands.PlanOptions,
@@ -69,10 +86,7 @@ COMMANDS = {
         kernel=_FILE,
         arguments=_ARGUMENTS,
         assembly=Option(False, "", "Print the kernel's program instead.", hint=bool),
-    )
-    .but("system", default=None, help="By default maia200, or the workload's.")
-    .but("actors", default=None, help="For a kernel, by default none without a cluster or pod.")
-    .but("detail", default="instructions"),
+    ).but(**_OF_A_RUN),
     "gemm": Command(
         "Time (M x K)(K x N) from HBM to HBM, with a BF16 result.",
         commands.GemmOptions,
@@ -126,10 +140,7 @@ COMMANDS = {
             repeats=True,
         ),
         arguments=_ARGUMENTS,
-    )
-    .but("system", default=None, help="As for run.")
-    .but("actors", default=None, help="As for run.")
-    .but("detail", default="instructions"),
+    ).but(**_OF_A_RUN),
     "tune": Command(
         "Search a kernel's parameters for the quickest setting that is right.",
         commands.TuneOptions,
@@ -141,7 +152,7 @@ COMMANDS = {
         commands.ValidateOptions,
         files=_positional("The same as --measurements.", None, repeats=True),
         measurements=Option((), "FILE", "CSV, or the output of nccl-tests.", repeats=True),
-    ).but("system", default=None, help="By default maia200-paper, or maia200 for measurements."),
+    ).but(system={"default": None, "help": "By default maia200-paper; maia200 for measurements."}),
     "calibrate": Command(
         "Fit a system's assumed parameters to measurements, and write a system file.",
         commands.CalibrateOptions,

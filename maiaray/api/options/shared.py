@@ -48,7 +48,12 @@ CacheOption = Annotated[
     File | None, Option(None, "DIR", "Where step costs are cached; by default ~/.cache/maiaray.")
 ]
 RoutingOption = Annotated[
-    File, Option("uniform", "uniform|skewed[:S]|RUN", "How tokens are routed to experts.")
+    File,
+    Option(
+        "uniform",
+        "uniform|skewed[:S]|RUN",
+        "Expert routing: uniform, skewed by S up to 16, or as in a run.",
+    ),
 ]
 RandomWeightsOption = Annotated[
     bool, Option(False, "", "Draw the weights from --seed, so that a preset or config will do.")
@@ -70,7 +75,7 @@ class SystemOptions(TypedDict, total=False):
 
 
 class HostOptions(TypedDict, total=False):
-    """Hosts"""
+    """Host"""
 
     actors: Annotated[
         int | str,
@@ -97,7 +102,8 @@ class ConditionOptions(TypedDict, total=False):
 
     profile: ProfileOption
     faults: Annotated[
-        Faults, Option((), "SPEC", "Such as loss=0.01 or link-down=0:1@20us.", repeats=True)
+        Faults,
+        Option((), "SPEC", "A fault, such as loss=0.01 or link-down=0:1@20us.", repeats=True),
     ]
     seed: SeedOption
     out: OutOption
@@ -136,7 +142,7 @@ class UncertaintyOptions(TypedDict, total=False):
     draws: Annotated[
         int | None,
         Option(
-            None, "N", "Runs for it; by default 100, 24 for serve.", (8, 10_000), recorded=False
+            None, "N", "Runs to draw; by default 100, or 24 for serve.", (8, 10_000), recorded=False
         ),
     ]
 
@@ -144,7 +150,9 @@ class UncertaintyOptions(TypedDict, total=False):
 class LayoutOptions(TypedDict, total=False):
     """Layout"""
 
-    tp: Annotated[int, Option(1, "N", "Tensor parallelism: chips that share each layer.")]
+    tp: Annotated[
+        int, Option(1, "N", "Tensor parallelism: chips that share each layer, at most its heads.")
+    ]
     pp: Annotated[int, Option(1, "N", "Pipeline stages.")]
     ep: Annotated[
         int,
@@ -168,7 +176,9 @@ class LayoutOptions(TypedDict, total=False):
     ]
     pin: Annotated[
         float,
-        Option(0, "SHARE", "Of cluster SRAM, that keeps weights. Not for serve.", (0, 0.9)),
+        Option(
+            0, "SHARE", "The share of cluster SRAM that holds weights. Not for serve.", (0, 0.9)
+        ),
     ]
 
 
@@ -195,7 +205,7 @@ class ModelOptions(TypedDict, total=False):
     replacements: Annotated[
         File | Sequence[File], Option((), "FILE", "Your own kernels or collectives.", repeats=True)
     ]
-    checks: Annotated[bool, Option(True, "", "Compare those with the shipped ones first.")]
+    checks: Annotated[bool, Option(True, "", "Check replacements against the shipped ones.")]
 
 
 class LogOptions(TypedDict, total=False):
@@ -209,17 +219,21 @@ class LogOptions(TypedDict, total=False):
 
 
 class SyntheticOptions(TypedDict, total=False):
-    """Synthetic requests"""
+    """Synthetic request"""
 
     count: Annotated[int | None, Option(None, "N", "Requests, or sessions, in place of a log.")]
-    input_tokens: Annotated[CountRange | None, Option(None, _RANGE, "Of a first prompt.")]
-    output_tokens: Annotated[CountRange | None, Option(None, _RANGE, "Of each answer.")]
-    prefix_tokens: Annotated[int | None, Option(None, "N", "That all first prompts share.")]
+    input_tokens: Annotated[
+        CountRange | None, Option(None, _RANGE, "The length of a first prompt.")
+    ]
+    output_tokens: Annotated[CountRange | None, Option(None, _RANGE, "The length of each answer.")]
+    prefix_tokens: Annotated[int | None, Option(None, "N", "Tokens that all first prompts share.")]
     turns: Annotated[
         CountRange | None,
-        Option(None, _RANGE, "Of a session. Each prompt extends the last one and its answer."),
+        Option(None, _RANGE, "Turns in a session; by default 1. Each extends the one before."),
     ]
-    turn_tokens: Annotated[CountRange | None, Option(None, _RANGE, "What a later turn adds.")]
+    turn_tokens: Annotated[
+        CountRange | None, Option(None, _RANGE, "New prompt tokens in each later turn.")
+    ]
     pause: Annotated[
         TimeRange | None, Option(None, "TIME|LOW:HIGH", "Between an answer and the next turn.")
     ]
@@ -230,7 +244,9 @@ class ServingOptions(TypedDict, total=False):
 
     burstiness: Annotated[
         float | None,
-        Option(None, "B", "Draw the gaps between arrivals: 0 is even, 1 is Poisson.", (0, 30)),
+        Option(
+            None, "B", "Gamma-distributed gaps between arrivals: 0 is even, 1 is Poisson.", (0, 30)
+        ),
     ]
     ttft: Annotated[float | str | None, Option(None, "TIME", "The target time to first token.")]
     tpot: Annotated[float | str | None, Option(None, "TIME", "The target time per output token.")]
@@ -243,7 +259,7 @@ class ServingOptions(TypedDict, total=False):
     speculate: Annotated[int, Option(0, "K", "Draft tokens that each decode verifies.", (0, 16))]
     acceptance: Annotated[
         float | None,
-        Option(None, "A", "The chance that one is accepted, if all before it were.", (0, 1)),
+        Option(None, "A", "The chance that a draft token is accepted, if all before were.", (0, 1)),
     ]
     draft: Annotated[
         File | None, Option(None, "MODEL", "The draft model; without, drafts are free.")
@@ -266,15 +282,16 @@ class ServingOptions(TypedDict, total=False):
 
 
 class PriceOptions(TypedDict, total=False):
-    """Prices"""
+    """Price"""
 
     chip_price: Annotated[
-        float | None, Option(None, "X", "Of a chip, with its share of all else.", (0, _MOST_PRICE))
+        float | None,
+        Option(None, "X", "The price of a chip, with its share of all else.", (0, _MOST_PRICE)),
     ]
     lifetime_years: Annotated[
         float, Option(5, "X", "Over which that price is spread.", (0.001, _MOST_PRICE))
     ]
-    power_price: Annotated[float | None, Option(None, "X", "Of a kWh.", (0, _MOST_PRICE))]
+    power_price: Annotated[float | None, Option(None, "X", "The price of a kWh.", (0, _MOST_PRICE))]
     grid_co2e: Annotated[float | None, Option(None, "X", "Grams of CO2e a kWh.", (0, _MOST_PRICE))]
     overhead_watts: Annotated[
         float, Option(0, "X", "What hosts and switches draw, for each chip.", (0, _MOST_PRICE))
@@ -282,7 +299,14 @@ class PriceOptions(TypedDict, total=False):
     pue: Annotated[float, Option(1, "X", "The site's power usage effectiveness.", (1, _MOST_PRICE))]
 
 
-# A TypedDict lists the keys of its bases in their order, which is then that of `--help`.
+GROUPS = (
+    *(SystemOptions, ConditionOptions, HostOptions, TraceOptions, NetworkOptions),
+    *(UncertaintyOptions, LayoutOptions, ModelOptions),
+    *(LogOptions, SyntheticOptions, ServingOptions, PriceOptions),
+)
+"""Those above. The ones below only combine them."""
+
+
 class CommonOptions(SystemOptions, ConditionOptions, HostOptions):
     pass
 
