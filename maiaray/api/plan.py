@@ -21,7 +21,7 @@ from maiaray.api.session.progress import status_line
 from maiaray.api.session.replacement_gain import WithGain, measures_gain
 from maiaray.api.session.session import Run, Session, digest_of
 from maiaray.api.setup.model import ModelSetup
-from maiaray.api.setup.plan_cache_key import conditions_key
+from maiaray.api.setup.plan_cache_key import replay_key
 from maiaray.api.setup.requests import recipe_of, requests_of, with_token_ids
 from maiaray.api.setup.search_space import (
     budget_chips,
@@ -38,7 +38,7 @@ from maiaray.emulator.runtime.release import release
 from maiaray.emulator.trace.writer import TraceWriter
 from maiaray.errors import InputError
 from maiaray.serving.costs.disk_cache import DiskCache
-from maiaray.serving.engine.engine import LATEST_FAULT_PS, Conditions
+from maiaray.serving.engine.engine import LATEST_FAULT_PS, EngineConfig
 from maiaray.serving.metrics.latencies import Targets
 from maiaray.serving.planning.bounds import Demand
 from maiaray.serving.planning.search import Point, Search
@@ -124,10 +124,10 @@ def plan(model: File, requests: File | None = None, **options: Unpack[PlanOption
             f"Every request is empty, or beyond the model's {config.max_context:,} tokens."
         )
     scheduler, router = service.policies()
-    conditions = Conditions(traffic.sample, None, scheduler, router, parsed, seed)
+    engine = EngineConfig(scheduler, router, parsed, seed)
     trials = Trials(
         build,
-        conditions,
+        engine,
         traffic,
         demand,
         percentile,
@@ -147,9 +147,8 @@ def plan(model: File, requests: File | None = None, **options: Unpack[PlanOption
         traffic.least_measured(percentile),
         values_of(SyntheticOptions, options | {"count": None}),
     )
-    memo = DiskCache(
-        service.folder / "plans", f"{subject} {rules} {lengths} {conditions_key(conditions)}"
-    )
+    replays = replay_key(traffic.sample, engine)
+    memo = DiskCache(service.folder / "plans", f"{subject} {rules} {lengths} {replays}")
     with (
         session.record(fabric, range(budget), False, settings),
         status_line(options["progress"]) as show,

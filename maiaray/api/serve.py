@@ -27,11 +27,13 @@ from maiaray.errors import InputError, quote
 from maiaray.models.loading.checkpoint import Checkpoint
 from maiaray.models.loading.source import fetch_model
 from maiaray.serving.costs.cost_cache import CostCache
-from maiaray.serving.engine.engine import LATEST_FAULT_PS, Conditions, Engine
+from maiaray.serving.engine.engine import LATEST_FAULT_PS, Engine, EngineConfig
+from maiaray.serving.engine.feeder import Feeder
 from maiaray.serving.executors.emulated import EmulatedExecutor
 from maiaray.serving.executors.interpolated import InterpolatedExecutor
 from maiaray.serving.metrics.figures import Figures, digest_of, figures_of
 from maiaray.serving.metrics.timeline import Sample, run_to_end
+from maiaray.serving.workload.prompts import Texts
 from maiaray.serving.workload.requests import MOST_REQUESTS, NS_PER_S, LogSummary, Requests
 from maiaray.serving.workload.synthetic import at_rate, own_rate, repeat_log
 from maiaray.systems.wiring import Wiring
@@ -109,14 +111,15 @@ def serve(model: File, requests: File | None = None, **options: Unpack[ServeOpti
             timing = InterpolatedExecutor(fleet, book)
             rooms = timing.rooms()
     traffic = with_token_ids(traffic, model, config, values)
-    conditions = Conditions(traffic, concurrency, scheduler, router, parsed, seed, warm_up)
+    texts = Texts(traffic, config.vocabulary, seed) if values else None
 
     settings = {"model": model, "requests": requests} | setup.settings(
         setup.job(config, *system)[0]
     )
     opening = fleet.model.fabric, fleet.chips, values, settings
     with ExitStack() as stack:
-        chips = EmulatedExecutor(fleet, rooms, timing, traffic) if values else None
+        lengths = traffic.input_tokens + traffic.output_tokens
+        chips = EmulatedExecutor(fleet, rooms, timing, lengths) if values else None
         if chips:
             checkpoint = (
                 Checkpoint.open(folder, config, chips.job.options.narrowing.kv)
@@ -132,22 +135,24 @@ def serve(model: File, requests: File | None = None, **options: Unpack[ServeOpti
         sink = None if options["detail"] == "summary" else tables.write_steps
         show = stack.enter_context(status_line(progress))
         with service.policy_guard()():
-            engine = Engine(fleet, rooms, chips or timing, conditions, sink)
+            policies = EngineConfig(scheduler, router, parsed, seed)
+            engine = partial(Engine, fleet, rooms, chips or timing, policies, sink)
+            feeder = Feeder(engine, traffic, concurrency, warm_up, texts)
             if chips:
-                chips.now_ns = lambda: engine.calendar.now_ns
-            book.on_emulation = report = partial(_report, show, engine, book, tables)
-            with tables.kept_on_failure(engine):
-                samples = run_to_end(engine, report)
-        tables.finish(engine, samples)
+                chips.now_ns = lambda: feeder.engine.loop.now_ns
+            book.on_emulation = report = partial(_report, show, feeder, book, tables)
+            with tables.kept_on_failure(feeder):
+                samples = run_to_end(feeder, report)
+        tables.finish(feeder, samples)
     return session.finish(
         Serving,
-        time_s=engine.calendar.now_ns / NS_PER_S,
-        digest=digest_of(engine),
-        **vars(figures_of(engine, samples, service.targets, service.prices)),
+        time_s=feeder.engine.loop.now_ns / NS_PER_S,
+        digest=digest_of(feeder),
+        **vars(figures_of(feeder, samples, service.targets, service.prices)),
         rate=None if concurrency else own_rate(traffic, warm_up),
         log=traffic.log,
         emulations=book.emulations,
-        tokens=tuple(map(tuple, chips.texts.made)) if chips else None,
+        tokens=tuple(map(tuple, texts.made)) if texts else None,
         timeline=tuple(samples),
     )
 
@@ -187,9 +192,9 @@ def _faults_on_chips(faults: Sequence[Fault]) -> tuple[Fault, ...]:
 
 
 def _report(
-    show: Callable[[str], None], engine: Engine, book: CostCache, tables: ServingTables
+    show: Callable[[str], None], feeder: Feeder, book: CostCache, tables: ServingTables
 ) -> bool:
-    tables.keep_up(engine)
+    tables.keep_up(feeder)
     emulated = f", {book.emulations:,} shapes emulated" * bool(book.emulations)
-    show(f"{engine.ledger.ended:,} of {len(engine.ledger.requests):,} requests{emulated}")
+    show(f"{feeder.table.ended:,} of {len(feeder.table.requests):,} requests{emulated}")
     return True

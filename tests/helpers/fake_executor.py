@@ -1,6 +1,7 @@
 """The serving engine on hardware whose times are arithmetic, and which checks every KV read."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -9,8 +10,9 @@ from maiaray.api.setup.serving import ServingSetup
 from maiaray.emulator.fabric.faults import parse_faults
 from maiaray.models.loading.source import load_config
 from maiaray.serving.engine.deployment import KvCapacity
-from maiaray.serving.engine.engine import LATEST_FAULT_PS, Conditions, Engine
+from maiaray.serving.engine.engine import LATEST_FAULT_PS, Engine, EngineConfig
 from maiaray.serving.engine.executor import DpRank
+from maiaray.serving.engine.feeder import Feeder
 from maiaray.serving.engine.scheduler_config import SchedulerConfig
 from maiaray.serving.engine.transfer_flows import TransferCost
 from maiaray.serving.workload.prompts import Texts
@@ -56,12 +58,12 @@ class Arithmetic:
         self.largest_batch = self.most_rows = 0
         texts = Texts(requests, 1000, 0)
         for number in range(len(requests) * checked):
-            texts.prompt(number)
+            prompt = texts.prompt(number)
             texts.made[number] += [hash((number, n)) for n in range(requests.output_tokens[number])]
-            tokens = texts.so_far(number)
+            tokens = prompt + texts.made[number]
             self._kv.append([hash(tuple(tokens[: n + 1])) for n in range(len(tokens))])
 
-    def suffer(self, faults):
+    def set_faults(self, faults):
         down = {each.chip for each in faults}
         self._down = {n for n, part in enumerate(self._fleet.model.parts) if down & {*part.chips}}
         self._memory = {k: v for k, v in self._memory.items() if k[0].replica not in self._down}
@@ -77,7 +79,7 @@ class Arithmetic:
 
         return None if replica in self._down else step
 
-    def _attend(self, seat, group):
+    def _attend(self, rank, group):
         self.largest_batch = max(self.largest_batch, len(group.stepping))
         if group.prefill_tokens:
             self.most_rows = max(self.most_rows, group.work.rows)
@@ -85,7 +87,7 @@ class Arithmetic:
         for request in group.stepping:
             kv, blocks = self._kv[request.number], request.lease.blocks()
             for position in range(request.computed + request.chunk + request.drafts):
-                slot = (seat, False, blocks[position // self._size], position % self._size)
+                slot = (rank, False, blocks[position // self._size], position % self._size)
                 if position < request.computed:
                     assert self._memory[slot] == kv[position]
                 self._memory[slot] = kv[position]
@@ -95,12 +97,12 @@ class Arithmetic:
             for place in range(self._size * self._checked):
                 self._memory[*target, there, place] = self._memory.get((*source, here, place))
 
-    def swap(self, seat, here, there, outward):
+    def swap(self, rank, here, there, outward):
         pairs = zip(*((here, there) if outward else (there, here)), strict=True)
-        self._copy((seat, not outward), (seat, outward), pairs)
+        self._copy((rank, not outward), (rank, outward), pairs)
         return SWAP_NS * len(here), 0.0
 
-    def passage(self, source, target, request, lease):
+    def transfer(self, source, target, request, lease):
         pairs = zip(request.lease.blocks(), lease.blocks(), strict=False)
         self._copy((source, False), (target, False), pairs)
         return TransferCost(
@@ -108,7 +110,7 @@ class Arithmetic:
         )
 
 
-def engine_for(
+def engine_maker(
     requests,
     *,
     rules=SchedulerConfig(),  # noqa: B008
@@ -119,22 +121,28 @@ def engine_for(
     block_tokens=4,
     faults=(),
     checked=True,
-    **conditions,
+    **config,
 ):
     fleet = fleet_of(rules, **dict(layout))
     rooms = {role: KvCapacity(block_tokens, 1, blocks, host_blocks) for role in fleet.roles}
     if "decode" in rooms:
         rooms["decode"] = KvCapacity(block_tokens, 1, decode_blocks or blocks, 0)
-    hardware = Arithmetic(fleet, requests, block_tokens, checked)
+    executor = Arithmetic(fleet, requests, block_tokens, checked)
     parsed = parse_faults(faults, Wiring(SYSTEM), LATEST_FAULT_PS)
-    return Engine(
-        fleet, rooms, hardware, Conditions(requests, faults=parsed, **conditions)
-    ), hardware
+    return partial(Engine, fleet, rooms, executor, EngineConfig(faults=parsed, **config)), executor
+
+
+def feeder_for(requests, concurrency=None, warm_up=0, **options):
+    make_engine, executor = engine_maker(requests, **options)
+    return Feeder(make_engine, requests, concurrency, warm_up), executor
+
+
+def finished(requests, **options):
+    feeder, _ = feeder_for(requests, **options)
+    feeder.engine.advance(1 << 62, 10**7)
+    assert feeder.table.ended == len(requests)
+    return feeder
 
 
 def replayed(requests, **options):
-    """The ledger."""
-    engine, _ = engine_for(requests, **options)
-    assert engine.calendar.run(1 << 62, 10**7)
-    assert engine.ledger.ended == len(requests)
-    return engine.ledger
+    return finished(requests, **options).table

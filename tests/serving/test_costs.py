@@ -111,14 +111,14 @@ def test_a_replay_takes_the_time_that_estimate_gives(serving_cache):
 
 def landing_ns(fleet, folder, pairs, tokens, faults=()):
     """Of the last of equal transfers that begin together."""
-    timing, calendar = InterpolatedExecutor(fleet, CostCache(folder)), EventLoop()
-    timing.suffer(faults)
-    flows = Flows(calendar)
+    timing, loop = InterpolatedExecutor(fleet, CostCache(folder)), EventLoop()
+    timing.set_faults(faults)
+    flows = Flows(loop)
     for source, target in pairs:
-        passage = timing.passage_of(DpRank(source, 0), DpRank(target, 0), tokens)
-        flows.start(passage, lambda: None)
-    calendar.run(1 << 62, 1000)
-    return calendar.now_ns, passage
+        cost = timing.transfer_cost(DpRank(source, 0), DpRank(target, 0), tokens)
+        flows.start(cost, lambda: None)
+    loop.run(1 << 62, 1000)
+    return loop.now_ns, cost
 
 
 TRANSFERS = {
@@ -140,7 +140,7 @@ def test_transfers_are_within_5_percent_of_single_packets(case, serving_cache):
     faults, givers = parse_faults(faults, Wiring(MAIA200)), fleet.roles.count("prefill")
     takers, parts = len(fleet.roles) - givers, fleet.model.parts
     pairs = [(n, givers + n % takers) for n in range(givers)]
-    flows_ns, passage = landing_ns(fleet, serving_cache, pairs, tokens, faults)
+    flows_ns, cost = landing_ns(fleet, serving_cache, pairs, tokens, faults)
 
     singly = maiaray.load_system(overrides=["fabric.train_packets=1"])
     layouts = (
@@ -155,16 +155,16 @@ def test_transfers_are_within_5_percent_of_single_packets(case, serving_cache):
     packets_ns = np.mean([emulated(job, singly, move, faults, seed)[0] for seed in seeds])
     print(f"{flows_ns / packets_ns - 1:+.1%}")
     assert flows_ns == pytest.approx(packets_ns, rel=0.05)
-    assert passage.size_bytes == tokens * 16 * 8 * 2 * 64 * 2
+    assert cost.size_bytes == tokens * 16 * 8 * 2 * 64 * 2
 
 
 def test_contending_transfers_take_their_bytes_over_the_links_rate(serving_cache):
     """A chip has 8 links of 400 Gb/s to the switches."""
     fleet = fleet_of(model="llama-3.2-1b", system=MAIA200, prefill="replicas=4", decode="tp=1")
-    time_ns, passage = landing_ns(fleet, serving_cache, [(n, 4) for n in range(4)], 1000)
+    time_ns, cost = landing_ns(fleet, serving_cache, [(n, 4) for n in range(4)], 1000)
     framed = 1 + MAIA200.fabric.header_bytes / MAIA200.fabric.payload_bytes
-    streaming_ns = 4 * passage.size_bytes * framed / (8 * 50)
-    assert time_ns == pytest.approx(passage.latency_ns + streaming_ns, abs=2)
+    streaming_ns = 4 * cost.size_bytes * framed / (8 * 50)
+    assert time_ns == pytest.approx(cost.latency_ns + streaming_ns, abs=2)
 
 
 @pytest.mark.parametrize("outward", [True, False])

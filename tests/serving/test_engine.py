@@ -1,6 +1,7 @@
 """Batching, the KV cache and the two pools, against arithmetic and invariants."""
 
 from collections import Counter
+from random import Random
 
 import numpy as np
 import pytest
@@ -8,17 +9,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import maiaray
-from maiaray.serving.engine import request_table as reasons
+from maiaray.serving.engine.finish_reason import REJECTIONS, FinishReason
 from maiaray.serving.engine.policies import ROUTERS, SCHEDULERS
+from maiaray.serving.engine.request import Request
 from maiaray.serving.engine.scheduler_config import SchedulerConfig
 from maiaray.serving.metrics.latencies import Latencies
+from maiaray.serving.workload.prefixes import Chains
 from maiaray.serving.workload.synthetic import Recipe, at_rate, generate_requests
 from tests.helpers.fake_executor import (
     ROW_NS,
     SEND_NS,
     STEP_NS,
     SWAP_NS,
-    engine_for,
+    engine_maker,
+    feeder_for,
     replayed,
     requests_of,
 )
@@ -95,12 +99,14 @@ def drawn_case(seed):
 
 
 def assert_blocks_are_conserved(engine):
-    trips = engine.handover._trips.values()
-    for group in engine.seats:
+    transfers = engine.transfers._transfers.values()
+    for group in engine.ranks:
         cache = group.cache
         leases = [each.lease for each in group.batch]
-        leases += [trip.request.lease for trip in trips if trip.source is group]
-        leases += [trip.lease for trip in trips if trip.target is group and trip.lease]
+        leases += [transfer.request.lease for transfer in transfers if transfer.source is group]
+        leases += [
+            transfer.lease for transfer in transfers if transfer.target is group and transfer.lease
+        ]
         owned = [block for lease in leases for block in lease.own]
         for on_host, memory, own in ((False, cache.hbm, owned), (True, cache.host, [])):
             kept = [b for run in cache.runs.values() if run.on_host == on_host for b in run.blocks]
@@ -114,27 +120,100 @@ def assert_blocks_are_conserved(engine):
         assert group.requests == group.waiting + group.running + group.expected
 
 
+def advance_checked(engine, until_ns):
+    """One action at a time."""
+    events = []
+    for _ in range(20_000):
+        events += engine.advance(until_ns, 1)
+        assert_blocks_are_conserved(engine)
+        if (due_ns := engine.loop.next_due_ns()) is None or due_ns > until_ns:
+            break
+    return events
+
+
+def place_of(engine, request):
+    if request in engine.transfers._transfers:
+        return "sent" if engine.transfers._transfers[request].flow else "held back"
+    for group in engine.ranks:
+        if request in group.batch:
+            return "decoding" if request.made_tokens else "prefilling"
+        if any(request is each[2] for each in group.queue):
+            return "waiting"
+    return "parked" if request in engine._parked else "gone"
+
+
+def add_and_abort(seed):
+    """Gives where the requests were when they were aborted."""
+    table, options = drawn_case(seed)
+    del options["concurrency"]
+    engine, random, chains = engine_maker(table, **options)[0](), Random(seed), Chains(table)
+    requests, events, places, aborted_ns = [], [], set(), {}
+    for number, lengths in enumerate(zip(table.input_tokens, table.output_tokens, strict=True)):
+        requests.append(Request(number, *lengths))
+        requests[-1].chain = chains.of(number) if options["rules"].prefix_cache else []
+        engine.add_request(requests[-1])
+        until_ns = engine.loop.now_ns + random.randrange(3000)
+        events += advance_checked(engine, until_ns)
+        assert engine.loop.now_ns == until_ns
+        # A transfer is too brief to be met by chance.
+        while seed % 2 and not engine.transfers._transfers and engine.loop.next_due_ns():
+            events += engine.advance(engine.loop.next_due_ns(), 1)
+        if random.random() < 0.5:
+            victim = random.choice([*engine.transfers._transfers, *requests[-3:]])
+            places.add(place := place_of(engine, victim))
+            aborted_ns |= {victim.number: engine.loop.now_ns} if place != "gone" else {}
+            engine.abort(victim.number)
+    events += advance_checked(engine, 1 << 61)
+    for request in requests:
+        *earlier, last = own = [each for each in events if each.request == request.number]
+        assert all(each.finish_reason is None and each.new_tokens for each in earlier)
+        made = sum(each.new_tokens for each in own)
+        assert (made == request.output_tokens > 0) == (last.finish_reason == FinishReason.COMPLETED)
+        assert (last.finish_reason == FinishReason.ABORTED) == (request.number in aborted_ns)
+        assert last.time_ns == aborted_ns.get(request.number, last.time_ns)
+        assert own[0].time_ns == request.first_token_ns or not made
+    assert not any(group.used_tokens() or group.requests for group in engine.ranks)
+    return places
+
+
+def test_requests_are_added_and_aborted_in_mid_run_and_the_others_read_their_own_kv():
+    places = set().union(*map(add_and_abort, range(150)))
+    assert places == {"waiting", "prefilling", "held back", "sent", "decoding", "parked", "gone"}
+
+
+def test_tokens_come_a_step_apart_and_an_abort_lets_the_next_request_in():
+    make_engine, _ = engine_maker(requests_of((0, 1, 1)), rules=SchedulerConfig(1), checked=False)
+    engine, step = make_engine(), STEP_NS + ROW_NS
+    engine.add_request(Request(7, 1, 100))
+    engine.add_request(Request(8, 1, 1))
+    with pytest.raises(ValueError, match="already under way"):
+        engine.add_request(Request(8, 1, 1))
+    assert engine.advance(2 * step + 5) == [(7, step, 1, [], None), (7, 2 * step, 1, [], None)]
+    engine.abort(7)
+    assert engine.advance(10 * step) == [
+        (7, 2 * step + 5, 0, [], FinishReason.ABORTED),
+        (8, 4 * step, 1, [], FinishReason.COMPLETED),
+    ]
+
+
 def run_checked(seed):
     requests, options = drawn_case(seed)
-    engine, hardware = engine_for(requests, **options)
-    for _ in range(20_000):
-        if engine.calendar.run(1 << 62, 1):
-            break
-        assert_blocks_are_conserved(engine)
-    ledger, rules = engine.ledger, options["rules"]
-    assert ledger.ended == len(requests)
-    done = ledger["reason"] == 0
-    assert (ledger["made_tokens"] == requests.output_tokens)[done].all()
-    times = [ledger[f"{name}_ns"][done] for name in ("arrival", "admitted", "first_token", "end")]
+    feeder, executor = feeder_for(requests, **options)
+    engine, table, rules = feeder.engine, feeder.table, options["rules"]
+    advance_checked(engine, 1 << 61)
+    assert table.ended == len(requests)
+    done = table["reason"] == 0
+    assert (table["made_tokens"] == requests.output_tokens)[done].all()
+    times = [table[f"{name}_ns"][done] for name in ("arrival", "admitted", "first_token", "end")]
     assert (np.diff(times, axis=0) >= 0).all()
     turns = requests.parent >= 0
-    due_ns = ledger["end_ns"][requests.parent] + requests.pause_ns
-    assert (ledger["arrival_ns"] == due_ns)[turns].all()
-    assert options["faults"] or reasons.NO_REPLICA not in ledger["reason"]
-    assert not any(group.used_tokens() for group in engine.seats)
-    assert hardware.largest_batch <= rules.max_batch
-    assert hardware.most_rows <= rules.chunk_tokens
-    return ledger
+    due_ns = table["end_ns"][requests.parent] + requests.pause_ns
+    assert (table["arrival_ns"] == due_ns)[turns].all()
+    assert options["faults"] or FinishReason.NO_REPLICA not in table["reason"]
+    assert not any(group.used_tokens() for group in engine.ranks)
+    assert executor.largest_batch <= rules.max_batch
+    assert executor.most_rows <= rules.chunk_tokens
+    return table
 
 
 @settings(max_examples=300)
@@ -148,13 +227,13 @@ def test_those_cases_reach_every_rare_branch():
     for column in ("preemptions", "restarts", "hit_tokens", "restored_tokens"):
         assert sum((each[column] > 0).any() for each in ledgers) >= 3, column
     seen = {reason for each in ledgers for reason in each["reason"].tolist()}
-    assert seen == {0, reasons.EMPTY, reasons.BEYOND_KV, reasons.NO_REPLICA}
+    assert seen == {0, FinishReason.EMPTY, FinishReason.BEYOND_KV, FinishReason.NO_REPLICA}
 
 
 def test_a_long_prompt_is_prefilled_in_chunks_beside_the_decodes():
-    ledger = replayed(requests_of((0, 4, 9), (1, 25, 2)), rules=SchedulerConfig(chunk_tokens=11))
-    assert ledger["first_token_ns"].tolist() == [step_ns(4), step_ns(4, 11, 11, 6)]
-    assert ledger["end_ns"].tolist() == [
+    table = replayed(requests_of((0, 4, 9), (1, 25, 2)), rules=SchedulerConfig(chunk_tokens=11))
+    assert table["first_token_ns"].tolist() == [step_ns(4), step_ns(4, 11, 11, 6)]
+    assert table["end_ns"].tolist() == [
         step_ns(4, 11, 11, 6, 2, 1, 1, 1, 1),
         step_ns(4, 11, 11, 6, 2),
     ]
@@ -167,45 +246,45 @@ def test_one_server_waits_as_pollaczek_and_khinchine_say(load, answers):
     service_ns = step_ns(10) + (np.arange(answers[0], answers[1] + 1) - 1) * step_ns(1)
     per_ns = load / service_ns.mean()
     requests = at_rate(requests, per_ns * 1e9, None, 1)
-    ledger = replayed(requests, rules=SchedulerConfig(max_batch=1), checked=False)
+    table = replayed(requests, rules=SchedulerConfig(max_batch=1), checked=False)
     expected_ns = per_ns * (service_ns**2).mean() / (2 * (1 - load))
-    assert Latencies(ledger).queue_s().mean() * 1e9 == pytest.approx(expected_ns, rel=0.06)
+    assert Latencies(table).queue_s().mean() * 1e9 == pytest.approx(expected_ns, rel=0.06)
 
 
 def test_overload_is_a_queue_that_grows_steadily():
     gap_ns, service_ns = 1500, step_ns(10, 1)
     requests = requests_of(*((n * gap_ns, 10, 2) for n in range(200)))
-    ledger = replayed(requests, rules=SchedulerConfig(max_batch=1), checked=False)
-    waits_ns = ledger["admitted_ns"] - ledger["arrival_ns"]
+    table = replayed(requests, rules=SchedulerConfig(max_batch=1), checked=False)
+    waits_ns = table["admitted_ns"] - table["arrival_ns"]
     assert waits_ns.tolist() == [n * (service_ns - gap_ns) for n in range(200)]
 
 
 def test_a_concurrency_keeps_so_many_under_way():
-    ledger = replayed(requests_of(*((n * 10**6, 5, 1 + n % 7) for n in range(40))), concurrency=3)
-    assert ledger["arrival_ns"][:3].tolist() == [0, 0, 0]
-    assert ledger["arrival_ns"][3:].tolist() == sorted(ledger["end_ns"])[:-3]
+    table = replayed(requests_of(*((n * 10**6, 5, 1 + n % 7) for n in range(40))), concurrency=3)
+    assert table["arrival_ns"][:3].tolist() == [0, 0, 0]
+    assert table["arrival_ns"][3:].tolist() == sorted(table["end_ns"])[:-3]
 
 
 def test_an_agents_next_turn_prefills_only_what_is_new():
     turns = requests_of((0, 40, 9), (0, 60, 5, 0, 777), (0, 70, 1, 1, 0))
-    ledger = replayed(turns)
-    assert ledger["hit_tokens"].tolist() == [0, 48, 64]
-    assert ledger["arrival_ns"][1] == ledger["end_ns"][0] + 777
-    assert (ledger["first_token_ns"] - ledger["arrival_ns"]).tolist() == list(
+    table = replayed(turns)
+    assert table["hit_tokens"].tolist() == [0, 48, 64]
+    assert table["arrival_ns"][1] == table["end_ns"][0] + 777
+    assert (table["first_token_ns"] - table["arrival_ns"]).tolist() == list(
         map(step_ns, (40, 12, 6))
     )
     forgetful = replayed(turns, rules=SchedulerConfig(prefix_cache=False))
-    assert forgetful["end_ns"][2] - ledger["end_ns"][2] == ROW_NS * (48 + 64)
+    assert forgetful["end_ns"][2] - table["end_ns"][2] == ROW_NS * (48 + 64)
 
 
 @pytest.mark.parametrize(("host_blocks", "hits"), [(100, 40), (9, 0), (0, 0)])
 def test_a_paused_agents_kv_goes_to_the_host_and_back(host_blocks, hits):
     """The other request needs all 12 blocks, and the agent has 10."""
     requests = requests_of((0, 40, 1), (5000, 48, 1), (5000, 44, 1, 0, 10**5))
-    ledger = replayed(requests, blocks=12, host_blocks=host_blocks, rules=SchedulerConfig())
-    waits_ns = ledger["first_token_ns"] - ledger["arrival_ns"]
+    table = replayed(requests, blocks=12, host_blocks=host_blocks, rules=SchedulerConfig())
+    waits_ns = table["first_token_ns"] - table["arrival_ns"]
     moved_ns = SWAP_NS * hits // 4
-    assert ledger["restored_tokens"].tolist() == ledger["hit_tokens"].tolist() == [0, 0, hits]
+    assert table["restored_tokens"].tolist() == table["hit_tokens"].tolist() == [0, 0, hits]
     assert waits_ns.tolist() == [step_ns(40), moved_ns + step_ns(48), moved_ns + step_ns(44 - hits)]
 
 
@@ -217,10 +296,10 @@ def test_the_least_recently_used_prefix_is_evicted_from_its_end():
 
 
 def test_the_last_admitted_is_preempted_and_prefills_its_answer_again():
-    ledger = replayed(requests_of((0, 8, 13), (0, 8, 13)), blocks=6)
-    assert ledger["preemptions"].tolist() == [0, 1]
+    table = replayed(requests_of((0, 8, 13), (0, 8, 13)), blocks=6)
+    assert table["preemptions"].tolist() == [0, 1]
     # Both fill three blocks. The first then goes on alone, and the second starts from 13 tokens.
-    assert ledger["end_ns"].tolist() == [
+    assert table["end_ns"].tolist() == [
         step_ns(16, *[2] * 4, *[1] * 8),
         step_ns(16, *[2] * 4, *[1] * 8, 13, *[1] * 7),
     ]
@@ -230,35 +309,35 @@ def test_the_last_admitted_is_preempted_and_prefills_its_answer_again():
 def test_speculation_makes_the_tokens_of_a_geometric_series(acceptance):
     rules, tokens = SchedulerConfig(speculate=3, acceptance=acceptance), 40_001
     options = {"layout": {"longest": 10**5}, "blocks": 10**5, "checked": False}
-    ledger = replayed(requests_of((0, 1, tokens)), rules=rules, **options)
+    table = replayed(requests_of((0, 1, tokens)), rules=rules, **options)
     made = 1 + acceptance + acceptance**2 + acceptance**3
-    assert Latencies(ledger).tpot_s[0] * 1e9 == pytest.approx(step_ns(4) / made, rel=0.01)
+    assert Latencies(table).tpot_s[0] * 1e9 == pytest.approx(step_ns(4) / made, rel=0.01)
 
 
 def test_transfers_into_one_chip_share_its_link():
     layout = {"prefill": "replicas=3", "decode": "tp=1"}
-    ledger = replayed(requests_of((0, 100, 2), (0, 100, 2), (0, 110, 2)), layout=layout)
+    table = replayed(requests_of((0, 100, 2), (0, 100, 2), (0, 110, 2)), layout=layout)
     # Two go at half speed until the third is ready, and then all at a third.
     alone = ROW_NS * 10 / 2 / SEND_NS
     shared_ns = ROW_NS * 10 + (100 - alone) * 3 * SEND_NS
     expected = [step_ns(100) + each for each in (shared_ns, shared_ns, 310 * SEND_NS)]
-    assert ledger["first_token_ns"].tolist() == pytest.approx(expected, abs=1)
+    assert table["first_token_ns"].tolist() == pytest.approx(expected, abs=1)
 
 
 def test_one_request_on_two_replicas_ends():
-    ledger = replayed(requests_of((0, 5, 3)), layout={"replicas": 2})
-    assert ledger["end_ns"].tolist() == [step_ns(5, 1, 1)]
+    table = replayed(requests_of((0, 5, 3)), layout={"replicas": 2})
+    assert table["end_ns"].tolist() == [step_ns(5, 1, 1)]
 
 
 def test_a_full_decode_pool_pushes_back_on_the_prefills():
     requests = requests_of(*[(0, 16, 16)] * 6)
-    ledger = replayed(requests, layout=TWO_POOLS, blocks=8, decode_blocks=5 + 3)
+    table = replayed(requests, layout=TWO_POOLS, blocks=8, decode_blocks=5 + 3)
     roomy = replayed(requests, layout=TWO_POOLS, blocks=8, decode_blocks=99)
-    assert not ledger["reason"].any()
-    assert (ledger["first_token_ns"][1:] > ledger["end_ns"][:-1]).all()
+    assert not table["reason"].any()
+    assert (table["first_token_ns"][1:] > table["end_ns"][:-1]).all()
     # The prefill pool has room for two that wait.
-    assert (ledger["admitted_ns"][2:] >= ledger["first_token_ns"][:-2]).all()
-    assert ledger["admitted_ns"][-1] > 5 * roomy["admitted_ns"][-1]
+    assert (table["admitted_ns"][2:] >= table["first_token_ns"][:-2]).all()
+    assert table["admitted_ns"][-1] > 5 * roomy["admitted_ns"][-1]
 
 
 @pytest.mark.parametrize("layout", [{}, TWO_POOLS])
@@ -272,8 +351,8 @@ def test_a_request_that_can_never_fit_is_rejected_with_its_reason(layout):
         (0, 5, 0),
         (0, 9, 1, 0, 5),
     ]
-    ledger = replayed(requests_of(*rows), layout=layout, blocks=10)
-    assert [reasons.REASONS[each] for each in ledger["reason"]] == [
+    table = replayed(requests_of(*rows), layout=layout, blocks=10)
+    assert [REJECTIONS[each] for each in table["reason"]] == [
         *["beyond the KV capacity"] * 2,
         None,
         "beyond the context",
@@ -284,11 +363,11 @@ def test_a_request_that_can_never_fit_is_rejected_with_its_reason(layout):
 
 def test_a_replica_that_loses_a_chip_hands_its_requests_on():
     requests = requests_of((0, 10, 20), (0, 10, 20), (10**5, 10, 2))
-    ledger = replayed(requests, layout={"replicas": 2, "tp": 2}, faults=["chip-down=1@5us"])
-    assert ledger["restarts"].tolist() == [1, 0, 0]
-    assert ledger["decode_replica"].tolist() == [1, 1, 1]
+    table = replayed(requests, layout={"replicas": 2, "tp": 2}, faults=["chip-down=1@5us"])
+    assert table["restarts"].tolist() == [1, 0, 0]
+    assert table["decode_replica"].tolist() == [1, 1, 1]
     # It had four tokens. The other replica prefills those too, when its own step has ended.
-    assert ledger["end_ns"][0] == step_ns(10, 1, 1, 1, 1, 14 + 1, *[2] * 14, 1)
+    assert table["end_ns"][0] == step_ns(10, 1, 1, 1, 1, 14 + 1, *[2] * 14, 1)
 
 
 def test_requests_wait_for_the_only_replica_to_come_back_or_are_rejected():
@@ -296,7 +375,7 @@ def test_requests_wait_for_the_only_replica_to_come_back_or_are_rejected():
     back = replayed(requests, faults=["chip-down=0@5us..1ms"])
     assert back["first_token_ns"].tolist() == [step_ns(10), 10**6 + step_ns(14 + 10)]
     gone = replayed(requests, faults=["chip-down=0@5us"])
-    assert gone["reason"].tolist() == [reasons.NO_REPLICA] * 2
+    assert gone["reason"].tolist() == [FinishReason.NO_REPLICA] * 2
 
 
 @pytest.mark.parametrize(
@@ -306,14 +385,14 @@ def test_requests_wait_for_the_only_replica_to_come_back_or_are_rejected():
 def test_routers(router, replicas):
     rows = [(0, 16, 400), (1, 16, 1), (10**4, 16, 1), (2 * 10**4, 24, 1)]
     requests = requests_of(*rows, blocks=[[1, 2], [3, 4], [5, 6], [1, 2, 7]])
-    ledger = replayed(requests, layout={"replicas": 3}, router=ROUTERS[router]())
-    assert ledger["decode_replica"].tolist() == replicas
+    table = replayed(requests, layout={"replicas": 3}, router=ROUTERS[router]())
+    assert table["decode_replica"].tolist() == replicas
 
 
 @pytest.mark.parametrize(("scheduler", "order"), [("arrival", [0, 1, 2]), ("shortest", [1, 2, 0])])
 def test_schedulers(scheduler, order):
     requests = requests_of((0, 30, 2), (0, 10, 2), (0, 20, 2))
-    ledger = replayed(
+    table = replayed(
         requests, rules=SchedulerConfig(max_batch=1), scheduler=SCHEDULERS[scheduler]()
     )
-    assert np.argsort(ledger["end_ns"]).tolist() == order
+    assert np.argsort(table["end_ns"]).tolist() == order

@@ -23,7 +23,7 @@ from maiaray.serving.workload.synthetic import (
     own_rate,
     repeat_log,
 )
-from tests.helpers.fake_executor import ROW_NS, STEP_NS, SWAP_NS, engine_for, replayed, requests_of
+from tests.helpers.fake_executor import ROW_NS, STEP_NS, SWAP_NS, finished, replayed, requests_of
 from tests.helpers.run_results import read_rows
 from tests.helpers.small_setups import SMALL_CHIP, TINY
 
@@ -55,12 +55,6 @@ def serve(serving_cache):
     return lambda *log, **options: maiaray.serve(
         TINY, *log, **ENGINE | options, cache=serving_cache
     )
-
-
-def finished(requests, **options):
-    engine, _ = engine_for(requests, checked=False, **options)
-    assert engine.calendar.run(1 << 62, 10**7)
-    return engine
 
 
 @pytest.mark.parametrize(
@@ -146,9 +140,9 @@ def test_after_a_warm_up_the_figures_are_those_of_arithmetic():
     """One at a time, each for ten steps of a joule, and a pause of as long."""
     busy_ns = 10 * (STEP_NS + ROW_NS)
     requests = generate_requests(Recipe(50, (1, 1), (10, 10)), 0)
-    engine = finished(at_rate(requests, 1e9 / (2 * busy_ns), 0, 0, 10), warm_up=10)
-    found = performance_of(engine, Targets(), Prices())
-    static_watts = engine.fleet.kinds[0].power.static_watts
+    feeder = finished(at_rate(requests, 1e9 / (2 * busy_ns), 0, 0, 10), warm_up=10)
+    found = performance_of(feeder, Targets(), Prices())
+    static_watts = feeder.engine.fleet.kinds[0].power.static_watts
     assert found.measured_s == pytest.approx(40 * 2 * busy_ns / 1e9)
     assert found.tokens_per_s == pytest.approx(10e9 / (2 * busy_ns))
     assert found.power_w == pytest.approx(found.tokens_per_s + static_watts)
@@ -158,19 +152,22 @@ def test_after_a_warm_up_the_figures_are_those_of_arithmetic():
 def test_the_queue_grows_by_the_overload(load):
     requests = generate_requests(Recipe(3000, (1, 1), (10, 10)), 0)
     rate = load * 1e9 / (10 * (STEP_NS + ROW_NS))
-    engine = finished(
-        at_rate(requests, rate, 0, 0, 1000), rules=SchedulerConfig(max_batch=1), warm_up=1000
+    feeder = finished(
+        at_rate(requests, rate, 0, 0, 1000),
+        rules=SchedulerConfig(max_batch=1),
+        checked=False,
+        warm_up=1000,
     )
     excess = max(1 - 1 / load, 0)
-    assert drift_of(engine.ledger, *engine.snapshots, 512) == pytest.approx([excess] * 2, abs=1e-3)
+    assert drift_of(feeder.table, *feeder.snapshots, 512) == pytest.approx([excess] * 2, abs=1e-3)
 
 
 def test_after_a_warm_up_the_prefix_cache_spills_as_after_long_service():
     rows = [(n * 10**6, 16, 1) for n in range(20)]
     log = requests_of(*rows, blocks=[[2 * n, 2 * n + 1] for n in range(20)])
     options = {"blocks": 10**6, "host_blocks": 10}
-    cold, warm = (finished(log, **options, warm_up=each).ledger for each in (0, 5))
-    full = finished(log, **options | {"blocks": 8}).ledger
+    cold, warm = (finished(log, **options, warm_up=each).table for each in (0, 5))
+    full = finished(log, **options | {"blocks": 8}).table
     assert (warm["end_ns"] - cold["end_ns"]).tolist() == [4 * SWAP_NS] * 20
     assert warm["end_ns"][2:].tolist() == full["end_ns"][2:].tolist()
 

@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 
 import maiaray
+from maiaray.serving.engine.feeder import Feeder
+from maiaray.serving.engine.request import Request
 from maiaray.serving.executors import emulated
 from tests.helpers.paths import FIXTURES
 from tests.helpers.run_results import read_json, read_rows
@@ -129,3 +131,32 @@ def test_smollm2_in_two_pools(serve, shared_ray):
     ]
     assert any(len(sure_tokens(cases[each], 0.5)) == 12 for each in preempted)
     assert len(reused.actors) == 3
+
+
+def test_an_open_engine_streams_the_references_tokens_around_an_abort(serve, monkeypatch):
+    cases, streamed = read_json(TINY / "reference.json")[:2], {0: [], 1: [], 2: []}
+
+    def add(engine, number, case):
+        request = Request(number, len(case["prompt_tokens"]), 4)
+        request.prompt = case["prompt_tokens"]
+        engine.add_request(request)
+
+    def advance_until(engine, number, tokens):
+        while len(streamed[number]) < tokens:
+            for event in engine.advance(engine.loop.next_due_ns()):
+                streamed[event.request] += event.token_ids
+
+    def drive_first(feeder, make_engine, *arguments, usual=Feeder.__init__):
+        engine = make_engine()
+        add(engine, 0, cases[0])
+        add(engine, 1, cases[1])
+        advance_until(engine, 0, 2)
+        engine.abort(0)
+        add(engine, 2, cases[0])
+        advance_until(engine, 2, 4)
+        usual(feeder, make_engine, *arguments)
+
+    monkeypatch.setattr(Feeder, "__init__", drive_first)
+    serve(TINY, count=3, input_tokens=200, output_tokens=1)
+    first, second = (case["tokens"][:4] for case in cases)
+    assert streamed == {0: first[:2], 1: second, 2: first}

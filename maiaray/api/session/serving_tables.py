@@ -11,7 +11,7 @@ from maiaray.emulator.trace.tables import or_null
 from maiaray.emulator.trace.writer import TraceWriter
 from maiaray.errors import HostError
 from maiaray.serving.engine import step_log
-from maiaray.serving.engine.engine import Engine
+from maiaray.serving.engine.feeder import Feeder
 from maiaray.serving.metrics.timeline import Sample
 
 _ROWS_AT_ONCE = 1 << 16
@@ -28,38 +28,38 @@ class ServingTables:
         named = dict(zip(step_log.COLUMNS, columns, strict=True))
         self._trace.write_table("steps", named | {"energy_j": named["energy_nj"] / 1e9})
 
-    def keep_up(self, engine: Engine) -> None:
-        self._trace.now_and_then(partial(self._write_ended, engine))
+    def keep_up(self, feeder: Feeder) -> None:
+        self._trace.now_and_then(partial(self._write_ended, feeder))
 
     @contextmanager
-    def kept_on_failure(self, engine: Engine) -> Iterator[None]:
+    def kept_on_failure(self, feeder: Feeder) -> Iterator[None]:
         try:
             yield
         except BaseException:
             with suppress(HostError):
-                self._write_ended(engine)
+                self._write_ended(feeder)
             raise
 
-    def finish(self, engine: Engine, samples: Sequence[Sample]) -> None:
-        for replica in engine.replicas:
+    def finish(self, feeder: Feeder, samples: Sequence[Sample]) -> None:
+        for replica in feeder.engine.replicas:
             if replica.log:
                 replica.log.flush()
-        self._write_requests(engine, len(engine.ledger.requests))
+        self._write_requests(feeder, len(feeder.table.requests))
         columns = zip(*samples, strict=True)
         self._trace.write_table("timeline", dict(zip(Sample._fields, columns, strict=True)))
 
-    def _write_ended(self, engine: Engine) -> None:
+    def _write_ended(self, feeder: Feeder) -> None:
         """Requests up to the first that has not ended, so that each keeps its place."""
-        for replica in engine.replicas:
+        for replica in feeder.engine.replicas:
             if replica.log:
                 replica.log.flush_closed()
-        is_open = np.r_[engine.ledger["arrival_ns"][self._written :] < 0, True]
-        self._write_requests(engine, self._written + int(is_open.argmax()))
+        is_open = np.r_[feeder.table["arrival_ns"][self._written :] < 0, True]
+        self._write_requests(feeder, self._written + int(is_open.argmax()))
 
-    def _write_requests(self, engine: Engine, stop: int) -> None:
+    def _write_requests(self, feeder: Feeder, stop: int) -> None:
         while self._written < stop:
             rows = slice(self._written, min(self._written + _ROWS_AT_ONCE, stop))
-            columns = engine.ledger.table(rows)
+            columns = feeder.table.table(rows)
             numbers = {
                 name: or_null(each) for name, each in columns.items() if each.dtype != object
             }

@@ -9,17 +9,18 @@ from pathlib import Path
 
 import numpy as np
 
-from maiaray.serving.engine.engine import Conditions
+from maiaray.serving.engine.engine import EngineConfig
+from maiaray.serving.workload.requests import Requests
 
 
-def conditions_key(conditions: Conditions) -> str:
+def replay_key(requests: Requests, config: EngineConfig) -> str:
     """Equal only for the same requests and policies."""
     digest = hashlib.sha256()
-    for piece in _pieces(conditions.requests):
+    for piece in _pieces(requests):
         digest.update(piece)
-    for policy in (conditions.scheduler, conditions.router):
+    for policy in (config.scheduler, config.router):
         digest.update(_policy_text(policy).encode())
-    return f"{digest.hexdigest()} {conditions.seed}"
+    return f"{digest.hexdigest()} {config.seed}"
 
 
 def _pieces(value: object) -> Iterator[bytes]:

@@ -59,17 +59,23 @@ class BatchScheduler:
         return self.cache.matched_tokens(request.chain)
 
     def enqueue(self, request: Request) -> None:
-        self.requests += 1
+        self.requests, request.scheduler = self.requests + 1, self.number
         rank = self._scheduler.rank(request)
         if rank is None:
             raise InputError("A scheduler's rank() must give something to sort by, not None.")
         heappush(self.queue, (rank, request.number, request))
 
-    def withdraw(self, request: Request) -> None:
-        """One that waits."""
-        self.requests -= 1
+    def abort(self, request: Request) -> None:
+        """Whether it waits, runs or was evicted. Nothing happens if it is not here."""
+        count = len(self.queue) + len(self.batch)
         self.queue = [each for each in self.queue if each[2] is not request]
         heapify(self.queue)
+        if request in self.batch:
+            self.cache.release(request.lease)
+        for held in (self.batch, self.stepping, self.evicted):
+            if request in held:
+                held.remove(request)
+        self.requests -= count - len(self.queue) - len(self.batch)
 
     def drain(self) -> list[Request]:
         """Give up all that run or wait to prefill."""

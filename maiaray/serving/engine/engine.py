@@ -1,22 +1,23 @@
-"""Takes requests through a deployment: routes them, hands them over, and outlives faults."""
+"""The serving engine: add requests, abort them, advance the clock and receive tokens.
 
+It routes each request to a replica, moves its KV between pools, and reroutes it after a fault.
+"""
+
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from maiaray.emulator.fabric.faults import Fault
 from maiaray.emulator.sim.events import NEVER_PS
 from maiaray.errors import InputError
-from maiaray.serving.engine import request_table
-from maiaray.serving.engine.arrivals import Arrivals
 from maiaray.serving.engine.batch_scheduler import BatchScheduler
 from maiaray.serving.engine.deployment import Fleet, KvCapacity
 from maiaray.serving.engine.event_loop import EventLoop
 from maiaray.serving.engine.executor import DpRank, Executor
+from maiaray.serving.engine.finish_reason import FinishReason
 from maiaray.serving.engine.host_link import HostLink
 from maiaray.serving.engine.kv_cache import KvCache
 from maiaray.serving.engine.kv_transfer import KvTransfer
@@ -24,74 +25,104 @@ from maiaray.serving.engine.policies import ByCache, Router, Scheduler
 from maiaray.serving.engine.replica import Replica
 from maiaray.serving.engine.request import Request
 from maiaray.serving.engine.scheduler_config import Role
-from maiaray.serving.engine.steady_state import Snapshot, cached_run_tokens
 from maiaray.serving.engine.step_log import StepLog
-from maiaray.serving.engine.transfer_flows import TransferCost
-from maiaray.serving.workload.prefixes import Chains
-from maiaray.serving.workload.requests import NONE, NS_PER_S, Requests
+from maiaray.serving.workload.requests import NS_PER_S
 
 LATEST_FAULT_PS = 4 * 10**18
 
 
 @dataclass(frozen=True)
-class Conditions:
-    """All about a run but its deployment."""
-
-    requests: Requests
-    concurrency: int | None = None
+class EngineConfig:
     scheduler: Scheduler = field(default_factory=Scheduler)
     router: Router = field(default_factory=ByCache)
     faults: Sequence[Fault] = ()
     seed: int = 0
-    warm_up: int = 0
-    """Arrivals before the measured span, which ends at the last one. With none, all is measured."""
+
+
+class TokenEvent(NamedTuple):
+    """What has reached a request's client."""
+
+    request: int
+    time_ns: int
+    new_tokens: int
+    token_ids: Sequence[int]
+    """Empty without values."""
+    finish_reason: FinishReason | None
+    """Set in a request's last event."""
 
 
 class Engine:
     def __init__(
         self,
         fleet: Fleet,
-        rooms: Mapping[Role, KvCapacity],
-        hardware: Executor,
-        conditions: Conditions,
+        capacities: Mapping[Role, KvCapacity],
+        executor: Executor,
+        config: EngineConfig,
         step_sink: Callable[[Any], None] | None = None,
+        on_finish: Callable[[Request, FinishReason], None] | None = None,
     ) -> None:
-        self.fleet, self.rooms, self._hardware = fleet, rooms, hardware
-        self.calendar, self.ledger = EventLoop(), request_table.RequestTable(conditions.requests)
-        self._conditions, self.transfer_energy_j = conditions, 0.0
-        self._software = fleet.model.fabric.software
-        self._split = fleet.roles[0] == "prefill"
-        self._limits = rooms[fleet.roles[0]].tokens, rooms[fleet.roles[-1]].tokens
-        self._routers = deepcopy(conditions.router), deepcopy(conditions.router)
-        requests = conditions.requests
-        self._lengths = requests.input_tokens.data, requests.output_tokens.data
-        self._chains = Chains(requests) if fleet.rules.prefix_cache else None
-        self._arrivals = Arrivals(requests, conditions.concurrency, self.calendar, self._arrive)
-        self.seats: dict[BatchScheduler, DpRank] = {}
+        """A caller that needs only each request's end gives `on_finish`, and gets no events."""
+        self.fleet, self.capacities, self._executor = fleet, capacities, executor
+        self.loop, self._config, self._on_finish = EventLoop(), config, on_finish
+        self._routers = deepcopy(config.router), deepcopy(config.router)
+        self._unfinished: dict[int, Request] = {}
+        self._events: list[TokenEvent] = []
+        self.ranks: dict[BatchScheduler, DpRank] = {}
         self.host_links: list[HostLink] = []
-        scheduler = deepcopy(conditions.scheduler)
-        self.replicas = [self._replica(n, scheduler, step_sink) for n in range(len(fleet.roles))]
-        self.handover = KvTransfer(self.calendar, hardware, self.seats, self._landed)
-        self.snapshots: list[Snapshot] = []
-        """At the two ends of the measured span."""
-        self._span_ends: list[int] = []
-        if conditions.warm_up:
-            roots = np.flatnonzero(requests.parent == NONE)
-            self._span_ends = roots[[conditions.warm_up - 1, -1]].tolist()
-            if run_tokens := cached_run_tokens(requests) * fleet.rules.prefix_cache:
-                for group in self.seats:
-                    group.cache.fill_with_stale_runs(run_tokens)
-        self._entrances: list[BatchScheduler] = []
-        self._onward: dict[int, list[BatchScheduler]] = {}
-        """For each replica that prefills, the groups that it can hand requests to."""
+        policy = deepcopy(config.scheduler)
+        self.replicas = [self._replica(n, policy, step_sink) for n in range(len(fleet.roles))]
+        self._schedulers = list(self.ranks)
+        self.transfers = KvTransfer(self.loop, executor, self.ranks, self._on_landed)
+        self._prefill_targets: list[BatchScheduler] = []
+        self._decode_targets: dict[int, list[BatchScheduler]] = {}
+        """For each replica that prefills, those that its KV can reach."""
         self._parked: list[Request] = []
-        edges_ps = {ps for each in conditions.faults for ps in (each.start_ps, each.end_ps)}
+        """Waiting for a fault to end, since no replica is up."""
+        edges_ps = {ps for each in config.faults for ps in (each.start_ps, each.end_ps)}
         self._changes_ns = sorted({0, *(ps // 1000 for ps in edges_ps if ps < NEVER_PS)})
-        for time_ns in self._changes_ns:
-            self.calendar.at(time_ns, self._change_faults)
-        self._arrivals.begin()
-        self.least_ns = self._arrivals.last_known_ns()
-        """For which the run is sure to last."""
+        self._change_faults()
+        for time_ns in self._changes_ns[1:]:
+            self.loop.at(time_ns, self._change_faults)
+
+    def add_request(self, request: Request) -> None:
+        """It arrives now. One that cannot be served finishes at once, with the reason."""
+        if request.number in self._unfinished:
+            raise ValueError(f"Request {request.number} is already under way.")
+        self._unfinished[request.number], request.arrival_ns = request, self.loop.now_ns
+        context = request.input_tokens + request.output_tokens - 1
+        if not (request.input_tokens and request.output_tokens):
+            self._finish(request, FinishReason.EMPTY)
+        elif context > self.fleet.model.config.max_context:
+            self._finish(request, FinishReason.BEYOND_CONTEXT)
+        elif context > self.capacities[self.fleet.roles[-1]].tokens:
+            self._finish(request, FinishReason.BEYOND_KV)
+        elif delay_ns := self.fleet.model.fabric.software.request_ps // 1000:
+            self.loop.at(self.loop.now_ns + delay_ns, partial(self._route, request))
+        else:
+            self._route(request)
+
+    def abort(self, number: int) -> None:
+        """Frees its KV now, wherever it is. A step under way keeps its time, but gives it nothing.
+
+        Does nothing if it has finished, since a client cannot know that in time.
+        """
+        if (request := self._unfinished.get(number)) is None:
+            return
+        if request in self._parked:
+            self._parked.remove(request)
+        elif request.scheduler >= 0:
+            scheduler = self._schedulers[request.scheduler]
+            source = self.transfers.cancel(request)
+            scheduler.abort(request)
+            self._wake(scheduler)
+            self._wake(source or scheduler)
+        self._finish(request, FinishReason.ABORTED)
+
+    def advance(self, until_ns: int, most_actions: int = sys.maxsize) -> list[TokenEvent]:
+        """Runs what is due by then, and gives all that has reached clients since the last call."""
+        self.loop.run(until_ns, most_actions)
+        events, self._events = self._events, []
+        return events
 
     def energy_j(self) -> float:
         """Of the chips so far, idle time included."""
@@ -99,156 +130,133 @@ class Engine:
         return (
             sum(each.energy_j for each in self.replicas)
             + sum(each.energy_j for each in self.host_links)
-            + self.transfer_energy_j
-            + static_watts * (self.calendar.now_ns / NS_PER_S)
+            + self.transfers.energy_j
+            + static_watts * (self.loop.now_ns / NS_PER_S)
         )
 
-    def _replica(self, number: int, scheduler: Scheduler, sink: Any) -> Replica:
-        role, groups = self.fleet.roles[number], []
-        room, seed = self.rooms[role], self._conditions.seed
-        for member in range(self.fleet.model.parts[number].layout.members):
-            link = HostLink(
-                self.calendar, partial(self._hardware.swap, DpRank(number, member)), room
-            )
-            cache = KvCache(room.block_tokens, room.blocks, room.host_blocks, link.swap)
-            groups.append(
-                BatchScheduler(len(self.seats), role, cache, self.fleet.rules, scheduler, seed)
-            )
-            self.seats[groups[-1]] = DpRank(number, member)
+    def _replica(self, number: int, policy: Scheduler, sink: Any) -> Replica:
+        role, part, schedulers = self.fleet.roles[number], self.fleet.model.parts[number], []
+        capacity, seed = self.capacities[role], self._config.seed
+        for rank in (DpRank(number, member) for member in range(part.layout.members)):
+            link = HostLink(self.loop, partial(self._executor.swap, rank), capacity)
+            cache = KvCache(capacity.block_tokens, capacity.blocks, capacity.host_blocks, link.swap)
+            scheduler = BatchScheduler(len(self.ranks), role, cache, self.fleet.rules, policy, seed)
+            schedulers.append(scheduler)
+            self.ranks[scheduler] = rank
             self.host_links.append(link)
-        on_room = self._found_room if role == "decode" else None
         log = sink and StepLog(number, sink)
-        replica = Replica(number, groups, self.calendar, log, self._leave, on_room)
-        host = self.fleet.model.parts[number].system.software
+        replica = Replica(number, schedulers, self.loop, log, self._on_leaving)
+        replica.on_room = self._on_room if role == "decode" else None
+        replica.on_stepped = None if self._on_finish else self._stream
+        host = part.system.software
         replica.host_ns, replica.sequence_ns = host.step_ps / 1000, host.sequence_ps / 1000
         return replica
 
-    def _arrive(self, number: int) -> None:
-        if number in self._span_ends:
-            queued = [each[2].number for group in self.seats for each in group.queue]
-            misses = tuple(self.ledger.misses)
-            now_ns = self.calendar.now_ns
-            self.snapshots.append(Snapshot(now_ns, self.energy_j(), number, queued, misses))
-        prompt, answer = self._lengths[0][number], self._lengths[1][number]
-        session = self._conditions.requests.session[number]
-        request = Request(number, session, self.calendar.now_ns, prompt, answer)
-        if not (prompt and answer):
-            self._end(request, request_table.EMPTY)
-        elif prompt + answer - 1 > self.fleet.model.config.max_context:
-            self._end(request, request_table.BEYOND_CONTEXT)
-        elif prompt + answer - 1 > self._limits[1]:
-            self._end(request, request_table.BEYOND_KV)
-        else:
-            if self._chains:
-                request.chain = self._chains.of(number)
-            if delay_ns := self._software.request_ps // 1000:
-                self.calendar.at(self.calendar.now_ns + delay_ns, partial(self._submit, request))
-            else:
-                self._submit(request)
-
-    def _submit(self, request: Request) -> None:
-        if request.input_tokens + request.made_tokens > self._limits[0]:
-            self._end(request, request_table.BEYOND_KV)
-        elif self._entrances:
-            group = self._choose(0, request, self._entrances)
-            request.prefill_replica = self.seats[group].replica
-            group.enqueue(request)
-            self._wake(group)
-        elif self.calendar.now_ns < self._changes_ns[-1]:
+    def _route(self, request: Request) -> None:
+        """To be prefilled: at its arrival, and again whenever it has lost its KV."""
+        if self._unfinished.get(request.number) is not request:
+            return
+        if request.input_tokens + request.made_tokens > self.capacities[self.fleet.roles[0]].tokens:
+            self._finish(request, FinishReason.BEYOND_KV)
+        elif self._prefill_targets:
+            scheduler = self._choose(0, request, self._prefill_targets)
+            request.prefill_replica = self.ranks[scheduler].replica
+            scheduler.enqueue(request)
+            self._wake(scheduler)
+        elif self.loop.now_ns < self._changes_ns[-1]:
             self._parked.append(request)
         else:
-            self._end(request, request_table.NO_REPLICA)
+            self._finish(request, FinishReason.NO_REPLICA)
 
-    def _choose(self, pool: int, request: Request, groups: list[BatchScheduler]) -> BatchScheduler:
-        chosen = self._routers[pool].choose(request, groups[:])
-        if not isinstance(chosen, BatchScheduler) or chosen not in groups:
+    def _choose(self, pool: int, request: Request, among: list[BatchScheduler]) -> BatchScheduler:
+        chosen = self._routers[pool].choose(request, among[:])
+        if not isinstance(chosen, BatchScheduler) or chosen not in among:
             raise InputError(f"A router's choose() must give one of the replicas, not {chosen!r}.")
         return chosen
 
-    def _leave(self, group: BatchScheduler, request: Request) -> None:
-        replica = self.seats[group].replica
+    def _on_leaving(self, scheduler: BatchScheduler, request: Request) -> None:
+        replica = self.ranks[scheduler].replica
         if request.made_tokens == request.output_tokens:
-            group.cache.release(request.lease)
+            scheduler.cache.release(request.lease)
             request.decode_replica = replica
             self._note_first_token(request)
-            self._end(request, 0)
-        elif targets := self._onward[replica]:
-            self.handover.begin(request, group, self._choose(1, request, targets))
+            self._finish(request, FinishReason.COMPLETED)
+        elif targets := self._decode_targets[replica]:
+            self.transfers.begin(request, scheduler, self._choose(1, request, targets))
         else:
-            group.cache.release(request.lease)
+            scheduler.cache.release(request.lease)
             request.restarts += 1
-            self._submit(request)
+            self._route(request)
 
-    def _landed(
-        self,
-        request: Request,
-        source: BatchScheduler,
-        target: BatchScheduler,
-        passage: TransferCost,
-        took_ns: int,
-    ) -> None:
-        self.ledger.transfer_ns[request.number] += took_ns
-        self.ledger.transfer_bytes[request.number] += passage.size_bytes
-        self.transfer_energy_j += passage.energy_j
+    def _on_landed(self, request: Request, source: BatchScheduler, target: BatchScheduler) -> None:
         self._note_first_token(request)
+        self._stream(request)
         self._wake(source)
         self._wake(target)
 
-    def _found_room(self, group: BatchScheduler) -> None:
-        while group.evicted:
-            self._submit(group.evicted.pop())
-        self.handover.admit(group)
+    def _on_room(self, scheduler: BatchScheduler) -> None:
+        while scheduler.evicted:
+            self._route(scheduler.evicted.pop())
+        self.transfers.admit(scheduler)
 
     def _note_first_token(self, request: Request) -> None:
         if request.first_token_ns < 0:
-            request.first_token_ns = self.calendar.now_ns
+            request.first_token_ns = self.loop.now_ns
 
-    def _wake(self, group: BatchScheduler) -> None:
-        self.replicas[self.seats[group].replica].wake()
+    def _wake(self, scheduler: BatchScheduler) -> None:
+        self.replicas[self.ranks[scheduler].replica].wake()
 
-    def _end(self, request: Request, reason: int) -> None:
-        self.ledger.close(request, self.calendar.now_ns, reason)
-        self._arrivals.ended(request.number, request.arrival_ns)
-        if self.ledger.ended == len(self.ledger.requests):
-            self.calendar.stop()
+    def _stream(self, request: Request, reason: FinishReason | None = None) -> None:
+        """With two pools, the first token is held back until the KV has landed."""
+        start, stop = request.streamed, request.made_tokens * (request.first_token_ns >= 0)
+        if not self._on_finish and (stop > start or reason is not None):
+            tokens, request.streamed = request.tokens[start:stop], stop
+            event = TokenEvent(request.number, self.loop.now_ns, stop - start, tokens, reason)
+            self._events.append(event)
+
+    def _finish(self, request: Request, reason: FinishReason) -> None:
+        del self._unfinished[request.number]
+        self._stream(request, reason)
+        if self._on_finish:
+            self._on_finish(request, reason)
 
     def _change_faults(self) -> None:
-        now_ns, hardware = self.calendar.now_ns, self._hardware
-        hardware.suffer([each for each in self._conditions.faults if _holds(each, now_ns)])
+        now_ns, executor, roles = self.loop.now_ns, self._executor, self.fleet.roles
+        executor.set_faults([each for each in self._config.faults if _holds(each, now_ns)])
         lost: list[Request] = []
         for replica in self.replicas:
-            replica.stepper = hardware.stepper(replica.number, replica.groups)
+            replica.stepper = executor.stepper(replica.number, replica.groups)
             lost += replica.fail() if replica.stepper is None else []
         up = [each for each in self.replicas if each.stepper is not None]
-        takers = [each for each in up if self.fleet.roles[each.number] == "decode"]
-        self._onward = {
-            giver.number: [
-                g
-                for each in takers
-                if hardware.reaches(giver.number, each.number)
-                for g in each.groups
+        decoders = [each for each in up if roles[each.number] == "decode"]
+        self._decode_targets = {
+            source.number: [
+                scheduler
+                for target in decoders
+                if executor.reaches(source.number, target.number)
+                for scheduler in target.groups
             ]
-            for giver in up
-            if giver not in takers
+            for source in up
+            if source not in decoders
         }
-        self._entrances = [
-            group
-            for number, onward in self._onward.items()
-            if onward or not self._split
-            for group in self.replicas[number].groups
+        self._prefill_targets = [
+            scheduler
+            for number, targets in self._decode_targets.items()
+            if targets or roles[0] == "both"
+            for scheduler in self.replicas[number].groups
         ]
-        lost += self.handover.reconsider(
-            lambda source, target: target in self._onward.get(self.seats[source].replica, ())
+        lost += self.transfers.reconsider(
+            lambda a, b: b in self._decode_targets.get(self.ranks[a].replica, ())
         )
-        for group, seat in self.seats.items():
-            if self.replicas[seat.replica].stepper is None:
-                group.cache.forget_all()
-            self._wake(group)
+        for scheduler, rank in self.ranks.items():
+            if self.replicas[rank.replica].stepper is None:
+                scheduler.cache.forget_all()
+            self._wake(scheduler)
         for request in lost:
             request.restarts += 1
         lost, self._parked = lost + self._parked, []
         for request in sorted(lost, key=lambda each: (each.arrival_ns, each.number)):
-            self._submit(request)
+            self._route(request)
 
 
 def _holds(fault: Fault, now_ns: int) -> bool:

@@ -11,4 +11,4 @@ cdef class EventLoop:
     cdef bint _stopped
 
     cpdef object at(self, i64 time_ns, object action)
-    cpdef bint run(self, i64 until_ns, i64 most_actions) except -1
+    cpdef object run(self, i64 until_ns, i64 most_actions)

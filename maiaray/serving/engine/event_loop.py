@@ -26,15 +26,16 @@ class EventLoop:
     def stop(self) -> None:
         self._stopped = True
 
-    def run(self, until_ns: int, most_actions: int) -> bool:
-        """Whether all that is due by then was done."""
+    def run(self, until_ns: int, most_actions: int) -> None:
+        """The clock ends there, unless the loop is stopped or reaches that many actions."""
         while self._due and not self._stopped and self._due[0][0] <= until_ns:
             if not most_actions:
-                return False
+                return
             most_actions -= 1
             self.now_ns, _, action = heappop(self._due)
             action()
-        return True
+        if not self._stopped:
+            self.now_ns = max(self.now_ns, until_ns)
 
-    def is_over(self) -> bool:
-        return self._stopped or not self._due
+    def next_due_ns(self) -> int | None:
+        return self._due[0][0] if self._due and not self._stopped else None

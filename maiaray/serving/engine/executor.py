@@ -19,21 +19,21 @@ class DpRank(NamedTuple):
 
 
 class Executor(Protocol):
-    def suffer(self, faults: Sequence[Fault]) -> None:
+    def set_faults(self, faults: Sequence[Fault]) -> None:
         """These are in force from now on."""
 
     def stepper(self, replica: int, groups: Sequence[BatchScheduler]) -> Stepper | None:
         """None if it cannot run."""
 
     def swap(
-        self, seat: DpRank, here: list[int], there: list[int], outward: bool
+        self, rank: DpRank, here: list[int], there: list[int], outward: bool
     ) -> tuple[float, float]:
         """Blocks between HBM and the host. Gives nanoseconds and joules."""
 
     def reaches(self, source: int, target: int) -> bool:
         """Of two replicas that can run."""
 
-    def passage(
+    def transfer(
         self, source: DpRank, target: DpRank, request: Request, lease: Lease
     ) -> TransferCost:
         """From the request's lease into that one."""

@@ -9,11 +9,11 @@ from maiaray.serving.engine.event_loop import EventLoop
 class HostLink:
     def __init__(
         self,
-        calendar: EventLoop,
+        loop: EventLoop,
         move: Callable[[list[int], list[int], bool], tuple[float, float]],
         room: KvCapacity,
     ) -> None:
-        self._calendar, self._move, self._block_bytes = calendar, move, room.block_bytes
+        self._loop, self._move, self._block_bytes = loop, move, room.block_bytes
         self._out_free_ns = self._in_free_ns = 0
         self.spilled_bytes = self.restored_bytes = 0
         self.energy_j = 0.0
@@ -22,7 +22,7 @@ class HostLink:
         """Gives the time of its end. What comes in waits for what leaves, whose place it takes."""
         time_ns, energy_j = self._move(here, there, outward)
         self.energy_j += energy_j
-        start_ns = max(self._calendar.now_ns, self._out_free_ns)
+        start_ns = max(self._loop.now_ns, self._out_free_ns)
         if outward:
             self.spilled_bytes += len(here) * self._block_bytes
             self._out_free_ns = start_ns + round(time_ns)

@@ -18,7 +18,7 @@ from maiaray.serving.engine.transfer_flows import Flow, Flows, TransferCost
 
 
 @dataclass(eq=False)
-class _Trip:
+class _Transfer:
     request: Request
     source: BatchScheduler
     target: BatchScheduler
@@ -30,78 +30,89 @@ class _Trip:
 class KvTransfer:
     def __init__(
         self,
-        calendar: EventLoop,
-        hardware: Executor,
-        seats: Mapping[BatchScheduler, DpRank],
-        on_landed: Callable[[Request, BatchScheduler, BatchScheduler, TransferCost, int], None],
+        loop: EventLoop,
+        executor: Executor,
+        ranks: Mapping[BatchScheduler, DpRank],
+        on_landed: Callable[[Request, BatchScheduler, BatchScheduler], None],
     ) -> None:
-        """`on_landed` is also told the two ends, what passed, and how long that took."""
-        self._calendar, self._hardware, self._seats = calendar, hardware, seats
-        self._on_landed, self._flows = on_landed, Flows(calendar)
-        self.held_back = 0
-        """Requests that found no room at once."""
-        self._trips: dict[Request, _Trip] = {}
-        self._outboxes: dict[BatchScheduler, deque[_Trip]] = defaultdict(deque)
+        self._loop, self._executor, self._ranks = loop, executor, ranks
+        self._on_landed, self._flows = on_landed, Flows(loop)
+        self.energy_j, self.held_back = 0.0, 0
+        """The latter counts requests that found no room at once."""
+        self._transfers: dict[Request, _Transfer] = {}
+        self._outboxes: dict[BatchScheduler, deque[_Transfer]] = defaultdict(deque)
         """A group's chips send one request's KV after another."""
 
     def begin(self, request: Request, source: BatchScheduler, target: BatchScheduler) -> None:
-        self._trips[request] = _Trip(request, source, target)
+        self._transfers[request] = _Transfer(request, source, target)
         target.enqueue(request)
         self.admit(target)
-        self.held_back += self._trips[request].lease is None
+        self.held_back += self._transfers[request].lease is None
 
     def admit(self, target: BatchScheduler) -> None:
         while admitted := target.admit():
-            trip = self._trips[admitted[0]]
-            trip.lease = admitted[1]
+            transfer = self._transfers[admitted[0]]
+            transfer.lease = admitted[1]
             target.expected += 1
-            self._outboxes[trip.source].append(trip)
-            self._send(trip.source)
+            self._outboxes[transfer.source].append(transfer)
+            self._send(transfer.source)
 
     def reconsider(
         self, is_open: Callable[[BatchScheduler, BatchScheduler], bool]
     ) -> list[Request]:
         """After the faults have changed. Gives the requests that must begin again."""
-        lost = [each for each in self._trips.values() if not is_open(each.source, each.target)]
-        for trip in lost:
-            del self._trips[trip.request]
-            trip.source.cache.release(trip.request.lease)
-            if trip.lease is None:
-                trip.target.withdraw(trip.request)
-                continue
-            trip.target.cache.release(trip.lease)
-            trip.target.expected -= 1
-            trip.target.requests -= 1
-            self._outboxes[trip.source].remove(trip)
-            if trip.flow:
-                self._flows.reroute(trip.flow, None)
+        lost = [each for each in self._transfers.values() if not is_open(each.source, each.target)]
+        for transfer in lost:
+            self._drop(transfer)
         for source, outbox in self._outboxes.items():
             if outbox and outbox[0].flow:
-                self._flows.reroute(outbox[0].flow, self._passage(outbox[0]))
+                self._flows.reroute(outbox[0].flow, self._cost(outbox[0]))
             self._send(source)
         return [each.request for each in lost]
 
+    def cancel(self, request: Request) -> BatchScheduler | None:
+        """Gives the scheduler that it came from, or None if it is not on its way."""
+        if (transfer := self._transfers.get(request)) is None:
+            return None
+        self._drop(transfer)
+        self._send(transfer.source)
+        return transfer.source
+
+    def _drop(self, transfer: _Transfer) -> None:
+        del self._transfers[transfer.request]
+        transfer.source.cache.release(transfer.request.lease)
+        transfer.target.abort(transfer.request)
+        if transfer.lease is not None:
+            transfer.target.cache.release(transfer.lease)
+            transfer.target.expected -= 1
+            transfer.target.requests -= 1
+            self._outboxes[transfer.source].remove(transfer)
+        if transfer.flow:
+            self._flows.reroute(transfer.flow, None)
+
     def _send(self, source: BatchScheduler) -> None:
         if (outbox := self._outboxes[source]) and outbox[0].flow is None:
-            trip = outbox[0]
-            trip.flow = self._flows.start(self._passage(trip), partial(self._land, trip))
-            trip.left_ns = self._calendar.now_ns
+            transfer = outbox[0]
+            transfer.flow = self._flows.start(self._cost(transfer), partial(self._land, transfer))
+            transfer.left_ns = self._loop.now_ns
 
-    def _passage(self, trip: _Trip) -> TransferCost:
-        assert trip.lease is not None
-        ends = self._seats[trip.source], self._seats[trip.target]
-        return self._hardware.passage(*ends, trip.request, trip.lease)
+    def _cost(self, transfer: _Transfer) -> TransferCost:
+        assert transfer.lease is not None
+        ends = self._ranks[transfer.source], self._ranks[transfer.target]
+        return self._executor.transfer(*ends, transfer.request, transfer.lease)
 
-    def _land(self, trip: _Trip) -> None:
-        request, source, target = trip.request, trip.source, trip.target
-        assert trip.lease is not None
-        assert trip.flow is not None
-        del self._trips[request]
+    def _land(self, transfer: _Transfer) -> None:
+        request, source, target = transfer.request, transfer.source, transfer.target
+        assert transfer.lease is not None
+        assert transfer.flow is not None
+        del self._transfers[request]
         source.cache.release(request.lease)
-        request.lease = trip.lease
+        request.lease = transfer.lease
         target.expected -= 1
         target.batch.append(request)
         self._outboxes[source].popleft()
         self._send(source)
-        took_ns = self._calendar.now_ns - trip.left_ns
-        self._on_landed(request, source, target, trip.flow.passage, took_ns)
+        request.transfer_ns += self._loop.now_ns - transfer.left_ns
+        request.transfer_bytes += transfer.flow.cost.size_bytes
+        self.energy_j += transfer.flow.cost.energy_j
+        self._on_landed(request, source, target)

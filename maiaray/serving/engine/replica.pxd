@@ -10,10 +10,10 @@ cdef class Replica:
     cdef readonly double energy_j
     cdef readonly list groups
     cdef readonly StepLog log
-    cdef public object stepper
+    cdef public object stepper, on_room, on_stepped
     cdef public double host_ns, sequence_ns
-    cdef EventLoop _calendar
-    cdef object _on_leaving, _on_room, _begin, _end
+    cdef EventLoop _loop
+    cdef object _on_leaving, _begin, _end
     cdef list _works
     cdef i64 _start_ns, _end_ns
     cdef double _step_j

@@ -17,14 +17,15 @@ class Replica:
         self,
         number: int,
         groups: list[BatchScheduler],
-        calendar: EventLoop,
+        loop: EventLoop,
         log: StepLog | None,
         on_leaving: Callable[[BatchScheduler, Request], None],
-        on_room: Callable[[BatchScheduler], None] | None,
     ) -> None:
-        """`on_room` is for a replica that only decodes, whose admissions are made for it."""
-        self.number, self.groups, self._calendar, self.log = number, groups, calendar, log
-        self._on_leaving, self._on_room = on_leaving, on_room
+        self.number, self.groups, self._loop, self.log = number, groups, loop, log
+        self._on_leaving = on_leaving
+        self.on_room: Callable[[BatchScheduler], None] | None = None
+        """For a replica that only decodes, whose admissions are made for it."""
+        self.on_stepped: Callable[[Request], None] | None = None
         self._works = [group.work for group in groups]
         self.stepper: Stepper | None = None
         """None while it is down."""
@@ -39,7 +40,7 @@ class Replica:
         """After all else that is due now, so that requests that come together share a step."""
         if self._end_ns < 0 and not self._woken:
             self._woken = True
-            self._calendar.at(self._calendar.now_ns, self._begin)
+            self._loop.at(self._loop.now_ns, self._begin)
 
     def fail(self) -> list[Request]:
         """Gives the requests that it had."""
@@ -50,7 +51,7 @@ class Replica:
         self._woken = False
         if self.stepper is None:
             return
-        now_ns = self._start_ns = self._calendar.now_ns
+        now_ns = self._start_ns = self._loop.now_ns
         rows = sequences = 0
         for group in self.groups:
             group.begin_step(now_ns)
@@ -60,15 +61,15 @@ class Replica:
             time_ns, self._step_j = self.stepper(self._works)
             time_ns += self.host_ns + self.sequence_ns * sequences
             self._end_ns = self._start_ns + max(int(time_ns + 0.5), 1)
-            self._calendar.at(self._end_ns, self._end)
+            self._loop.at(self._end_ns, self._end)
         for group in self.groups:
             if group.wake_ns and not rows:
-                self._calendar.at(group.wake_ns, self.wake)
-            if self._on_room is not None and (group.evicted or len(group.queue)):
-                self._on_room(group)
+                self._loop.at(group.wake_ns, self.wake)
+            if self.on_room is not None and (group.evicted or len(group.queue)):
+                self.on_room(group)
 
     def end_step(self) -> None:
-        now_ns = self._calendar.now_ns
+        now_ns = self._loop.now_ns
         if now_ns != self._end_ns:
             return
         self.steps, self.busy_ns = self.steps + 1, self.busy_ns + now_ns - self._start_ns
@@ -77,9 +78,13 @@ class Replica:
         for group in self.groups:
             waiting, running = waiting + len(group.queue), running + len(group.batch)
             used += group.used_tokens()
+            stepped = group.stepping
             for request in group.end_step(now_ns):
                 self._on_leaving(group, request)
                 left += 1
+            if self.on_stepped is not None:
+                for request in stepped:
+                    self.on_stepped(request)
             decodes, made = decodes + group.decodes, made + group.made_tokens
             prefill_tokens += group.prefill_tokens
         if self.log is not None:

@@ -8,10 +8,17 @@ class Request:
     """Policies may read `number`, `session`, `arrival_ns`, and the three counts of tokens."""
 
     def __init__(
-        self, number: int, session: int, arrival_ns: int, input_tokens: int, output_tokens: int
+        self, number: int, input_tokens: int, output_tokens: int, session: int = -1
     ) -> None:
-        self.number, self.session, self.arrival_ns = number, session, arrival_ns
+        self.number, self.session, self.arrival_ns = number, session, -1
         self.input_tokens, self.output_tokens, self.made_tokens = input_tokens, output_tokens, 0
+        self.prompt: list[int] = []
+        self.tokens: list[int] = []
+        """With values, the ids of its prompt and of its answer so far."""
+        self.streamed = 0
+        """Tokens that have reached its client."""
+        self.scheduler = -1
+        """The number of the last one in whose queue it stood."""
         self.chain: Chain = []
         self.lease = NO_LEASE
         self.computed = 0
@@ -21,6 +28,7 @@ class Request:
         self.admitted_ns = self.first_token_ns = -1
         self.hit_tokens = self.restored_tokens = self.preemptions = self.restarts = 0
         self.prefill_replica = self.decode_replica = -1
+        self.transfer_ns = self.transfer_bytes = 0
 
 
 NO_LEASE = Lease([])

@@ -5,12 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from maiaray.serving.engine.finish_reason import REJECTIONS, FinishReason
 from maiaray.serving.engine.request import Request
 from maiaray.serving.workload.requests import NONE, Integers, Requests
 
-EMPTY, BEYOND_CONTEXT, BEYOND_KV, NO_REPLICA = range(1, 5)
-REASONS = (None, "no tokens", "beyond the context", "beyond the KV capacity", "no replica left")
-
+_UNSERVED = (FinishReason.BEYOND_KV, FinishReason.NO_REPLICA)
 _COLUMNS = (
     *("arrival_ns", "admitted_ns", "first_token_ns", "end_ns", "made_tokens", "hit_tokens"),
     *("restored_tokens", "preemptions", "restarts", "prefill_replica", "decode_replica", "reason"),
@@ -33,15 +32,17 @@ class RequestTable:
     def __getitem__(self, column: str) -> Integers:
         return self.rows[:, _COLUMNS.index(column)]
 
-    def close(self, request: Request, end_ns: int, reason: int) -> None:
+    def close(self, request: Request, end_ns: int, reason: FinishReason) -> None:
         if self.rows[request.number, 0] != NONE:
             raise AssertionError(f"Request {request.number} ended twice.")
         self.ended += 1
-        self.unserved += reason in (BEYOND_KV, NO_REPLICA)
+        self.unserved += reason in _UNSERVED
         if not reason:
             first_ns, later = request.first_token_ns, max(request.made_tokens - 1, 1)
             self.misses[0] += first_ns - request.arrival_ns > self._targets_ns[0]
             self.misses[1] += (end_ns - first_ns) / later > self._targets_ns[1]
+        self.transfer_ns[request.number] = request.transfer_ns
+        self.transfer_bytes[request.number] = request.transfer_bytes
         self.rows[request.number] = (
             *(request.arrival_ns, request.admitted_ns, request.first_token_ns, end_ns),
             *(request.made_tokens, request.hit_tokens, request.restored_tokens),
@@ -62,5 +63,5 @@ class RequestTable:
             "output_tokens": requests.output_tokens[rows],
             "kv_transfer_ns": self.transfer_ns[rows],
             "kv_transfer_bytes": self.transfer_bytes[rows],
-            "rejection": np.array(REASONS, object)[columns["reason"]],
+            "rejection": np.array(REJECTIONS, object)[columns["reason"]],
         }

@@ -31,9 +31,9 @@ class Drift(NamedTuple):
     """Of the sessions that wait for admission, which means overload."""
 
 
-def drift_of(ledger: RequestTable, start: Snapshot, end: Snapshot, longest: int) -> Drift:
+def drift_of(table: RequestTable, start: Snapshot, end: Snapshot, longest: int) -> Drift:
     """Work is counted both in requests and in output tokens, since a few may hold most of those."""
-    requests, roots, ends_ns = ledger.requests, ledger.requests.roots(), ledger["end_ns"]
+    requests, roots, ends_ns = table.requests, table.requests.roots(), table["end_ns"]
     fit = requests.fit(longest)
     weights = np.stack([fit, fit * requests.output_tokens])
 

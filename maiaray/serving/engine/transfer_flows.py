@@ -27,7 +27,7 @@ class TransferCost(NamedTuple):
 
 @dataclass(eq=False)
 class Flow:
-    passage: TransferCost
+    cost: TransferCost
     on_landing: Callable[[], object]
     left_bytes: float
     bytes_per_ns: float = 0
@@ -35,26 +35,26 @@ class Flow:
 
 
 class Flows:
-    def __init__(self, calendar: EventLoop) -> None:
-        self._calendar = calendar
+    def __init__(self, loop: EventLoop) -> None:
+        self._loop = loop
         self._flows: list[Flow] = []
         self._since_ns = self._edition = 0
 
-    def start(self, passage: TransferCost, on_landing: Callable[[], object]) -> Flow:
+    def start(self, cost: TransferCost, on_landing: Callable[[], object]) -> Flow:
         self._advance()
-        self._flows.append(flow := Flow(passage, on_landing, passage.size_bytes))
+        self._flows.append(flow := Flow(cost, on_landing, cost.size_bytes))
         self._share()
         return flow
 
-    def reroute(self, flow: Flow, passage: TransferCost | None) -> None:
+    def reroute(self, flow: Flow, cost: TransferCost | None) -> None:
         """None ends it."""
         self._advance()
-        flow.passage, flow.lost = passage or flow.passage, passage is None
+        flow.cost, flow.lost = cost or flow.cost, cost is None
         self._flows = [each for each in self._flows if not each.lost]
         self._share()
 
     def _advance(self) -> None:
-        passed_ns, self._since_ns = self._calendar.now_ns - self._since_ns, self._calendar.now_ns
+        passed_ns, self._since_ns = self._loop.now_ns - self._since_ns, self._loop.now_ns
         for flow in self._flows:
             flow.left_bytes -= flow.bytes_per_ns * passed_ns
 
@@ -64,31 +64,31 @@ class Flows:
             return
         first = self._flows[0]
         if len(self._flows) == 1:
-            busiest = max(first.passage.ns_per_byte.values())
-            first.bytes_per_ns = min(first.passage.bytes_per_ns, 1 / busiest)
+            busiest = max(first.cost.ns_per_byte.values())
+            first.bytes_per_ns = min(first.cost.bytes_per_ns, 1 / busiest)
         else:
             self._fill_links()
             first = min(self._flows, key=lambda flow: flow.left_bytes / flow.bytes_per_ns)
         wait_ns = max(round(first.left_bytes / first.bytes_per_ns), 0)
-        self._calendar.at(self._since_ns + wait_ns, partial(self._drain, first, self._edition))
+        self._loop.at(self._since_ns + wait_ns, partial(self._drain, first, self._edition))
 
     def _fill_links(self) -> None:
         """All speed up together. Each stops at its speed alone, or at a link that is full."""
-        rising = {flow: flow.passage.bytes_per_ns for flow in self._flows}
+        rising = {flow: flow.cost.bytes_per_ns for flow in self._flows}
         taken: dict[int, float] = defaultdict(float)
         while rising:
             wanted: dict[int, float] = defaultdict(float)
             for flow in rising:
-                for link, each in flow.passage.ns_per_byte.items():
+                for link, each in flow.cost.ns_per_byte.items():
                     wanted[link] += each
             limits = {link: (1 - taken[link]) / each for link, each in wanted.items()}
             level = min([*limits.values(), *rising.values()])
             full = {link for link, limit in limits.items() if limit == level}
             for flow, most in list(rising.items()):
-                if most == level or not full.isdisjoint(flow.passage.ns_per_byte):
+                if most == level or not full.isdisjoint(flow.cost.ns_per_byte):
                     flow.bytes_per_ns = level
                     del rising[flow]
-                    for link, each in flow.passage.ns_per_byte.items():
+                    for link, each in flow.cost.ns_per_byte.items():
                         taken[link] += each * level
 
     def _drain(self, flow: Flow, edition: int) -> None:
@@ -96,5 +96,5 @@ class Flows:
             self._advance()
             self._flows.remove(flow)
             self._share()
-            due_ns = self._calendar.now_ns + round(flow.passage.latency_ns)
-            self._calendar.at(due_ns, lambda: flow.lost or flow.on_landing())
+            due_ns = self._loop.now_ns + round(flow.cost.latency_ns)
+            self._loop.at(due_ns, lambda: flow.lost or flow.on_landing())

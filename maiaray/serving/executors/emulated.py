@@ -28,8 +28,7 @@ from maiaray.serving.engine.request import Request
 from maiaray.serving.engine.scheduler_config import Role
 from maiaray.serving.engine.transfer_flows import TransferCost
 from maiaray.serving.executors.interpolated import InterpolatedExecutor
-from maiaray.serving.workload.prompts import Texts
-from maiaray.serving.workload.requests import Requests
+from maiaray.serving.workload.requests import Integers
 
 
 class EmulatedExecutor:
@@ -38,16 +37,18 @@ class EmulatedExecutor:
         fleet: Fleet,
         rooms: Mapping[Role, KvCapacity],
         timing: InterpolatedExecutor,
-        requests: Requests,
+        lengths: Integers,
     ) -> None:
-        """`timing` says what is reachable, and which links a transfer shares."""
+        """`timing` says what is reachable, and which links a transfer shares.
+
+        `lengths` are those of the requests that may come, in and out.
+        """
         self.job: Job = fleet.model.job()
         config, self._seed = fleet.model.config, fleet.model.seed
-        self.texts = Texts(requests, config.vocabulary, self._seed)
         self._timing = timing
         self.now_ns: Callable[[], int] = lambda: 0
         """The engine's clock, once there is an engine."""
-        totals = (requests.input_tokens + requests.output_tokens).clip(1, config.max_context)
+        totals = lengths.clip(1, config.max_context)
         self._host_blocks = []
         for pool, role in zip(self.job.pools, fleet.roles, strict=True):
             room = rooms[role]
@@ -60,8 +61,8 @@ class EmulatedExecutor:
         self._pod = pod
         pod.launch(programs_for(self.job, "load", {}), {}, [self.job.weights(checkpoint)])
 
-    def suffer(self, faults: Sequence[Fault]) -> None:
-        self._timing.suffer(faults)
+    def set_faults(self, faults: Sequence[Fault]) -> None:
+        self._timing.set_faults(faults)
 
     def reaches(self, source: int, target: int) -> bool:
         return self._timing.reaches(source, target)
@@ -69,14 +70,14 @@ class EmulatedExecutor:
     def stepper(self, replica: int, groups: Sequence[BatchScheduler]) -> Stepper | None:
         return partial(self._step, replica, groups) if self._timing.is_up(replica) else None
 
-    def swap(self, seat: DpRank, here: list[int], there: list[int], outward: bool) -> Cost:
-        pool, pairs = self.job.pools[seat.replica], list(zip(here, there, strict=True))
-        host_blocks = self._host_blocks[seat.replica]
-        return self._launch(swap_blocks(self.job, pool, seat.member, pairs, outward, host_blocks))[
+    def swap(self, rank: DpRank, here: list[int], there: list[int], outward: bool) -> Cost:
+        pool, pairs = self.job.pools[rank.replica], list(zip(here, there, strict=True))
+        host_blocks = self._host_blocks[rank.replica]
+        return self._launch(swap_blocks(self.job, pool, rank.member, pairs, outward, host_blocks))[
             0
         ]
 
-    def passage(
+    def transfer(
         self, source: DpRank, target: DpRank, request: Request, lease: Lease
     ) -> TransferCost:
         here, there = (
@@ -94,7 +95,7 @@ class EmulatedExecutor:
         )
         (time_ns, energy_j), _ = self._launch(move)
         self._record("KV transfer", source.replica, self.now_ns(), [(request, 0, request.computed)])
-        usual = self._timing.passage_of(source, target, request.computed)
+        usual = self._timing.transfer_cost(source, target, request.computed)
         sent_bytes = self._pod.network_bytes - before
         return TransferCost(
             time_ns, energy_j, sent_bytes, usual.ns_per_byte, min(usual.latency_ns, time_ns)
@@ -111,11 +112,11 @@ class EmulatedExecutor:
                 requests[sequence] = request
                 carried.append((request, *span))
                 # A step that a fault cut short may have left a token.
-                del self.texts.made[request.number][request.made_tokens :]
+                del request.tokens[request.made_tokens :]
         batch = plan_batch(job.config, pool.layout, chunks, job.options.micro_batches)
         feed = Feed(
-            {n: self.texts.so_far(each.number) for n, each in requests.items()},
-            {n: self.texts.lengths(each.number) for n, each in requests.items()},
+            {n: each.prompt + each.tokens for n, each in requests.items()},
+            {n: (each.input_tokens, each.output_tokens) for n, each in requests.items()},
             self._seed,
         )
         counts = count_choices(job.config.experts, batch, None) if job.config.experts else None
@@ -125,7 +126,7 @@ class EmulatedExecutor:
         start_ns = max(self.now_ns(), *(group.cache.clear_ns for group in groups))
         self._record("step", replica, start_ns, carried)
         for chunk, token, _ in answers_of(pool, batch, outcome, False):
-            self.texts.made[requests[chunk.sequence].number].append(token)
+            requests[chunk.sequence].tokens.append(token)
         return cost
 
     def _record(
@@ -137,10 +138,10 @@ class EmulatedExecutor:
         common = {"kind": kind, "replica": replica, "time_ns": time_ns}
         self._pod.record("carried", own | {n: np.full(len(spans), v) for n, v in common.items()})
 
-    def _place(self, seat: DpRank, request: Request, lease: Lease) -> int:
+    def _place(self, rank: DpRank, request: Request, lease: Lease) -> int:
         """Gives the sequence's number, which also names its attention group."""
-        pool = self.job.pools[seat.replica]
-        sequence = request.number * pool.layout.groups + seat.member
+        pool = self.job.pools[rank.replica]
+        sequence = request.number * pool.layout.groups + rank.member
         pool.tables_of(sequence).assign(sequence, lease.blocks())
         return sequence
 

@@ -23,7 +23,7 @@ from maiaray.serving.engine.transfer_flows import TransferCost
 class InterpolatedExecutor:
     def __init__(self, fleet: Fleet, book: CostCache) -> None:
         self._fleet, self._book = fleet, book
-        self.suffer(())
+        self.set_faults(())
 
     def rooms(self) -> dict[Role, KvCapacity]:
         return {
@@ -31,7 +31,7 @@ class InterpolatedExecutor:
             for role in self._fleet.roles[:1] + self._fleet.roles[-1:]
         }
 
-    def suffer(self, faults: Sequence[Fault]) -> None:
+    def set_faults(self, faults: Sequence[Fault]) -> None:
         self._faults, self._links = faults, Links(self._fleet.model.fabric, faults)
         self._swaps: dict[tuple[int, bool], Curve] = {}
         self._routes = cache(self._route)
@@ -50,10 +50,10 @@ class InterpolatedExecutor:
         draft, work = self._book.steps(fleet.draft_site(site)), StepShape(fleet.rules.max_batch)
         return partial(_with_drafts, self._book.steps(site), draft, groups, work)
 
-    def swap(self, seat: DpRank, here: list[int], there: list[int], outward: bool) -> Cost:
-        key = seat.replica, outward
+    def swap(self, rank: DpRank, here: list[int], there: list[int], outward: bool) -> Cost:
+        key = rank.replica, outward
         if key not in self._swaps:
-            self._swaps[key] = self._book.swaps(self._site(seat.replica), outward)
+            self._swaps[key] = self._book.swaps(self._site(rank.replica), outward)
         return self._swaps[key].at(len(here))
 
     def reaches(self, source: int, target: int) -> bool:
@@ -61,12 +61,12 @@ class InterpolatedExecutor:
             return True
         return self._book.probes(self._site(source, target)).is_connected()
 
-    def passage(
+    def transfer(
         self, source: DpRank, target: DpRank, request: Request, lease: Lease
     ) -> TransferCost:
-        return self.passage_of(source, target, request.computed)
+        return self.transfer_cost(source, target, request.computed)
 
-    def passage_of(self, source: DpRank, target: DpRank, tokens: int) -> TransferCost:
+    def transfer_cost(self, source: DpRank, target: DpRank, tokens: int) -> TransferCost:
         transfer, loads = self._routes(source, target)
         time_ns, energy_j = transfer.costs.at(tokens)
         latency_ns = min(transfer.costs.at(1)[0], time_ns)

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from maiaray.serving.engine.engine import Engine
-from maiaray.serving.engine.request_table import REASONS
+from maiaray.serving.engine.feeder import Feeder
+from maiaray.serving.engine.finish_reason import REJECTIONS
 from maiaray.serving.engine.scheduler_config import Role
 from maiaray.serving.metrics.latencies import Latencies, Targets, summary
 from maiaray.serving.metrics.timeline import Sample
@@ -96,20 +97,21 @@ class Figures(Performance):
     energy_j: float
 
 
-def latencies_of(engine: Engine) -> Latencies:
-    return Latencies(engine.ledger, [each.time_ns for each in engine.snapshots])
+def latencies_of(feeder: Feeder) -> Latencies:
+    return Latencies(feeder.table, [each.time_ns for each in feeder.snapshots])
 
 
-def performance_of(engine: Engine, targets: Targets, prices: Prices) -> Performance:
-    ledger, fleet, latencies = engine.ledger, engine.fleet, latencies_of(engine)
-    time_s, energy_j = engine.calendar.now_ns / NS_PER_S, engine.energy_j()
-    if engine.snapshots:
-        start, end = engine.snapshots
+def performance_of(feeder: Feeder, targets: Targets, prices: Prices) -> Performance:
+    engine, latencies = feeder.engine, latencies_of(feeder)
+    table, fleet = feeder.table, engine.fleet
+    time_s, energy_j = engine.loop.now_ns / NS_PER_S, engine.energy_j()
+    if feeder.snapshots:
+        start, end = feeder.snapshots
         time_s, energy_j = (end.time_ns - start.time_ns) / NS_PER_S, end.energy_j - start.energy_j
     within, chips, tpot_s = latencies.within(targets), len(fleet.chips), summary(latencies.tpot_s)
     tokens, per_s = int(latencies.output_tokens.sum()), 1 / time_s if time_s else 0.0
     drawn_j = (energy_j + prices.overhead_watts * chips * time_s) * prices.pue
-    transfers_ns = ledger.transfer_ns[latencies.ended & (ledger.transfer_bytes > 0)]
+    transfers_ns = table.transfer_ns[latencies.ended & (table.transfer_bytes > 0)]
     return Performance(
         measured_s=time_s,
         ttft_s=summary(latencies.ttft_s),
@@ -133,40 +135,43 @@ def performance_of(engine: Engine, targets: Targets, prices: Prices) -> Performa
 
 
 def figures_of(
-    engine: Engine, samples: Sequence[Sample], targets: Targets, prices: Prices
+    feeder: Feeder, samples: Sequence[Sample], targets: Targets, prices: Prices
 ) -> Figures:
-    ledger, fleet, links = engine.ledger, engine.fleet, engine.host_links
-    done, reasons = ledger["reason"] == 0, np.bincount(ledger["reason"]).tolist()
+    engine, table = feeder.engine, feeder.table
+    fleet, links = engine.fleet, engine.host_links
+    done, reasons = table["reason"] == 0, np.bincount(table["reason"]).tolist()
     return Figures(
-        **vars(performance_of(engine, targets, prices)),
+        **vars(performance_of(feeder, targets, prices)),
         completed=reasons[0],
         rejected=sum(reasons[1:]),
-        rejections={name: n for name, n in zip(REASONS, reasons, strict=False) if name and n},
-        longest_tokens=min(fleet.model.config.max_context, engine.rooms[fleet.roles[-1]].tokens)
+        rejections={name: n for name, n in zip(REJECTIONS, reasons, strict=False) if name and n},
+        longest_tokens=min(
+            fleet.model.config.max_context, engine.capacities[fleet.roles[-1]].tokens
+        )
         + 1,
-        later_turns=int((ledger.requests.parent >= 0).sum()),
-        input_tokens=int(ledger.requests.input_tokens[done].sum()),
-        output_tokens=int(ledger["made_tokens"][done].sum()),
+        later_turns=int((table.requests.parent >= 0).sum()),
+        input_tokens=int(table.requests.input_tokens[done].sum()),
+        output_tokens=int(table["made_tokens"][done].sum()),
         targets_s={name[:-2]: each for name, each in vars(targets).items() if each < np.inf},
         chips=len(fleet.chips),
-        pools=tuple(_pool_use(engine, role, samples) for role in engine.rooms),
+        pools=tuple(_pool_use(engine, role, samples) for role in engine.capacities),
         steps=sum(each.steps for each in engine.replicas),
-        preemptions=int(ledger["preemptions"].sum()),
-        restarts=int(ledger["restarts"].sum()),
-        prefix_hit_tokens=int(ledger["hit_tokens"].sum()),
-        restored_tokens=int(ledger["restored_tokens"].sum()),
+        preemptions=int(table["preemptions"].sum()),
+        restarts=int(table["restarts"].sum()),
+        prefix_hit_tokens=int(table["hit_tokens"].sum()),
+        restored_tokens=int(table["restored_tokens"].sum()),
         spilled_bytes=sum(each.spilled_bytes for each in links),
         restored_bytes=sum(each.restored_bytes for each in links),
-        kv_transfer_bytes=int(ledger.transfer_bytes.sum(dtype=object)),
+        kv_transfer_bytes=int(table.transfer_bytes.sum(dtype=object)),
         energy_j=engine.energy_j(),
     )
 
 
-def digest_of(engine: Engine) -> str:
+def digest_of(feeder: Feeder) -> str:
     """Of what became of each request and when, and of each replica's steps."""
-    steps = np.array([(each.steps, each.busy_ns) for each in engine.replicas], "<i8")
+    steps = np.array([(each.steps, each.busy_ns) for each in feeder.engine.replicas], "<i8")
     digest = hashlib.sha256(steps.data)
-    digest.update(engine.ledger.rows.astype("<i8", copy=False).data)
+    digest.update(feeder.table.rows.astype("<i8", copy=False).data)
     return digest.hexdigest()[:16]
 
 
@@ -190,7 +195,7 @@ def _per_million(
 def _pool_use(engine: Engine, role: Role, samples: Sequence[Sample]) -> PoolUse:
     numbers = [number for number, each in enumerate(engine.fleet.roles) if each == role]
     layout, count = engine.fleet.model.parts[numbers[0]].layout, len(numbers)
-    kv_tokens = engine.rooms[role].tokens * layout.members * count
+    kv_tokens = engine.capacities[role].tokens * layout.members * count
     seen = [(s.waiting, s.running, s.kv_used_tokens / kv_tokens) for s in samples if s.pool == role]
     busy_ns = sum(engine.replicas[each].busy_ns for each in numbers)
     waiting, running, occupancy = np.mean(seen[:-1] or seen, 0).tolist()
@@ -198,9 +203,9 @@ def _pool_use(engine: Engine, role: Role, samples: Sequence[Sample]) -> PoolUse:
         role=role,
         chips=layout.chips * count,
         replicas=count,
-        formats=dict(engine.rooms[role].formats),
+        formats=dict(engine.capacities[role].formats),
         kv_tokens=kv_tokens,
-        busy=busy_ns / count / max(engine.calendar.now_ns, 1),
+        busy=busy_ns / count / max(engine.loop.now_ns, 1),
         mean_waiting=waiting,
         mean_running=running,
         mean_kv_occupancy=occupancy,

@@ -22,14 +22,14 @@ class Targets:
 class Latencies:
     """Of the requests that are complete; with a span, of those that ended within it."""
 
-    def __init__(self, ledger: RequestTable, span_ns: Sequence[int] = ()) -> None:
+    def __init__(self, table: RequestTable, span_ns: Sequence[int] = ()) -> None:
         after_ns, until_ns = span_ns or (NONE, inf)
-        self.ended = (ledger["end_ns"] > after_ns) & (ledger["end_ns"] <= until_ns)
-        self._ledger, self.done = ledger, self.ended & (ledger["reason"] == 0)
+        self.ended = (table["end_ns"] > after_ns) & (table["end_ns"] <= until_ns)
+        self._table, self.done = table, self.ended & (table["reason"] == 0)
         arrival, first, end = (
-            ledger[name][self.done] for name in ("arrival_ns", "first_token_ns", "end_ns")
+            table[name][self.done] for name in ("arrival_ns", "first_token_ns", "end_ns")
         )
-        self.output_tokens = ledger["made_tokens"][self.done]
+        self.output_tokens = table["made_tokens"][self.done]
         self.ttft_s: Seconds = (first - arrival) / NS_PER_S
         self.latency_s: Seconds = (end - arrival) / NS_PER_S
         self._each_tpot_s: Seconds = (
@@ -38,7 +38,7 @@ class Latencies:
         self.tpot_s: Seconds = self._each_tpot_s[self.output_tokens > 1]
 
     def queue_s(self) -> Seconds:
-        waits_ns = self._ledger["admitted_ns"] - self._ledger["arrival_ns"]
+        waits_ns = self._table["admitted_ns"] - self._table["arrival_ns"]
         return np.asarray(waits_ns[self.done] / NS_PER_S)
 
     def session_s(self) -> Seconds:
@@ -46,16 +46,16 @@ class Latencies:
 
         A session counts where its last request does.
         """
-        ledger = self._ledger
-        sessions = ledger.requests.session
+        table = self._table
+        sessions = table.requests.session
         within, count = sessions != NONE, sessions.max() + 1
         first, last = np.full(count, np.iinfo(np.int64).max), np.zeros(count, np.int64)
-        np.minimum.at(first, sessions[within], ledger["arrival_ns"][within])
-        np.maximum.at(last, sessions[within], ledger["end_ns"][within])
+        np.minimum.at(first, sessions[within], table["arrival_ns"][within])
+        np.maximum.at(last, sessions[within], table["end_ns"][within])
         whole = np.zeros(count, bool)
         whole[sessions[within & self.done]] = True
-        whole &= last <= ledger["end_ns"][self.done].max(initial=NONE)
-        whole[sessions[within & (ledger["reason"] != 0)]] = False
+        whole &= last <= table["end_ns"][self.done].max(initial=NONE)
+        whole[sessions[within & (table["reason"] != 0)]] = False
         spans_s: Seconds = (last - first)[whole] / NS_PER_S
         return spans_s
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from maiaray.serving.engine.engine import Engine
+from maiaray.serving.engine.feeder import Feeder
 
 _FIRST_GAP_NS = 1000
 _MOST_TIMES = 512
@@ -22,29 +23,30 @@ class Sample(NamedTuple):
     """So far."""
 
 
-def run_to_end(engine: Engine, goes_on: Callable[[], bool], sampled: bool = True) -> list[Sample]:
+def run_to_end(feeder: Feeder, goes_on: Callable[[], bool], sampled: bool = True) -> list[Sample]:
     """`goes_on` is asked now and then. The run's length is not known, so the gaps double."""
-    calendar, gap_ns = engine.calendar, _FIRST_GAP_NS if sampled else 1 << 62
-    while _MOST_TIMES * gap_ns < engine.least_ns:
+    engine, gap_ns = feeder.engine, _FIRST_GAP_NS if sampled else 1 << 62
+    while _MOST_TIMES * gap_ns < feeder.least_ns:
         gap_ns *= 2
     times: list[list[Sample]] = []
-    while not calendar.is_over():
-        due_ns = len(times) * gap_ns
-        if calendar.run(due_ns, _ACTIONS_AT_ONCE) and not calendar.is_over():
+    while (next_ns := engine.loop.next_due_ns()) is not None:
+        if next_ns <= (due_ns := len(times) * gap_ns):
+            engine.advance(due_ns, _ACTIONS_AT_ONCE)
+            if not goes_on():
+                return []
+        else:
             times.append(_look(engine, due_ns))
             if len(times) == _MOST_TIMES:
                 times, gap_ns = times[::2], 2 * gap_ns
-        if not goes_on():
-            return []
-    if left := len(engine.ledger.requests) - engine.ledger.ended:
+    if left := len(feeder.table.requests) - feeder.table.ended:
         raise AssertionError(f"Nothing is due, but {left} requests have not ended.")
-    return [each for own in (*times, _look(engine, calendar.now_ns)) for each in own]
+    return [each for own in (*times, _look(engine, engine.loop.now_ns)) for each in own]
 
 
 def _look(engine: Engine, time_ns: int) -> list[Sample]:
     samples = []
-    for role, room in engine.rooms.items():
-        groups = [g for g, seat in engine.seats.items() if engine.fleet.roles[seat.replica] == role]
+    for role, room in engine.capacities.items():
+        groups = [g for g, rank in engine.ranks.items() if engine.fleet.roles[rank.replica] == role]
         samples.append(
             Sample(
                 time_ns,

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from math import ceil, floor, inf, log
 from operator import sub
@@ -14,7 +14,8 @@ import numpy as np
 from maiaray.errors import InputError, UserCodeError
 from maiaray.serving.costs.cost_cache import CostCache
 from maiaray.serving.engine.deployment import Fleet
-from maiaray.serving.engine.engine import Conditions, Engine
+from maiaray.serving.engine.engine import Engine, EngineConfig
+from maiaray.serving.engine.feeder import Feeder
 from maiaray.serving.engine.steady_state import Drift, drift_of
 from maiaray.serving.executors.interpolated import InterpolatedExecutor
 from maiaray.serving.metrics.figures import Prices, latencies_of, performance_of
@@ -98,7 +99,7 @@ class Look(NamedTuple):
 @dataclass
 class Trials:
     fleet_of: Callable[[Candidate], Fleet]
-    conditions: Conditions
+    config: EngineConfig
     traffic: Traffic
     demand: Demand
     percentile: float
@@ -186,27 +187,27 @@ class Trials:
         requests = traffic.requests(length.arrivals)
         requests = at_rate(requests, rate_of(rung), traffic.burstiness, traffic.seed, warm_up)
         timing = InterpolatedExecutor(fleet, self._book)
-        conditions = replace(self.conditions, requests=requests, warm_up=warm_up)
-        engine = Engine(fleet, timing.rooms(), timing, conditions)
-        ledger, share = engine.ledger, (1 - warm_up / length.arrivals) * (1 - self.percentile / 100)
+        engine = partial(Engine, fleet, timing.rooms(), timing, self.config)
+        feeder = Feeder(engine, requests, warm_up=warm_up)
+        table, share = feeder.table, (1 - warm_up / length.arrivals) * (1 - self.percentile / 100)
         allowed = _SPARE_MISSES * share * len(requests) + 1
-        ledger.count_misses(targets.ttft_s * NS_PER_S, targets.tpot_s * NS_PER_S)
+        table.count_misses(targets.ttft_s * NS_PER_S, targets.tpot_s * NS_PER_S)
 
         def may_hold() -> bool:
             # The warm-up is the shorter part, and starts empty: what fails there fails later too.
-            before = engine.snapshots[0].misses if engine.snapshots else (0, 0)
-            return max(map(sub, ledger.misses, before)) <= allowed and not ledger.unserved
+            before = feeder.snapshots[0].misses if feeder.snapshots else (0, 0)
+            return max(map(sub, table.misses, before)) <= allowed and not table.unserved
 
         def goes_on() -> bool:
-            return len(engine.snapshots) < 2 and (targets == Targets() or may_hold())
+            return len(feeder.snapshots) < 2 and (targets == Targets() or may_hold())
 
-        run_to_end(engine, goes_on, sampled=False)
-        outline = rung, engine.calendar.now_ns / NS_PER_S, *length
-        if len(engine.snapshots) < 2:
-            return Trial(*outline, _short_pool(engine, False)), None
-        (start, end), longest = engine.snapshots, fleet.model.config.max_context
-        drift = drift_of(ledger, start, end, longest)
-        latencies, figures = latencies_of(engine), performance_of(engine, targets, self.prices)
+        run_to_end(feeder, goes_on, sampled=False)
+        outline = rung, feeder.engine.loop.now_ns / NS_PER_S, *length
+        if len(feeder.snapshots) < 2:
+            return Trial(*outline, _short_pool(feeder, False)), None
+        (start, end), longest = feeder.snapshots, fleet.model.config.max_context
+        drift = drift_of(table, start, end, longest)
+        latencies, figures = latencies_of(feeder), performance_of(feeder, targets, self.prices)
         ttft_s, tpot_s = (
             float(np.percentile(each, self.percentile)) if len(each) else 0.0
             for each in (latencies.ttft_s, latencies.tpot_s)
@@ -214,15 +215,15 @@ class Trials:
         overloaded = drift.queue > most / 2
         return Trial(
             *outline,
-            _short_pool(engine, overloaded),
+            _short_pool(feeder, overloaded),
             ttft_s,
             tpot_s,
             figures.tokens_per_s_per_chip,
             figures.tokens_per_s_per_user,
             figures.tokens_per_s_per_watt,
             figures.per_million_tokens,
-            ledger.unserved,
-            int((~requests.fit(longest)).sum()) + ledger.unserved,
+            table.unserved,
+            int((~requests.fit(longest)).sum()) + table.unserved,
             overloaded,
         ), drift
 
@@ -242,14 +243,14 @@ def highest_rung(passes: Callable[[int], bool], lowest: int, guess: int, highest
     return holds
 
 
-def _short_pool(engine: Engine, overloaded: bool) -> int:
+def _short_pool(feeder: Feeder, overloaded: bool) -> int:
     """Or -1 where that is not plain. A first token may also wait for room to decode."""
-    late_firsts, late_others = engine.ledger.misses
-    if engine.fleet.roles[0] == "both" or engine.ledger.unserved:
+    late_firsts, late_others = feeder.table.misses
+    if feeder.engine.fleet.roles[0] == "both" or feeder.table.unserved:
         return -1
     if late_others > late_firsts:
         return 1
-    return 0 if (late_firsts or overloaded) and not engine.handover.held_back else -1
+    return 0 if (late_firsts or overloaded) and not feeder.engine.transfers.held_back else -1
 
 
 def miss_of(ttft_s: float | None, tpot_s: float | None, targets: Targets) -> float:

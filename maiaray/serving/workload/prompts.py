@@ -47,13 +47,6 @@ class Texts:
         self._prompts: dict[int, list[int]] = {}
         self.made: list[list[int]] = [[] for _ in range(len(requests))]
 
-    def so_far(self, number: int) -> list[int]:
-        return self.prompt(number) + self.made[number]
-
-    def lengths(self, number: int) -> tuple[int, int]:
-        """Of its prompt and its answer."""
-        return len(self.prompt(number)), int(self._requests.output_tokens[number])
-
     def prompt(self, number: int) -> list[int]:
         if number not in self._prompts:
             given = self._requests.prompts[number] if self._requests.prompts else None

@@ -1,0 +1,101 @@
+"""Replays a workload: adds each request to an engine when it is due, and notes how it ended.
+
+One is due by the clock, when a place of the concurrency is free, or a pause after its parent.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from maiaray.serving.engine.engine import Engine
+from maiaray.serving.engine.finish_reason import FinishReason
+from maiaray.serving.engine.request import Request
+from maiaray.serving.engine.request_table import RequestTable
+from maiaray.serving.engine.steady_state import Snapshot, cached_run_tokens
+from maiaray.serving.workload.prefixes import Chains
+from maiaray.serving.workload.prompts import Texts
+from maiaray.serving.workload.requests import Requests
+
+
+class Feeder:
+    def __init__(
+        self,
+        make_engine: Callable[..., Engine],
+        requests: Requests,
+        concurrency: int | None = None,
+        warm_up: int = 0,
+        texts: Texts | None = None,
+    ) -> None:
+        """With a `concurrency`, a request and all that descend from it take one place.
+
+        The measured span begins after `warm_up` arrivals, and ends at the last. `texts` are for a
+        run with values.
+        """
+        self.engine = engine = make_engine(on_finish=self._on_finish)
+        self.table, self._requests, self._texts = RequestTable(requests), requests, texts
+        self._loop, self._concurrency = engine.loop, concurrency
+        self._chains = Chains(requests) if engine.fleet.rules.prefix_cache else None
+        self._lengths = requests.input_tokens.data, requests.output_tokens.data
+        self._times_ns, self._pauses_ns = requests.arrival_ns.data, requests.pause_ns.data
+        by_parent = np.argsort(requests.parent, kind="stable")
+        self._children, edges = by_parent.data, np.arange(len(requests) + 1)
+        self._firsts = np.searchsorted(requests.parent[by_parent], edges).data
+        self._roots, self._next = by_parent[: self._firsts[0]].data, 0
+        roots = requests.roots()
+        self._root_of, self._unfinished = roots.data, np.bincount(roots).data
+        self.least_ns = 0 if concurrency else self._times_ns[self._roots[-1]]
+        """For which the run is sure to last."""
+        self.snapshots: list[Snapshot] = []
+        """At the two ends of the measured span."""
+        self._span_ends = [self._roots[warm_up - 1], self._roots[-1]] if warm_up else []
+        if warm_up and self._chains and (run_tokens := cached_run_tokens(requests)):
+            for scheduler in engine.ranks:
+                scheduler.cache.fill_with_stale_runs(run_tokens)
+        for _ in range(min(concurrency or 0, len(self._roots))):
+            self._take_place()
+        if not concurrency:
+            self._loop.at(self._times_ns[self._roots[0]], self._add_those_due)
+
+    def _take_place(self) -> None:
+        self._loop.at(self._loop.now_ns, partial(self._add, self._roots[self._next]))
+        self._next += 1
+
+    def _add_those_due(self) -> None:
+        while self._next < len(self._roots):
+            number = self._roots[self._next]
+            if self._times_ns[number] > self._loop.now_ns:
+                self._loop.at(self._times_ns[number], self._add_those_due)
+                return
+            self._next += 1
+            self._add(number)
+
+    def _add(self, number: int) -> None:
+        engine, lengths = self.engine, (self._lengths[0][number], self._lengths[1][number])
+        if number in self._span_ends:
+            queued = [each[2].number for scheduler in engine.ranks for each in scheduler.queue]
+            state = engine.energy_j(), number, queued, tuple(self.table.misses)
+            self.snapshots.append(Snapshot(self._loop.now_ns, *state))
+        request = Request(number, *lengths, self._requests.session[number])
+        if all(lengths) and sum(lengths) - 1 <= engine.fleet.model.config.max_context:
+            if self._chains:
+                request.chain = self._chains.of(number)
+            if self._texts:
+                request.prompt, request.tokens = (
+                    self._texts.prompt(number),
+                    self._texts.made[number],
+                )
+        engine.add_request(request)
+
+    def _on_finish(self, request: Request, reason: FinishReason) -> None:
+        number, now_ns = request.number, self._loop.now_ns
+        self.table.close(request, now_ns, reason)
+        start_ns = request.arrival_ns if self._requests.pauses_from_arrival else now_ns
+        for child in self._children[self._firsts[number] : self._firsts[number + 1]]:
+            self._loop.at(max(start_ns + self._pauses_ns[child], now_ns), partial(self._add, child))
+        if self._concurrency:
+            self._unfinished[self._root_of[number]] -= 1
+            if not self._unfinished[self._root_of[number]] and self._next < len(self._roots):
+                self._take_place()
+        if self.table.ended == len(self._requests):
+            self._loop.stop()
