@@ -1,6 +1,6 @@
 # A Ray cluster with this checkout installed, on machines that you reach by SSH. Change the
 # addresses and credentials, then run `ray up cluster.yaml` in this folder.
-# docs/guides/cluster-setup.md says what the machines need, and what is exposed.
+# docs/guides/cluster.md says what the machines need, and what is exposed.
 
 cluster_name: maiaray
 

@@ -1,4 +1,4 @@
-"""The terms of the cost model in docs/guides/cluster.md, and what it predicts.
+"""The terms of the cost model in docs/reference/performance.md, and what it predicts.
 
 Sixteen actors share this machine, so the terms are CPU times, which do not count waiting for a
 core. They use a cluster's channel. Its bytes are read from loopback: keep that otherwise quiet.

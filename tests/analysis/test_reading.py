@@ -17,7 +17,7 @@ from tests.helpers.paths import ROOT
 from tests.helpers.run_results import picoseconds, read_json, read_rows, read_table
 from tests.helpers.small_setups import SMALL_CHIP, TINY
 
-PAGE = (ROOT / "docs/guides/reading.md").read_text(encoding="utf-8")
+PAGE = (ROOT / "docs/guides/analysis.md").read_text(encoding="utf-8")
 KERNEL = "workloads/kernels/multiply_and_send.py"
 
 

@@ -26,17 +26,7 @@ from tests.helpers.small_setups import TINY
 
 MANUAL = "".join(
     page_named(f"{page}.md").read_text(encoding="utf-8")
-    for page in (
-        "commands",
-        "serving",
-        "planning",
-        "report",
-        "reading",
-        "tuning",
-        "calibration",
-        "uncertainty",
-        "replay",
-    )
+    for page in ("commands", "flags", "serving", "planning", "analysis", "calibration", "replay")
 )
 COMMAND = (sys.executable, "-m", "maiaray")
 SMALL = ("--set", "chip.clusters=1", "--set", "chip.tiles_per_cluster=2")

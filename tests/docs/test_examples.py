@@ -19,11 +19,11 @@ EXPECTED = {
 }
 PLAIN_PAGES = {
     "kernels.md": 6,
-    "engines.md": 3,
+    "engines.md": 4,
     "operators.md": 2,
     "collectives.md": 3,
     "extending.md": 4,
-    "transports.md": 1,
+    "fabric.md": 1,
     "replay.md": 2,
     "formats.md": 1,
     "systems.md": 1,
@@ -34,11 +34,10 @@ OTHER_PAGES = {
     "README.md": "pytorch/test_torch_readme.py",
     "cluster.md": "docs/test_examples.py",
     "pytorch.md": "pytorch/test_torch_compile.py",
-    "reading.md": "analysis/test_reading.py",
+    "analysis.md": "analysis/test_reading.py",
     "serving.md": "docs/test_examples.py",
     "traces.md": "docs/test_examples.py",
     "tutorial.md": "docs/test_tutorial.py",
-    "vector.md": "emulator/chip/test_vector.py",
 }
 """And where the Python of the others is run."""
 

@@ -11,7 +11,10 @@ from tokenizers.models import WordLevel
 
 from tests.helpers.paths import ROOT
 
-PAGES = (ROOT / "README.md", ROOT / "workloads" / "README.md", *sorted(ROOT.glob("docs/**/*.md")))
+PAGES = (
+    *(ROOT / name for name in ("README.md", "CONTRIBUTING.md", "workloads/README.md")),
+    *sorted(ROOT.glob("docs/**/*.md")),
+)
 
 
 def page_named(name: str) -> Path:

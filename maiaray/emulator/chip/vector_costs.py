@@ -1,4 +1,4 @@
-"""The cost of a vector program, from its operations. docs/reference/vector.md has the rules."""
+"""The cost of a vector program, from its operations. docs/reference/engines.md has the rules."""
 
 from collections import Counter
 from collections.abc import Sequence

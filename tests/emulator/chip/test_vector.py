@@ -26,7 +26,6 @@ from maiaray.lang import (
     uint8,
     uint32,
 )
-from tests.helpers.paths import ROOT
 from tests.helpers.round_chip import VECTOR_STARTUP, round_kernel, timeline
 
 FLOATS = {fp32: np.float32, bf16: ml_dtypes.bfloat16, fp16: np.float16}
@@ -332,9 +331,3 @@ def test_a_chain_of_multiply_adds_reaches_the_published_rate(precision, publishe
     kernel.tile.vector.run(chain, held, held, precision=precision)
     took_s = timeline(kernel)[0].took / 1e9
     assert 2 * 500 * held.size / took_s == pytest.approx(published, rel=0.01)
-
-
-def test_the_manuals_code_runs():
-    text = (ROOT / "docs/reference/vector.md").read_text(encoding="utf-8")
-    (block,) = re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
-    exec(block, {})

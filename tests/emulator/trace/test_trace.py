@@ -281,16 +281,13 @@ def test_out_may_begin_at_home(tmp_path, monkeypatch):
 
 
 def documented(heading):
-    section = MANUAL.split(f"\n## {heading}\n")[1].split("\n## ")[0]
-    return re.findall(r"^\| `(\w+)` \|", section, re.MULTILINE)
+    """The names that lead the items of its list."""
+    section = MANUAL.split(f"# {heading}\n")[1].split("\n#")[0]
+    return re.findall(r"\w+", " ".join(re.findall(r"^- (`.*?`):", section, re.MULTILINE)))
 
 
 def test_the_manual_names_every_column_and_key(result):
-    for name, schema in SCHEMAS.items():
-        assert documented(f"{name}.arrow") == schema.names
-    for name, schema in SERVING_SCHEMAS.items():
-        section = MANUAL.split(f"\n### {name}.arrow\n")[1].split("\n#")[0]
-        cells = " ".join(re.findall(r"^\| (`.*?) \|", section, re.MULTILINE))
-        assert sorted(re.findall(r"\w+", cells)) == sorted(schema.names)
+    for name, schema in (SCHEMAS | SERVING_SCHEMAS).items():
+        assert sorted(documented(f"{name}.arrow")) == sorted(schema.names)
     assert documented("run.json") == list(read_json(f"{result.run_dir}/run.json"))
     assert f"This is format {FORMAT_VERSION}." in MANUAL
