@@ -162,6 +162,21 @@ def test_the_queue_grows_by_the_overload(load):
     assert drift_of(feeder.table, *feeder.snapshots, 512) == pytest.approx([excess] * 2, abs=1e-3)
 
 
+def test_a_queue_that_grows_is_not_hidden_by_a_warm_up(call, serving_cache):
+    """At twice the rate that is served, request n waits for n halves of a request's time."""
+    busy_s = 10 * (STEP_NS + ROW_NS) / 1e9
+    requests = at_rate(generate_requests(Recipe(3000, (1, 1), (10, 10)), 0), 2 / busy_s, 0, 0, 1000)
+    feeder = finished(requests, rules=SchedulerConfig(max_batch=1), checked=False, warm_up=1000)
+    found = performance_of(feeder, Targets(ttft_s=750 * busy_s), Prices())
+    assert found.ttft_s["max"] == pytest.approx(1500 * busy_s, rel=0.001)
+    assert found.attainment == pytest.approx(1000 / 2500, rel=0.01)
+    assert found.requests_per_s == pytest.approx(1 / busy_s, rel=0.01)
+    flags = "--count 900 --warm-up 300 --input-tokens 9 --output-tokens 4 --max-batch 8"
+    flags += f" --chunk-tokens 32 --cache {serving_cache} --set {' --set '.join(SLOW)} --rate"
+    outputs = [call("serve", str(TINY), *flags.split(), rate)[1] for rate in ("100", "1e5")]
+    assert ["Not steady" in each for each in outputs] == [False, True]
+
+
 def test_after_a_warm_up_the_prefix_cache_spills_as_after_long_service():
     rows = [(n * 10**6, 16, 1) for n in range(20)]
     log = requests_of(*rows, blocks=[[2 * n, 2 * n + 1] for n in range(20)])

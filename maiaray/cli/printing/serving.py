@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from maiaray.cli.printing.brief import counted
 from maiaray.cli.printing.text import print_facts, print_table
 from maiaray.errors import quote
+from maiaray.serving.engine.steady_state import STEADY_DRIFT
 from maiaray.systems.units import format_bytes, format_seconds
 
 if TYPE_CHECKING:
@@ -28,6 +29,11 @@ def print_serving(result: Serving) -> None:
     what = "sessions" if result.later_turns else "requests"
     came = f", from {result.rate:,.4g} {what} a second" if result.rate else ""
     measured = f"{format_seconds(result.measured_s)}, from the warm-up's end to the last arrival"
+    if (result.backlog_growth or 0) > STEADY_DRIFT:
+        measured += (
+            f". Not steady: {result.backlog_growth:.1%} of the work that arrived was left over. "
+            "Lower the rate, or warm up for longer"
+        )
     facts = {
         **_log_facts(result.log),
         "Requests": f"{result.completed:,} completed in {format_seconds(result.time_s)}{came}",

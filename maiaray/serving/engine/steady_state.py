@@ -8,6 +8,9 @@ from maiaray.serving.engine.request_table import RequestTable
 from maiaray.serving.workload.prefixes import Chains
 from maiaray.serving.workload.requests import NONE, Requests
 
+STEADY_DRIFT = 0.01
+"""How far the work that ends may fall short of that which arrives."""
+
 _SAMPLED_REQUESTS = 256
 
 

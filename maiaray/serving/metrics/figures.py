@@ -5,14 +5,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from maiaray.serving.engine.engine import Engine
 from maiaray.serving.engine.feeder import Feeder
 from maiaray.serving.engine.finish_reason import REJECTIONS
 from maiaray.serving.engine.scheduler_config import Role
+from maiaray.serving.engine.steady_state import drift_of
 from maiaray.serving.metrics.latencies import Latencies, Targets, summary
 from maiaray.serving.metrics.timeline import Sample
-from maiaray.serving.workload.requests import NS_PER_S
+from maiaray.serving.workload.requests import NONE, NS_PER_S
 
 _S_PER_YEAR, _J_PER_KWH, _MILLION = 365.25 * 86_400, 3.6e6, 1e6
 
@@ -53,6 +55,7 @@ class Performance:
     """Of the whole run or, after a warm-up, of the measured span. See docs/guides/serving.md."""
 
     measured_s: float
+    backlog_growth: float | None
     ttft_s: Spread
     tpot_s: Spread
     latency_s: Spread
@@ -97,33 +100,44 @@ class Figures(Performance):
     energy_j: float
 
 
-def latencies_of(feeder: Feeder) -> Latencies:
-    return Latencies(feeder.table, [each.time_ns for each in feeder.snapshots])
+def counted_requests(feeder: Feeder) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+    """For throughput, those that ended in the measured span; and for latencies, more.
+
+    Those that end after the span meet a falling load, so they count only if they were still
+    without a first token at its end. Leaving them out would hide a queue that grows.
+    """
+    table = feeder.table
+    start_ns, end_ns = [each.time_ns for each in feeder.snapshots] or (NONE, np.inf)
+    ended = (table["end_ns"] > start_ns) & (table["end_ns"] <= end_ns)
+    return ended, ended | ((table["arrival_ns"] <= end_ns) & (table["first_token_ns"] > end_ns))
 
 
 def performance_of(feeder: Feeder, targets: Targets, prices: Prices) -> Performance:
-    engine, latencies = feeder.engine, latencies_of(feeder)
-    table, fleet = feeder.table, engine.fleet
-    time_s, energy_j = engine.loop.now_ns / NS_PER_S, engine.energy_j()
+    engine, table, fleet = feeder.engine, feeder.table, feeder.engine.fleet
+    time_s, energy_j, growth = engine.loop.now_ns / NS_PER_S, engine.energy_j(), None
     if feeder.snapshots:
         start, end = feeder.snapshots
         time_s, energy_j = (end.time_ns - start.time_ns) / NS_PER_S, end.energy_j - start.energy_j
-    within, chips, tpot_s = latencies.within(targets), len(fleet.chips), summary(latencies.tpot_s)
-    tokens, per_s = int(latencies.output_tokens.sum()), 1 / time_s if time_s else 0.0
+        growth = drift_of(table, start, end, fleet.model.config.max_context).backlog
+    ended, counted = counted_requests(feeder)
+    delivered, latencies = Latencies(table, ended), Latencies(table, counted)
+    within, chips, tpot_s = delivered.within(targets), len(fleet.chips), summary(latencies.tpot_s)
+    tokens, per_s = int(delivered.output_tokens.sum()), 1 / time_s if time_s else 0.0
     drawn_j = (energy_j + prices.overhead_watts * chips * time_s) * prices.pue
-    transfers_ns = table.transfer_ns[latencies.ended & (table.transfer_bytes > 0)]
+    transfers_ns = table.transfer_ns[counted & (table.transfer_bytes > 0)]
     return Performance(
         measured_s=time_s,
+        backlog_growth=growth,
         ttft_s=summary(latencies.ttft_s),
         tpot_s=tpot_s,
         latency_s=summary(latencies.latency_s),
         queue_s=summary(latencies.queue_s()),
         session_s=summary(latencies.session_s()),
         kv_transfer_s=summary(transfers_ns / NS_PER_S),
-        requests_per_s=int(latencies.done.sum()) * per_s,
-        attainment=int(within.sum()) / max(int(latencies.ended.sum()), 1),
+        requests_per_s=int(delivered.done.sum()) * per_s,
+        attainment=int(latencies.within(targets).sum()) / max(int(counted.sum()), 1),
         goodput_requests_per_s=int(within.sum()) * per_s,
-        goodput_tokens_per_s=int(latencies.output_tokens[within].sum()) * per_s,
+        goodput_tokens_per_s=int(delivered.output_tokens[within].sum()) * per_s,
         tokens_per_s=tokens * per_s,
         tokens_per_s_per_chip=tokens * per_s / chips,
         tokens_per_s_per_rack=tokens * per_s / fleet.racks,

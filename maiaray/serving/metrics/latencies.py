@@ -1,6 +1,5 @@
 """How long requests and sessions took, and whether that meets the targets."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from math import inf
 
@@ -20,12 +19,10 @@ class Targets:
 
 
 class Latencies:
-    """Of the requests that are complete; with a span, of those that ended within it."""
+    """Of the requests that are complete, among those that `counted` marks or else all."""
 
-    def __init__(self, table: RequestTable, span_ns: Sequence[int] = ()) -> None:
-        after_ns, until_ns = span_ns or (NONE, inf)
-        self.ended = (table["end_ns"] > after_ns) & (table["end_ns"] <= until_ns)
-        self._table, self.done = table, self.ended & (table["reason"] == 0)
+    def __init__(self, table: RequestTable, counted: NDArray[np.bool_] | bool = True) -> None:
+        self._table, self.done = table, counted & (table["reason"] == 0)
         arrival, first, end = (
             table[name][self.done] for name in ("arrival_ns", "first_token_ns", "end_ns")
         )

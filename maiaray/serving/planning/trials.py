@@ -16,10 +16,10 @@ from maiaray.serving.costs.cost_cache import CostCache
 from maiaray.serving.engine.deployment import Fleet
 from maiaray.serving.engine.engine import Engine, EngineConfig
 from maiaray.serving.engine.feeder import Feeder
-from maiaray.serving.engine.steady_state import Drift, drift_of
+from maiaray.serving.engine.steady_state import STEADY_DRIFT, Drift, drift_of
 from maiaray.serving.executors.interpolated import InterpolatedExecutor
-from maiaray.serving.metrics.figures import Prices, latencies_of, performance_of
-from maiaray.serving.metrics.latencies import Targets
+from maiaray.serving.metrics.figures import Prices, counted_requests, performance_of
+from maiaray.serving.metrics.latencies import Latencies, Targets
 from maiaray.serving.metrics.timeline import run_to_end
 from maiaray.serving.planning.bounds import Ability, Demand
 from maiaray.serving.planning.space import Candidate
@@ -28,8 +28,7 @@ from maiaray.serving.workload.requests import NS_PER_S
 from maiaray.serving.workload.synthetic import at_rate
 
 _RUNG = 1.025
-_DRIFT, _SCREENING_DRIFT = 0.01, 0.05
-"""How far the work that ends may fall short of that which arrives."""
+_SCREENING_DRIFT = 5 * STEADY_DRIFT
 _SCREENING_SHARE = 0.1
 _SPARE_MISSES = 1.05
 """For the requests that end in the measured span, which are not quite those that arrive in it."""
@@ -138,11 +137,12 @@ class Trials:
         trials: list[Trial] = []
 
         def passes(confirming: bool, rung: int) -> bool:
-            own = [each for each in trials if each.rung == rung]
-            if not any(each.confirmed or self._has_failed(each, climb.targets) for each in own):
-                own = [self._settle(climb.candidate, rung, climb.targets, confirming, trials)]
-                trials.extend(own)
-            return own[-1].passes(climb.targets)
+            for each in (each for each in trials if each.rung == rung):
+                passed = each.passes(climb.targets)
+                if each.confirmed or (self._is_long(each.warm_up) and not passed):
+                    return passed
+            trials.append(self._settle(climb.candidate, rung, climb.targets, confirming, trials))
+            return trials[-1].passes(climb.targets)
 
         rung = climb.guess
         for confirming in [False] * climb.screens + [True] * climb.confirms:
@@ -151,10 +151,8 @@ class Trials:
         # A short replay may have failed by chance below a rate that a long one then held.
         return [each for each in trials if each.rung > rung or each.passes(climb.targets)]
 
-    def _has_failed(self, trial: Trial, targets: Targets) -> bool:
-        """At full length."""
-        least = self.traffic.least_measured(self.percentile)
-        return 2 * trial.warm_up >= least and not trial.passes(targets)
+    def _is_long(self, warm_up: int) -> bool:
+        return 2 * warm_up >= self.traffic.least_measured(self.percentile)
 
     def _settle(
         self,
@@ -169,20 +167,19 @@ class Trials:
         first = least if confirming else ceil(least * _SCREENING_SHARE)
         needed = (2 * each.warm_up * min(_RUNG ** (rung - each.rung), 1) for each in earlier)
         measured = round(max([first, *needed]))
-        most_drift = _DRIFT if confirming else _SCREENING_DRIFT
+        most_drift = STEADY_DRIFT if confirming else _SCREENING_DRIFT
         while True:
             length = self.traffic.run_length(measured)
             trial, drift = self._replay(candidate, rung, length, targets, most_drift)
             missed = trial.ttft_s is not None and not trial.passes(targets)
             if drift is None or missed or drift.backlog <= most_drift:
-                steady = drift and drift.backlog <= _DRIFT and drift.queue <= _DRIFT / 2
-                return trial._replace(confirmed=bool(steady) and measured >= least)
+                return trial
             measured *= 4 if drift.backlog > 4 * _SCREENING_DRIFT else 2
 
     def _replay(
         self, candidate: Candidate, rung: int, length: RunLength, targets: Targets, most: float
     ) -> tuple[Trial, Drift | None]:
-        """To the last arrival. A queue that grows by over half the `most` drift is overload."""
+        """A queue that grows by over half the `most` drift is overload."""
         fleet, traffic, warm_up = self.fleet_of(candidate), self.traffic, length.warm_up
         requests = traffic.requests(length.arrivals)
         requests = at_rate(requests, rate_of(rung), traffic.burstiness, traffic.seed, warm_up)
@@ -207,7 +204,13 @@ class Trials:
             return Trial(*outline, _short_pool(feeder, False)), None
         (start, end), longest = feeder.snapshots, fleet.model.config.max_context
         drift = drift_of(table, start, end, longest)
-        latencies, figures = latencies_of(feeder), performance_of(feeder, targets, self.prices)
+        steady = drift.backlog <= STEADY_DRIFT and drift.queue <= STEADY_DRIFT / 2
+        confirmed = steady and self._is_long(warm_up)
+        if confirmed or targets == Targets():
+            # These may be shown, so their figures must be those of `serve`, which runs to the end.
+            run_to_end(feeder, lambda: True, sampled=False)
+        latencies = Latencies(table, counted_requests(feeder)[1])
+        figures = performance_of(feeder, targets, self.prices)
         ttft_s, tpot_s = (
             float(np.percentile(each, self.percentile)) if len(each) else 0.0
             for each in (latencies.ttft_s, latencies.tpot_s)
@@ -225,6 +228,7 @@ class Trials:
             table.unserved,
             int((~requests.fit(longest)).sum()) + table.unserved,
             overloaded,
+            confirmed,
         ), drift
 
 
