@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from maiaray.emulator.runtime.ray.channel import Channel, ZmqChannel
+from maiaray.emulator.runtime.channel import Channel, ZmqChannel
 from maiaray.emulator.runtime.ray.embedded import embedded_ray
 from maiaray.emulator.runtime.ray.scratch import scratch_folder
 

@@ -42,7 +42,7 @@ def measure() -> Iterator[Figure]:
     with (
         maiaray.pod(ACTORS) as pod,
         patch.object(pod._borrow(), "local", new=False),
-        patch.object(pod._borrow(), "roll_call"),
+        patch.object(pod._borrow(), "refresh_members"),
     ):
         few = all_reduce(pod=pod, actors=2).sync_rounds
         before = counters(pod)

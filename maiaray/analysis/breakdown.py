@@ -13,7 +13,7 @@ from maiaray.systems import System
 from maiaray.systems.units import PS_PER_S
 
 
-class Reading(NamedTuple):
+class OperationRoles(NamedTuple):
     """What a program's operations mean."""
 
     lines: Mapping[int, Sequence[int]] = {}
@@ -39,7 +39,7 @@ def labels_of(outcome: Outcome) -> NDArray[np.object_]:
 def time_by_operation(
     outcomes: Sequence[Outcome],
     system: System,
-    reading: Reading = Reading(),  # noqa: B008
+    roles: OperationRoles = OperationRoles(),  # noqa: B008
 ) -> dict[str, float]:
     """Seconds in an average launch, largest first; they add up to its length.
 
@@ -53,14 +53,14 @@ def time_by_operation(
         spent["launch"] += system.control.launch_ps
         label, rows = (
             outcome.programs[0].labels[0],
-            np.flatnonzero(~np.isin(labels, list(reading.background))),
+            np.flatnonzero(~np.isin(labels, list(roles.background))),
         )
         if len(rows):
             chip = operations["chip"][rows[operations["end_ps"][rows].argmax()]]
-            rows = rows[np.isin(operations["chip"][rows], reading.lines.get(chip, [chip]))]
+            rows = rows[np.isin(operations["chip"][rows], roles.lines.get(chip, [chip]))]
             rows = rows[np.argsort(operations["end_ps"][rows], kind="stable")]
             waits, began = (
-                np.isin(labels[rows], list(reading.waits)),
+                np.isin(labels[rows], list(roles.waits)),
                 operations["computing_ps"][rows],
             )
             resumes_ps = np.minimum.accumulate(
@@ -70,7 +70,7 @@ def time_by_operation(
             for label, end_ps in zip(labels[rows], ends_ps.tolist(), strict=True):
                 spent[label] += max(end_ps - now_ps, 0)
                 now_ps = max(end_ps, now_ps)
-            if labels[operations["end_ps"].argmax()] in reading.background:
-                label = reading.tail
+            if labels[operations["end_ps"].argmax()] in roles.background:
+                label = roles.tail
         spent[label] += outcome.end_ps - now_ps
     return {label: ps / len(outcomes) / PS_PER_S for label, ps in spent.most_common()}

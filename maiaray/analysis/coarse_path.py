@@ -11,9 +11,9 @@ import numpy as np
 import pyarrow as pa
 
 from maiaray.analysis.columns import integers
-from maiaray.analysis.paths import LAUNCH, SCHEMA, CriticalPath, launch_spans
+from maiaray.analysis.critical_path import LAUNCH, SCHEMA, CriticalPath, launch_spans
 from maiaray.analysis.pools import Pools
-from maiaray.analysis.traces import Trace
+from maiaray.analysis.trace_reader import TraceReader
 from maiaray.analysis.transfers import Transfers
 from maiaray.systems import System
 from maiaray.systems.units import PS_PER_S
@@ -23,7 +23,7 @@ Row = dict[str, Any]
 _MOSTLY = 0.7
 
 
-def coarse_path(trace: Trace) -> CriticalPath:
+def coarse_path(trace: TraceReader) -> CriticalPath:
     walk = _Walk(trace)
     for launch, span in reversed(list(enumerate(launch_spans(trace, 0)))):
         walk.back_from(launch, *span)
@@ -31,7 +31,7 @@ def coarse_path(trace: Trace) -> CriticalPath:
 
 
 class _Walk:
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: TraceReader) -> None:
         self._trace, self._transfers = trace, Transfers(trace)
         self._pools = Pools(trace)
         self.segments: list[Row] = []

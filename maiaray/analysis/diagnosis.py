@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from maiaray.analysis.coarse_path import coarse_path
+from maiaray.analysis.critical_path import CriticalPath
 from maiaray.analysis.exact_path import exact_path
 from maiaray.analysis.findings import Verdict, verdict_of
 from maiaray.analysis.idle import EngineTime, engine_times
-from maiaray.analysis.paths import CriticalPath
 from maiaray.analysis.replay_path import has_replay_path, replay_path
-from maiaray.analysis.traces import Trace
+from maiaray.analysis.trace_reader import TraceReader
 from maiaray.analysis.waits import Waits
 from maiaray.errors import InputError
 
@@ -47,7 +47,7 @@ class Diagnosis:
     assumptions: tuple[Assumption, ...]
 
 
-def diagnose(trace: Trace) -> Diagnosis:
+def diagnose(trace: TraceReader) -> Diagnosis:
     try:
         path, waits = None, None
         engines: tuple[EngineTime, ...] = ()
@@ -67,7 +67,7 @@ def diagnose(trace: Trace) -> Diagnosis:
         ) from error
 
 
-def _assumptions(trace: Trace, path: CriticalPath | None) -> tuple[Assumption, ...]:
+def _assumptions(trace: TraceReader, path: CriticalPath | None) -> tuple[Assumption, ...]:
     times = path.time_by("cause") if path else {}
     notable = [cause for cause, ps in times.items() if ps >= _NOTABLE_SHARE * sum(times.values())]
     parameters: list[dict[str, Any]] = trace.description["system"]["parameters"]

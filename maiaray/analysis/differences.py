@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from maiaray.analysis.paths import CAUSES
-from maiaray.analysis.traces import Trace
+from maiaray.analysis.critical_path import CAUSES
+from maiaray.analysis.trace_reader import TraceReader
 from maiaray.systems.units import PS_PER_S, format_time
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ class Difference:
 
 
 @dataclass(frozen=True)
-class Move:
+class TimeShift:
     """Of the critical path's time."""
 
     name: str
@@ -37,7 +37,7 @@ class Move:
     change_ps: int
 
 
-def settings_of(trace: Trace) -> dict[str, Any]:
+def settings_of(trace: TraceReader) -> dict[str, Any]:
     system = trace.description["system"]
     own = {"command": trace.command, "system": system["name"], "profile": system.get("profile")}
     # The same number may be spelt in two ways.
@@ -67,7 +67,7 @@ def differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> tuple[Di
     return tuple(Difference(key, _shown(a), _shown(b)) for key, a, b in pairs if a != b)
 
 
-def moves(first: Diagnosis, second: Diagnosis) -> dict[str, tuple[Move, ...]]:
+def moves(first: Diagnosis, second: Diagnosis) -> dict[str, tuple[TimeShift, ...]]:
     """The largest first. Those by cause are all there, and add up to the whole difference."""
     found = {}
     for name in (
@@ -76,7 +76,7 @@ def moves(first: Diagnosis, second: Diagnosis) -> dict[str, tuple[Move, ...]]:
         before, after = (_times(each, name) for each in (first, second))
         names = CAUSES if name == "cause" else dict.fromkeys([*before, *after])
         own = [
-            Move(
+            TimeShift(
                 each,
                 before.get(each, 0),
                 after.get(each, 0),
@@ -92,7 +92,7 @@ def moves(first: Diagnosis, second: Diagnosis) -> dict[str, tuple[Move, ...]]:
 def sentence_of(
     times_s: tuple[float, float],
     both: tuple[Diagnosis, Diagnosis],
-    moved: Mapping[str, tuple[Move, ...]],
+    moved: Mapping[str, tuple[TimeShift, ...]],
 ) -> tuple[str, str | None]:
     """With where the difference lies: a cause, or a finding that only the slower run has."""
     first_ps, second_ps = (round(each * PS_PER_S) for each in times_s)

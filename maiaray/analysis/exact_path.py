@@ -8,8 +8,8 @@ import pyarrow.compute as pc
 
 from maiaray.analysis import waits as kinds
 from maiaray.analysis.columns import Integers, integers
-from maiaray.analysis.paths import CAUSES, LAUNCH, SCHEMA, CriticalPath, launch_spans
-from maiaray.analysis.traces import Trace
+from maiaray.analysis.critical_path import CAUSES, LAUNCH, SCHEMA, CriticalPath, launch_spans
+from maiaray.analysis.trace_reader import TraceReader
 from maiaray.analysis.transfers import Leg, Transfers
 from maiaray.analysis.waits import Waits, take_rows
 
@@ -18,7 +18,7 @@ _BY_ENGINE = (_CONTROL, _TENSOR, _VECTOR, _ON_CHIP, _ON_CHIP, _ON_CHIP, _LINK, _
 _WORDS = ("start_ps", "end_ps", "cause", "launch", "row", "message")
 
 
-def exact_path(trace: Trace, waits: Waits) -> CriticalPath:
+def exact_path(trace: TraceReader, waits: Waits) -> CriticalPath:
     walk = _Walk(trace, waits)
     spans = launch_spans(trace, int(waits.end_ps.max()))
     ends_ps = np.array([end for _, end in spans])
@@ -36,7 +36,7 @@ def exact_path(trace: Trace, waits: Waits) -> CriticalPath:
 
 
 class _Walk:
-    def __init__(self, trace: Trace, waits: Waits) -> None:
+    def __init__(self, trace: TraceReader, waits: Waits) -> None:
         self._waits, self.transfers, self.words = waits, Transfers(trace), array("q")
         self._launch_ps = trace.system.control.launch_ps
         self._sends, self._receives = _ends_of_messages(waits, self.transfers)
@@ -121,7 +121,7 @@ def _ends_of_messages(waits: Waits, transfers: Transfers) -> tuple[Integers, Int
     return integers(found["row"]), integers(found["receive"])
 
 
-def _described(trace: Trace, words: dict[str, Integers], transfers: Transfers) -> pa.Table:
+def _described(trace: TraceReader, words: dict[str, Integers], transfers: Transfers) -> pa.Table:
     """A move's stretch is cut in two where HBM or the host held it up."""
     columns = ["chip", "instruction", "operation", "file", "line", "end_ps", "hbm_ps", "host_ps"]
     named = words["row"] >= 0

@@ -8,10 +8,10 @@ from pathlib import PurePath
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from maiaray.analysis.paths import LAUNCH, NETWORK, CriticalPath
+from maiaray.analysis.critical_path import LAUNCH, NETWORK, CriticalPath
 from maiaray.analysis.replay_path import WAITING
 from maiaray.analysis.serving_findings import plan_sentence, serving_sentence
-from maiaray.analysis.traces import Trace
+from maiaray.analysis.trace_reader import TraceReader
 from maiaray.analysis.transfers import faults_of, lies_between
 from maiaray.systems.units import PPM, format_seconds, format_time
 from maiaray.systems.wiring import Wiring
@@ -40,7 +40,7 @@ class Verdict:
     """Which chip, link or buffer."""
 
 
-def verdict_of(trace: Trace, path: CriticalPath | None) -> Verdict:
+def verdict_of(trace: TraceReader, path: CriticalPath | None) -> Verdict:
     found = _verdict(trace, path)
     if trace.partial and path is not None:
         sentence = f"The run did not finish. Up to where it stopped: {found.sentence}"
@@ -48,7 +48,7 @@ def verdict_of(trace: Trace, path: CriticalPath | None) -> Verdict:
     return found
 
 
-def _verdict(trace: Trace, path: CriticalPath | None) -> Verdict:
+def _verdict(trace: TraceReader, path: CriticalPath | None) -> Verdict:
     if trace.command in ("serve", "plan") and trace.result:
         sentences = (serving_sentence if trace.command == "serve" else plan_sentence)(trace.result)
         return Verdict(*sentences, trace.command)
@@ -66,7 +66,7 @@ def _verdict(trace: Trace, path: CriticalPath | None) -> Verdict:
     return _main_cause(path)
 
 
-def _without_path(trace: Trace) -> Verdict:
+def _without_path(trace: TraceReader) -> Verdict:
     if trace.partial and (kept := list(filter(trace.has_rows, trace.tables))):
         return Verdict(f"The run did not finish. It has rows of {', '.join(kept)}.", "", "unknown")
     if not (shares := trace.result.get("utilisation")):
@@ -94,7 +94,7 @@ def _main_cause(path: CriticalPath) -> Verdict:
     return Verdict(sentence, _ADVICE[cause], cause)
 
 
-def _slow_chip(trace: Trace, path: CriticalPath) -> Verdict | None:
+def _slow_chip(trace: TraceReader, path: CriticalPath) -> Verdict | None:
     times = path.time_by("chip")
     for fault in sorted(faults_of(trace), key=lambda each: -times.get(each.chip, 0)):
         if fault.chip is not None and times.get(fault.chip, 0) >= _NOTABLE * path.total_ps:
@@ -110,7 +110,7 @@ def _slow_chip(trace: Trace, path: CriticalPath) -> Verdict | None:
     return None
 
 
-def _slow_link(trace: Trace, path: CriticalPath) -> Verdict | None:
+def _slow_link(trace: TraceReader, path: CriticalPath) -> Verdict | None:
     """A fault names it. Without one, no link is slower than its like."""
     wiring, times = Wiring(trace.system), path.time_by("link", causes=NETWORK)
     ends = {link: list(map(int, re.findall(r"\d+", link))) for link in times.keys() - {"host"}}
@@ -137,7 +137,7 @@ def _slow_link(trace: Trace, path: CriticalPath) -> Verdict | None:
     return None
 
 
-def _hot_expert(trace: Trace, path: CriticalPath) -> Verdict | None:
+def _hot_expert(trace: TraceReader, path: CriticalPath) -> Verdict | None:
     load = trace.result.get("experts")
     if not load or min(load["expert_imbalance"], load["chip_imbalance"]) < _HOT:
         return None
@@ -162,7 +162,7 @@ def _hot_expert(trace: Trace, path: CriticalPath) -> Verdict | None:
     )
 
 
-def _single_buffer(trace: Trace, path: CriticalPath) -> Verdict | None:
+def _single_buffer(trace: TraceReader, path: CriticalPath) -> Verdict | None:
     """Moves and arithmetic take turns, because a load must wait until its one slot is free."""
     times, total_ps = path.time_by("cause"), path.total_ps
     moving_ps = sum(times.get(each, 0) for each in _MOVES)
@@ -201,7 +201,7 @@ def _single_buffer(trace: Trace, path: CriticalPath) -> Verdict | None:
     return Verdict(sentence, "Give its ring a depth of 2.", "single buffer", worst["buffer"])
 
 
-def _as_recorded(trace: Trace, path: CriticalPath) -> Verdict | None:
+def _as_recorded(trace: TraceReader, path: CriticalPath) -> Verdict | None:
     """In a replay, the times that the workload itself sets. No faster chip would shorten them."""
     if trace.command != "replay":
         return None

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from maiaray.analysis.paths import launch_spans
-from maiaray.analysis.traces import Trace
+from maiaray.analysis.critical_path import launch_spans
+from maiaray.analysis.trace_reader import TraceReader
 from maiaray.analysis.waits import BY_ISSUE, BY_QUEUE, CONTROL, ENGINES, Waits
 
 _REASONS = (*ENGINES, "another chip", "launch", "no work left")
@@ -23,7 +23,7 @@ class EngineTime:
     """By the engine whose work ended the wait, most first."""
 
 
-def engine_times(trace: Trace, waits: Waits) -> tuple[EngineTime, ...]:
+def engine_times(trace: TraceReader, waits: Waits) -> tuple[EngineTime, ...]:
     spans = np.array(launch_spans(trace, int(waits.end_ps.max())))
     launch_ps, reasons = trace.system.control.launch_ps, _reasons(waits)
     # Python's integers, since a pod's engines together outlast 64 bits.

@@ -5,8 +5,8 @@ import pyarrow.compute as pc
 
 from maiaray.analysis.message_links import message_links
 from maiaray.analysis.request_steps import carried_by_steps, request_steps
-from maiaray.analysis.selection import Where, distinct, select
-from maiaray.analysis.traces import Trace
+from maiaray.analysis.selection import Filters, distinct, select
+from maiaray.analysis.trace_reader import TraceReader
 from maiaray.emulator.trace.words import DETAILS
 from maiaray.errors import InputError
 
@@ -25,7 +25,7 @@ _LEAST_DETAIL = {"requests": 0, "links": 0, "instructions": 2, "lines": 2}
 _SUMMED = ("cycles", "size_bytes", "busy_ps")
 
 
-def join(trace: Trace, source: str, target: str, where: Where) -> pa.Table:
+def join(trace: TraceReader, source: str, target: str, where: Filters) -> pa.Table:
     _require_joinable(trace, source, target)
     key = KEYS[source]
     if target == "steps":
@@ -41,7 +41,7 @@ def join(trace: Trace, source: str, target: str, where: Where) -> pa.Table:
     return rows.sort_by([(name, "ascending") for name in dict.fromkeys(key + KEYS[target])])
 
 
-def _reached(trace: Trace, source: str, target: str, where: Where) -> pa.Table:
+def _reached(trace: TraceReader, source: str, target: str, where: Filters) -> pa.Table:
     """The rows of a table that the chips wrote, each with the key of what it belongs to."""
     if source == target:
         return select(trace, source, None, where)
@@ -67,7 +67,7 @@ def _by_line(instructions: pa.Table, key: list[str]) -> pa.Table:
     return sums.rename_columns({"count_all": "instructions"} | {f"{n}_sum": n for n in _SUMMED})
 
 
-def _require_joinable(trace: Trace, source: str, target: str) -> None:
+def _require_joinable(trace: TraceReader, source: str, target: str) -> None:
     chain = list(KEYS)
     if source not in chain or target not in chain[chain.index(source) + 1 :]:
         raise InputError(

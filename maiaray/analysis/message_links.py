@@ -7,14 +7,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from maiaray.analysis.selection import distinct, select
-from maiaray.analysis.traces import Trace
+from maiaray.analysis.trace_reader import TraceReader
 from maiaray.systems.wiring import Wiring
 
 _ENDS = ["chip", "launch", "target"]
 _MESSAGE = [*_ENDS, "channel", "sequence"]
 
 
-def message_links(trace: Trace, messages: pa.Table, key: list[str]) -> pa.Table:
+def message_links(trace: TraceReader, messages: pa.Table, key: list[str]) -> pa.Table:
     """The distinct pairs of the messages' `key` columns and a `link`."""
     ends = {name: pc.unique(messages[name]) for name in _ENDS}
     if trace.has_rows("packets"):
@@ -27,7 +27,7 @@ def message_links(trace: Trace, messages: pa.Table, key: list[str]) -> pa.Table:
     return distinct(pairs, [*key, "link"])
 
 
-def _routes(trace: Trace, flows: pa.Table) -> pa.Table:
+def _routes(trace: TraceReader, flows: pa.Table) -> pa.Table:
     """Each flow with every link that it could take, of those that carried anything."""
     by_hop = defaultdict(list)
     for row in trace.table("links", ["link", "from_node", "to_node"]).to_pylist():

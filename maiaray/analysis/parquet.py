@@ -5,13 +5,13 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 
-from maiaray.analysis.drafts import drafted
-from maiaray.analysis.traces import Trace
+from maiaray.analysis.atomic_files import drafted
+from maiaray.analysis.trace_reader import TraceReader
 
 _GROUP_ROWS = 1 << 17
 
 
-def write_parquet(trace: Trace, folder: Path) -> dict[str, int]:
+def write_parquet(trace: TraceReader, folder: Path) -> dict[str, int]:
     """Gives each table's rows. No file appears unless all were written."""
     with ExitStack() as stack:
         return {
@@ -20,7 +20,7 @@ def write_parquet(trace: Trace, folder: Path) -> dict[str, int]:
         }
 
 
-def _write(trace: Trace, name: str, path: Path) -> int:
+def _write(trace: TraceReader, name: str, path: Path) -> int:
     rows = 0
     with pq.ParquetWriter(str(path), trace.schema(name), compression="zstd") as writer:
         for group in trace.pieces(name, least_rows=_GROUP_ROWS):

@@ -1,11 +1,11 @@
 """Which system each chip of a run was: a pool may have its own."""
 
-from maiaray.analysis.traces import Trace
+from maiaray.analysis.trace_reader import TraceReader
 from maiaray.systems import System, load_system
 
 
 class Pools:
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: TraceReader) -> None:
         self._main, self._others = trace.system, dict[int, System]()
         for each in trace.description.get("other_systems", ()):
             system = load_system("maia200", {own["key"]: own["text"] for own in each["parameters"]})

@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from maiaray.analysis.coarse_path import least_times_ps
 from maiaray.analysis.columns import integers
-from maiaray.analysis.paths import SCHEMA, CriticalPath
-from maiaray.analysis.traces import Trace
+from maiaray.analysis.critical_path import SCHEMA, CriticalPath
+from maiaray.analysis.trace_reader import TraceReader
 from maiaray.analysis.transfers import Leg, Transfers
 
 WAITING = "its start time"
@@ -20,7 +20,7 @@ _CAUSES = {"host": "control", "recorded": "tensor unit", "marker": "control"}
 _NUMBERS = ("chip", "rank", "node", "meeting", "start_ps", "end_ps", "after_rank", "after_node")
 
 
-def has_replay_path(trace: Trace) -> bool:
+def has_replay_path(trace: TraceReader) -> bool:
     """Without operations, nothing says what held up a compute node."""
     return (
         trace.command == "replay"
@@ -32,12 +32,12 @@ def has_replay_path(trace: Trace) -> bool:
     )
 
 
-def replay_path(trace: Trace) -> CriticalPath:
+def replay_path(trace: TraceReader) -> CriticalPath:
     return CriticalPath(pa.Table.from_pylist(_Walk(trace).segments[::-1], SCHEMA), False, True)
 
 
 class _Walk:
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: TraceReader) -> None:
         self._trace, self._table = trace, trace.table("nodes").combine_chunks()
         self._own = own = {name: integers(self._table[name]) for name in _NUMBERS}
         self._keys = own["rank"] << 32 | own["node"]

@@ -4,14 +4,14 @@ import numpy as np
 import pyarrow as pa
 
 from maiaray.analysis.columns import Integers, integers
-from maiaray.analysis.selection import Where, distinct, select
-from maiaray.analysis.traces import Trace
+from maiaray.analysis.selection import Filters, distinct, select
+from maiaray.analysis.trace_reader import TraceReader
 from maiaray.errors import InputError
 
 _MOST_PAIRS = 20_000_000
 
 
-def request_steps(trace: Trace, where: Where) -> pa.Table:
+def request_steps(trace: TraceReader, where: Filters) -> pa.Table:
     """Rows of steps, each with a `request`."""
     requests, steps = select(trace, "requests", None, where), _in_order(trace.table("steps"))
     if trace.settings.get("values"):
@@ -37,7 +37,7 @@ def request_steps(trace: Trace, where: Where) -> pa.Table:
     return steps.take(pairs["row"]).append_column("request", pairs["request"])
 
 
-def carried_by_steps(trace: Trace, steps: pa.Table) -> pa.Table:
+def carried_by_steps(trace: TraceReader, steps: pa.Table) -> pa.Table:
     """Those rows of steps, each with a `launch`."""
     steps, carried = _in_order(steps), select(trace, "carried", None, {"kind": "step"})
     owners, rows = _holding(steps, carried)

@@ -5,15 +5,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from maiaray.analysis.traces import Trace
+from maiaray.analysis.trace_reader import TraceReader
 from maiaray.errors import InputError
 
-Where = Mapping[str, object]
+Filters = Mapping[str, object]
 """For each column a value, or several of which any will do."""
 
 
 def selected_batches(
-    trace: Trace, name: str, columns: Sequence[str] | None, where: Where
+    trace: TraceReader, name: str, columns: Sequence[str] | None, where: Filters
 ) -> Iterator[pa.RecordBatch]:
     kept, tested = trace.schema(name, columns), trace.schema(name, list(where))
     allowed = {each.name: _allowed(each, where[each.name]) for each in tested}
@@ -25,7 +25,9 @@ def selected_batches(
             yield rows.select(kept.names)
 
 
-def select(trace: Trace, name: str, columns: Sequence[str] | None, where: Where) -> pa.Table:
+def select(
+    trace: TraceReader, name: str, columns: Sequence[str] | None, where: Filters
+) -> pa.Table:
     batches = list(selected_batches(trace, name, columns, where))
     return pa.Table.from_batches(batches, trace.schema(name, columns))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from maiaray.analysis.breakdown import Reading, labels_of
+from maiaray.analysis.breakdown import OperationRoles, labels_of
 from maiaray.emulator.runtime.pod import Outcome
 from maiaray.models.layers import embedding, kv_transfer, lm_head, moe, residual
 from maiaray.runner.job import Job
@@ -16,8 +16,8 @@ _WAITS = (
 _MAIN_SHARE = 0.5
 
 
-def reading_of(job: Job) -> Reading:
-    return Reading(
+def reading_of(job: Job) -> OperationRoles:
+    return OperationRoles(
         job.lines(),
         _WAITS,
         (kv_transfer.SEND, kv_transfer.RECEIVE, kv_transfer.STORE),

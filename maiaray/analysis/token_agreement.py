@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-from maiaray.analysis.traces import Trace
+from maiaray.analysis.trace_reader import TraceReader
 from maiaray.errors import InputError
 
 
-def agreement(first: Trace, second: Trace) -> tuple[bool | None, float | None]:
+def agreement(first: TraceReader, second: TraceReader) -> tuple[bool | None, float | None]:
     """Whether the tokens are the same in the steps that both took, and the largest gap of logits.
 
     Both are None unless the runs are finished generations from the same prompts.
@@ -32,7 +32,7 @@ def agreement(first: Trace, second: Trace) -> tuple[bool | None, float | None]:
         ) from None
 
 
-def _sequences(trace: Trace) -> Iterator[dict[str, Any]]:
+def _sequences(trace: TraceReader) -> Iterator[dict[str, Any]]:
     for each, forced in zip(trace.result["sequences"], trace.settings["force_tokens"], strict=True):
         yield {**each, "fed": [*forced, *each["tokens"][len(forced) :]]}
 

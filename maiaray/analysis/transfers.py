@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from maiaray.analysis.columns import Integers, integers
-from maiaray.analysis.traces import Trace
+from maiaray.analysis.trace_reader import TraceReader
 from maiaray.emulator.fabric.faults import Fault, parse_faults
 from maiaray.emulator.sim.events import NEVER_PS
 from maiaray.serving.costs.cost_key import is_felt
@@ -26,7 +26,7 @@ class Leg(NamedTuple):
 
 
 class Transfers:
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: TraceReader) -> None:
         self.table: pa.Table = trace.table("messages").combine_chunks()
         own = {n: integers(self.table[n]) for n in self.table.column_names if n != "operation"}
         self.launch, self.source, self.target = own["launch"], own["chip"], own["target"]
@@ -113,7 +113,7 @@ class Transfers:
         return [Leg(middle_ps, end_ps, late, message), Leg(start_ps, middle_ps, "link", message)]
 
 
-def faults_of(trace: Trace) -> tuple[Fault, ...]:
+def faults_of(trace: TraceReader) -> tuple[Fault, ...]:
     return parse_faults(trace.settings.get("faults") or (), Wiring(trace.system), LATEST_FAULT_PS)
 
 

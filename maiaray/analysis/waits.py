@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from maiaray.analysis.columns import Integers, integers
-from maiaray.analysis.traces import Trace
+from maiaray.analysis.trace_reader import TraceReader
 from maiaray.emulator.isa.program import PLACE_BITS
 
 ENGINES = (
@@ -30,7 +30,7 @@ _COLUMNS = (
 class Waits:
     """In the order of the table's rows. A reference is -1 for none, or for one that never ended."""
 
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: TraceReader) -> None:
         self._ranks = np.zeros(max(trace.description["chips"]) + 1, np.int64)
         self._ranks[trace.description["chips"]] = np.arange(len(trace.description["chips"]))
         self._chips = len(trace.description["chips"])
@@ -44,7 +44,7 @@ class Waits:
         """The sends and receives: `row`, `launch`, `chip`, `instruction`, `queue` and `peer`."""
         del self._row_at
 
-    def _index(self, trace: Trace) -> int:
+    def _index(self, trace: TraceReader) -> int:
         """A unit numbers its instructions in turn, so no search is needed to find one."""
         names, highest = _COLUMNS[:3], []
         for _, batch in numbered(trace, names):
@@ -102,7 +102,7 @@ def engines_of(batch: pa.RecordBatch) -> Integers:
     return engines
 
 
-def numbered(trace: Trace, columns: Any) -> Iterator[tuple[slice, pa.RecordBatch]]:
+def numbered(trace: TraceReader, columns: Any) -> Iterator[tuple[slice, pa.RecordBatch]]:
     """The instructions' batches, each with its rows in the whole."""
     first = 0
     for batch in trace.batches("instructions", columns):
@@ -110,7 +110,7 @@ def numbered(trace: Trace, columns: Any) -> Iterator[tuple[slice, pa.RecordBatch
         first += batch.num_rows
 
 
-def take_rows(trace: Trace, rows: Integers, columns: Any) -> pa.Table:
+def take_rows(trace: TraceReader, rows: Integers, columns: Any) -> pa.Table:
     """Of the instructions, in that order."""
     wanted, places = np.unique(rows, return_inverse=True)
     batches = [

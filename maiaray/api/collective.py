@@ -24,7 +24,7 @@ from maiaray.collectives.meanings import MEANINGS
 from maiaray.collectives.recording import Algorithm, UnsuitedError
 from maiaray.emulator.isa.program import Program
 from maiaray.emulator.runtime.pod import Pod
-from maiaray.emulator.runtime.replay.graph import Call
+from maiaray.emulator.runtime.replay_graph import Invocation
 from maiaray.errors import CapacityError, InputError, quote
 from maiaray.lang import Format, Kernel, Tensor, ceil_div, format_named
 from maiaray.numerics.formats import Array
@@ -98,7 +98,7 @@ def collective(operation: str, **options: Unpack[CollectiveOptions]) -> Collecti
         network.require_room_for_values(most * element.group_bytes * len(numbers))
     settings = {"operation": operation, "sizes": sizes}
     settings["algorithm"] = getattr(algorithm, "__name__", str(algorithm))
-    launches = [Call(case.program, {}) for case in cases]
+    launches = [Invocation(case.program, {}) for case in cases]
     with session.open(hardware, numbers, values, settings, launches=launches) as running:
         terms = len(numbers) if operation in MEANINGS and MEANINGS[operation].reduces else 1
         rows = tuple(

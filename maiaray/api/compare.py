@@ -5,10 +5,10 @@ from typing import Any
 
 from maiaray.analysis import differences as found
 from maiaray.analysis.diagnosis import Diagnosis, diagnose
-from maiaray.analysis.differences import Difference, Move
+from maiaray.analysis.differences import Difference, TimeShift
 from maiaray.analysis.figure_format import format_figure
 from maiaray.analysis.token_agreement import agreement
-from maiaray.analysis.traces import Trace
+from maiaray.analysis.trace_reader import TraceReader
 from maiaray.api.open_run import AnyRun, files_of
 from maiaray.systems.units import PS_PER_S
 
@@ -36,7 +36,7 @@ class Comparison:
     logit_difference: float | None
     settings: tuple[Difference, ...]
     figures: tuple[Difference, ...]
-    moved: dict[str, tuple[Move, ...]]
+    moved: dict[str, tuple[TimeShift, ...]]
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -85,6 +85,6 @@ def _headline(command: str, first: dict[str, float], second: dict[str, float]) -
     return " ".join(changes)
 
 
-def _time_s(trace: Trace, diagnosis: Diagnosis) -> float:
+def _time_s(trace: TraceReader, diagnosis: Diagnosis) -> float:
     recorded_s = diagnosis.path.total_ps / PS_PER_S if diagnosis.path else 0.0
     return float(trace.result.get("time_s", recorded_s))

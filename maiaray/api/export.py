@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any, Literal, Unpack
 
 from maiaray.analysis.parquet import write_parquet
-from maiaray.analysis.perfetto.clock import Clock
+from maiaray.analysis.perfetto.clock import ServingClock
 from maiaray.analysis.perfetto.scope import Scope
 from maiaray.analysis.perfetto.writer import write_perfetto
-from maiaray.analysis.traces import Trace
+from maiaray.analysis.trace_reader import TraceReader
 from maiaray.api.open_run import AnyRun, files_of
 from maiaray.api.options.commands import ExportOptions
 from maiaray.api.options.range_checks import require_time_ps
@@ -69,17 +69,19 @@ def export(
     )
 
 
-def _scope(trace: Trace, options: ExportOptions) -> Scope:
+def _scope(trace: TraceReader, options: ExportOptions) -> Scope:
     chips, start, end = options["chips"], options["start"], options["end"]
     start_ps = 0 if start is None else require_time_ps("--start", start)
     end_ps = None if end is None else require_time_ps("--end", end)
     if end_ps is not None and end_ps <= start_ps:
         raise InputError("--end must be later than --start.")
     chosen = None if chips is None else _chosen(trace, chips)
-    return Scope(chosen, start_ps, end_ps, options["max_events"] or _MAX_EVENTS, Clock(trace))
+    return Scope(
+        chosen, start_ps, end_ps, options["max_events"] or _MAX_EVENTS, ServingClock(trace)
+    )
 
 
-def _chosen(trace: Trace, chips: Iterable[int]) -> tuple[int, ...]:
+def _chosen(trace: TraceReader, chips: Iterable[int]) -> tuple[int, ...]:
     own, chosen = set(trace.description["chips"]), set()
     if not trace.description["launches"] and not trace.partial:
         raise InputError(

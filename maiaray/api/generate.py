@@ -9,7 +9,7 @@ import numpy as np
 
 from maiaray.analysis import steps
 from maiaray.analysis.breakdown import time_by_operation
-from maiaray.analysis.drift import LogitDrift, logit_drift
+from maiaray.analysis.logit_drift import LogitDrift, logit_drift
 from maiaray.api.options.commands import GenerateOptions
 from maiaray.api.options.range_checks import require_count
 from maiaray.api.options.registry import takes_options

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import pyarrow as pa
 
-from maiaray.analysis import traces
+from maiaray.analysis import trace_reader
 from maiaray.analysis.diagnosis import diagnose
 from maiaray.analysis.joins import join
 from maiaray.analysis.selection import select, selected_batches
@@ -23,7 +23,7 @@ class _Result(Protocol):
 class Trace:
     """Made by `open_run`. A table is read only when it is asked for, and is not kept."""
 
-    def __init__(self, files: traces.Trace) -> None:
+    def __init__(self, files: trace_reader.TraceReader) -> None:
         self._files = files
 
     def __repr__(self) -> str:
@@ -96,11 +96,11 @@ def open_run(run: AnyRun) -> Trace:
     return Trace(files_of(run))
 
 
-def files_of(run: AnyRun) -> traces.Trace:
+def files_of(run: AnyRun) -> trace_reader.TraceReader:
     folder = run.folder if isinstance(run, Trace) else getattr(run, "run_dir", run)
     if not isinstance(folder, str | os.PathLike):
         raise InputError(f"Give a run's folder or a command's result, not {type(run).__name__}.")
-    return traces.Trace(folder)
+    return trace_reader.TraceReader(folder)
 
 
 def _listed(columns: Sequence[str] | None) -> Sequence[str] | None:

@@ -33,8 +33,8 @@ from maiaray.api.setup.serving import (
     ServingSetup,
 )
 from maiaray.emulator.fabric.faults import parse_faults
-from maiaray.emulator.runtime.ray.tasks import parallel_tasks
 from maiaray.emulator.runtime.release import release
+from maiaray.emulator.runtime.tasks import parallel_tasks
 from maiaray.emulator.trace.writer import TraceWriter
 from maiaray.errors import InputError
 from maiaray.serving.costs.disk_cache import DiskCache

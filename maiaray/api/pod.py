@@ -8,7 +8,7 @@ from typing import Any
 from maiaray.api.options.range_checks import require_count
 from maiaray.emulator.runtime.placement import Actor, spread
 from maiaray.emulator.runtime.ray import named_pods
-from maiaray.emulator.runtime.ray.actor_pool import ActorPool, open_crew
+from maiaray.emulator.runtime.ray.actor_pool import ActorPool, open_actor_pool
 from maiaray.emulator.runtime.ray.connection import cleaned_up
 from maiaray.errors import InputError
 
@@ -29,14 +29,14 @@ class PodStatus:
 class LivePod:
     """Give it to a command as `pod`."""
 
-    def __init__(self, crew: ActorPool) -> None:
-        self.actors = _actors(crew)
-        self._crew: ActorPool | None = crew
+    def __init__(self, pool: ActorPool) -> None:
+        self.actors = _actors(pool)
+        self._pool: ActorPool | None = pool
 
     def _borrow(self) -> ActorPool:
-        if self._crew is None:
+        if self._pool is None:
             raise InputError("The pod went down at the end of its `with` block.")
-        return self._crew
+        return self._pool
 
 
 @contextmanager
@@ -44,25 +44,25 @@ def pod(actors: int = 4, *, address: str | None = None) -> Iterator[LivePod]:
     """A pod for the length of the block. It ends with this process, however that ends."""
     actors = require_count("--actors", actors, 1, _MOST_ACTORS)
     with cleaned_up() as stack:
-        crew = open_crew(address, stack)
-        crew.stand(spread(actors, crew.machines), stack)
-        live = LivePod(crew)
-        stack.callback(setattr, live, "_crew", None)
+        pool = open_actor_pool(address, stack)
+        pool.start_long_lived(spread(actors, pool.machines), stack)
+        live = LivePod(pool)
+        stack.callback(setattr, live, "_pool", None)
         yield live
 
 
 def pod_up(name: str = "default", actors: int = 4, *, address: str | None = None) -> PodStatus:
     """A pod that stays until `pod_down`. Give its name to a command as `pod`."""
-    crew = named_pods.bring_up(name, require_count("--actors", actors, 1, _MOST_ACTORS), address)
-    return PodStatus(name=name, actors=_actors(crew), busy=False)
+    pool = named_pods.bring_up(name, require_count("--actors", actors, 1, _MOST_ACTORS), address)
+    return PodStatus(name=name, actors=_actors(pool), busy=False)
 
 
 def pod_status(name: str | None = None, *, address: str | None = None) -> list[PodStatus]:
     """That pod, or all that are up."""
     statuses = []
     for each in named_pods.names(address) if name is None else [name]:
-        crew, busy = named_pods.look_at(each, address)
-        statuses.append(PodStatus(name=each, actors=_actors(crew), busy=busy))
+        pool, busy = named_pods.look_at(each, address)
+        statuses.append(PodStatus(name=each, actors=_actors(pool), busy=busy))
     return statuses
 
 
@@ -70,6 +70,6 @@ def pod_down(name: str = "default", *, address: str | None = None) -> None:
     named_pods.bring_down(name, address)
 
 
-def _actors(crew: ActorPool) -> tuple[Actor, ...]:
-    addresses = {each.node: each.address for each in crew.machines}
-    return tuple(Actor(each.pid, addresses[each.node], ()) for each in crew.members)
+def _actors(pool: ActorPool) -> tuple[Actor, ...]:
+    addresses = {each.node: each.address for each in pool.machines}
+    return tuple(Actor(each.pid, addresses[each.node], ()) for each in pool.members)

@@ -16,12 +16,12 @@ from maiaray.api.session.session import Result, Session
 from maiaray.api.setup import network
 from maiaray.api.setup.network import time_percentiles_s
 from maiaray.collectives.algorithms import ALGORITHMS
-from maiaray.emulator.runtime.replay.graph import Kind, Node
+from maiaray.emulator.runtime.replay_graph import GraphNode, Kind
 from maiaray.emulator.trace.words import Columns
 from maiaray.errors import InputError, quote
 from maiaray.inputs.user_code import find_shipped
+from maiaray.replays.graph_builder import chips_of, graph_of
 from maiaray.replays.reader import read_workload
-from maiaray.replays.staging import chips_of, script_of
 from maiaray.systems.units import PS_PER_S
 
 
@@ -53,12 +53,12 @@ def replay(workload: File, **options: Unpack[ReplayOptions]) -> Replay:
     read = read_workload(find_shipped(workload), options["compute"] == "emulated")
     places = chips_of(read, hardware, chosen)
     numbers = list(places.values())
-    script = script_of(read, hardware, places, numbers, algorithm)
+    graph = graph_of(read, hardware, places, numbers, algorithm)
     settings = {"workload": os.fspath(workload)}
-    with session.open(hardware, numbers, False, settings, script=script) as running:
+    with session.open(hardware, numbers, False, settings, graph=graph) as running:
         running.launch([], {})
-    assert running.playbill is not None
-    words, nodes = running.playbill.played(0)
+    assert running.recorder is not None
+    words, nodes = running.recorder.played(0)
     kinds, times_ps = np.array([each.kind for each in nodes]), words["end_ps"] - words["start_ps"]
     flows_ps, collectives_ps = (times_ps[kinds == each] for each in (Kind.SEND, Kind.COLLECTIVE))
     return session.conclude(
@@ -73,7 +73,7 @@ def replay(workload: File, **options: Unpack[ReplayOptions]) -> Replay:
     )
 
 
-def _exposed_ps(words: Columns, nodes: Sequence[Node]) -> int:
+def _exposed_ps(words: Columns, nodes: Sequence[GraphNode]) -> int:
     own = np.flatnonzero(words["rank"] == words["rank"][words["end_ps"].argmax()]).tolist()
     works = [row for row in own if nodes[row].kind < Kind.COLLECTIVE]
     return _covered_ps(words, own) - _covered_ps(words, works)

@@ -7,12 +7,12 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from maiaray.analysis.atomic_files import drafted
+from maiaray.analysis.critical_path import CAUSES
 from maiaray.analysis.diagnosis import Assumption, diagnose
-from maiaray.analysis.drafts import drafted
 from maiaray.analysis.idle import EngineTime
-from maiaray.analysis.paths import CAUSES
 from maiaray.analysis.report.page import render
-from maiaray.analysis.traces import Trace
+from maiaray.analysis.trace_reader import TraceReader
 from maiaray.api.open_run import AnyRun, files_of
 from maiaray.api.system import peak_flops_per_s
 from maiaray.errors import InputError
@@ -89,7 +89,7 @@ def report(run: AnyRun, out: str | os.PathLike[str] | None = None) -> Report:
     )
 
 
-def _target(trace: Trace, out: str | os.PathLike[str] | None) -> Path:
+def _target(trace: TraceReader, out: str | os.PathLike[str] | None) -> Path:
     if out is None:
         return trace.folder / "report.html"
     target = Path(os.path.expanduser(out))  # noqa: PTH111

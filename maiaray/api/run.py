@@ -16,10 +16,10 @@ from maiaray.api.session.hosts import retried
 from maiaray.api.session.session import Result, Session
 from maiaray.api.system import FLOPS_PER_MULTIPLY_ADD, peak_flops_per_s
 from maiaray.emulator.checks.checker import Checker
-from maiaray.emulator.chip.probes import Snapshot
+from maiaray.emulator.chip.value_probes import Snapshot
 from maiaray.emulator.isa.program import Opcode, Program
 from maiaray.emulator.runtime.pod import Outcome, Pod, check_arguments
-from maiaray.emulator.runtime.replay.graph import Call
+from maiaray.emulator.runtime.replay_graph import Invocation
 from maiaray.errors import Finding, InputError, ProgramError
 from maiaray.lang import Kernel
 from maiaray.numerics.formats import Array
@@ -125,7 +125,7 @@ def run_program(
         settings,
         checked=checks,
         stops_at_nan=stop_at_nan,
-        launches=[Call(program, arguments)],
+        launches=[Invocation(program, arguments)],
     ) as running:
         result_fields = _launch(running, kernel, program, arguments, values, checks)
     return session.conclude(KernelRun, **result_fields)

@@ -12,7 +12,7 @@ from maiaray.api.session.session import Result, Session
 from maiaray.api.setup import network
 from maiaray.api.setup.network import INPUT, OUTPUT, RandomInput, time_percentiles_s
 from maiaray.emulator.runtime.messages import Loader
-from maiaray.emulator.runtime.replay.graph import Call
+from maiaray.emulator.runtime.replay_graph import Invocation
 from maiaray.errors import CapacityError, InputError, quote
 from maiaray.lang import Kernel, ceil_div, int32, uint8
 
@@ -57,7 +57,9 @@ def traffic(pattern: str, **options: Unpack[TrafficOptions]) -> TrafficRun:
         raise InputError(str(error).splitlines()[0]) from None
     random = RandomInput(seed, size_bytes, uint8)
     settings = {"pattern": pattern, "size": size_bytes}
-    with session.open(hardware, numbers, values, settings, launches=[Call(program, {})]) as running:
+    with session.open(
+        hardware, numbers, values, settings, launches=[Invocation(program, {})]
+    ) as running:
         loaders: list[Loader] = [kernel._inputs, *[random] * values]
         outcome = running.launch([program] * count, {}, loaders, [OUTPUT] * values)
     correct = None

@@ -9,7 +9,7 @@ from maiaray.emulator.isa.program import (
     MAX_SIGNALS,
     MAX_WAITS,
     TILE_REGISTER,
-    Engine,
+    EngineKind,
     Instruction,
     Level,
     Opcode,
@@ -25,7 +25,7 @@ from maiaray.lang.loads import drop_unused_loads
 from maiaray.lang.ordering import infer_waits
 from maiaray.lang.statements import Issue, Loop, Node
 
-_CONTROLS = [Queue(level, Engine.CONTROL) for level in Level]
+_CONTROLS = [Queue(level, EngineKind.CONTROL) for level in Level]
 _Kind = TypeVar("_Kind", Wait, Signal)
 
 

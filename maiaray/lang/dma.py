@@ -3,7 +3,7 @@
 from typing import Literal, Self, Unpack
 
 from maiaray.emulator.isa.expr import Int, maximum
-from maiaray.emulator.isa.program import Engine, Level, Opcode, Queue, Requirement
+from maiaray.emulator.isa.program import EngineKind, Level, Opcode, Queue, Requirement
 from maiaray.lang.engines import EngineQueue, Options
 from maiaray.lang.refusals import fixed, refuse, require, require_rounding
 from maiaray.lang.tensor import Tensor, require_shape
@@ -19,7 +19,7 @@ class Dma(EngineQueue):
 
     def __getitem__(self, lane: int) -> Self:
         return type(self)(
-            self._draft, Queue(self._queue.level, Engine.DMA, fixed(lane, "a DMA engine"))
+            self._draft, Queue(self._queue.level, EngineKind.DMA, fixed(lane, "a DMA engine"))
         )
 
     def pause(self, time_ps: int, **options: Unpack[Options]) -> None:

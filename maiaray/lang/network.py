@@ -3,7 +3,7 @@
 from typing import Unpack
 
 from maiaray.emulator.isa.expr import Int
-from maiaray.emulator.isa.program import ANY_PATH, DIRECT_PATH, Engine, Opcode, Queue
+from maiaray.emulator.isa.program import ANY_PATH, DIRECT_PATH, EngineKind, Opcode, Queue
 from maiaray.lang.draft import Draft
 from maiaray.lang.engines import EngineQueue, Options
 from maiaray.lang.refusals import fixed, whole
@@ -19,8 +19,8 @@ class Network:
     def __init__(self, draft: Draft, queue: Queue) -> None:
         self._draft = draft
         self._queue = queue
-        self.sends = EngineQueue(draft, queue._replace(engine=Engine.SEND))
-        self.receives = EngineQueue(draft, queue._replace(engine=Engine.RECEIVE))
+        self.sends = EngineQueue(draft, queue._replace(engine=EngineKind.SEND))
+        self.receives = EngineQueue(draft, queue._replace(engine=EngineKind.RECEIVE))
 
     def __getitem__(self, channel: int) -> "Network":
         return Network(self._draft, self._queue._replace(lane=fixed(channel, "a channel")))

@@ -3,11 +3,11 @@
 from maiaray.emulator.isa.expr import Int
 from maiaray.emulator.isa.program import Level, Requirement
 from maiaray.lang.refusals import refuse, require_within, whole
-from maiaray.systems.schema import Layout
+from maiaray.systems.schema import ChipLayout
 
 
 def other_unit(
-    layout: Layout, level: Level, cluster: Int | None, tile: Int | None
+    layout: ChipLayout, level: Level, cluster: Int | None, tile: Int | None
 ) -> tuple[Int, Level, tuple[Requirement, ...]]:
     """A unit's number, the level that spans it and the reader, and the checks of its indices."""
     if level == Level.DEVICE or (tile is not None and level != Level.TILE):

@@ -6,7 +6,7 @@ from typing import Unpack
 from maiaray.emulator.isa.expr import Int, high, round_up
 from maiaray.emulator.isa.program import (
     Buffer,
-    Engine,
+    EngineKind,
     Level,
     Queue,
     Semaphores,
@@ -34,8 +34,8 @@ class Unit:
         self._draft = draft
         self._level = level
         self.capacity_bytes = capacity_bytes(level, draft.system)
-        self.dma_engines = lanes(level, Engine.DMA, draft.system)
-        self.control = EngineQueue(draft, Queue(level, Engine.CONTROL))
+        self.dma_engines = lanes(level, EngineKind.DMA, draft.system)
+        self.control = EngineQueue(draft, Queue(level, EngineKind.CONTROL))
         """A `sync` here holds up the control processor itself."""
 
     @property
@@ -129,8 +129,8 @@ class Device(Unit):
 
     def __init__(self, draft: Draft) -> None:
         super().__init__(draft, Level.DEVICE)
-        self.dma = DeviceDma(draft, Queue(Level.DEVICE, Engine.DMA))
-        self.network = Network(draft, Queue(Level.DEVICE, Engine.SEND))
+        self.dma = DeviceDma(draft, Queue(Level.DEVICE, EngineKind.DMA))
+        self.network = Network(draft, Queue(Level.DEVICE, EngineKind.SEND))
 
 
 class _Replicated(Unit):
@@ -140,7 +140,7 @@ class _Replicated(Unit):
         """A cluster's place on the chip, or a tile's in its cluster."""
         self.count = count
         """Clusters on the chip, or tiles in a cluster."""
-        self.dma = Dma(draft, Queue(level, Engine.DMA))
+        self.dma = Dma(draft, Queue(level, EngineKind.DMA))
 
 
 class Cluster(_Replicated):
@@ -153,5 +153,5 @@ class Tile(_Replicated):
     def __init__(self, draft: Draft) -> None:
         layout = draft.system.chip
         super().__init__(draft, Level.TILE, tile_index(layout), layout.tiles_per_cluster)
-        self.tensor = TensorUnit(draft, Queue(Level.TILE, Engine.TENSOR))
-        self.vector = VectorProcessor(draft, Queue(Level.TILE, Engine.VECTOR))
+        self.tensor = TensorUnit(draft, Queue(Level.TILE, EngineKind.TENSOR))
+        self.vector = VectorProcessor(draft, Queue(Level.TILE, EngineKind.VECTOR))

@@ -9,7 +9,7 @@ import numpy as np
 from maiaray.emulator.isa import vector
 from maiaray.emulator.isa.expr import Expr, Int, product, same
 from maiaray.emulator.isa.program import Requirement
-from maiaray.emulator.isa.vector import Shape, Step
+from maiaray.emulator.isa.vector import Shape, VectorStep
 from maiaray.lang.refusals import fixed, refuse, require, require_format, whole
 from maiaray.lang.tensor import as_shape, blanks, require_shape
 from maiaray.numerics.formats import Format
@@ -23,7 +23,7 @@ class Recording:
     def __init__(self, inputs: Sequence[Shape], precision: Format) -> None:
         self.inputs = inputs
         self.precision = precision
-        self.steps: list[Step] = []
+        self.steps: list[VectorStep] = []
         self.shapes: list[Shape] = []
         self.scalars: list[Int] = []
         self.crossed: list[Int] = []
@@ -39,7 +39,7 @@ class Recording:
                 f"a bitwise `{code}` needs an integer precision, not {self.precision}. "
                 "To combine conditions, use * and maximum."
             )
-        step = Step(code, tuple(self._position(each) for each in operands), immediates)
+        step = VectorStep(code, tuple(self._position(each) for each in operands), immediates)
         shape = vector.step_shape(step, self.shapes, self.inputs, self.scalars)
         if code in vector.SIMPLE or code in vector.SLOW:
             for source in step.sources:

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from maiaray.emulator.runtime.replay.graph import Kind, Node
+from maiaray.emulator.runtime.replay_graph import GraphNode, Kind
 from maiaray.errors import InputError, quote
 from maiaray.replays.chakra_files import read_nodes, sibling
 from maiaray.replays.chakra_nodes import Rank, read_rank
@@ -36,7 +36,7 @@ def read_chakra(path: str, files: Sequence[Path], emulates: bool) -> Workload:
 def _workload(
     path: str, ranks: list[Rank], groups: Sequence[Sequence[int]], collectives: Sequence[Meeting]
 ) -> Workload:
-    nodes: dict[int, list[Node]] = {}
+    nodes: dict[int, list[GraphNode]] = {}
     for rank, own in enumerate(ranks):
         waits = Counter(number for later in own.later for number in later)
         counters = [(rank, number) for number in range(len(own.nodes))]

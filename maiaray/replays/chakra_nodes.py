@@ -6,7 +6,7 @@ from heapq import heapify, heappop, heappush
 from pathlib import Path
 from typing import NamedTuple
 
-from maiaray.emulator.runtime.replay.graph import Kind, Node
+from maiaray.emulator.runtime.replay_graph import GraphNode, Kind
 from maiaray.errors import InputError, quote
 from maiaray.replays import chakra_schema as schema
 from maiaray.replays.chakra_files import Written
@@ -43,7 +43,7 @@ class Rank:
     """Its nodes go by their ids. Their counters and meetings are not set yet."""
 
     file: Path
-    nodes: list[Node]
+    nodes: list[GraphNode]
     later: list[list[int]]
     """For each node, those that wait for it."""
     collectives: dict[int, Part] = field(default_factory=dict)
@@ -54,7 +54,7 @@ class Rank:
     groups: dict[str, list[int]] = field(default_factory=dict)
     """As far as the trace lists their ranks."""
 
-    def place(self, node: Node) -> str:
+    def place(self, node: GraphNode) -> str:
         return f"{self.file}, node {node.label} {quote(node.name)}"
 
     def in_order(self) -> list[int]:
@@ -113,13 +113,13 @@ def _order_streams(own: Rank, written: list[Written]) -> None:
             last[stream] = number
 
 
-def _node(rank: int, number: int, written: Written, own: Rank, emulates: bool) -> Node:
+def _node(rank: int, number: int, written: Written, own: Rank, emulates: bool) -> GraphNode:
     if written.type not in _KINDS:
         raise ValueError(f"has the type {written.type}, which Chakra's schema does not.")
     kind, values = _KINDS[written.type], written.attributes
     name = sys.intern(written.name[:_LONGEST_NAME] or kind.name.lower())
     own.groups |= listed_groups(written.inputs)
-    node = Node(kind, name, written.id)
+    node = GraphNode(kind, name, written.id)
     if kind == Kind.MARKER:
         return node
     if kind in (Kind.LOAD, Kind.STORE):
@@ -175,7 +175,7 @@ def _operation(written: Written, call: Call) -> str:
     return operation
 
 
-def _computation(node: Node, written: Written, emulates: bool) -> Node:
+def _computation(node: GraphNode, written: Written, emulates: bool) -> GraphNode:
     on_host = written.attributes.get("is_cpu_op")
     if emulates and not on_host:
         flops = _whole(written, "num_ops", _MOST_FLOPS, 0)

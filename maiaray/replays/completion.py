@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 
-from maiaray.emulator.runtime.replay.graph import Kind, Node
+from maiaray.emulator.runtime.replay_graph import GraphNode, Kind
 from maiaray.errors import InputError
 from maiaray.replays.workload import Workload
 
@@ -88,7 +88,7 @@ class _Walk:
         node = self._node(place)
         return self._counts[place[0], node.counter] >= node.threshold
 
-    def _node(self, place: Place) -> Node:
+    def _node(self, place: Place) -> GraphNode:
         return self._workload.nodes[place[0]][place[1]]
 
     def _named(self, place: Place) -> str:

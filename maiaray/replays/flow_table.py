@@ -7,7 +7,7 @@ from maiaray.inputs.dates import may_be_time
 from maiaray.inputs.delimited import read_delimited
 from maiaray.inputs.numbers import COUNTS, LARGEST, read_numbers
 from maiaray.inputs.table import Column, Form, matches
-from maiaray.replays.cells import BYTES, UNITS_PS
+from maiaray.replays.flow_numbers import BYTES, UNITS_PS
 from maiaray.replays.flows import MOST_FLOWS, Flow, require_few_signals, workload_of
 from maiaray.replays.workload import LATEST_PS, MOST_BYTES, MOST_RANKS, Workload
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
-from maiaray.emulator.runtime.replay.graph import Kind, Node
+from maiaray.emulator.runtime.replay_graph import GraphNode, Kind
 from maiaray.errors import InputError
 from maiaray.replays.workload import MOST_NODES, Workload
 
@@ -54,7 +54,7 @@ def workload_of(name: str, path: str, flows: Sequence[Flow]) -> Workload:
     def gives(triggers: tuple[int, ...]) -> tuple[tuple[int, int], ...]:
         return tuple((rank, each) for each in triggers for rank in listeners[each])
 
-    nodes: dict[int, list[Node]] = defaultdict(list)
+    nodes: dict[int, list[GraphNode]] = defaultdict(list)
     between: Counter[tuple[int, int]] = Counter()
     connections: dict[tuple[int, int, int], int] = {}
     for meeting, flow in enumerate(flows):
@@ -65,10 +65,10 @@ def workload_of(name: str, path: str, flows: Sequence[Flow]) -> Workload:
         between[source, target] += 1
         send = (Kind.SEND, "send", line, trigger, firings, gives(flow.when_sent))
         receive = (Kind.RECEIVE, "receive", line, 0, 0, gives(flow.when_received))
-        nodes[source].append(Node(*send, *common, target, channel, priority))
-        nodes[target].append(Node(*receive, *common, source, channel, priority))
+        nodes[source].append(GraphNode(*send, *common, target, channel, priority))
+        nodes[target].append(GraphNode(*receive, *common, source, channel, priority))
     return Workload(name, path, dict(nodes), lambda _, node: _place(path, node))
 
 
-def _place(path: str, node: Node) -> str:
+def _place(path: str, node: GraphNode) -> str:
     return f"{path}, line {node.label}" + " (its arrival)" * (node.kind == Kind.RECEIVE)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from maiaray.errors import InputError, quote
-from maiaray.replays import cells
+from maiaray.replays import flow_numbers
 from maiaray.replays.flows import Flow, require_few_enough, workload_of
 from maiaray.replays.workload import Workload
 
@@ -21,11 +21,15 @@ _USUAL_PRIORITY = 2_000_000
 _FIRES = ("send_done_trigger", "recv_done_trigger")
 _Keys = dict[str, Callable[[str], int] | None]
 _FLOW_KEYS: _Keys = {
-    "size": cells.size_bytes,
-    **dict.fromkeys(("id", "trigger", *_FIRES, "prio"), cells.count),
+    "size": flow_numbers.size_bytes,
+    **dict.fromkeys(("id", "trigger", *_FIRES, "prio"), flow_numbers.count),
     **dict.fromkeys(("addon", "msg")),
 }
-_TRIGGER_KEYS: _Keys = {"id": cells.count, "count": cells.count, **dict.fromkeys(_SORTS)}
+_TRIGGER_KEYS: _Keys = {
+    "id": flow_numbers.count,
+    "count": flow_numbers.count,
+    **dict.fromkeys(_SORTS),
+}
 _STATED_UNIT = re.compile(r"^[ \t]*#[ \t]*start in ([pnu]s)\b", re.I | re.M)
 _BARE_START = re.compile(
     r"^[^#\n]*?\bstart[ \t]+([0-9]++\.?[0-9]*(?:e\+?[0-9]+)?)(?!\S)", re.I | re.M
@@ -40,7 +44,7 @@ def read_matrix(path: str, text: str) -> Workload:
     triggers: dict[int, int | None] = {}
     """After how many firings each starts its flows; None if each firing starts the next."""
     flows: list[Flow] = []
-    keys: _Keys = {"start": partial(cells.time_ps, unit=_unit(path, text)), **_FLOW_KEYS}
+    keys: _Keys = {"start": partial(flow_numbers.time_ps, unit=_unit(path, text)), **_FLOW_KEYS}
     for line, words in _lines(text):
         first = words[0].lower()
         try:
@@ -51,7 +55,7 @@ def read_matrix(path: str, text: str) -> Workload:
             elif first == "failure":
                 raise ValueError("this names a switch of htsim's fat tree. Use --fault instead.")
             elif first in _COUNTS and len(words) == 2:
-                stated[first] = cells.count(words[1])
+                stated[first] = flow_numbers.count(words[1])
             else:
                 raise ValueError(
                     f"{quote(' '.join(words))} is not a count such as `Nodes 16`, a flow such as "
@@ -104,7 +108,7 @@ def _pairs(words: list[str], keys: _Keys) -> dict[str, int]:
 
 
 def _flow(line: int, words: list[str], nodes: int | None, keys: _Keys) -> Flow:
-    source, target = map(cells.rank, words[0].split("->", 1))
+    source, target = map(flow_numbers.rank, words[0].split("->", 1))
     # A message's number is optional, and htsim makes no use of it.
     values = _pairs(re.sub(r"(?i)\b(msg) [0-9]+\b", r"\1", " ".join(words[1:])).split(), keys)
     if nodes is not None and max(source, target) >= nodes:

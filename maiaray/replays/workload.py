@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from maiaray.emulator.runtime.replay.graph import Node
+from maiaray.emulator.runtime.replay_graph import GraphNode
 from maiaray.systems.units import PS_PER_S
 
 MOST_NODES = 2_000_000
@@ -32,9 +32,9 @@ class Meeting(NamedTuple):
 class Workload:
     format: str
     path: str
-    nodes: Mapping[int, Sequence[Node]]
+    nodes: Mapping[int, Sequence[GraphNode]]
     """By rank. A higher `priority` goes first, on any scale."""
-    place: Callable[[int, Node], str]
+    place: Callable[[int, GraphNode], str]
     """Where a rank's node is written, for messages."""
     groups: Sequence[Sequence[int]] = ()
     collectives: Sequence[Meeting] = ()

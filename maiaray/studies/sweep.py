@@ -12,7 +12,7 @@ import pyarrow as pa
 from maiaray.analysis.diagnosis import diagnose
 from maiaray.analysis.differences import figures_of
 from maiaray.analysis.figure_format import format_figure
-from maiaray.analysis.traces import Trace
+from maiaray.analysis.trace_reader import TraceReader
 from maiaray.api.files.workload import SUFFIXES
 from maiaray.api.options.commands import Over, SweepOptions
 from maiaray.api.options.conversions import listed, literal, make_reusable
@@ -139,7 +139,7 @@ def _run_at(
             raise InputError("This workload's command emulates nothing.")
     except (InputError, ProgramError) as error:
         return Point(**described, figures={}, limit=None, error=str(error), run_dir=None)  # type: ignore[arg-type]
-    limit = diagnose(Trace(result.run_dir)).verdict.kind
+    limit = diagnose(TraceReader(result.run_dir)).verdict.kind
     figures = figures_of(result.to_json())
     return Point(**described, figures=figures, limit=limit, error=None, run_dir=result.run_dir)  # type: ignore[arg-type]
 

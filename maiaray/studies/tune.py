@@ -19,7 +19,7 @@ from maiaray.api.session.hosts import retried
 from maiaray.api.session.progress import progress_bar
 from maiaray.api.session.session import Run, Session, digest_of
 from maiaray.emulator.fabric.faults import parse_faults
-from maiaray.emulator.runtime.ray.tasks import parallel_tasks
+from maiaray.emulator.runtime.tasks import parallel_tasks
 from maiaray.errors import InputError, ProgramError
 from maiaray.inputs.user_code import find_file
 from maiaray.studies.axes import axes_of

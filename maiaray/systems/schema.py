@@ -13,7 +13,7 @@ PerByte = Annotated[int, "per byte"]
 
 
 @dataclass(frozen=True)
-class Layout:
+class ChipLayout:
     clusters: int
     tiles_per_cluster: int
 
@@ -48,7 +48,7 @@ class Clock:
 
 
 @dataclass(frozen=True)
-class TensorUnit:
+class TensorUnitSpec:
     """Each cycle multiplies a `rows` x depth block by a depth x `columns` block."""
 
     rows: int
@@ -66,7 +66,7 @@ class TensorUnit:
 
 
 @dataclass(frozen=True)
-class VectorProcessor:
+class VectorProcessorSpec:
     lanes_int8: int
     lanes_16bit: int
     lanes_32bit: int
@@ -78,7 +78,7 @@ class VectorProcessor:
 
 
 @dataclass(frozen=True)
-class Unit:
+class UnitSpec:
     """A tile or a cluster: its SRAM, its DMA engines and its semaphore block."""
 
     sram_capacity_bytes: int
@@ -90,7 +90,7 @@ class Unit:
 
 
 @dataclass(frozen=True)
-class Device:
+class DeviceSpec:
     """Its cycles are those of `clock.network`."""
 
     dma_engines: int
@@ -174,7 +174,7 @@ class Software:
 
 
 @dataclass(frozen=True)
-class Nic:
+class NicSpec:
     count: int
     channels: int
     """Pairs of send and receive queues."""
@@ -227,7 +227,7 @@ class Rack:
 
 
 @dataclass(frozen=True)
-class Pod:
+class PodSpec:
     racks: int
     spines: int
     """Tier-1 switches in each plane."""
@@ -235,7 +235,7 @@ class Pod:
 
 
 @dataclass(frozen=True)
-class Switch:
+class SwitchSpec:
     ports: int
     latency_ps: int
     buffer_bytes: int
@@ -299,24 +299,24 @@ class Parameter:
 class System:
     name: str
     description: str
-    chip: Layout
+    chip: ChipLayout
     clock: Clock
-    tensor: TensorUnit
-    vector: VectorProcessor
-    tile: Unit
-    cluster: Unit
-    device: Device
+    tensor: TensorUnitSpec
+    vector: VectorProcessorSpec
+    tile: UnitSpec
+    cluster: UnitSpec
+    device: DeviceSpec
     noc: Noc
     hbm: Hbm
     host: Host
     control: Control
     software: Software
-    nic: Nic
+    nic: NicSpec
     fabric: Fabric
     tray: Tray
     rack: Rack
-    pod: Pod
-    switch: Switch
+    pod: PodSpec
+    switch: SwitchSpec
     energy: Energy
     power: Power
     parameters: tuple[Parameter, ...]

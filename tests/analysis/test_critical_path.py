@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import maiaray
+from maiaray.analysis.critical_path import CAUSES
 from maiaray.analysis.diagnosis import diagnose
-from maiaray.analysis.paths import CAUSES
-from maiaray.analysis.traces import Trace
+from maiaray.analysis.trace_reader import TraceReader
 from maiaray.lang import Kernel, bf16, fp32, uint8
 from tests.helpers.paths import FIXTURES
 from tests.helpers.run_results import picoseconds, read_json
@@ -22,7 +22,7 @@ SYSTEM = maiaray.load_system()
 
 
 def diagnosed(result):
-    return diagnose(Trace(result.run_dir))
+    return diagnose(TraceReader(result.run_dir))
 
 
 def assert_whole(result):
@@ -131,7 +131,7 @@ def test_slow_hbm_takes_the_time_of_its_bytes():
 
 def test_every_engines_time_is_work_or_a_named_wait():
     result = maiaray.run(chain(), values=False, checks=False)
-    found, rows = diagnosed(result), Trace(result.run_dir).table("instructions").to_pylist()
+    found, rows = diagnosed(result), TraceReader(result.run_dir).table("instructions").to_pylist()
     engines = {each.engine: each for each in found.engines}
     assert set(engines) == {"tensor unit", "vector processor", "tile DMA", "cluster DMA"}
     for name, own in engines.items():
@@ -217,7 +217,7 @@ def test_a_planted_bottleneck_is_named_compared_and_swept_away(kind, detail):
         # Which buffer it is shows only in the operands.
         assert compared.where == "on-chip network"
         return
-    assert diagnose(Trace(planted.run_dir)).verdict.sentence.startswith(words)
+    assert diagnose(TraceReader(planted.run_dir)).verdict.sentence.startswith(words)
     assert (planted.limit, compared.where) == (kind, kind)
     by, name = {
         "HBM": ("cause", "HBM"),
@@ -243,7 +243,7 @@ def test_prefetched_weights_count_to_hbm_without_instructions():
 
 def test_a_deadlock_has_a_path_up_to_where_it_stopped():
     result = maiaray.run("workloads/broken/deadlock.py")
-    trace = Trace(result.run_dir)
+    trace = TraceReader(result.run_dir)
     found = diagnose(trace)
     assert "did not finish" in found.verdict.sentence
     assert "Deadlock" in found.verdict.advice
@@ -259,7 +259,7 @@ def test_a_run_that_is_cut_off_is_partial_and_has_a_path():
             detail="instructions",
             out="cut",
         )
-    trace = Trace("cut")
+    trace = TraceReader("cut")
     assert (trace.partial, read_json("cut/run.json")["result"]) == (True, None)
     last_ps = np.max(trace.table("instructions")["end_ps"])
     found = diagnose(trace)

@@ -14,7 +14,7 @@ import pytest
 import maiaray
 from maiaray.emulator.fabric.plan import FabricPlan
 from maiaray.emulator.runtime import work_limits
-from maiaray.emulator.runtime.replay.graph import Call
+from maiaray.emulator.runtime.replay_graph import Invocation
 from maiaray.errors import InputError
 from maiaray.lang import Kernel, int32, minimum
 from maiaray.replays import chakra_files
@@ -254,7 +254,7 @@ def test_a_loose_bound_refuses_nothing(outer, inner, arguments):
 )
 def test_what_counts_is_at_most_the_real_work_and_a_good_part_of_it(monkeypatch, inner, turns):
     kernel = nest(lambda k: 100, inner)
-    launch = FabricPlan(kernel.system, [0]), 1, [Call(kernel.build(), {})]
+    launch = FabricPlan(kernel.system, [0]), 1, [Invocation(kernel.build(), {})]
     # A turn is an instruction and the loop's end, and each of four tiles starts each loop.
     monkeypatch.setattr(work_limits, "MOST_INSTRUCTIONS", 2 * turns + 4 * (1 + 2 * 100))
     work_limits.require_bearable(*launch)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import maiaray
 from maiaray.api.files.kernel import build_from_file
-from maiaray.emulator.runtime.replay.graph import Kind
+from maiaray.emulator.runtime.replay_graph import Kind
 from maiaray.errors import InputError
 from maiaray.inputs.text import as_text
 from maiaray.inputs.user_code import UserFile

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from maiaray.emulator.runtime.replay.graph import Kind
+from maiaray.emulator.runtime.replay_graph import Kind
 from maiaray.errors import InputError
 from maiaray.replays.reader import read_workload
 from maiaray.serving.workload.logs import read_log

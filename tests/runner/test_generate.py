@@ -14,7 +14,7 @@ from safetensors.numpy import load_file, save_file
 import maiaray
 from maiaray import InputError, ProgramError
 from maiaray.emulator.fabric.packets import DATA, Packet
-from maiaray.emulator.isa.program import Engine, Level
+from maiaray.emulator.isa.program import EngineKind, Level
 from maiaray.models.families.presets import PRESETS
 from maiaray.models.loading import hub
 from maiaray.runner.deployment import Deployment
@@ -138,7 +138,7 @@ def test_a_send_that_does_not_wait_for_its_data_changes_the_logits(in_process, m
             for index, row in enumerate(rows)
             for wait in row.waits
             if row.queue.level == Level.DEVICE
-            and row.queue.engine == Engine.DMA
+            and row.queue.engine == EngineKind.DMA
             and program.semaphores[wait.semaphores].name == "partial sums"
         ][-1]
         kept = tuple(each for each in rows[index].waits if each is not wait)

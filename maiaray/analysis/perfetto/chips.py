@@ -11,7 +11,7 @@ from maiaray.analysis.columns import Integers, integers
 from maiaray.analysis.joins import KEYS
 from maiaray.analysis.perfetto.events import Anchor, Events, nanoseconds
 from maiaray.analysis.perfetto.scope import Scope
-from maiaray.analysis.traces import Trace
+from maiaray.analysis.trace_reader import TraceReader
 
 _SHOWN = (
     *("launch", "instruction", "occurrence", "start_ps", "end_ps"),
@@ -19,7 +19,7 @@ _SHOWN = (
 )
 
 
-def add_chips(events: Events, trace: Trace, scope: Scope) -> None:
+def add_chips(events: Events, trace: TraceReader, scope: Scope) -> None:
     tables = {n: scope.rows(trace, n) for n in ("operations", "instructions", "messages", "flows")}
     own = {name: dict(groups(table, "chip")) for name, table in tables.items()}
     own["arrivals"] = dict(groups(tables["messages"], "target"))
@@ -39,7 +39,7 @@ def add_chips(events: Events, trace: Trace, scope: Scope) -> None:
             events.add_arrow("message", source, arrived[message])
 
 
-def add_background(events: Events, trace: Trace, scope: Scope) -> None:
+def add_background(events: Events, trace: TraceReader, scope: Scope) -> None:
     rows = scope.rows(trace, "background")
     rows = rows.filter(pc.not_equal(rows["kind"], "marker"))
     tracks = [f"chip {chip} {kind}" for chip, kind in _tuples(rows, ("chip", "kind"))]

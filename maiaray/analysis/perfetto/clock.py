@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from maiaray.analysis.columns import Integers, integers
-from maiaray.analysis.traces import Trace
+from maiaray.analysis.trace_reader import TraceReader
 from maiaray.errors import InputError
 
 _TIMES = ("start_ps", "computing_ps", "addressed_ps", "delivered_ps", "end_ps", "time_ps")
@@ -17,8 +17,8 @@ _LATEST_DAYS = 100
 """Picoseconds outgrow 64 bits soon after."""
 
 
-class Clock:
-    def __init__(self, trace: Trace) -> None:
+class ServingClock:
+    def __init__(self, trace: TraceReader) -> None:
         self._launches: Integers = np.zeros(0, np.int64)
         if trace.command != "serve" or not trace.has_rows("carried"):
             return

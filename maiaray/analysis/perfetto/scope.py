@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from maiaray.analysis.columns import integers
-from maiaray.analysis.perfetto.clock import Clock
-from maiaray.analysis.traces import Trace
+from maiaray.analysis.perfetto.clock import ServingClock
+from maiaray.analysis.trace_reader import TraceReader
 from maiaray.errors import InputError
 
 _PERIODS = {
@@ -30,9 +30,9 @@ class Scope:
     start_ps: int
     end_ps: int | None
     max_events: int
-    clock: Clock
+    clock: ServingClock
 
-    def rows(self, trace: Trace, name: str) -> pa.Table:
+    def rows(self, trace: TraceReader, name: str) -> pa.Table:
         batches = list(self._batches(trace, name, None))
         return pa.Table.from_batches(batches, trace.schema(name)).combine_chunks()
 
@@ -54,7 +54,7 @@ class Scope:
                 "--chips, --start and --end, or raise --max-events."
             )
 
-    def refuse_early(self, trace: Trace) -> None:
+    def refuse_early(self, trace: TraceReader) -> None:
         """From a few columns, and no more of their rows than it takes."""
         events = 0
         for name in ("instructions", "operations", "messages", "steps", "requests"):
@@ -66,6 +66,6 @@ class Scope:
                     self.require_room(events)
 
     def _batches(
-        self, trace: Trace, name: str, columns: list[str] | None
+        self, trace: TraceReader, name: str, columns: list[str] | None
     ) -> Iterator[pa.RecordBatch]:
         return (self.keep(batch, *_PERIODS[name]) for batch in trace.batches(name, columns))

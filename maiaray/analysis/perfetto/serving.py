@@ -7,7 +7,7 @@ from maiaray.analysis.columns import integers
 from maiaray.analysis.perfetto.chips import groups
 from maiaray.analysis.perfetto.events import Events
 from maiaray.analysis.perfetto.scope import Scope
-from maiaray.analysis.traces import Trace
+from maiaray.analysis.trace_reader import TraceReader
 
 _PHASES = {
     "waiting": ("arrival_ns", "admitted_ns"),
@@ -17,7 +17,7 @@ _PHASES = {
 _COUNTERS = ("waiting", "running", "kv_used_tokens")
 
 
-def add_serving(events: Events, trace: Trace, scope: Scope) -> None:
+def add_serving(events: Events, trace: TraceReader, scope: Scope) -> None:
     for pool, rows in groups(scope.rows(trace, "timeline"), "pool"):
         for name in (*_COUNTERS, "kv_cached_tokens", "kv_spilled_tokens"):
             events.add_counter(

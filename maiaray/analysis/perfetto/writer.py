@@ -2,17 +2,17 @@
 
 from pathlib import Path
 
+from maiaray.analysis.atomic_files import drafted
 from maiaray.analysis.diagnosis import diagnose
-from maiaray.analysis.drafts import drafted
 from maiaray.analysis.perfetto.chips import add_background, add_chips, period_ns
 from maiaray.analysis.perfetto.events import Events
 from maiaray.analysis.perfetto.scope import Scope
 from maiaray.analysis.perfetto.serving import add_serving
-from maiaray.analysis.traces import Trace
+from maiaray.analysis.trace_reader import TraceReader
 from maiaray.errors import InputError
 
 
-def write_perfetto(trace: Trace, path: Path, scope: Scope) -> Events:
+def write_perfetto(trace: TraceReader, path: Path, scope: Scope) -> Events:
     scope.refuse_early(trace)
     on_chips = trace.has_rows("operations") or trace.has_rows("instructions")
     if not (on_chips or trace.partial or trace.command == "serve"):
@@ -34,7 +34,7 @@ def write_perfetto(trace: Trace, path: Path, scope: Scope) -> Events:
     return events
 
 
-def _add_critical_path(events: Events, trace: Trace, scope: Scope) -> None:
+def _add_critical_path(events: Events, trace: TraceReader, scope: Scope) -> None:
     if path := diagnose(trace).path:
         rows = scope.keep(path.segments, "start_ps", "end_ps")
         tracks, names = ["critical path"] * len(rows), rows["cause"].to_pylist()

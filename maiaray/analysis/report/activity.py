@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from maiaray.analysis.columns import coded, integers
-from maiaray.analysis.traces import Trace
+from maiaray.analysis.trace_reader import TraceReader
 
 Lane = tuple[int, str, int, str]
 """An engine: its chip, level, unit and queue."""
@@ -37,7 +37,7 @@ class Activity:
     """`on_path` has the identity of the critical path's instruction in each bin."""
 
     def __init__(
-        self, trace: Trace, chips: Sequence[int], total_ps: int, on_path: np.ndarray
+        self, trace: TraceReader, chips: Sequence[int], total_ps: int, on_path: np.ndarray
     ) -> None:
         self.chip, self.bins, self.total_ps = chips[0], len(on_path), total_ps
         self.lanes: dict[Lane, int] = {}

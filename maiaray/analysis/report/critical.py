@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from pathlib import PurePath
 from typing import Any
 
+from maiaray.analysis.critical_path import CriticalPath
 from maiaray.analysis.diagnosis import Diagnosis
-from maiaray.analysis.paths import CriticalPath
 from maiaray.analysis.report.parts import MOST_BARS, PALETTE, Json, Section, Table, axis, bars
 from maiaray.systems.units import PS_PER_S, format_time
 

@@ -13,14 +13,14 @@ from maiaray.analysis.report.parts import (
     seconds,
     series,
 )
-from maiaray.analysis.traces import Trace
+from maiaray.analysis.trace_reader import TraceReader
 
 _MOST_ROWS = 2000
 _MARKED: Json = {"mode": "lines+markers"}
 _BOUND: Json = {"line": {"color": "#333", "dash": "dot", "width": 1}, "hoverinfo": "skip"}
 
 
-def validation_sections(trace: Trace) -> Iterator[Section]:
+def validation_sections(trace: TraceReader) -> Iterator[Section]:
     if trace.command != "validate" or not (rows := trace.result.get("rows")):
         return
     note = "A fitted row had a part in setting a parameter, and so is no prediction."
@@ -39,7 +39,7 @@ def validation_sections(trace: Trace) -> Iterator[Section]:
     )
 
 
-def uncertainty_sections(trace: Trace) -> Iterator[Section]:
+def uncertainty_sections(trace: TraceReader) -> Iterator[Section]:
     if not (found := trace.result.get("uncertainty")):
         return
     intervals = [(name, *map(number, ends)) for name, ends in found["intervals"].items()]

@@ -11,7 +11,7 @@ from maiaray.analysis.columns import coded, integers
 from maiaray.analysis.pools import Pools
 from maiaray.analysis.report.activity import Activity, find, identities
 from maiaray.analysis.report.parts import Json, Section, Table, axis, figure, lines, series
-from maiaray.analysis.traces import Trace
+from maiaray.analysis.trace_reader import TraceReader
 from maiaray.systems import System
 from maiaray.systems.units import PS_PER_S, format_bytes
 
@@ -32,7 +32,7 @@ def _capacities(system: System) -> dict[str, int]:
     }
 
 
-def memory_sections(trace: Trace, activity: Activity | None) -> Iterator[Section]:
+def memory_sections(trace: TraceReader, activity: Activity | None) -> Iterator[Section]:
     buffers, pools = trace.table("buffers"), Pools(trace)
     sums = buffers.group_by(["memory", "chip", "launch"], use_threads=False)
     programs = [
@@ -74,7 +74,7 @@ def memory_sections(trace: Trace, activity: Activity | None) -> Iterator[Section
     yield Section("memory", "SRAM and HBM", note, figures, [table])
 
 
-def _over_time(trace: Trace, activity: Activity, system: System) -> Json | None:
+def _over_time(trace: TraceReader, activity: Activity, system: System) -> Json | None:
     table = trace.table("buffers").group_by(["memory", "buffer"]).aggregate([("size_bytes", "max")])
     buffers = {(row["memory"], row["buffer"]): row["size_bytes_max"] for row in table.to_pylist()}
     read, written = _accesses(trace, activity, buffers)
@@ -95,7 +95,7 @@ def _over_time(trace: Trace, activity: Activity, system: System) -> Json | None:
     return figure(title, data, axis("Time", "s"), y, showlegend=True) if data else None
 
 
-def _accesses(trace: Trace, activity: Activity, buffers: dict[Any, int]) -> np.ndarray:
+def _accesses(trace: TraceReader, activity: Activity, buffers: dict[Any, int]) -> np.ndarray:
     """Whether it was read, and written: by point in time, buffer, and equal part of the buffer."""
     keys, firsts, lasts = activity.spans()
     pages = max(min(_MOST_PAGES, _PAGES_IN_ALL // len(buffers)), 1)

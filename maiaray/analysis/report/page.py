@@ -14,12 +14,12 @@ from maiaray.analysis.report.memory import memory_sections
 from maiaray.analysis.report.parts import PALETTE, Json, Section, Table, shorten
 from maiaray.analysis.report.timeline import timeline_section
 from maiaray.analysis.report.topology import topology_sections
-from maiaray.analysis.traces import Trace
+from maiaray.analysis.trace_reader import TraceReader
 
 _LONGEST_VALUE = 2000
 
 
-def render(trace: Trace, diagnosis: Diagnosis, peaks: rates.Peaks) -> str:
+def render(trace: TraceReader, diagnosis: Diagnosis, peaks: rates.Peaks) -> str:
     from plotly.offline import get_plotlyjs
 
     sections = list(_sections(trace, diagnosis, peaks))
@@ -42,7 +42,7 @@ def render(trace: Trace, diagnosis: Diagnosis, peaks: rates.Peaks) -> str:
     )
 
 
-def _sections(trace: Trace, diagnosis: Diagnosis, peaks: rates.Peaks) -> Iterator[Section]:
+def _sections(trace: TraceReader, diagnosis: Diagnosis, peaks: rates.Peaks) -> Iterator[Section]:
     yield from fidelity.validation_sections(trace)
     yield from fidelity.uncertainty_sections(trace)
     yield from searches.sweep_sections(trace)

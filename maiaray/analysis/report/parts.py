@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from maiaray.analysis.paths import CAUSES
+from maiaray.analysis.critical_path import CAUSES
 from maiaray.systems.units import format_seconds
 
 Json = dict[str, Any]

@@ -20,7 +20,7 @@ from maiaray.analysis.report.parts import (
     series,
     shorten,
 )
-from maiaray.analysis.traces import Trace
+from maiaray.analysis.trace_reader import TraceReader
 from maiaray.systems import System
 from maiaray.systems.units import PPM, PS_PER_S, format_bytes, format_rate
 
@@ -33,7 +33,7 @@ _ENERGY_NAMES = {"hbm": "HBM", "tile_sram": "tile SRAM", "cluster_sram": "cluste
 _ENERGY_GROUPS = {"arithmetic": "arithmetic", "control": "the rest", "static": "the rest"}
 
 
-def roofline_sections(trace: Trace, peaks: Peaks) -> Iterator[Section]:
+def roofline_sections(trace: TraceReader, peaks: Peaks) -> Iterator[Section]:
     table, figures, rates = trace.table("operations", ("chip", "operation", *_TOTALLED)), [], []
     pools = Pools(trace).group(pc.unique(table["chip"]).to_pylist())
     for system, chips in pools:
@@ -104,7 +104,7 @@ def _roofline(
     return figure(title, data, x, y, height=420)
 
 
-def energy_sections(trace: Trace) -> Iterator[Section]:
+def energy_sections(trace: TraceReader) -> Iterator[Section]:
     parts_j = trace.result.get("energy_by_part_j") or {}
     if not (total_j := sum(parts_j.values())):
         return
@@ -119,7 +119,7 @@ def energy_sections(trace: Trace) -> Iterator[Section]:
     yield Section("energy", "Energy", f"{number(total_j)} J in all: {shares}.", [drawn])
 
 
-def bandwidth_sections(trace: Trace) -> Iterator[Section]:
+def bandwidth_sections(trace: TraceReader) -> Iterator[Section]:
     if trace.command != "collective" or not (rows := trace.result.get("rows")):
         return
     cells = [

@@ -15,13 +15,13 @@ from maiaray.analysis.report.parts import (
     seconds,
     series,
 )
-from maiaray.analysis.traces import Trace
+from maiaray.analysis.trace_reader import TraceReader
 
 _MOST_ROWS = 2000
 _LOGARITHMIC_RATIO = 8
 
 
-def sweep_sections(trace: Trace) -> Iterator[Section]:
+def sweep_sections(trace: TraceReader) -> Iterator[Section]:
     if trace.command != "sweep" or not (rows := trace.result.get("rows")):
         return
     (first, *others), metric = trace.result["over"], trace.result["metric"]
@@ -60,7 +60,7 @@ def sweep_sections(trace: Trace) -> Iterator[Section]:
     yield Section("sweep", "Sweep", f"{len(rows):,} runs; {failed:,} failed.", [drawn], [table])
 
 
-def tune_sections(trace: Trace) -> Iterator[Section]:
+def tune_sections(trace: TraceReader) -> Iterator[Section]:
     if trace.command != "tune" or not (trials := trace.result.get("trials")):
         return
     numbered = dict(enumerate(trials, 1))

@@ -17,7 +17,7 @@ from maiaray.analysis.report.parts import (
     seconds,
     series,
 )
-from maiaray.analysis.traces import Trace
+from maiaray.analysis.trace_reader import TraceReader
 from maiaray.serving.workload.requests import NS_PER_S
 
 _LATENCIES = {
@@ -39,13 +39,13 @@ _OVER_TIME = {
 _MOST_TRIALS = 5000
 
 
-def serve_sections(trace: Trace) -> Iterator[Section]:
+def serve_sections(trace: TraceReader) -> Iterator[Section]:
     if trace.command == "serve":
         yield from _latencies(trace)
         yield from _over_time(trace)
 
 
-def _latencies(trace: Trace) -> Iterator[Section]:
+def _latencies(trace: TraceReader) -> Iterator[Section]:
     names = ("arrival_ns", "admitted_ns", "first_token_ns", "end_ns", "made_tokens")
     table = trace.table("requests", (*names, "rejection"))
     table = table.filter(pc.and_(pc.is_null(table["rejection"]), pc.is_valid(table["end_ns"])))
@@ -72,7 +72,7 @@ def _latencies(trace: Trace) -> Iterator[Section]:
         yield Section("latency", "Latency", note, figures, tables)
 
 
-def _over_time(trace: Trace) -> Iterator[Section]:
+def _over_time(trace: TraceReader) -> Iterator[Section]:
     table = trace.table("timeline").sort_by("time_ns")
     pools = {
         name: table.filter(pc.equal(table["pool"], name))
@@ -102,7 +102,7 @@ def _over_time(trace: Trace) -> Iterator[Section]:
         yield Section("queues", "Queues and the KV cache", note, figures)
 
 
-def plan_sections(trace: Trace) -> Iterator[Section]:
+def plan_sections(trace: TraceReader) -> Iterator[Section]:
     if trace.command != "plan":
         return
     table = trace.table("trials")

@@ -7,11 +7,11 @@ import numpy as np
 import pyarrow as pa
 
 from maiaray.analysis.columns import coded, integers
-from maiaray.analysis.paths import CAUSES, CriticalPath
+from maiaray.analysis.critical_path import CAUSES, CriticalPath
 from maiaray.analysis.pools import Pools
 from maiaray.analysis.report.activity import Activity, identities
 from maiaray.analysis.report.parts import CAUSE_COLOURS, Json, Section, literal, shorten
-from maiaray.analysis.traces import Trace
+from maiaray.analysis.trace_reader import TraceReader
 from maiaray.systems.units import PS_PER_S, format_time
 
 _MOST_CELLS = 4_000_000
@@ -21,7 +21,7 @@ _OPENED_CHIPS = 8
 _MOST_LABELS = 254
 
 
-def timeline_section(trace: Trace, path: CriticalPath) -> tuple[Section, Activity | None]:
+def timeline_section(trace: TraceReader, path: CriticalPath) -> tuple[Section, Activity | None]:
     operations = trace.table("operations", ("chip", "operation", "start_ps", "end_ps"))
     chips = sorted(trace.description["chips"])
     opened = list(dict.fromkeys([*path.time_by("chip"), *chips]))[:_OPENED_CHIPS]

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from maiaray.analysis.columns import coded
 from maiaray.analysis.report.parts import Json, Section, Table, figure, lines, series
-from maiaray.analysis.traces import Trace
+from maiaray.analysis.trace_reader import TraceReader
 from maiaray.systems.units import format_bytes
 from maiaray.systems.wiring import Wiring
 
@@ -25,7 +25,7 @@ class _Node(NamedTuple):
     name: str
 
 
-def topology_sections(trace: Trace) -> Iterator[Section]:
+def topology_sections(trace: TraceReader) -> Iterator[Section]:
     links = trace.table("links", ("link", "from_node", "to_node", "utilisation", *_COUNTS))
     ends = [coded(links[column]) for column in ("from_node", "to_node")]
     merged = _merge({name for _, names in ends for name in names}, Wiring(trace.system))

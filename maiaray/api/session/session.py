@@ -10,7 +10,7 @@ from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, TypeVar
 
-from maiaray.analysis.resources import energy_by_part, utilisation
+from maiaray.analysis.energy import energy_by_part, utilisation
 from maiaray.api.files.transport import load_scheme
 from maiaray.api.options.conversions import listed, plain
 from maiaray.api.options.option import values_of
@@ -21,14 +21,14 @@ from maiaray.api.session.progress import modelled_time
 from maiaray.emulator.fabric.faults import Fault, parse_faults, require_in_job
 from maiaray.emulator.fabric.link_counters import Link
 from maiaray.emulator.runtime.backends import Where, open_backend
+from maiaray.emulator.runtime.interrupts import signals_deferred
 from maiaray.emulator.runtime.messages import Setup
 from maiaray.emulator.runtime.placement import Actor, count_actors
 from maiaray.emulator.runtime.pod import Pod
 from maiaray.emulator.runtime.ray.machines import LostError
-from maiaray.emulator.runtime.replay.graph import Call, ReplayGraph
 from maiaray.emulator.runtime.replay.recorder import ReplayRecorder
-from maiaray.emulator.runtime.signals import signals_deferred
-from maiaray.emulator.runtime.work_limits import require_bearable
+from maiaray.emulator.runtime.replay_graph import Invocation, ReplayGraph
+from maiaray.emulator.runtime.work_limits import require_feasible
 from maiaray.emulator.trace.writer import TraceWriter
 from maiaray.errors import HostError, InputError
 from maiaray.systems import System
@@ -127,8 +127,8 @@ class Session:
         kinds: Sequence[System] = (),
         chip_bytes: Sequence[int] = (),
         faults: tuple[Fault, ...] | None = None,
-        script: ReplayGraph | None = None,
-        launches: Sequence[Call] = (),
+        graph: ReplayGraph | None = None,
+        launches: Sequence[Invocation] = (),
     ) -> Iterator[Pod]:
         """`chips` is a count or their numbers; 0 for a run that launches nothing.
 
@@ -141,13 +141,13 @@ class Session:
         setup = Setup(
             system, owners, values, self._detail, self.seed, checked, stops_at_nan, numbers, faults
         )
-        setup = replace(setup, kinds=tuple(kinds), scheme=self._scheme, script=script)
+        setup = replace(setup, kinds=tuple(kinds), scheme=self._scheme, graph=graph)
         where = replace(self.where, chip_bytes=chip_bytes) if chips else Where()
         if chips and self._background is not None:
             setup, where = self._with_background(setup, where, self._background)
         require_in_job(faults if chips else (), setup.chips, wiring)
         plan = setup.plan()
-        require_bearable(plan, len(numbers), launches, script)
+        require_feasible(plan, len(numbers), launches, graph)
         self._kinds = plan.kinds[: len(numbers)]
         if self._scheme and self._scheme.paths and plan.grouped:
             print(_NO_CHOICE.format(self._scheme.paths.__name__), file=sys.stderr)
@@ -163,8 +163,8 @@ class Session:
             self._pod = Pod(backend, self.trace, plan)
             self._pod.progress = show
             self.trace.channels = plan.channels
-            if setup.script or setup.background:
-                self._pod.playbill = ReplayRecorder((setup.script, setup.background), setup.chips)
+            if setup.graph or setup.background:
+                self._pod.recorder = ReplayRecorder((setup.graph, setup.background), setup.chips)
             yield self._pod
 
     @staticmethod
@@ -219,19 +219,19 @@ class Session:
                 self.trace.discard() if refused else self.trace.close(None)
 
     def _write_last_tables(self, pod: Pod) -> None:
-        self.trace.write_table("links", pod.ledger().table())
-        if pod.playbill is not None:
-            pod.playbill.write(self.trace, self._detail != "summary")
+        self.trace.write_table("links", pod.link_counters().table())
+        if pod.recorder is not None:
+            pod.recorder.write(self.trace, self._detail != "summary")
 
     def utilisation(self) -> dict[str, float]:
         pod = self._pod
         assert pod is not None
-        return utilisation(pod.usages, pod.ledger().busiest(), pod.now_ps / PS_PER_S)
+        return utilisation(pod.usages, pod.link_counters().busiest(), pod.now_ps / PS_PER_S)
 
     def conclude(self, kind: type[R], **own_fields: Any) -> R:
         pod = self._pod
         assert pod is not None
-        link, time_s = pod.ledger().busiest(), pod.now_ps / PS_PER_S
+        link, time_s = pod.link_counters().busiest(), pod.now_ps / PS_PER_S
         energies = energy_by_part(pod.usages, self._kinds, time_s)
         return self.finish(
             kind,

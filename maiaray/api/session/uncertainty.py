@@ -12,13 +12,13 @@ import numpy as np
 
 from maiaray.analysis.differences import figures_of
 from maiaray.analysis.intervals import FREE_DRAWS, Influence, Uncertainty, interval, suspects
-from maiaray.analysis.traces import Trace
+from maiaray.analysis.trace_reader import TraceReader
 from maiaray.api.options.conversions import listed, make_reusable
 from maiaray.api.session.hosts import choose_hosts
 from maiaray.api.session.progress import progress_bar
 from maiaray.api.session.session import Run, quietly
 from maiaray.emulator.runtime.backends import Where
-from maiaray.emulator.runtime.ray.tasks import Tasks, parallel_tasks
+from maiaray.emulator.runtime.tasks import Tasks, parallel_tasks
 from maiaray.emulator.trace.writer import amend_result
 from maiaray.errors import InputError, ProgramError
 from maiaray.systems.ranges import Span, spans_of
@@ -134,7 +134,7 @@ def _explore(
 
 def _spans(result: Run) -> list[Span]:
     """Of the system as it ran, in which whatever was set has no range."""
-    description = Trace(result.run_dir).description
+    description = TraceReader(result.run_dir).description
     if any(each["name"] != description["system"]["name"] for each in description["other_systems"]):
         raise InputError(
             f"--uncertainty draws one system, and the pools in {result.run_dir} have two."

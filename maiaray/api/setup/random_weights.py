@@ -1,7 +1,7 @@
 """Random weights, for a job that this machine can hold."""
 
 from maiaray.emulator.runtime.backends import Where
-from maiaray.emulator.runtime.ray.machines import this_machine
+from maiaray.emulator.runtime.placement import this_machine
 from maiaray.errors import InputError
 from maiaray.models.loading.random_weights import RandomWeights
 from maiaray.runner.job import Job

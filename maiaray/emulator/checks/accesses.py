@@ -8,10 +8,10 @@ So a search leaves out what is far away and what is long past.
 
 import numpy as np
 
-from maiaray.emulator.checks.boxes import RANGES, bounding_boxes
+from maiaray.emulator.checks.bounding_boxes import RANGES, bounding_boxes
 from maiaray.emulator.checks.history import History, Integers
 from maiaray.emulator.checks.vector_clocks import Clocks
-from maiaray.emulator.checks.windows import Window, first_gap, intersect, strided
+from maiaray.emulator.checks.windows import ByteWindow, first_gap, intersect, strided
 from maiaray.emulator.isa.program import MAX_AXES
 from maiaray.emulator.trace.words import INEXACT, READS, WRITES, Columns
 
@@ -32,7 +32,7 @@ Use = tuple[int, int]
 
 class Accesses:
     clocks: Clocks
-    """Set by the replay, whose clocks `perform` is given."""
+    """Set by the happens-before pass, whose clocks `perform` is given."""
 
     def __init__(
         self, history: History, operands: Columns, uses: Integers, filled: Integers
@@ -52,13 +52,13 @@ class Accesses:
         shape = [f"{word}{axis}" for axis in range(MAX_AXES) for word in ("stride", "count")]
         self._shapes = np.stack([operands[each] for each in ("item_bytes", *shape)], axis=1)
         self._boxes = bounding_boxes(operands).ravel()
-        self._windows: list[Window | None] = [None] * len(mode)
-        self._recent: dict[int, list[Window]] = {}
+        self._windows: list[ByteWindow | None] = [None] * len(mode)
+        self._recent: dict[int, list[ByteWindow]] = {}
         self._latest = np.full(len(mode), -1, np.int64)
         """An operand's list of uses, which is linked through `_older`."""
         self._user, self._older = np.empty((2, uses.shape[1]), np.int64)
         self._link_uses(history.count, uses[0], uses[1])
-        self._plant(operands)
+        self._build_trees(operands)
 
     def _link_uses(self, count: int, instructions: Integers, operands: Integers) -> None:
         self._operand = operands
@@ -68,7 +68,7 @@ class Accesses:
             self._next_use[use] = self._first_use[instructions[use]]
             self._first_use[instructions[use]] = use
 
-    def _plant(self, operands: Columns) -> None:
+    def _build_trees(self, operands: Columns) -> None:
         units, buffers = (operands[word].max(initial=0) + 1 for word in ("unit", "buffer"))
         place = (operands["chip"] * buffers + operands["buffer"]) * units + operands["unit"]
         places, place = np.unique(place, return_inverse=True)
@@ -77,17 +77,17 @@ class Accesses:
         firsts = np.searchsorted(np.sort(tree), np.arange(2 * len(places) + 1)).tolist()
         # Node 0 is the tree without leaves, and the parent of every root.
         self._nodes = np.full((2 * len(tree) + 1) * _NODE, _UNUSED, np.int64)
-        self._planted = _NODE
+        self._next_node = _NODE
         self._leaf = np.empty(len(tree), np.int64)
         roots = np.zeros(2 * len(places), np.int64)
         for each in range(len(roots)):
             if firsts[each] < firsts[each + 1]:
-                roots[each] = self._grow(firsts[each], firsts[each + 1], 0)
+                roots[each] = self._build_node(firsts[each], firsts[each + 1], 0)
         self._readers, self._writers = roots[place * 2], roots[place * 2 + 1]
 
-    def _grow(self, first: int, end: int, parent: int) -> int:
-        node = self._planted
-        self._planted += _NODE
+    def _build_node(self, first: int, end: int, parent: int) -> int:
+        node = self._next_node
+        self._next_node += _NODE
         self._nodes[node + _PARENT] = parent
         if end - first == 1:
             operand = self._order[first]
@@ -96,8 +96,8 @@ class Accesses:
             for word in range(_BOX):
                 self._nodes[node + word] = self._boxes[operand * _BOX + word]
             return node
-        left = self._grow(first, (first + end) >> 1, node)
-        right = self._grow((first + end) >> 1, end, node)
+        left = self._build_node(first, (first + end) >> 1, node)
+        right = self._build_node((first + end) >> 1, end, node)
         self._nodes[node + _RIGHT] = right
         for word in range(_BOX):
             a, b = self._nodes[left + word], self._nodes[right + word]
@@ -127,7 +127,7 @@ class Accesses:
         window, root = self._window(operand), self._writers[operand]
         gap = first_gap(window, self._recent.get(root, []), 0, window.end_byte)
         if gap >= 0:
-            covers: list[Window] = []
+            covers: list[ByteWindow] = []
             self._collect(root, operand, covers)
             gap = first_gap(window, covers, 0, window.end_byte)
         return gap
@@ -153,7 +153,7 @@ class Accesses:
         if len(recent) > _RECENT:
             recent.pop()
 
-    def _collect(self, node: int, operand: int, covers: list[Window]) -> None:
+    def _collect(self, node: int, operand: int, covers: list[ByteWindow]) -> None:
         if self._nodes[node + _WITNESS] == _UNUSED or not self._is_near(node, operand):
             return
         right = self._nodes[node + _RIGHT]
@@ -250,7 +250,7 @@ class Accesses:
                 return False
         return True
 
-    def _window(self, operand: int) -> Window:
+    def _window(self, operand: int) -> ByteWindow:
         window = self._windows[operand]
         if window is None:
             axes = []

@@ -5,16 +5,22 @@ from collections.abc import Collection
 import numpy as np
 
 from maiaray.emulator.checks.accesses import Accesses
-from maiaray.emulator.checks.balance import unbalanced
-from maiaray.emulator.checks.catalogue import Catalogue
-from maiaray.emulator.checks.happens_before import replay
+from maiaray.emulator.checks.happens_before import order_accesses
 from maiaray.emulator.checks.history import History, Integers
 from maiaray.emulator.checks.limits import require_checkable
-from maiaray.emulator.checks.memory import MemoryReport
+from maiaray.emulator.checks.memory_findings import MemoryReport
+from maiaray.emulator.checks.operand_index import OperandIndex
+from maiaray.emulator.checks.semaphore_balance import unbalanced
 from maiaray.emulator.isa.program import MAX_AXES, Program
-from maiaray.emulator.trace.words import INSTRUCTION_WORDS, OPERAND_WORDS, READS, Chunk, columns
+from maiaray.emulator.trace.words import (
+    INSTRUCTION_WORDS,
+    OPERAND_WORDS,
+    READS,
+    RecordChunk,
+    columns,
+)
 from maiaray.errors import Finding
-from maiaray.systems.schema import Layout
+from maiaray.systems.schema import ChipLayout
 
 _UNREAD_WORDS = (
     "operation",
@@ -32,7 +38,7 @@ class Checker:
     def __init__(
         self,
         program: Program,
-        layout: Layout,
+        layout: ChipLayout,
         chips: int,
         inputs: Collection[str],
         outputs: Collection[str],
@@ -43,7 +49,7 @@ class Checker:
         self._filled = np.array(filled, np.int64)
         wanted = 1 - self._filled
         wanted[[out.buffer for each in program.instructions for out in each.outputs]] = 1
-        self._catalogue = Catalogue(wanted)
+        self._operand_index = OperandIndex(wanted)
         self._uses: list[Integers] = []
         self._words: dict[str, list[list[Integers]]] = {
             word: [[] for _ in range(chips)]
@@ -53,14 +59,14 @@ class Checker:
         self._instructions = 0
         self._operands = 0
 
-    def observe(self, chunk: Chunk) -> None:
+    def observe(self, chunk: RecordChunk) -> None:
         words = columns(chunk.instructions, INSTRUCTION_WORDS)
-        self._uses.append(self._catalogue.number(np.frombuffer(chunk.operands, np.int64)))
+        self._uses.append(self._operand_index.number(np.frombuffer(chunk.operands, np.int64)))
         self._instructions += len(words["chip"])
         self._operands += self._uses[-1].shape[1]
         require_checkable(self._instructions, "instructions")
         require_checkable(self._operands, "uses of operands")
-        require_checkable(self._catalogue.count, "distinct operands")
+        require_checkable(self._operand_index.count, "distinct operands")
         for chip in range(self._chips):
             own = np.flatnonzero(words["chip"] == chip)
             for word, parts in self._words.items():
@@ -69,8 +75,8 @@ class Checker:
     def findings(self) -> list[Finding]:
         """Call this once, after a launch that ran to its end."""
         history = self._history()
-        wholes = self._catalogue.number(self._host_reads())[1].tolist()
-        operands = columns(self._catalogue.records(), OPERAND_WORDS)
+        wholes = self._operand_index.number(self._host_reads())[1].tolist()
+        operands = columns(self._operand_index.records(), OPERAND_WORDS)
         uses = np.concatenate(self._uses, axis=1)
         self._uses = []
         # An empty send or receive still has a record.
@@ -78,7 +84,7 @@ class Checker:
         if empty.any():
             uses = np.ascontiguousarray(uses[:, ~empty[uses[1]]])
         uses[0] = history.find(operands["chip"][uses[1]], uses[0])
-        accesses = replay(history, lambda: Accesses(history, operands, uses, self._filled))
+        accesses = order_accesses(history, lambda: Accesses(history, operands, uses, self._filled))
         report = MemoryReport(history, operands, accesses)
         return [
             *report.races(),

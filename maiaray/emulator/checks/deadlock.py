@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
-from maiaray.emulator.checks.layout import table
 from maiaray.emulator.checks.stalls import Need, Stall
+from maiaray.emulator.checks.text_table import table
 from maiaray.errors import ProgramError
 from maiaray.systems.units import format_time
 

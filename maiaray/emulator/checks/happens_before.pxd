@@ -8,7 +8,7 @@ cdef i64 _LINKS
 
 @cython.final
 cdef class _Round:
-    cdef SemaphoreOrdering _contest
+    cdef SemaphoreOrdering _ordering
     cdef Accesses _accesses
     cdef Clocks _clocks
     cdef bint _signals_cross

@@ -1,11 +1,11 @@
-"""Goes through a launch again with vector clocks, which know only what holds in every run."""
+"""Walks a finished launch with vector clocks, to find the order that holds in every run."""
 
 from collections.abc import Callable
 
 import numpy as np
 
 from maiaray.emulator.checks.accesses import Accesses
-from maiaray.emulator.checks.gates import LINKS, Gates
+from maiaray.emulator.checks.dependency_gates import LINKS, Gates
 from maiaray.emulator.checks.history import History
 from maiaray.emulator.checks.semaphore_ordering import SemaphoreOrdering
 from maiaray.emulator.checks.vector_clocks import Clocks
@@ -13,20 +13,20 @@ from maiaray.emulator.checks.vector_clocks import Clocks
 _LINKS = LINKS
 
 
-def replay(history: History, fresh: Callable[[], Accesses]) -> Accesses:
+def order_accesses(history: History, fresh: Callable[[], Accesses]) -> Accesses:
     """Accesses that have seen every instruction, with the clock of what must come before it."""
     gates = Gates(history)
-    contest = SemaphoreOrdering(history, gates)
+    ordering = SemaphoreOrdering(history, gates)
     # In most kernels every claim stands, and then the first round is also the last.
     accesses = fresh()
-    _Round(history, gates, contest, accesses).run()
-    if contest.end_round():
+    _Round(history, gates, ordering, accesses).run()
+    if ordering.end_round():
         return accesses
     accesses = fresh()
     while True:
-        _Round(history, gates, contest, None).run()
-        if contest.end_round():
-            _Round(history, gates, contest, accesses).run()
+        _Round(history, gates, ordering, None).run()
+        if ordering.end_round():
+            _Round(history, gates, ordering, accesses).run()
             return accesses
 
 
@@ -37,9 +37,9 @@ class _Round:
     """
 
     def __init__(
-        self, history: History, gates: Gates, contest: SemaphoreOrdering, accesses: Accesses | None
+        self, history: History, gates: Gates, ordering: SemaphoreOrdering, accesses: Accesses | None
     ) -> None:
-        self._contest, self._accesses = contest, accesses
+        self._ordering, self._accesses = ordering, accesses
         self._slot, self._start_slot, self._tick = history.slot, history.start_slot, history.tick
         self._signals_cross = history.program.signals_other_chips
         self._partner, self._receipt = history.partner, history.receipt
@@ -48,7 +48,7 @@ class _Round:
         """Each chip's first instruction that has not ended."""
         self._needs, self._gives, self._last_giver = gates.needs, gates.gives, gates.last_giver
         self._first_contested = len(gates.last_giver)
-        self._first_start = self._first_contested + contest.entries
+        self._first_start = self._first_contested + ordering.entries
 
         messages = np.flatnonzero(history.slot != history.start_slot)
         messages = messages[np.argsort(history.slot[messages], kind="stable")]
@@ -63,13 +63,13 @@ class _Round:
         self._clocks = Clocks(history.slots)
 
     def run(self) -> None:
-        contest = self._contest
-        contest.begin_round(self._clocks)
+        ordering = self._ordering
+        ordering.begin_round(self._clocks)
         if self._accesses is not None:
             self._accesses.clocks = self._clocks
-        for wait in range(contest.entries):
-            for claim in range(contest.first_claim[wait], contest.first_claim[wait + 1]):
-                signal = contest.claimed(wait, claim)
+        for wait in range(ordering.entries):
+            for claim in range(ordering.first_claim[wait], ordering.first_claim[wait + 1]):
+                signal = ordering.claimed(wait, claim)
                 if signal >= 0:
                     self._users[self._first_contested + signal] += 1
         remaining = len(self._slot)
@@ -95,11 +95,11 @@ class _Round:
             return False
         for link in range(_LINKS):
             self._give(self._gives[instruction * _LINKS + link], clock)
-        if self._contest.entries:
+        if self._ordering.entries:
             for position in range(2):
-                signal = self._contest.entry_at[instruction * 4 + position]
+                signal = self._ordering.entry_at[instruction * 4 + position]
                 if signal >= 0:
-                    self._contest.see_signal(signal, clock)
+                    self._ordering.see_signal(signal, clock)
                     self._give(self._first_contested + signal, clock)
         return True
 
@@ -138,18 +138,18 @@ class _Round:
 
     def _can_start(self, instruction: int) -> bool:
         """Whether all that it needs has been gone through."""
-        contest = self._contest
+        ordering = self._ordering
         for link in range(_LINKS):
             gate = self._needs[instruction * _LINKS + link]
             if gate >= 0 and not self._has_retired(self._last_giver[gate]):
                 return False
-        for position in range(2, 4 if contest.entries else 2):
-            wait = contest.entry_at[instruction * 4 + position]
+        for position in range(2, 4 if ordering.entries else 2):
+            wait = ordering.entry_at[instruction * 4 + position]
             if wait < 0:
                 continue
-            for claim in range(contest.first_claim[wait], contest.first_claim[wait + 1]):
-                signal = contest.claimed(wait, claim)
-                if signal >= 0 and not self._has_retired(contest.instruction[signal]):
+            for claim in range(ordering.first_claim[wait], ordering.first_claim[wait + 1]):
+                signal = ordering.claimed(wait, claim)
+                if signal >= 0 and not self._has_retired(ordering.instruction[signal]):
                     return False
         return True
 
@@ -161,22 +161,22 @@ class _Round:
         clock = slot * self._clocks.slots
         for link in range(_LINKS):
             self._use(self._needs[instruction * _LINKS + link], clock)
-        if self._contest.entries:
+        if self._ordering.entries:
             self._pass_contested(instruction, clock)
         self._clocks.ticks[clock + slot] = self._tick[instruction]
 
     def _pass_contested(self, instruction: int, clock: int) -> None:
-        contest = self._contest
+        ordering = self._ordering
         for position in range(2, 4):
-            wait = contest.entry_at[instruction * 4 + position]
+            wait = ordering.entry_at[instruction * 4 + position]
             if wait >= 0:
-                contest.see_wait(wait, clock)
+                ordering.see_wait(wait, clock)
         for position in range(2, 4):
-            wait = contest.entry_at[instruction * 4 + position]
+            wait = ordering.entry_at[instruction * 4 + position]
             if wait < 0:
                 continue
-            for claim in range(contest.first_claim[wait], contest.first_claim[wait + 1]):
-                signal = contest.claimed(wait, claim)
+            for claim in range(ordering.first_claim[wait], ordering.first_claim[wait + 1]):
+                signal = ordering.claimed(wait, claim)
                 if signal >= 0:
                     self._use(self._first_contested + signal, clock)
 

@@ -10,16 +10,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from maiaray.emulator.chip.places import unit_at
-from maiaray.emulator.isa.program import PLACE_BITS, Engine, Opcode, Program, Semaphores, SourceLine
+from maiaray.emulator.isa.program import (
+    PLACE_BITS,
+    EngineKind,
+    Opcode,
+    Program,
+    Semaphores,
+    SourceLine,
+)
 from maiaray.emulator.trace.words import Columns
-from maiaray.systems.schema import Layout
+from maiaray.systems.schema import ChipLayout
 
 Integers = NDArray[np.int64]
 
 _PLACE_MASK = (1 << PLACE_BITS) - 1
 
 
-class Conditions(NamedTuple):
+class SyncOps(NamedTuple):
     """All waits or all signals, by semaphore and then by instruction."""
 
     semaphore: Integers
@@ -30,10 +37,10 @@ class Conditions(NamedTuple):
     amount: Integers
     """What it subtracts or adds."""
     threshold: Integers
-    """Of a wait. Signals have their amounts here too."""
+    """A wait's threshold. For signals it repeats the amount."""
 
-    def select(self, chosen: NDArray[np.bool_]) -> "Conditions":
-        return Conditions(*(column[chosen] for column in self))
+    def select(self, chosen: NDArray[np.bool_]) -> "SyncOps":
+        return SyncOps(*(column[chosen] for column in self))
 
 
 class History:
@@ -42,7 +49,7 @@ class History:
     Messages overlap, so a network queue has a second slot, which counts starts instead of ends.
     """
 
-    def __init__(self, program: Program, layout: Layout, chips: int, words: Columns) -> None:
+    def __init__(self, program: Program, layout: ChipLayout, chips: int, words: Columns) -> None:
         self.program, self.layout, self.chips = program, layout, chips
         self.chip, self.row = words["chip"], words["row"]
         self.start_ps, self.end_ps = words["start_ps"], words["end_ps"]
@@ -63,7 +70,7 @@ class History:
 
     def halts(self) -> tuple[Integers, Integers]:
         """Instructions that are their queue's first since a control processor halted, and why."""
-        halting = np.array([each.queue.engine == Engine.CONTROL for each in self._rows], bool)
+        halting = np.array([each.queue.engine == EngineKind.CONTROL for each in self._rows], bool)
         halted = halting[self.row]
         if not halted.any():
             return self.row[:0], self.row[:0]
@@ -110,7 +117,7 @@ class History:
         by_row = np.array([queues[each.queue] for each in self._rows], np.int64)
         key = self._processor(self.chip, self._identity) * len(queues) + by_row[self.row]
         lengths = np.bincount(key)
-        overlaps = [queue.engine in (Engine.SEND, Engine.RECEIVE) for queue in queues]
+        overlaps = [queue.engine in (EngineKind.SEND, EngineKind.RECEIVE) for queue in queues]
         second = np.resize(np.array(overlaps, np.int64), len(lengths))
         widths = (lengths > 0) * (1 + second)
         self.slots = int(widths.sum())
@@ -149,7 +156,7 @@ class History:
         self.initial = np.array([each.initial for each in groups], np.int64)[self.group]
         self.inferred = np.array([each.inferred for each in groups], bool)[self.group]
 
-    def _conditions(self, words: Columns, name: str, amount: str, threshold: str) -> Conditions:
+    def _conditions(self, words: Columns, name: str, amount: str, threshold: str) -> SyncOps:
         def paired(word: str) -> Integers:
             return np.stack([words[f"{word}0"], words[f"{word}1"]], axis=1).ravel()
 
@@ -162,7 +169,7 @@ class History:
         present = present[order]
         amounts = paired(amount)[present]
         thresholds = amounts if threshold == amount else paired(threshold)[present]
-        return Conditions(semaphores[order], present >> 1, present & 1, amounts, thresholds)
+        return SyncOps(semaphores[order], present >> 1, present & 1, amounts, thresholds)
 
 
 def stable_order(keys: Integers) -> Integers:

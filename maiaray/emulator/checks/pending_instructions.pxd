@@ -1,8 +1,8 @@
 cimport cython
-from maiaray.emulator.chip.control cimport reach_row
-from maiaray.emulator.chip.rows cimport LOAD, RECEIVE, SEND, value_of
+from maiaray.emulator.chip.control_processor cimport reach_row
+from maiaray.emulator.chip.microcode_structs cimport LOAD, RECEIVE, SEND, value_of
 from maiaray.emulator.chip.sequencer cimport Sequencer
-from maiaray.emulator.chip.state cimport Processor, ProcessorFields
+from maiaray.emulator.chip.state_structs cimport Processor, ProcessorFields
 from maiaray.emulator.sim.clock cimport i64
 
 cdef i64 _MOST_INSTRUCTIONS

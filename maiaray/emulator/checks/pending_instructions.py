@@ -7,12 +7,12 @@ import cython
 from maiaray.emulator.chip.sequencer import Sequencer
 
 if not cython.compiled:
-    from maiaray.emulator.chip.control import reach_row
-    from maiaray.emulator.chip.rows import LOAD, RECEIVE, SEND, value_of
-    from maiaray.emulator.chip.state import Processor
+    from maiaray.emulator.chip.control_processor import reach_row
+    from maiaray.emulator.chip.microcode_structs import LOAD, RECEIVE, SEND, value_of
+    from maiaray.emulator.chip.state_structs import Processor
 
 _MOST_INSTRUCTIONS = 100_000
-_MOST_TURNS = 1 << 30
+_MOST_ITERATIONS = 1 << 30
 
 
 class PendingInstructions:
@@ -50,7 +50,7 @@ class PendingInstructions:
 
     def _walk(self, processor: Processor) -> bool:
         words, certain = processor.words, True
-        words[processor.word_count - 1] = _MOST_TURNS
+        words[processor.word_count - 1] = _MOST_ITERATIONS
         for _ in range(_MOST_INSTRUCTIONS):
             if not reach_row(processor):
                 return certain and words[processor.word_count - 1] >= 0

@@ -9,13 +9,13 @@ to break a claim would have found all earlier claims kept, and so too low a coun
 
 import numpy as np
 
-from maiaray.emulator.checks.gates import Gates
+from maiaray.emulator.checks.dependency_gates import Gates
 from maiaray.emulator.checks.history import History, Integers, totals_before, totals_by
 from maiaray.emulator.checks.limits import require_checkable
 from maiaray.emulator.checks.vector_clocks import Clocks
 
 _PATIENT_ROUNDS = 24
-"""Claims can unravel one turn of a loop per round. Past this, such a semaphore is judged as if
+"""Claims can unravel one loop iteration per round. Past this, such a semaphore is judged as if
 nothing were known of the order, which ends that at once but may report a race that cannot occur."""
 
 

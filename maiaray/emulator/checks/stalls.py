@@ -1,4 +1,4 @@
-"""What each queue of a stuck chip waits for, and what it would give if it could go on."""
+"""What each queue of a stuck chip waits for, and what it would signal if it could go on."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -60,15 +60,15 @@ def stalls(chip: Chip) -> list[Stall]:
 
 def _queue_stalls(chip: Chip, queue: HeldQueue) -> list[Stall]:
     """One for each peer that a started message awaits, and for each wait that holds up the rest."""
-    listing = chip.listing
+    executable = chip.executable
     found: dict[Need, Stall] = {}
     awaited: set[int] = set()
     first_unstarted = next((each for each in queue.issued if not each.started), None)
     for issued in queue.issued:
-        instruction = listing.program.instructions[issued.instruction]
-        source = listing.source_of(issued.instruction)
+        instruction = executable.program.instructions[issued.instruction]
+        source = executable.source_of(issued.instruction)
         is_message = instruction.opcode in (Opcode.SEND, Opcode.RECEIVE)
-        unit = f"chip {chip.chip}" if is_message else listing.unit_name(chip.chip, queue.place)
+        unit = f"chip {chip.chip}" if is_message else executable.unit_name(chip.chip, queue.place)
         who = f"{unit}, {instruction.queue.name}"
         if issued is first_unstarted:
             found |= {stall.need: stall for stall in _unmet_waits(chip, who, issued)}
@@ -93,18 +93,18 @@ def _queue_stalls(chip: Chip, queue: HeldQueue) -> list[Stall]:
 
 
 def _unmet_waits(chip: Chip, who: str, issued: Issued) -> Iterator[Stall]:
-    listing = chip.listing
+    executable = chip.executable
     for semaphore, threshold in issued.waits:
         if chip.count(semaphore) >= threshold:
             continue
-        name = f"`{listing.semaphore_name(semaphore)}`"
-        inferred = listing.program.semaphores[listing.semaphore_group(semaphore)].inferred
+        name = f"`{executable.semaphore_name(semaphore)}`"
+        inferred = executable.program.semaphores[executable.semaphore_group(semaphore)].inferred
         reason = f"waits for {name} >= {threshold}, has {chip.count(semaphore)}"
         yield Stall(
             chip.chip,
             who,
             f"waits for its turn at {name}" if inferred else reason,
-            listing.source_of(issued.instruction),
+            executable.source_of(issued.instruction),
             Need("signal", chip.chip, semaphore),
             semaphore=name,
             inferred=inferred,
@@ -114,7 +114,7 @@ def _unmet_waits(chip: Chip, who: str, issued: Issued) -> Iterator[Stall]:
 def _processor_stall(
     chip: Chip, processor: HeldProcessor, queues: list[HeldQueue], semaphores: set[int]
 ) -> Stall:
-    listing, instructions = chip.listing, chip.listing.program.instructions
+    executable, instructions = chip.executable, chip.executable.program.instructions
     own = {queue.number: queue.issued for queue in queues if queue.place == processor.place}
     awaited = {
         (queue, semaphore)
@@ -122,14 +122,14 @@ def _processor_stall(
         for each in issued
         for semaphore, _ in each.waits
     }
-    prospects = PendingInstructions(chip, processor.number, semaphores, awaited)
+    pending = PendingInstructions(chip, processor.number, semaphores, awaited)
     offers = {
-        _signal(chip, semaphore): Offer(behind, listing.source_of(instruction))
-        for (semaphore, behind), instruction in sorted(prospects.signals.items(), reverse=True)
+        _signal(chip, semaphore): Offer(behind, executable.source_of(instruction))
+        for (semaphore, behind), instruction in sorted(pending.signals.items(), reverse=True)
     }
-    for (_, peer), instruction in prospects.messages.items():
-        offers[_message(chip, instruction, peer)] = Offer(False, listing.source_of(instruction))
-    held_at, foreseen = processor.instruction, prospects.complete
+    for (_, peer), instruction in pending.messages.items():
+        offers[_message(chip, instruction, peer)] = Offer(False, executable.source_of(instruction))
+    held_at, foreseen = processor.instruction, pending.complete
     reason = f"waits for room in the queue of {instructions[held_at].queue.name}"
     if processor.halted:
         held_at = own[processor.stalled_on][0].instruction
@@ -137,9 +137,9 @@ def _processor_stall(
         foreseen &= instructions[held_at].opcode != Opcode.LOAD
     return Stall(
         chip.chip,
-        f"{listing.unit_name(chip.chip, processor.place)}, control",
+        f"{executable.unit_name(chip.chip, processor.place)}, control",
         reason,
-        listing.source_of(held_at),
+        executable.source_of(held_at),
         Need("retire", chip.chip, processor.stalled_on),
         offers,
         foreseen,
@@ -152,6 +152,6 @@ def _signal(chip: Chip, semaphore: int) -> Need:
 
 
 def _message(chip: Chip, index: int, peer: int) -> Need:
-    instruction = chip.listing.program.instructions[index]
+    instruction = chip.executable.program.instructions[index]
     sends = instruction.opcode == Opcode.SEND
     return Need("send" if sends else "receive", chip.chip, instruction.queue.lane, peer)

@@ -9,7 +9,7 @@ from operator import attrgetter
 _FIRST_BYTE = attrgetter("first_byte")
 
 
-class Window:
+class ByteWindow:
     """A run of bytes, or `count` copies of `inner` that lie apart from each other."""
 
     first_byte: int
@@ -17,15 +17,15 @@ class Window:
     count: int
     stride_bytes: int
     """0 for a run."""
-    inner: "Window | None"
+    inner: "ByteWindow | None"
     """Only its shape counts, not its place."""
 
-    def at(self, first_byte: int) -> "Window":
+    def at(self, first_byte: int) -> "ByteWindow":
         moved = _run(first_byte, self.end_byte - self.first_byte)
         moved.count, moved.stride_bytes, moved.inner = self.count, self.stride_bytes, self.inner
         return moved
 
-    def repeated(self, count: int, stride_bytes: int) -> "Window":
+    def repeated(self, count: int, stride_bytes: int) -> "ByteWindow":
         span_bytes = self.end_byte - self.first_byte
         whole = _run(self.first_byte, (count - 1) * stride_bytes + span_bytes)
         if self.inner is None and stride_bytes <= span_bytes:
@@ -38,7 +38,7 @@ class Window:
             whole.stride_bytes, whole.inner = self.stride_bytes, self.inner
         return whole
 
-    def copies(self, first_byte: int, end_byte: int, most: int) -> "list[Window]":
+    def copies(self, first_byte: int, end_byte: int, most: int) -> "list[ByteWindow]":
         """The first `most` of those copies of `inner` whose spans reach into a range."""
         inner, stride_bytes = self.inner, self.stride_bytes
         assert inner is not None
@@ -48,14 +48,14 @@ class Window:
         return [inner.at(self.first_byte + copy * stride_bytes) for copy in range(first, end)]
 
 
-def _run(first_byte: int, size_bytes: int) -> Window:
-    window = Window.__new__(Window)
+def _run(first_byte: int, size_bytes: int) -> ByteWindow:
+    window = ByteWindow.__new__(ByteWindow)
     window.first_byte, window.end_byte = first_byte, first_byte + size_bytes
     window.count, window.stride_bytes, window.inner = 1, 0, None
     return window
 
 
-def strided(offset_bytes: int, item_bytes: int, axes: list[tuple[int, int]]) -> Window:
+def strided(offset_bytes: int, item_bytes: int, axes: list[tuple[int, int]]) -> ByteWindow:
     """`axes` are pairs of a stride in bytes and a positive count, in any order."""
     window = _run(offset_bytes, item_bytes)
     for stride_bytes, count in sorted(axes):
@@ -64,7 +64,7 @@ def strided(offset_bytes: int, item_bytes: int, axes: list[tuple[int, int]]) -> 
     return window
 
 
-def intersect(a: Window, b: Window) -> bool:
+def intersect(a: ByteWindow, b: ByteWindow) -> bool:
     if a.end_byte <= b.first_byte or b.end_byte <= a.first_byte:
         return False
     if a.stride_bytes < b.stride_bytes:
@@ -78,12 +78,12 @@ def intersect(a: Window, b: Window) -> bool:
     return False
 
 
-def first_gap(target: Window, covers: list[Window], first_byte: int, end_byte: int) -> int:
+def first_gap(target: ByteWindow, covers: list[ByteWindow], first_byte: int, end_byte: int) -> int:
     """The first byte of `target` within a range that none of `covers` has, or -1."""
     first_byte, end_byte = max(first_byte, target.first_byte), min(end_byte, target.end_byte)
     if first_byte >= end_byte:
         return -1
-    near: list[Window] = []
+    near: list[ByteWindow] = []
     pitch_bytes = target.stride_bytes
     for cover in covers:
         if cover.inner is None and cover.first_byte <= first_byte and end_byte <= cover.end_byte:
@@ -103,7 +103,7 @@ def first_gap(target: Window, covers: list[Window], first_byte: int, end_byte: i
 
 
 def _gap_by_rows(
-    target: Window, covers: list[Window], first_byte: int, end_byte: int, pitch_bytes: int
+    target: ByteWindow, covers: list[ByteWindow], first_byte: int, end_byte: int, pitch_bytes: int
 ) -> int:
     """Cut the range into rows, and those into bands in which no cover begins or ends."""
     rows = (end_byte - first_byte - 1) // pitch_bytes + 1
@@ -112,7 +112,7 @@ def _gap_by_rows(
         top = (cover.first_byte - first_byte) // pitch_bytes
         bottom = (cover.end_byte - 1 - first_byte) // pitch_bytes
         edges.update((top, top + 1, bottom, bottom + 1))
-    active: list[Window] = []
+    active: list[ByteWindow] = []
     entered = 0
     top = 0
     for bottom in sorted(edges):
@@ -140,9 +140,9 @@ def _gap_by_rows(
     return -1
 
 
-def _opened(windows: list[Window], low: int, high: int, pitch_bytes: int) -> list[Window]:
+def _opened(windows: list[ByteWindow], low: int, high: int, pitch_bytes: int) -> list[ByteWindow]:
     """The same bytes within one row, with every stride at most half the pitch."""
-    parts: list[Window] = []
+    parts: list[ByteWindow] = []
     for window in windows:
         if 2 * window.stride_bytes > pitch_bytes:
             parts += window.copies(low, high, window.count)
@@ -151,7 +151,7 @@ def _opened(windows: list[Window], low: int, high: int, pitch_bytes: int) -> lis
     return parts
 
 
-def _period(window: Window, step_bytes: int) -> int:
+def _period(window: ByteWindow, step_bytes: int) -> int:
     """After how many steps a window looks the same again."""
     if window.inner is None or window.stride_bytes == step_bytes:
         return 1

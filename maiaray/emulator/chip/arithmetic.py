@@ -6,13 +6,13 @@ from itertools import product
 
 import numpy as np
 
-from maiaray.emulator.chip.running import Running
+from maiaray.emulator.chip.bound_operands import BoundOperands
 from maiaray.emulator.chip.vector import PreparedProgram
 from maiaray.emulator.isa.expr import high
 from maiaray.emulator.isa.program import Instruction, Opcode, Program, SourceLine
 from maiaray.numerics.formats import Array
 
-Execute = Callable[[Running], int | None]
+Execute = Callable[[BoundOperands], int | None]
 
 
 def executor(instruction: Instruction, program: Program) -> Execute | None:
@@ -38,7 +38,7 @@ def executor(instruction: Instruction, program: Program) -> Execute | None:
     return None
 
 
-def _reshape(running: Running) -> None:
+def _reshape(running: BoundOperands) -> None:
     if not running.arguments:
         running.write(0, running.read_exact(0))
         return
@@ -58,7 +58,7 @@ def _reshape(running: Running) -> None:
     )
 
 
-def _rows(source: SourceLine, running: Running, table: Array) -> tuple[Array, Array]:
+def _rows(source: SourceLine, running: BoundOperands, table: Array) -> tuple[Array, Array]:
     """Which of the indices lie in the table, and the rows that those choose."""
     indices = running.stored(1)
     first_row, lenient = running.arguments
@@ -73,7 +73,7 @@ def _rows(source: SourceLine, running: Running, table: Array) -> tuple[Array, Ar
     return present, rows[present]
 
 
-def _gather(source: SourceLine, running: Running) -> None:
+def _gather(source: SourceLine, running: BoundOperands) -> None:
     table, target = running.stored(0), running.stored(2)
     present, rows = _rows(source, running, table)
     gathered = np.zeros_like(target)
@@ -81,13 +81,13 @@ def _gather(source: SourceLine, running: Running) -> None:
     target[...] = gathered
 
 
-def _scatter(source: SourceLine, running: Running) -> None:
+def _scatter(source: SourceLine, running: BoundOperands) -> None:
     table = running.stored(2)
     present, rows = _rows(source, running, table)
     table[rows] = running.stored(0)[present]
 
 
-def _multiply(running: Running) -> None:
+def _multiply(running: BoundOperands) -> None:
     accumulate, transposed = running.arguments
     right = running.read(1)
     total = running.read(0) @ (right.T if transposed else right)
@@ -96,7 +96,7 @@ def _multiply(running: Running) -> None:
     running.write(0, total)
 
 
-def _convolve(running: Running) -> None:
+def _convolve(running: BoundOperands) -> None:
     accumulate, *geometry = running.arguments
     strides, dilations, paddings = geometry[:2], geometry[2:4], geometry[4:]
     image, filters, old = running.read(0), running.read(1), running.read(2)
@@ -113,7 +113,7 @@ def _convolve(running: Running) -> None:
     running.write(0, total)
 
 
-def _load(source: SourceLine, running: Running) -> int:
+def _load(source: SourceLine, running: BoundOperands) -> int:
     value = int(running.stored(0).flat[0])
     least, most = running.arguments[2:]
     if not least <= value <= most:

@@ -1,22 +1,22 @@
 cimport cython
 from libc.string cimport memset
-from maiaray.emulator.chip.rows cimport COMPUTE, Numbers, value_of
-from maiaray.emulator.chip.state cimport Processor, QueueEntry
+from maiaray.emulator.chip.microcode_structs cimport COMPUTE, Numbers, value_of
+from maiaray.emulator.chip.state_structs cimport Processor, QueueEntry
 from maiaray.emulator.sim.clock cimport i64
 from maiaray.emulator.sim.events cimport EventQueue
 
 cdef i64 _METERS, _ISSUES, _OPERAND_BYTES, _TENSOR_CYCLES, _VECTOR_CYCLES, _OPERATION_WIDTH
 
 @cython.final
-cdef class Tally:
+cdef class Counters:
     cdef Numbers _meters, _operations
     cdef i64 _operation_count, _room, _places
     cdef EventQueue _events
 
-    cpdef object share_meters(self, Tally other)
+    cpdef object share_meters(self, Counters other)
     cdef object begin(self, i64 operations)
-    cdef int note_compute(self, QueueEntry slot, Processor processor) except -1
+    cdef int note_compute(self, QueueEntry entry, Processor processor) except -1
     cdef int note_issues(self, Processor processor) except -1
     @cython.locals(multiplied=bint, on_tensor_unit=bint)
-    cdef int note_end(self, QueueEntry slot, i64 end_ps) except -1
+    cdef int note_end(self, QueueEntry entry, i64 end_ps) except -1
     cdef inline Numbers _words_of(self, i64 operation) except NULL

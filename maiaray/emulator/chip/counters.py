@@ -1,4 +1,4 @@
-"""What a chip counts: its units' meters, and the words of each operation of a launch."""
+"""A chip's performance counters: for each unit, and for each operation of a launch."""
 
 from array import array
 
@@ -11,15 +11,15 @@ from maiaray.emulator.trace.words import OPERATION_WORDS
 if not cython.compiled:
     from ctypes import memset
 
-    from maiaray.emulator.chip.rows import COMPUTE, Numbers, value_of
-    from maiaray.emulator.chip.state import Processor, QueueEntry
+    from maiaray.emulator.chip.microcode_structs import COMPUTE, Numbers, value_of
+    from maiaray.emulator.chip.state_structs import Processor, QueueEntry
 
 _METERS, _ISSUES, _OPERAND_BYTES = len(Meter), int(Meter.ISSUES), int(Meter.OPERAND_BYTES)
 _TENSOR_CYCLES, _VECTOR_CYCLES = int(Meter.TENSOR_CYCLES), int(Meter.VECTOR_CYCLES)
 _OPERATION_WIDTH = len(OPERATION_WORDS)
 
 
-class Tally:
+class Counters:
     def __init__(self, events: EventQueue, places: int) -> None:
         self._events = events
         self._places = places
@@ -29,14 +29,14 @@ class Tally:
         self._events.footprint.add_object(self)
 
     def meters(self) -> "array[int]":
-        """Place by place, since the run began."""
+        """Each unit's counters, since the run began."""
         return array("q", [self._meters[at] for at in range(_METERS * self._places)])
 
     def operations(self) -> "array[int]":
         words = _OPERATION_WIDTH * self._operation_count
         return array("q", [self._operations[at] for at in range(words)])
 
-    def share_meters(self, other: "Tally") -> None:
+    def share_meters(self, other: "Counters") -> None:
         self._meters = other._meters
 
     def begin(self, operations: int) -> None:
@@ -48,36 +48,36 @@ class Tally:
             self._events.footprint.add(self._operations, min(size_bytes, 256))
         memset(cython.address(self._operations[0]), 0, size_bytes)
 
-    def note_compute(self, slot: QueueEntry, processor: Processor) -> None:
-        """At its issue."""
-        row, at = slot.row, processor.place * _METERS
+    def note_compute(self, entry: QueueEntry, processor: Processor) -> None:
+        """Count a compute instruction, when it is issued."""
+        row, at = entry.row, processor.place * _METERS
         if not self._meters[at + _OPERAND_BYTES]:
             self._events.footprint.add(cython.address(self._meters[at]), 8 * _METERS)
         effort = value_of(processor.words, row.effort)
         self._meters[at + row.meter] += effort
         self._meters[at + _OPERAND_BYTES] += value_of(processor.words, row.local_bytes)
-        self._meters[at + (_TENSOR_CYCLES if row.on_tensor_unit else _VECTOR_CYCLES)] += slot.work
-        self._words_of(slot.operation)[8] += effort * row.on_tensor_unit
+        self._meters[at + (_TENSOR_CYCLES if row.on_tensor_unit else _VECTOR_CYCLES)] += entry.work
+        self._words_of(entry.operation)[8] += effort * row.on_tensor_unit
 
     def note_issues(self, processor: Processor) -> None:
         self._meters[processor.place * _METERS + _ISSUES] += processor.decoded
 
-    def note_end(self, slot: QueueEntry, end_ps: int) -> None:
-        words, row = self._words_of(slot.operation), slot.row
-        if words[0] == 0 or slot.start_ps < words[1]:
-            words[1] = slot.start_ps
+    def note_end(self, entry: QueueEntry, end_ps: int) -> None:
+        words, row = self._words_of(entry.operation), entry.row
+        if words[0] == 0 or entry.start_ps < words[1]:
+            words[1] = entry.start_ps
         words[0] += 1
         words[2] = end_ps
         if row.action == COMPUTE:
             # The vector processor may prepare weights long before their activations come.
             multiplied, on_tensor_unit = words[3] != 0, row.on_tensor_unit
             if words[7] == 0 or (on_tensor_unit and not multiplied):
-                words[7] = slot.start_ps
+                words[7] = entry.start_ps
             elif on_tensor_unit == multiplied:
-                words[7] = min(words[7], slot.start_ps)
-            words[3 if on_tensor_unit else 4] += slot.work
-        words[5] += slot.work * row.reads_hbm
-        words[6] += slot.work * row.writes_hbm
+                words[7] = min(words[7], entry.start_ps)
+            words[3 if on_tensor_unit else 4] += entry.work
+        words[5] += entry.work * row.reads_hbm
+        words[6] += entry.work * row.writes_hbm
 
     def _words_of(self, operation: int) -> Numbers:
         if not 0 <= operation < self._operation_count:

@@ -11,19 +11,19 @@ import cython
 import numpy as np
 
 from maiaray.emulator.chip.arithmetic import Execute, executor
-from maiaray.emulator.chip.backlog import Backlog
+from maiaray.emulator.chip.bound_operands import BoundOperands
 from maiaray.emulator.chip.memory import Memory
-from maiaray.emulator.chip.probes import Probes
-from maiaray.emulator.chip.running import Running
-from maiaray.emulator.chip.windows import Content, Window
+from maiaray.emulator.chip.operand_fifo import OperandFifo
+from maiaray.emulator.chip.value_probes import Probes
+from maiaray.emulator.chip.windows import BufferBytes, DataWindow
 from maiaray.emulator.isa.expr import Int
 from maiaray.emulator.isa.program import Instruction, Opcode, Operand, Program
 from maiaray.numerics.formats import Array
 from maiaray.systems.schema import System
 
 if not cython.compiled:
-    from maiaray.emulator.chip.rows import value_of
-    from maiaray.emulator.chip.state import Processor, QueueEntry
+    from maiaray.emulator.chip.microcode_structs import value_of
+    from maiaray.emulator.chip.state_structs import Processor, QueueEntry
 
 
 def _bound_operands(instruction: Instruction) -> tuple[Operand, ...]:
@@ -40,8 +40,8 @@ def operand_numbers(instruction: Instruction) -> Iterator[Int]:
     yield from instruction.arguments
 
 
-class Recipe:
-    """What all runs of one instruction share."""
+class InstructionPlan:
+    """What the datapath works out once for an instruction, and reuses each time it runs."""
 
     def __init__(self, instruction: Instruction, program: Program) -> None:
         operands = _bound_operands(instruction)
@@ -67,10 +67,10 @@ class Datapath:
         self._stops_at_nan = probes.stops_at_nan
         self._seed = (*seed, 0)
         self._program: Program | None = None
-        self._recipes: list[Recipe | None] = []
-        self._contents: dict[int, Content] = {}
+        self._plans: list[InstructionPlan | None] = []
+        self._contents: dict[int, BufferBytes] = {}
         self._last_key = -1
-        self._backlogs: list[Backlog] = []
+        self._fifos: list[OperandFifo] = []
         """By queue."""
 
     def admit(self, program: Program) -> None:
@@ -78,8 +78,8 @@ class Datapath:
         if program is not self._program:
             self.memory.admit(program)
             self._program = program
-            self._recipes = [None] * len(program.instructions)
-        self._contents, self._last_key, self._backlogs = {}, -1, []
+            self._plans = [None] * len(program.instructions)
+        self._contents, self._last_key, self._fifos = {}, -1, []
         self._seed = (self._seed[0], self._seed[1], self._seed[2] + 1)
 
     def write(self, name: str, offset_bytes: int, content: Array) -> None:
@@ -88,94 +88,92 @@ class Datapath:
             target = self.memory.content(name)[offset_bytes : offset_bytes + content.nbytes]
             target.view(content.dtype).reshape(content.shape)[...] = content
 
-    def hold(self, slot: QueueEntry, processor: Processor) -> None:
+    def hold(self, entry: QueueEntry, processor: Processor) -> None:
         """Work out an instruction's operands, at its issue."""
-        span, queue = slot.row.numbers, processor.queues[slot.row.queue].index
-        while len(self._backlogs) <= queue:
-            self._backlogs.append(Backlog())
-        numbers, formulas = self._backlogs[queue].add(span.count), processor.formulas + span.first
+        span, queue = entry.row.numbers, processor.queues[entry.row.queue].index
+        while len(self._fifos) <= queue:
+            self._fifos.append(OperandFifo())
+        numbers, formulas = self._fifos[queue].add(span.count), processor.formulas + span.first
         for at in range(span.count):
             numbers[at] = value_of(processor.words, formulas[at])
 
-    def load(self, slot: QueueEntry, processor: Processor) -> bool:
+    def load(self, entry: QueueEntry, processor: Processor) -> bool:
         """Do a plain load at its start, without windows. False if it is watched or goes wrong."""
-        row, words = slot.row, processor.words
-        recipe = self._recipes[row.index] or self._recipe(row.index)
-        if not recipe.loads_int32:
+        row, words = entry.row, processor.words
+        plan = self._plans[row.index] or self._plan(row.index)
+        if not plan.loads_int32:
             return False
         numbers = processor.formulas + row.numbers.first
-        content = self._content(recipe.first_buffer, value_of(words, numbers[0]))
+        content = self._content(plan.first_buffer, value_of(words, numbers[0]))
         value, last = content.int32_at(value_of(words, numbers[1])), row.numbers.count - 1
         words[row.loaded_register] = value
         return value_of(words, numbers[last - 1]) <= value <= value_of(words, numbers[last])
 
-    def start(self, slot: QueueEntry) -> Running:
-        """Of the oldest instruction that its queue holds."""
-        row, count = slot.row.index, slot.row.numbers.count
-        numbers = self._backlogs[slot.queue.index].take(count)
-        recipe = self._recipes[row] or self._recipe(row)
-        running = Running.__new__(Running)
-        running.begin(row, slot.identity, recipe.reads, recipe.formats, self._seed)
+    def start(self, entry: QueueEntry) -> BoundOperands:
+        """Bind the operands of a queue's oldest held instruction to memory."""
+        row, count = entry.row.index, entry.row.numbers.count
+        numbers = self._fifos[entry.queue.index].take(count)
+        plan = self._plans[row] or self._plan(row)
+        running = BoundOperands.__new__(BoundOperands)
+        running.begin(row, entry.identity, plan.reads, plan.formats, self._seed)
         at = 0
-        for operand in range(len(recipe.buffers)):
-            content = self._content(recipe.buffers[operand], numbers[at])
-            window = Window.__new__(Window)
-            window.place(
-                content, recipe.dtypes[operand], recipe.item_bytes[operand], numbers[at + 1]
-            )
+        for operand in range(len(plan.buffers)):
+            content = self._content(plan.buffers[operand], numbers[at])
+            window = DataWindow.__new__(DataWindow)
+            window.place(content, plan.dtypes[operand], plan.item_bytes[operand], numbers[at + 1])
             window.length = numbers[at + 2]
             at += 3
-            for _ in range(recipe.axes[operand]):
+            for _ in range(plan.axes[operand]):
                 window.add_axis(numbers[at], numbers[at + 1])
                 at += 2
-            if operand < recipe.reads:
+            if operand < plan.reads:
                 window.begin_reading()
             running.windows.append(window)
         for argument in range(at, count):
             running.arguments.append(numbers[argument])
-        if recipe.receives:
+        if plan.receives:
             running.message = bytearray(running.windows[0].array().nbytes)
         return running
 
-    def finish(self, running: Running, now_ps: int) -> int:
+    def finish(self, running: BoundOperands, now_ps: int) -> int:
         """Write the results. A load gives its value instead."""
-        recipe, windows = self._recipes[running.row], running.windows
-        assert recipe is not None
-        for operand in range(recipe.reads):
+        plan, windows = self._plans[running.row], running.windows
+        assert plan is not None
+        for operand in range(plan.reads):
             windows[operand].end_reading()
-        for operand in range(recipe.reads, recipe.touches):
+        for operand in range(plan.reads, plan.touches):
             windows[operand].prepare_writing()
         loaded = 0
-        if recipe.execute is not None:
-            loaded = recipe.execute(running) or 0
+        if plan.execute is not None:
+            loaded = plan.execute(running) or 0
         elif running.message is not None:
-            for operand in range(recipe.touches):
+            for operand in range(plan.touches):
                 target = windows[operand].array()
                 target[...] = np.frombuffer(running.message, target.dtype).reshape(target.shape)
         else:
             # Each target of a multicast copies the one before, which may have covered the source.
-            for operand in range(1, recipe.touches):
+            for operand in range(1, plan.touches):
                 windows[operand].copy_from(windows[operand - 1])
-        if self._stops_at_nan or len(windows) > recipe.touches:
+        if self._stops_at_nan or len(windows) > plan.touches:
             assert self._program is not None
             self.probes.inspect(self._program, running, now_ps)
         return loaded
 
-    def _recipe(self, row: int) -> Recipe:
+    def _plan(self, row: int) -> InstructionPlan:
         assert self._program is not None
-        recipe = Recipe(self._program.instructions[row], self._program)
-        self._recipes[row] = recipe
-        return recipe
+        plan = InstructionPlan(self._program.instructions[row], self._program)
+        self._plans[row] = plan
+        return plan
 
-    def _content(self, buffer: int, unit: int) -> Content:
+    def _content(self, buffer: int, unit: int) -> BufferBytes:
         key = (buffer << 16) | unit
         if key == self._last_key:
             return self._last
         content = self._contents.get(key)
         if content is None:
             assert self._program is not None
-            content = Content(self.memory.content(self._program.buffers[buffer].name, unit))
+            content = BufferBytes(self.memory.content(self._program.buffers[buffer].name, unit))
             self._contents[key] = content
-        self._last: Content = content
+        self._last: BufferBytes = content
         self._last_key = key
         return content

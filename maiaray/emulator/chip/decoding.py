@@ -10,7 +10,7 @@ from maiaray.emulator.chip.terms import Fields
 from maiaray.emulator.isa.expr import Int, minimum, product, same
 from maiaray.emulator.isa.program import (
     MAX_AXES,
-    Engine,
+    EngineKind,
     Instruction,
     Level,
     Opcode,
@@ -27,7 +27,7 @@ _MESSAGES = (Opcode.SEND, Opcode.RECEIVE)
 _MOVES = (Opcode.COPY, Opcode.GATHER, Opcode.SCATTER, *_MESSAGES)
 
 
-class Decoder:
+class ProgramDecoder:
     def __init__(
         self,
         program: Program,
@@ -39,7 +39,7 @@ class Decoder:
         self._program, self._system, self._first_semaphores = program, system, first_semaphores
         self._values, self._recorded = values, recorded
         self.queues: list[list[Queue]] = [[] for _ in Level]
-        """Each level's, as its microcode comes to use them."""
+        """Each level's queues, in order of first use."""
         self._written: dict[Queue, set[int]] = {}
         self._sole_waiter: dict[int, Queue | None] = {}
         for instruction in program.instructions:
@@ -82,7 +82,7 @@ class Decoder:
             "valid": code.condition(product(each.holds for each in instruction.requirements)),
             "opcode": instruction.opcode,
             "queue": queues.index(queue),
-            "halts": queue.engine == Engine.CONTROL,
+            "halts": queue.engine == EngineKind.CONTROL,
             "waits": len(waits),
             "signals": len(signals),
             "wait_semaphore": pair([self._semaphore(wait) for wait in waits]),
@@ -116,7 +116,7 @@ class Decoder:
             "effort": code.formula(cost.effort),
             "meter": cost.meter,
             "path": code.formula(arguments[-1] if opcode == Opcode.SEND else 0),
-            "on_tensor_unit": instruction.queue.engine == Engine.TENSOR,
+            "on_tensor_unit": instruction.queue.engine == EngineKind.TENSOR,
             "drains": any(each.buffer in self._written[instruction.queue] for each in inputs),
             "loaded_register": arguments[0] if opcode == Opcode.LOAD else 0,
             "control_only": control_only,

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 
 import cython
 
-from maiaray.emulator.chip.counters import Tally
+from maiaray.emulator.chip.bound_operands import BoundOperands
+from maiaray.emulator.chip.counters import Counters
 from maiaray.emulator.chip.datapath import Datapath
-from maiaray.emulator.chip.listing import Listing, Position
+from maiaray.emulator.chip.executable import Executable, Position
 from maiaray.emulator.chip.route_table import RouteTable
-from maiaray.emulator.chip.running import Running
 from maiaray.emulator.chip.sequencer import Sequencer
-from maiaray.emulator.chip.slowdown import Pace
+from maiaray.emulator.chip.slowdown import Slowdown
 from maiaray.emulator.isa.program import CLUSTER_REGISTER, RANK_REGISTER, TILE_REGISTER
 from maiaray.emulator.sim.clock import duration_ps
 from maiaray.emulator.sim.events import NEVER_PS, EventQueue
@@ -19,16 +19,16 @@ from maiaray.emulator.trace.records import Recorder
 if not cython.compiled:
     from ctypes import memset
 
+    from maiaray.emulator.chip.microcode_structs import COMPUTE, LOAD, MOVE, RECEIVE, SEND, value_of
     from maiaray.emulator.chip.recording import record_indexed, record_instruction, record_operands
-    from maiaray.emulator.chip.rows import COMPUTE, LOAD, MOVE, RECEIVE, SEND, value_of
-    from maiaray.emulator.chip.state import (
+    from maiaray.emulator.chip.state_structs import (
         BURST,
         FINISH,
-        EngineQueue,
+        EntryFields,
         Processor,
         QueueEntry,
-        SlotFields,
-        foresee,
+        QueueState,
+        prefetch_entry,
     )
     from maiaray.emulator.sim.bandwidth import book_route, contend, yield_until_ps
     from maiaray.emulator.sim.pointers import Address, prefetch
@@ -39,7 +39,7 @@ _RANK_REGISTER, _CLUSTER_REGISTER, _TILE_REGISTER = RANK_REGISTER, CLUSTER_REGIS
 class NetworkPort:
     """Where sends and receives leave the chip. It answers through `Chip.complete`."""
 
-    def post(self, slot: QueueEntry, channel: int, sending: bool) -> None:
+    def post(self, entry: QueueEntry, channel: int, sending: bool) -> None:
         raise TypeError("this chip has no network")
 
     def signal(self, peer: int, semaphore: int, amount: int) -> None:
@@ -51,51 +51,53 @@ class Chip(Sequencer):
         self,
         chip: int,
         events: EventQueue,
-        roads: RouteTable,
+        route_table: RouteTable,
         recorder: Recorder,
         datapath: Datapath,
-        pace: Pace | None = None,
+        slowdown: Slowdown | None = None,
     ) -> None:
-        Sequencer.__init__(self, chip, events, roads)
-        system = roads.interconnect.system
+        Sequencer.__init__(self, chip, events, route_table)
+        system = route_table.interconnect.system
         self.recorder = recorder
-        self.tally = Tally(events, 1 + system.chip.clusters + system.chip.tiles)
+        self.counters = Counters(events, 1 + system.chip.clusters + system.chip.tiles)
         self.datapath = datapath
         self.has_values = datapath.values
         self.port = NetworkPort()
         self.burst_bytes = system.noc.burst_bytes
         self.retired = 0
-        self.pace = pace
+        self.slowdown = slowdown
         self.stopped = False
-        """It is down for good, with work left."""
+        """A fault has stopped it permanently, with work left."""
         self.signalled = False
         """Another chip has changed a semaphore, which no prediction could know."""
-        self._runnings: dict[int, Running] = {}
+        self._runnings: dict[int, BoundOperands] = {}
         self._indexed: dict[int, list[int]] = {}
-        """By the identities of instructions."""
+        """Both are keyed by instruction id."""
 
-    def begin(self, listing: Listing, rank: int, arguments: Mapping[str, int], at_ps: int) -> None:
+    def begin(
+        self, executable: Executable, rank: int, arguments: Mapping[str, int], at_ps: int
+    ) -> None:
         """Start the control processors on a program."""
-        if self.listing is not listing:
-            if listing.names_stacks:
-                self.roads.separate_stacks()
-            self.install(listing)
+        if self.executable is not executable:
+            if executable.names_stacks:
+                self.route_table.separate_stacks()
+            self.install(executable)
         self.clear()
-        counts = listing.initial_counts
+        counts = executable.initial_counts
         for at in range(self.semaphore_count):
             self.semaphores[at].count = counts[at]
-        self.tally.begin(listing.operations)
+        self.counters.begin(executable.operations)
         self.end_ps = at_ps
-        self.prioritised = listing.prioritised
-        memset(cython.cast(Address, self.words), 0, 8 * self.word_count)
-        given = [(each.register, arguments[each.name]) for each in listing.program.parameters]
+        self.prioritised = executable.prioritised
+        given = [(each.register, arguments[each.name]) for each in executable.program.parameters]
         for at in range(self.processor_count):
-            processor, place = self.processors + at, listing.places[at]
-            code = listing.codes[processor.level]
+            processor, place = self.processors + at, executable.places[at]
+            code = executable.codes[processor.level]
             processor.step, processor.time_ps = code.steps, at_ps
             processor.decoded, processor.issued, processor.resumed_by = 0, 0, -1
             words = processor.words
-            words[processor.word_count - 1] = listing.credits[processor.level]
+            memset(cython.cast(Address, words), 0, 8 * processor.word_count)
+            words[processor.word_count - 1] = executable.credits[processor.level]
             words[_RANK_REGISTER] = rank
             words[_CLUSTER_REGISTER], words[_TILE_REGISTER] = place.cluster, place.tile
             for register, value in given:
@@ -105,28 +107,28 @@ class Chip(Sequencer):
     def end(self) -> None:
         """The launch is over."""
         for at in range(self.processor_count):
-            self.tally.note_issues(self.processors + at)
+            self.counters.note_issues(self.processors + at)
 
     def warm(self) -> None:
-        """Ask the cache for the slots that a small program's queues will need next."""
+        """Prefetch the entries that a small program's queues will need next."""
         for at in range(min(self.queue_count, 16)):
-            prefetch(self.queues[at].unstarted, cython.sizeof(SlotFields))
-            prefetch(self.queues[at].oldest, cython.sizeof(SlotFields))
+            prefetch(self.queues[at].unstarted, cython.sizeof(EntryFields))
+            prefetch(self.queues[at].oldest, cython.sizeof(EntryFields))
             prefetch(self.queues[at].newest, 1)
             if self.queues[at].unstarted:
-                foresee(self.queues + at, 1)
-        prefetch(self.spare, cython.sizeof(SlotFields))
+                prefetch_entry(self.queues + at, 1)
+        prefetch(self.spare, cython.sizeof(EntryFields))
 
-    def running(self, slot: QueueEntry) -> Running:
-        """Of a slot that is bound, and has started."""
-        return self._runnings[slot.identity]
+    def running(self, entry: QueueEntry) -> BoundOperands:
+        """The operands of an entry that has values and has started."""
+        return self._runnings[entry.identity]
 
-    def complete(self, slot: QueueEntry, at_ps: int) -> None:
-        slot.due_ps = at_ps
-        self.at(at_ps, slot, FINISH)
+    def complete(self, entry: QueueEntry, at_ps: int) -> None:
+        entry.due_ps = at_ps
+        self.at(at_ps, entry, FINISH)
 
     def take_signal(self, semaphore: int, amount: int) -> None:
-        """From another chip."""
+        """Apply a signal from another chip."""
         if not 0 <= semaphore < self.semaphore_count:
             raise IndexError(f"there is no semaphore {semaphore}")
         self.signalled = True
@@ -136,120 +138,120 @@ class Chip(Sequencer):
         self.port.signal(peer, semaphore, amount)
 
     def refuse(self, processor: Processor) -> None:
-        registers = [processor.words[at] for at in range(self.listing.program.registers)]
-        raise self.listing.refusal(self.chip, *self.locate(processor), registers)
+        registers = [processor.words[at] for at in range(self.executable.program.registers)]
+        raise self.executable.refusal(self.chip, *self.locate(processor), registers)
 
     def renew_credit(self, place: int) -> None:
-        number = self.listing.processor_at(place)
+        number = self.executable.processor_at(place)
         processor: Processor = self.processors + cython.cast(cython.Py_ssize_t, number)
         processor.step -= 1
         _, instruction = self.locate(processor)
         processor.step += 1
-        registers = [processor.words[at] for at in range(self.listing.program.registers)]
+        registers = [processor.words[at] for at in range(self.executable.program.registers)]
         position = Position(self.chip, number, instruction, registers, processor.decoded)
-        processor.words[processor.word_count - 1] = self.listing.audit(position)
+        processor.words[processor.word_count - 1] = self.executable.audit(position)
 
-    def prepare(self, slot: QueueEntry, processor: Processor) -> None:
-        row, words = slot.row, processor.words
-        slot.operation = value_of(words, row.operation)
-        slot.peer = value_of(words, row.peer)
-        slot.resumed_by, slot.outer_ps = processor.resumed_by, 0
-        slot.bound = slot.indexed = False
-        if slot.active:
-            slot.path = value_of(words, row.path)
-            slot.unmoved_local_bytes = value_of(words, row.local_bytes)
+    def prepare(self, entry: QueueEntry, processor: Processor) -> None:
+        row, words = entry.row, processor.words
+        entry.operation = value_of(words, row.operation)
+        entry.peer = value_of(words, row.peer)
+        entry.resumed_by, entry.outer_ps = processor.resumed_by, 0
+        entry.bound = entry.indexed = False
+        if entry.active:
+            entry.path = value_of(words, row.path)
+            entry.unmoved_local_bytes = value_of(words, row.local_bytes)
             if row.action == COMPUTE:
-                self.tally.note_compute(slot, processor)
+                self.counters.note_compute(entry, processor)
             if (self.has_values or row.control_only) and row.action != LOAD:
-                self._bind(slot, processor)
+                self._bind(entry, processor)
             if self.recorder.keeps_instructions:
-                table = record_operands(self.recorder.operands, self.chip, slot, processor)
+                table = record_operands(self.recorder.operands, self.chip, entry, processor)
                 if table is not None:
-                    slot.indexed, self._indexed[slot.identity] = True, table
+                    entry.indexed, self._indexed[entry.identity] = True, table
 
-    def launch(self, queue: EngineQueue, slot: QueueEntry) -> None:
-        action = slot.row.action
+    def launch(self, queue: QueueState, entry: QueueEntry) -> None:
+        action = entry.row.action
         # Its control processor has halted, so the registers are as they were at its issue.
-        if action == LOAD and not self.datapath.load(slot, queue.processor):
-            self._bind(slot, queue.processor)
-        if slot.bound:
-            self._runnings[slot.identity] = self.datapath.start(slot)
-        if slot.indexed:
-            table, running = self._indexed.pop(slot.identity), self._runnings.get(slot.identity)
-            record_indexed(self.recorder.operands, self.chip, slot.identity, table, running)
+        if action == LOAD and not self.datapath.load(entry, queue.processor):
+            self._bind(entry, queue.processor)
+        if entry.bound:
+            self._runnings[entry.identity] = self.datapath.start(entry)
+        if entry.indexed:
+            table, running = self._indexed.pop(entry.identity), self._runnings.get(entry.identity)
+            record_indexed(self.recorder.operands, self.chip, entry.identity, table, running)
         if action == MOVE:
             queue.busy = True
-            slot.unmoved_bytes = slot.work
-            if slot.row.priority:
-                contend(slot.route, slot.row.priority, 1)
-            Chip.burst(self, queue, slot)
+            entry.unmoved_bytes = entry.work
+            if entry.row.priority:
+                contend(entry.route, entry.row.priority, 1)
+            Chip.burst(self, queue, entry)
         elif SEND <= action <= RECEIVE:
-            self.port.post(slot, queue.lane, action == SEND)
+            self.port.post(entry, queue.lane, action == SEND)
         else:
             queue.busy = True
-            slot.due_ps = slot.start_ps + duration_ps(slot.work, queue.processor.clock_hz)
-            if self.pace is None or self._slow(slot):
-                self.at(slot.due_ps, slot, FINISH)
+            entry.due_ps = entry.start_ps + duration_ps(entry.work, queue.processor.clock_hz)
+            if self.slowdown is None or self._slow(entry):
+                self.at(entry.due_ps, entry, FINISH)
 
-    def burst(self, queue: EngineQueue, slot: QueueEntry) -> None:
-        until_ps = yield_until_ps(slot.route, slot.row.priority) if self.prioritised else 0
+    def burst(self, queue: QueueState, entry: QueueEntry) -> None:
+        until_ps = yield_until_ps(entry.route, entry.row.priority) if self.prioritised else 0
         if until_ps > self.events.now_ps:
-            slot.due_ps = until_ps
-            self.at(until_ps, slot, BURST)
+            entry.due_ps = until_ps
+            self.at(until_ps, entry, BURST)
         else:
-            self._move_burst(queue, slot)
+            self._move_burst(queue, entry)
 
-    def retire(self, queue: EngineQueue, slot: QueueEntry) -> None:
+    def retire(self, queue: QueueState, entry: QueueEntry) -> None:
         self.end_ps = self.events.now_ps
         self.retired += 1
-        row = slot.row
-        if slot.bound:
-            loaded = self.datapath.finish(self._runnings.pop(slot.identity), self.end_ps)
+        row = entry.row
+        if entry.bound:
+            loaded = self.datapath.finish(self._runnings.pop(entry.identity), self.end_ps)
             if row.action == LOAD:
                 queue.processor.words[row.loaded_register] = loaded
         self.recorder.digest.add(
-            self.chip, slot.identity, row.index, slot.work, slot.start_ps, self.end_ps
+            self.chip, entry.identity, row.index, entry.work, entry.start_ps, self.end_ps
         )
-        if slot.active:
-            self.tally.note_end(slot, self.end_ps)
+        if entry.active:
+            self.counters.note_end(entry, self.end_ps)
         if self.recorder.keeps_instructions:
             record_instruction(
-                self.recorder.instructions, self.chip, slot, self.end_ps, queue.last_retired
+                self.recorder.instructions, self.chip, entry, self.end_ps, queue.last_retired
             )
 
-    def _bind(self, slot: QueueEntry, processor: Processor) -> None:
-        slot.bound = True
-        self.datapath.hold(slot, processor)
+    def _bind(self, entry: QueueEntry, processor: Processor) -> None:
+        entry.bound = True
+        self.datapath.hold(entry, processor)
 
-    def _move_burst(self, queue: EngineQueue, slot: QueueEntry) -> None:
-        route, now_ps = slot.route, self.events.now_ps
-        size_bytes = min(slot.unmoved_bytes, self.burst_bytes)
-        local_bytes = slot.unmoved_local_bytes
-        if local_bytes == slot.unmoved_bytes:
+    def _move_burst(self, queue: QueueState, entry: QueueEntry) -> None:
+        route, now_ps = entry.route, self.events.now_ps
+        size_bytes = min(entry.unmoved_bytes, self.burst_bytes)
+        local_bytes = entry.unmoved_local_bytes
+        if local_bytes == entry.unmoved_bytes:
             local_bytes = size_bytes
-        elif size_bytes < slot.unmoved_bytes:
-            local_bytes = local_bytes * size_bytes // slot.unmoved_bytes
-        slot.unmoved_bytes -= size_bytes
-        slot.unmoved_local_bytes -= local_bytes
-        slot.due_ps = book_route(route, now_ps, size_bytes, local_bytes)
-        if self.pace is None or self._slow(slot):
-            slot.outer_ps += (slot.due_ps - now_ps) * route.held_outside
-            if slot.unmoved_bytes:
-                self.at(slot.due_ps, slot, BURST)
+        elif size_bytes < entry.unmoved_bytes:
+            local_bytes = local_bytes * size_bytes // entry.unmoved_bytes
+        entry.unmoved_bytes -= size_bytes
+        entry.unmoved_local_bytes -= local_bytes
+        entry.due_ps = book_route(route, now_ps, size_bytes, local_bytes)
+        if self.slowdown is None or self._slow(entry):
+            entry.outer_ps += (entry.due_ps - now_ps) * route.held_outside
+            if entry.unmoved_bytes:
+                self.at(entry.due_ps, entry, BURST)
             else:
-                if slot.row.priority:
-                    contend(route, slot.row.priority, -1)
+                if entry.row.priority:
+                    contend(route, entry.row.priority, -1)
                 # The engine is free for its next move while this one's last bytes are on their way.
                 queue.busy = False
-                queue.free_ps = slot.due_ps
-                self.complete(slot, slot.due_ps + route.latency_ps)
+                queue.free_ps = entry.due_ps
+                self.complete(entry, entry.due_ps + route.latency_ps)
 
-    def _slow(self, slot: QueueEntry) -> bool:
-        """Put off a slot's `due_ps` by the chip's pace. False if it will never come."""
-        assert self.pace is not None
-        due_ps = self.pace.end_ps(self.events.now_ps, slot.due_ps - self.events.now_ps)
+    def _slow(self, entry: QueueEntry) -> bool:
+        """Delay an entry's `due_ps` by the chip's slowdown. False if it will never end."""
+        assert self.slowdown is not None
+        due_ps = self.slowdown.end_ps(self.events.now_ps, entry.due_ps - self.events.now_ps)
         if due_ps == NEVER_PS:
             self.stopped = True
             return False
-        slot.due_ps = due_ps
+        entry.due_ps = due_ps
         return True

@@ -14,22 +14,22 @@ from maiaray.emulator.chip.places import (
 from maiaray.emulator.isa.expr import high
 from maiaray.emulator.isa.program import Level
 from maiaray.emulator.sim.clock import duration_ps
-from maiaray.emulator.sim.paths import Carrier, Leg, Path
+from maiaray.emulator.sim.path_specs import Leg, Path, ResourceSpec
 from maiaray.systems.schema import System
 from maiaray.systems.units import PPM
 
 
 class Interconnect:
-    """Chips of one kind share it."""
+    """Chips of the same system share one."""
 
     def __init__(self, system: System) -> None:
         self.system = system
         self._paths: dict[tuple[int, int, int, int, bool], Path] = {}
-        self._carriers: dict[str, Carrier] = {}
+        self._specs: dict[str, ResourceSpec] = {}
         hbm = system.hbm
         sustained = hbm.bandwidth_bytes_per_s * hbm.efficiency_ppm * system.clock.memory_ppm
         rate = max(sustained // PPM**2 // hbm.stacks, 1)
-        self.stacks = [self._carrier("HBM", 0, rate, f" stack {n}") for n in range(hbm.stacks)]
+        self.stacks = [self._spec("HBM", 0, rate, f" stack {n}") for n in range(hbm.stacks)]
 
     def path(self, mover: int, lane: int, source: int, target: int, stacks_apart: bool) -> Path:
         key = (mover, lane, source, target, stacks_apart)
@@ -55,16 +55,14 @@ class Interconnect:
         legs += [Leg(self._sram(end)) for end in clusters]
         if not source == target == mover:
             rate = system.noc.port_bandwidth_bytes_per_cycle * system.clock.network_hz
-            legs += [Leg(self._carrier("cluster port", end, rate)) for end in clusters]
+            legs += [Leg(self._spec("cluster port", end, rate)) for end in clusters]
             legs.append(
                 Leg(self._clocked("global network", 0, system.noc.global_bandwidth_bytes_per_cycle))
             )
         inner_ps = latency_ps
         for end, way in ((source, " to the chip"), (target, " from the chip")):
             if end == HOST_PLACE:
-                legs.append(
-                    Leg(self._carrier("host link", 0, system.host.bandwidth_bytes_per_s, way))
-                )
+                legs.append(Leg(self._spec("host link", 0, system.host.bandwidth_bytes_per_s, way)))
                 latency_ps += system.host.latency_ps
             elif stacks := stacks_at(end, system):
                 far = list(self._far_legs(stacks, clusters))
@@ -92,10 +90,10 @@ class Interconnect:
         for place in clusters:
             region = (cluster_at(place, layout) or 0) * hbm.regions // layout.clusters
             if far := sum(stack * hbm.regions // hbm.stacks != region for stack in stacks):
-                path = self._carrier("far HBM path", place, hbm.far_bandwidth_bytes_per_s)
+                path = self._spec("far HBM path", place, hbm.far_bandwidth_bytes_per_s)
                 yield Leg(path, far, len(stacks))
 
-    def _sram(self, place: int) -> Carrier:
+    def _sram(self, place: int) -> ResourceSpec:
         level, _ = unit_at(place, self.system.chip)
         sram = self.system.tile if level == Level.TILE else self.system.cluster
         return self._clocked(level.memory_name, place, sram.sram_bandwidth_bytes_per_cycle)
@@ -103,13 +101,15 @@ class Interconnect:
     def _cluster_place(self, cluster: int) -> int:
         return high(place_of(Level.CLUSTER, cluster, self.system.chip))
 
-    def _clocked(self, kind: str, place: int, bytes_per_cycle: int, which: str = "") -> Carrier:
-        return self._carrier(kind, place, bytes_per_cycle * clock_hz_at(place, self.system), which)
+    def _clocked(
+        self, kind: str, place: int, bytes_per_cycle: int, which: str = ""
+    ) -> ResourceSpec:
+        return self._spec(kind, place, bytes_per_cycle * clock_hz_at(place, self.system), which)
 
-    def _carrier(self, kind: str, place: int, bytes_per_s: int, which: str = "") -> Carrier:
+    def _spec(self, kind: str, place: int, bytes_per_s: int, which: str = "") -> ResourceSpec:
         level, unit = unit_at(place, self.system.chip)
         name = kind + which + f" of {level.unit_name(unit, self.system.chip)}" * (place > 0)
-        if name not in self._carriers:
+        if name not in self._specs:
             outer = kind in ("HBM", "far HBM path", "host link")
-            self._carriers[name] = Carrier(name, bytes_per_s, kind, place, outer)
-        return self._carriers[name]
+            self._specs[name] = ResourceSpec(name, bytes_per_s, kind, place, outer)
+        return self._specs[name]

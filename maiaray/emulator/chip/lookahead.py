@@ -16,27 +16,27 @@ from maiaray.errors import ProgramError
 if not cython.compiled:
     from ctypes import memmove as memcpy
 
-    from maiaray.emulator.chip.rows import MOVE, RECEIVE, SEND
+    from maiaray.emulator.chip.microcode_structs import MOVE, RECEIVE, SEND
     from maiaray.emulator.chip.sequencer import append
-    from maiaray.emulator.chip.state import (
+    from maiaray.emulator.chip.state_structs import (
         FINISH,
         FIRST_SIGNAL,
         SECOND_SIGNAL,
-        EngineQueue,
         Processor,
         QueueEntry,
+        QueueState,
     )
     from maiaray.emulator.sim.pointers import Address
 
 _MOST_EVENTS = 50_000
 """Beyond this much work, a round of synchronisation is cheaper than looking further."""
-_MOST_TURNS = 1 << 24
-"""Turns that issue nothing make no events, and only the real chip is audited."""
+_MOST_ITERATIONS = 1 << 24
+"""Bounds loops that issue nothing: they make no events, and only the real chip is audited."""
 
 
 class Lookahead(Sequencer):
     def __init__(self, real: Sequencer) -> None:
-        Sequencer.__init__(self, real.chip, EventQueue(real.events.arena), real.roads)
+        Sequencer.__init__(self, real.chip, EventQueue(real.events.arena), real.route_table)
         self.real = real
         self.takes_contested = False
         self.send_ps = 0
@@ -44,8 +44,8 @@ class Lookahead(Sequencer):
 
     def predict(self, from_ps: int) -> None:
         """Set `send_ps` and `receive_ps`, given that nothing happens before `from_ps`."""
-        if self.listing is not self.real.listing:
-            self.install(self.real.listing)
+        if self.executable is not self.real.executable:
+            self.install(self.real.executable)
         self.send_ps = self.receive_ps = NEVER_PS
         self.events.restart(from_ps)
         try:
@@ -65,13 +65,13 @@ class Lookahead(Sequencer):
         real = self.real
         for at in range(self.semaphore_count):
             self.semaphores[at].count = real.semaphores[at].count
-        size_bytes = 8 * self.word_count
-        memcpy(cython.cast(Address, self.words), cython.cast(Address, real.words), size_bytes)
         for at in range(self.processor_count):
             processor, original = self.processors + at, real.processors + at
             processor.step, processor.time_ps = original.step, original.time_ps
             processor.stalled_on, processor.halted = original.stalled_on, original.halted
-            processor.words[processor.word_count - 1] = _MOST_TURNS
+            words = cython.cast(Address, processor.words)
+            memcpy(words, cython.cast(Address, original.words), 8 * processor.word_count)
+            processor.words[processor.word_count - 1] = _MOST_ITERATIONS
         for at in range(real.events.count()):
             event = real.events.event(at)
             kind = event.argument & 7
@@ -79,52 +79,52 @@ class Lookahead(Sequencer):
                 event.handler == cython.cast(Address, real)
                 and FIRST_SIGNAL <= kind <= SECOND_SIGNAL
             ):
-                slot = self._copy(cython.cast(QueueEntry, event.argument - kind))
-                slot.signals_due = 1
-                self.at(event.time_ps, slot, kind)
+                entry = self._copy(cython.cast(QueueEntry, event.argument - kind))
+                entry.signals_due = 1
+                self.at(event.time_ps, entry, kind)
         for at in range(self.queue_count):
             self._copy_queue(self.queues + at, real.queues + at, from_ps)
 
-    def _copy_queue(self, queue: EngineQueue, real: EngineQueue, from_ps: int) -> None:
-        """As far as the first slot that has not started. A prediction reaches few of the others."""
+    def _copy_queue(self, queue: QueueState, real: QueueState, from_ps: int) -> None:
+        """Copy up to the first unstarted entry. The rest are copied on demand, as few are used."""
         queue.free_ps = real.free_ps
         original = real.oldest
         while original:
-            slot = self._copy(original)
-            append(queue, slot)
+            entry = self._copy(original)
+            append(queue, entry)
             if original == real.unstarted:
-                queue.unstarted, queue.uncopied, queue.length = slot, original.later, real.length
+                queue.unstarted, queue.uncopied, queue.length = entry, original.later, real.length
                 return
-            if not slot.done:
-                due_ps = slot.due_ps
-                if slot.row.action == MOVE:
+            if not entry.done:
+                due_ps = entry.due_ps
+                if entry.row.action == MOVE:
                     if original.unmoved_bytes:
-                        self._move(queue, slot, due_ps, original.unmoved_bytes)
+                        self._move(queue, entry, due_ps, original.unmoved_bytes)
                         due_ps = -1
-                elif not SEND <= slot.row.action <= RECEIVE:
+                elif not SEND <= entry.row.action <= RECEIVE:
                     queue.busy = True
                 if due_ps >= 0:
-                    self.at(max(due_ps, from_ps), slot, FINISH)
+                    self.at(max(due_ps, from_ps), entry, FINISH)
             original = original.later
 
-    def copy_next(self, queue: EngineQueue, slot: QueueEntry) -> None:
+    def copy_next(self, queue: QueueState, entry: QueueEntry) -> None:
         following = self._copy(queue.uncopied)
         queue.uncopied = following.later
-        following.later, following.queue = slot.later, queue
-        slot.later = following
-        if queue.newest == slot:
+        following.later, following.queue = entry.later, queue
+        entry.later = following
+        if queue.newest == entry:
             queue.newest = following
 
     def _copy(self, original: QueueEntry) -> QueueEntry:
-        slot = self.take(original.row)
-        slot[0] = original[0]
-        return slot
+        entry = self.take(original.row)
+        entry[0] = original[0]
+        return entry
 
-    def _move(self, queue: EngineQueue, slot: QueueEntry, from_ps: int, size_bytes: int) -> None:
-        route = slot.route
+    def _move(self, queue: QueueState, entry: QueueEntry, from_ps: int, size_bytes: int) -> None:
+        route = entry.route
         through_ps = from_ps + duration_ps(size_bytes, route.slowest_bytes_per_s)
         queue.free_ps = through_ps
-        self.at(through_ps + route.latency_ps, slot, FINISH)
+        self.at(through_ps + route.latency_ps, entry, FINISH)
 
     def _give_up(self) -> None:
         self.events.stop_before(self.events.now_ps)
@@ -138,11 +138,11 @@ class Lookahead(Sequencer):
     def renew_credit(self, place: int) -> None:
         raise ProgramError
 
-    def launch(self, queue: EngineQueue, slot: QueueEntry) -> None:
-        action = slot.row.action
+    def launch(self, queue: QueueState, entry: QueueEntry) -> None:
+        action = entry.row.action
         now_ps = self.events.now_ps
         if action == MOVE:
-            self._move(queue, slot, now_ps, slot.work)
+            self._move(queue, entry, now_ps, entry.work)
         elif SEND <= action <= RECEIVE:
             if action == SEND:
                 self.send_ps = min(self.send_ps, now_ps)
@@ -150,12 +150,12 @@ class Lookahead(Sequencer):
                 self.receive_ps = min(self.receive_ps, now_ps)
             if max(self.send_ps, self.receive_ps) <= now_ps:
                 self._give_up()
-            self.at(now_ps, slot, FINISH)
+            self.at(now_ps, entry, FINISH)
         else:
             queue.busy = True
-            self.at(now_ps + duration_ps(slot.work, queue.processor.clock_hz), slot, FINISH)
+            self.at(now_ps + duration_ps(entry.work, queue.processor.clock_hz), entry, FINISH)
 
-    def retire(self, queue: EngineQueue, slot: QueueEntry) -> None:
-        if slot.row.halts and slot.active:
+    def retire(self, queue: QueueState, entry: QueueEntry) -> None:
+        if entry.row.halts and entry.active:
             # What follows depends on a value in a control buffer.
             raise ProgramError

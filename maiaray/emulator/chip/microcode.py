@@ -1,15 +1,15 @@
 """The steps of one level's control processors: where each term is worked out.
 
 A term goes before the outermost loop that leaves its registers alone, or else where it is first
-needed, and is worked out again only after one of them is written. So a processor keeps no account
-of what is stale. A term that could fail is the exception: it is worked out only for an instruction
-that uses it, and each time.
+needed, and is worked out again only after one of them is written. So a processor need not track
+which terms are stale. A term that could fail is the exception: it is worked out only for an
+instruction that uses it, and each time.
 """
 
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from maiaray.emulator.chip.terms import Fields, Formula, Term, Terms
+from maiaray.emulator.chip.terms import Fields, Term, Terms, TermSum
 from maiaray.emulator.isa.expr import Int, high, low
 from maiaray.emulator.isa.program import Instruction, Opcode
 
@@ -21,7 +21,7 @@ class _Loop:
     def __init__(self, written: set[int]) -> None:
         self.written = written
         self.entry: list[Sourced] = []
-        """Taken once, if the loop turns at all."""
+        """Taken once, if the loop runs at all."""
         self.body: list[Sourced] = []
         self.is_open = True
 
@@ -112,7 +112,7 @@ class Microcode:
         for register in registers:
             self._written_at[register] = self._clock
 
-    def _needed(self, value: Int) -> Formula:
+    def _needed(self, value: Int) -> TermSum:
         formula = self._terms.formula(value)
         self._need(formula.first)
         self._need(formula.second)

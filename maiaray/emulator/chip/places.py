@@ -5,23 +5,23 @@
 
 from maiaray.emulator.isa.expr import Int, ceil_div, minimum
 from maiaray.emulator.isa.program import Buffer, Level, Operand
-from maiaray.systems.schema import Layout, System
+from maiaray.systems.schema import ChipLayout, System
 
 NETWORK_PLACE, HOST_PLACE, EVERY_CLUSTER_PLACE = -2, -3, -4
 _FIRST_HBM_PLACE = -5
 
 
-def place_of(level: Level, unit: Int, layout: Layout) -> Int:
+def place_of(level: Level, unit: Int, layout: ChipLayout) -> Int:
     return (0, 1, 1 + layout.clusters)[level] + unit
 
 
-def unit_at(place: int, layout: Layout) -> tuple[Level, int]:
+def unit_at(place: int, layout: ChipLayout) -> tuple[Level, int]:
     if place > layout.clusters:
         return Level.TILE, place - 1 - layout.clusters
     return (Level.CLUSTER, place - 1) if place else (Level.DEVICE, 0)
 
 
-def cluster_at(place: int, layout: Layout) -> int | None:
+def cluster_at(place: int, layout: ChipLayout) -> int | None:
     level, unit = unit_at(place, layout)
     return (None, unit, unit // layout.tiles_per_cluster)[level]
 
@@ -52,7 +52,7 @@ def operand_place(operand: Operand, buffer: Buffer, system: System) -> Int:
 
 
 def hbm_place(system: System) -> int:
-    """Of a buffer that is interleaved over all stacks."""
+    """The place of a buffer that is interleaved over all stacks."""
     return _FIRST_HBM_PLACE - (system.hbm.stacks - 1)
 
 

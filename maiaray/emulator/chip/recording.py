@@ -2,13 +2,13 @@
 
 import cython
 
-from maiaray.emulator.chip.running import Running
-from maiaray.emulator.trace.records import Words
+from maiaray.emulator.chip.bound_operands import BoundOperands
+from maiaray.emulator.trace.records import WordBuffer
 from maiaray.emulator.trace.words import INEXACT, OPERAND_WORDS
 
 if not cython.compiled:
-    from maiaray.emulator.chip.rows import MOVE, value_of
-    from maiaray.emulator.chip.state import Processor, QueueEntry
+    from maiaray.emulator.chip.microcode_structs import MOVE, value_of
+    from maiaray.emulator.chip.state_structs import Processor, QueueEntry
 
 _NAMED_WORDS = 2
 """The chip and the instruction, which a row does not hold."""
@@ -21,44 +21,44 @@ _MODE, _OFFSET, _COUNT, _STRIDE = (
 
 
 def record_instruction(
-    words: Words, chip: int, slot: QueueEntry, end_ps: int, previous: int
+    words: WordBuffer, chip: int, entry: QueueEntry, end_ps: int, previous: int
 ) -> None:
-    row = slot.row
+    row = entry.row
     words.put(chip)
-    words.put(slot.identity)
+    words.put(entry.identity)
     words.put(row.index)
-    words.put(slot.operation)
-    words.put(slot.issued_ps)
-    words.put(slot.start_ps)
+    words.put(entry.operation)
+    words.put(entry.issued_ps)
+    words.put(entry.start_ps)
     words.put(end_ps)
-    words.put(slot.work)
-    words.put(slot.released_by)
-    words.put(slot.peer)
+    words.put(entry.work)
+    words.put(entry.released_by)
+    words.put(entry.peer)
     for each in range(2):
-        words.put(slot.wait_semaphore[each] if each < row.waits else -1)
-        words.put(slot.wait_threshold[each])
-        words.put(slot.wait_decrement[each])
+        words.put(entry.wait_semaphore[each] if each < row.waits else -1)
+        words.put(entry.wait_threshold[each])
+        words.put(entry.wait_decrement[each])
     for each in range(2):
-        words.put(slot.signal_semaphore[each] if each < row.signals else -1)
-        words.put(slot.signal_increment[each])
+        words.put(entry.signal_semaphore[each] if each < row.signals else -1)
+        words.put(entry.signal_increment[each])
     words.put(previous)
-    words.put(slot.resumed_by)
+    words.put(entry.resumed_by)
     outer_ps, to_host = 0, False
-    if slot.active and row.action == MOVE:
-        outer_ps, to_host = slot.outer_ps + slot.route.outer_latency_ps, slot.route.to_host
+    if entry.active and row.action == MOVE:
+        outer_ps, to_host = entry.outer_ps + entry.route.outer_latency_ps, entry.route.to_host
     words.put(0 if to_host else outer_ps)
     words.put(outer_ps if to_host else 0)
 
 
 def record_operands(
-    words: Words, chip: int, slot: QueueEntry, processor: Processor
+    words: WordBuffer, chip: int, entry: QueueEntry, processor: Processor
 ) -> list[int] | None:
     """Returns the record of a gather's or scatter's table, whose rows are not yet known."""
-    accesses, table, formulas = slot.row.accesses, slot.row.indexed, processor.formulas
+    accesses, table, formulas = entry.row.accesses, entry.row.indexed, processor.formulas
     for at in range(accesses.count):
         if at % _ACCESS_WORDS == 0:
             words.put(chip)
-            words.put(slot.identity)
+            words.put(entry.identity)
         words.put(value_of(processor.words, formulas[accesses.first + at]))
     if not table.count:
         return None
@@ -66,7 +66,7 @@ def record_operands(
 
 
 def record_indexed(
-    words: Words, chip: int, identity: int, table: list[int], running: Running | None
+    words: WordBuffer, chip: int, identity: int, table: list[int], running: BoundOperands | None
 ) -> None:
     """The rows that a gather or scatter chose. Without values, the whole table, as inexact."""
     offsets = [table[_OFFSET]]

@@ -2,7 +2,7 @@ cimport cython
 from maiaray.emulator.sim.bandwidth cimport Bandwidth
 from maiaray.emulator.sim.clock cimport i64
 from maiaray.emulator.sim.events cimport EventQueue
-from maiaray.emulator.sim.resources cimport Resource, Route
+from maiaray.emulator.sim.resource_structs cimport Resource, Route
 
 @cython.final
 cdef class RouteTable(Bandwidth):

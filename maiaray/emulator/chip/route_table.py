@@ -7,7 +7,7 @@ from maiaray.emulator.sim.bandwidth import Bandwidth
 from maiaray.emulator.sim.events import EventQueue
 
 if not cython.compiled:
-    from maiaray.emulator.sim.resources import Route
+    from maiaray.emulator.sim.resource_structs import Route
 
 
 class RouteTable(Bandwidth):
@@ -25,12 +25,12 @@ class RouteTable(Bandwidth):
         self.stacks_apart = True
         self._routes.clear()
         first = self.resource(self.interconnect.stacks[0])
-        for carrier in self.interconnect.stacks:
-            stack = self.resource(carrier)
+        for spec in self.interconnect.stacks:
+            stack = self.resource(spec)
             stack.free_ps, stack.carried_bytes = first.free_ps, first.carried_bytes
 
     def route(self, mover: int, lane: int, source: int, target: int) -> Route:
-        """Of a move by DMA engine `lane` of the unit at `mover`; by a NIC if that is -1."""
+        """The route of a move by DMA engine `lane` of unit `mover`, or by a NIC (`lane` -1)."""
         key = (((mover << 12 | (lane + 1)) << 17 | source & 0x1FFFF) << 17) | target & 0x1FFFF
         address = self._routes.get(key)
         if address is None:

@@ -1,23 +1,23 @@
 cimport cython
-from maiaray.emulator.chip.control cimport reach_row
+from maiaray.emulator.chip.control_processor cimport reach_row
 from maiaray.emulator.chip.route_table cimport RouteTable
-from maiaray.emulator.chip.rows cimport MOVE, RECEIVE, Numbers, Row, value_of
-from maiaray.emulator.chip.state cimport (
-    BURST, FINISH, FIRST_SIGNAL, FORESEEN, WAKE,
-    EngineQueue, Processor, Semaphore, QueueEntry, SlotFields, foresee,
+from maiaray.emulator.chip.microcode_structs cimport MOVE, RECEIVE, Numbers, CodeRow, value_of
+from maiaray.emulator.chip.state_structs cimport (
+    BURST, FINISH, FIRST_SIGNAL, PREFETCH_RING, WAKE,
+    QueueState, Processor, SemaphoreState, QueueEntry, EntryFields, prefetch_entry,
 )
-from maiaray.emulator.chip.units cimport Units
+from maiaray.emulator.chip.unit_storage cimport UnitStorage
 from maiaray.emulator.sim.clock cimport i64
 from maiaray.emulator.sim.events cimport EventQueue, Handler, event_order
 from maiaray.emulator.sim.pointers cimport Address, prefetch
 
 cdef i64 _NO_THRESHOLD, _PLACE_BITS
 
-cdef class Sequencer(Units):
+cdef class Sequencer(UnitStorage):
     cdef readonly i64 chip, outstanding
     cdef i64 order
     cdef bint takes_contested
-    cdef readonly RouteTable roads
+    cdef readonly RouteTable route_table
 
     cdef object clear(self)
     @cython.final
@@ -30,32 +30,32 @@ cdef class Sequencer(Units):
     cdef inline int fill_queues(self, Processor processor) except -1
     @cython.final
     @cython.locals(each=i64, semaphore=i64)
-    cdef inline int enqueue(self, Processor processor, Row row, EngineQueue queue, bint active) except -1
+    cdef inline int enqueue(self, Processor processor, CodeRow row, QueueState queue, bint active) except -1
     @cython.final
-    cdef int advance(self, EngineQueue queue) except -1
-    @cython.final
-    @cython.locals(each=i64)
-    cdef inline bint may_start(self, EngineQueue queue, QueueEntry slot) except -1
-    @cython.final
-    cdef inline void park(self, EngineQueue queue, Semaphore semaphore, i64 threshold) noexcept
+    cdef int advance(self, QueueState queue) except -1
     @cython.final
     @cython.locals(each=i64)
-    cdef int finish(self, EngineQueue queue, QueueEntry finished) except -1
+    cdef inline bint may_start(self, QueueState queue, QueueEntry entry) except -1
+    @cython.final
+    cdef inline void park(self, QueueState queue, SemaphoreState semaphore, i64 threshold) noexcept
+    @cython.final
+    @cython.locals(each=i64)
+    cdef int finish(self, QueueState queue, QueueEntry finished) except -1
     @cython.final
     @cython.locals(semaphore=i64, count=i64)
-    cdef inline int signal(self, QueueEntry slot, i64 which) except -1
+    cdef inline int signal(self, QueueEntry entry, i64 which) except -1
     @cython.final
-    cdef int increment(self, Semaphore semaphore, i64 amount, i64 signaller) except -1
+    cdef int increment(self, SemaphoreState semaphore, i64 amount, i64 signaller) except -1
     @cython.final
-    cdef inline QueueEntry take(self, Row row) except NULL
+    cdef inline QueueEntry take(self, CodeRow row) except NULL
     @cython.final
-    cdef inline void recycle(self, QueueEntry slot) noexcept
+    cdef inline void recycle(self, QueueEntry entry) noexcept
     cdef object export_signal(self, i64 peer, i64 semaphore, i64 amount)
-    cdef int copy_next(self, EngineQueue queue, QueueEntry slot) except -1
+    cdef int copy_next(self, QueueState queue, QueueEntry entry) except -1
     cdef object refuse(self, Processor processor)
-    cdef int prepare(self, QueueEntry slot, Processor processor) except -1
-    cdef int launch(self, EngineQueue queue, QueueEntry slot) except -1
-    cdef int burst(self, EngineQueue queue, QueueEntry slot) except -1
-    cdef int retire(self, EngineQueue queue, QueueEntry slot) except -1
+    cdef int prepare(self, QueueEntry entry, Processor processor) except -1
+    cdef int launch(self, QueueState queue, QueueEntry entry) except -1
+    cdef int burst(self, QueueState queue, QueueEntry entry) except -1
+    cdef int retire(self, QueueState queue, QueueEntry entry) except -1
 
-cdef void append(EngineQueue queue, QueueEntry slot) noexcept
+cdef void append(QueueState queue, QueueEntry entry) noexcept

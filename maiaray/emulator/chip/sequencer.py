@@ -1,30 +1,30 @@
 """The dataflow rule: wait on up to two semaphores, run, signal up to two.
 
-Subclasses say how long running takes: `Chip` for real, `Lookahead` at the very best.
+Subclasses say how long an instruction takes: `Chip` its modelled time, `Lookahead` a lower bound.
 """
 
 import cython
 
 from maiaray.emulator.chip.route_table import RouteTable
-from maiaray.emulator.chip.units import Units
+from maiaray.emulator.chip.unit_storage import UnitStorage
 from maiaray.emulator.isa.program import PLACE_BITS
 from maiaray.emulator.sim.events import CHIP_PHASE, EventQueue, event_order
 
 if not cython.compiled:
-    from maiaray.emulator.chip.control import reach_row
-    from maiaray.emulator.chip.rows import MOVE, RECEIVE, Row, value_of
-    from maiaray.emulator.chip.state import (
+    from maiaray.emulator.chip.control_processor import reach_row
+    from maiaray.emulator.chip.microcode_structs import MOVE, RECEIVE, CodeRow, value_of
+    from maiaray.emulator.chip.state_structs import (
         BURST,
         FINISH,
         FIRST_SIGNAL,
-        FORESEEN,
+        PREFETCH_RING,
         WAKE,
-        EngineQueue,
+        EntryFields,
         Processor,
         QueueEntry,
-        Semaphore,
-        SlotFields,
-        foresee,
+        QueueState,
+        SemaphoreState,
+        prefetch_entry,
     )
     from maiaray.emulator.sim.pointers import Address, prefetch
 
@@ -32,11 +32,11 @@ _PLACE_BITS = PLACE_BITS
 _NO_THRESHOLD = 1 << 62
 
 
-class Sequencer(Units):
-    def __init__(self, chip: int, events: EventQueue, roads: RouteTable) -> None:
-        Units.__init__(self, events)
+class Sequencer(UnitStorage):
+    def __init__(self, chip: int, events: EventQueue, route_table: RouteTable) -> None:
+        UnitStorage.__init__(self, events)
         self.chip = chip
-        self.roads = roads
+        self.route_table = route_table
         self.order = event_order(CHIP_PHASE, chip, 0)
         self.takes_contested = True
         self.outstanding = 0
@@ -44,7 +44,7 @@ class Sequencer(Units):
 
     def clear(self) -> None:
         for at in range(self.semaphore_count):
-            self.semaphores[at].first_waiter = cython.cast(EngineQueue, 0)
+            self.semaphores[at].first_waiter = cython.cast(QueueState, 0)
             self.semaphores[at].least_threshold = _NO_THRESHOLD
         for at in range(self.queue_count):
             queue = self.queues + at
@@ -56,7 +56,7 @@ class Sequencer(Units):
             queue.last_retired = -1
         if self.outstanding:
             self.outstanding = 0
-            self.free_slots()
+            self.free_entries()
 
     def at(self, time_ps: int, subject: Address, kind: int) -> None:
         self.order += 1
@@ -65,28 +65,28 @@ class Sequencer(Units):
         )
 
     def preview(self, argument: int) -> None:
-        prefetch(cython.cast(Address, argument & ~7), cython.sizeof(SlotFields))
+        prefetch(cython.cast(Address, argument & ~7), cython.sizeof(EntryFields))
 
     def fire(self, argument: int) -> None:
         kind = argument & 7
-        slot: QueueEntry = cython.cast(QueueEntry, argument - kind)
+        entry: QueueEntry = cython.cast(QueueEntry, argument - kind)
         if kind == FINISH:
-            queue = slot.queue
-            prefetch(queue.unstarted, cython.sizeof(SlotFields))
-            if not MOVE <= slot.row.action <= RECEIVE:
+            queue = entry.queue
+            prefetch(queue.unstarted, cython.sizeof(EntryFields))
+            if not MOVE <= entry.row.action <= RECEIVE:
                 queue.busy = False
-            self.finish(queue, slot)
+            self.finish(queue, entry)
             self.advance(queue)
         elif kind == WAKE:
-            queue = cython.cast(EngineQueue, argument - kind)
+            queue = cython.cast(QueueState, argument - kind)
             queue.parked = False
             self.advance(queue)
         elif kind == BURST:
-            queue = slot.queue
-            self.burst(queue, slot)
+            queue = entry.queue
+            self.burst(queue, entry)
             self.advance(queue)
         else:
-            self.signal(slot, kind - FIRST_SIGNAL)
+            self.signal(entry, kind - FIRST_SIGNAL)
 
     def issue(self, processor: Processor) -> None:
         """Run a control processor until a queue is full, it must wait, or its program ends.
@@ -105,7 +105,7 @@ class Sequencer(Units):
                     break
         except ArithmeticError as error:
             message = f"{error} while working out an operand."
-            raise self.listing.failure(self.chip, *self.locate(processor), message) from None
+            raise self.executable.failure(self.chip, *self.locate(processor), message) from None
 
     def fill_queues(self, processor: Processor) -> None:
         while not processor.halted and reach_row(processor):
@@ -128,78 +128,78 @@ class Sequencer(Units):
                 # A load may settle the work of a loop that has already begun.
                 processor.words[processor.word_count - 1] -= 1
 
-    def enqueue(self, processor: Processor, row: Row, queue: EngineQueue, active: bool) -> None:
-        words, slot = processor.words, self.take(row)
+    def enqueue(self, processor: Processor, row: CodeRow, queue: QueueState, active: bool) -> None:
+        words, entry = processor.words, self.take(row)
         processor.issued += 1
-        slot.identity = (processor.issued << _PLACE_BITS) | processor.place
-        slot.issued_ps = processor.time_ps
-        slot.active = active
-        slot.done = False
-        slot.released_by = -1
-        # Both, used or not: a loop over those in use could not be predicted.
+        entry.identity = (processor.issued << _PLACE_BITS) | processor.place
+        entry.issued_ps = processor.time_ps
+        entry.active = active
+        entry.done = False
+        entry.released_by = -1
+        # Both, even if unused: the CPU could not predict a loop over only those in use.
         for each in range(2):
             semaphore = value_of(words, row.wait_semaphore[each])
             if not 0 <= semaphore < self.semaphore_count and each < row.waits:
                 raise IndexError(f"there is no semaphore {semaphore}")
-            slot.wait_semaphore[each] = semaphore
-            slot.wait_threshold[each] = value_of(words, row.wait_threshold[each])
-            slot.wait_decrement[each] = value_of(words, row.wait_decrement[each])
-            slot.signal_semaphore[each] = value_of(words, row.signal_semaphore[each])
-            slot.signal_increment[each] = value_of(words, row.signal_increment[each])
-        slot.work = value_of(words, row.work) if active else 0
+            entry.wait_semaphore[each] = semaphore
+            entry.wait_threshold[each] = value_of(words, row.wait_threshold[each])
+            entry.wait_decrement[each] = value_of(words, row.wait_decrement[each])
+            entry.signal_semaphore[each] = value_of(words, row.signal_semaphore[each])
+            entry.signal_increment[each] = value_of(words, row.signal_increment[each])
+        entry.work = value_of(words, row.work) if active else 0
         if active and MOVE <= row.action <= RECEIVE:
             source, target = value_of(words, row.source_place), value_of(words, row.target_place)
             if source != queue.route_source or target != queue.route_target or not queue.route:
                 lane = queue.lane if row.action == MOVE else -1
-                queue.route = self.roads.route(processor.place, lane, source, target)
+                queue.route = self.route_table.route(processor.place, lane, source, target)
                 queue.route_source, queue.route_target = source, target
-            slot.route = queue.route
-        self.prepare(slot, processor)
-        append(queue, slot)
+            entry.route = queue.route
+        self.prepare(entry, processor)
+        append(queue, entry)
         if not queue.unstarted:
-            queue.unstarted = slot
+            queue.unstarted = entry
             self.advance(queue)
 
-    def advance(self, queue: EngineQueue) -> None:
+    def advance(self, queue: QueueState) -> None:
         """Start as many of a queue's instructions as can start now."""
         while not (queue.busy or queue.parked) and self.may_start(queue, queue.unstarted):
-            slot = queue.unstarted
-            for each in range(slot.row.waits):
-                if self.takes_contested or not slot.row.wait_contested[each]:
-                    self.semaphores[slot.wait_semaphore[each]].count -= slot.wait_decrement[each]
+            entry = queue.unstarted
+            for each in range(entry.row.waits):
+                if self.takes_contested or not entry.row.wait_contested[each]:
+                    self.semaphores[entry.wait_semaphore[each]].count -= entry.wait_decrement[each]
             if queue.uncopied:
-                self.copy_next(queue, slot)
-            queue.unstarted = slot.later
-            queue.started = (queue.started + 1) % FORESEEN
+                self.copy_next(queue, entry)
+            queue.unstarted = entry.later
+            queue.started = (queue.started + 1) % PREFETCH_RING
             # A chip's full queues are larger than a core's cache.
-            prefetch(slot.later, cython.sizeof(SlotFields))
-            foresee(queue, 3)
-            slot.start_ps = slot.due_ps = self.events.now_ps
-            if slot.active:
-                self.launch(queue, slot)
+            prefetch(entry.later, cython.sizeof(EntryFields))
+            prefetch_entry(queue, 3)
+            entry.start_ps = entry.due_ps = self.events.now_ps
+            if entry.active:
+                self.launch(queue, entry)
             else:
-                self.finish(queue, slot)
+                self.finish(queue, entry)
 
-    def may_start(self, queue: EngineQueue, slot: QueueEntry) -> bool:
-        """If not, see to it that the queue is tried again."""
-        if not slot or (slot.row.drains and queue.oldest != slot):
+    def may_start(self, queue: QueueState, entry: QueueEntry) -> bool:
+        """If it returns False, it has arranged for the queue to be tried again."""
+        if not entry or (entry.row.drains and queue.oldest != entry):
             return False
-        for each in range(slot.row.waits):
-            semaphore = self.semaphores + slot.wait_semaphore[each]
-            if semaphore.count < slot.wait_threshold[each]:
-                self.park(queue, semaphore, slot.wait_threshold[each])
+        for each in range(entry.row.waits):
+            semaphore = self.semaphores + entry.wait_semaphore[each]
+            if semaphore.count < entry.wait_threshold[each]:
+                self.park(queue, semaphore, entry.wait_threshold[each])
                 return False
-        earliest_ps = max(slot.issued_ps, queue.free_ps)
+        earliest_ps = max(entry.issued_ps, queue.free_ps)
         if earliest_ps > self.events.now_ps:
             queue.parked = True
-            slot.released_by = -1
+            entry.released_by = -1
             self.at(earliest_ps, queue, WAKE)
             return False
         return True
 
-    def park(self, queue: EngineQueue, semaphore: Semaphore, threshold: int) -> None:
+    def park(self, queue: QueueState, semaphore: SemaphoreState, threshold: int) -> None:
         queue.parked = True
-        queue.next_waiter = cython.cast(EngineQueue, 0)
+        queue.next_waiter = cython.cast(QueueState, 0)
         if semaphore.first_waiter:
             semaphore.last_waiter.next_waiter = queue
         else:
@@ -209,37 +209,37 @@ class Sequencer(Units):
         semaphore.last_waiter = queue
         semaphore.least_threshold = min(semaphore.least_threshold, threshold)
 
-    def finish(self, queue: EngineQueue, finished: QueueEntry) -> None:
+    def finish(self, queue: QueueState, finished: QueueEntry) -> None:
         finished.done = True
-        slot, processor = queue.oldest, queue.processor
-        while slot != queue.unstarted and slot.done:
-            queue.oldest = slot.later
-            if not slot.later:
-                queue.newest = slot.later
+        entry, processor = queue.oldest, queue.processor
+        while entry != queue.unstarted and entry.done:
+            queue.oldest = entry.later
+            if not entry.later:
+                queue.newest = entry.later
             queue.length -= 1
-            self.retire(queue, slot)
-            queue.last_retired = slot.identity
-            slot.signals_due = slot.row.signals
-            for each in range(slot.row.signals):
-                due_ps = self.events.now_ps + processor.signal_ps[slot.row.signal_remote[each]]
+            self.retire(queue, entry)
+            queue.last_retired = entry.identity
+            entry.signals_due = entry.row.signals
+            for each in range(entry.row.signals):
+                due_ps = self.events.now_ps + processor.signal_ps[entry.row.signal_remote[each]]
                 self.order += 1
-                argument = cython.cast(cython.Py_ssize_t, slot) | (FIRST_SIGNAL + each)
+                argument = cython.cast(cython.Py_ssize_t, entry) | (FIRST_SIGNAL + each)
                 self.events.schedule_soon(due_ps, self.order, self, argument)
-            if not slot.signals_due:
-                self.recycle(slot)
-            slot = queue.oldest
+            if not entry.signals_due:
+                self.recycle(entry)
+            entry = queue.oldest
         if processor.stalled_on == queue.index and not (processor.halted and queue.length):
             if processor.time_ps <= self.events.now_ps:
                 processor.resumed_by = queue.last_retired
             self.issue(processor)
 
-    def signal(self, slot: QueueEntry, which: int) -> None:
+    def signal(self, entry: QueueEntry, which: int) -> None:
         """Another chip's semaphores are numbered from (its rank + 1) times our count."""
-        semaphore, count = slot.signal_semaphore[which], self.semaphore_count
-        amount, signaller = slot.signal_increment[which], slot.identity
-        slot.signals_due -= 1
-        if not slot.signals_due:
-            self.recycle(slot)
+        semaphore, count = entry.signal_semaphore[which], self.semaphore_count
+        amount, signaller = entry.signal_increment[which], entry.identity
+        entry.signals_due -= 1
+        if not entry.signals_due:
+            self.recycle(entry)
         if 0 <= semaphore < count:
             self.increment(self.semaphores + semaphore, amount, signaller)
         elif semaphore > 0:
@@ -247,12 +247,12 @@ class Sequencer(Units):
         else:
             raise IndexError(f"there is no semaphore {semaphore}")
 
-    def increment(self, semaphore: Semaphore, amount: int, signaller: int) -> None:
+    def increment(self, semaphore: SemaphoreState, amount: int, signaller: int) -> None:
         """Retries the semaphore's waiters in the order in which they came."""
         semaphore.count += amount
         if semaphore.count >= semaphore.least_threshold:
             waiter = semaphore.first_waiter
-            semaphore.first_waiter = cython.cast(EngineQueue, 0)
+            semaphore.first_waiter = cython.cast(QueueState, 0)
             semaphore.least_threshold = _NO_THRESHOLD
             while waiter:
                 queue, waiter = waiter, waiter.next_waiter
@@ -261,26 +261,26 @@ class Sequencer(Units):
                     queue.unstarted.released_by = signaller
                 self.advance(queue)
 
-    def take(self, row: Row) -> QueueEntry:
+    def take(self, row: CodeRow) -> QueueEntry:
         if not self.spare:
-            self.add_slots()
-        slot = self.spare
-        self.spare = slot.later
-        prefetch(self.spare, cython.sizeof(SlotFields))
+            self.add_entries()
+        entry = self.spare
+        self.spare = entry.later
+        prefetch(self.spare, cython.sizeof(EntryFields))
         self.outstanding += 1
-        slot.row = row
-        return slot
+        entry.row = row
+        return entry
 
-    def recycle(self, slot: QueueEntry) -> None:
-        slot.later = self.spare
-        self.spare = slot
+    def recycle(self, entry: QueueEntry) -> None:
+        entry.later = self.spare
+        self.spare = entry
         self.outstanding -= 1
 
     def export_signal(self, peer: int, semaphore: int, amount: int) -> None:
         """A signal leaves for another chip."""
 
-    def copy_next(self, queue: EngineQueue, slot: QueueEntry) -> None:
-        """Put a copy of the queue's `uncopied` after a slot that starts."""
+    def copy_next(self, queue: QueueState, entry: QueueEntry) -> None:
+        """Put a copy of the queue's `uncopied` after an entry that starts."""
 
     def refuse(self, processor: Processor) -> None:
         """Raise an error: the processor's next instruction breaks a requirement."""
@@ -288,27 +288,27 @@ class Sequencer(Units):
     def renew_credit(self, place: int) -> None:
         """Its processor has just begun a loop or ended a load. Give it more credit, or raise."""
 
-    def prepare(self, slot: QueueEntry, processor: Processor) -> None:
-        """A slot is being issued."""
+    def prepare(self, entry: QueueEntry, processor: Processor) -> None:
+        """An entry is being issued."""
 
-    def launch(self, queue: EngineQueue, slot: QueueEntry) -> None:
-        """A slot starts: schedule its FINISH, and mark the queue busy if it holds the engine."""
+    def launch(self, queue: QueueState, entry: QueueEntry) -> None:
+        """An entry starts: schedule its FINISH, and mark the queue busy if it holds the engine."""
 
-    def burst(self, queue: EngineQueue, slot: QueueEntry) -> None:
+    def burst(self, queue: QueueState, entry: QueueEntry) -> None:
         """A move's next piece is due."""
 
-    def retire(self, queue: EngineQueue, slot: QueueEntry) -> None:
-        """A slot and all before it in its queue are done."""
+    def retire(self, queue: QueueState, entry: QueueEntry) -> None:
+        """An entry and all before it in its queue are done."""
 
 
-def append(queue: EngineQueue, slot: QueueEntry) -> None:
-    slot.later = cython.cast(QueueEntry, 0)
-    slot.queue = queue
+def append(queue: QueueState, entry: QueueEntry) -> None:
+    entry.later = cython.cast(QueueEntry, 0)
+    entry.queue = queue
     if queue.newest:
-        queue.newest.later = slot
+        queue.newest.later = entry
     else:
-        queue.oldest = slot
-    queue.newest = slot
+        queue.oldest = entry
+    queue.newest = entry
     queue.length += 1
-    queue.coming[queue.appended] = slot
-    queue.appended = (queue.appended + 1) % FORESEEN
+    queue.upcoming[queue.appended] = entry
+    queue.appended = (queue.appended + 1) % PREFETCH_RING

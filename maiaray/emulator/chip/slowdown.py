@@ -7,7 +7,7 @@ from maiaray.emulator.sim.events import NEVER_PS
 from maiaray.systems.units import PPM
 
 
-class Pace:
+class Slowdown:
     def __init__(self, periods: Sequence[tuple[int, int, int]]) -> None:
         """Each period has a start, an end and a speed in ppm. The slowest of several holds."""
         edges = sorted({0, NEVER_PS, *(edge for period in periods for edge in period[:2])})

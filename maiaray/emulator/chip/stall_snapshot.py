@@ -7,8 +7,8 @@ import cython
 from maiaray.emulator.chip.sequencer import Sequencer
 
 if not cython.compiled:
-    from maiaray.emulator.chip.rows import STOP
-    from maiaray.emulator.chip.state import QueueEntry
+    from maiaray.emulator.chip.microcode_structs import STOP
+    from maiaray.emulator.chip.state_structs import QueueEntry
 
 
 class Issued(NamedTuple):
@@ -40,11 +40,11 @@ def held_queues(chip: Sequencer) -> list[HeldQueue]:
     found = []
     for at in range(chip.queue_count):
         queue, issued, started = chip.queues + at, [], True
-        slot = queue.oldest
-        while slot:
-            started = started and slot != queue.unstarted
-            issued.append(_issued(slot, started))
-            slot = slot.later
+        entry = queue.oldest
+        while entry:
+            started = started and entry != queue.unstarted
+            issued.append(_issued(entry, started))
+            entry = entry.later
         if issued:
             found.append(HeldQueue(at, queue.processor.place, issued))
     return found
@@ -62,10 +62,10 @@ def held_processors(chip: Sequencer) -> list[HeldProcessor]:
     return found
 
 
-def _issued(slot: QueueEntry, started: bool) -> Issued:
-    row = slot.row
-    waits = [(slot.wait_semaphore[each], slot.wait_threshold[each]) for each in range(row.waits)]
+def _issued(entry: QueueEntry, started: bool) -> Issued:
+    row = entry.row
+    waits = [(entry.wait_semaphore[each], entry.wait_threshold[each]) for each in range(row.waits)]
     signals = [
-        (slot.signal_semaphore[each], slot.signal_increment[each]) for each in range(row.signals)
+        (entry.signal_semaphore[each], entry.signal_increment[each]) for each in range(row.signals)
     ]
-    return Issued(row.index, started, bool(slot.done), slot.peer, waits, signals)
+    return Issued(row.index, started, bool(entry.done), entry.peer, waits, signals)

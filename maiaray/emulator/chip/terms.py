@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from maiaray.emulator.isa.expr import VOLATILE, Expr, Int, Op, high, linear_form, low
 
 Fields = dict[str, Any]
-"""Of a struct in chip/rows.pxd."""
+"""The fields of a struct in chip/microcode_structs.pxd."""
 
 _LIMIT = 1 << 63
 
@@ -25,10 +25,10 @@ class Term:
         self.inputs: frozenset[int] = frozenset().union(*[each.inputs for each in operands])
         """The registers that it depends on."""
         self.risky: bool = risky or any(each.risky for each in operands)
-        """It could divide by zero or overflow, for all that its bounds say."""
+        """Its bounds do not rule out a division by zero or an overflow."""
 
 
-class Formula(NamedTuple):
+class TermSum(NamedTuple):
     constant: int
     first: Term
     second: Term
@@ -51,18 +51,18 @@ class Terms:
         for term in self._registers:
             term.inputs = frozenset([term.word])
         self._zero = Term(registers, None)
-        self._nothing = Formula(0, self._zero, self._zero)
+        self._nothing = TermSum(0, self._zero, self._zero)
         self._nowhere = Address(registers, self._zero, range(0))
-        self._formulas: dict[Expr, Formula] = {}
+        self._formulas: dict[Expr, TermSum] = {}
         self._terms: dict[tuple[object, ...], Term] = {}
 
     @property
     def word_count(self) -> int:
         return len(self._registers) + 1 + len(self._terms)
 
-    def formula(self, value: Int) -> Formula:
+    def formula(self, value: Int) -> TermSum:
         if not isinstance(value, Expr):
-            return Formula(int(value), self._zero, self._zero)
+            return TermSum(int(value), self._zero, self._zero)
         if value not in self._formulas:
             self._formulas[value] = self._lower(value)
         return self._formulas[value]
@@ -90,8 +90,8 @@ class Terms:
         self,
         code: str,
         target: int = 0,
-        a: Formula | None = None,
-        b: Formula | None = None,
+        a: TermSum | None = None,
+        b: TermSum | None = None,
         factor: int = 0,
         source: Address | None = None,
     ) -> Fields:
@@ -108,11 +108,13 @@ class Terms:
             "b": (b or self._nothing).fields(),
         }
 
-    def _lower(self, value: Expr) -> Formula:
+    def _lower(self, value: Expr) -> TermSum:
         if value.op == Op.SUM:
             constant, terms = linear_form(value)
-            # Slow terms first, so that their partial sums are kept while inner loops turn.
-            return self._sum(constant, sorted(terms.items(), key=lambda each: _pace(each[0])))
+            # Slow terms first, so that their partial sums are kept while inner loops run.
+            return self._sum(
+                constant, sorted(terms.items(), key=lambda each: _change_rate(each[0]))
+            )
         if value.op == Op.VARIABLE:
             term = self._registers[value.args[0].register]
         elif value.op == Op.REGISTER_AT:
@@ -123,29 +125,29 @@ class Terms:
             if value.op in (Op.DIVIDE, Op.MODULO):
                 risky = low(b) <= 0 <= high(b) or (high(b) < 0 and _reach(a) >= _LIMIT)
             term = self._term(value.op.name, self.formula(a), self.formula(b), risky=risky)
-        return Formula(0, term, self._zero)
+        return TermSum(0, term, self._zero)
 
-    def _sum(self, constant: int, terms: list[tuple[Expr, int]]) -> Formula:
+    def _sum(self, constant: int, terms: list[tuple[Expr, int]]) -> TermSum:
         if not terms:
-            return Formula(constant, self._zero, self._zero)
+            return TermSum(constant, self._zero, self._zero)
         *rest, (last, by) = terms
         addend = self.formula(last)
         if abs(constant) + sum([abs(times) * _reach(term) for term, times in terms]) >= _LIMIT:
             checked = self._term("SUM", self._sum(constant, rest), addend, by, risky=True)
-            return Formula(0, checked, self._zero)
+            return TermSum(0, checked, self._zero)
         if by == 1:
-            return Formula(constant, addend.first, self._word(self._sum(0, rest)))
-        return Formula(constant, self._term("SUM", self._sum(0, rest), addend, by), self._zero)
+            return TermSum(constant, addend.first, self._word(self._sum(0, rest)))
+        return TermSum(constant, self._term("SUM", self._sum(0, rest), addend, by), self._zero)
 
-    def _word(self, formula: Formula) -> Term:
+    def _word(self, formula: TermSum) -> Term:
         is_one = formula.constant == 0 and formula.second is self._zero
         return formula.first if is_one else self._term("ASSIGN", formula)
 
     def _term(
         self,
         code: str,
-        a: Formula,
-        b: Formula | None = None,
+        a: TermSum,
+        b: TermSum | None = None,
         factor: int = 0,
         source: Address | None = None,
         risky: bool = False,
@@ -165,7 +167,7 @@ def _reach(value: Int) -> int:
     return max(-low(value), high(value))
 
 
-def _pace(term: Expr) -> tuple[int, int]:
+def _change_rate(term: Expr) -> tuple[int, int]:
     if term.op == Op.REGISTER_AT:
         return VOLATILE, 0
     return max([(each.depth, each.register) for each in term.variables])

@@ -31,12 +31,12 @@ _PARTS_BY_RESOURCE = {
 
 @dataclass
 class Usage:
-    """Of one chip, since the run began."""
+    """One chip's totals since the run began."""
 
     energy_j: dict[str, float] = field(default_factory=dict)
     """Without the static part, which depends on the run's length."""
     busy_s: dict[str, float] = field(default_factory=dict)
-    """For each sort of engine or resource, of its busiest member."""
+    """For each type of engine or resource, the busy time of its busiest instance."""
     multiply_adds: Counter[str] = field(default_factory=Counter)
 
     def spend(self, part: str, energy_fj: float) -> None:
@@ -49,7 +49,7 @@ class Usage:
 
 def measure_usage(chip: Chip, links_bytes: Iterable[int], system: System) -> Usage:
     usage, energy = Usage(), system.energy
-    meters = np.asarray(chip.tally.meters()).reshape(-1, len(Meter))
+    meters = np.asarray(chip.counters.meters()).reshape(-1, len(Meter))
     for place in np.flatnonzero(meters[:, Meter.ISSUES]).tolist():
         counts, scale = meters[place].tolist(), _voltage_squared(place, system)
         clock_hz = clock_hz_at(place, system)
@@ -64,11 +64,11 @@ def measure_usage(chip: Chip, links_bytes: Iterable[int], system: System) -> Usa
         usage.occupy("vector processor", counts[Meter.VECTOR_CYCLES] / clock_hz)
         issuing_s = counts[Meter.ISSUES] * system.control.issue_cycles / clock_hz
         usage.occupy("control processor", issuing_s)
-    roads = chip.roads
-    for carrier, size_bytes in sorted(roads.carried_bytes().items(), key=lambda e: e[0].name):
-        kind, place = carrier.kind, carrier.place
-        usage.occupy(kind, size_bytes / carrier.bytes_per_s)
-        stands_for_all = kind == "HBM" and not roads.stacks_apart
+    route_table = chip.route_table
+    for spec, size_bytes in sorted(route_table.carried_bytes().items(), key=lambda e: e[0].name):
+        kind, place = spec.kind, spec.place
+        usage.occupy(kind, size_bytes / spec.bytes_per_s)
+        stands_for_all = kind == "HBM" and not route_table.stacks_apart
         carried_bytes = size_bytes * (system.hbm.stacks if stands_for_all else 1)
         if part := _PARTS_BY_RESOURCE.get(kind):
             scale = 1.0 if part == "global_network" else _voltage_squared(place, system)

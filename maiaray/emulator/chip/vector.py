@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from maiaray.emulator.chip.running import Running
+from maiaray.emulator.chip.bound_operands import BoundOperands
 from maiaray.emulator.isa import vector
 from maiaray.emulator.isa.program import Instruction, SourceLine
-from maiaray.emulator.isa.vector import Step, VectorProgram
+from maiaray.emulator.isa.vector import VectorProgram, VectorStep
 from maiaray.numerics.formats import Array, Format, fp32
 
 Function = Callable[..., Any]
@@ -110,7 +110,7 @@ class PreparedProgram:
                     operands.append(0)
                 self._calls.append((lanes.function(step), held[at], operands))
 
-    def __call__(self, running: Running) -> None:
+    def __call__(self, running: BoundOperands) -> None:
         registers = self._registers.copy()
         registers[0] = running
         for function, target, operands in self._calls:
@@ -146,7 +146,7 @@ class _Lanes:
     def number(self, value: float) -> Any:
         return self._convert(np.array(value))[()] if self._narrow else self._dtype.type(value)
 
-    def function(self, step: Step) -> Function:
+    def function(self, step: VectorStep) -> Function:
         code, immediates, dtype = step.code, step.immediates, self._dtype
         if code in _EXACT:
             return _EXACT[code]

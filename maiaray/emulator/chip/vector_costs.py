@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from maiaray.emulator.isa import vector
 from maiaray.emulator.isa.expr import Int, ceil_div, high, minimum, product
 from maiaray.emulator.isa.program import Instruction
-from maiaray.emulator.isa.vector import Shape, Step, VectorProgram
-from maiaray.systems.schema import VectorProcessor
+from maiaray.emulator.isa.vector import Shape, VectorProgram, VectorStep
+from maiaray.systems.schema import VectorProcessorSpec
 
 _FREE = vector.VIEWS | {"constant", "scalar", "concatenate"}
 
 
 def vector_work(
-    program: VectorProgram, instruction: Instruction, unit: VectorProcessor
+    program: VectorProgram, instruction: Instruction, unit: VectorProcessorSpec
 ) -> tuple[Int, Int]:
     """Cycles, and the operations of 32-bit lanes that they hold.
 
@@ -49,7 +49,7 @@ def _passes(shape: Shape, lanes: int) -> Int:
     return ceil_div(product(shape), lanes)
 
 
-def _across_lanes(step: Step, source: Shape, result: Shape, lanes: int) -> tuple[Int, int]:
+def _across_lanes(step: VectorStep, source: Shape, result: Shape, lanes: int) -> tuple[Int, int]:
     """The slots of a step that combines an axis, and the cycles that it waits for its tree."""
     axis = -1 if step.code == "top_k" else step.immediates[0]
     inner = high(product(source[len(source) + axis + 1 :]))
@@ -72,7 +72,7 @@ def _across_lanes(step: Step, source: Shape, result: Shape, lanes: int) -> tuple
     return reducing, levels
 
 
-def _fused_multiplies(steps: Sequence[Step]) -> set[int]:
+def _fused_multiplies(steps: Sequence[VectorStep]) -> set[int]:
     """Each add or subtract takes in one multiply that nothing else uses."""
     uses = Counter(source for step in steps for source in step.sources)
     fused: set[int] = set()

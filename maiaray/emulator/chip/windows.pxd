@@ -4,12 +4,12 @@ from maiaray.emulator.sim.clock cimport i64
 
 cdef object _ndarray, _empty, _FLOAT32, _UINT32
 
-cdef class Window
+cdef class DataWindow
 
 @cython.final
-cdef class Content:
+cdef class BufferBytes:
     cdef object stored
-    cdef list[Window] readers
+    cdef list[DataWindow] readers
     cdef unsigned char[::1] raw
 
     @cython.locals(value=int32_t)
@@ -17,14 +17,14 @@ cdef class Content:
 
 @cython.final
 @cython.freelist(64)
-cdef class Window:
-    cdef Content content
+cdef class DataWindow:
+    cdef BufferBytes content
     cdef object dtype, snapshot
     cdef i64 first_byte, last_byte, axes, length, item_bytes
     cdef bint empty
     cdef i64[4] shape, strides
 
-    cdef object place(self, Content content, dtype, i64 item_bytes, i64 offset_bytes)
+    cdef object place(self, BufferBytes content, dtype, i64 item_bytes, i64 offset_bytes)
     cdef object add_axis(self, i64 length, i64 stride_bytes)
     cpdef object array(self)
     cdef object begin_reading(self)
@@ -32,7 +32,7 @@ cdef class Window:
     cdef object end_reading(self)
     cdef object prepare_writing(self)
     @cython.locals(axis=i64, row=i64, rows=i64, alike=bint, size_bytes=i64)
-    cdef object copy_from(self, Window source)
+    cdef object copy_from(self, DataWindow source)
     cdef bint is_plain(self) except -1
     @cython.locals(row=i64, rows=i64, length=i64, target=uint32_t[::1])
     cdef object widened(self)

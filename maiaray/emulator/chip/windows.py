@@ -13,13 +13,13 @@ _ndarray, _empty = np.ndarray, np.empty
 _FLOAT32, _UINT32 = np.dtype(np.float32), np.dtype(np.uint32)
 
 
-class Content:
+class BufferBytes:
     """One unit's buffer."""
 
     def __init__(self, stored: Array) -> None:
         self.stored = stored
         self.raw: Any = stored
-        self.readers: list[Window] = []
+        self.readers: list[DataWindow] = []
 
     def int32_at(self, offset_bytes: int) -> int:
         if not 0 <= offset_bytes <= len(self.raw) - 4:
@@ -29,10 +29,10 @@ class Content:
         return value
 
 
-class Window:
+class DataWindow:
     """Made with `__new__` and `place`, which is much quicker than a constructor when compiled."""
 
-    def place(self, content: Content, dtype: Any, item_bytes: int, offset_bytes: int) -> None:
+    def place(self, content: BufferBytes, dtype: Any, item_bytes: int, offset_bytes: int) -> None:
         self.item_bytes = item_bytes
         self.content = content
         self.dtype = dtype
@@ -83,7 +83,7 @@ class Window:
             ):
                 reader.snapshot = reader.array().copy()
 
-    def copy_from(self, source: "Window") -> None:
+    def copy_from(self, source: "DataWindow") -> None:
         alike = self.axes == source.axes and self.item_bytes == source.item_bytes
         for axis in range(self.axes):
             alike &= self.shape[axis] == source.shape[axis]
@@ -114,7 +114,7 @@ class Window:
         )
 
     def widened(self) -> Array:
-        """Of a plain window of BF16."""
+        """A plain BF16 window, as FP32."""
         wide: Array = _empty([self.shape[axis] for axis in range(self.axes)], _FLOAT32)
         target: Any = _ndarray(wide.size, _UINT32, wide)
         length = self.shape[self.axes - 1]

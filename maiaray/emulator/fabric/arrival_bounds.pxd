@@ -6,7 +6,7 @@ cdef i64 _NEVER_PS
 @cython.final
 cdef class ArrivalBounds:
     cdef readonly i64[::1] owners
-    cdef readonly i64 own, flight_ps, startup_ps
+    cdef readonly i64 own, link_latency_ps, startup_ps
     cdef i64[::1] active_ps, send_ps, receive_ps
     cdef public dict open_sends
 

@@ -1,4 +1,4 @@
-"""What a partition knows of the others, and so how early a packet that it awaits could arrive."""
+"""Lower bounds on when awaited packets can arrive, from what other partitions have reported."""
 
 from array import array
 from collections.abc import Sequence
@@ -9,11 +9,13 @@ _NEVER_PS = NEVER_PS
 
 
 class ArrivalBounds:
-    def __init__(self, owners: Sequence[int], own: int, flight_ps: int, startup_ps: int) -> None:
+    def __init__(
+        self, owners: Sequence[int], own: int, link_latency_ps: int, startup_ps: int
+    ) -> None:
         self.owners = array("q", owners)
         """Each chip's partition."""
         self.own = own
-        self.flight_ps = flight_ps
+        self.link_latency_ps = link_latency_ps
         self.startup_ps = startup_ps
         partitions = max(owners) + 1
         self.active_ps = array("q", bytes(8 * partitions))
@@ -44,4 +46,5 @@ class ArrivalBounds:
         return self._after(peer, delivered_ps)
 
     def _after(self, peer: int, leaves_ps: int) -> int:
-        return min(max(leaves_ps, self.active_ps[self.owners[peer]]) + self.flight_ps, _NEVER_PS)
+        leaves_ps = max(leaves_ps, self.active_ps[self.owners[peer]])
+        return min(leaves_ps + self.link_latency_ps, _NEVER_PS)

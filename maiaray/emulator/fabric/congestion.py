@@ -7,7 +7,7 @@ from maiaray.systems.schema import Fabric
 ENTROPIES = 1 << 16
 _ENTROPIES = ENTROPIES
 _KEPT = 8
-"""Good entropies for each plane. They begin its words, and these counts follow."""
+"""How many unmarked entropies each plane keeps. In its words they precede the counts below."""
 _SENT, _FRESH, _TAKEN, _GIVEN, _WORDS = range(_KEPT, _KEPT + 5)
 
 
@@ -21,7 +21,7 @@ class Congestion:
         self.step_bytes = fabric.window_step_bytes
         self.window_bytes = self.most_bytes
         self.regain_bytes = 0
-        """After a silence, the window doubles in each round trip until it is back at this."""
+        """Slow start: after a timeout, the window doubles each round trip up to this size."""
         self.credit = 0.0
         self.planes = planes
         self.sent = 0
@@ -56,7 +56,7 @@ class Congestion:
         in_flight_bytes: int,
         now_ps: int,
     ) -> None:
-        """Here and at a timeout, the last three are for users' schemes."""
+        """The last three arguments, here and in `timed_out`, are only for users' schemes."""
         if marked:
             self.regain_bytes = 0
             self._resize(-(size_bytes // 2))

@@ -29,7 +29,7 @@ class Acknowledgement(NamedTuple):
     now_ps: int
     size_bytes: int
     in_flight_bytes: int
-    """Without these."""
+    """Not counting the acknowledged bytes."""
     plane: int
     entropy: int
     marked: bool

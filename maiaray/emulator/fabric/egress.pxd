@@ -1,55 +1,55 @@
 cimport cython
 from maiaray.emulator.fabric.congestion cimport Congestion
-from maiaray.emulator.fabric.flows cimport Connection, Flow, Outlet
-from maiaray.emulator.fabric.transfers cimport Transfer
-from maiaray.emulator.fabric.network cimport Network, Node, Port
+from maiaray.emulator.fabric.flows cimport Connection, Flow, PortGroup
+from maiaray.emulator.fabric.transfers cimport NicTransfer
+from maiaray.emulator.fabric.network cimport PacketNetwork, FabricNode, Port
 from maiaray.emulator.fabric.packets cimport Packet
 from maiaray.emulator.sim.bandwidth cimport book_route
 from maiaray.emulator.sim.clock cimport i64
 from maiaray.emulator.sim.pointers cimport Address
-from maiaray.emulator.sim.resources cimport carry_ps
+from maiaray.emulator.sim.resource_structs cimport carry_ps
 
 cdef i64 _DATA, _WAKE, _NEVER_PS, _TRAINS_PER_WINDOW, _TRAINS_PER_REST, _ANY_PATH, _SWITCHED_PATH
 cdef i64 _TRAINS_PER_MESSAGE, _MOST_PASSED
 
-cdef class Egress(Node):
+cdef class Egress(FabricNode):
     cdef readonly i64 rank, sent_bytes, data_packets, background_bytes
     cdef public i64 background_channel
-    cdef readonly object pace
+    cdef readonly object slowdown
     cdef public object scheme
     cdef i64 payload_bytes, train_packets, tray_chips, first_in_tray
-    cdef readonly list[Outlet] outlets
-    cdef list[Outlet] direct_outlets
+    cdef readonly list[PortGroup] port_groups
+    cdef list[PortGroup] direct_groups
     cdef dict[object, Connection] connections
     cdef list linked
     cdef list[Flow] flows
-    cdef Outlet switched_outlet
+    cdef PortGroup switched_group
 
-    cdef Outlet outlet(self, i64 peer, bint switched)
+    cdef PortGroup group(self, i64 peer, bint switched)
     @cython.locals(connection=Connection)
-    cdef Connection connection(self, i64 peer, i64 priority, i64 path, i64 guest)
-    cdef bint is_open(self, i64 peer, Outlet outlet, Port port) except -1
+    cdef Connection connection(self, i64 peer, i64 priority, i64 path, i64 replay_channel)
+    cdef bint is_open(self, i64 peer, PortGroup group, Port port) except -1
     cdef object send_control(self, Packet packet, bint switched, i64 ready_ps)
-    cdef object stir(self, Connection connection)
+    cdef object send_ready(self, Connection connection)
     cdef object resume(self, Port port)
     cdef object wake(self, i64 index)
     @cython.locals(passed=i64)
-    cdef object pump(self, Outlet outlet)
+    cdef object pump(self, PortGroup group)
     @cython.locals(took_ps=i64, start_ps=i64)
-    cdef object write(self, Flow flow, i64 position, Transfer send, i64 first, i64 count)
+    cdef object write(self, Flow flow, i64 position, NicTransfer send, i64 first, i64 count)
     cdef object retry(self, Flow flow, i64 position)
-    cdef object track(self, Flow flow, Transfer send, i64 first)
-    cdef object all_written(self, Transfer send)
-    @cython.locals(rank=i64, flow=Flow)
-    cdef bint _serve(self, Outlet outlet, i64 position) except -1
+    cdef object track(self, Flow flow, NicTransfer send, i64 first)
+    cdef object all_written(self, NicTransfer send)
+    @cython.locals(level=i64, flow=Flow)
+    cdef bint _serve(self, PortGroup group, i64 position) except -1
     @cython.locals(best=Flow, before_best=Flow, before=Flow, flow=Flow, least=i64, tried=i64)
-    cdef Flow _pick(self, Outlet outlet, i64 position, i64 rank)
+    cdef Flow _pick(self, PortGroup group, i64 position, i64 level)
     cdef object _take_turn(self, Flow flow, i64 position)
     cdef object _write_next(self, Flow flow, i64 position)
     cdef bint _enlist(self, Flow flow) except -1
     cdef bint _wants(self, Flow flow) except -1
     cdef bint _is_usable(self, Flow flow) except -1
-    cdef object _wake_at(self, Outlet outlet, i64 time_ps)
-    cdef Outlet _new_outlet(self, list cables, bint switched)
+    cdef object _wake_at(self, PortGroup group, i64 time_ps)
+    cdef PortGroup _new_group(self, list cables, bint switched)
     @cython.locals(congestion=Congestion)
-    cdef Flow _new_flow(self, Connection connection, Outlet outlet)
+    cdef Flow _new_flow(self, Connection connection, PortGroup group)

@@ -32,13 +32,13 @@ class Fault:
     start_ps: int = 0
     end_ps: int = NEVER_PS
     nodes: range | None = None
-    """It strikes the links of these, or all links."""
+    """It affects the links of these nodes, or all links if None."""
     others: range | None = None
     """If given, only their links to these."""
     link: int | None = None
     """If given, only this one of parallel links."""
     loss: int = 0
-    """Of `CERTAIN`, for each packet on each link."""
+    """A probability in units of 1 / `CERTAIN`, for each packet on each link."""
     delay_ps: int = 0
     down: bool = False
     """Routes learn to avoid it, which they do not for loss."""
@@ -50,7 +50,7 @@ class Fault:
     def on_links(self) -> bool:
         return bool(self.loss or self.delay_ps)
 
-    def strikes(self, a: int, b: int, link: int) -> bool:
+    def affects(self, a: int, b: int, link: int) -> bool:
         if not self.on_links or self.link not in (None, link):
             return False
         return self.nodes is None or any(

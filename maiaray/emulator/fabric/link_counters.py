@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from maiaray.emulator.fabric.network import Network
+from maiaray.emulator.fabric.network import PacketNetwork
 from maiaray.emulator.fabric.plan import FabricPlan, cable_ends
 from maiaray.emulator.trace.words import columns
 from maiaray.systems.units import PS_PER_S
@@ -16,7 +16,7 @@ _WORDS = (
     *("lost_bytes", "pauses", "paused_ps", "most_queued_bytes", "queued_kib_ns", "marks"),
     *("received_bytes", "drops"),
 )
-"""Of a port. The last two are of what came in by it."""
+"""A port's record. The last two words count incoming traffic."""
 
 _KIB_NS = 1024 * 1000
 
@@ -30,7 +30,7 @@ class Link:
     sent_bytes: int
 
 
-def port_records(network: Network) -> bytes:
+def port_records(network: PacketNetwork) -> bytes:
     rows = []
     for port in network.ports.values():
         if port.loops_back:

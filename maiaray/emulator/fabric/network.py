@@ -9,13 +9,13 @@ import cython
 
 from maiaray.emulator.chip.interconnect import Interconnect
 from maiaray.emulator.fabric import packets
+from maiaray.emulator.fabric.failover_routes import FailoverRoutes
 from maiaray.emulator.fabric.packets import Packet
 from maiaray.emulator.fabric.plan import FabricPlan, cable_ends, cable_key
-from maiaray.emulator.fabric.routes import Routes
-from maiaray.emulator.fabric.transfers import Transfer
-from maiaray.emulator.sim.agenda import Agenda
+from maiaray.emulator.fabric.transfers import NicTransfer
 from maiaray.emulator.sim.arena import Arena
 from maiaray.emulator.sim.clock import duration_ps
+from maiaray.emulator.sim.event_scheduler import EventScheduler
 from maiaray.emulator.sim.events import (
     ARRIVAL_PHASE,
     NEVER_PS,
@@ -30,7 +30,7 @@ from maiaray.emulator.trace.records import Recorder
 
 if not cython.compiled:
     from maiaray.emulator.sim.pointers import Address, prefetch
-    from maiaray.emulator.sim.resources import Resource, ResourceFields, book
+    from maiaray.emulator.sim.resource_structs import Resource, ResourceFields, book
 
 ARRIVE, WAKE, READY, FINISH, DATA_TIMER, CONTROL_TIMER = range(6)
 """An event's argument is a number times 8 plus one of these, or an arriving packet's address."""
@@ -40,7 +40,7 @@ _HOT_PORT_BYTES = 208
 _DATA, _PAUSE, _RESUME, _NEVER_PS = packets.DATA, packets.PAUSE, packets.RESUME, NEVER_PS
 
 
-class Network:
+class PacketNetwork:
     def __init__(
         self,
         plan: FabricPlan,
@@ -48,48 +48,48 @@ class Network:
         own: int,
         recorder: Recorder,
         seed: int,
-        takes_turns: bool,
+        per_node_queues: bool,
     ) -> None:
-        """`owners` has each rank's partition. Nodes that take no turns share one event queue."""
+        """`owners` has each rank's partition. Without `per_node_queues`, nodes share a queue."""
         self.plan = plan
-        self.routes = Routes(plan) if any(fault.down for fault in plan.faults) else None
+        self.routes = FailoverRoutes(plan) if any(fault.down for fault in plan.faults) else None
         self.owners = plan.owners(owners)
         self.own = own
         own_nodes = sorted(node for node, owner in self.owners.items() if owner == own)
-        self.places = {node: place * takes_turns for place, node in enumerate(own_nodes)}
-        """Of each node's queue in the agenda."""
+        self.queue_indices = {node: at * per_node_queues for at, node in enumerate(own_nodes)}
+        """The index of each node's event queue in the scheduler."""
         self.inboxes: Inboxes | None = None
-        self.agenda = Agenda(Arena())
-        if takes_turns:
-            turns = NodeQueues(
+        self.scheduler = EventScheduler(Arena())
+        if per_node_queues:
+            queues = NodeQueues(
                 Arena(), plan.tiers(own_nodes), plan.direct_ps, (plan.rack_ps, plan.pod_ps)
             )
-            self.agenda, self.inboxes = turns, turns.inboxes
+            self.scheduler, self.inboxes = queues, queues.inboxes
         self._interconnects: dict[int, Interconnect] = {}
         self.recorder = recorder
         self.seed = seed
         self.chips = array("q", plan.chips)
         self.lossy = plan.lossy
-        self.flight_ps = plan.flight_ps
+        self.link_latency_ps = plan.link_latency_ps
         self.header_bytes = plan.system.fabric.header_bytes
         self.payload_bytes = plan.system.fabric.payload_bytes
-        self.nodes: dict[int, Node] = {}
+        self.nodes: dict[int, FabricNode] = {}
         self.ports: dict[int, Port] = {}
         self.packets: list[Packet] = []
-        """All that there have been, so that their addresses stay good."""
+        """Every packet ever allocated, so that their addresses stay valid."""
         self.spare: Address = cython.NULL
-        self.transfers: list[Transfer] = []
-        self.spare_transfers: list[Transfer] = []
+        self.transfers: list[NicTransfer] = []
+        self.spare_transfers: list[NicTransfer] = []
         self.pending = 0
-        """Events of nodes, other than timers."""
+        """How many events the nodes have pending, not counting timers."""
         self.timers_ps: list[int] = []
         self.awaits = False
-        """Only packets that a chip awaits can come, so the NICs say how far the clock may run."""
+        """Whether only awaited packets can arrive, in which case the NICs set the horizon."""
         self.outboxes: list[list[tuple[Any, ...]]] = [[] for _ in range(max(owners) + 1)]
         self.first_arrivals_ps = [_NEVER_PS] * len(self.outboxes)
 
     def port(self, cable: int) -> "Port":
-        """Ports come into being when first used."""
+        """Ports are created on first use."""
         if cable not in self.ports:
             self.ports[cable] = Port(self, cable)
         return self.ports[cable]
@@ -116,19 +116,19 @@ class Network:
         packet.later = self.spare
         self.spare = cython.cast(Address, packet)
 
-    def new_transfer(self) -> Transfer:
+    def new_transfer(self) -> NicTransfer:
         if self.spare_transfers:
             return self.spare_transfers.pop()
-        transfer = Transfer(len(self.transfers))
+        transfer = NicTransfer(len(self.transfers))
         self.transfers.append(transfer)
         return transfer
 
-    def release(self, transfer: Transfer) -> None:
+    def release(self, transfer: NicTransfer) -> None:
         transfer.rank = -1
         transfer.content = None
         if transfer.bitmap is not None:
             # Timers still look at the old one.
-            transfer = Transfer(transfer.handle)
+            transfer = NicTransfer(transfer.handle)
             self.transfers[transfer.handle] = transfer
         self.spare_transfers.append(transfer)
 
@@ -140,7 +140,7 @@ class Network:
         if packet.arrival_ps < self.first_arrivals_ps[partition]:
             self.first_arrivals_ps[partition] = packet.arrival_ps
         if not self.awaits:
-            self.agenda.stop_before(packet.arrival_ps + self.flight_ps)
+            self.scheduler.stop_before(packet.arrival_ps + self.link_latency_ps)
         self.recycle(packet)
 
     def collect(self) -> tuple[list[list[tuple[Any, ...]]], list[int]]:
@@ -170,17 +170,17 @@ class Network:
             self.pending += 1
             node = cython.cast(Address, port.node)
             self.inboxes.post(
-                port.node.place, packet.arrival_ps, packet.order, node, _address_of(packet)
+                port.node.queue_index, packet.arrival_ps, packet.order, node, _address_of(packet)
             )
 
 
-class Node(Handler):
+class FabricNode(Handler):
     """A chip's NICs, or a switch."""
 
-    def __init__(self, network: Network, number: int) -> None:
+    def __init__(self, network: PacketNetwork, number: int) -> None:
         self.network = network
-        self.place = network.places[number]
-        self.events = network.agenda.queues[self.place]
+        self.queue_index = network.queue_indices[number]
+        self.events = network.scheduler.queues[self.queue_index]
         self.number = number
         self.events.register(self)
         self.packet_order = event_order(ARRIVAL_PHASE, number, 0)
@@ -246,7 +246,7 @@ class Port:
 
     _line: "ResourceFields"
 
-    def __init__(self, network: Network, cable: int) -> None:
+    def __init__(self, network: PacketNetwork, cable: int) -> None:
         source, target, link = cable_ends(cable)
         plan = network.plan
         self.network = network
@@ -256,9 +256,9 @@ class Port:
         self.far_owner = network.owners[target]
         self.far: Address = cython.NULL
         self.far_node: Address = cython.NULL
-        self.far_place = -1
-        """Negative unless packets go through an inbox here, and the first has."""
-        self.width, self.link_bytes_per_s, self.flight_ps = plan.line(source, target)
+        self.far_inbox = -1
+        """Negative until a first packet has gone to the far node through its inbox."""
+        self.width, self.link_bytes_per_s, self.link_latency_ps = plan.line(source, target)
         self.line: Resource = cython.cast(Resource, cython.address(self._line))
         self.line.bytes_per_s = self.width * self.link_bytes_per_s
         self.packet_bytes = network.header_bytes + network.payload_bytes
@@ -268,7 +268,7 @@ class Port:
         self.faults = [
             (fault.start_ps, fault.end_ps, fault.loss, fault.delay_ps)
             for fault in plan.faults
-            if not self.loops_back and fault.strikes(source, target, link)
+            if not self.loops_back and fault.affects(source, target, link)
         ]
         self.has_faults = bool(self.faults)
         self.stream = scramble(network.seed, cable)
@@ -282,7 +282,7 @@ class Port:
         self.lost_bytes = 0
         self.received_bytes = 0
         self.queue: Any = None
-        """In a switch."""
+        """Its egress queue, if it is a switch's port."""
         self.node.events.footprint.add(cython.cast(Address, self), _HOT_PORT_BYTES)
 
     @property
@@ -314,8 +314,8 @@ class Port:
                 max(leaves_ps + (packet.count - 1) // self.width * self.packet_ps, packet.tail_ps)
                 + duration_ps(last_bytes, self.link_bytes_per_s),
             )
-        self._fly(packet, size_bytes, leaves_ps, leaves_ps + head_ps, tail_ps)
-        return tail_ps + self.flight_ps
+        self._transmit(packet, size_bytes, leaves_ps, leaves_ps + head_ps, tail_ps)
+        return tail_ps + self.link_latency_ps
 
     def send_control(self, packet: Packet, ready_ps: int) -> None:
         """It goes ahead of queued data, which it delays by its own length.
@@ -324,7 +324,7 @@ class Port:
         """
         size_bytes = self.network.wire_bytes(packet)
         book(self.line, self.node.events.now_ps, size_bytes)
-        self._fly(
+        self._transmit(
             packet, size_bytes, ready_ps, ready_ps + self.header_ps, ready_ps + self.header_ps
         )
 
@@ -343,23 +343,23 @@ class Port:
             self.received_bytes += self.network.wire_bytes(packet)
             self.node.deliver(packet)
         else:
-            Node.deliver(self.node, packet)
+            FabricNode.deliver(self.node, packet)
 
-    def _fly(
+    def _transmit(
         self, packet: Packet, size_bytes: int, leaves_ps: int, head_ps: int, tail_ps: int
     ) -> None:
         network = self.network
         self.packets += packet.count
-        flight_ps = self.flight_ps
+        link_latency_ps = self.link_latency_ps
         # A real pause is repeated and runs out, so that losing one does no lasting harm.
         if self.has_faults and packet.kind < _PAUSE:
             delay_ps = self._delay_ps(leaves_ps)
-            flight_ps = -1 if delay_ps < 0 else flight_ps + delay_ps
-        packet.arrival_ps = head_ps + flight_ps
-        packet.tail_ps = tail_ps + flight_ps
+            link_latency_ps = -1 if delay_ps < 0 else link_latency_ps + delay_ps
+        packet.arrival_ps = head_ps + link_latency_ps
+        packet.tail_ps = tail_ps + link_latency_ps
         if network.recorder.keeps_packets and not self.loops_back:
-            self._record(packet, size_bytes, leaves_ps, flight_ps < 0)
-        if flight_ps < 0:
+            self._record(packet, size_bytes, leaves_ps, link_latency_ps < 0)
+        if link_latency_ps < 0:
             self.lost_packets += packet.count
             self.lost_bytes += size_bytes
             network.recycle(packet)
@@ -371,12 +371,12 @@ class Port:
 
     def _hand_over(self, packet: Packet) -> None:
         network = self.network
-        if self.far_place >= 0:
+        if self.far_inbox >= 0:
             assert network.inboxes is not None
             packet.inlet = self.far
             network.pending += 1
             network.inboxes.post(
-                self.far_place, packet.arrival_ps, packet.order, self.far_node, _address_of(packet)
+                self.far_inbox, packet.arrival_ps, packet.order, self.far_node, _address_of(packet)
             )
         elif self.far_owner != network.own:
             network.export(self.far_owner, packet)
@@ -386,11 +386,11 @@ class Port:
             far = network.port(self.far_cable)
             self.far, self.far_node = cython.cast(Address, far), cython.cast(Address, far.node)
             if network.inboxes is not None and not self.loops_back:
-                self.far_place = far.node.place
+                self.far_inbox = far.node.queue_index
             self._hand_over(packet)
 
     def _delay_ps(self, leaves_ps: int) -> int:
-        """What the faults add to a packet's flight, or -1 if it is lost."""
+        """What the faults add to a packet's latency, or -1 if it is lost."""
         total_ps = 0
         for number in range(len(self.faults)):
             start_ps, end_ps, loss, delay_ps = self.faults[number]

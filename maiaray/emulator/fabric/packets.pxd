@@ -3,7 +3,7 @@ from libc.stdint cimport int16_t, int32_t
 from maiaray.emulator.sim.clock cimport i64
 from maiaray.emulator.sim.pointers cimport Address
 
-# Those in flight outgrow the cache, so this is small, and what a switch reads comes first.
+# Packets in flight outgrow the CPU cache, so this is small, and what a switch reads comes first.
 @cython.final
 @cython.no_gc
 cdef class Packet:

@@ -18,7 +18,7 @@ class Packet:
     later: Address
     """The next packet in its switch's queue, or the next spare one."""
     inlet: Address
-    """The port by which it enters the next node. Unlike references, these two touch nothing."""
+    """The port by which it enters the next node. Raw pointers need no reference counts."""
 
     def __init__(self) -> None:
         self.queued_ps = 0

@@ -1,4 +1,4 @@
-"""The part of the pod that a job uses, and the grain at which it is emulated.
+"""The part of the pod that a job uses, and how finely it is emulated.
 
 Where nothing can be lost, packets travel in trains, and a train spreads evenly over all the paths
 that its packets could take. Parallel links are then one wide port, a rack's tier-0 switches one
@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from itertools import combinations
 from typing import NamedTuple
 
-from maiaray.emulator.chip.slowdown import Pace
+from maiaray.emulator.chip.slowdown import Slowdown
 from maiaray.emulator.fabric.faults import CERTAIN, Fault
 from maiaray.emulator.sim.events import NEVER_PS
 from maiaray.systems.schema import System
@@ -26,7 +26,7 @@ class Line(NamedTuple):
 
     width: int
     link_bytes_per_s: int
-    flight_ps: int
+    link_latency_ps: int
 
 
 class FabricPlan:
@@ -36,12 +36,12 @@ class FabricPlan:
         chips: Sequence[int],
         faults: Sequence[Fault] = (),
         kinds: Sequence[System] = (),
-        guest_channels: int = 0,
+        replay_channels: int = 0,
     ) -> None:
         self.system = system
         self.kinds = tuple(kinds) or (system,) * len(chips)
         """What each rank's chip is like inside."""
-        self.channels = system.nic.channels + guest_channels
+        self.channels = system.nic.channels + replay_channels
         """Those after the NIC's own keep the messages of replayed workloads apart."""
         self.wiring = wiring = Wiring(system)
         self.chips = tuple(chips)
@@ -53,7 +53,7 @@ class FabricPlan:
         # Half of a switch's latency counts to each link, so that none is much the shortest.
         self.rack_ps = nic_ps + system.rack.cable_latency_ps + (switch_ps + 1) // 2
         self.pod_ps = system.pod.cable_latency_ps + switch_ps
-        self.flight_ps = min(self.direct_ps, self.rack_ps, self.pod_ps)
+        self.link_latency_ps = min(self.direct_ps, self.rack_ps, self.pod_ps)
         """The least time in which anything passes from one node to another."""
         round_trip_ps = 2 * (self.direct_ps + system.hbm.latency_ps)
         nics_bytes_per_s = system.nic.count * system.fabric.link_bandwidth_bytes_per_s
@@ -148,7 +148,7 @@ class FabricPlan:
         return all(max(message_bytes, 1) <= self.spill_bytes(a, b) for a, b in pairs)
 
     def longest_silence_ps(self) -> int:
-        """For which faults that end can keep an answer from coming."""
+        """The longest time for which temporary faults can delay an answer."""
         ends_ps = [each.end_ps for each in self.faults if each.loss and each.end_ps < NEVER_PS]
         delays_ps = _MOST_LINKS_THERE_AND_BACK * sum(each.delay_ps for each in self.faults)
         return max(ends_ps, default=0) + delays_ps
@@ -156,13 +156,13 @@ class FabricPlan:
     def can_be_cut(self) -> bool:
         return any(each.loss == CERTAIN and each.end_ps == NEVER_PS for each in self.faults)
 
-    def pace(self, rank: int, stops: bool) -> Pace | None:
+    def slowdown(self, rank: int, stops: bool) -> Slowdown | None:
         periods = [
             (fault.start_ps, fault.end_ps, 0 if fault.down else fault.pace_ppm)
             for fault in self.faults
             if fault.chip == self.chips[rank] and (stops or not fault.down)
         ]
-        return Pace(periods) if periods else None
+        return Slowdown(periods) if periods else None
 
     def node_name(self, node: int) -> str:
         wiring = self.wiring

@@ -1,8 +1,8 @@
 cimport cython
 from maiaray.emulator.fabric.egress cimport Egress
 from maiaray.emulator.fabric.flows cimport Connection, Flow
-from maiaray.emulator.fabric.transfers cimport Transfer
-from maiaray.emulator.fabric.network cimport Network
+from maiaray.emulator.fabric.transfers cimport NicTransfer
+from maiaray.emulator.fabric.network cimport PacketNetwork
 from maiaray.emulator.fabric.packets cimport Packet
 from maiaray.emulator.sim.clock cimport i64
 
@@ -14,16 +14,16 @@ cdef class Recovery(Egress):
     cdef readonly i64 retransmits
     cdef readonly set unreached
 
-    cdef i64 patience_ps(self, i64 round_trip_ps, i64 tries) except -1
+    cdef i64 backoff_ps(self, i64 round_trip_ps, i64 tries) except -1
     cdef bint gives_up(self, i64 peer, i64 tries) except -1
-    cdef object track(self, Flow flow, Transfer send, i64 first)
-    @cython.locals(send=Transfer, first=i64)
+    cdef object track(self, Flow flow, NicTransfer send, i64 first)
+    @cython.locals(send=NicTransfer, first=i64)
     cdef object retry(self, Flow flow, i64 position)
-    @cython.locals(send=Transfer, first=i64, sent_ps=i64)
+    @cython.locals(send=NicTransfer, first=i64, sent_ps=i64)
     cdef object expire(self, Flow flow)
     @cython.locals(word=i64, there=i64, back=i64)
-    cdef i64 bitmap_word(self, Transfer receive, i64 first) except? -1
+    cdef i64 bitmap_word(self, NicTransfer receive, i64 first) except? -1
     @cython.locals(back=i64, state=i64)
-    cdef object settle(self, Transfer send, Connection connection, Packet answer)
+    cdef object settle(self, NicTransfer send, Connection connection, Packet answer)
     cdef object _arm(self, Flow flow, i64 sent_ps)
-    cdef i64 _size_bytes(self, Transfer send, i64 first) except? -1
+    cdef i64 _size_bytes(self, NicTransfer send, i64 first) except? -1

@@ -2,9 +2,9 @@
 
 from maiaray.emulator.fabric.egress import Egress
 from maiaray.emulator.fabric.flows import Connection, Flow
-from maiaray.emulator.fabric.network import DATA_TIMER, Network
+from maiaray.emulator.fabric.network import DATA_TIMER, PacketNetwork
 from maiaray.emulator.fabric.packets import Packet
-from maiaray.emulator.fabric.transfers import Transfer
+from maiaray.emulator.fabric.transfers import NicTransfer
 
 _DATA_TIMER = DATA_TIMER
 _WAITING, _DIRECT, _SWITCHED, _THERE = range(4)
@@ -19,7 +19,7 @@ _TRIES_IF_CUT, _TRIES_IF_LOSSY = 128, 20_000
 
 
 class Recovery(Egress):
-    def __init__(self, network: Network, rank: int) -> None:
+    def __init__(self, network: PacketNetwork, rank: int) -> None:
         Egress.__init__(self, network, rank)
         self.timeout_ps = network.plan.system.fabric.timeout_ps
         self.longest_wait_ps = 16 * self.timeout_ps + network.plan.longest_silence_ps()
@@ -28,7 +28,7 @@ class Recovery(Egress):
         self.unreached: set[int] = set()
         """The peers that it has given up on."""
 
-    def patience_ps(self, round_trip_ps: int, tries: int) -> int:
+    def backoff_ps(self, round_trip_ps: int, tries: int) -> int:
         wait_ps = self.timeout_ps
         for _ in range(min(tries // _TRIES_PER_DOUBLING, _MOST_DOUBLINGS)):
             wait_ps = min(2 * wait_ps, self.longest_wait_ps)
@@ -39,10 +39,10 @@ class Recovery(Egress):
             self.unreached.add(peer)
         return tries >= self.most_tries
 
-    def track(self, flow: Flow, send: Transfer, first: int) -> None:
+    def track(self, flow: Flow, send: NicTransfer, first: int) -> None:
         assert send.bitmap is not None
         assert flow.unanswered is not None
-        send.bitmap[first] = _SWITCHED if flow.outlet.switched else _DIRECT
+        send.bitmap[first] = _SWITCHED if flow.group.switched else _DIRECT
         flow.unanswered.append((send, first, self.events.now_ps, flow.entropy))
         self._arm(flow, self.events.now_ps)
 
@@ -63,13 +63,13 @@ class Recovery(Egress):
         taker = other if other is not None and self._is_usable(other) else flow
         assert flow.unanswered is not None
         assert taker.retries is not None
-        patience_ps = self.patience_ps(flow.round_trip_ps, connection.silences)
+        backoff_ps = self.backoff_ps(flow.round_trip_ps, connection.silences)
         flow.timed = False
         while flow.unanswered:
             send, first, sent_ps, entropy = flow.unanswered[0]
             assert send.bitmap is not None
             if send.bitmap[first] != _THERE:
-                if sent_ps + patience_ps > now_ps:
+                if sent_ps + backoff_ps > now_ps:
                     self._arm(flow, sent_ps)
                     break
                 if connection.heard_ps < sent_ps and connection.silent_ps <= sent_ps:
@@ -84,9 +84,9 @@ class Recovery(Egress):
                 flow.congestion.timed_out(size_bytes, silent, entropy, flow.in_flight_bytes, now_ps)
                 taker.retries.append((send, first))
             flow.unanswered.popleft()
-        self.stir(connection)
+        self.send_ready(connection)
 
-    def bitmap_word(self, receive: Transfer, first: int) -> int:
+    def bitmap_word(self, receive: NicTransfer, first: int) -> int:
         """What an acknowledgement repeats, in case earlier ones were lost."""
         assert receive.bitmap is not None
         if receive.arrived == receive.packets:
@@ -97,7 +97,7 @@ class Recovery(Egress):
             word |= there << back
         return word
 
-    def settle(self, send: Transfer, connection: Connection, answer: Packet) -> None:
+    def settle(self, send: NicTransfer, connection: Connection, answer: Packet) -> None:
         """Note each packet that an acknowledgement shows to be there."""
         assert send.bitmap is not None
         everything = answer.received < 0
@@ -114,8 +114,8 @@ class Recovery(Egress):
     def _arm(self, flow: Flow, sent_ps: int) -> None:
         if not flow.timed:
             flow.timed = True
-            patience_ps = self.patience_ps(flow.round_trip_ps, flow.connection.silences)
-            self.at(max(sent_ps + patience_ps, self.events.now_ps), flow.index, _DATA_TIMER)
+            backoff_ps = self.backoff_ps(flow.round_trip_ps, flow.connection.silences)
+            self.at(max(sent_ps + backoff_ps, self.events.now_ps), flow.index, _DATA_TIMER)
 
-    def _size_bytes(self, send: Transfer, first: int) -> int:
-        return min(send.slot.work - first * self.payload_bytes, self.payload_bytes)
+    def _size_bytes(self, send: NicTransfer, first: int) -> int:
+        return min(send.entry.work - first * self.payload_bytes, self.payload_bytes)

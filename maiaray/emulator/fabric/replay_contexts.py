@@ -1,7 +1,7 @@
 """What a replayed workload runs on a chip, beside the chip's own program.
 
-A guest has control processors, queues and semaphores of its own. It shares the chip's memories,
-DMA bandwidth, networks and NICs.
+A replay context has control processors, queues and semaphores of its own. It shares the chip's
+memories, DMA bandwidth, networks and NICs.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -10,19 +10,26 @@ import cython
 
 from maiaray.emulator.chip.datapath import Datapath
 from maiaray.emulator.chip.engines import Chip
-from maiaray.emulator.chip.listing import Listing
+from maiaray.emulator.chip.executable import Executable
 from maiaray.emulator.chip.places import NETWORK_PLACE, hbm_place
-from maiaray.emulator.chip.probes import Probes
+from maiaray.emulator.chip.value_probes import Probes
 from maiaray.emulator.fabric.transport import Nic, NicPort
 from maiaray.emulator.trace.records import Recorder
 
 if not cython.compiled:
-    from maiaray.emulator.chip.rows import RECEIVE, SEND, Row, RowFields
-    from maiaray.emulator.chip.state import BURST, FINISH, WAKE, EngineQueue, Processor, QueueEntry
+    from maiaray.emulator.chip.microcode_structs import RECEIVE, SEND, CodeRow, RowFields
+    from maiaray.emulator.chip.state_structs import (
+        BURST,
+        FINISH,
+        WAKE,
+        Processor,
+        QueueEntry,
+        QueueState,
+    )
     from maiaray.emulator.sim.pointers import Address
 
-MOST_GUESTS = 2048
-"""On one chip. They share out the upper half of its events' counters."""
+MOST_CONTEXTS = 2048
+"""On one chip. They divide the upper half of its event counter's range between them."""
 
 _FIRST_ORDER, _ORDERS_EACH = 1 << 43, 1 << 32
 
@@ -35,26 +42,28 @@ class ReplayContext(Chip):
     ) -> None:
         rank, system = nic.rank, nic.network.plan.kinds[nic.rank]
         datapath = Datapath(system, False, (0, rank), Probes(rank, system.chip, False))
-        Chip.__init__(self, rank, nic.events, nic.chip.roads, recorder, datapath, nic.chip.pace)
+        Chip.__init__(
+            self, rank, nic.events, nic.chip.route_table, recorder, datapath, nic.chip.slowdown
+        )
         self.order += _FIRST_ORDER + number * _ORDERS_EACH
-        self.port = self.doorway = NicPort(nic, self)
+        self.port = self.nic_port = NicPort(nic, self)
         self.ended = ended
         self.node = 0
 
     def run(
         self,
         node: int,
-        listing: Listing,
+        executable: Executable,
         arguments: Mapping[str, int],
         members: Sequence[int],
         channel: int,
     ) -> None:
-        """`members` are the run's ranks for those of the program, which has some work for each."""
+        """`members` maps the program's ranks to the run's. Each rank must have some work."""
         self.node = node
         self.members = members
-        self.doorway.first_channel = channel
-        self.datapath.admit(listing.program)
-        self.begin(listing, members.index(self.chip), arguments, self.events.now_ps)
+        self.nic_port.first_channel = channel
+        self.datapath.admit(executable.program)
+        self.begin(executable, members.index(self.chip), arguments, self.events.now_ps)
 
     def fire(self, argument: int) -> None:
         Chip.fire(self, argument)
@@ -62,20 +71,20 @@ class ReplayContext(Chip):
             self.end()
             self.ended(self.node)
 
-    def prepare(self, slot: QueueEntry, processor: Processor) -> None:
-        Chip.prepare(self, slot, processor)
-        if SEND <= slot.row.action <= RECEIVE:
-            slot.peer = self.members[slot.peer]
-            slot.operation = self.node
+    def prepare(self, entry: QueueEntry, processor: Processor) -> None:
+        Chip.prepare(self, entry, processor)
+        if SEND <= entry.row.action <= RECEIVE:
+            entry.peer = self.members[entry.peer]
+            entry.operation = self.node
 
-    def retire(self, queue: EngineQueue, slot: QueueEntry) -> None:
+    def retire(self, queue: QueueState, entry: QueueEntry) -> None:
         # The whole program counts as one operation.
-        slot.operation = 0
-        Chip.retire(self, queue, slot)
+        entry.operation = 0
+        Chip.retire(self, queue, entry)
 
 
-class Courier(ReplayContext):
-    """Single messages between HBMs, signals and timers. It runs no program."""
+class MessageContext(ReplayContext):
+    """Posts single messages between HBMs, signals and timers. It runs no program."""
 
     def __init__(
         self,
@@ -88,7 +97,9 @@ class Courier(ReplayContext):
         ReplayContext.__init__(self, nic, recorder, number, ended)
         self.woken = woken
         self.hbm_place = hbm_place(nic.network.plan.kinds[nic.rank])
-        self.rows: Row = cython.cast(Row, self.events.arena.take(8 * cython.sizeof(RowFields)))
+        self.rows: CodeRow = cython.cast(
+            CodeRow, self.events.arena.take(8 * cython.sizeof(RowFields))
+        )
         """One for each priority."""
 
     def post(
@@ -97,20 +108,20 @@ class Courier(ReplayContext):
         if not 0 <= priority < 8:
             raise IndexError(f"there is no priority {priority}")
         self.rows[priority].priority = priority
-        slot = self.take(self.rows + priority)
-        slot.identity = slot.operation = node
-        slot.peer = peer
-        slot.work = size_bytes
-        slot.start_ps = self.events.now_ps
+        entry = self.take(self.rows + priority)
+        entry.identity = entry.operation = node
+        entry.peer = peer
+        entry.work = size_bytes
+        entry.start_ps = self.events.now_ps
         source, target = self.hbm_place, NETWORK_PLACE
         if not sending:
             source, target = target, source
-        slot.route = self.roads.route(0, -1, source, target)
-        self.doorway.post(slot, channel, sending)
+        entry.route = self.route_table.route(0, -1, source, target)
+        self.nic_port.post(entry, channel, sending)
 
     def tell(self, peer: int, number: int) -> None:
         """The peer's NIC gives `number` to its listener."""
-        self.doorway.signal(peer, -1 - number, 1)
+        self.nic_port.signal(peer, -1 - number, 1)
 
     def end_at(self, time_ps: int, node: int) -> None:
         self.at(time_ps, cython.cast(Address, node << 3), BURST)
@@ -121,7 +132,7 @@ class Courier(ReplayContext):
     def fire(self, argument: int) -> None:
         kind, node = argument & 7, argument >> 3
         if kind == FINISH:
-            slot = cython.cast(QueueEntry, argument - kind)
-            node = slot.identity
-            self.recycle(slot)
+            entry = cython.cast(QueueEntry, argument - kind)
+            node = entry.identity
+            self.recycle(entry)
         (self.woken if kind == WAKE else self.ended)(node)

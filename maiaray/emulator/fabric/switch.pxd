@@ -1,6 +1,6 @@
 cimport cython
-from maiaray.emulator.fabric.lanes cimport Lane, LaneFields
-from maiaray.emulator.fabric.network cimport Network, Node, Port
+from maiaray.emulator.fabric.switch_structs cimport PriorityLane, LaneFields
+from maiaray.emulator.fabric.network cimport PacketNetwork, FabricNode, Port
 from maiaray.emulator.fabric.packets cimport Packet
 from maiaray.emulator.sim.random_hash cimport scramble
 from maiaray.emulator.sim.clock cimport i64
@@ -9,21 +9,21 @@ from maiaray.emulator.sim.pointers cimport Address, prefetch
 cdef i64 _DATA, _PAUSE, _RESUME, _WAKE
 
 @cython.final
-cdef class Queue:
+cdef class PortQueue:
     cdef Port port
     cdef readonly i64 waiting, index, pausing, total_bytes, most_bytes, marks, drops
     cdef readonly double waited_byte_ps
     cdef bint waking
     cdef LaneFields[8] _lanes
 
-    cdef inline Lane lane(self, i64 priority) except NULL
+    cdef inline PriorityLane lane(self, i64 priority) except NULL
     cdef int append(self, Packet packet, i64 size_bytes) except -1
     @cython.locals(priority=i64, packet=Packet)
     cdef Packet pop(self)
 
-cdef class Switch(Node):
+cdef class Switch(FabricNode):
     cdef list cables
-    cdef list[Queue] by_position, queues
+    cdef list[PortQueue] by_position, queues
     cdef i64 first_chip, chips_each, chips, down, parallel, stream
     cdef i64 buffer_bytes, pause_bytes, mark_bytes
 
@@ -31,10 +31,10 @@ cdef class Switch(Node):
     cdef int handle(self, i64 kind, i64 number) except -1
     cdef object resume(self, Port port)
     @cython.locals(cables=list, position=i64)
-    cdef Queue _route(self, Packet packet)
-    cdef Queue _queue(self, Port port)
-    cdef object _hold(self, Queue queue, Packet packet)
-    cdef object _serve(self, Queue queue)
-    cdef int _release(self, Queue queue, Packet packet) except -1
-    cdef object _pause(self, Queue inlet, i64 priority, i64 kind)
+    cdef PortQueue _route(self, Packet packet)
+    cdef PortQueue _queue(self, Port port)
+    cdef object _hold(self, PortQueue queue, Packet packet)
+    cdef object _serve(self, PortQueue queue)
+    cdef int _release(self, PortQueue queue, Packet packet) except -1
+    cdef object _pause(self, PortQueue inlet, i64 priority, i64 kind)
     cdef object _drop(self, Packet packet)

@@ -3,21 +3,21 @@
 import cython
 
 from maiaray.emulator.fabric import packets
-from maiaray.emulator.fabric.network import WAKE, Network, Node, Port
+from maiaray.emulator.fabric.network import WAKE, FabricNode, PacketNetwork, Port
 from maiaray.emulator.fabric.packets import Packet
 from maiaray.emulator.sim.random_hash import scramble
 
 if not cython.compiled:
-    from maiaray.emulator.fabric.lanes import Lane
+    from maiaray.emulator.fabric.switch_structs import PriorityLane
     from maiaray.emulator.sim.pointers import Address, prefetch
 
 _DATA, _PAUSE, _RESUME, _WAKE = packets.DATA, packets.PAUSE, packets.RESUME, WAKE
 
 
-class Queue:
-    """What waits to leave by a port, and the account of what came in by it and still waits."""
+class PortQueue:
+    """A port's egress queue, and the count of buffered bytes that came in by that port."""
 
-    _lanes: list["Lane"]
+    _lanes: list["PriorityLane"]
 
     def __init__(self, port: Port, index: int) -> None:
         self.port = port
@@ -32,10 +32,10 @@ class Queue:
         self.marks = 0
         self.drops = 0
 
-    def lane(self, priority: int) -> Lane:
+    def lane(self, priority: int) -> PriorityLane:
         if not 0 <= priority < 8:
             raise IndexError(f"there is no priority {priority}")
-        lane: Lane = cython.cast(Lane, cython.address(self._lanes[priority]))
+        lane: PriorityLane = cython.cast(PriorityLane, cython.address(self._lanes[priority]))
         return lane
 
     def append(self, packet: Packet, size_bytes: int) -> None:
@@ -70,15 +70,15 @@ class Queue:
         return packet
 
 
-class Switch(Node):
-    def __init__(self, network: Network, number: int) -> None:
-        Node.__init__(self, network, number)
+class Switch(FabricNode):
+    def __init__(self, network: PacketNetwork, number: int) -> None:
+        FabricNode.__init__(self, network, number)
         plan = network.plan
         below, switch = plan.below(number), plan.system.switch
         down = plan.cables(number, below)
         self.cables = down + plan.cables(number, plan.above(number))
-        self.by_position: list[Queue | None] = [None] * len(self.cables)
-        self.queues: list[Queue] = []
+        self.by_position: list[PortQueue | None] = [None] * len(self.cables)
+        self.queues: list[PortQueue] = []
         on_top = plan.wiring.tier(number) == 1
         self.first_chip = 0 if on_top else below[0]
         self.chips_each = plan.wiring.rack_chips if on_top else 1
@@ -111,7 +111,7 @@ class Switch(Node):
     def resume(self, port: Port) -> None:
         self._serve(self._queue(port))
 
-    def _route(self, packet: Packet) -> Queue | None:
+    def _route(self, packet: Packet) -> PortQueue | None:
         """Like a CRC, the hash is linear in the entropy, so a run of values spreads evenly."""
         network = self.network
         chip = network.chips[packet.target]
@@ -130,15 +130,15 @@ class Switch(Node):
             self.by_position[position] = queue
         return queue
 
-    def _queue(self, port: Port) -> Queue:
+    def _queue(self, port: Port) -> PortQueue:
         if port.queue is None:
-            port.queue = Queue(port, len(self.queues))
+            port.queue = PortQueue(port, len(self.queues))
             self.queues.append(port.queue)
             self.events.footprint.add(cython.cast(Address, port.queue), 128)
-        queue: Queue = port.queue
+        queue: PortQueue = port.queue
         return queue
 
-    def _hold(self, queue: Queue, packet: Packet) -> None:
+    def _hold(self, queue: PortQueue, packet: Packet) -> None:
         inlet, priority = self._queue(cython.cast(Port, packet.inlet)), packet.priority
         size_bytes = self.network.wire_bytes(packet)
         held_bytes = inlet.lane(priority).held_bytes + size_bytes
@@ -153,7 +153,7 @@ class Switch(Node):
         if not queue.waking:
             self._serve(queue)
 
-    def _serve(self, queue: Queue) -> None:
+    def _serve(self, queue: PortQueue) -> None:
         now_ps, port = self.events.now_ps, queue.port
         while port.has_room(now_ps):
             packet = queue.pop()
@@ -165,7 +165,7 @@ class Switch(Node):
             queue.waking = True
             self.at(port.line.free_ps, queue.index, _WAKE)
 
-    def _release(self, queue: Queue, packet: Packet) -> None:
+    def _release(self, queue: PortQueue, packet: Packet) -> None:
         inlet, priority = self._queue(cython.cast(Port, packet.inlet)), packet.priority
         size_bytes = self.network.wire_bytes(packet)
         if queue.lane(priority).queued_bytes > self.mark_bytes * queue.port.width:
@@ -179,7 +179,7 @@ class Switch(Node):
         if drained and inlet.pausing >> priority & 1:
             self._pause(inlet, priority, _RESUME)
 
-    def _pause(self, inlet: Queue, priority: int, kind: int) -> None:
+    def _pause(self, inlet: PortQueue, priority: int, kind: int) -> None:
         inlet.pausing ^= 1 << priority
         frame = self.network.take()
         frame.address(kind, -1, -1, -1)

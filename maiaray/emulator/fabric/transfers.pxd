@@ -1,14 +1,14 @@
 cimport cython
 from maiaray.emulator.chip.engines cimport Chip
-from maiaray.emulator.chip.state cimport QueueEntry
+from maiaray.emulator.chip.state_structs cimport QueueEntry
 from maiaray.emulator.sim.clock cimport i64
 from maiaray.emulator.sim.pointers cimport Address, prefetch
 
 @cython.final
-cdef class Transfer:
-    cdef QueueEntry slot
+cdef class NicTransfer:
+    cdef QueueEntry entry
     cdef Chip owner
-    cdef Transfer later
+    cdef NicTransfer later
     cdef readonly bint sending
     cdef readonly i64 handle, far_handle, rank, peer, message, size_bytes, packets, order
     cdef readonly i64 written, arrived, promised, retransmits, attempts
@@ -18,17 +18,17 @@ cdef class Transfer:
     cdef object connection
 
     cpdef object begin(self, i64 rank, i64 peer, bint sending, i64 message)
-    cdef int post(self, Chip owner, QueueEntry slot, i64 packets) except -1
+    cdef int post(self, Chip owner, QueueEntry entry, i64 packets) except -1
 
 @cython.final
-cdef class Stream:
+cdef class MessageStream:
     cdef i64 key, sends, receives, highest
     cdef object connection
-    cdef Transfer oldest, newest
+    cdef NicTransfer oldest, newest
 
-    cdef object hold(self, Transfer transfer)
+    cdef object hold(self, NicTransfer transfer)
     cdef void warm(self) noexcept
-    @cython.locals(transfer=Transfer)
-    cdef Transfer find(self, i64 message)
-    @cython.locals(before=Transfer, current=Transfer)
-    cdef object remove(self, Transfer transfer)
+    @cython.locals(transfer=NicTransfer)
+    cdef NicTransfer find(self, i64 message)
+    @cython.locals(before=NicTransfer, current=NicTransfer)
+    cdef object remove(self, NicTransfer transfer)

@@ -7,11 +7,11 @@ import cython
 from maiaray.emulator.chip.engines import Chip
 
 if not cython.compiled:
-    from maiaray.emulator.chip.state import QueueEntry
+    from maiaray.emulator.chip.state_structs import QueueEntry
     from maiaray.emulator.sim.pointers import Address, prefetch
 
 
-class Transfer:
+class NicTransfer:
     """One end of a message. Objects are reused, and `handle` names one in packets and events."""
 
     def __init__(self, handle: int) -> None:
@@ -37,7 +37,7 @@ class Transfer:
         """Awaited packets that are already in the event queue."""
         self.retransmits = 0
         self.attempts = 0
-        """At sending the address."""
+        """How often the address has been sent."""
         self.addressed_ps = -1
         self.ready_ps = 0
         """No more of it is sent before this."""
@@ -49,16 +49,16 @@ class Transfer:
         self.bitmap: bytearray | None = None
         """Each packet's state, if packets can be lost."""
         self.connection: Any = None
-        self.later: Transfer | None = None
+        self.later: NicTransfer | None = None
 
-    def post(self, owner: Chip, slot: QueueEntry, packets: int) -> None:
+    def post(self, owner: Chip, entry: QueueEntry, packets: int) -> None:
         self.owner = owner
-        """The chip itself, or a guest on it."""
-        self.slot = slot
+        """The chip itself, or a replay context on it."""
+        self.entry = entry
         self.packets = packets
 
 
-class Stream:
+class MessageStream:
     """A chip's messages to and from one peer on one channel."""
 
     def __init__(self, key: int) -> None:
@@ -66,14 +66,14 @@ class Stream:
         self.sends = 0
         self.receives = 0
         self.connection: Any = None
-        """That of its last send."""
+        """The connection of its last send."""
         self.highest = -1
-        """Of the messages that it has held."""
-        self.oldest: Transfer | None = None
-        self.newest: Transfer | None = None
+        """The highest message number that it has held."""
+        self.oldest: NicTransfer | None = None
+        self.newest: NicTransfer | None = None
         """Sends that lack an address, and addresses that lack a send."""
 
-    def hold(self, transfer: Transfer) -> None:
+    def hold(self, transfer: NicTransfer) -> None:
         transfer.later = None
         self.highest = max(self.highest, transfer.message)
         if self.newest is None:
@@ -83,17 +83,17 @@ class Stream:
         self.newest = transfer
 
     def warm(self) -> None:
-        """Ask the cache for the ends of the row."""
+        """Prefetch both ends of the list."""
         prefetch(cython.cast(Address, self.oldest), 256)
         prefetch(cython.cast(Address, self.newest), 64)
 
-    def find(self, message: int) -> Transfer | None:
+    def find(self, message: int) -> NicTransfer | None:
         transfer = self.oldest if message <= self.highest else None
         while transfer is not None and transfer.message != message:
             transfer = transfer.later
         return transfer
 
-    def remove(self, transfer: Transfer) -> None:
+    def remove(self, transfer: NicTransfer) -> None:
         before, current = None, self.oldest
         while current is not None and current is not transfer:
             before, current = current, current.later

@@ -12,15 +12,15 @@ from maiaray.emulator.chip.engines import Chip, NetworkPort
 from maiaray.emulator.fabric import packets
 from maiaray.emulator.fabric.arrival_bounds import ArrivalBounds
 from maiaray.emulator.fabric.flows import Flow
-from maiaray.emulator.fabric.network import ARRIVE, DATA_TIMER, FINISH, READY, WAKE, Network
+from maiaray.emulator.fabric.network import ARRIVE, DATA_TIMER, FINISH, READY, WAKE, PacketNetwork
 from maiaray.emulator.fabric.packets import Packet
 from maiaray.emulator.fabric.recording import record_flow, record_message
-from maiaray.emulator.fabric.signals import Signals
-from maiaray.emulator.fabric.transfers import Stream, Transfer
+from maiaray.emulator.fabric.remote_signals import Signals
+from maiaray.emulator.fabric.transfers import MessageStream, NicTransfer
 from maiaray.emulator.sim.events import NEVER_PS
 
 if not cython.compiled:
-    from maiaray.emulator.chip.state import QueueEntry
+    from maiaray.emulator.chip.state_structs import QueueEntry
     from maiaray.emulator.sim.bandwidth import book_route, contend
     from maiaray.emulator.sim.pointers import Address, prefetch_item
 
@@ -31,41 +31,44 @@ _ARRIVE, _WAKE, _READY, _FINISH, _DATA_TIMER = ARRIVE, WAKE, READY, FINISH, DATA
 
 class Nic(Signals):
     def __init__(
-        self, network: Network, rank: int, datapath: Datapath, outlook: ArrivalBounds
+        self, network: PacketNetwork, rank: int, datapath: Datapath, bounds: ArrivalBounds
     ) -> None:
         Signals.__init__(self, network, rank, datapath)
-        self.outlook = outlook
+        self.bounds = bounds
         self.ranks = len(network.plan.chips)
         self.own_channels = network.plan.system.nic.channels
         self.channels = network.plan.channels
-        self.streams: dict[int, Stream] = {}
-        self.outgoing = self.incoming = Stream(-1)
+        self.streams: dict[int, MessageStream] = {}
+        self.outgoing = self.incoming = MessageStream(-1)
         """The streams used last."""
-        self.unreceipted: dict[int, Transfer] = {}
+        self.unreceipted: dict[int, NicTransfer] = {}
         """Receives whose address may have been lost, by the number of their timer."""
         self.chip.port = NicPort(self, self.chip)
 
-    def post_receive(self, owner: Chip, slot: QueueEntry, channel: int) -> None:
-        self.incoming = self._stream(self.incoming, slot.peer, channel)
+    def post_receive(self, owner: Chip, entry: QueueEntry, channel: int) -> None:
+        self.incoming = self._stream(self.incoming, entry.peer, channel)
         receive = self.network.new_transfer()
-        receive.begin(self.rank, slot.peer, False, self.incoming.receives * self.channels + channel)
+        message = self.incoming.receives * self.channels + channel
+        receive.begin(self.rank, entry.peer, False, message)
         self.incoming.receives += 1
-        self._post(receive, owner, slot)
-        receive.addressed_ps = receive.ready_ps + self.outlook.flight_ps
+        self._post(receive, owner, entry)
+        receive.addressed_ps = receive.ready_ps + self.bounds.link_latency_ps
         self._send_address(receive)
         self._await(receive)
 
-    def post_send(self, owner: Chip, slot: QueueEntry, channel: int) -> None:
-        stream = self.outgoing = self._stream(self.outgoing, slot.peer, channel)
-        send = self._half(stream, slot.peer, stream.sends * self.channels + channel)
+    def post_send(self, owner: Chip, entry: QueueEntry, channel: int) -> None:
+        stream = self.outgoing = self._stream(self.outgoing, entry.peer, channel)
+        send = self._half(stream, entry.peer, stream.sends * self.channels + channel)
         stream.sends += 1
-        self._post(send, owner, slot)
+        self._post(send, owner, entry)
         connection = stream.connection
         if connection is None or (
-            connection.priority != slot.row.priority or connection.path != slot.path
+            connection.priority != entry.row.priority or connection.path != entry.path
         ):
-            guest = channel if channel >= self.own_channels else 0
-            stream.connection = self.connection(slot.peer, slot.row.priority, slot.path, guest)
+            replay_channel = channel if channel >= self.own_channels else 0
+            stream.connection = self.connection(
+                entry.peer, entry.row.priority, entry.path, replay_channel
+            )
         send.connection = stream.connection
         if send.addressed_ps >= 0:
             self._meet(stream, send)
@@ -130,7 +133,7 @@ class Nic(Signals):
             if not (receive.arrived or self.gives_up(receive.peer, receive.attempts)):
                 self._send_address(receive)
 
-    def all_written(self, send: Transfer) -> None:
+    def all_written(self, send: NicTransfer) -> None:
         self._await(send)
 
     def await_all(self) -> None:
@@ -146,31 +149,31 @@ class Nic(Signals):
             if transfer.sending and transfer.written < transfer.packets
         ]
 
-    def _open_transfers(self) -> list[Transfer]:
+    def _open_transfers(self) -> list[NicTransfer]:
         return [each for each in self.network.transfers if each.rank == self.rank and each.packets]
 
-    def _stream(self, likely: Stream, peer: int, channel: int) -> Stream:
+    def _stream(self, likely: MessageStream, peer: int, channel: int) -> MessageStream:
         key = peer * self.channels + channel
         if likely.key == key:
             return likely
         stream = self.streams.get(key)
         if stream is None:
-            stream = self.streams[key] = Stream(key)
+            stream = self.streams[key] = MessageStream(key)
             self.events.footprint.add_object(stream)
         return stream
 
-    def _post(self, transfer: Transfer, owner: Chip, slot: QueueEntry) -> None:
+    def _post(self, transfer: NicTransfer, owner: Chip, entry: QueueEntry) -> None:
         transfer.post(
-            owner, slot, max(1, (slot.work + self.payload_bytes - 1) // self.payload_bytes)
+            owner, entry, max(1, (entry.work + self.payload_bytes - 1) // self.payload_bytes)
         )
         self.events.awaited += 1
         self.order += 1
         transfer.order = self.order
         transfer.ready_ps = self.events.now_ps + self.startup_ps
-        if self.can_lose(slot.peer):
+        if self.can_lose(entry.peer):
             transfer.bitmap = bytearray(transfer.packets)
 
-    def _half(self, stream: Stream, peer: int, message: int) -> Transfer:
+    def _half(self, stream: MessageStream, peer: int, message: int) -> NicTransfer:
         """A send, made by its instruction or by its address, whichever comes first."""
         send = stream.find(message)
         if send is None:
@@ -179,10 +182,10 @@ class Nic(Signals):
             stream.hold(send)
         return send
 
-    def _send_address(self, receive: Transfer) -> None:
+    def _send_address(self, receive: NicTransfer) -> None:
         packet = self.network.take()
         packet.address(_ADDRESS, self.rank, receive.peer, receive.message)
-        packet.size_bytes = receive.slot.work
+        packet.size_bytes = receive.entry.work
         packet.receiver = receive.handle
         number = self._timer(receive.peer, receive.message)
         if receive.bitmap is not None:
@@ -206,10 +209,10 @@ class Nic(Signals):
         else:
             self.network.recycle(packet)
 
-    def _meet(self, stream: Stream, send: Transfer) -> None:
-        if send.size_bytes != send.slot.work:
-            raise send.owner.listing.source_of(send.slot.row.index).error(
-                f"chip {self.rank} sends {send.slot.work} B to chip {send.peer} on "
+    def _meet(self, stream: MessageStream, send: NicTransfer) -> None:
+        if send.size_bytes != send.entry.work:
+            raise send.owner.executable.source_of(send.entry.row.index).error(
+                f"chip {self.rank} sends {send.entry.work} B to chip {send.peer} on "
                 f"channel {send.message % self.channels}, but the receive there is for "
                 f"{send.size_bytes} B.",
                 "mismatch",
@@ -218,7 +221,7 @@ class Nic(Signals):
         send.ready_ps = max(send.ready_ps, send.addressed_ps)
         self._transfer_at(send, send.ready_ps, _READY)
 
-    def _named(self, handle: int, packet: Packet, sending: bool) -> Transfer | None:
+    def _named(self, handle: int, packet: Packet, sending: bool) -> NicTransfer | None:
         """None if the packet is a late copy, and its transfer has ended."""
         transfer = self.network.transfers[handle]
         ours = transfer.rank == self.rank and transfer.sending == sending
@@ -226,14 +229,14 @@ class Nic(Signals):
             return transfer
         return None
 
-    def _start_writing(self, send: Transfer) -> None:
-        slot = send.slot
-        if slot.bound:
-            send.content = send.owner.running(slot).outgoing()
-        self._contend(slot, 1)
+    def _start_writing(self, send: NicTransfer) -> None:
+        entry = send.entry
+        if entry.bound:
+            send.content = send.owner.running(entry).outgoing()
+        self._contend(entry, 1)
         connection = send.connection
         connection.append(send)
-        self.stir(connection)
+        self.send_ready(connection)
 
     def _land(self, packet: Packet) -> None:
         """Write a train to memory, and turn it into its acknowledgement."""
@@ -246,8 +249,8 @@ class Nic(Signals):
             if receive.bitmap is not None:
                 packet.received = self.bitmap_word(receive, packet.first)
             if receive.arrived == receive.packets:
-                self._contend(receive.slot, -1)
-                receive.owner.complete(receive.slot, receive.delivered_ps)
+                self._contend(receive.entry, -1)
+                receive.owner.complete(receive.entry, receive.delivered_ps)
                 self._release(receive)
         packet.kind = _ACKNOWLEDGEMENT
         packet.target = packet.source
@@ -256,17 +259,17 @@ class Nic(Signals):
         packet.payload = None
         self.send_control(packet, packet.switched, packet.landed_ps)
 
-    def _store(self, receive: Transfer, packet: Packet) -> None:
-        slot = receive.slot
-        route = slot.route
+    def _store(self, receive: NicTransfer, packet: Packet) -> None:
+        entry = receive.entry
+        route = entry.route
         if receive.arrived == 0:
-            self._contend(slot, 1)
+            self._contend(entry, 1)
         through_ps = book_route(route, self.events.now_ps, packet.size_bytes, 0)
         packet.landed_ps = max(through_ps, packet.tail_ps) + route.latency_ps
         receive.delivered_ps = max(receive.delivered_ps, packet.landed_ps)
         if packet.payload is not None:
             offset = packet.first * self.payload_bytes
-            message = receive.owner.running(slot).message
+            message = receive.owner.running(entry).message
             assert message is not None
             message[offset : offset + packet.size_bytes] = packet.payload
         if receive.bitmap is not None:
@@ -309,9 +312,9 @@ class Nic(Signals):
         )
         self.network.recycle(answer)
         self._sample(flow)
-        self.stir(connection)
+        self.send_ready(connection)
 
-    def _finish(self, send: Transfer) -> None:
+    def _finish(self, send: NicTransfer) -> None:
         connection = send.connection
         direct = connection.direct
         if (
@@ -323,11 +326,11 @@ class Nic(Signals):
             direct.round_trip_ps = send.round_trip_ps
             self._sample(direct)
         record_message(send.owner.recorder, self.rank, send, self.channels, self.events.now_ps)
-        self._contend(send.slot, -1)
-        send.owner.complete(send.slot, self.events.now_ps)
+        self._contend(send.entry, -1)
+        send.owner.complete(send.entry, self.events.now_ps)
         self._release(send)
 
-    def _release(self, transfer: Transfer) -> None:
+    def _release(self, transfer: NicTransfer) -> None:
         self.events.awaited -= 1
         self.network.release(transfer)
 
@@ -340,29 +343,29 @@ class Nic(Signals):
             flow.sampled_ps = now_ps
             record_flow(self.network.recorder.flows, self.rank, flow, now_ps)
 
-    def _contend(self, slot: QueueEntry, change: int) -> None:
-        if slot.row.priority:
-            contend(slot.route, slot.row.priority, change)
+    def _contend(self, entry: QueueEntry, change: int) -> None:
+        if entry.row.priority:
+            contend(entry.route, entry.row.priority, change)
 
-    def _await(self, transfer: Transfer) -> None:
-        peer = transfer.slot.peer
-        if not (self.network.awaits and self.outlook.is_remote(peer)):
+    def _await(self, transfer: NicTransfer) -> None:
+        peer = transfer.entry.peer
+        if not (self.network.awaits and self.bounds.is_remote(peer)):
             return
         earliest_ps = _NEVER_PS
         if not transfer.sending:
             if transfer.promised < transfer.packets:
-                earliest_ps = self.outlook.data_ps(
+                earliest_ps = self.bounds.data_ps(
                     peer, self.rank, transfer.message, transfer.addressed_ps
                 )
         elif transfer.addressed_ps < 0:
-            earliest_ps = max(transfer.ready_ps, self.outlook.address_ps(peer))
+            earliest_ps = max(transfer.ready_ps, self.bounds.address_ps(peer))
         elif transfer.arrived < transfer.written == transfer.packets:
-            earliest_ps = self.outlook.acknowledgement_ps(peer, transfer.delivered_ps)
+            earliest_ps = self.bounds.acknowledgement_ps(peer, transfer.delivered_ps)
         if earliest_ps < _NEVER_PS:
-            transfer.slot.due_ps = earliest_ps
-            self.network.agenda.stop_before(earliest_ps)
+            transfer.entry.due_ps = earliest_ps
+            self.network.scheduler.stop_before(earliest_ps)
 
-    def _transfer_at(self, transfer: Transfer, time_ps: int, kind: int) -> None:
+    def _transfer_at(self, transfer: NicTransfer, time_ps: int, kind: int) -> None:
         """In the order of its posting, since the caller may be another node's event."""
         if time_ps != self.events.now_ps:
             self.require_future(time_ps)
@@ -379,11 +382,11 @@ class NicPort(NetworkPort):
         self.first_channel = 0
         self.nic.events.footprint.add_object(self)
 
-    def post(self, slot: QueueEntry, channel: int, sending: bool) -> None:
+    def post(self, entry: QueueEntry, channel: int, sending: bool) -> None:
         if sending:
-            self.nic.post_send(self.owner, slot, self.first_channel + channel)
+            self.nic.post_send(self.owner, entry, self.first_channel + channel)
         else:
-            self.nic.post_receive(self.owner, slot, self.first_channel + channel)
+            self.nic.post_receive(self.owner, entry, self.first_channel + channel)
 
     def signal(self, peer: int, semaphore: int, amount: int) -> None:
         self.nic.signal(peer, semaphore, amount)

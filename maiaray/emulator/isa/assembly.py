@@ -15,7 +15,7 @@ from maiaray.emulator.isa.program import (
     Signal,
     Wait,
 )
-from maiaray.systems.schema import Layout
+from maiaray.systems.schema import ChipLayout
 
 _ARGUMENT_NAMES = {
     Opcode.PAUSE: ("cycles",),
@@ -38,14 +38,14 @@ _ARGUMENT_NAMES = {
 _LONGEST_INLINE = 32
 
 
-def disassemble(program: Program, layout: Layout) -> str:
+def disassemble(program: Program, layout: ChipLayout) -> str:
     return "\n".join(_Printer(program, layout).lines()) + "\n"
 
 
 class _Printer:
     """A long expression is given a name, defined once where it is first used."""
 
-    def __init__(self, program: Program, layout: Layout) -> None:
+    def __init__(self, program: Program, layout: ChipLayout) -> None:
         self._program = program
         self._layout = layout
         self._registers = {

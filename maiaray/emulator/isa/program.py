@@ -10,7 +10,7 @@ from maiaray.emulator.isa.expr import Int, ceil_div, high, product, same, variab
 from maiaray.emulator.isa.vector import Shape, VectorProgram
 from maiaray.errors import ProgramError
 from maiaray.numerics.formats import Format
-from maiaray.systems.schema import Layout
+from maiaray.systems.schema import ChipLayout
 
 MAX_WAITS = 2
 MAX_SIGNALS = 2
@@ -32,14 +32,14 @@ class Level(IntEnum):
     CLUSTER = 1
     TILE = 2
 
-    def units(self, layout: Layout) -> int:
+    def units(self, layout: ChipLayout) -> int:
         return (1, layout.clusters, layout.tiles)[self]
 
-    def own_unit(self, layout: Layout) -> Int:
+    def own_unit(self, layout: ChipLayout) -> Int:
         """The number, on the whole chip, of the unit of this level that holds the reader."""
         return _own_units(layout.clusters, layout.tiles_per_cluster)[self]
 
-    def unit_name(self, unit: int, layout: Layout) -> str:
+    def unit_name(self, unit: int, layout: ChipLayout) -> str:
         cluster, tile = divmod(unit, layout.tiles_per_cluster)
         return ("device", f"cluster {unit}", f"cluster {cluster}, tile {tile}")[self]
 
@@ -48,22 +48,22 @@ class Level(IntEnum):
         return ("HBM", "cluster SRAM", "tile SRAM")[self]
 
 
-def cluster_index(layout: Layout) -> Int:
+def cluster_index(layout: ChipLayout) -> Int:
     return variable(CLUSTER_REGISTER, 0, layout.clusters - 1, Level.CLUSTER)
 
 
-def tile_index(layout: Layout) -> Int:
+def tile_index(layout: ChipLayout) -> Int:
     return variable(TILE_REGISTER, 0, layout.tiles_per_cluster - 1, Level.TILE)
 
 
 @cache
 def _own_units(clusters: int, tiles_per_cluster: int) -> tuple[Int, ...]:
-    layout = Layout(clusters, tiles_per_cluster)
+    layout = ChipLayout(clusters, tiles_per_cluster)
     cluster = cluster_index(layout)
     return 0, cluster, cluster * tiles_per_cluster + tile_index(layout)
 
 
-class Engine(IntEnum):
+class EngineKind(IntEnum):
     CONTROL = 0
     DMA = 1
     TENSOR = 2
@@ -108,7 +108,7 @@ class Queue(NamedTuple):
     """A queue that every unit of a level has."""
 
     level: Level
-    engine: Engine
+    engine: EngineKind
     lane: int = 0
 
     @property

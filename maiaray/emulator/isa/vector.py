@@ -27,7 +27,7 @@ REDUCTIONS = frozenset({"sum", "mean", "max", "min", "argmax"})
 VIEWS = frozenset({"slice", "reshape"})
 
 
-class Step(NamedTuple):
+class VectorStep(NamedTuple):
     """One operation. Its result is known by the step's position in the program.
 
     Axes count from the end, and reductions keep theirs with length 1. The immediates are:
@@ -51,7 +51,7 @@ class Step(NamedTuple):
 
 
 class VectorProgram(NamedTuple):
-    steps: tuple[Step, ...]
+    steps: tuple[VectorStep, ...]
     precision: Format
     stochastic: bool
     """How its stores round."""
@@ -59,7 +59,7 @@ class VectorProgram(NamedTuple):
 
 
 def broadcast(shapes: Sequence[Shape]) -> Shape:
-    """The joint shape. Only an axis whose length is 1 in every run stretches."""
+    """The broadcast shape. Only an axis whose length is 1 in every run stretches."""
     result: list[Int] = [1] * max(map(len, shapes))
     for shape in shapes:
         for axis in range(-len(shape), 0):
@@ -69,7 +69,7 @@ def broadcast(shapes: Sequence[Shape]) -> Shape:
 
 
 def step_shape(
-    step: Step, earlier: Sequence[Shape], inputs: Sequence[Shape], scalars: Sequence[Int]
+    step: VectorStep, earlier: Sequence[Shape], inputs: Sequence[Shape], scalars: Sequence[Int]
 ) -> Shape:
     """The shape of a step's result, given those of the earlier steps and of the inputs."""
     shapes, immediates = [earlier[source] for source in step.sources], step.immediates
@@ -97,7 +97,7 @@ def step_shape(
     return broadcast(shapes)
 
 
-def live_steps(steps: Sequence[Step]) -> tuple[Step, ...]:
+def live_steps(steps: Sequence[VectorStep]) -> tuple[VectorStep, ...]:
     """Only the steps that some store depends on, numbered anew."""
     needed: set[int] = set()
     for position, step in reversed(list(enumerate(steps))):

@@ -7,7 +7,7 @@ from maiaray.emulator.isa.program import (
     MAX_SIGNALS,
     MAX_WAITS,
     Buffer,
-    Engine,
+    EngineKind,
     Instruction,
     Level,
     Opcode,
@@ -90,26 +90,26 @@ def _named(buffer: Buffer) -> str:
     return buffer.name if placed else f"{buffer.name}, from {buffer.source}"
 
 
-def lanes(level: Level, engine: Engine, system: System) -> int:
+def lanes(level: Level, engine: EngineKind, system: System) -> int:
     """How many queues of an engine a unit has."""
     return {
-        (level, Engine.CONTROL): 1,
-        (Level.DEVICE, Engine.DMA): system.device.dma_engines,
-        (Level.DEVICE, Engine.SEND): system.nic.channels,
-        (Level.DEVICE, Engine.RECEIVE): system.nic.channels,
-        (Level.CLUSTER, Engine.DMA): system.cluster.dma_engines,
-        (Level.TILE, Engine.DMA): system.tile.dma_engines,
-        (Level.TILE, Engine.TENSOR): 1,
-        (Level.TILE, Engine.VECTOR): 1,
+        (level, EngineKind.CONTROL): 1,
+        (Level.DEVICE, EngineKind.DMA): system.device.dma_engines,
+        (Level.DEVICE, EngineKind.SEND): system.nic.channels,
+        (Level.DEVICE, EngineKind.RECEIVE): system.nic.channels,
+        (Level.CLUSTER, EngineKind.DMA): system.cluster.dma_engines,
+        (Level.TILE, EngineKind.DMA): system.tile.dma_engines,
+        (Level.TILE, EngineKind.TENSOR): 1,
+        (Level.TILE, EngineKind.VECTOR): 1,
     }.get((level, engine), 0)
 
 
 def _reach(queue: Queue) -> tuple[Level, ...]:
-    if queue.engine == Engine.CONTROL:
+    if queue.engine == EngineKind.CONTROL:
         return tuple(Level)[: queue.level + 1]
     if queue.level != Level.TILE:
         return (Level.DEVICE, Level.CLUSTER)
-    return (Level.CLUSTER, Level.TILE) if queue.engine == Engine.DMA else (Level.TILE,)
+    return (Level.CLUSTER, Level.TILE) if queue.engine == EngineKind.DMA else (Level.TILE,)
 
 
 def _whose(queue: Queue) -> str:
@@ -142,15 +142,15 @@ def _fault(
             return (
                 f"{_whose(queue)} reaches {reached}, but {buffer.name} is in {buffer.memory_name}."
             )
-        if buffer.host and (queue.level, queue.engine) != (Level.DEVICE, Engine.DMA):
+        if buffer.host and (queue.level, queue.engine) != (Level.DEVICE, EngineKind.DMA):
             return f"{buffer.name} is in the host's memory, which only the device's DMA reaches."
         if instruction.opcode == Opcode.LOAD and not buffer.control:
             return f"{buffer.name} is not a control buffer, so a control processor cannot read it."
-    if queue.engine == Engine.DMA and queue.level == Level.TILE:
+    if queue.engine == EngineKind.DMA and queue.level == Level.TILE:
         ends = (instruction.inputs[0], instruction.outputs[0])
         if all(program.buffers[end.buffer].level != Level.TILE for end in ends):
             return "a tile's DMA moves to or from that tile's SRAM."
-    elif queue.engine == Engine.DMA:
+    elif queue.engine == EngineKind.DMA:
         reshapes = instruction.opcode == Opcode.COPY and instruction.arguments
         if reshapes or operands[0].format is not operands[-1].format:
             return "only a tile's DMA has a reshaper, to convert formats and to transpose."

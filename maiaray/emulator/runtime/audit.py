@@ -1,7 +1,8 @@
-"""Holds a launch to the limits of effort.py as the counts that it loads or computes become known.
+"""Enforces work_limits.py during a launch, as loaded and computed loop counts become known.
 
-A control processor has credit for some turns of loops, and is audited when that has run out. Each
-audit gives more than the last, so they are few. A program that its upper bounds clear has none.
+A control processor has credit for some loop iterations, and is audited when that has run out. Each
+audit gives more than the last, so they are few. A program whose upper bounds are within the limits
+is never audited.
 """
 
 import math
@@ -10,7 +11,7 @@ from functools import partial
 
 import numpy as np
 
-from maiaray.emulator.chip.listing import ENDLESS_CREDIT, Listing, Position
+from maiaray.emulator.chip.executable import ENDLESS_CREDIT, Executable, Position
 from maiaray.emulator.chip.memory import Memory
 from maiaray.emulator.fabric.plan import FabricPlan
 from maiaray.emulator.isa.expr import high, linear_form, low, variable, variables
@@ -28,7 +29,7 @@ from maiaray.emulator.runtime.work_limits import (
     greatest_of,
     lower_bound,
     narrowed,
-    require_few,
+    require_within_limits,
     total_of,
     upper_bound,
 )
@@ -38,31 +39,31 @@ _INT32_BYTES = 4
 
 
 class Auditor:
-    """Of one partition."""
+    """Audits the chips of one partition."""
 
     def __init__(self, plan: FabricPlan, memories: Mapping[int, Memory]) -> None:
         self._plan, self._memories = plan, memories
         self.begin()
 
     def begin(self) -> None:
-        """A launch."""
+        """Reset for a new launch."""
         self.total = Effort()
         self._efforts: dict[tuple[int, int], Effort] = {}
         self._credits: dict[tuple[int, int], int] = {}
         self._cleared: dict[int, bool] = {}
         """By chip."""
 
-    def watch(self, listing: Listing) -> None:
-        most = upper_bound(listing.program, self._plan).times(len(self._plan.chips))
-        if not most.is_bearable:
-            listing.credits = [_FIRST_CREDIT] * len(Level)
-            if not Effort(packets=most.packets).is_bearable:
-                # One turn of a loop may be millions of packets.
-                listing.credits[Level.DEVICE] = 0
-            listing.audit = partial(self._audit, listing)
+    def watch(self, executable: Executable) -> None:
+        most = upper_bound(executable.program, self._plan).times(len(self._plan.chips))
+        if not most.is_feasible:
+            executable.credits = [_FIRST_CREDIT] * len(Level)
+            if not Effort(packets=most.packets).is_feasible:
+                # One loop iteration may be millions of packets.
+                executable.credits[Level.DEVICE] = 0
+            executable.audit = partial(self._audit, executable)
 
-    def _audit(self, listing: Listing, position: Position) -> int:
-        program, level = listing.program, listing.places[position.processor].level
+    def _audit(self, executable: Executable, position: Position) -> int:
+        program, level = executable.program, executable.places[position.processor].level
         key, memory = (position.chip, position.processor), self._memories[position.chip]
         if position.chip not in self._cleared:
             self._cleared[position.chip] = self._is_cleared_by_inputs(program, position, memory)
@@ -72,12 +73,12 @@ class Auditor:
         before = self._efforts.get(key, Effort())
         own = self._efforts[key] = greatest_of([before, sure.own()])
         self.total = total_of([self.total, own, before.times(-1)])
-        require_few(program.name, self.total, self._plan)
+        require_within_limits(program.name, self.total, self._plan)
         # A loop that issues nothing would run to its end before the next unit had its audit.
-        units = level.units(listing.system.chip)
-        if not own.times(units).is_bearable:
-            require_few(program.name, sure.shared().times(units), self._plan)
-        credit = self._credits.get(key, listing.credits[level])
+        units = level.units(executable.system.chip)
+        if not own.times(units).is_feasible:
+            require_within_limits(program.name, sure.shared().times(units), self._plan)
+        credit = self._credits.get(key, executable.credits[level])
         self._credits[key] = min(_GROWTH * credit + 1, _MOST_CREDIT)
         return credit
 
@@ -87,7 +88,7 @@ class Auditor:
         given = {register: position.registers[register] for register in fixed}
         written = {each.buffer for row in program.instructions for each in row.outputs}
         most = upper_bound(program, self._plan, given, partial(_peek, program, memory, written))
-        return most.times(len(self._plan.chips)).is_bearable
+        return most.times(len(self._plan.chips)).is_feasible
 
 
 class _SureWork:
@@ -100,7 +101,7 @@ class _SureWork:
         rows = program.instructions
         self._own = [at for at, each in enumerate(rows) if each.queue.level == level]
         self._passed: list[int] = []
-        """The loops that it is in, and the loads that it has done in their present turns."""
+        """The loops that it is in, and the loads that it has done in their current iterations."""
         self._ends: dict[int, int] = {}
         nest: list[int] = []
         for at in self._own:

@@ -1,4 +1,4 @@
-"""The two homes of partitions: the calling process, and Ray actors."""
+"""The two places where partitions run: the calling process, and Ray actors."""
 
 import gc
 from collections.abc import Iterator, Sequence
@@ -9,22 +9,21 @@ from typing import Protocol
 
 from threadpoolctl import threadpool_limits
 
-from maiaray.emulator.runtime.messages import Launch, Reply, Setup
+from maiaray.emulator.runtime.interrupts import interrupts_noted
+from maiaray.emulator.runtime.messages import LaunchRequest, Reply, Setup
 from maiaray.emulator.runtime.partition import Partition
-from maiaray.emulator.runtime.placement import Actor, count_actors, place
-from maiaray.emulator.runtime.ray.actor_pool import ActorPool, is_local, open_crew
+from maiaray.emulator.runtime.placement import Actor, count_actors, place, this_machine
+from maiaray.emulator.runtime.ray.actor_pool import ActorPool, is_local, open_actor_pool
 from maiaray.emulator.runtime.ray.backend import RayBackend
 from maiaray.emulator.runtime.ray.connection import cleaned_up
-from maiaray.emulator.runtime.ray.machines import this_machine
 from maiaray.emulator.runtime.ray.named_pods import leased
-from maiaray.emulator.runtime.signals import interrupts_noted
 from maiaray.systems.wiring import Wiring
 
 
-class Backend(Protocol):
+class PodBackend(Protocol):
     actors: tuple[Actor, ...]
 
-    def run(self, launch: Launch) -> Iterator[Reply]:
+    def run(self, launch: LaunchRequest) -> Iterator[Reply]:
         """Every partition's replies to a launch, as they come."""
 
 
@@ -48,7 +47,7 @@ class InProcess:
         self.actors: tuple[Actor, ...] = ()
         self._partition = Partition(setup, 0, None)
 
-    def run(self, launch: Launch) -> Iterator[Reply]:
+    def run(self, launch: LaunchRequest) -> Iterator[Reply]:
         reply = self._partition.launch(launch)
         while reply.ending is None:
             yield reply
@@ -60,35 +59,35 @@ _RUNS = count()
 
 
 @contextmanager
-def open_backend(setup: Setup, where: Where) -> Iterator[Backend]:
+def open_backend(setup: Setup, where: Where) -> Iterator[PodBackend]:
     """`setup` has all chips in one partition."""
     if where.is_unplaced and not count_actors(where.actors, len(setup.owners), setup.values):
         # One thread, as in an actor, so that sums are taken in the same order.
         with threadpool_limits(1), _collector_paused():
             yield InProcess(setup)
     else:
-        with interrupts_noted() as insist, cleaned_up() as stack:
+        with interrupts_noted() as check_interrupt, cleaned_up() as stack:
             backend = _on_ray(setup, where, stack)
-            backend.before_waiting = insist
+            backend.before_waiting = check_interrupt
             yield backend
 
 
 def _on_ray(setup: Setup, where: Where, stack: ExitStack) -> RayBackend:
     chips, pod = setup.plan().chips, where.pod
-    crew = stack.enter_context(leased(pod, where.address)) if isinstance(pod, str) else pod
-    if crew is not None:
-        stack.enter_context(crew.borrowed())
+    pool = stack.enter_context(leased(pod, where.address)) if isinstance(pod, str) else pod
+    if pool is not None:
+        stack.enter_context(pool.borrowed())
     elif not is_local(where.address):
-        crew = open_crew(where.address, stack)
+        pool = open_actor_pool(where.address, stack)
     # On this machine alone, a pod that does not fit is refused before Ray starts.
-    machines = crew.machines if crew else [this_machine()]
-    actors = count_actors(where.actors, len(chips), setup.values, machines if crew else ())
+    machines = pool.machines if pool else [this_machine()]
+    actors = count_actors(where.actors, len(chips), setup.values, machines if pool else ())
     needs = dict(zip(chips, where.chip_bytes or [0] * len(chips), strict=True))
     placement = place(needs, max(actors, 1), machines, Wiring(setup.system))
-    crew = crew or open_crew(None, stack)
+    pool = pool or open_actor_pool(None, stack)
     if pod is None:
-        crew.start(placement.homes, stack)
-    return RayBackend(replace(setup, owners=placement.owners), crew, placement.homes, stack)
+        pool.start(placement.hosts, stack)
+    return RayBackend(replace(setup, owners=placement.owners), pool, placement.hosts, stack)
 
 
 @contextmanager

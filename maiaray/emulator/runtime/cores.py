@@ -48,7 +48,7 @@ def core_for_each(actors: int) -> bool:
 
 
 @contextmanager
-def waiting_its_turn(crowded: bool) -> Iterator[None]:
+def batch_scheduling(crowded: bool) -> Iterator[None]:
     """If crowded, this thread and those that it starts take no core from another when they wake.
 
     Otherwise every batch that arrives interrupts an actor, which then has to refill the caches.

@@ -5,15 +5,15 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from maiaray.emulator.checks.stalls import Stall
-from maiaray.emulator.chip.probes import Snapshot
 from maiaray.emulator.chip.usage import Usage
+from maiaray.emulator.chip.value_probes import Snapshot
 from maiaray.emulator.fabric.congestion_api import Scheme
 from maiaray.emulator.fabric.faults import Fault
 from maiaray.emulator.fabric.plan import FabricPlan
 from maiaray.emulator.isa.program import Program
-from maiaray.emulator.runtime.replay.graph import ReplayGraph
+from maiaray.emulator.runtime.replay_graph import ReplayGraph
 from maiaray.emulator.runtime.work_limits import Effort
-from maiaray.emulator.trace.words import Chunk, Detail
+from maiaray.emulator.trace.words import Detail, RecordChunk
 from maiaray.numerics.formats import Array
 from maiaray.systems.schema import System
 
@@ -59,30 +59,30 @@ class Setup:
     """By rank, where not all chips are those of `system`. They share its fabric."""
     scheme: Scheme | None = None
     """A user's transport."""
-    script: ReplayGraph | None = None
+    graph: ReplayGraph | None = None
     """A workload that the run replays."""
     background: ReplayGraph | None = None
     """One that goes on beside the run, and need not end."""
 
     def plan(self) -> FabricPlan:
         chips = self.chips or range(len(self.owners))
-        channels = sum(each.channels for each in (self.script, self.background) if each)
+        channels = sum(each.channels for each in (self.graph, self.background) if each)
         return FabricPlan(self.system, chips, self.faults, self.kinds, channels)
 
     def share(self, partition: int) -> "Setup":
         """Without the nodes that other partitions play."""
-        script, background = (
-            each and each.share(self.owners, partition) for each in (self.script, self.background)
+        graph, background = (
+            each and each.share(self.owners, partition) for each in (self.graph, self.background)
         )
-        return replace(self, script=script, background=background)
+        return replace(self, graph=graph, background=background)
 
 
 @dataclass(frozen=True)
-class Launch:
+class LaunchRequest:
     new_programs: Mapping[int, Program]
     """By number. A partition is sent each program once."""
     programs: tuple[int, ...]
-    """Each chip's. Any chips after those only play a script."""
+    """Each chip's program number. Any further chips only replay a workload."""
     arguments: Mapping[str, int]
     loaders: tuple[Loader, ...]
     reads: tuple[str, ...]
@@ -110,14 +110,14 @@ class Ending:
     usages: Mapping[int, Usage]
     background_bytes: int
     unplayed: int
-    """Nodes of the run's own script that have not ended."""
+    """Nodes of the run's own replayed workload that have not ended."""
     reached_ps: int
-    """Up to which a background has been emulated."""
+    """The time up to which the background workload has been emulated."""
 
 
 @dataclass(frozen=True)
 class Reply:
-    chunk: Chunk
+    chunk: RecordChunk
     ending: Ending | None
     """None if the partition only stopped to hand over trace records, or to show progress."""
     now_ps: int = 0

@@ -8,20 +8,20 @@ import numpy as np
 from maiaray.emulator.checks.stalls import stalls
 from maiaray.emulator.chip.datapath import Datapath
 from maiaray.emulator.chip.engines import Chip
-from maiaray.emulator.chip.listing import Listing
-from maiaray.emulator.chip.probes import Probes
+from maiaray.emulator.chip.executable import Executable
 from maiaray.emulator.chip.usage import measure_usage
+from maiaray.emulator.chip.value_probes import Probes
 from maiaray.emulator.fabric.arrival_bounds import ArrivalBounds
 from maiaray.emulator.fabric.link_counters import port_records
-from maiaray.emulator.fabric.network import Network
+from maiaray.emulator.fabric.network import PacketNetwork
 from maiaray.emulator.fabric.switch import Switch
 from maiaray.emulator.fabric.transport import Nic
 from maiaray.emulator.fabric.user_congestion import UserCongestion
 from maiaray.emulator.isa.program import Program
 from maiaray.emulator.runtime.audit import Auditor
+from maiaray.emulator.runtime.channel import Channel
 from maiaray.emulator.runtime.cores import core_for_each
-from maiaray.emulator.runtime.messages import Ending, Launch, Reply, Setup
-from maiaray.emulator.runtime.ray.channel import Channel
+from maiaray.emulator.runtime.messages import Ending, LaunchRequest, Reply, Setup
 from maiaray.emulator.runtime.replay.lockstep import Lockstep
 from maiaray.emulator.runtime.replay.player import Player
 from maiaray.emulator.runtime.replay.ranks import ReplayRanks
@@ -29,7 +29,7 @@ from maiaray.emulator.runtime.synchronise import Synchroniser
 from maiaray.emulator.runtime.work_limits import Effort
 from maiaray.emulator.sim.node_queues import NodeQueues
 from maiaray.emulator.trace.records import Recorder
-from maiaray.emulator.trace.words import DETAILS, Chunk
+from maiaray.emulator.trace.words import DETAILS, RecordChunk
 from maiaray.numerics.formats import Array
 
 _PROGRESS_S = 0.5
@@ -49,49 +49,51 @@ class Partition:
             depth >= DETAILS.index("packets"),
         )
         plan = setup.plan()
-        self._plays = bool(setup.script or setup.background)
+        self._plays = bool(setup.graph or setup.background)
         # The first NaN must be the first in time, and only programs say what they await.
         self._is_free = len(setup.owners) > 1 and not (
             any(setup.owners) or self._plays or setup.stops_at_nan or plan.lossy
         )
         """Its chips may run ahead of each other."""
         # Otherwise, within a tray, a NIC may stop the clock at any moment.
-        takes_turns = plan.leaves_tray or self._is_free
-        network = Network(plan, setup.owners, index, self._recorder, setup.seed, takes_turns)
+        per_node_queues = plan.leaves_tray or self._is_free
+        network = PacketNetwork(
+            plan, setup.owners, index, self._recorder, setup.seed, per_node_queues
+        )
         self._network = network
-        self._agenda = network.agenda
+        self._scheduler = network.scheduler
         self._kinds = plan.kinds
-        outlook = ArrivalBounds(setup.owners, index, plan.direct_ps, system.nic.startup_ps)
+        bounds = ArrivalBounds(setup.owners, index, plan.direct_ps, system.nic.startup_ps)
         self._nics: dict[int, Nic] = {}
         for rank, owner in enumerate(setup.owners):
             if owner == index:
                 probes = Probes(rank, plan.kinds[rank].chip, setup.stops_at_nan)
                 datapath = Datapath(plan.kinds[rank], setup.values, (setup.seed, rank), probes)
-                self._nics[rank] = Nic(network, rank, datapath, outlook)
+                self._nics[rank] = Nic(network, rank, datapath, bounds)
         if setup.scheme is not None:
-            schemer = UserCongestion(setup.scheme, plan, setup.seed)
+            user_congestion = UserCongestion(setup.scheme, plan, setup.seed)
             for nic in self._nics.values():
-                nic.scheme = schemer
+                nic.scheme = user_congestion
         for switch in plan.switches() if len(plan.chips) > 1 else ():
             if network.owners[switch] == index:
                 Switch(network, switch)
-        self._cast = ReplayRanks(setup, self._nics)
+        self._replay = ReplayRanks(setup, self._nics)
         memories = {rank: nic.chip.datapath.memory for rank, nic in self._nics.items()}
         self._auditor = Auditor(plan, memories)
         self._running: dict[int, Nic] = {}
-        """Those whose chips have a program."""
+        """The NICs whose chips have a program."""
         self._synchroniser: Synchroniser | None = None
         if self._plays:
             has_work = self._has_work if setup.background else None
-            self._synchroniser = Lockstep(network, self._nics, outlook, channel, has_work)
+            self._synchroniser = Lockstep(network, self._nics, bounds, channel, has_work)
         elif channel is not None:
-            self._synchroniser = Synchroniser(network, self._nics, outlook, channel)
+            self._synchroniser = Synchroniser(network, self._nics, bounds, channel)
         self._is_parallel = any(setup.owners) and core_for_each(max(setup.owners) + 1)
         self._programs: dict[int, Program] = {}
-        self._listings: dict[int, Listing] = {}
+        self._executables: dict[int, Executable] = {}
         self._replies: Iterator[Reply] = iter(())
 
-    def launch(self, launch: Launch) -> Reply:
+    def launch(self, launch: LaunchRequest) -> Reply:
         self._replies = self._run(launch)
         return self.resume()
 
@@ -103,85 +105,85 @@ class Partition:
     def content(self, chip: int, buffer: str) -> Array:
         return self._nics[chip].chip.datapath.memory.content(buffer)
 
-    def _run(self, launch: Launch) -> Iterator[Reply]:
+    def _run(self, launch: LaunchRequest) -> Iterator[Reply]:
         self._begin(launch)
         recorder, synchroniser = self._recorder, self._synchroniser
         more = synchroniser is None or synchroniser.exchange()
-        tables = (*recorder.tables(), self._cast.records, self._cast.recorder.messages)
+        tables = (*recorder.tables(), self._replay.records, self._replay.recorder.messages)
         replied_s = time.monotonic()
         # Otherwise this would compute on while a peer waits for packets that are ready, and from
-        # then on the two would take turns. That is worth more rounds only if each has a core.
+        # then on the two would alternate. That is worth more rounds only if each has a core.
         prompt = self._is_parallel and self._network.awaits and self._setup.values
         events = _EVENTS_BEFORE_DELIVERY if prompt else _EVENTS_BETWEEN_PAUSES
         while more:
-            if self._agenda.run(events) or (prompt and any(self._network.outboxes)):
+            if self._scheduler.run(events) or (prompt and any(self._network.outboxes)):
                 more = synchroniser is not None and synchroniser.exchange()
             full = sum(each.size for each in tables) > _CHUNK_WORDS
             if full or time.monotonic() > replied_s + _PROGRESS_S:
-                yield Reply(self._drain({}), None, self._agenda.now_ps, self._efforts())
+                yield Reply(self._drain({}), None, self._scheduler.now_ps, self._efforts())
                 replied_s = time.monotonic()
         operations = {
-            number: bytes(nic.chip.tally.operations()) for number, nic in self._running.items()
+            number: bytes(nic.chip.counters.operations()) for number, nic in self._running.items()
         }
         yield Reply(self._drain(operations), self._ending(launch), efforts=self._efforts())
 
     def _efforts(self) -> dict[int, Effort]:
         return {self._index: self._auditor.total} if any(self._auditor.total) else {}
 
-    def _begin(self, launch: Launch) -> None:
+    def _begin(self, launch: LaunchRequest) -> None:
         system = self._setup.system
         self._programs |= launch.new_programs
         self._running = {n: nic for n, nic in self._nics.items() if n < len(launch.programs)}
         for chip in self._running:
-            if (number := launch.programs[chip]) not in self._listings:
-                self._listings[number] = Listing(
+            if (number := launch.programs[chip]) not in self._executables:
+                self._executables[number] = Executable(
                     self._programs[number],
                     self._kinds[chip],
                     self._setup.values,
                     self._recorder.keeps_instructions,
                 )
-                self._auditor.watch(self._listings[number])
+                self._auditor.watch(self._executables[number])
         self._auditor.begin()
         running_ps = launch.start_ps + system.control.launch_ps
         if not self._plays:
-            self._agenda.restart(running_ps)
+            self._scheduler.restart(running_ps)
         programs = [self._programs[number] for number in set(launch.programs)]
         if self._synchroniser is not None:
             self._synchroniser.begin(programs)
-        if self._is_free and isinstance(self._agenda, NodeQueues):
-            self._agenda.runs_ahead = not any(each.signals_other_chips for each in programs)
+        if self._is_free and isinstance(self._scheduler, NodeQueues):
+            self._scheduler.runs_ahead = not any(each.signals_other_chips for each in programs)
         for number, nic in self._running.items():
-            listing = self._listings[launch.programs[number]]
-            nic.chip.datapath.admit(listing.program)
+            executable = self._executables[launch.programs[number]]
+            nic.chip.datapath.admit(executable.program)
             for loader in launch.loaders:
                 for write in loader(number):
                     nic.chip.datapath.write(*write)
-            nic.chip.begin(listing, number, launch.arguments, running_ps)
+            nic.chip.begin(executable, number, launch.arguments, running_ps)
         if self._plays:
-            self._agenda.refresh()
+            self._scheduler.refresh()
 
     def _has_work(self) -> bool:
-        return any(each.left for each in self._cast.leading.values()) or any(
+        return any(each.left for each in self._replay.foreground.values()) or any(
             nic.chip.outstanding for nic in self._running.values()
         )
 
-    def _drain(self, operations: dict[int, bytes]) -> Chunk:
+    def _drain(self, operations: dict[int, bytes]) -> RecordChunk:
         instructions, operands, messages, flows, packets = (
             each.drain() for each in self._recorder.tables()
         )
-        played = self._cast.records.drain(), self._cast.recorder.messages.drain()
-        return Chunk(instructions, operands, messages, flows, packets, operations, *played)
+        played = self._replay.records.drain(), self._replay.recorder.messages.drain()
+        return RecordChunk(instructions, operands, messages, flows, packets, operations, *played)
 
-    def _ending(self, launch: Launch) -> Ending:
+    def _ending(self, launch: LaunchRequest) -> Ending:
         nics = self._nics.values()
-        chips, players = [nic.chip for nic in self._running.values()], self._cast.leading
+        chips, players = [nic.chip for nic in self._running.values()], self._replay.foreground
         for chip in chips:
             chip.end()
         workers: list[Chip | Player] = [*chips, *players.values()]
         unreached = tuple((nic.rank, peer) for nic in nics for peer in nic.unreached)
         return Ending(
             end_ps=max((each.end_ps for each in workers), default=0),
-            digest=self._recorder.digest.total + self._cast.digest,
+            digest=self._recorder.digest.total + self._replay.digest,
             rounds=0 if self._synchroniser is None else self._synchroniser.rounds,
             network_bytes=sum(nic.sent_bytes for nic in nics),
             data_packets=sum(nic.data_packets for nic in nics),
@@ -213,5 +215,5 @@ class Partition:
 
 
 def _links_bytes(nic: Nic) -> list[int]:
-    ports = (port for outlet in nic.outlets for port in outlet.ports if not port.loops_back)
+    ports = (port for group in nic.port_groups for port in group.ports if not port.loops_back)
     return [port.sent_bytes for port in sorted(ports, key=lambda port: port.cable)]

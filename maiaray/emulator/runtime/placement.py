@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from maiaray.emulator.runtime.cores import usable_cores, usable_memory_bytes
-from maiaray.emulator.runtime.ray.machines import Machine
 from maiaray.errors import InputError
 from maiaray.systems.units import format_bytes
 from maiaray.systems.wiring import Wiring
@@ -19,6 +18,21 @@ _FEW_CHIPS = 8
 
 
 @dataclass(frozen=True)
+class Machine:
+    node: str
+    """Ray's id for it."""
+    address: str
+    cores: float
+    memory_bytes: int
+    actors: int | None = None
+    """How many there are, if a pod has started them already."""
+
+
+def this_machine() -> Machine:
+    return Machine("", "127.0.0.1", usable_cores(), usable_memory_bytes(free=False))
+
+
+@dataclass(frozen=True)
 class Actor:
     pid: int
     node: str
@@ -26,11 +40,11 @@ class Actor:
 
 
 @dataclass(frozen=True)
-class Placement:
+class ActorPlacement:
     owners: tuple[int, ...]
     """Each rank's partition."""
-    homes: tuple[Machine, ...]
-    """Each partition's."""
+    hosts: tuple[Machine, ...]
+    """Each partition's machine."""
 
 
 def count_actors(
@@ -73,7 +87,7 @@ def assign_owners(chips: Sequence[int], actors: int, wiring: Wiring) -> tuple[in
 
 def place(
     needs: dict[int, int], actors: int, machines: Sequence[Machine], wiring: Wiring
-) -> Placement:
+) -> ActorPlacement:
     """`needs` has the bytes of each chip, by its number and in the order of the ranks."""
     if 0 < (started := sum(each.actors or 0 for each in machines)) < actors:
         raise InputError(
@@ -97,7 +111,7 @@ def place(
 
 
 def spread(actors: int, machines: Sequence[Machine]) -> list[Machine]:
-    """Homes for actors that have no chips yet."""
+    """Machines for actors that have no chips yet."""
     counts = dict.fromkeys(machines, 0)
     room = sum(each.memory_bytes // _ACTOR_BYTES for each in machines)
     if actors > room:
@@ -112,7 +126,7 @@ def spread(actors: int, machines: Sequence[Machine]) -> list[Machine]:
 
 def _pack(
     needs: dict[int, int], actors: int, machines: Sequence[Machine], wiring: Wiring
-) -> Placement | None:
+) -> ActorPlacement | None:
     """Whole racks if each machine can have one, or else trays. Only memory splits a tray."""
     racks = len({chip // wiring.rack_chips for chip in needs})
     sizes = [*[wiring.rack_chips] * (racks >= min(len(machines), actors)), wiring.tray_chips, 1]
@@ -123,12 +137,12 @@ def _pack(
             shares = _share_out(needs, size, actors * _ACTOR_BYTES // len(needs), chosen)
             if shares and (counts := _count_by_machine(shares, needs, actors)):
                 owners: dict[int, int] = {}
-                homes: list[Machine] = []
+                hosts: list[Machine] = []
                 for machine, chips in sorted(shares.items(), key=lambda item: min(item[1])):
                     own = assign_owners(chips, counts[machine], wiring)
-                    owners |= {chip: len(homes) + n for chip, n in zip(chips, own, strict=True)}
-                    homes += [machine] * counts[machine]
-                return Placement(tuple(owners[chip] for chip in needs), tuple(homes))
+                    owners |= {chip: len(hosts) + n for chip, n in zip(chips, own, strict=True)}
+                    hosts += [machine] * counts[machine]
+                return ActorPlacement(tuple(owners[chip] for chip in needs), tuple(hosts))
     return None
 
 

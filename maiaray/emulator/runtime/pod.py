@@ -4,19 +4,19 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from maiaray.emulator.checks.cut_off import cut_off_error
 from maiaray.emulator.checks.deadlock import deadlock_error
-from maiaray.emulator.chip.probes import Snapshot
+from maiaray.emulator.checks.unreachable_chips import cut_off_error
 from maiaray.emulator.chip.usage import Usage
+from maiaray.emulator.chip.value_probes import Snapshot
 from maiaray.emulator.fabric.link_counters import LinkCounters
 from maiaray.emulator.fabric.plan import FabricPlan
 from maiaray.emulator.isa.program import Program
-from maiaray.emulator.runtime.backends import Backend
-from maiaray.emulator.runtime.messages import Ending, Launch, Loader
+from maiaray.emulator.runtime.backends import PodBackend
+from maiaray.emulator.runtime.messages import Ending, LaunchRequest, Loader
 from maiaray.emulator.runtime.replay.recorder import ReplayRecorder
-from maiaray.emulator.runtime.work_limits import Effort, require_few, total_of
+from maiaray.emulator.runtime.work_limits import Effort, require_within_limits, total_of
 from maiaray.emulator.trace.digest import digest_text
-from maiaray.emulator.trace.words import Chunk, Columns, operation_columns
+from maiaray.emulator.trace.words import Columns, RecordChunk, operation_columns
 from maiaray.emulator.trace.writer import TraceWriter
 from maiaray.errors import InputError
 
@@ -37,10 +37,10 @@ class Outcome:
 class Pod:
     """A launch begins on every chip when the last chip has ended the one before."""
 
-    def __init__(self, backend: Backend, trace: TraceWriter | None, plan: FabricPlan) -> None:
+    def __init__(self, backend: PodBackend, trace: TraceWriter | None, plan: FabricPlan) -> None:
         self.progress: Callable[[int], None] | None = None
-        """Is told the modelled time now and then."""
-        self.playbill: ReplayRecorder | None = None
+        """Called now and then with the modelled time."""
+        self.recorder: ReplayRecorder | None = None
         self._plan = plan
         self.actors = backend.actors
         self.now_ps = 0
@@ -55,7 +55,7 @@ class Pod:
         arguments: Mapping[str, int],
         loaders: Sequence[Loader] = (),
         reads: Sequence[str] = (),
-        observe: Callable[[Chunk], None] | None = None,
+        observe: Callable[[RecordChunk], None] | None = None,
     ) -> Outcome:
         """Run `programs[chip]` on each chip to its end. `observe` sees the records as they come."""
         reached_ps = max((each.reached_ps for each in self._endings), default=0)
@@ -65,7 +65,7 @@ class Pod:
             self._numbers[program] = len(self._numbers)
         for program in dict.fromkeys(programs):
             check_arguments(program, arguments)
-        launch = Launch(
+        launch = LaunchRequest(
             {self._numbers[program]: program for program in fresh},
             tuple(self._numbers[program] for program in programs),
             dict(arguments),
@@ -81,12 +81,12 @@ class Pod:
         for reply in self._backend.run(launch):
             if self._trace:
                 self._trace.write(reply.chunk)
-                if self.playbill:
-                    self.playbill.observe(reply.chunk, self._trace)
-                    self._trace.now_and_then(partial(self.playbill.write, self._trace, False))
+                if self.recorder:
+                    self.recorder.observe(reply.chunk, self._trace)
+                    self._trace.now_and_then(partial(self.recorder.write, self._trace, False))
             if reply.efforts:
                 efforts |= reply.efforts
-                require_few(programs[0].name, total_of(efforts.values()), self._plan)
+                require_within_limits(programs[0].name, total_of(efforts.values()), self._plan)
             if observe is not None:
                 observe(reply.chunk)
             operations |= reply.chunk.operations
@@ -139,7 +139,7 @@ class Pod:
     def retransmits(self) -> int:
         return sum(ending.retransmits for ending in self._endings)
 
-    def ledger(self) -> LinkCounters:
+    def link_counters(self) -> LinkCounters:
         return LinkCounters(self._plan, [ending.ports for ending in self._endings], self.now_ps)
 
     @property

@@ -11,13 +11,13 @@ WIRE_VERSION = 1
 MOST_BYTES = 2**31
 
 Fields = Sequence[Any]
-"""Of one packet."""
+"""One packet's fields."""
 
 _DAMAGE = (ValueError, TypeError, OverflowError, LookupError, msgpack.UnpackException)
 _INTEGER = {int}
 
 
-class Report(NamedTuple):
+class SyncReport(NamedTuple):
     """Lower bounds on what a partition does next. Every other partition gets the same report."""
 
     next_ps: int
@@ -30,11 +30,11 @@ class Report(NamedTuple):
     open_sends: list[tuple[int, int, int, int]]
 
 
-def encode_batch(report: Report, packets: Sequence[Fields]) -> bytes:
+def encode_batch(report: SyncReport, packets: Sequence[Fields]) -> bytes:
     return _pack(report, packets)
 
 
-def decode_batch(batch: bytes, partitions: int, admit: Callable[[Fields], None]) -> Report:
+def decode_batch(batch: bytes, partitions: int, admit: Callable[[Fields], None]) -> SyncReport:
     """Each packet goes to `admit`, which raises ValueError or TypeError for one that is wrong."""
     try:
         fields, packets = _unpack(batch)
@@ -46,12 +46,12 @@ def decode_batch(batch: bytes, partitions: int, admit: Callable[[Fields], None])
     return report
 
 
-def encode_bundle(report: Report, batches: Sequence[tuple[int, bytes]]) -> bytes:
+def encode_bundle(report: SyncReport, batches: Sequence[tuple[int, bytes]]) -> bytes:
     """To or from the hub, which passes each batch on unread. Its number is the other partition."""
     return _pack(report, batches)
 
 
-def decode_bundle(bundle: bytes, arrivals: int, partitions: int) -> tuple[Report, list[Any]]:
+def decode_bundle(bundle: bytes, arrivals: int, partitions: int) -> tuple[SyncReport, list[Any]]:
     try:
         fields, batches = _unpack(bundle)
         for partition, batch in batches:
@@ -64,7 +64,7 @@ def decode_bundle(bundle: bytes, arrivals: int, partitions: int) -> tuple[Report
         raise _damaged(error) from error
 
 
-def _pack(report: Report, items: Sequence[Any]) -> bytes:
+def _pack(report: SyncReport, items: Sequence[Any]) -> bytes:
     packed: bytes = msgpack.packb((WIRE_VERSION, report, items))
     if len(packed) > MOST_BYTES:
         raise HostError(
@@ -86,8 +86,8 @@ def _unpack(packed: bytes) -> tuple[Any, list[Any]]:
     return report, items
 
 
-def _report(fields: Any, arrivals: int) -> Report:
-    report = Report(*fields)
+def _report(fields: Any, arrivals: int) -> SyncReport:
+    report = SyncReport(*fields)
     lists = [report.arrivals_ps, report.open_sends, *report.open_sends]
     if any(type(each) is not list for each in lists) or len(report.arrivals_ps) != arrivals:
         raise ValueError("its report does not suit this run")

@@ -21,7 +21,7 @@ from maiaray.emulator.isa.program import (
     Opcode,
     Program,
 )
-from maiaray.emulator.runtime.replay.graph import Call, Kind, ReplayGraph, call_key
+from maiaray.emulator.runtime.replay_graph import Invocation, Kind, ReplayGraph, call_key
 from maiaray.errors import InputError, ProgramError
 
 MOST_INSTRUCTIONS = 10**12
@@ -44,7 +44,7 @@ class Effort(NamedTuple):
         return Effort(self.instructions * factor, self.packets * factor)
 
     @property
-    def is_bearable(self) -> bool:
+    def is_feasible(self) -> bool:
         return self.instructions <= MOST_INSTRUCTIONS and self.packets <= MOST_PACKETS
 
 
@@ -56,19 +56,19 @@ def greatest_of(efforts: Iterable[Effort]) -> Effort:
     return Effort(*map(max, zip(*efforts, strict=True)))
 
 
-def require_bearable(
-    plan: FabricPlan, chips: int, launches: Sequence[Call], script: ReplayGraph | None = None
+def require_feasible(
+    plan: FabricPlan, chips: int, launches: Sequence[Invocation], graph: ReplayGraph | None = None
 ) -> None:
     """Each of `launches` runs one program on all `chips`."""
     for call in launches:
         # Nearly every run is cleared by its upper bounds, which need no evaluation.
-        if not upper_bound(call.program, plan).times(chips).is_bearable:
-            require_few(call.program.name, _sure_effort(call, plan, chips), plan)
-    if script is not None:
-        _require_bearable_script(script, plan)
+        if not upper_bound(call.program, plan).times(chips).is_feasible:
+            require_within_limits(call.program.name, _sure_effort(call, plan, chips), plan)
+    if graph is not None:
+        _require_feasible_replay(graph, plan)
 
 
-def require_few(name: str, effort: Effort, plan: FabricPlan) -> None:
+def require_within_limits(name: str, effort: Effort, plan: FabricPlan) -> None:
     if effort.instructions > MOST_INSTRUCTIONS:
         raise InputError(
             f"{name} would issue more than {MOST_INSTRUCTIONS:,} instructions, which is the limit. "
@@ -85,7 +85,7 @@ def require_few(name: str, effort: Effort, plan: FabricPlan) -> None:
 def upper_bound(
     program: Program, plan: FabricPlan, given: Known | None = None, peek: Peek | None = None
 ) -> Effort:
-    """On one chip."""
+    """The most work that a program can be on one chip."""
 
     def most(value: Int, known: Known) -> int:
         return high(narrowed(value, known) if given else value)
@@ -100,9 +100,9 @@ def lower_bound(
     units: Sequence[int] = (1,) * len(Level),
     peek: Peek | None = None,
 ) -> Effort:
-    """Of whole loops. `units` is how many of each level run them."""
+    """The least work of `rows`, whole loops only. `units` is how many of each level run them."""
     count = partial(_count, rows, plan, units, known, lambda *both: low(narrowed(*both)), peek)
-    # A ragged edge hides work from the first.
+    # A ragged edge makes the bound over all iterations 0, so also try the middle ones.
     return greatest_of([count(), count(middles=True)])
 
 
@@ -116,38 +116,38 @@ def narrowed(value: Int, known: Known) -> Int:
     return closer if low(closer) >= low(value) else value
 
 
-def _sure_effort(call: Call, plan: FabricPlan, chips: int) -> Effort:
+def _sure_effort(call: Invocation, plan: FabricPlan, chips: int) -> Effort:
     rows, given = call.program.instructions, _given([call])
-    # An idle unit hides work from the first.
+    # An idle unit makes the bound over all units 0, so also try the first unit alone.
     everywhere = lower_bound(rows, plan, given, _units(plan)).times(chips)
     return greatest_of([everywhere, lower_bound(rows, plan, {**given, **_FIRST_UNIT})])
 
 
-def _require_bearable_script(script: ReplayGraph, plan: FabricPlan) -> None:
-    nodes = [node for own in script.nodes.values() for node in own]
+def _require_feasible_replay(graph: ReplayGraph, plan: FabricPlan) -> None:
+    nodes = [node for own in graph.nodes.values() for node in own]
     sent_bytes = sum(node.size_bytes for node in nodes if node.kind == Kind.SEND)
     sends, units = Effort(packets=sent_bytes // _train_bytes(plan)), _units(plan)
     runs = Counter(call_key(node) for node in nodes if Kind.COMPUTE <= node.kind <= Kind.COLLECTIVE)
     keys_by_program = defaultdict(list)
     for key in runs:
-        keys_by_program[script.calls[key].program].append(key)
+        keys_by_program[graph.calls[key].program].append(key)
     most = (
-        upper_bound(program, plan, _given([script.calls[key] for key in keys])).times(
+        upper_bound(program, plan, _given([graph.calls[key] for key in keys])).times(
             sum(runs[key] for key in keys)
         )
         for program, keys in keys_by_program.items()
     )
-    if not total_of([sends, *most]).is_bearable:
+    if not total_of([sends, *most]).is_feasible:
         total = sends
-        require_few("The workload", total, plan)
+        require_within_limits("The workload", total, plan)
         for key, times in runs.items():
-            call = script.calls[key]
+            call = graph.calls[key]
             least = lower_bound(call.program.instructions, plan, _given([call]), units)
             total = total_of([total, least.times(times)])
-            require_few("The workload", total, plan)
+            require_within_limits("The workload", total, plan)
 
 
-def _given(calls: Sequence[Call]) -> Known:
+def _given(calls: Sequence[Invocation]) -> Known:
     """The parameters of one program, within the range that these calls span."""
     known = {}
     for each in calls[0].program.parameters:
@@ -173,7 +173,7 @@ def _count(
     peek: Peek | None = None,
     middles: bool = False,
 ) -> Effort:
-    """With `middles`, only in the middle half of each loop's turns."""
+    """With `middles`, only in the middle half of each loop's iterations."""
     scopes = [[(count, known)] for count in units]
     instructions, trains, train_bytes = 0, Counter[Opcode](), _train_bytes(plan)
     for each in rows:
@@ -181,10 +181,10 @@ def _count(
         times, known = open_loops[-1]
         instructions += times
         if each.opcode == Opcode.LOOP:
-            register, turns = high(each.arguments[0]), max(bound(each.arguments[2], known), 0)
-            edge = turns // 4 * middles
-            index = variable(register, edge, max(turns - edge - 1, 0))
-            open_loops.append((times * (turns - 2 * edge), {**known, register: index}))
+            register, iterations = high(each.arguments[0]), max(bound(each.arguments[2], known), 0)
+            edge = iterations // 4 * middles
+            index = variable(register, edge, max(iterations - edge - 1, 0))
+            open_loops.append((times * (iterations - 2 * edge), {**known, register: index}))
         elif each.opcode == Opcode.END:
             open_loops.pop()
         elif each.opcode == Opcode.LOAD and peek is not None:

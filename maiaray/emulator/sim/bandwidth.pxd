@@ -1,7 +1,7 @@
 cimport cython
 from maiaray.emulator.sim.clock cimport i64
 from maiaray.emulator.sim.events cimport EventQueue
-from maiaray.emulator.sim.resources cimport (
+from maiaray.emulator.sim.resource_structs cimport (
     Hop, HopFields, Resource, ResourceFields, Route, RouteFields, book, hops
 )
 
@@ -10,7 +10,7 @@ cdef class Bandwidth:
     cdef dict _resources
 
     @cython.locals(resource=Resource)
-    cdef Resource resource(self, carrier) except NULL
+    cdef Resource resource(self, spec) except NULL
     @cython.locals(at=i64)
     cdef Route lay(self, path) except NULL
 

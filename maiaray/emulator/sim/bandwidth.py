@@ -3,10 +3,10 @@
 import cython
 
 from maiaray.emulator.sim.events import EventQueue
-from maiaray.emulator.sim.paths import Carrier, Path
+from maiaray.emulator.sim.path_specs import Path, ResourceSpec
 
 if not cython.compiled:
-    from maiaray.emulator.sim.resources import (
+    from maiaray.emulator.sim.resource_structs import (
         HopFields,
         Resource,
         ResourceFields,
@@ -18,21 +18,21 @@ if not cython.compiled:
 
 
 class Bandwidth:
-    """Resources come into being when first used, so idle parts of a large pod cost nothing."""
+    """Resources are created on first use, so idle parts of a large pod cost nothing."""
 
     def __init__(self, events: EventQueue) -> None:
         self._events = events
-        self._resources: dict[Carrier, int] = {}
-        """Addresses."""
+        self._resources: dict[ResourceSpec, int] = {}
+        """The structs' addresses."""
 
-    def resource(self, carrier: Carrier) -> Resource:
+    def resource(self, spec: ResourceSpec) -> Resource:
         resource: Resource
-        if carrier in self._resources:
-            resource = cython.cast(Resource, cython.cast(cython.size_t, self._resources[carrier]))
+        if spec in self._resources:
+            resource = cython.cast(Resource, cython.cast(cython.size_t, self._resources[spec]))
             return resource
         resource = cython.cast(Resource, self._events.arena.take(cython.sizeof(ResourceFields)))
-        resource.bytes_per_s, resource.outer = carrier.bytes_per_s, carrier.outer
-        self._resources[carrier] = cython.cast(cython.size_t, resource)
+        resource.bytes_per_s, resource.outer = spec.bytes_per_s, spec.outer
+        self._resources[spec] = cython.cast(cython.size_t, resource)
         self._events.footprint.add(resource, 1)
         return resource
 
@@ -44,8 +44,8 @@ class Bandwidth:
         route.count, route.reshapes = len(path.legs), path.legs[0].reshaped
         for at in range(route.count):
             hop = hops(route) + at
-            carrier, hop.parts, hop.whole, _ = path.legs[at]
-            hop.resource = self.resource(carrier)
+            spec, hop.parts, hop.whole, _ = path.legs[at]
+            hop.resource = self.resource(spec)
         self._events.footprint.add(route, size_bytes)
         return route
 
@@ -53,8 +53,8 @@ class Bandwidth:
         """Book one burst on a route of its own, and return when it is through."""
         return book_route(self.lay(path), earliest_ps, size_bytes, size_bytes)
 
-    def carried_bytes(self) -> dict[Carrier, int]:
-        return {carrier: self.resource(carrier).carried_bytes for carrier in self._resources}
+    def carried_bytes(self) -> dict[ResourceSpec, int]:
+        return {spec: self.resource(spec).carried_bytes for spec in self._resources}
 
 
 def book_route(route: Route, earliest_ps: int, size_bytes: int, reshaped_bytes: int) -> int:
@@ -79,7 +79,7 @@ def contend(route: Route, priority: int, change: int) -> None:
 
 
 def yield_until_ps(route: Route, priority: int) -> int:
-    """A burst keeps off a busy resource that a more urgent transfer still needs."""
+    """Until when a burst must leave its route's resources to transfers of higher priority."""
     until_ps = 0
     for at in range(route.count):
         resource = hops(route)[at].resource

@@ -2,8 +2,8 @@ cimport cython
 from libc.string cimport memmove
 from maiaray.emulator.sim.arena cimport Arena
 from maiaray.emulator.sim.clock cimport i64
-from maiaray.emulator.sim.footprint cimport Footprint
-from maiaray.emulator.sim.moments cimport Event, EventFields, earlier, fill, precedes
+from maiaray.emulator.sim.cache_footprint cimport Footprint
+from maiaray.emulator.sim.event_struct cimport Event, EventFields, earlier, fill, precedes
 from maiaray.emulator.sim.pointers cimport Address
 
 cdef i64 _NEVER_PS, _SOURCE_LIMIT, _COUNTER_LIMIT, _MOST_SOON

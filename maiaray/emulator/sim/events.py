@@ -9,13 +9,13 @@ chips share a queue, so neither does the order that any one chip sees.
 import cython
 
 from maiaray.emulator.sim.arena import Arena
-from maiaray.emulator.sim.footprint import Footprint
+from maiaray.emulator.sim.cache_footprint import Footprint
 from maiaray.errors import ProgramError
 
 if not cython.compiled:
     from ctypes import memmove
 
-    from maiaray.emulator.sim.moments import Event, EventFields, earlier, fill, precedes
+    from maiaray.emulator.sim.event_struct import Event, EventFields, earlier, fill, precedes
     from maiaray.emulator.sim.pointers import Address
 
 NEVER_PS = 1 << 62
@@ -43,17 +43,17 @@ class Handler:
         raise TypeError(f"{type(self).__name__} handles no events")
 
     def preview(self, argument: int) -> None:
-        """Ask the cache for whatever the event will need. Change nothing."""
+        """Prefetch what the event will need. This must change no state."""
 
     def warm(self) -> None:
-        """The same for whatever its next few events may need."""
+        """Prefetch what this handler's next few events may need."""
 
 
 class EventQueue:
-    """A heap with four children to a parent, and beside it a short sorted row of events due soon.
+    """A 4-ary heap, plus a short sorted array of events that are due soon.
 
     The root stays vacant while its event fires. Most events schedule another, which then takes the
-    root's place and sinks only a little way. Events that never come follow the last of each.
+    root's place and sinks only a little way. Both end in sentinels at `NEVER_PS`.
     """
 
     def __init__(self, arena: Arena) -> None:
@@ -83,7 +83,7 @@ class EventQueue:
         self.now_ps = now_ps
         self.horizon_ps = _NEVER_PS
         self.awaited = 0
-        """How many things its handlers await from other queues."""
+        """How many transfers its handlers are waiting on other nodes for."""
 
     def next_ps(self) -> int:
         self._fill_root()
@@ -106,7 +106,7 @@ class EventQueue:
         fill(event, time_ps, order, cython.cast(Address, handler), argument)
 
     def schedule_soon(self, time_ps: int, order: int, handler: Handler, argument: int) -> None:
-        """The same, but quicker for an event that will be among the next few."""
+        """As `schedule`, but quicker for an event that will be among the next few."""
         if self._tail == _MOST_SOON and self._head:
             self._tail -= self._head
             size_bytes = (self._tail + 1) * cython.sizeof(EventFields)
@@ -136,21 +136,21 @@ class EventQueue:
         return most_events > 0
 
     def run_before(self, time_ps: int, order: int) -> int:
-        """Fire the events that precede such a one, whatever the horizon, and count them."""
+        """Fire all events before (`time_ps`, `order`), ignoring the horizon, and count them."""
         fired = 0
         while self._fire_before(time_ps, order):
             fired += 1
         return fired
 
     def run_unawaited(self, most_events: int) -> int:
-        """The same, for as long as nothing is awaited."""
+        """Fire events, ignoring the horizon, while no transfer is awaited, and count them."""
         fired = 0
         while fired < most_events and not self.awaited and self._fire_before(_NEVER_PS, 0):
             fired += 1
         return fired
 
     def warm(self, end_ps: int) -> None:
-        """Ask the cache for what the first few events before `end_ps` will need."""
+        """Prefetch what the first few events before `end_ps` will need."""
         for at in range(min(self.count(), 32)):
             event = self.event(at)
             if event.time_ps < end_ps:
@@ -162,7 +162,7 @@ class EventQueue:
         return self._size + self._tail - self._head
 
     def event(self, number: int) -> Event:
-        """One of `count`, in no order."""
+        """One of the `count()` pending events, which are numbered in no particular order."""
         if number < self._size:
             return self._heap + number
         return self._soon + (self._head + number - self._size)
@@ -193,9 +193,9 @@ class EventQueue:
         raise ProgramError("The modelled time passes 53 days, which is all that the clock holds.")
 
     def _grow(self, capacity: int) -> None:
-        """To 4n + 1, so that no family is cut short."""
+        """`capacity` is 4n + 1, so that every parent has all four children."""
         room = self.arena.take((capacity + 1) * cython.sizeof(EventFields))
-        # From the second place, so that families begin where cache lines do.
+        # Offset by one event, so that each group of four children starts on a cache line.
         heap: Event = cython.cast(Event, room) + 1
         for at in range(capacity):
             if at < self._size:

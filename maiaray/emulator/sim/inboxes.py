@@ -2,7 +2,7 @@
 # The only sums here are positions, and differences of times that the clock holds.
 """Events that nodes send to each other.
 
-Posting one touches nothing of its node but the end of a list. The node sorts all that are due in a
+Posting one only appends to the target node's list. The node sorts all that are due in a
 window at once, which is quicker than a heap, and so knows what it will need a few events ahead.
 """
 
@@ -14,7 +14,7 @@ from maiaray.emulator.sim.events import NEVER_PS, EventQueue, Handler
 if not cython.compiled:
     from typing import TypeAlias
 
-    from maiaray.emulator.sim.moments import Event, EventFields, earlier, fill, precedes, sort
+    from maiaray.emulator.sim.event_struct import Event, EventFields, earlier, fill, precedes, sort
     from maiaray.emulator.sim.pointers import Address, prefetch
 
     Numbers: TypeAlias = list[int]
@@ -25,7 +25,7 @@ _FEW, _MOVES_EACH, _AHEAD = 8, 32, 6
 
 
 class Inboxes:
-    """An event's argument is the address of what arrives, whose first lines are fetched."""
+    """One list for each node. An event's argument is a packet's address, used for prefetching."""
 
     def __init__(self, arena: Arena, nodes: int) -> None:
         self._arena = arena
@@ -34,41 +34,41 @@ class Inboxes:
         self._capacities: Numbers = cython.cast(Numbers, self._arena.take(8 * nodes))
         self._events: Events = cython.cast(Events, self._arena.take(8 * nodes))
         self._room = 0
-        for place in range(nodes):
-            self.clear(place)
+        for node in range(nodes):
+            self.clear(node)
 
-    def post(self, place: int, time_ps: int, order: int, handler: Address, argument: int) -> None:
-        count = self._counts[place]
-        if count == self._capacities[place]:
-            self._grow(place)
-        fill(self._events[place] + count, time_ps, order, handler, argument)
-        prefetch(self._events[place] + (count + 4), 1)
-        self._counts[place] = count + 1
-        self.first_ps[place] = min(self.first_ps[place], time_ps)
+    def post(self, node: int, time_ps: int, order: int, handler: Address, argument: int) -> None:
+        count = self._counts[node]
+        if count == self._capacities[node]:
+            self._grow(node)
+        fill(self._events[node] + count, time_ps, order, handler, argument)
+        prefetch(self._events[node] + (count + 4), 1)
+        self._counts[node] = count + 1
+        self.first_ps[node] = min(self.first_ps[node], time_ps)
 
-    def clear(self, place: int) -> None:
-        self._counts[place] = 0
-        self.first_ps[place] = _NEVER_PS
+    def clear(self, node: int) -> None:
+        self._counts[node] = 0
+        self.first_ps[node] = _NEVER_PS
 
-    def fetch(self, place: int) -> None:
-        prefetch(self._events[place], min(self._counts[place], 64) * cython.sizeof(EventFields))
+    def fetch(self, node: int) -> None:
+        prefetch(self._events[node], min(self._counts[node], 64) * cython.sizeof(EventFields))
 
-    def preview(self, place: int, end_ps: int, deeply: bool) -> None:
-        """Ask for the first few arrivals or, once those are here, for what they lead to."""
-        for at in range(min(self._counts[place], _FEW)):
-            event = self._events[place] + at
+    def preview(self, node: int, end_ps: int, deeply: bool) -> None:
+        """Prefetch the first few packets or, if `deeply`, the state that they point to."""
+        for at in range(min(self._counts[node], _FEW)):
+            event = self._events[node] + at
             if event.time_ps < end_ps and deeply:
                 cython.cast(Handler, event.handler).preview(event.argument)
             elif event.time_ps < end_ps:
                 prefetch(cython.cast(Address, event.argument), 160)
 
-    def run(self, place: int, queue: EventQueue, end_ps: int, far_ps: int) -> int:
+    def run(self, node: int, queue: EventQueue, end_ps: int, far_ps: int) -> int:
         """Fire a node's events before `end_ps`, its own and those sent to it, and count them.
 
         Those from `far_ps` on go to its queue, so that they are not looked at in every window. One
         that is late for a node that has run ahead fires at once.
         """
-        count = self._take_due(place, queue, end_ps, far_ps) if self.first_ps[place] < end_ps else 0
+        count = self._take_due(node, queue, end_ps, far_ps) if self.first_ps[node] < end_ps else 0
         events, fired = self._sorted, count
         for at in range(-2 * _AHEAD if count > 1 else 0, count):
             if at + 2 * _AHEAD < count:
@@ -83,16 +83,16 @@ class Inboxes:
                 cython.cast(Handler, event.handler).fire(event.argument)
         return fired + queue.run_before(end_ps, 0)
 
-    def _take_due(self, place: int, queue: EventQueue, end_ps: int, far_ps: int) -> int:
-        if self._counts[place] > self._room:
-            self._room = 2 * self._counts[place]
+    def _take_due(self, node: int, queue: EventQueue, end_ps: int, far_ps: int) -> int:
+        if self._counts[node] > self._room:
+            self._room = 2 * self._counts[node]
             size_bytes = self._room * cython.sizeof(EventFields)
             self._due: Event = cython.cast(Event, self._arena.take(size_bytes))
             self._sorted: Event = cython.cast(Event, self._arena.take(size_bytes))
             self._buckets: Numbers = cython.cast(Numbers, self._arena.take(16 * self._room))
-        events, first_ps, next_ps = self._events[place], self.first_ps[place], _NEVER_PS
+        events, first_ps, next_ps = self._events[node], self.first_ps[node], _NEVER_PS
         count = kept = 0
-        for at in range(self._counts[place]):
+        for at in range(self._counts[node]):
             event = events + at
             if event.time_ps < end_ps:
                 self._due[count] = event[0]
@@ -104,7 +104,7 @@ class Inboxes:
             else:
                 handler = cython.cast(Handler, event.handler)
                 queue.schedule(event.time_ps, event.order, handler, event.argument)
-        self._counts[place], self.first_ps[place] = kept, next_ps
+        self._counts[node], self.first_ps[node] = kept, next_ps
         if count > _FEW:
             self._spread(count, first_ps, end_ps)
         else:
@@ -113,7 +113,7 @@ class Inboxes:
         return count
 
     def _spread(self, count: int, first_ps: int, end_ps: int) -> None:
-        """Nearly sort them, by dealing them into equal stretches of time."""
+        """Roughly sort the due events, into buckets of equal duration."""
         shift = 0
         while (end_ps - first_ps) >> shift >= 2 * count:
             shift += 1
@@ -129,17 +129,17 @@ class Inboxes:
             self._sorted[starts[bucket]] = self._due[at]
             starts[bucket] += 1
 
-    def _grow(self, place: int) -> None:
-        self._capacities[place] = max(2 * self._counts[place], 8)
-        room = self._arena.take(self._capacities[place] * cython.sizeof(EventFields))
+    def _grow(self, node: int) -> None:
+        self._capacities[node] = max(2 * self._counts[node], 8)
+        room = self._arena.take(self._capacities[node] * cython.sizeof(EventFields))
         events = cython.cast(Event, room)
-        for at in range(self._counts[place]):
-            events[at] = self._events[place][at]
-        self._events[place] = events
+        for at in range(self._counts[node]):
+            events[at] = self._events[node][at]
+        self._events[node] = events
 
 
 def _finish_sorting(events: Event, count: int) -> None:
-    """By insertion, unless they turn out to be far from sorted."""
+    """Insertion sort, falling back to qsort if the events are far from sorted."""
     moves = 0
     for at in range(1, count):
         if precedes(events + at, events + (at - 1)):

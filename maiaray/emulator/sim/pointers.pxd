@@ -1,4 +1,4 @@
-# Hints to the cache, which Python cannot spell.
+# Hints to the cache and to AddressSanitizer, which Python cannot spell.
 
 from cpython.list cimport PyList_GET_ITEM, PyList_GET_SIZE
 
@@ -13,7 +13,20 @@ cdef extern from *:
         __asm__ volatile("");  /* Or GCC finds that this does nothing, and drops it. */
     #endif
     }
+    #ifdef MAIARAY_ASAN
+    #include <sanitizer/asan_interface.h>
+    #define GUARD_BYTES 1024  /* Past NumPy's own cache of small blocks, which would stay poisoned. */
+    #define poison __asan_poison_memory_region
+    #define unpoison __asan_unpoison_memory_region
+    #else
+    #define GUARD_BYTES 0
+    #define poison(start, size_bytes) ((void)0)
+    #define unpoison poison
+    #endif
     """
+    enum: GUARD_BYTES
+    void poison(const void* start, size_t size_bytes)
+    void unpoison(const void* start, size_t size_bytes)
     void prefetch(const void* start, Py_ssize_t size_bytes)
 
 ctypedef void* Address

@@ -15,9 +15,14 @@ class Pointer:
     def __getitem__(self, index: int) -> Self: ...
     def __setitem__(self, index: int, value: Self | dict[str, Any]) -> None: ...
 
+GUARD_BYTES: int
+"""The poisoned gap after each allocation under `make test-asan`. 0 in a normal build."""
+
+def poison(start: Address, size_bytes: int) -> None: ...
+def unpoison(start: Address, size_bytes: int) -> None: ...
 def list_items(items: list[Any]) -> Address: ...
 def prefetch(start: Address, size_bytes: int) -> None:
-    """Ask the cache for these bytes without waiting for them. Any address will do."""
+    """Start loading these bytes into the CPU cache. An invalid address is harmless."""
 
 def prefetch_item(items: list[Any], at: int, size_bytes: int) -> None:
-    """The same for an item, if there is one. A reference to it would have to wait."""
+    """Prefetch a list's item, if it exists. Taking a reference to it would stall on the miss."""

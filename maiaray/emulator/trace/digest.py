@@ -17,7 +17,7 @@ class Digest:
         self.total = 0
 
     def add(self, chip: int, identity: int, what: int, size: int, start: int, end: int) -> None:
-        # Three chains, which a core works on side by side.
+        # Three independent hash chains, which the CPU can run in parallel.
         who, task = _mix(chip * _ODD & _MASK, identity), _mix(what * _ODD & _MASK, size)
         when = _mix(start * _ODD & _MASK, end)
         self.total = (self.total + _mix(_mix(who, (task * _ODD + when) & _MASK), _ODD)) & _MASK

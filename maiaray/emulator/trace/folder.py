@@ -12,7 +12,7 @@ from pathlib import Path
 from maiaray.errors import HostError, InputError
 
 RESERVE = "reserve"
-"""A file that claims the folder, and whose room lets the tables be closed on a full disk."""
+"""A file that claims the folder. Deleting it frees the space to close the tables on a full disk."""
 JOURNAL = "launches.jsonl"
 """Until run.json lists the launches: a line for each one's start, and one for its end."""
 

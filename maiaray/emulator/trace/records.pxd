@@ -3,7 +3,7 @@ from maiaray.emulator.sim.clock cimport i64
 from maiaray.emulator.trace.digest cimport Digest
 
 @cython.final
-cdef class Words:
+cdef class WordBuffer:
     cdef readonly i64 size
     cdef i64[::1] _words
 
@@ -13,4 +13,4 @@ cdef class Words:
 cdef class Recorder:
     cdef readonly bint keeps_instructions, keeps_messages, keeps_packets
     cdef readonly Digest digest
-    cdef readonly Words instructions, operands, messages, flows, packets
+    cdef readonly WordBuffer instructions, operands, messages, flows, packets

@@ -5,7 +5,7 @@ from array import array
 from maiaray.emulator.trace.digest import Digest
 
 
-class Words:
+class WordBuffer:
     def __init__(self) -> None:
         self.size = 0
         self._words = array("q", bytes(8 * 64))
@@ -30,12 +30,12 @@ class Recorder:
         self.keeps_messages = keeps_messages
         self.keeps_packets = keeps_packets
         self.digest = Digest()
-        self.instructions = Words()
-        self.operands = Words()
-        self.messages = Words()
-        self.flows = Words()
-        self.packets = Words()
+        self.instructions = WordBuffer()
+        self.operands = WordBuffer()
+        self.messages = WordBuffer()
+        self.flows = WordBuffer()
+        self.packets = WordBuffer()
 
-    def tables(self) -> tuple[Words, ...]:
-        """In the order of a `Chunk`."""
+    def tables(self) -> tuple[WordBuffer, ...]:
+        """In the order of `Chunk`'s fields."""
         return self.instructions, self.operands, self.messages, self.flows, self.packets

@@ -1,4 +1,4 @@
-"""Turns integer records into columns that people can read."""
+"""Decodes integer records into the trace's columns."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from maiaray.emulator.isa.program import MAX_AXES, PLACE_BITS, Engine, Opcode, Program
+from maiaray.emulator.isa.program import MAX_AXES, PLACE_BITS, EngineKind, Opcode, Program
 from maiaray.emulator.trace.words import PACKET_KINDS, WRITES, Columns
-from maiaray.systems.schema import Layout
+from maiaray.systems.schema import ChipLayout
 
-_COUNTS_CYCLES = (Engine.TENSOR, Engine.VECTOR, Engine.CONTROL)
+_COUNTS_CYCLES = (EngineKind.TENSOR, EngineKind.VECTOR, EngineKind.CONTROL)
 
 
-class Glossary:
-    def __init__(self, program: Program, layout: Layout) -> None:
+class RowDecoder:
+    def __init__(self, program: Program, layout: ChipLayout) -> None:
         self._program = program
         rows = program.instructions
         sources = [program.sources[each.source] for each in rows]

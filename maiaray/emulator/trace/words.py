@@ -16,7 +16,7 @@ INSTRUCTION_WORDS = (
     *("signal0", "increment0", "signal1", "increment1"),
     *("previous", "resumed_by", "hbm_ps", "host_ps"),
 )
-"""A chip's come in the order in which they retire. A wait or signal is a semaphore, or -1."""
+"""A chip's records are in the order of retirement. A wait or signal is a semaphore, or -1."""
 
 OPERAND_WORDS = (
     *("chip", "instruction", "buffer", "mode", "unit", "offset_bytes", "item_bytes"),
@@ -39,7 +39,7 @@ PACKET_WORDS = (
     *("chip", "target", "cable", "kind", "message", "first", "packets", "size_bytes"),
     *("priority", "entropy", "marked", "sent_ps", "arrived_ps"),
 )
-"""One for each link that it crosses. What does not apply is -1, in flows too."""
+"""A packet has a record for each link that it crosses. Unused words are -1, as in flows."""
 
 PACKET_KINDS = ("data", "acknowledgement", "address", "increment", "receipt", "pause", "resume")
 
@@ -51,16 +51,16 @@ OPERATION_WORDS = (
 """`computing_ps` is 0 for an operation that only moves data."""
 
 NODE_WORDS = (
-    *("script", "rank", "node", "ready_ps", "start_ps", "end_ps", "after_rank", "after_node"),
+    *("graph", "rank", "node", "ready_ps", "start_ps", "end_ps", "after_rank", "after_node"),
     *("instructions", "first_ps", "last_ps", *OPERATION_WORDS[3:]),
 )
-"""Of a replayed workload. It started when the node `after` ended; -1 if at a time of its own."""
+"""A replayed node. `after_*` name the node whose end released it, or are -1 if a timer did."""
 
 Columns = dict[str, NDArray[np.int64]]
 
 
 @dataclass(frozen=True)
-class Chunk:
+class RecordChunk:
     instructions: bytes = b""
     operands: bytes = b""
     messages: bytes = b""
@@ -70,7 +70,7 @@ class Chunk:
     """By chip, once a launch has ended: a record for every operation of its program."""
     nodes: bytes = b""
     played_messages: bytes = b""
-    """Those of a replayed workload. Their `operation` is a node."""
+    """A replayed workload's messages. Their `operation` is a node."""
 
 
 def columns(records: bytes, words: tuple[str, ...]) -> Columns:

@@ -18,13 +18,13 @@ from maiaray.emulator.trace import words
 from maiaray.emulator.trace.folder import JOURNAL, RESERVE, checksum_of, claim_folder
 from maiaray.emulator.trace.schemas import FORMAT_VERSION, schemas_of
 from maiaray.emulator.trace.tables import (
-    Glossary,
+    RowDecoder,
     buffer_columns,
     flow_columns,
     or_null,
     packet_columns,
 )
-from maiaray.emulator.trace.words import Chunk, Columns, Detail
+from maiaray.emulator.trace.words import Columns, Detail, RecordChunk
 from maiaray.errors import HostError
 from maiaray.systems.schema import System
 
@@ -54,11 +54,11 @@ class TraceWriter:
         self._chips = np.array([*chips, -1])
         self._link_name = link_name
         self.channels = system.nic.channels
-        """By which messages are numbered."""
+        """The channel count, which message numbers are encoded with."""
         self.folder = claim_folder(folder, command)
         self._system, self._schemas = system, schemas_of(command)
         self._detail = detail
-        self._glossaries: dict[Program, Glossary] = {}
+        self._decoders: dict[Program, RowDecoder] = {}
         self._listed: set[Program] = set()
         self._ranks: dict[Program, np.ndarray] = {}
         self._save_at_s = time.monotonic() + _SAVING_GAP_S
@@ -111,7 +111,7 @@ class TraceWriter:
         self._launches[-1]["end_ps"] = end_ps
         self._note({"end_ps": end_ps})
 
-    def write(self, chunk: Chunk) -> None:
+    def write(self, chunk: RecordChunk) -> None:
         if self._detail in ("instructions", "packets"):
             self._append("instructions", words.columns(chunk.instructions, words.INSTRUCTION_WORDS))
             self._append("operands", words.columns(chunk.operands, words.OPERAND_WORDS))
@@ -175,10 +175,10 @@ class TraceWriter:
             theirs = ranks[records["chip"]]
             if not theirs.any():
                 continue
-            if program not in self._glossaries:
-                self._glossaries[program] = Glossary(program, self._kinds[int(ranks.argmax())].chip)
+            if program not in self._decoders:
+                self._decoders[program] = RowDecoder(program, self._kinds[int(ranks.argmax())].chip)
             chosen = {name: column[theirs] for name, column in records.items()}
-            self.write_launch(table, getattr(self._glossaries[program], table)(chosen))
+            self.write_launch(table, getattr(self._decoders[program], table)(chosen))
 
     def write_launch(self, table: str, named: dict[str, Any]) -> None:
         named["launch"] = np.full(len(next(iter(named.values()))), len(self._launches) - 1)

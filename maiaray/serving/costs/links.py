@@ -46,7 +46,7 @@ class Links:
         if (sources, targets) not in self._rates:
             wiring = self._wiring
             alive = sum(
-                not any(fault.strikes(a, b, link) for fault in self._down)
+                not any(fault.affects(a, b, link) for fault in self._down)
                 for a in sources
                 for b in targets
                 for link in range(wiring.links(a, b))

@@ -14,7 +14,7 @@ from maiaray.api.serve import serve
 from maiaray.api.session.session import quietly
 from maiaray.api.setup.serving import cache_folder
 from maiaray.emulator.runtime.backends import Where
-from maiaray.emulator.runtime.ray.tasks import parallel_tasks
+from maiaray.emulator.runtime.tasks import parallel_tasks
 from maiaray.errors import InputError, ProgramError
 from maiaray.studies.measurements.cases import Case, Exchange, Measurement, Multiply, Replay
 from maiaray.systems import System

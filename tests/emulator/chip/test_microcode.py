@@ -10,7 +10,7 @@ from maiaray import ProgramError
 from maiaray.emulator.isa.expr import VOLATILE, ceil_div, high, low, register_at, round_up, variable
 from maiaray.emulator.isa.program import (
     FIRST_FREE_REGISTER,
-    Engine,
+    EngineKind,
     Instruction,
     Level,
     Opcode,
@@ -21,12 +21,12 @@ from maiaray.emulator.isa.program import (
     Signal,
     SourceLine,
 )
-from maiaray.emulator.runtime.messages import Launch, Setup
+from maiaray.emulator.runtime.messages import LaunchRequest, Setup
 from maiaray.emulator.runtime.partition import Partition
 from maiaray.emulator.trace.words import INSTRUCTION_WORDS
 from tests.helpers.random_expressions import random_tree
 
-CONTROL, DMA = Queue(Level.DEVICE, Engine.CONTROL), Queue(Level.DEVICE, Engine.DMA)
+CONTROL, DMA = Queue(Level.DEVICE, EngineKind.CONTROL), Queue(Level.DEVICE, EngineKind.DMA)
 FIRST, SETTABLE, MOST, DEPTHS = FIRST_FREE_REGISTER, 4, 6, 3
 REGISTERS = [variable(FIRST + n, 0, MOST, depth=VOLATILE) for n in range(SETTABLE)]
 INDICES = [variable(FIRST + SETTABLE + 2 * n, 0, 2, depth=n + 1) for n in range(DEPTHS)]
@@ -54,7 +54,7 @@ def shown(instructions):
         *(FIRST + SETTABLE + 2 * DEPTHS, ("",), (SourceLine("test.py", 1),)),
     )
     partition = Partition(Setup(maiaray.load_system(), (0,), False, "instructions"), 0, None)
-    replies = [partition.launch(Launch({0: program}, (0,), {}, (), (), 0))]
+    replies = [partition.launch(LaunchRequest({0: program}, (0,), {}, (), (), 0))]
     while replies[-1].ending is None:
         replies.append(partition.resume())
     words = np.frombuffer(b"".join(each.chunk.instructions for each in replies), np.int64)

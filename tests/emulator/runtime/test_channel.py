@@ -12,7 +12,7 @@ import pytest
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from maiaray.emulator.runtime.ray.channel import RunKey, Wire, ZmqChannel
+from maiaray.emulator.runtime.channel import RunKey, Wire, ZmqChannel
 from maiaray.emulator.runtime.ray.scratch import scratch_folder
 from maiaray.errors import HostError
 

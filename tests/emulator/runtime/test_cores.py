@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from maiaray.emulator.runtime import cores
-from maiaray.emulator.runtime.cores import core_for_each, waiting_its_turn
+from maiaray.emulator.runtime.cores import batch_scheduling, core_for_each
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Linux's scheduling policies")
 
@@ -19,7 +19,7 @@ def in_a_thread(function, *args):
 
 def policies(crowded):
     """Its own and a new thread's inside, then its own afterwards."""
-    with waiting_its_turn(crowded):
+    with batch_scheduling(crowded):
         inside = os.sched_getscheduler(0), in_a_thread(os.sched_getscheduler, 0)
     return (*inside, os.sched_getscheduler(0))
 

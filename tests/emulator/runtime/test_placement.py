@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 
 import maiaray
 from maiaray import InputError
-from maiaray.emulator.runtime.placement import count_actors, place, spread
-from maiaray.emulator.runtime.ray.machines import Machine
+from maiaray.emulator.runtime.placement import Machine, count_actors, place, spread
 from maiaray.systems.wiring import Wiring
 
 WIRING = Wiring(maiaray.load_system())
@@ -26,7 +25,7 @@ def machines(*sizes):
 
 
 def hosts(placement):
-    return [int(placement.homes[owner].node) for owner in placement.owners]
+    return [int(placement.hosts[owner].node) for owner in placement.owners]
 
 
 @pytest.mark.parametrize(
@@ -61,9 +60,9 @@ def test_a_placement_fits_and_a_refusals_advice_works(needs, sizes, actors):
         actors = int(advice[1])
         placement = place(needs, actors, cluster, WIRING)
     assert sorted(set(placement.owners)) == list(range(actors))
-    used = Counter({each: ACTOR * placement.homes.count(each) for each in cluster})
+    used = Counter({each: ACTOR * placement.hosts.count(each) for each in cluster})
     for owner, size in zip(placement.owners, needs.values(), strict=True):
-        used[placement.homes[owner]] += size
+        used[placement.hosts[owner]] += size
     assert all(size <= each.memory_bytes for each, size in used.items())
 
 
@@ -82,7 +81,7 @@ def test_a_pod_too_large_for_this_machine_is_refused_before_ray_starts(monkeypat
         "maiaray.emulator.runtime.backends.this_machine", lambda: machines((2, 1.25))[0]
     )
     monkeypatch.setattr(
-        "maiaray.emulator.runtime.backends.open_crew", lambda *_: pytest.fail("it started")
+        "maiaray.emulator.runtime.backends.open_actor_pool", lambda *_: pytest.fail("it started")
     )
     with pytest.raises(InputError, match="--actors 12 would fit, at about 4 chips each"):
         maiaray.collective("barrier", chips=48, actors="per-chip", out="run")

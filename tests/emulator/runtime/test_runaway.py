@@ -223,7 +223,7 @@ def real_work(kernel, run):
 @pytest.mark.parametrize("seed", range(8))
 def test_audits_change_nothing_and_never_count_more_than_runs(monkeypatch, seed):
     totals = []
-    monkeypatch.setattr(audit, "require_few", lambda _, total, __: totals.append(total))
+    monkeypatch.setattr(audit, "require_within_limits", lambda _, total, __: totals.append(total))
     monkeypatch.setattr(audit, "upper_bound", lambda *_: work_limits.Effort(10**13))
     kernel, runs = random_kernel(random.Random(seed)), []
     for credit in (1 << 40, 0):

@@ -19,7 +19,7 @@ from maiaray.emulator.fabric.faults import parse_faults
 from maiaray.emulator.runtime.messages import Setup
 from maiaray.emulator.runtime.placement import assign_owners, count_actors
 from maiaray.emulator.runtime.pod import Pod
-from maiaray.emulator.runtime.wire import Report
+from maiaray.emulator.runtime.wire import SyncReport
 from maiaray.emulator.sim.events import NEVER_PS
 from maiaray.emulator.trace.writer import TraceWriter
 from maiaray.lang import Kernel, fp32, int32
@@ -240,7 +240,7 @@ def test_more_random_kernels_under_every_partitioning(seed):
 def test_the_random_kernels_notice_a_bound_that_is_slightly_too_bold(bound):
     def boast(sender, receiver, batch):
         version, fields, packets = msgpack.unpackb(batch)
-        report = Report(*fields)
+        report = SyncReport(*fields)
         later = min(getattr(report, bound) + 100_000, NEVER_PS)
         return msgpack.packb((version, report._replace(**{bound: later}), packets))
 

@@ -15,7 +15,7 @@ from maiaray.emulator.runtime import wire
 from maiaray.emulator.runtime.messages import Setup
 from maiaray.emulator.runtime.partition import Partition
 from maiaray.emulator.runtime.wire import (
-    Report,
+    SyncReport,
     decode_batch,
     decode_bundle,
     encode_batch,
@@ -23,7 +23,7 @@ from maiaray.emulator.runtime.wire import (
 )
 
 SYSTEM = maiaray.load_system(overrides=["chip.clusters=1", "chip.tiles_per_cluster=1"])
-REPORT = Report(5, 6, 7, 8, [9, 10], [[0, 1, 2, 3]])
+REPORT = SyncReport(5, 6, 7, 8, [9, 10], [[0, 1, 2, 3]])
 PACKET = [
     [0, 1, 0, 0, 0, 0],
     [0, 1, 3, 0, False],
@@ -35,7 +35,7 @@ BATCH = encode_batch(REPORT, [PACKET])
 
 times = st.integers(0, 2**63 - 1)
 reports = st.builds(
-    Report,
+    SyncReport,
     times,
     times,
     times,

@@ -1,9 +1,9 @@
-"""Nodes that take turns, or run ahead, do what they would with one event queue for all."""
+"""Nodes with their own queues do what they would with one event queue for all."""
 
 import pytest
 
 import maiaray
-from maiaray.emulator.fabric.network import Network
+from maiaray.emulator.fabric.network import PacketNetwork
 from tests.helpers.run_results import sorted_table
 from tests.helpers.small_setups import TINY
 
@@ -31,17 +31,17 @@ RUNS = {
     ids=["trains", "single packets", "short hops", "loss"],
 )
 @pytest.mark.parametrize("name", RUNS)
-def test_turns_change_nothing(monkeypatch, name, options):
+def test_per_node_queues_change_nothing(monkeypatch, name, options):
     taken = []
 
     def with_one_queue(*arguments):
         taken.append(arguments[-1])
-        return Network(*arguments[:-1], False)
+        return PacketNetwork(*arguments[:-1], False)
 
-    in_turns = RUNS[name](actors="none", detail="ops", **options)
-    monkeypatch.setattr("maiaray.emulator.runtime.partition.Network", with_one_queue)
+    per_node = RUNS[name](actors="none", detail="ops", **options)
+    monkeypatch.setattr("maiaray.emulator.runtime.partition.PacketNetwork", with_one_queue)
     in_order = RUNS[name](actors="none", detail="ops", **options)
     assert any(taken) or (name, "faults") == ("model", *options)
-    assert (in_turns.digest, in_turns.time_s) == (in_order.digest, in_order.time_s)
+    assert (per_node.digest, per_node.time_s) == (in_order.digest, in_order.time_s)
     for table in ("links", "messages", "operations"):
-        assert sorted_table(in_turns.run_dir, table) == sorted_table(in_order.run_dir, table)
+        assert sorted_table(per_node.run_dir, table) == sorted_table(in_order.run_dir, table)

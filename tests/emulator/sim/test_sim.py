@@ -24,8 +24,8 @@ from maiaray.emulator.sim.events import (
     Handler,
     event_order,
 )
-from maiaray.emulator.sim.paths import Carrier, Leg
-from maiaray.emulator.sim.paths import Path as Way
+from maiaray.emulator.sim.path_specs import Leg, ResourceSpec
+from maiaray.emulator.sim.path_specs import Path as Way
 from maiaray.systems.limits import MAX_RATE_BYTES_PER_S
 
 PACKAGE = Path(maiaray.__file__).parent
@@ -68,7 +68,7 @@ def test_durations_around_where_the_product_leaves_64_bits(per_second: int) -> N
 
 
 def test_a_resource_carries_one_burst_at_a_time() -> None:
-    bandwidth, port = Bandwidth(EventQueue(Arena())), Carrier("port", 10**12)
+    bandwidth, port = Bandwidth(EventQueue(Arena())), ResourceSpec("port", 10**12)
     bursts = [(0, 100), (0, 100), (150, 7), (1000, 100)]
     ends_ps = [bandwidth.carry(Way([Leg(port)], 0), *burst) for burst in bursts]
     assert ends_ps == [100, 200, 207, 1100]
@@ -76,14 +76,14 @@ def test_a_resource_carries_one_burst_at_a_time() -> None:
 
 
 def test_a_resource_does_not_wrap_at_the_end_of_time() -> None:
-    way = Way([Leg(Carrier("port", 10**12))], 0)
+    way = Way([Leg(ResourceSpec("port", 10**12))], 0)
     with pytest.raises(OverflowError):
         Bandwidth(EventQueue(Arena())).carry(way, 2**63 - 10, 100)
 
 
 def test_a_route_goes_at_the_pace_of_its_slowest_resource_and_loads_them_all() -> None:
     bandwidth = Bandwidth(EventQueue(Arena()))
-    fast, slow = Leg(Carrier("fast", 10**12)), Leg(Carrier("slow", 10**11))
+    fast, slow = Leg(ResourceSpec("fast", 10**12)), Leg(ResourceSpec("slow", 10**11))
     assert bandwidth.carry(Way([fast, slow], 0), 0, 100) == 1000
     assert bandwidth.carry(Way([fast], 0), 0, 100) == 200
 

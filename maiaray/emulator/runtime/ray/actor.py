@@ -10,10 +10,10 @@ from pathlib import Path
 
 from threadpoolctl import threadpool_limits
 
-from maiaray.emulator.runtime.cores import core_for_each, waiting_its_turn
-from maiaray.emulator.runtime.messages import HostWrite, Launch, Loader, Reply, Setup
+from maiaray.emulator.runtime.channel import Wire, ZmqChannel
+from maiaray.emulator.runtime.cores import batch_scheduling, core_for_each
+from maiaray.emulator.runtime.messages import HostWrite, LaunchRequest, Loader, Reply, Setup
 from maiaray.emulator.runtime.partition import Partition
-from maiaray.emulator.runtime.ray.channel import Wire, ZmqChannel
 from maiaray.errors import HostError, MaiarayError
 
 Shard = tuple[int, str]
@@ -28,7 +28,7 @@ class ChipActor:
     def __init__(self) -> None:
         threadpool_limits(1)
         gc.disable()
-        self._turn = threading.RLock()
+        self._lock = threading.RLock()
         self._partition: Partition | None = None
         self._channel: ZmqChannel | None = None
         self._crowded = False
@@ -44,7 +44,7 @@ class ChipActor:
         self.close()
         count = max(setup.owners) + 1
         self._crowded = isinstance(route, Path) and not core_for_each(count)
-        with self._turn, waiting_its_turn(self._crowded):
+        with self._lock, batch_scheduling(self._crowded):
             try:
                 self._channel = ZmqChannel(index, count, route) if count > 1 else None
                 self._partition = Partition(setup, index, self._channel)
@@ -61,7 +61,7 @@ class ChipActor:
         return None
 
     def lacking(self, shards: Sequence[Shard]) -> list[Shard]:
-        """Of these. It forgets all others."""
+        """Which of `shards` it does not hold. It drops any that are not listed."""
         self._held = {shard: self._held[shard] for shard in shards if shard in self._held}
         return [shard for shard in shards if shard not in self._held]
 
@@ -70,14 +70,14 @@ class ChipActor:
         own = [each._replace(content=each.content.copy()) for each in writes]
         self._arriving.setdefault(shard, []).extend(own)
 
-    def launch(self, launch: Launch, files: Sequence[Shards]) -> Reply | MaiarayError:
+    def launch(self, launch: LaunchRequest, files: Sequence[Shards]) -> Reply | MaiarayError:
         self._held |= self._arriving
         self._arriving = {}
         loaders: list[Loader] = [partial(self._writes, *each) for each in files]
         return self.advance(replace(launch, loaders=(*loaders, *launch.loaders)))
 
-    def advance(self, launch: Launch | None = None) -> Reply | MaiarayError:
-        with self._turn, waiting_its_turn(self._crowded):
+    def advance(self, launch: LaunchRequest | None = None) -> Reply | MaiarayError:
+        with self._lock, batch_scheduling(self._crowded):
             if self._partition is None:
                 return HostError("The run was abandoned.")
             try:
@@ -89,7 +89,7 @@ class ChipActor:
         """End the run, even if it waits for a peer, and keep what it loaded from files."""
         if (channel := self._channel) is not None:
             channel.abandoned = True
-        with self._turn:
+        with self._lock:
             if self._channel is not None:
                 self._channel.close()
             if self._partition is not None:

@@ -8,17 +8,16 @@ from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
 
+from maiaray.emulator.runtime.placement import Machine, this_machine
 from maiaray.emulator.runtime.ray.actor import ChipActor
 from maiaray.emulator.runtime.ray.connection import connected_ray, end_actor, ray_at
 from maiaray.emulator.runtime.ray.embedded import embedded_head, embedded_ray
 from maiaray.emulator.runtime.ray.machines import (
+    Heartbeat,
     LostError,
-    Machine,
-    Watch,
     living_nodes,
     pinned_to,
     survey,
-    this_machine,
 )
 from maiaray.errors import HostError, InputError
 
@@ -44,16 +43,18 @@ class ActorPool:
         self.machines: list[Machine] = [this_machine()]
         self.sentinels: dict[str, Any] = {}
         self.members: list[PooledActor] = []
-        self.standing = False
+        self.long_lived = False
         self._busy = threading.Lock()
 
-    def start(self, homes: Sequence[Machine], stack: ExitStack, standing: bool = False) -> None:
+    def start(self, hosts: Sequence[Machine], stack: ExitStack, long_lived: bool = False) -> None:
         """The `stack` ends them."""
-        remote, self.standing = self.ray.remote(ChipActor), standing
-        for index, home in enumerate(homes):
+        remote, self.long_lived = self.ray.remote(ChipActor), long_lived
+        for index, host in enumerate(hosts):
             # A second thread lets `close` end a wait for a peer whose driver has gone.
-            options = pinned_to(home.node) | self._named(index) | {"max_concurrency": 1 + standing}
-            self.members.append(PooledActor(remote.options(**options).remote(), home.node))
+            options = (
+                pinned_to(host.node) | self._named(index) | {"max_concurrency": 1 + long_lived}
+            )
+            self.members.append(PooledActor(remote.options(**options).remote(), host.node))
             stack.callback(end_actor, self.ray, self.members[-1].handle)
 
     def survey(self, stack: ExitStack) -> None:
@@ -65,14 +66,14 @@ class ActorPool:
             return {}
         return {"name": f"{self.name}/{part}", "namespace": NAMESPACE, "lifetime": "detached"}
 
-    def roll_call(self) -> None:
+    def refresh_members(self) -> None:
         """Learn the process ids, and drop the actors that are gone, and machines without any."""
         nodes = {""} if self.local else living_nodes(self.ray).keys()
         calls = {each.handle.pid.remote(): each for each in self.members if each.node in nodes}
-        watch, waiting = Watch(self.ray, self.sentinels, nodes), list(calls)
+        heartbeat, waiting = Heartbeat(self.ray, self.sentinels, nodes), list(calls)
         while waiting:
             _, waiting = self.ray.wait(waiting, num_returns=len(waiting), timeout=1)
-            lost = watch.lost()
+            lost = heartbeat.lost()
             calls = {call: each for call, each in calls.items() if each.node not in lost}
             waiting = [call for call in waiting if call in calls]
         self.members = []
@@ -82,25 +83,25 @@ class ActorPool:
         counts = Counter(each.node for each in self.members)
         self.machines = [replace(m, actors=counts[m.node]) for m in self.machines if counts[m.node]]
 
-    def stand(self, homes: Sequence[Machine], stack: ExitStack) -> None:
-        self.start(homes, stack, standing=True)
-        self.roll_call()
-        if len(self.members) < len(homes):
-            raise LostError(f"Only {len(self.members)} of the pod's {len(homes)} actors started.")
+    def start_long_lived(self, hosts: Sequence[Machine], stack: ExitStack) -> None:
+        self.start(hosts, stack, long_lived=True)
+        self.refresh_members()
+        if len(self.members) < len(hosts):
+            raise LostError(f"Only {len(self.members)} of the pod's {len(hosts)} actors started.")
 
-    def seat(self, homes: Sequence[Machine]) -> list[PooledActor]:
+    def members_on(self, hosts: Sequence[Machine]) -> list[PooledActor]:
         """A member on each of these machines: the same each time, which keeps their weights."""
         free = {
-            node: [m for m in self.members if m.node == node] for node in {h.node for h in homes}
+            node: [m for m in self.members if m.node == node] for node in {h.node for h in hosts}
         }
-        return [free[home.node].pop(0) for home in homes]
+        return [free[host.node].pop(0) for host in hosts]
 
     @contextmanager
     def borrowed(self) -> Iterator[None]:
         if not self._busy.acquire(blocking=False):
             raise InputError("The pod is busy with another run. Wait for it, or use a second pod.")
         try:
-            self.roll_call()
+            self.refresh_members()
             if not self.members:
                 raise HostError("None of the pod's actors is left. Bring it down, and up again.")
             yield
@@ -108,11 +109,11 @@ class ActorPool:
             self._busy.release()
 
 
-def open_crew(address: str | None, stack: ExitStack, name: str | None = None) -> ActorPool:
+def open_actor_pool(address: str | None, stack: ExitStack, name: str | None = None) -> ActorPool:
     """With its machines surveyed, and no members yet."""
     local = is_local(address)
-    crew = ActorPool(
+    pool = ActorPool(
         stack.enter_context(ray_at(address) if address else embedded_ray()), local, name
     )
-    crew.survey(stack)
-    return crew
+    pool.survey(stack)
+    return pool

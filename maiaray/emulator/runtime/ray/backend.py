@@ -8,13 +8,13 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
-from maiaray.emulator.runtime.messages import FileLoader, HostWrite, Launch, Reply, Setup
-from maiaray.emulator.runtime.placement import Actor
+from maiaray.emulator.runtime.channel import RunKey, Wire
+from maiaray.emulator.runtime.messages import FileLoader, HostWrite, LaunchRequest, Reply, Setup
+from maiaray.emulator.runtime.placement import Actor, Machine
 from maiaray.emulator.runtime.ray.actor import Shards
 from maiaray.emulator.runtime.ray.actor_pool import ActorPool
-from maiaray.emulator.runtime.ray.channel import RunKey, Wire
 from maiaray.emulator.runtime.ray.code_shipping import with_their_code
-from maiaray.emulator.runtime.ray.machines import LostError, Machine, Watch
+from maiaray.emulator.runtime.ray.machines import Heartbeat, LostError
 from maiaray.emulator.runtime.ray.scratch import scratch_folder
 from maiaray.errors import HostError, MaiarayError
 
@@ -25,29 +25,29 @@ _CLOSE_S = 5
 
 class RayBackend:
     def __init__(
-        self, setup: Setup, crew: ActorPool, homes: Sequence[Machine], stack: ExitStack
+        self, setup: Setup, pool: ActorPool, hosts: Sequence[Machine], stack: ExitStack
     ) -> None:
         self.before_waiting: Callable[[], None] = lambda: None
-        self._ray, self._local, self._homes = crew.ray, crew.local, homes
-        self._handles = handles = [member.handle for member in crew.seat(homes)]
-        self._watch = Watch(crew.ray, crew.sentinels, {home.node for home in homes})
-        self._ranks: list[list[int]] = [[] for _ in homes]
+        self._ray, self._local, self._hosts = pool.ray, pool.local, hosts
+        self._handles = handles = [member.handle for member in pool.members_on(hosts)]
+        self._heartbeat = Heartbeat(pool.ray, pool.sentinels, {host.node for host in hosts})
+        self._ranks: list[list[int]] = [[] for _ in hosts]
         for rank, owner in enumerate(setup.owners):
             self._ranks[owner].append(rank)
         numbers = setup.plan().chips
         self._chips = [tuple(numbers[rank] for rank in ranks) for ranks in self._ranks]
-        if crew.local:
+        if pool.local:
             # Within the embedded Ray's own folder, which is removed even if the driver is killed.
             folder = stack.enter_context(scratch_folder(os.environ.get("RAY_TMPDIR")))
-            routes: list[Any] = [folder] * len(homes)
+            routes: list[Any] = [folder] * len(hosts)
         else:
             key = RunKey.new()
-            routes = [Wire(home.address, key) for home in homes]
-        if crew.standing:
+            routes = [Wire(host.address, key) for host in hosts]
+        if pool.long_lived:
             stack.callback(self._close)
         pids = self._all(each.pid.remote() for each in handles)
-        self.actors = tuple(map(Actor, pids, (home.address for home in homes), self._chips))
-        with with_their_code(crew.ray, filter(None, setup.scheme or ())):
+        self.actors = tuple(map(Actor, pids, (host.address for host in hosts), self._chips))
+        with with_their_code(pool.ray, filter(None, setup.scheme or ())):
             calls = [
                 each.open.remote(setup.share(n), n, routes[n]) for n, each in enumerate(handles)
             ]
@@ -58,7 +58,7 @@ class RayBackend:
                 for n, each in enumerate(handles)
             )
 
-    def run(self, launch: Launch) -> Iterator[Reply]:
+    def run(self, launch: LaunchRequest) -> Iterator[Reply]:
         stored = [each for each in launch.loaders if isinstance(each, FileLoader)]
         files = self._provide(stored, len(launch.programs))
         launch = replace(launch, loaders=tuple(e for e in launch.loaders if e not in stored))
@@ -113,7 +113,7 @@ class RayBackend:
         ready: list[Any] = []
         while not ready:
             self.before_waiting()
-            if lost := self._watch.lost():
+            if lost := self._heartbeat.lost():
                 raise self._machines_lost(lost)
             ready, _ = self._ray.wait(list(calls), timeout=1)
         index = calls.pop(ready[0])
@@ -124,11 +124,11 @@ class RayBackend:
             if lacking := re.search(r"No module named '(.+?)'", str(cause)):
                 raise HostError(
                     f"Your code imports {lacking[1]}, which the actors on "
-                    f"{self._homes[index].address} cannot. Install it there."
+                    f"{self._hosts[index].address} cannot. Install it there."
                 ) from error
             raise (HostError if cause else LostError)(
                 f"The actor of chip {_listed(self._chips[index])} failed"
-                f"{'' if self._local else f' on {self._homes[index].address}'}: "
+                f"{'' if self._local else f' on {self._hosts[index].address}'}: "
                 f"{cause or 'its process ended'}. If memory ran out, try fewer --actors."
             ) from error
         if isinstance(result, MaiarayError):
@@ -136,8 +136,8 @@ class RayBackend:
         return index, result
 
     def _machines_lost(self, nodes: Sequence[str]) -> LostError:
-        gone = [n for n, home in enumerate(self._homes) if home.node in nodes]
-        addresses = ", ".join(dict.fromkeys(self._homes[n].address for n in gone))
+        gone = [n for n, host in enumerate(self._hosts) if host.node in nodes]
+        addresses = ", ".join(dict.fromkeys(self._hosts[n].address for n in gone))
         chips = _listed([chip for n in gone for chip in self._chips[n]])
         return LostError(
             f"The machine {addresses} stopped answering, and with it chip {chips}. "

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from types import ModuleType
 
-from maiaray.emulator.runtime.signals import signals_deferred, sigterm_exits
+from maiaray.emulator.runtime.interrupts import signals_deferred, sigterm_exits
 from maiaray.errors import HostError, InputError
 
 NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "disabled:"}

@@ -19,6 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
+from maiaray.emulator.runtime.interrupts import signals_deferred
 from maiaray.emulator.runtime.ray import head_process
 from maiaray.emulator.runtime.ray.connection import (
     NO_REPORTS,
@@ -28,7 +29,6 @@ from maiaray.emulator.runtime.ray.connection import (
     ray_variables,
 )
 from maiaray.emulator.runtime.ray.scratch import make_scratch_folder
-from maiaray.emulator.runtime.signals import signals_deferred
 from maiaray.errors import HostError
 
 _START_TIMEOUT_S = 120
@@ -68,7 +68,7 @@ def embedded_ray() -> Iterator[ModuleType]:
 
 
 def embedded_head() -> Head | None:
-    """That of the embedded Ray to which this process is connected."""
+    """The head of the embedded Ray to which this process is connected."""
     return _heads[-1] if _heads else None
 
 

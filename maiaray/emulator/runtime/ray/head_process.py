@@ -1,4 +1,4 @@
-"""The process that starts a private Ray and outlives it: `python ray_head.py FOLDER`.
+"""The process that starts a private Ray and outlives it: `python head_process.py FOLDER`.
 
 It leads a session of its own, which marks every process that Ray starts as its own and keeps the
 terminal's Ctrl-C from them. It prints Ray's address, then waits for a byte or the end of its

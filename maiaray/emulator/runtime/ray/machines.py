@@ -4,11 +4,10 @@ import sys
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
-from maiaray.emulator.runtime.cores import usable_cores, usable_memory_bytes
+from maiaray.emulator.runtime.placement import Machine
 from maiaray.emulator.runtime.ray.connection import end_actor, head_answers
 from maiaray.emulator.runtime.release import release
 from maiaray.errors import HostError, InputError
@@ -19,21 +18,6 @@ _START_S = 60
 _SHUNNED_S = 300
 
 _lost_at: dict[str, float] = {}
-
-
-@dataclass(frozen=True)
-class Machine:
-    node: str
-    """Ray's id for it."""
-    address: str
-    cores: float
-    memory_bytes: int
-    actors: int | None = None
-    """How many there are, if a pod has started them already."""
-
-
-def this_machine() -> Machine:
-    return Machine("", "127.0.0.1", usable_cores(), usable_memory_bytes(free=False))
 
 
 def pinned_to(node: str) -> dict[str, Any]:
@@ -116,7 +100,7 @@ class LostError(HostError):
     run_dir: str | None = None
 
 
-class Watch:
+class Heartbeat:
     """A chip's actor may compute for minutes without a word, so a sentinel answers for it."""
 
     def __init__(self, ray: ModuleType, sentinels: Mapping[str, Any], nodes: Iterable[str]) -> None:

@@ -1,33 +1,33 @@
 """Synchronisation for runs that replay a workload, whose sends no program foretells.
 
-All partitions run the same windows of one flight, on a grid that starts at time 0. A launch stops
-after the window in which its own work ended, so the background is in the same state then, however
-the chips are dealt out, and goes on from there under the next launch.
+All partitions run the same windows of one link latency, on a grid that starts at time 0. A launch
+stops after the window in which its own work ended, so the background is in the same state then,
+however the chips are dealt out, and goes on from there under the next launch.
 """
 
 from collections.abc import Callable, Sequence
 
 from maiaray.emulator.fabric.arrival_bounds import ArrivalBounds
-from maiaray.emulator.fabric.network import Network
+from maiaray.emulator.fabric.network import PacketNetwork
 from maiaray.emulator.fabric.transport import Nic
 from maiaray.emulator.isa.program import Program
-from maiaray.emulator.runtime.ray.channel import Channel
+from maiaray.emulator.runtime.channel import Channel
 from maiaray.emulator.runtime.synchronise import ALL_IDLE, Synchroniser
-from maiaray.emulator.runtime.wire import Report
+from maiaray.emulator.runtime.wire import SyncReport
 from maiaray.emulator.sim.events import NEVER_PS
 
 
 class Lockstep(Synchroniser):
     def __init__(
         self,
-        network: Network,
+        network: PacketNetwork,
         nics: dict[int, Nic],
-        outlook: ArrivalBounds,
+        bounds: ArrivalBounds,
         channel: Channel | None,
         has_work: Callable[[], bool] | None,
     ) -> None:
         """Without `has_work` there is no background, and a launch lasts until all is quiet."""
-        super().__init__(network, nics, outlook, channel)
+        super().__init__(network, nics, bounds, channel)
         self._has_work = has_work
 
     def begin(self, programs: Sequence[Program]) -> None:
@@ -37,18 +37,18 @@ class Lockstep(Synchroniser):
         if self._channel is not None:
             return super().exchange()
         if self._has_work is None:
-            return self._agenda.next_ps() < NEVER_PS
+            return self._scheduler.next_ps() < NEVER_PS
         return self._run_until(self._horizons_ps([self._report([NEVER_PS])])[0])
 
-    def _report(self, arrivals_ps: list[int]) -> Report:
+    def _report(self, arrivals_ps: list[int]) -> SyncReport:
         """Its `horizon_ps` is 0 once it needs no more windows."""
-        next_ps = self._agenda.next_ps()
+        next_ps = self._scheduler.next_ps()
         goes_on = self._has_work is None or self._has_work()
-        return Report(next_ps, NEVER_PS * goes_on, next_ps, next_ps, arrivals_ps, [])
+        return SyncReport(next_ps, NEVER_PS * goes_on, next_ps, next_ps, arrivals_ps, [])
 
-    def _horizons_ps(self, reports: Sequence[Report]) -> list[int]:
+    def _horizons_ps(self, reports: Sequence[SyncReport]) -> list[int]:
         next_ps = min(min(each.next_ps, *each.arrivals_ps) for each in reports)
         if next_ps == NEVER_PS or not any(each.horizon_ps for each in reports):
             return [ALL_IDLE] * len(reports)
-        flight_ps = self._network.flight_ps
-        return [(next_ps // flight_ps + 1) * flight_ps] * len(reports)
+        link_latency_ps = self._network.link_latency_ps
+        return [(next_ps // link_latency_ps + 1) * link_latency_ps] * len(reports)

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from heapq import heappop, heappush
 from typing import NamedTuple
 
-from maiaray.emulator.chip.listing import Listing
-from maiaray.emulator.fabric.replay_contexts import MOST_GUESTS, Courier, ReplayContext
+from maiaray.emulator.chip.executable import Executable
+from maiaray.emulator.fabric.replay_contexts import MOST_CONTEXTS, MessageContext, ReplayContext
 from maiaray.emulator.fabric.transport import Nic
 from maiaray.emulator.isa.program import Program
-from maiaray.emulator.runtime.replay.graph import Kind, Node, ReplayGraph, call_key
+from maiaray.emulator.runtime.replay_graph import GraphNode, Kind, ReplayGraph, call_key
 from maiaray.emulator.sim.events import NEVER_PS
-from maiaray.emulator.trace.records import Recorder, Words
+from maiaray.emulator.trace.records import Recorder, WordBuffer
 from maiaray.emulator.trace.words import OPERATION_WORDS
 
 _HOST, _COMPUTE, _MEMORY, _FIRST_GROUP = range(4)
@@ -28,26 +28,28 @@ _NOTHING = (-1, -1)
 _RANK_BITS, _NODE_BITS = 17, 22
 
 
-class Stage(NamedTuple):
-    """What the players of one script share in a partition."""
+class ReplayShared(NamedTuple):
+    """What the players of one workload share in a partition."""
 
-    script: ReplayGraph
+    graph: ReplayGraph
     number: int
     """0 for the run's own workload, and 1 for its background."""
     first_channel: int
     recorder: Recorder
-    records: Words
-    """Of nodes that have ended, word by word as in trace/words.py."""
-    listing: Callable[[Program], Listing]
+    records: WordBuffer
+    """The records of nodes that have ended, word by word as in trace/words.py."""
+    executable: Callable[[Program], Executable]
 
 
 class Player:
-    def __init__(self, stage: Stage, rank: int, nic: Nic) -> None:
-        self._stage, self._rank, self._nic = stage, rank, nic
-        self._nodes = nodes = stage.script.nodes[rank]
-        self._first_guest = stage.number * MOST_GUESTS // 2
-        self._courier = Courier(nic, stage.recorder, self._first_guest, self._ended, self._woken)
-        self._guests: dict[int, ReplayContext] = {}
+    def __init__(self, shared: ReplayShared, rank: int, nic: Nic) -> None:
+        self._shared, self._rank, self._nic = shared, rank, nic
+        self._nodes = nodes = shared.graph.nodes[rank]
+        self._first_context = shared.number * MOST_CONTEXTS // 2
+        self._messages = MessageContext(
+            nic, shared.recorder, self._first_context, self._ended, self._woken
+        )
+        self._contexts: dict[int, ReplayContext] = {}
         self._counts: dict[int, int] = defaultdict(int)
         self._waiting: dict[tuple[int, int], list[int]] = defaultdict(list)
         self._ready: dict[int, list[int]] = defaultdict(list)
@@ -65,16 +67,16 @@ class Player:
             if node.threshold:
                 self._waiting[node.counter, node.threshold].append(number)
             if node.kind == Kind.RECEIVE or not node.threshold:
-                self._courier.wake_at(node.start_ps, 2 * number + 1)
+                self._messages.wake_at(node.start_ps, 2 * number + 1)
 
     @property
     def stopped(self) -> bool:
         """Its chip is down for good, with work left."""
-        return self._stopped or any(each.stopped for each in self._guests.values())
+        return self._stopped or any(each.stopped for each in self._contexts.values())
 
     @property
     def retired(self) -> int:
-        return sum(each.retired for each in self._guests.values())
+        return sum(each.retired for each in self._contexts.values())
 
     def hear(self, signal: int) -> None:
         """From a node on another chip."""
@@ -101,7 +103,7 @@ class Player:
     def _release(self, number: int, cause: tuple[int, int]) -> None:
         node, now_ps = self._nodes[number], self._nic.events.now_ps
         if now_ps < node.start_ps:
-            self._courier.wake_at(node.start_ps, 2 * number)
+            self._messages.wake_at(node.start_ps, 2 * number)
             return
         self._ready_ps[number] = now_ps
         stream = _stream_of(node)
@@ -112,7 +114,7 @@ class Player:
         if node.kind == Kind.SEND:
             self._post(number, node)
         else:
-            self._courier.end_at(now_ps, number)
+            self._messages.end_at(now_ps, number)
 
     def _dispatch(self, cause: tuple[int, int]) -> None:
         for stream in [each for each in self._ready if each not in self._busy]:
@@ -123,37 +125,37 @@ class Player:
             self._started[number] = self._nic.events.now_ps, cause
             self._start(number, self._nodes[number], stream)
 
-    def _start(self, number: int, node: Node, stream: int) -> None:
-        now_ps, pace = self._nic.events.now_ps, self._nic.chip.pace
+    def _start(self, number: int, node: GraphNode, stream: int) -> None:
+        now_ps, slowdown = self._nic.events.now_ps, self._nic.chip.slowdown
         if node.kind not in (Kind.HOST, Kind.RECORDED):
             self._run(number, node, stream)
-        elif node.kind == Kind.HOST or pace is None:
-            self._courier.end_at(now_ps + node.duration_ps, number)
-        elif (end_ps := pace.end_ps(now_ps, node.duration_ps)) < NEVER_PS:
-            self._courier.end_at(end_ps, number)
+        elif node.kind == Kind.HOST or slowdown is None:
+            self._messages.end_at(now_ps + node.duration_ps, number)
+        elif (end_ps := slowdown.end_ps(now_ps, node.duration_ps)) < NEVER_PS:
+            self._messages.end_at(end_ps, number)
         else:
             self._stopped = True
 
-    def _run(self, number: int, node: Node, stream: int) -> None:
-        stage, script = self._stage, self._stage.script
-        if stream not in self._guests:
-            order = self._first_guest + 1 + len(self._guests)
-            self._guests[stream] = ReplayContext(self._nic, stage.recorder, order, self._ended)
-            if not stage.number:
-                self._guests[stream].tally.share_meters(self._nic.chip.tally)
-        group = script.groups[node.channel] if node.kind == Kind.COLLECTIVE else [self._rank]
-        program, arguments = script.calls[call_key(node)]
+    def _run(self, number: int, node: GraphNode, stream: int) -> None:
+        shared, graph = self._shared, self._shared.graph
+        if stream not in self._contexts:
+            order = self._first_context + 1 + len(self._contexts)
+            self._contexts[stream] = ReplayContext(self._nic, shared.recorder, order, self._ended)
+            if not shared.number:
+                self._contexts[stream].counters.share_meters(self._nic.chip.counters)
+        group = graph.groups[node.channel] if node.kind == Kind.COLLECTIVE else [self._rank]
+        program, arguments = graph.calls[call_key(node)]
         members, channel = (
-            [script.ranks[each] for each in group],
-            stage.first_channel + node.channel,
+            [graph.ranks[each] for each in group],
+            shared.first_channel + node.channel,
         )
-        self._guests[stream].run(number, stage.listing(program), arguments, members, channel)
+        self._contexts[stream].run(number, shared.executable(program), arguments, members, channel)
 
-    def _post(self, number: int, node: Node) -> None:
-        script = self._stage.script
-        channel = self._stage.first_channel + len(script.groups) + node.channel
-        sending, peer = node.kind == Kind.SEND, script.ranks[node.peer]
-        self._courier.post(number, sending, peer, channel, node.size_bytes, node.priority)
+    def _post(self, number: int, node: GraphNode) -> None:
+        graph = self._shared.graph
+        channel = self._shared.first_channel + len(graph.groups) + node.channel
+        sending, peer = node.kind == Kind.SEND, graph.ranks[node.peer]
+        self._messages.post(number, sending, peer, channel, node.size_bytes, node.priority)
 
     def _ended(self, number: int) -> None:
         node = self._nodes[number]
@@ -169,22 +171,24 @@ class Player:
                 self._count(counter, cause)
             else:
                 signal = (counter << _NODE_BITS | number) << _RANK_BITS | self._rank
-                self._courier.tell(self._stage.script.ranks[rank], 2 * signal + self._stage.number)
+                self._messages.tell(
+                    self._shared.graph.ranks[rank], 2 * signal + self._shared.number
+                )
         self._dispatch(cause)
 
-    def _record(self, number: int, node: Node, stream: int | None) -> None:
-        stage, end_ps = self._stage, self._nic.events.now_ps
+    def _record(self, number: int, node: GraphNode, stream: int | None) -> None:
+        shared, end_ps = self._shared, self._nic.events.now_ps
         (start_ps, cause), ready_ps = self._started.pop(number), self._ready_ps.pop(number)
         ran = stream is not None and node.kind not in (Kind.HOST, Kind.RECORDED)
-        work = self._guests[stream or 0].tally.operations() if ran else _NO_WORK
-        for word in (stage.number, self._rank, number, ready_ps, start_ps, end_ps, *cause):
-            stage.records.put(word)
+        work = self._contexts[stream or 0].counters.operations() if ran else _NO_WORK
+        for word in (shared.number, self._rank, number, ready_ps, start_ps, end_ps, *cause):
+            shared.records.put(word)
         for place in range(len(OPERATION_WORDS)):
-            stage.records.put(work[place])
-        stage.recorder.digest.add(self._rank, number, node.kind, stage.number, start_ps, end_ps)
+            shared.records.put(work[place])
+        shared.recorder.digest.add(self._rank, number, node.kind, shared.number, start_ps, end_ps)
         self.left -= 1
         self.end_ps = end_ps
 
 
-def _stream_of(node: Node) -> int | None:
+def _stream_of(node: GraphNode) -> int | None:
     return _FIRST_GROUP + node.channel if node.kind == Kind.COLLECTIVE else _STREAMS.get(node.kind)

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from maiaray.emulator.runtime.replay.graph import Kind, Node, ReplayGraph
+from maiaray.emulator.runtime.replay_graph import GraphNode, Kind, ReplayGraph
 from maiaray.emulator.trace.tables import or_null
-from maiaray.emulator.trace.words import MESSAGE_WORDS, NODE_WORDS, Chunk, Columns, columns
+from maiaray.emulator.trace.words import MESSAGE_WORDS, NODE_WORDS, Columns, RecordChunk, columns
 from maiaray.emulator.trace.writer import TraceWriter
 
 _TABLES = ("nodes", "background")
@@ -15,15 +15,15 @@ _TABLES = ("nodes", "background")
 
 class ReplayRecorder:
     def __init__(
-        self, scripts: tuple[ReplayGraph | None, ReplayGraph | None], chips: tuple[int, ...]
+        self, graphs: tuple[ReplayGraph | None, ReplayGraph | None], chips: tuple[int, ...]
     ) -> None:
-        """The run's own, and its background. `chips` has the number of each of the run's ranks."""
-        self._scripts, self._chips = scripts, chips
+        """The run's own workload and its background. `chips` has each rank's chip number."""
+        self._graphs, self._chips = graphs, chips
         self._records: list[bytes] = []
-        own = scripts[0]
+        own = graphs[0]
         self._by_rank = {own.ranks[rank]: nodes for rank, nodes in own.nodes.items()} if own else {}
 
-    def observe(self, chunk: Chunk, trace: TraceWriter) -> None:
+    def observe(self, chunk: RecordChunk, trace: TraceWriter) -> None:
         self._records.append(chunk.nodes)
         if chunk.played_messages:
             words = columns(chunk.played_messages, MESSAGE_WORDS)
@@ -33,23 +33,23 @@ class ReplayRecorder:
                 "messages", words | {"operation": names, "occurrence": words["operation"]}
             )
 
-    def played(self, number: int) -> tuple[Columns, list[Node]]:
-        """Of one script, by rank and node."""
-        script, words = self._scripts[number], columns(b"".join(self._records), NODE_WORDS)
-        assert script is not None
+    def played(self, number: int) -> tuple[Columns, list[GraphNode]]:
+        """The records and nodes of one workload, by rank and node."""
+        graph, words = self._graphs[number], columns(b"".join(self._records), NODE_WORDS)
+        assert graph is not None
         order = np.lexsort((words["node"], words["rank"]))
-        own = order[words["script"][order] == number]
+        own = order[words["graph"][order] == number]
         words = {name: column[own] for name, column in words.items()}
         places = zip(words["rank"].tolist(), words["node"].tolist(), strict=True)
-        return words, [script.nodes[rank][node] for rank, node in places]
+        return words, [graph.nodes[rank][node] for rank, node in places]
 
     def write(self, trace: TraceWriter, with_operations: bool) -> None:
-        for number, script in enumerate(self._scripts):
-            if script is None:
+        for number, graph in enumerate(self._graphs):
+            if graph is None:
                 continue
             words, nodes = self.played(number)
-            ranks = np.full(max(script.ranks) + 2, -1)
-            ranks[list(script.ranks)] = list(script.ranks.values())
+            ranks = np.full(max(graph.ranks) + 2, -1)
+            ranks[list(graph.ranks)] = list(graph.ranks.values())
             trace.write_whole(_TABLES[number], self._table(words, nodes, ranks))
             if with_operations and not number:
                 kept = np.array([each.kind != Kind.MARKER for each in nodes], bool)
@@ -64,7 +64,7 @@ class ReplayRecorder:
                 }
                 trace.write_launch("operations", named)
 
-    def _table(self, words: Columns, nodes: list[Node], ranks: Any) -> pa.Table:
+    def _table(self, words: Columns, nodes: list[GraphNode], ranks: Any) -> pa.Table:
         chips = np.array([*self._chips, -1], np.int32)[ranks]
         kinds = np.array([each.kind for each in nodes], np.int64)
         peers = np.array([each.peer if each.kind >= Kind.SEND else -1 for each in nodes], np.int64)

@@ -1,0 +1,66 @@
+"""A critical path: stretches of time that follow each other from a run's start to its end."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from maiaray.analysis.trace_reader import TraceReader
+
+CAUSES = (
+    *("tensor unit", "vector processor", "HBM", "on-chip network", "control"),
+    *("link", "congestion", "retransmission"),
+)
+NETWORK = CAUSES[-3:]
+LAUNCH = "launch"
+
+SCHEMA = pa.schema(
+    [
+        *((name, pa.int64()) for name in ("start_ps", "end_ps")),
+        ("cause", pa.string()),
+        *((name, pa.int32()) for name in ("chip", "launch")),
+        ("instruction", pa.int64()),
+        *((name, pa.string()) for name in ("operation", "file")),
+        ("line", pa.int32()),
+        ("link", pa.string()),
+    ]
+)
+
+
+@dataclass(frozen=True)
+class CriticalPath:
+    segments: pa.Table
+    """In the order of time, with `SCHEMA`."""
+    exact: bool
+    """From instructions. From operations, causes within one are estimated by its counts."""
+    by_nodes: bool = False
+    """From the nodes of a replay, which records no instructions."""
+
+    @property
+    def total_ps(self) -> int:
+        return sum(self.time_by("cause").values())
+
+    def time_by(self, *columns: str, causes: Sequence[str] = CAUSES) -> dict[Any, int]:
+        """Picoseconds, most first, by a column's value or by a tuple of several. Without nulls."""
+        table = self.segments.filter(pc.is_in(self.segments["cause"], pa.array(causes)))
+        times = table.select(columns).append_column(
+            "ps", pc.subtract(table["end_ps"], table["start_ps"])
+        )
+        sums = times.drop_null().group_by(columns, use_threads=False).aggregate([("ps", "sum")])
+        rows = sums.sort_by(
+            [("ps_sum", "descending"), *((c, "ascending") for c in columns)]
+        ).to_pylist()
+        keys = [tuple(row[name] for name in columns) for row in rows]
+        return {
+            key if len(key) > 1 else key[0]: row["ps_sum"]
+            for key, row in zip(keys, rows, strict=True)
+        }
+
+
+def launch_spans(trace: TraceReader, last_ps: int) -> list[tuple[int, int]]:
+    """One that did not finish ends at `last_ps`, or is empty."""
+    starts = [each["start_ps"] for each in trace.description["launches"]]
+    ends = [each.get("end_ps", last_ps) for each in trace.description["launches"]]
+    return [(start, max(start, end)) for start, end in zip(starts, ends, strict=True)]
