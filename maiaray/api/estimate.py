@@ -1,6 +1,7 @@
 """One step of a model, timed without values."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Unpack
 
 from maiaray.analysis import steps
@@ -20,6 +21,7 @@ from maiaray.models.spec.tensors import count_parameters
 from maiaray.runner.deployment import HbmUse
 from maiaray.runner.expert_loads import ExpertLoad, count_choices, expert_load
 from maiaray.runner.expert_routing import choose_routing
+from maiaray.runner.model_runner import ModelRunner
 from maiaray.runner.sizing import MOST_SEQUENCES, even_step, largest_batch
 from maiaray.systems.units import PS_PER_S
 
@@ -70,15 +72,18 @@ def estimate(model: File, **options: Unpack[EstimateOptions]) -> Estimate:
     if not config.experts and routing != "uniform":
         raise InputError("--routing chooses among experts, and this model has none.")
     job, fabric = setup.job(config, options["system"], options["overrides"], options["profile"])
-    launch = even_step(job, phase, batch, context)
-    programs, pool, step = job.programs(launch), launch.pool, launch.batch.step
-    counts = None
+    inputs, count_experts = even_step(job, phase, batch, context), None
     if config.experts:
         chosen = choose_routing(routing, config.experts, session.seed)
-        counts = count_choices(config.experts, launch.batch, chosen)
+        count_experts = partial(count_choices, config.experts, routing=chosen)
+    runner = ModelRunner(job, count_experts)
+    plan = runner.compile(inputs)
+    pool, step = plan.pool, plan.batch.step
     settings = {"model": str(model), "context": context} | setup.settings(job)
     with session.open(fabric, job.chips, False, settings, kinds=job.kinds) as running:
-        outcome = running.launch(programs, {}, [job.tables(launch, counts, None)])
+        runner.attach(running)
+        output = runner.execute(inputs)
+    outcome, counts = output.outcome, output.expert_counts
     shapes = [chip.shape for each in job.pools for chip in each.chips]
     kv_bytes, use = sum(each.kv_bytes() for each in job.pools), pool.hbm_use(phase, step)
     times_s, time_s = (

@@ -22,7 +22,6 @@ from maiaray.api.setup.model import ModelSetup
 from maiaray.api.setup.prompts import Prompts, Texts
 from maiaray.api.setup.random_weights import random_weights_for
 from maiaray.errors import InputError
-from maiaray.kernels.vocabulary import Sampling
 from maiaray.models.loading.checkpoint import Checkpoint
 from maiaray.models.loading.source import fetch_model, fetch_tokenizer
 from maiaray.models.loading.tokenizer import TextCodec
@@ -31,6 +30,8 @@ from maiaray.numerics.formats import Array
 from maiaray.runner.expert_loads import ExpertLoad, expert_load
 from maiaray.runner.generator import Continuation, Generator
 from maiaray.runner.job import Job
+from maiaray.runner.step_input import SamplingParams
+from maiaray.runner.step_plan import require_sampling
 from maiaray.runner.weight_loading import Weights
 from maiaray.systems.units import PS_PER_S
 
@@ -91,7 +92,8 @@ def generate(
     )
     job, fabric = lay_out(setup, config)
     sampling = _sampling(options["temperature"], options["top_k"], options["top_p"], job)
-    least = partial(Generator, job, [Continuation([0], max_new_tokens)], 1, seed)
+    sampling = sampling._replace(seed=(seed,))
+    least = partial(Generator, job, [Continuation([0], max_new_tokens)], 1, sampling)
     checkpoint: Weights
     if options["random_weights"]:
         least()
@@ -101,23 +103,24 @@ def generate(
         config.generation.require_computable()
         family = setup.family_file
         folder = fetch_model(model, progress=progress, before_download=least, family=family)
-        config = setup.config(folder)
+        # Downloaded files can change the config, as weights do that untie the head.
+        if (stored := setup.config(folder)) != config:
+            config, (job, _) = stored, lay_out(setup, stored)
         checkpoint = Checkpoint.open(folder, config, job.options.narrowing.kv)
     decodes_text = prompts.texts or (not options["random_weights"] and TextCodec.exists(folder))
     codec = TextCodec.open(folder) if decodes_text else None
     sequences = prompts.continuations(codec, folder, config, max_new_tokens)
-    job, _ = lay_out(setup, config, sampling=sampling)
-    generator = Generator(job, sequences, chunk_tokens, seed)
-    wide = setup.in_bf16()
+    generator = Generator(job, sequences, chunk_tokens, sampling)
     if compare_bf16:
-        Generator(lay_out(wide, config)[0], sequences, chunk_tokens, seed)
+        wide, _ = lay_out(setup.in_bf16(), config)
+        Generator(wide, sequences, chunk_tokens, SamplingParams())
 
     settings = {
         "model": str(model),
         "prompt": prompts.texts,
         "prompt_tokens": [each.prompt for each in sequences],
         "force_tokens": [each.forced for each in sequences],
-        **sampling._asdict(),
+        "top_k": sampling.candidates,
         **setup.settings(job),
     }
     keep = partial(_kept, top_logits, compare_bf16) if top_logits or compare_bf16 else None
@@ -137,7 +140,7 @@ def generate(
             with quietly() as quiet:
                 other = Session("generate", quiet | {"seed": seed})
                 with other.open(fabric, job.chips, True, {}, kinds=job.kinds) as second:
-                    reference = Generator(lay_out(wide, config)[0], again, chunk_tokens, seed)
+                    reference = Generator(wide, again, chunk_tokens, SamplingParams())
                     reference.run(second, checkpoint, partial(_kept, 0, True), advance)
             drift = logit_drift(
                 *(np.array([k[1] for s in run for k in s.logits]) for run in (sequences, again))
@@ -160,22 +163,18 @@ def generate(
     )
 
 
-def _sampling(temperature: float, top_k: int | None, top_p: float, job: Job) -> Sampling:
+def _sampling(temperature: float, top_k: int | None, top_p: float, job: Job) -> SamplingParams:
     if not temperature:
         if top_k is not None or top_p < 1:
             raise InputError(
                 "--top-k and --top-p shape sampling, which needs a --temperature above 0."
             )
-        return Sampling()
-    vocabulary, tp = job.config.vocabulary, max(pool.layout.tp for pool in job.pools)
+        return SamplingParams()
+    vocabulary = job.config.vocabulary
     top_k = min(_USUAL_TOP_K, vocabulary) if top_k is None else top_k
     top_k = require_count("--top-k", top_k, 1, min(_MOST_TOP_K, vocabulary))
-    if top_k > vocabulary // tp:
-        raise InputError(
-            f"Each chip offers its best {top_k} tokens, but with --tp {tp} one has only "
-            f"{vocabulary // tp}. Give a --top-k from 1 to {vocabulary // tp}."
-        )
-    return Sampling(max(temperature, 1e-30), top_k, top_p)
+    require_sampling(job, sampling := SamplingParams(temperature, top_k, top_p))
+    return sampling
 
 
 def _kept(count: int, whole: bool, logits: Array) -> tuple[dict[int, float], Array | None]:

@@ -15,11 +15,14 @@ _BANNED_LOGIT = -1e30
 """Finite, so that a checkpoint's own infinities still show."""
 
 
-class Sampling(NamedTuple):
-    temperature: float = 0
-    """0 takes the best token."""
+class SamplingRow(NamedTuple):
+    """A sequence's row of the sampling table. By default it takes the best token."""
+
+    temperature: float = 1
     top_k: int = 1
     top_p: float = 1
+    draw: float = 0
+    """A random number from 0 to 1."""
 
 
 def copy_rows(space: Workspace, rows: Picked, out: Tensor) -> None:
@@ -79,24 +82,26 @@ def best_of_logits(
 
 
 def choose_token(
-    space: Workspace, candidates: Tensor, draws: Tensor, sampling: Sampling, tokens: Tensor
+    space: Workspace, candidates: Tensor, sampling: Tensor | None, tokens: Tensor
 ) -> None:
     """`candidates` is (rows, lists, count, 2), in rising ranges of tokens.
 
-    Each row's number in `draws`, from 0 to 1, decides where a token is sampled.
+    `sampling` has a `SamplingRow` for each, with a top-k up to that count. Without it, the count is
+    1 and all rows take their best token.
     """
 
-    def program(pairs: Value, draw: Value | None = None) -> Value:
-        logits, choices = _best(pairs, sampling.top_k)
-        if draw is None:
+    def program(pairs: Value, row: Value | None = None) -> Value:
+        logits, choices = _best(pairs, high(candidates.shape[2]))
+        if row is None:
             return choices
-        weights = ((logits - logits.max()) / sampling.temperature).exp()
-        weights = weights * (weights.cumsum() - weights < weights.sum() * sampling.top_p)
+        temperature, top_k, top_p, draw = (row.columns(at, at + 1) for at in range(4))
+        weights = ((logits - logits.max()) / temperature).exp() * (logits.positions() < top_k)
+        weights = weights * (weights.cumsum() - weights < weights.sum() * top_p)
         passed = weights.cumsum() < draw * weights.cumsum().max()
         return choices.take(passed.sum())
 
-    drawn = [draws[:, None]] if sampling.temperature else []
-    inputs = [_few_lists(space, candidates, drawn), *drawn]
+    rows = [sampling] if sampling else []
+    inputs = [_few_lists(space, candidates, rows), *rows]
     map_rows(space, program, inputs, [tokens[:, None]])
 
 

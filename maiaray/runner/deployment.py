@@ -4,17 +4,16 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, cached_property, lru_cache, partial
 from typing import Literal, NamedTuple
 
 from maiaray.emulator.isa.program import Level, Program
 from maiaray.errors import CapacityError, InputError, ProgramError
-from maiaray.kernels.vocabulary import Sampling
 from maiaray.lang import Kernel
 from maiaray.models.layers.context import LayerContext
 from maiaray.models.layers.decoder import write_step
 from maiaray.models.layers.kv_transfer import write_receiver, write_sender
-from maiaray.models.layers.paging import KINDS, PageTables, Paging
+from maiaray.models.layers.paging import Paging
 from maiaray.models.layers.plan import Plan, Shape
 from maiaray.models.layers.resident import Resident
 from maiaray.models.layers.step import Step, Traffic
@@ -26,15 +25,16 @@ from maiaray.models.replacing.cases import Case
 from maiaray.models.replacing.files import REFUSED, Replacement
 from maiaray.models.spec.model import ModelSpec
 from maiaray.models.spec.quantisation import Quantisation
+from maiaray.numerics.formats import Array
 from maiaray.systems import System
 from maiaray.systems.units import decimal_bytes
 
 
-class Part(NamedTuple):
-    """Some of a step."""
-
+class PartialStep(NamedTuple):
     step: Step
     write: Callable[[LayerContext], None]
+    rank: int | None
+    """Of the only chip that runs it, if not all do."""
 
 
 @dataclass(frozen=True)
@@ -42,10 +42,15 @@ class Sending:
     traffic: Traffic
 
 
-Task = Step | Part | Traffic | Sending | Swap | Literal["pin", "idle"]
+Task = Step | PartialStep | Traffic | Sending | Swap | Literal["pin", "idle"]
 """For a launch: to run a step; to take in, send or swap KV; to copy weights into SRAM; nothing."""
 
+Tables = dict[str, Array]
+"""What the host writes into a chip's buffers before a launch, by their names."""
+
 _FEW_ROWS = 64
+_PROGRAMS_KEPT = 128
+"""For each distinct shard of the model. Building one again takes about as long as a small step."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +60,6 @@ class Options:
     pin: float
     """The share of each cluster's SRAM that keeps weights."""
     micro_batches: int | None
-    sampling: Sampling = Sampling()  # noqa: RUF009
     replacements: tuple[Replacement, ...] = ()
 
 
@@ -87,13 +91,12 @@ class Deployment:
         """`job` has the numbers of all pools' chips, by rank."""
         self.system, self.layout, self._job = system, layout, job
         regions, clusters = system.hbm.regions, system.chip.clusters
-        window = config.window * bool(config.windowed)
-        paging = Paging(options.page_tokens, window, regions, clusters if regions > 1 else 1)
+        windows = (0, config.window) if config.windowed else (0,)
+        readers = clusters if regions > 1 else 1
+        paging = Paging(options.page_tokens, windows, regions, readers, (0,) * len(windows))
         narrowing = options.narrowing.chosen(layout.weights, layout.activations, None)
         narrowing = replace(narrowing, kv=options.narrowing.kv)
-        self.plan = Plan(
-            config, layout, first_rank, narrowing, paging, options.sampling, options.replacements
-        )
+        self.plan = Plan(config, layout, first_rank, narrowing, paging, options.replacements)
         parts = clusters if regions > 1 or options.pin else 1
         pinned_bytes = int(system.cluster.sram_capacity_bytes * options.pin)
 
@@ -114,50 +117,55 @@ class Deployment:
             Chip(first_rank + number, place, *part_at(replace(place, replica=0)))
             for number, place in enumerate(map(layout.place, range(layout.chips)))
         ]
-        self._programs: dict[tuple[str, Task], dict[Shape, Program]] = {}
-        self._tables: dict[int, PageTables] = {}
-        self._needs: list[tuple[int, ...]] = []
+        self.host_blocks = 0
+        self._program = lru_cache(_PROGRAMS_KEPT * len(self._fullest_first))(self._build)
+
+    @cached_property
+    def chips_by_dp_rank(self) -> dict[int, list[Chip]]:
+        found: dict[int, list[Chip]] = {}
+        for chip in self.chips:
+            found.setdefault(self.layout.group(chip.place), []).append(chip)
+        return found
 
     def reserve(self, lengths: list[int], chunk: int) -> None:
-        """Size the KV cache for sequences that grow to these lengths, `chunk` tokens at a time."""
-        paging, groups = self.plan.paging, self.layout.groups
-        needs = [paging.pages_for(lengths[group::groups], chunk) for group in range(groups)]
-        self._needs = needs
-        paging = replace(
-            paging, longest=max(lengths), pages=tuple(map(max, zip(*needs, strict=True)))
-        )
-        self.plan, self._programs, self._tables = replace(self.plan, paging=paging), {}, {}
+        """Size the KV cache for sequences that are dealt to the data-parallel ranks in turn.
 
-    def reserve_blocks(self, blocks: int, longest: int) -> None:
-        """Size each group's KV cache for a caller that assigns its blocks."""
-        paging = self.plan.paging
-        paging = replace(paging, longest=longest, pages=(blocks * paging.block_pages,) * len(KINDS))
-        self.plan, self._programs, self._tables = replace(self.plan, paging=paging), {}, {}
+        They grow to these lengths, `chunk` tokens at a time.
+        """
+        paging, ranks = self.plan.paging, self.layout.groups
+        self._needs = [paging.blocks_for(lengths[rank::ranks], chunk) for rank in range(ranks)]
+        self._resize(tuple(map(max, zip(*self._needs, strict=True))), max(lengths))
+
+    def reserve_blocks(self, blocks: int, longest: int, host_blocks: int = 0) -> None:
+        """Give every cache group of every data-parallel rank that many blocks."""
+        self.host_blocks = host_blocks
+        self._resize((blocks,) * len(self.plan.paging.windows), longest)
+
+    def _resize(self, blocks: tuple[int, ...], longest: int) -> None:
+        paging = replace(self.plan.paging, blocks=blocks, longest=longest)
+        self.plan = replace(self.plan, paging=paging)
+        self._program.cache_clear()
 
     def kv_bytes(self) -> int:
-        """What the sequences take. Every group has room for as much as the fullest."""
+        """What the sequences take, though every rank has room for as much as the fullest."""
+        plan = self.plan
         held = Counter((self._needs[self.layout.group(c.place)], c.shape) for c in self.chips)
         return sum(
-            count
-            * replace(self.plan, paging=replace(self.plan.paging, pages=pages)).kv_bytes(shape)
-            for (pages, shape), count in held.items()
+            count * replace(plan, paging=replace(plan.paging, blocks=blocks)).kv_bytes(shape)
+            for (blocks, shape), count in held.items()
         )
-
-    def tables_of(self, sequence: int) -> PageTables:
-        group = sequence % self.layout.groups
-        if group not in self._tables:
-            self._tables[group] = PageTables(self.plan.paging)
-        return self._tables[group]
 
     def region_pages(self, chip: Chip) -> int:
         return self.plan.paging.first_pages(chip.shape.windowed)[-1]
 
     def programs(self, name: str, task: Task) -> list[Program]:
         """One for each chip. Raises InputError if the model does not fit."""
-        if (name, task) not in self._programs:
-            shapes = self._fullest_first()
-            self._programs[name, task] = {each: self.program(name, each, task) for each in shapes}
-        return [self._programs[name, task][chip.shape] for chip in self.chips]
+        if isinstance(task, PartialStep) and task.rank is not None:
+            shape = self.chips[task.rank - self.plan.first_rank].shape
+            tasks: list[Task] = [task if each.rank == task.rank else "idle" for each in self.chips]
+            return [self._program(name, shape, each) for each in tasks]
+        programs = {shape: self._program(name, shape, task) for shape in self._fullest_first}
+        return [programs[chip.shape] for chip in self.chips]
 
     def hbm_use(self, name: str, task: Task) -> HbmUse:
         """On the fullest chip."""
@@ -171,13 +179,13 @@ class Deployment:
 
     def free_bytes(self, task: Task) -> int:
         """The same, sooner, and negative for what does not fit. Only the last stage has logits."""
-        shapes = self._fullest_first()
+        shapes = self._fullest_first
         likely = dict.fromkeys([shapes[0], next(each for each in shapes if each.last)])
         return min(self._write("", shape, task)[0].device.free_bytes for shape in likely)
 
     def free_by_chip(self, task: Task) -> list[int]:
         try:
-            free = {s: self._write("", s, task)[0].device.free_bytes for s in self._fullest_first()}
+            free = {s: self._write("", s, task)[0].device.free_bytes for s in self._fullest_first}
         except ProgramError as error:
             raise self._unsuited(error) from None
         return [free[chip.shape] for chip in self.chips]
@@ -185,7 +193,7 @@ class Deployment:
     def _write(self, name: str, shape: Shape, task: Task) -> tuple[Kernel, list[Case]]:
         """With the uses of users' kernels in it."""
         new_kernel = partial(Kernel, self.system, chips=self._job, name=name)
-        if not isinstance(task, Step | Part):
+        if not isinstance(task, Step | PartialStep):
             kernel, layers = new_kernel(), self.plan.config.layers
             resident = Resident(kernel, self.plan, shape)
             if isinstance(task, Traffic):
@@ -197,7 +205,7 @@ class Deployment:
             elif task == "pin":
                 resident.pin()
             return kernel, []
-        step, write = task if isinstance(task, Part) else (task, write_step)
+        step, write = task[:2] if isinstance(task, PartialStep) else (task, write_step)
         # A row may be too long for what the larger blocks of weights leave.
         with suppress(ProgramError):
             if step.most.rows <= _FEW_ROWS:
@@ -206,7 +214,7 @@ class Deployment:
         write(stage := LayerContext(new_kernel(), self.plan, shape, step, False))
         return stage.kernel, stage.replacer.cases
 
-    def program(self, name: str, shape: Shape, task: Task) -> Program:
+    def _build(self, name: str, shape: Shape, task: Task) -> Program:
         try:
             kernel, cases = self._write(name, shape, task)
             program = kernel.build()
@@ -244,6 +252,7 @@ class Deployment:
             "narrower --weights or --kv, fewer tokens, or --set hbm.capacity."
         )
 
+    @property
     def _fullest_first(self) -> list[Shape]:
         """So that a model that does not fit is reported for its fullest chip."""
         shapes = dict.fromkeys(

@@ -10,9 +10,8 @@ from maiaray.models.layers import moe as tables
 from maiaray.models.layers.step import Batch, Chunk
 from maiaray.models.parallel.sharding import even_part
 from maiaray.models.spec.model import Experts
-from maiaray.runner.deployment import Chip, Deployment
+from maiaray.runner.deployment import Chip, Deployment, Tables
 from maiaray.runner.expert_routing import Integers, Routing
-from maiaray.runner.input_preparation import Tables
 
 
 @dataclass(frozen=True)
@@ -56,6 +55,8 @@ def count_choices(experts: Experts, batch: Batch, routing: Routing | None) -> In
 
 def expert_tables(pool: Deployment, chip: Chip, counts: Integers) -> Tables:
     """What a chip's routers and its peers' messages leave in its control buffers."""
+    if not any(chip.shape.sparse):
+        return {}
     layout, own = pool.layout, chip.shard.experts
     before = sum(map(pool.plan.config.is_sparse, range(chip.shard.layers.start)))
     members = counts[

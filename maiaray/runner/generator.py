@@ -1,22 +1,20 @@
-"""Runs prompts through a job with real values: chunked prefill, and then decode."""
+"""The fixed schedule of `generate`: chunked prefill of all prompts, and then decode."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from maiaray.emulator.runtime.messages import Loader
 from maiaray.emulator.runtime.pod import Outcome, Pod
-from maiaray.models.layers.moe import CHOICES
 from maiaray.models.layers.step import Chunk
 from maiaray.numerics.formats import Array
 from maiaray.runner import expert_routing
-from maiaray.runner.expert_loads import count_choices, recorded_choices
-from maiaray.runner.input_preparation import Feed
-from maiaray.runner.job import Job, Launch, Phase
-from maiaray.runner.sampled_tokens import answers_of, buffers_to_read
+from maiaray.runner.job import Job
+from maiaray.runner.model_runner import ModelRunner
+from maiaray.runner.static_batch import Phase, deal_blocks, reserve, static_step
+from maiaray.runner.step_input import SamplingParams, StepInput
 from maiaray.runner.weight_loading import Weights
 
 
@@ -37,17 +35,23 @@ class Continuation:
 
 
 class Generator:
-    def __init__(self, job: Job, sequences: list[Continuation], chunk: int, seed: int) -> None:
-        """Raises InputError if the model does not fit."""
-        self._job, self._sequences, self._seed = job, sequences, seed
+    def __init__(
+        self, job: Job, sequences: list[Continuation], chunk: int, sampling: SamplingParams
+    ) -> None:
+        """Raises InputError if the model does not fit. A sequence's number extends the seed."""
+        self._runner, self._sequences, self._sampling = ModelRunner(job), sequences, sampling
         prompts = [len(each.prompt) for each in sequences]
         totals = [len(each.prompt) + each.most_tokens - 1 for each in sequences]
-        job.reserve(prompts, totals, min(chunk, max(prompts)))
-        steps = _prefill_steps(prompts, job.prefill.layout.groups, chunk)
-        self._prefills = [job.plan("prefill", chunks) for chunks in steps]
-        first = [Chunk(number, length, length + 1) for number, length in enumerate(prompts)]
-        for launch in (*self._prefills, *[job.plan("decode", first)] * (totals != prompts)):
-            job.programs(launch)
+        self._blocks = {
+            pool: deal_blocks(pool.plan.paging, pool.layout.groups, *growth)
+            for pool, growth in reserve(job, prompts, totals, min(chunk, max(prompts))).items()
+        }
+        self._prefills = list(_prefill_steps(prompts, job.prefill.layout.groups, chunk))
+        for chunks in self._prefills:
+            self._runner.compile(self._step("prefill", chunks))
+        if totals != prompts:
+            first = [Chunk(number, length, length + 1) for number, length in enumerate(prompts)]
+            self._runner.compile(self._step("decode", first))
         self.outcomes: dict[Phase, list[Outcome]] = {"prefill": [], "decode": []}
         experts = job.config.experts
         self.expert_tokens = np.zeros(
@@ -62,64 +66,61 @@ class Generator:
         advance: Callable[[], None],
     ) -> None:
         """Logits leave the chips only if there is a `keep` to give them to."""
-        job = self._job
-        loaders: list[Loader] = [job.weights(checkpoint)]
-        if job.options.pin:
-            pod.launch(
-                [each for pool in job.pools for each in pool.programs("pin", "pin")], {}, loaders
-            )
-            loaders = []
-        for launch in self._prefills:
-            self._launch(pod, launch, loaders, keep)
-            loaders = []
+        self._sampling = self._sampling._replace(return_logits=bool(keep))
+        self._runner.attach(pod, checkpoint)
+        for chunks in self._prefills:
+            self._execute("prefill", chunks, keep)
         advance()
         while chunks := list(self._unfinished()):
-            self._launch(pod, job.plan("decode", chunks), [], keep)
+            self._execute("decode", chunks, keep)
             advance()
 
     def _unfinished(self) -> Iterator[Chunk]:
         for number, each in enumerate(self._sequences):
-            made, ends = len(each.tokens), self._job.config.end_tokens
-            if made == each.most_tokens or (made > len(each.forced) and each.tokens[-1] in ends):
-                self._job.decode.tables_of(number).release(number)
-            else:
+            made, ends = len(each.tokens), self._runner.job.config.end_tokens
+            if made < each.most_tokens and (made <= len(each.forced) or each.fed[-1] not in ends):
                 yield Chunk(number, len(each.prompt) + made - 1, len(each.prompt) + made)
 
-    def _launch(
-        self,
-        pod: Pod,
-        launch: Launch,
-        loaders: list[Loader],
-        keep: Callable[[Array], object] | None,
+    def _step(self, phase: Phase, chunks: list[Chunk]) -> StepInput:
+        job, sequences = self._runner.job, []
+        step = static_step(job, phase, chunks)
+        for each in step.sequences:
+            own, target = self._sequences[each.id], each.kv_target
+            seed = (*self._sampling.seed, each.id)
+            sampling = self._sampling._replace(seed=seed, max_tokens=own.most_tokens)
+            sequences.append(
+                each._replace(
+                    prompt_tokens=len(own.prompt),
+                    token_ids=own.fed,
+                    block_ids=self._blocks[job.pools[step.pool]][each.id],
+                    sampling=each.sampling and sampling,
+                    kv_target=target
+                    and target._replace(block_ids=self._blocks[job.decode][each.id]),
+                )
+            )
+        return step._replace(sequences=sequences)
+
+    def _execute(
+        self, phase: Phase, chunks: list[Chunk], keep: Callable[[Array], object] | None
     ) -> None:
-        job, experts = self._job, self._job.config.experts
-        feed = Feed(
-            {n: each.fed for n, each in enumerate(self._sequences)},
-            {n: (len(each.prompt), each.most_tokens) for n, each in enumerate(self._sequences)},
-            self._seed,
-        )
-        tables = job.tables(
-            launch, count_choices(experts, launch.batch, None) if experts else None, feed
-        )
-        reads = [*buffers_to_read(bool(keep)), CHOICES]
-        outcome = pod.launch(job.programs(launch), {}, [*loaders, tables], reads)
-        for columns in recorded_choices(launch.pool, launch.batch, outcome.contents):
-            pod.record(expert_routing.TABLE, columns)
+        output = self._runner.execute(self._step(phase, chunks))
+        for columns in output.routing:
+            self._runner.pod.record(expert_routing.TABLE, columns)
             np.add.at(self.expert_tokens, (columns["layer"], columns["expert"]), 1)
-        for chunk, token, logits in answers_of(launch.pool, launch.batch, outcome, bool(keep)):
-            sequence = self._sequences[chunk.sequence]
+        for number, token in output.tokens.items():
+            sequence = self._sequences[number]
             sequence.tokens.append(token)
-            sequence.first_token_ps = sequence.first_token_ps or outcome.end_ps
+            sequence.first_token_ps = sequence.first_token_ps or output.outcome.end_ps
             if keep:
-                sequence.logits.append(keep(logits))
-        self.outcomes[launch.phase].append(replace(outcome, contents={}))
+                sequence.logits.append(keep(output.logits[number]))
+        self.outcomes[phase].append(output.outcome)
 
 
-def _prefill_steps(prompts: list[int], groups: int, most: int) -> Iterator[list[Chunk]]:
-    """Each group takes its prompts in order, `most` tokens a step."""
+def _prefill_steps(prompts: list[int], ranks: int, most: int) -> Iterator[list[Chunk]]:
+    """Each data-parallel rank takes its prompts in order, `most` tokens a step."""
     queues = [
-        deque(Chunk(number, 0, prompts[number]) for number in range(group, len(prompts), groups))
-        for group in range(groups)
+        deque(Chunk(number, 0, prompts[number]) for number in range(rank, len(prompts), ranks))
+        for rank in range(ranks)
     ]
     while any(queues):
         chunks = []

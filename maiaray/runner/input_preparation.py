@@ -1,19 +1,22 @@
 """The tables that the host writes for a step."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from maiaray.emulator.runtime.messages import HostWrite
+from maiaray.kernels.vocabulary import SamplingRow
 from maiaray.models.layers import context, embedding, lm_head
-from maiaray.models.layers.paging import KINDS
-from maiaray.models.layers.step import Batch, Chunk, answered, counts_of
+from maiaray.models.layers.step import Batch, answered, counts_of
 from maiaray.models.spec.model import ModelSpec
 from maiaray.numerics.formats import Array
-from maiaray.runner.deployment import Chip, Deployment
+from maiaray.runner.deployment import Chip, Tables
+from maiaray.runner.step_input import SequenceInput
+from maiaray.runner.step_plan import StepPlan
 
-Tables = dict[str, Array]
+_LEAST_TEMPERATURE = 1e-30
+"""FP32 still holds it."""
 
 
 @dataclass(frozen=True)
@@ -25,35 +28,14 @@ class TableLoader:
             yield HostWrite(name, 0, table)
 
 
-@dataclass(frozen=True)
-class Feed:
-    """What only a run with values needs."""
-
-    tokens: Mapping[int, Sequence[int]]
-    """Of each sequence, so far."""
-    lengths: Mapping[int, tuple[int, int]]
-    """Of each sequence: its prompt's, and the most that it may add."""
-    seed: int
-
-    def draw(self, chunk: Chunk) -> float:
-        """The same in any layout and batch."""
-        return np.random.default_rng([self.seed, chunk.sequence, chunk.stop]).random(
-            dtype=np.float32
-        )
-
-    def marks(self, chunk: Chunk, config: ModelSpec) -> Array:
-        """They follow from the sequence's tokens alone, and the chips apply them to the logits."""
-        tokens, lengths = self.tokens[chunk.sequence][: chunk.stop], self.lengths[chunk.sequence]
-        return config.generation.marks(tokens, *lengths, config.end_tokens, config.vocabulary)
-
-
-def steering_tables(batch: Batch, group: int) -> Tables:
-    most, runs = batch.step.most, batch.chunks[group]
+def control_tables(batch: Batch, dp_rank: int, longest_decode: int) -> Tables:
+    """The counts and lengths that steer a program's loops, with or without values."""
+    most, runs = batch.step.most, batch.chunks[dp_rank]
     counts = []
     sequences = np.zeros((len(runs), most.decodes + most.prefills, 3), np.int32)
     for micro, chunks in enumerate(runs):
         longest = max((each.stop for each in chunks if each.tokens == 1), default=1)
-        counts.append((*counts_of(chunks), longest))
+        counts.append((*counts_of(chunks), longest_decode or longest))
         if chunks:
             tokens, contexts = [each.tokens for each in chunks], [each.stop for each in chunks]
             sequences[micro, : len(chunks)] = np.transpose(
@@ -62,47 +44,65 @@ def steering_tables(batch: Batch, group: int) -> Tables:
     return {context.COUNTS: np.array(counts, np.int32), context.SEQUENCES: sequences}
 
 
-def value_tables(pool: Deployment, chip: Chip, batch: Batch, feed: Feed) -> Tables:
-    most, runs = batch.step.most, batch.chunks[pool.layout.group(chip.place)]
-    kinds, region_pages = KINDS[: 1 + any(chip.shape.windowed)], pool.region_pages(chip)
-    shapes = {
-        context.PAGES: (len(kinds), most.decodes + most.prefills, pool.plan.paging.table_width),
-        context.SLOTS: (len(kinds), most.rows),
-        context.POSITIONS: (most.rows,),
-        embedding.TOKENS: (most.rows,),
-        lm_head.LAST_ROWS: (most.answers,),
-    }
-    tables: Tables = {
-        name: np.zeros((len(runs), *shape), np.int32) for name, shape in shapes.items()
-    }
-    tables[lm_head.DRAWS] = np.zeros((len(runs), most.answers), np.float32)
-    config, own = pool.plan.config, chip.shard.vocabulary
-    if marked := chip.shape.last and most.answers and config.generation.marks_tokens:
-        tables[lm_head.MARKS] = np.zeros((len(runs), most.answers, len(own)), np.uint8)
+def value_tables(plan: StepPlan, chip: Chip) -> Tables:
+    """What only a step with values needs."""
+    pool, most, paging = plan.pool, plan.batch.step.most, plan.pool.plan.paging
+    runs = plan.batch.chunks[pool.layout.group(chip.place)]
+    groups, region_pages = 1 + any(chip.shape.windowed), pool.region_pages(chip)
+    tokens, positions = np.zeros((2, len(runs), most.rows), np.int32)
+    slots = np.zeros((len(runs), groups, most.rows), np.int32)
+    pages = np.zeros((*slots.shape[:2], most.decodes + most.prefills, paging.table_width), np.int32)
     for micro, chunks in enumerate(runs):
-        row_ends = np.cumsum([each.tokens for each in chunks], dtype=int)
+        row = 0
         for place, chunk in enumerate(chunks):
-            rows, pages = (
-                slice(row_ends[place] - chunk.tokens, row_ends[place]),
-                pool.tables_of(chunk.sequence),
-            )
-            positions = range(chunk.start, chunk.stop)
-            tables[context.POSITIONS][micro, rows] = positions
-            tables[embedding.TOKENS][micro, rows] = feed.tokens[chunk.sequence][
-                chunk.start : chunk.stop
-            ]
-            for kind in kinds:
-                where = (chunk.sequence, kind, region_pages)
-                tables[context.PAGES][micro, kind, place] = pages.table(*where)
-                tables[context.SLOTS][micro, kind, rows] = pages.slots(*where, positions)
-        for number, place in enumerate(answered(chunks)):
-            tables[lm_head.LAST_ROWS][micro, number] = row_ends[place] - 1
-            tables[lm_head.DRAWS][micro, number] = feed.draw(chunks[place])
-            if marked:
-                marks = feed.marks(chunks[place], config)
-                tables[lm_head.MARKS][micro, number] = marks[own.start : own.stop]
-    if not chip.shape.first:
-        del tables[embedding.TOKENS]
-    if not (chip.shape.last and most.answers):
-        del tables[lm_head.LAST_ROWS], tables[lm_head.DRAWS]
+            sequence, own = plan.sequences[chunk.sequence], range(chunk.start, chunk.stop)
+            rows, row = slice(row, row + chunk.tokens), row + chunk.tokens
+            positions[micro, rows] = own
+            tokens[micro, rows] = sequence.token_ids[chunk.start : chunk.stop]
+            for group in range(groups):
+                table = paging.page_table(sequence.block_ids[group], region_pages)
+                pages[micro, group, place, : len(table)] = table
+                slots[micro, group, rows] = paging.slots(table, own)
+    tables: Tables = {context.PAGES: pages, context.SLOTS: slots, context.POSITIONS: positions}
+    if chip.shape.first:
+        tables[embedding.TOKENS] = tokens
+    return tables | _sampling_tables(plan, chip) if chip.shape.last and most.answers else tables
+
+
+def _sampling_tables(plan: StepPlan, chip: Chip) -> Tables:
+    """With a row for each sequence whose logits are computed."""
+    config, step, own = plan.pool.plan.config, plan.batch.step, chip.shard.vocabulary
+    shape = (step.micro_batches, step.most.answers)
+    tables: Tables = {lm_head.LAST_ROWS: np.zeros(shape, np.int32)}
+    if step.top_k > 1:
+        tables[lm_head.SAMPLING] = np.full((*shape, len(SamplingRow())), SamplingRow(), np.float32)
+    if config.generation.marks_tokens:
+        tables[lm_head.MARKS] = np.zeros((*shape, len(own)), np.uint8)
+    for micro, chunks in enumerate(plan.batch.chunks[plan.pool.layout.group(chip.place)]):
+        row_ends = np.cumsum([each.tokens for each in chunks], dtype=int)
+        for row, place in enumerate(answered(chunks)):
+            tables[lm_head.LAST_ROWS][micro, row] = row_ends[place] - 1
+            if not chunks[place].answered:
+                continue
+            sequence = plan.sequences[chunks[place].sequence]
+            if step.top_k > 1:
+                tables[lm_head.SAMPLING][micro, row] = _sampling_row(sequence)
+            if config.generation.marks_tokens:
+                tables[lm_head.MARKS][micro, row] = _marks(sequence, config)[own.start : own.stop]
     return tables
+
+
+def _sampling_row(sequence: SequenceInput) -> SamplingRow:
+    sampling = sequence.sampling
+    assert sampling
+    draw = np.random.default_rng([*sampling.seed, sequence.stop]).random(dtype=np.float32)
+    temperature = max(sampling.temperature, _LEAST_TEMPERATURE)
+    return SamplingRow(temperature, sampling.candidates, sampling.top_p, draw)
+
+
+def _marks(sequence: SequenceInput, config: ModelSpec) -> Array:
+    """They follow from the sequence's tokens alone, and the chips apply them to the logits."""
+    assert sequence.sampling
+    tokens = sequence.token_ids[: sequence.stop]
+    lengths = sequence.prompt_tokens, sequence.sampling.max_tokens
+    return config.generation.marks(tokens, *lengths, config.end_tokens, config.vocabulary)

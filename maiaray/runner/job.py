@@ -1,39 +1,14 @@
-"""A model on one pool, or on one that prefills and one that decodes, and their launches."""
+"""A model on one pool of chips, or on one that prefills and one that decodes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import Literal
 
-from maiaray.emulator.isa.program import Program
 from maiaray.errors import InputError
-from maiaray.models.layers.step import Batch, Chunk, plan_batch
 from maiaray.models.parallel.layout import Layout
 from maiaray.models.spec.model import ModelSpec
-from maiaray.runner.deployment import Deployment, Options, Task
-from maiaray.runner.expert_loads import expert_tables
-from maiaray.runner.expert_routing import Integers
-from maiaray.runner.input_preparation import (
-    Feed,
-    TableLoader,
-    Tables,
-    steering_tables,
-    value_tables,
-)
-from maiaray.runner.kv_transfer import Transfers
-from maiaray.runner.weight_loading import WeightLoader, Weights
+from maiaray.runner.deployment import Deployment, Options
 from maiaray.systems import System
 from maiaray.systems.wiring import Wiring
-
-Phase = Literal["prefill", "decode"]
-
-
-@dataclass(frozen=True)
-class Launch:
-    phase: Phase
-    pool: Deployment
-    batch: Batch
-    transfers: Transfers | None
 
 
 class Job:
@@ -53,58 +28,6 @@ class Job:
         ]
         self.prefill, self.decode = self.pools[0], self.pools[-1]
         self.kinds = [pool.system for pool in self.pools for _ in pool.chips]
-        self._prompts: dict[int, int] = {}
-
-    def reserve(self, prompts: list[int], totals: list[int], chunk: int) -> None:
-        """For sequences with such prompts and such lengths in the end."""
-        self._prompts = dict(enumerate(prompts))
-        self.prefill.reserve(totals if self.prefill is self.decode else prompts, chunk)
-        if self.prefill is not self.decode:
-            self.decode.reserve(totals, 1)
-
-    def plan(self, phase: Phase, chunks: Sequence[Chunk]) -> Launch:
-        pool = self.prefill if phase == "prefill" else self.decode
-        batch = plan_batch(self.config, pool.layout, chunks, self.options.micro_batches)
-        if pool is self.decode:
-            return Launch(phase, pool, batch, None)
-        transfers = Transfers(pool, self.decode, batch, self._prompts)
-        if not transfers.traffic.messages:
-            return Launch(phase, pool, batch, None)
-        batch = replace(batch, step=replace(batch.step, handed=transfers.traffic))
-        return Launch(phase, pool, batch, transfers)
-
-    def programs(self, launch: Launch) -> list[Program]:
-        """By rank. Raises InputError if the model does not fit."""
-        return [
-            program
-            for pool in self.pools
-            for program in pool.programs(launch.phase, self.task(pool, launch))
-        ]
-
-    def task(self, pool: Deployment, launch: Launch) -> Task:
-        if pool is launch.pool:
-            return launch.batch.step
-        return launch.transfers.traffic if launch.transfers else "idle"
-
-    def tables(self, launch: Launch, counts: Integers | None, feed: Feed | None) -> TableLoader:
-        """With a `feed`, the step's tokens also take their pages."""
-        if feed:
-            self._claim_pages(launch)
-        tables = step_tables(launch.pool, launch.batch, counts, feed)
-        if transfers := launch.transfers:
-            for side in self.pools:
-                for chip in side.chips:
-                    own = tables.setdefault(chip.rank, {})
-                    own |= transfers.tables(side, chip, bool(feed))
-        return TableLoader(tables)
-
-    def weights(self, checkpoint: Weights) -> WeightLoader:
-        chips = {
-            chip.rank: (chip.shard, dict(chip.shape.holdings), pool.plan.narrowing)
-            for pool in self.pools
-            for chip in pool.chips
-        }
-        return WeightLoader(checkpoint, self.config, chips)
 
     def weight_bytes(self) -> list[int]:
         """By rank."""
@@ -121,30 +44,6 @@ class Job:
             for pool in self.pools
             for chip in pool.chips
         }
-
-    def _claim_pages(self, launch: Launch) -> None:
-        spans: dict[int, tuple[int, int]] = {}
-        for chunk in (each for group in launch.batch.chunks for run in group for each in run):
-            spans[chunk.sequence] = (spans.get(chunk.sequence, (chunk.start,))[0], chunk.stop)
-        for sequence, (start, stop) in spans.items():
-            launch.pool.tables_of(sequence).extend(sequence, start, stop)
-            if launch.transfers:
-                self.decode.tables_of(sequence).extend(sequence, self._prompts[sequence], stop)
-
-
-def step_tables(
-    pool: Deployment, batch: Batch, counts: Integers | None, feed: Feed | None
-) -> dict[int, Tables]:
-    """By rank."""
-    steering = [steering_tables(batch, group) for group in range(pool.layout.groups)]
-    tables: dict[int, Tables] = {}
-    for chip in pool.chips:
-        tables[chip.rank] = own = dict(steering[pool.layout.group(chip.place)])
-        if feed:
-            own |= value_tables(pool, chip, batch, feed)
-        if counts is not None and any(chip.shape.sparse):
-            own |= expert_tables(pool, chip, counts)
-    return tables
 
 
 def _choose_chips(layouts: Sequence[Layout], fabric: System) -> tuple[int, ...]:

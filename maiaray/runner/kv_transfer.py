@@ -9,8 +9,8 @@ import numpy as np
 
 from maiaray.models.layers.kv_transfer import FIRST_MESSAGES, HANDED_SLOTS, MESSAGES, Message
 from maiaray.models.layers.step import Batch, Chunk, Traffic
-from maiaray.runner.deployment import Chip, Deployment
-from maiaray.runner.input_preparation import Tables
+from maiaray.runner.deployment import Chip, Deployment, Tables
+from maiaray.runner.step_input import SequenceInput
 
 
 class _Parcel(NamedTuple):
@@ -29,23 +29,18 @@ class _Parcel(NamedTuple):
 class Transfers:
     def __init__(
         self,
-        prefill: Deployment,
-        decode: Deployment,
+        source: Deployment,
+        target: Deployment,
         batch: Batch,
-        prompts: Mapping[int, int],
-        renamed: Mapping[int, int] = {},
+        sequences: Mapping[int, SequenceInput],
     ) -> None:
-        """`prompts` has each sequence's length. Windowed layers send only what decode will see.
-
-        `renamed` has the numbers of sequences in the second pool, where they differ.
-        """
-        self._renamed = renamed
-        self._prefill, self._decode, self._batch, self._prompts = prefill, decode, batch, prompts
+        """A cache with a window sends only what the first decode will see."""
+        self.source, self.target, self._batch, self._sequences = source, target, batch, sequences
         self._parcels: dict[int, list[_Parcel]] = defaultdict(list)
         for parcel in self._all_parcels():
             self._parcels[parcel.source.rank].append(parcel)
             self._parcels[parcel.target.rank].append(parcel)
-        for chip in decode.chips:
+        for chip in target.chips:
             self._parcels[chip.rank].sort(key=self._when_sent)
         needs = [
             (len(own), sum(p.tokens for p in own), sum(p.tokens * len(p.heads) for p in own))
@@ -53,8 +48,16 @@ class Transfers:
         ]
         self.traffic = Traffic(*map(max, zip(*needs, strict=True)))
 
-    def tables(self, pool: Deployment, chip: Chip, values: bool) -> Tables:
-        sending, parcels = pool is self._prefill, self._parcels[chip.rank]
+    def tables(self, values: bool, by_layer: bool = True) -> dict[int, Tables]:
+        """By rank. In a step, senders go `by_layer`; otherwise they send all at once."""
+        return {
+            chip.rank: self._tables(pool, chip, values, by_layer)
+            for pool in (self.source, self.target)
+            for chip in pool.chips
+        }
+
+    def _tables(self, pool: Deployment, chip: Chip, values: bool, by_layer: bool) -> Tables:
+        sending, parcels = pool is self.source, self._parcels[chip.rank]
         messages, slot, entry = [], 0, 0
         for parcel in parcels:
             peer, head = (
@@ -68,7 +71,7 @@ class Transfers:
             )
             slot, entry = slot + parcel.tokens, entry + parcel.tokens * len(parcel.heads)
         firsts = np.array([len(parcels)])
-        if sending:
+        if sending and by_layer:
             layers = chip.shard.layers
             edges = np.arange(self._batch.step.micro_batches)[:, None] * len(layers) + np.arange(
                 len(layers) + 1
@@ -89,13 +92,10 @@ class Transfers:
     def entries_by_pair(self) -> Counter[tuple[int, int]]:
         """How many tokens of a head and a layer go from each rank to each other."""
         counts: Counter[tuple[int, int]] = Counter()
-        for chip in self._prefill.chips:
+        for chip in self.source.chips:
             for parcel in self._parcels[chip.rank]:
                 counts[chip.rank, parcel.target.rank] += parcel.tokens * len(parcel.heads)
         return counts
-
-    def _number_in(self, pool: Deployment, sequence: int) -> int:
-        return sequence if pool is self._prefill else self._renamed.get(sequence, sequence)
 
     def _when_sent(self, parcel: _Parcel) -> tuple[int, ...]:
         """Receives are posted in this order, which every sender can keep to."""
@@ -103,19 +103,18 @@ class Transfers:
         return turn + parcel.source.place.stage, parcel.layer, lane, parcel.source.rank
 
     def _all_parcels(self) -> Iterator[_Parcel]:
-        prefill, decode, config = self._prefill, self._decode, self._prefill.plan.config
+        prefill, decode, config = self.source, self.target, self.source.plan.config
         stages = [_stage_of_each_layer(pool) for pool in (prefill, decode)]
         shares = list(self._head_shares())
         for group, runs in enumerate(self._batch.chunks):
             for micro, layer in product(range(len(runs)), range(config.layers)):
                 by_target: dict[int, list[Chunk]] = defaultdict(list)
                 for chunk in runs[micro]:
-                    kind, length = layer in config.windowed, self._prompts[chunk.sequence]
-                    start = max(chunk.start, decode.plan.paging.oldest_needed(kind, length))
-                    if start < chunk.stop:
-                        by_target[
-                            self._number_in(decode, chunk.sequence) % decode.layout.groups
-                        ].append(chunk._replace(start=start))
+                    sequence, kind = self._sequences[chunk.sequence], layer in config.windowed
+                    oldest = decode.plan.paging.oldest_needed(kind, sequence.prompt_tokens)
+                    if sequence.kv_target and oldest < chunk.stop:
+                        needed = chunk._replace(start=max(chunk.start, oldest))
+                        by_target[sequence.kv_target.dp_rank].append(needed)
                 for (other, chunks), (giver, taker, heads) in product(
                     sorted(by_target.items()), shares
                 ):
@@ -127,7 +126,7 @@ class Transfers:
         """Places in the two attention groups, and the KV heads that pass between them."""
         givers, takers = (
             [chip.shard.kv_heads for chip in pool.chips[: pool.layout.tp]]
-            for pool in (self._prefill, self._decode)
+            for pool in (self.source, self.target)
         )
         for taker, wanted in enumerate(takers):
             holders = [[n for n, held in enumerate(givers) if head in held] for head in wanted]
@@ -145,9 +144,11 @@ class Transfers:
         for parcel in parcels:
             layer = chip.shard.layers.index(parcel.layer)
             for number, start, stop, _ in parcel.chunks:
-                sequence = self._number_in(pool, number)
-                tables = pool.tables_of(sequence)
-                slots = tables.slots(sequence, windowed[layer], first_pages[-1], range(start, stop))
+                sequence = self._sequences[number]
+                assert sequence.kv_target
+                blocks = (sequence if pool is self.source else sequence.kv_target).block_ids
+                table = paging.page_table(blocks[windowed[layer]], first_pages[-1])
+                slots = paging.slots(table, range(start, stop))
                 yield slots + first_pages[layer] * paging.page_tokens
 
 

@@ -3,31 +3,35 @@
 from maiaray.errors import InputError, ProgramError
 from maiaray.models.layers.step import Chunk
 from maiaray.runner.deployment import HbmUse
-from maiaray.runner.job import Job, Launch, Phase
+from maiaray.runner.job import Job
+from maiaray.runner.static_batch import Phase, reserve, static_step
+from maiaray.runner.step_input import StepInput
+from maiaray.runner.step_plan import plan_step
 
 MOST_SEQUENCES = 1 << 16
 
 
-def even_step(job: Job, phase: Phase, batch: int, context: int) -> Launch:
+def even_step(job: Job, phase: Phase, batch: int, context: int) -> StepInput:
     """Sizes the KV cache for it too."""
     tokens = context if phase == "prefill" else 1
-    job.reserve([context] * batch, [context] * batch, tokens)
-    return job.plan(phase, [Chunk(each, context - tokens, context) for each in range(batch)])
+    reserve(job, [context] * batch, [context] * batch, tokens)
+    return static_step(job, phase, (Chunk(n, context - tokens, context) for n in range(batch)))
 
 
 def largest_batch(job: Job, phase: Phase, batch: int, context: int, use: HbmUse) -> int:
     """`batch` fits, with that `use`. Each try writes programs, to add up their buffers."""
-    groups = job.pools[0 if phase == "prefill" else -1].layout.groups
+    ranks = job.pools[0 if phase == "prefill" else -1].layout.groups
 
     def free_bytes(each: int) -> int:
         try:
-            launch = even_step(job, phase, min(each * groups, MOST_SEQUENCES), context)
-            return min(pool.free_bytes(job.task(pool, launch)) for pool in job.pools)
+            step = even_step(job, phase, min(each * ranks, MOST_SEQUENCES), context)
+            tasks = plan_step(job, step).tasks
+            return min(pool.free_bytes(tasks.get(pool, "idle")) for pool in job.pools)
         except (InputError, ProgramError):
             return -1
 
-    last, free = -(-batch // groups), use.free
-    fits, fails = batch // groups, -(-MOST_SEQUENCES // groups) + 1
+    last, free = -(-batch // ranks), use.free
+    fits, fails = batch // ranks, -(-MOST_SEQUENCES // ranks) + 1
     # A decode's working space grows with its sequences. A prefill's stops at one micro-batch.
     cost = (use.kv + use.working * (phase == "decode")) / last
     while fails - fits > 1:
@@ -43,4 +47,4 @@ def largest_batch(job: Job, phase: Phase, batch: int, context: int, use: HbmUse)
         last, free = guess, left
         if 0 <= free < cost:
             break
-    return max(min(fits * groups, MOST_SEQUENCES), batch)
+    return max(min(fits * ranks, MOST_SEQUENCES), batch)

@@ -15,6 +15,7 @@ from maiaray.models.parallel.sharding import Shard
 from maiaray.models.spec.model import ModelSpec
 from maiaray.models.spec.quantisation import Quantisation
 from maiaray.numerics.formats import Array
+from maiaray.runner.job import Job
 
 Weights = Checkpoint | RandomWeights
 
@@ -29,6 +30,15 @@ class WeightLoader:
     config: ModelSpec
     chips: Mapping[int, tuple[Shard, Mapping[str, WeightLayout], Quantisation]]
     """By rank."""
+
+    @classmethod
+    def of(cls, job: Job, checkpoint: Weights) -> "WeightLoader":
+        chips = {
+            chip.rank: (chip.shard, dict(chip.shape.holdings), pool.plan.narrowing)
+            for pool in job.pools
+            for chip in pool.chips
+        }
+        return cls(checkpoint, job.config, chips)
 
     def __call__(self, rank: int) -> Iterator[HostWrite]:
         shard, holdings, narrowing = self.chips[rank]

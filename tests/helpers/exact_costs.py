@@ -1,28 +1,29 @@
 """Costs from emulating the very step, to compare interpolated costs with."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from maiaray.emulator.runtime.backends import Where, open_backend
 from maiaray.emulator.runtime.messages import Setup
 from maiaray.emulator.runtime.pod import Pod
-from maiaray.models.layers.step import plan_batch
 from maiaray.runner.expert_loads import count_choices
 from maiaray.runner.expert_routing import choose_routing
-from maiaray.runner.input_preparation import TableLoader
-from maiaray.runner.job import step_tables
-from maiaray.runner.kv_moves import Move
+from maiaray.runner.model_runner import ModelRunner
+from maiaray.runner.static_batch import static_step
 
 
-def emulated(job, fabric, move, faults=(), seed=0):
+def emulated(runner, fabric, launch, faults=(), seed=0):
     """Nanoseconds and joules."""
+    job = runner.job
     setup = Setup(
         fabric, (0,) * len(job.chips), False, "summary", seed, chips=job.chips, faults=faults
     )
     with open_backend(setup, Where()) as backend:
         pod = Pod(backend, None, setup.plan())
-        pod.launch(move.programs, {}, [move.loader])
+        runner.attach(pod)
+        launch()
     return np.array([pod.now_ps / 1000, pod.dynamic_energy_j])
 
 
@@ -31,10 +32,10 @@ def exact_step(site, chunks, layers=None):
     job, experts = site.job(config), config.experts
     (pool,) = job.pools
     pool.reserve([each.stop for each in chunks], max(each.tokens for each in chunks))
-    batch = plan_batch(config, pool.layout, chunks, site.options.micro_batches)
-    counts = experts and count_choices(experts, batch, choose_routing("uniform", experts, 0))
-    move = Move(pool.programs("", batch.step), TableLoader(step_tables(pool, batch, counts, None)))
-    return emulated(job, site.fabric, move, site.faults)
+    routing = experts and choose_routing("uniform", experts, 0)
+    runner = ModelRunner(job, experts and partial(count_choices, experts, routing=routing))
+    step = static_step(job, "decode", chunks)
+    return emulated(runner, site.fabric, partial(runner.execute, step), site.faults)
 
 
 def by_layers(site, chunks):

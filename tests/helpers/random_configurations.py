@@ -8,18 +8,21 @@ import re
 import sys
 from collections import Counter
 from dataclasses import dataclass
+from functools import partial
 from tempfile import TemporaryDirectory
 
 from maiaray import InputError
 from maiaray.api.session.session import Session
 from maiaray.api.setup.model import ModelSetup
 from maiaray.inputs.json_fields import Fields
-from maiaray.kernels.vocabulary import Sampling
 from maiaray.models.families.presets import PRESETS
 from maiaray.models.layers.step import Chunk
 from maiaray.models.loading.config import config_from
 from maiaray.runner.expert_loads import count_choices
 from maiaray.runner.expert_routing import choose_routing
+from maiaray.runner.model_runner import ModelRunner
+from maiaray.runner.static_batch import reserve, static_step
+from maiaray.runner.step_input import SamplingParams
 from maiaray.systems import shipped_names
 
 CHANGES = {
@@ -124,37 +127,38 @@ def draw(seed):
 
 
 def build(case):
-    """The job, the system that joins its chips, the launch and its programs."""
-    sampling = Sampling(float(case.top_k > 1), case.top_k)
-    job, fabric = ModelSetup(case.options).job(
-        case.config(), case.system, case.overrides, None, sampling
-    )
+    """A runner with the step's programs built, the system that joins its chips, and the step."""
+    job, fabric = ModelSetup(case.options).job(case.config(), case.system, case.overrides, None)
     (decodes, context), (prefills, tokens, before) = case.decodes, case.prefills
     spans = [(context - 1, context)] * decodes + [(before - tokens, before)] * prefills
     lengths, phase = [end for _, end in spans], "prefill" if prefills else "decode"
-    job.reserve(lengths, lengths, tokens if prefills else 1)
-    launch = job.plan(phase, [Chunk(number, *span) for number, span in enumerate(spans)])
-    return job, fabric, launch, job.programs(launch)
+    reserve(job, lengths, lengths, tokens if prefills else 1)
+    step = static_step(job, phase, [Chunk(number, *span) for number, span in enumerate(spans)])
+    sampling = SamplingParams(1, case.top_k)
+    step = step._replace(sequences=[each._replace(sampling=sampling) for each in step.sequences])
+    experts = job.config.experts
+    routing = experts and choose_routing("skewed", experts, 0)
+    runner = ModelRunner(job, experts and partial(count_choices, experts, routing=routing))
+    runner.compile(step)
+    return runner, fabric, step
 
 
 def attempt(case, emulate):
     """How far it came. Raises whatever is no fair refusal."""
     try:
-        job, fabric, launch, programs = build(case)
+        runner, fabric, step = build(case)
     except InputError as error:
         if _FAIR_REFUSALS.match(str(error)):
             return "refused"
         raise
     if not emulate:
         return "built"
-    experts, counts = job.config.experts, None
-    if experts:
-        counts = count_choices(experts, launch.batch, choose_routing("skewed", experts, 0))
+    job = runner.job
     with TemporaryDirectory() as out:
         session = Session("estimate", {"actors": "none", "out": out, "detail": "summary"})
         with session.open(fabric, job.chips, False, {}, kinds=job.kinds) as running:
-            outcome = running.launch(programs, {}, [job.tables(launch, counts, None)])
-    assert outcome.end_ps > 0
+            runner.attach(running)
+            assert runner.execute(step).time_ps > 0
     return "emulated"
 
 

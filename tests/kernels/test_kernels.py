@@ -17,7 +17,7 @@ from maiaray.kernels.pointwise import rms_norm, swiglu
 from maiaray.kernels.routing import Router, Routes, route
 from maiaray.kernels.rows import map_rows
 from maiaray.kernels.softmax import Scoring
-from maiaray.kernels.vocabulary import Sampling, best_of_logits, choose_token, copy_rows
+from maiaray.kernels.vocabulary import SamplingRow, best_of_logits, choose_token, copy_rows
 from maiaray.kernels.workspace import Picked, Workspace
 from maiaray.lang import Kernel, bf16, fp32, int32
 
@@ -318,9 +318,9 @@ def test_more_candidates_than_a_tile_holds_are_merged_in_rounds() -> None:
     for part in range(lists):
         best_of_logits(space, given[:, part * 2203 :][:, :2203], part * 2203, best[part])
     # At this temperature the candidates are equally likely, so a draw picks a known place.
-    draws = kernel.input("draws", [7.5 / count, 58.5 / count], fp32)
+    rows = [SamplingRow(1e9, count, 1, 7.5 / count), SamplingRow(1e9, count, 1, 58.5 / count)]
     tokens = kernel.output("tokens", 2, int32)
-    choose_token(space, best.permute(1, 0, 2, 3), draws, Sampling(1e9, count), tokens)
+    choose_token(space, best.permute(1, 0, 2, 3), kernel.input("sampling", rows, fp32), tokens)
     got, ranked = outputs(space), np.argsort(-logits, kind="stable")
     assert_array_equal(
         got["best"][0, ..., 1], np.argsort(-logits[:, :2203], kind="stable")[:, :count]
@@ -333,7 +333,7 @@ def test_choose_token_takes_the_first_among_equals(space: Workspace) -> None:
         "pairs", [[(1, 1), (3, 5), (2, 9)], [(-4, 2), (-9, 30), (-4, 70)]], fp32
     )
     tokens = space.kernel.output("tokens", 2, int32)
-    choose_token(space, pairs[:, :, None], tokens, Sampling(), tokens)
+    choose_token(space, pairs[:, :, None], None, tokens)
     assert outputs(space)["tokens"].tolist() == [5, 2]
 
 

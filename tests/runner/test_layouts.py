@@ -1,6 +1,6 @@
 """Layouts, pools, placement and experts without values, against arithmetic."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 import maiaray
 from maiaray import InputError
 from maiaray.models.families.presets import PRESETS, load_preset
-from maiaray.models.layers.paging import WINDOWED, PageTables, Paging
+from maiaray.models.layers.paging import Paging
 from maiaray.models.layers.step import Chunk, plan_batch
 from maiaray.models.parallel.layout import Layout
+from maiaray.runner.static_batch import deal_blocks
 from tests.helpers.paths import FIXTURES
 from tests.helpers.run_results import read_json, read_rows
 from tests.helpers.small_setups import SMALL_CHIP, TINY, shortened
@@ -344,7 +345,8 @@ class TestExperts:
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=9), st.integers(1, 9), st.integers(1, 3))
 def test_micro_batches_hold_every_token_once_and_in_order(lengths, count, replicas):
     chunks = [Chunk(number, 5, 5 + length) for number, length in enumerate(lengths)]
-    batch = plan_batch(load_preset("smollm2-135m"), Layout(replicas=replicas), chunks, count)
+    ranks = [chunks[rank::replicas] for rank in range(replicas)]
+    batch = plan_batch(load_preset("smollm2-135m"), Layout(replicas=replicas), ranks, count)
     for number, length in enumerate(lengths):
         runs = batch.chunks[number % replicas]
         own = [chunk for run in runs for chunk in run if chunk.sequence == number]
@@ -363,21 +365,19 @@ def test_micro_batches_hold_every_token_once_and_in_order(lengths, count, replic
 def test_the_reserved_pages_suffice_and_no_two_live_tokens_share_a_slot(
     lengths, chunk, page, window, regions
 ):
-    paging = Paging(page, window, *regions, max(lengths))
-    paging = Paging(page, window, *regions, max(lengths), paging.pages_for(lengths, chunk))
-    tables = PageTables(paging)
+    paging = Paging(page, (0, window), *regions, (0, 0), max(lengths))
+    paging = replace(paging, blocks=paging.blocks_for(lengths, chunk))
+    blocks = deal_blocks(paging, 1, lengths, chunk)
     for start in range(0, max(lengths), chunk):
         live = {n: min(start + chunk, length) for n, length in enumerate(lengths) if start < length}
-        for number, stop in live.items():
-            tables.extend(number, start, stop)
-        for kind, first in ((0, 0), (WINDOWED, max(start - window + 1, 0))):
+        for group, first in enumerate((0, max(start - window + 1, 0))):
+            pages = paging.first_pages([group])[-1]
+            tables = [paging.page_table(each[group], pages) for each in blocks]
             slots = [
-                s
-                for n, stop in live.items()
-                for s in tables.slots(n, kind, paging.pages[kind], range(first, stop))
+                s for n, stop in live.items() for s in paging.slots(tables[n], range(first, stop))
             ]
             assert len(set(slots)) == len(slots)
-            assert max(slots) < regions[0] * paging.pages[kind] * page
+            assert max(slots) < regions[0] * pages * page
 
 
 @pytest.mark.parametrize("batch", [1, 4])

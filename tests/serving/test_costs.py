@@ -1,6 +1,7 @@
 """Interpolated costs against emulating the very step, transfer or move."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,7 +10,8 @@ import maiaray
 from maiaray.emulator.fabric.faults import parse_faults
 from maiaray.models.layers.step import Chunk
 from maiaray.runner.job import Job
-from maiaray.runner.kv_moves import hand_over
+from maiaray.runner.model_runner import ModelRunner
+from maiaray.runner.static_batch import static_step
 from maiaray.serving.costs.cost_cache import CostCache
 from maiaray.serving.costs.disk_cache import DiskCache
 from maiaray.serving.costs.step_shape import work_of
@@ -150,9 +152,10 @@ def test_transfers_are_within_5_percent_of_single_packets(case, serving_cache):
     job = Job(fleet.model.config, singly, [(each, singly) for each in layouts], fleet.model.options)
     for pool in job.pools:
         pool.reserve([tokens] * givers, tokens)
-    move = hand_over(job, *job.pools, dict.fromkeys(range(givers), tokens), False)
+    runner, prompts = ModelRunner(job), [Chunk(n, 0, tokens) for n in range(givers)]
+    move = partial(runner.transfer_kv, static_step(job, "prefill", prompts))
     seeds = range(1, 7 if case == "loss" else 2)
-    packets_ns = np.mean([emulated(job, singly, move, faults, seed)[0] for seed in seeds])
+    packets_ns = np.mean([emulated(runner, singly, move, faults, seed)[0] for seed in seeds])
     print(f"{flows_ns / packets_ns - 1:+.1%}")
     assert flows_ns == pytest.approx(packets_ns, rel=0.05)
     assert cost.size_bytes == tokens * 16 * 8 * 2 * 64 * 2

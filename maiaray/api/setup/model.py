@@ -8,7 +8,6 @@ from maiaray.api.options.option import values_of
 from maiaray.api.options.shared import DeploymentOptions, File, SystemChoice
 from maiaray.errors import InputError
 from maiaray.inputs.user_code import UserFile
-from maiaray.kernels.vocabulary import Sampling
 from maiaray.models.families.user import model_types
 from maiaray.models.loading.source import load_config
 from maiaray.models.parallel.layout import Layout, Pool, parse_pool
@@ -64,7 +63,6 @@ class ModelSetup:
         system: SystemChoice,
         overrides: Overrides,
         profile: str | None,
-        sampling: Sampling = Sampling(),  # noqa: B008
     ) -> tuple[Job, System]:
         """The model on its chips, and the system whose fabric joins them."""
         fabric, given = load_system(system, overrides, profile), self.options
@@ -84,7 +82,6 @@ class ModelSetup:
             given["page_tokens"],
             float(given["pin"]),
             micro,
-            sampling,
             replacements_in(self._replacing_files, bool(given["checks"])),
         )
         return Job(config, fabric, pools, options), fabric

@@ -15,7 +15,6 @@ from maiaray.kernels.pointwise import Clamp, swiglu
 from maiaray.kernels.rows import map_elements
 from maiaray.kernels.workspace import Workspace
 from maiaray.lang import Format, Int, Kernel, Tensor, bf16, fp32, int32, maximum, minimum, round_up
-from maiaray.models.layers.paging import KINDS
 from maiaray.models.layers.plan import Plan, Shape
 from maiaray.models.layers.resident import Resident
 from maiaray.models.layers.step import Counts, Step
@@ -65,7 +64,7 @@ class LayerContext:
         self.padded_rows = round_up(self.most.rows, self.row_shards)
         self._names: Counter[str] = Counter()
         rows, sequences = self.most.rows, self.most.decodes + self.most.prefills
-        kinds = len(KINDS) if any(shape.windowed) else 1
+        kinds = 1 + any(shape.windowed)
         self.counts = self.table(COUNTS, len(Counts._fields) + 1, control=True)
         """The `Counts`, and then the longest context among the decodes."""
         self.sequences = self.table(SEQUENCES, sequences, 3, control=True)

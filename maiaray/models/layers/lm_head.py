@@ -1,7 +1,7 @@
 """How rows leave a pipeline stage: as sampled tokens from the last, and else as activations."""
 
 from maiaray.kernels.rows import map_elements
-from maiaray.kernels.vocabulary import best_of_logits, choose_token, copy_rows
+from maiaray.kernels.vocabulary import SamplingRow, best_of_logits, choose_token, copy_rows
 from maiaray.kernels.workspace import Picked
 from maiaray.lang import Value, fp32, uint8
 from maiaray.models.layers.context import STAGE_CHANNEL, LayerContext, MicroBatch
@@ -9,7 +9,7 @@ from maiaray.models.layers.embedding import first_token, passing_rows
 from maiaray.models.layers.residual import Residual
 from maiaray.models.layers.weight_layout import EMBEDDING, OUTPUT_HEAD
 
-LAST_ROWS, DRAWS, MARKS = "last rows", "draws", "token marks"
+LAST_ROWS, SAMPLING, MARKS = "last rows", "sampling", "token marks"
 LOGITS, BEST_LOGITS, NEXT_TOKENS = "logits", "best logits", "next tokens"
 """By micro-batch. The host writes the first three, and reads the others."""
 
@@ -23,11 +23,12 @@ class Exit:
         if stage.shape.last and answers:
             tokens = stage.resident.holdings[self._head].rows
             self._last_rows = stage.table(LAST_ROWS, answers)
-            self._draws = stage.table(DRAWS, answers, dtype=fp32)
             self._logits = stage.table(LOGITS, answers, tokens, dtype=fp32)
-            self._best = stage.table(BEST_LOGITS, answers, stage.plan.sampling.top_k, 2, dtype=fp32)
+            self._best = stage.table(BEST_LOGITS, answers, stage.step.top_k, 2, dtype=fp32)
             self._chosen = stage.table(NEXT_TOKENS, answers)
-            self._marks = None
+            self._sampling = self._marks = None
+            if stage.step.top_k > 1:
+                self._sampling = stage.table(SAMPLING, answers, len(SamplingRow()), dtype=fp32)
             if stage.config.generation.marks_tokens:
                 self._marks = stage.table(MARKS, answers, tokens, dtype=uint8)
 
@@ -60,13 +61,13 @@ class Exit:
             best_of_logits(space, *operands, self._marks and self._marks[own], penalty)
         candidates = self._best[lane.micro, None]
         if stage.group:
-            shape = (stage.layout.tp, stage.most.answers, stage.plan.sampling.top_k, 2)
+            shape = (stage.layout.tp, stage.most.answers, stage.step.top_k, 2)
             candidates = stage.buffer("candidates", *shape, dtype=fp32)
             with operation(CANDIDATES, lane.micro):
                 stage.collective("all_gather", self._best[lane.micro], candidates)
         with operation("choose token", lane.micro):
             by_row = candidates.permute(1, 0, 2, 3)[: lane.answers]
-            choose_token(space, by_row, self._draws[own], stage.plan.sampling, self._chosen[own])
+            choose_token(space, by_row, self._sampling and self._sampling[own], self._chosen[own])
 
     def _adjusted(self, logits: Value) -> Value:
         config = self._stage.config

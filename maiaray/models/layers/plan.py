@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 
 from maiaray.kernels.attention import HeadGroups
-from maiaray.kernels.vocabulary import Sampling
 from maiaray.lang import ceil_div
 from maiaray.models.layers.paging import Paging
 from maiaray.models.layers.weight_layout import WeightLayout
@@ -55,7 +54,6 @@ class Plan:
     """Of the pool, within the job."""
     narrowing: Quantisation
     paging: Paging
-    sampling: Sampling
     replacements: tuple[Replacement, ...] = ()
 
     def cache_shape(self, shape: Shape) -> tuple[int, ...]:

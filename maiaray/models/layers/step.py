@@ -1,6 +1,6 @@
 """A step: the tokens that one launch takes, cut into micro-batches, and what its program needs."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -74,6 +74,8 @@ class Step:
     brief: bool
     """The decodes are mostly too short to be worth cutting up, only to read from near memory."""
     handed: Traffic = Traffic()  # noqa: RUF009
+    top_k: int = 1
+    """The most candidates that a sequence samples from. With 1, all are greedy."""
 
     @property
     def micro_batches(self) -> int:
@@ -103,11 +105,9 @@ def answered(chunks: Sequence[Chunk]) -> list[int]:
 
 
 def plan_batch(
-    config: ModelSpec, layout: Layout, chunks: Iterable[Chunk], micro_batches: int | None
+    config: ModelSpec, layout: Layout, groups: list[list[Chunk]], micro_batches: int | None
 ) -> Batch:
-    groups: list[list[Chunk]] = [[] for _ in range(layout.groups)]
-    for chunk in chunks:
-        groups[chunk.sequence % layout.groups].append(chunk)
+    """`groups` has the chunks of each data-parallel rank."""
     rows = max(sum(each.tokens for each in group) for group in groups)
     turns, lanes = turns_and_lanes(config, layout, rows, micro_batches)
     if turns * lanes > (most := _MOST_OCCURRENCES // (2 * config.layers + 1)):

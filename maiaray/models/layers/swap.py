@@ -20,8 +20,8 @@ class Swap:
 def write_swap(kernel: Kernel, resident: Resident, paging: Paging, swap: Swap) -> None:
     device, cache = kernel.device, resident.cache
     pages, tokens, heads, halves, width = map(high, cache.shape)
-    blocks = paging.pages[0] // paging.block_pages
-    runs, rows = pages // paging.pages[0], paging.block_pages * tokens * heads * halves
+    blocks = paging.blocks[0]
+    runs, rows = pages // blocks // paging.block_pages, paging.block_pages * tokens * heads * halves
     near = cache.reshape(runs, blocks, rows, width)
     shape = (swap.host_blocks, runs, rows, width)
     far = device.buffer(shape, cache.dtype, "spilled KV", persistent=True, manual=True, host=True)

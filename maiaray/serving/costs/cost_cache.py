@@ -5,7 +5,9 @@ from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
-from maiaray.runner.kv_moves import prompt_transfers
+from maiaray.models.layers.step import Chunk
+from maiaray.runner.static_batch import static_step
+from maiaray.runner.step_plan import plan_transfer
 from maiaray.serving.costs.cost_key import CostKey
 from maiaray.serving.costs.grid import Curve
 from maiaray.serving.costs.profiler import Profiler
@@ -45,7 +47,9 @@ class CostCache:
         source, target = job.pools
         window = config.window - 1 if config.windowed else 0
         longest = max(_TOKENS[-1], 2 * window)
-        entries = prompt_transfers(source, target, {0: longest}).entries_by_pair()
+        source.reserve_blocks(1, longest)
+        prompt = static_step(job, "prefill", [Chunk(0, 0, longest)])
+        entries = plan_transfer(job, prompt).entries_by_pair()
         total, first = entries.total(), target.plan.first_rank
         target.reserve_blocks(1, 1)
         layer_bytes = [

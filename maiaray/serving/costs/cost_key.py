@@ -52,9 +52,10 @@ class CostKey:
         """By chance, so that no two launches take the same."""
         return any(each.loss and not each.down for each in self.faults)
 
-    def job(self, config: ModelSpec | None = None) -> Job:
+    def job(self, config: ModelSpec | None = None, micro_batches: int | None = None) -> Job:
         pools = [(part.layout, part.system) for part in self.parts]
-        return Job(config or self.config, self.fabric, pools, self.options)
+        options = replace(self.options, micro_batches=micro_batches or self.options.micro_batches)
+        return Job(config or self.config, self.fabric, pools, options)
 
     def narrowed(self, parts: Sequence[Part], faults: Iterable[Fault]) -> "CostKey":
         """To these parts. What costs the same comes out equal, so it is emulated once."""

@@ -1,31 +1,34 @@
 """The emulations that costs come from. Each runs the programs of a real step, without values."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache, cached_property, lru_cache, wraps
+from functools import cache, cached_property, partial, wraps
 from itertools import chain, cycle
 from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar, cast
 
 from maiaray.emulator.runtime.backends import Where, open_backend
 from maiaray.emulator.runtime.messages import Setup
-from maiaray.emulator.runtime.pod import Outcome, Pod
+from maiaray.emulator.runtime.pod import Pod
 from maiaray.emulator.runtime.release import emulator_version
 from maiaray.errors import ProgramError
 from maiaray.kernels.attention import prefill_share
 from maiaray.kernels.caches import Paged
 from maiaray.kernels.workspace import Workspace
 from maiaray.lang import Kernel, bf16
-from maiaray.models.layers.context import COUNTS
 from maiaray.models.layers.decoder import write_answers, write_attention
 from maiaray.models.layers.residual import NORM
-from maiaray.models.layers.step import Batch, Chunk, Span, context_bound, plan_batch
+from maiaray.models.layers.step import Batch, Chunk, Span, Step, context_bound
 from maiaray.models.replacing.files import REFUSED
 from maiaray.models.spec.model import ModelSpec
-from maiaray.runner.deployment import Chip, Deployment, Part
-from maiaray.runner.input_preparation import TableLoader, steering_tables
-from maiaray.runner.job import Job, step_tables
-from maiaray.runner.kv_moves import Move, hand_over, swap_blocks
+from maiaray.runner.deployment import Chip, Deployment
+from maiaray.runner.expert_routing import Integers
+from maiaray.runner.job import Job
+from maiaray.runner.model_runner import Excerpt, ModelRunner, StepOutput
+from maiaray.runner.static_batch import static_step
+from maiaray.runner.step_input import StepInput
+from maiaray.runner.step_plan import plan_step
 from maiaray.serving.costs.cost_key import AMPLE_BYTES, CostKey
 from maiaray.serving.costs.disk_cache import DiskCache
 from maiaray.serving.costs.experts import typical_choices
@@ -35,7 +38,7 @@ P = ParamSpec("P")
 T = TypeVar("T", bound=tuple[float, ...])
 
 _MOST_DECODES, _USUAL_CONTEXT = 128, 1024
-_LONGEST, _PROGRAMS_KEPT = 1 << 24, 256
+_LONGEST = 1 << 24
 _LOSSY_TRANSFERS = 4
 
 
@@ -59,7 +62,6 @@ class Profiler:
         self.memo = DiskCache(folder / "costs", f"{emulator_version()} {site!r}")
         self.launch_ns = site.fabric.control.launch_ps / 1000
         self._attending = cache(self._attending_job)
-        self._program = lru_cache(_PROGRAMS_KEPT)(lambda pool, *task: pool.program("", *task))
 
     @_kept
     def layers(
@@ -75,30 +77,28 @@ class Profiler:
             _shortened(config, count, max(*rows, _USUAL_CONTEXT)),
             experts=experts and replace(experts, layers=frozenset(range(count))),
         )
-        job = self.site.job(cut)
-        pool = job.pools[0]
-        batch = self._batch(job, [*chain(*usual_chunks(rows, pool.layout.groups))], lanes)
-        batch = replace(batch, step=replace(batch.step, spans=(*batch.step.spans[:-1], Span(0, 0))))
-        counts = None
-        if sparse:
+        job = self.site.job(cut, lanes)
+        step = _reserved_step(job, [*chain(*usual_chunks(rows, job.pools[0].layout.groups))])
+
+        def count_experts(batch: Batch) -> Integers:
+            counts = typical_choices(self.site, batch, max(count - 1, 1))
             # The last layer's experts lie outside what is timed.
-            counts = typical_choices(self.site, batch, max(count - 1, 1))[
-                :, :, [*range(count - 1), 0]
-            ]
-        loader = TableLoader(step_tables(pool, batch, counts, None))
-        pod, outcome = self._launch(job, Move(pool.programs("layers", batch.step), loader))
-        time_ns = pod.now_ps / 1000
+            return counts[:, :, [*range(count - 1), 0]]
+
+        with self._running(ModelRunner(job, count_experts if sparse else None)) as runner:
+            output = runner.execute(step, Excerpt(adjust=_without_logits))
+        time_ns, energy_j = cost_of(output)
         if len(config.layer) == 1:
             # Parallel blocks have no middle, and the last layer's end meets no loads of a next one.
             first_ns = self.layers(1, sparse, lanes, rows)[0] if count > 1 else time_ns
-            return time_ns, pod.dynamic_energy_j, time_ns - first_ns
-        program, operations = outcome.programs[0], outcome.operations
+            return time_ns, energy_j, time_ns - first_ns
+        program, operations = output.outcome.programs[0], output.outcome.operations
         middle = program.first_operations[program.labels.index(NORM)] + 1
         first_ps, last_ps = (
             int(operations["end_ps"][operations["operation"] == middle + 2 * layer].max())
             for layer in (0, count - 1)
         )
-        return time_ns, pod.dynamic_energy_j, (last_ps - first_ps) / 1000
+        return time_ns, energy_j, (last_ps - first_ps) / 1000
 
     @_kept
     def attention(
@@ -116,14 +116,12 @@ class Profiler:
         """
         job, chip = self._attending(windowed)
         chunks = [Chunk(n, stop - tokens, stop) for n, stop in zip(range(count), cycle(stops))]
-        pool, batch = job.pools[0], plan_batch(job.config, job.pools[0].layout, chunks, 1)
-        step = replace(batch.step, context=context_bound(job.config, longest), brief=brief)
-        tables = steering_tables(batch, 0)
-        tables[COUNTS][0, -1] = longest
-        programs = [self._program(pool, chip.shape, "idle")] * len(pool.chips)
-        programs[chip.rank] = self._program(pool, chip.shape, Part(step, write_attention))
-        time_ns, energy_j = self._run(job, Move(programs, TableLoader({chip.rank: tables})))
-        return time_ns - self.launch_ns, energy_j * len(pool.chips)
+        context = context_bound(job.config, longest)
+        excerpt = Excerpt(
+            write_attention, partial(replace, context=context, brief=brief), chip.rank, longest
+        )
+        time_ns, energy_j = self._excerpt_cost(job, static_step(job, "decode", chunks), excerpt)
+        return time_ns, energy_j * len(job.chips)
 
     def prefill_span(self) -> int:
         """The most tokens of a chunk that a cluster takes at once."""
@@ -138,12 +136,9 @@ class Profiler:
     @_kept
     def answers(self, count: int) -> Cost:
         """Logits and the choice of a token, for that many rows of one attention group."""
-        job = self.site.job(_shortened(self.site.config, 1, 1))
-        pool, batch = job.pools[0], self._batch(job, [Chunk(n, 0, 1) for n in range(count)])
-        programs = pool.programs("", Part(batch.step, write_answers))
-        move = Move(programs, TableLoader(step_tables(pool, batch, None, None)))
-        time_ns, energy_j = self._run(job, move)
-        return time_ns - self.launch_ns, energy_j
+        job = self.site.job(_shortened(self.site.config, 1, 1), 1)
+        step = _reserved_step(job, [Chunk(n, 0, 1) for n in range(count)])
+        return self._excerpt_cost(job, step, Excerpt(write_answers))
 
     @_kept
     def transfer(self, tokens: int) -> Cost:
@@ -151,17 +146,19 @@ class Profiler:
         job = self.site.job()
         for pool in job.pools:
             pool.reserve([tokens], tokens)
-        move = hand_over(job, job.prefill, job.decode, {0: tokens}, False)
+        step = static_step(job, "prefill", [Chunk(0, 0, tokens)])
         repeats = _LOSSY_TRANSFERS if self.site.loses_packets else 1
-        pod, _ = self._launch(job, move, repeats)
-        return pod.now_ps / 1000 / repeats, pod.dynamic_energy_j / repeats
+        with self._running(ModelRunner(job)) as runner:
+            for _ in range(repeats):
+                runner.transfer_kv(step)
+        return runner.pod.now_ps / 1000 / repeats, runner.pod.dynamic_energy_j / repeats
 
     @_kept
     def swap(self, outward: bool, blocks: int) -> Cost:
         job = self.site.job()
-        job.pools[0].reserve_blocks(blocks, 1)
-        pairs = [(block, block) for block in range(blocks)]
-        return self._run(job, swap_blocks(job, job.pools[0], 0, pairs, outward, blocks))
+        job.pools[0].reserve_blocks(blocks, 1, blocks)
+        with self._running(ModelRunner(job)) as runner:
+            return cost_of(runner.swap_blocks(0, 0, [(n, n) for n in range(blocks)], outward))
 
     def is_connected(self) -> bool:
         """Whether its chips can still reach each other."""
@@ -193,7 +190,7 @@ class Profiler:
             for group in range(groups)
         ]
         pool.reserve_blocks(1, longest)
-        step = plan_batch(job.config, pool.layout, chunks, job.options.micro_batches).step
+        step = plan_step(job, static_step(job, "decode", chunks)).batch.step
         return tuple(
             AMPLE_BYTES - free_bytes - pool.plan.kv_bytes(chip.shape)
             for chip, free_bytes in zip(pool.chips, pool.free_by_chip(step), strict=True)
@@ -209,29 +206,41 @@ class Profiler:
     def _attending_job(self, windowed: bool) -> tuple[Job, Chip]:
         """With the chip that takes longest."""
         config = _shortened(self.site.config, 1, _LONGEST)
-        job = self.site.job(replace(config, windowed=frozenset([0] * windowed)))
+        job = self.site.job(replace(config, windowed=frozenset([0] * windowed)), 1)
         pool = job.pools[0]
         pool.reserve_blocks(config.max_context, config.max_context)
         if faults := self.site.faults:
             return job, pool.chips[min(faults, key=lambda each: each.pace_ppm).chip or 0]
         return job, max(pool.chips, key=lambda each: (each.shape.kv_heads, each.shape.heads))
 
-    def _batch(self, job: Job, chunks: Sequence[Chunk], lanes: int = 1) -> Batch:
-        pool, lengths = job.pools[0], [each.stop for each in chunks]
-        pool.reserve(lengths, max(each.tokens for each in chunks))
-        return plan_batch(job.config, pool.layout, chunks, lanes)
+    def _excerpt_cost(self, job: Job, step: StepInput, excerpt: Excerpt) -> Cost:
+        """Without the launch."""
+        with self._running(ModelRunner(job)) as runner:
+            time_ns, energy_j = cost_of(runner.execute(step, excerpt))
+        return time_ns - self.launch_ns, energy_j
 
-    def _run(self, job: Job, move: Move) -> Cost:
-        pod, _ = self._launch(job, move)
-        return pod.now_ps / 1000, pod.dynamic_energy_j
-
-    def _launch(self, job: Job, move: Move, repeats: int = 1) -> tuple[Pod, Outcome]:
-        site = self.site
+    @contextmanager
+    def _running(self, runner: ModelRunner) -> Iterator[ModelRunner]:
+        """On chips of its own."""
+        site, job = self.site, runner.job
         setup = Setup(site.fabric, (0,) * len(job.chips), False, "summary", site.seed)
         setup = replace(setup, chips=job.chips, faults=site.faults, kinds=tuple(job.kinds))
         with open_backend(setup, Where()) as backend:
-            pod = Pod(backend, None, setup.plan())
-            return pod, [pod.launch(move.programs, {}, [move.loader]) for _ in range(repeats)][-1]
+            runner.attach(Pod(backend, None, setup.plan()))
+            yield runner
+
+
+def cost_of(output: StepOutput) -> Cost:
+    return output.time_ps / 1000, output.energy_j
+
+
+def _reserved_step(job: Job, chunks: Sequence[Chunk]) -> StepInput:
+    job.pools[0].reserve([each.stop for each in chunks], max(each.tokens for each in chunks))
+    return static_step(job, "decode", chunks)
+
+
+def _without_logits(step: Step) -> Step:
+    return replace(step, spans=(*step.spans[:-1], Span(0, 0)))
 
 
 def usual_chunks(rows: Sequence[int], groups: int) -> list[list[Chunk]]:

@@ -1,0 +1,158 @@
+"""Runs a model on a pod: steps, weight loading, KV transfers and block swaps.
+
+Callers schedule, and own the blocks. The runner remembers nothing about a sequence between steps.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from maiaray.emulator.isa.program import Program
+from maiaray.emulator.runtime.messages import Loader
+from maiaray.emulator.runtime.pod import Outcome, Pod
+from maiaray.emulator.trace.words import Columns
+from maiaray.models.layers.context import LayerContext
+from maiaray.models.layers.decoder import write_step
+from maiaray.models.layers.moe import CHOICES
+from maiaray.models.layers.step import Batch, Step, Traffic
+from maiaray.models.layers.swap import SWAP_COUNT, SWAPPED, Swap
+from maiaray.numerics.formats import Array
+from maiaray.runner.deployment import Deployment, PartialStep, Sending, Tables, Task
+from maiaray.runner.expert_loads import count_choices, expert_tables, recorded_choices
+from maiaray.runner.expert_routing import Integers
+from maiaray.runner.input_preparation import TableLoader, control_tables, value_tables
+from maiaray.runner.job import Job
+from maiaray.runner.sampled_tokens import buffers_to_read, sampled_tokens
+from maiaray.runner.step_input import StepInput
+from maiaray.runner.step_plan import StepPlan, plan_step, plan_transfer, require_values
+from maiaray.runner.weight_loading import WeightLoader, Weights
+
+
+@dataclass(frozen=True)
+class StepOutput:
+    outcome: Outcome
+    energy_j: float
+    """Without idle power."""
+    tokens: dict[int, int] = field(default_factory=dict)
+    logits: dict[int, Array] = field(default_factory=dict)
+    """Both by sequence id."""
+    routing: list[Columns] = field(default_factory=list)
+    """With values: each token's experts, as rows of the trace's routing table."""
+    expert_counts: Integers | None = None
+    """Without values: the counts that stood in for those."""
+
+    @property
+    def time_ps(self) -> int:
+        return self.outcome.end_ps - self.outcome.start_ps
+
+
+class Excerpt(NamedTuple):
+    """Some of a step, for the cost profiler to time by itself. By default, all of it."""
+
+    write: Callable[[LayerContext], None] = write_step
+    adjust: Callable[[Step], Step] = lambda step: step
+    rank: int | None = None
+    """Of the only chip that works."""
+    longest_decode: int = 0
+    """Attention works as if the step also had a decode of this context."""
+
+
+class ModelRunner:
+    def __init__(self, job: Job, count_experts: Callable[[Batch], Integers] | None = None) -> None:
+        """Without values no router computes, and `count_experts` gives each expert's tokens."""
+        self.job, self._count_experts = job, count_experts
+
+    def attach(self, pod: Pod, weights: Weights | None = None) -> None:
+        """The steps have values if there are `weights`, which go in with the next launch."""
+        self.pod, self._has_values = pod, weights is not None
+        self._unloaded: list[Loader] = [WeightLoader.of(self.job, weights)] if weights else []
+        if weights and self.job.options.pin:
+            self._launch(self._programs("pin", dict.fromkeys(self.job.pools, "pin")), {})
+
+    def load_weights(self) -> None:
+        """In a launch of their own."""
+        self._launch(self._programs("load", {}), {})
+
+    def compile(self, step: StepInput) -> StepPlan:
+        """Build a step's programs early. It needs no pod, and refuses a model that does not fit."""
+        plan = plan_step(self.job, step)
+        self._programs(step.label, plan.tasks)
+        return plan
+
+    def execute(self, step: StepInput, excerpt: Excerpt = Excerpt()) -> StepOutput:  # noqa: B008
+        plan, experts, values = plan_step(self.job, step), self.job.config.experts, self._has_values
+        pool, batch, tasks = plan.pool, plan.batch, plan.tasks
+        if values:
+            require_values(self.job, step)
+        counts = self._count_experts(batch) if self._count_experts else None
+        loads = count_choices(experts, batch, None) if experts and counts is None else counts
+        tables = plan.transfers.tables(values) if plan.transfers else {}
+        for dp_rank, chips in pool.chips_by_dp_rank.items():
+            control = control_tables(batch, dp_rank, excerpt.longest_decode)
+            for chip in chips:
+                tables[chip.rank] = own = tables.get(chip.rank, {}) | control
+                if values:
+                    own |= value_tables(plan, chip)
+                if loads is not None:
+                    own |= expert_tables(pool, chip, loads)
+        if excerpt != Excerpt():
+            tasks[pool] = PartialStep(excerpt.adjust(batch.step), excerpt.write, excerpt.rank)
+            tables = tables if excerpt.rank is None else {excerpt.rank: tables[excerpt.rank]}
+        programs = self._programs(step.label, tasks)
+        if not values:
+            return replace(self._launch(programs, tables), expert_counts=counts)
+        output = self._launch(programs, tables, [*buffers_to_read(plan), CHOICES])
+        contents = output.outcome.contents
+        return StepOutput(
+            replace(output.outcome, contents={}),
+            output.energy_j,
+            *sampled_tokens(plan, contents),
+            list(recorded_choices(pool, batch, contents)),
+        )
+
+    def transfer_kv(self, step: StepInput) -> StepOutput:
+        """Send the KV of each sequence's new tokens, which an earlier step has computed."""
+        transfers = plan_transfer(self.job, step)
+        if self._has_values:
+            require_values(self.job, step, tokens=False)
+        room = Traffic(*map(_next_power_of_two, transfers.traffic))
+        tasks: dict[Deployment, Task] = {transfers.source: Sending(room), transfers.target: room}
+        tables = transfers.tables(self._has_values, by_layer=False)
+        return self._launch(self._programs("KV transfer", tasks), tables)
+
+    def swap_blocks(
+        self, pool: int, dp_rank: int, pairs: Sequence[tuple[int, int]], outward: bool
+    ) -> StepOutput:
+        """Each pair is a block in HBM and one in the host's memory, in every cache group."""
+        own = self.job.pools[pool]
+        task = Swap(outward, _next_power_of_two(len(pairs)), own.host_blocks)
+        tables: dict[int, Tables] = {
+            chip.rank: {
+                SWAP_COUNT: np.array([len(pairs) * (rank == dp_rank)], np.int32),
+                SWAPPED: np.array(pairs, np.int32),
+            }
+            for rank, chips in own.chips_by_dp_rank.items()
+            for chip in chips
+        }
+        label = "KV spill" if outward else "KV restore"
+        return self._launch(self._programs(label, {own: task}), tables)
+
+    def _programs(self, label: str, tasks: Mapping[Deployment, Task]) -> list[Program]:
+        """By rank. Pools without a task stand idle."""
+        pools = self.job.pools
+        return [each for pool in pools for each in pool.programs(label, tasks.get(pool, "idle"))]
+
+    def _launch(
+        self, programs: list[Program], tables: dict[int, Tables], reads: Sequence[str] = ()
+    ) -> StepOutput:
+        loaders, self._unloaded = self._unloaded, []
+        before_j = self.pod.dynamic_energy_j
+        outcome = self.pod.launch(programs, {}, [*loaders, TableLoader(tables)], reads)
+        return StepOutput(outcome, self.pod.dynamic_energy_j - before_j)
+
+
+def _next_power_of_two(count: int) -> int:
+    """So that moves of similar sizes share programs."""
+    return 1 << (count - 1).bit_length()

@@ -1,0 +1,105 @@
+"""A `StepInput`, checked and cut into micro-batches."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from maiaray.errors import InputError
+from maiaray.models.layers.step import Batch, Chunk, plan_batch
+from maiaray.runner.deployment import Deployment, Task
+from maiaray.runner.job import Job
+from maiaray.runner.kv_transfer import Transfers
+from maiaray.runner.step_input import BlockIds, SamplingParams, SequenceInput, StepInput
+
+
+class StepPlan(NamedTuple):
+    pool: Deployment
+    batch: Batch
+    sequences: dict[int, SequenceInput]
+    """By id."""
+    transfers: Transfers | None
+
+    @property
+    def tasks(self) -> dict[Deployment, Task]:
+        tasks: dict[Deployment, Task] = {self.pool: self.batch.step}
+        if self.transfers:
+            tasks[self.transfers.target] = self.transfers.traffic
+        return tasks
+
+
+def plan_step(job: Job, step: StepInput) -> StepPlan:
+    pool, sequences = job.pools[step.pool], {each.id: each for each in step.sequences}
+    batch = _micro_batches(pool, step, job.options.micro_batches)
+    samplings = {each.sampling for each in step.sequences if each.sampling}
+    for each in samplings:
+        require_sampling(job, each)
+    shape = replace(batch.step, top_k=max((each.candidates for each in samplings), default=1))
+    transfers = None
+    if any(each.kv_target for each in step.sequences):
+        transfers = Transfers(pool, job.pools[step.target_pool], batch, sequences)
+        if transfers.traffic.messages:
+            shape = replace(shape, handed=transfers.traffic)
+        else:
+            transfers = None
+    return StepPlan(pool, replace(batch, step=shape), sequences, transfers)
+
+
+def plan_transfer(job: Job, step: StepInput) -> Transfers:
+    source, target = job.pools[step.pool], job.pools[step.target_pool]
+    sequences = {each.id: each for each in step.sequences}
+    return Transfers(source, target, _micro_batches(source, step, 1), sequences)
+
+
+def require_sampling(job: Job, sampling: SamplingParams) -> None:
+    if not (sampling.temperature >= 0 and 0 < sampling.top_p <= 1 and sampling.candidates >= 1):
+        raise InputError(
+            "Sampling takes a temperature of 0 or more, a top-k of 1 or more and a top-p above 0 "
+            f"and up to 1; not {sampling.temperature}, {sampling.top_k} and {sampling.top_p}."
+        )
+    tp = max(pool.layout.tp for pool in job.pools)
+    if sampling.candidates > (most := job.config.vocabulary // tp):
+        raise InputError(
+            f"Each chip offers its best {sampling.top_k} tokens, but with --tp {tp} one has only "
+            f"{most}. Give a --top-k from 1 to {most}."
+        )
+
+
+def require_values(job: Job, step: StepInput, tokens: bool = True) -> None:
+    """A wrong id would not fail on the chips, but read or overwrite something else."""
+    for each in step.sequences:
+        _require_blocks(job.pools[step.pool], each, each.block_ids)
+        if each.kv_target:
+            _require_blocks(job.pools[step.target_pool], each, each.kv_target.block_ids)
+        new, vocabulary = each.token_ids[each.computed_tokens : each.stop], job.config.vocabulary
+        if tokens and (len(new) < each.new_tokens or min(new) < 0 or max(new) >= vocabulary):
+            raise InputError(
+                f"Sequence {each.id} needs {each.stop} token ids from 0 to {vocabulary - 1}."
+            )
+
+
+def _require_blocks(pool: Deployment, sequence: SequenceInput, block_ids: BlockIds) -> None:
+    paging = pool.plan.paging
+    needed = -(-sequence.stop // paging.block_tokens)
+    if len(block_ids) != len(paging.blocks) or any(
+        len(own) < needed or min(own) < 0 or max(own) >= count
+        for own, count in zip(block_ids, paging.blocks, strict=True)
+    ):
+        raise InputError(
+            f"Sequence {sequence.id} needs {needed} block ids for each cache group, which have "
+            f"{list(paging.blocks)} blocks of {paging.block_tokens} tokens."
+        )
+
+
+def _micro_batches(pool: Deployment, step: StepInput, count: int | None) -> Batch:
+    ranks, longest = pool.layout.groups, pool.plan.paging.longest
+    if not 0 < len(step.sequences) == len({each.id for each in step.sequences}):
+        raise InputError("A step takes one or more sequences, each with an id of its own.")
+    chunks: list[list[Chunk]] = [[] for _ in range(ranks)]
+    for each in step.sequences:
+        chunk = Chunk(each.id, each.computed_tokens, each.stop, each.sampling is not None)
+        if not (0 <= each.dp_rank < ranks and 0 <= chunk.start < chunk.stop <= longest):
+            raise InputError(
+                f"Sequence {each.id} has tokens {chunk.start} to {chunk.stop} on data-parallel "
+                f"rank {each.dp_rank}, but the pool has {ranks} ranks for up to {longest} tokens."
+            )
+        chunks[each.dp_rank].append(chunk)
+    return plan_batch(pool.plan.config, pool.layout, chunks, count)
