@@ -1,7 +1,6 @@
 """Two runs side by side."""
 
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass
 
 from maiaray.analysis import differences as found
 from maiaray.analysis.diagnosis import Diagnosis, diagnose
@@ -10,6 +9,7 @@ from maiaray.analysis.figure_format import format_figure
 from maiaray.analysis.token_agreement import agreement
 from maiaray.analysis.trace_reader import TraceReader
 from maiaray.api.open_run import AnyRun, files_of
+from maiaray.api.session.result import JsonResult
 from maiaray.systems.units import PS_PER_S
 
 # A replay lasts as long as its requests keep coming, so its time says little.
@@ -24,7 +24,7 @@ _HEADLINES = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Comparison:
+class Comparison(JsonResult):
     finding: str
     where: str | None
     """A cause, or a kind of finding. None if the times are alike, or a run has no critical path."""
@@ -37,9 +37,6 @@ class Comparison:
     settings: tuple[Difference, ...]
     figures: tuple[Difference, ...]
     moved: dict[str, tuple[TimeShift, ...]]
-
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
 
 
 def compare(first: AnyRun, second: AnyRun) -> Comparison:

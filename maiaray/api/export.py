@@ -2,9 +2,9 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Unpack
+from typing import Literal, Unpack
 
 from maiaray.analysis.parquet import write_parquet
 from maiaray.analysis.perfetto.clock import ServingClock
@@ -13,8 +13,9 @@ from maiaray.analysis.perfetto.writer import write_perfetto
 from maiaray.analysis.trace_reader import TraceReader
 from maiaray.api.open_run import AnyRun, files_of
 from maiaray.api.options.commands import ExportOptions
-from maiaray.api.options.range_checks import require_time_ps
+from maiaray.api.options.quantities import chips_in, require_time_ps
 from maiaray.api.options.registry import takes_options
+from maiaray.api.session.result import JsonResult
 from maiaray.errors import InputError
 
 _NAMES = {"perfetto": "trace.perfetto.json", "parquet": "parquet"}
@@ -22,7 +23,7 @@ _MAX_EVENTS = 2_000_000
 
 
 @dataclass(frozen=True, kw_only=True)
-class Export:
+class Export(JsonResult):
     format: str
     path: str
     """Perfetto's file, or the folder of Parquet files."""
@@ -31,9 +32,6 @@ class Export:
     """The run did not end."""
     counts: dict[str, int]
     """Perfetto's `events`, `slices` and `arrows`; or each table's rows."""
-
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
 
 
 @takes_options("export")
@@ -75,6 +73,8 @@ def _scope(trace: TraceReader, options: ExportOptions) -> Scope:
     end_ps = None if end is None else require_time_ps("--end", end)
     if end_ps is not None and end_ps <= start_ps:
         raise InputError("--end must be later than --start.")
+    if isinstance(chips, str):
+        chips = chips_in(chips, "numbers and ranges, such as 0,4-7")
     chosen = None if chips is None else _chosen(trace, chips)
     return Scope(
         chosen, start_ps, end_ps, options["max_events"] or _MAX_EVENTS, ServingClock(trace)

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass
 
 from maiaray.api.options.range_checks import require_count
+from maiaray.api.session.result import JsonResult
 from maiaray.emulator.runtime.placement import Actor, spread
 from maiaray.emulator.runtime.ray import named_pods
 from maiaray.emulator.runtime.ray.actor_pool import ActorPool, open_actor_pool
@@ -16,14 +16,11 @@ _MOST_ACTORS = 12_288
 
 
 @dataclass(frozen=True, kw_only=True)
-class PodStatus:
+class PodStatus(JsonResult):
     name: str
     actors: tuple[Actor, ...]
     """Those that are alive. They have chips only within a run."""
     busy: bool
-
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
 
 
 class LivePod:

@@ -1,11 +1,12 @@
 """What a system is made of, and where each of its numbers came from."""
 
 from dataclasses import asdict, dataclass
-from typing import Any, Unpack
+from typing import Unpack
 
 from maiaray.api.options.commands import SystemInfoOptions
 from maiaray.api.options.registry import takes_options
 from maiaray.api.options.shared import File
+from maiaray.api.session.result import JsonResult
 from maiaray.systems import Parameter, System, load_system, shipped_names
 from maiaray.systems.wiring import Wiring
 
@@ -13,7 +14,7 @@ FLOPS_PER_MULTIPLY_ADD = 2
 
 
 @dataclass(frozen=True, kw_only=True)
-class SystemInfo:
+class SystemInfo(JsonResult):
     name: str
     description: str
     profile: str
@@ -24,9 +25,6 @@ class SystemInfo:
     peak_flops_per_s: dict[str, int]
     """Of one chip's tensor units, by dtype."""
     parameters: tuple[Parameter, ...]
-
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
 
 
 @takes_options("system")

@@ -1,8 +1,7 @@
 """Typer's parameters from a command's declaration, and the flags that need parsing."""
 
-import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from inspect import Parameter, Signature
 from typing import Annotated, Any
 
@@ -52,14 +51,6 @@ def _parameter(name: str, option: Option) -> Parameter:
         default=REQUIRED if option.default is REQUIRED else None,
         annotation=Annotated[(list[kind] if option.repeats else kind) | None, info],
     )
-
-
-def chip_numbers(text: str) -> Iterator[int]:
-    for part in text.split(","):
-        match = re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", part.strip())
-        if not match or int(match[2] or match[1]) < int(match[1]):
-            raise InputError(f"--chips takes numbers and ranges, such as 0,4-7, not {text!r}.")
-        yield from range(int(match[1]), int(match[2] or match[1]) + 1)
 
 
 def _token_ids(flag: str, text: str) -> list[int]:

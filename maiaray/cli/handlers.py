@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import maiaray
-from maiaray.cli.flags import Handler, chip_numbers
+from maiaray.cli.flags import Handler
 from maiaray.cli.output import show, show_result
 from maiaray.cli.printing.brief import print_pods
 from maiaray.errors import InputError
@@ -36,12 +36,6 @@ def _collective(given: dict[str, Any], as_json: bool) -> None:
     if "size" not in given and given["operation"] != "barrier":
         raise InputError("Give --size, such as 64MiB or 1KiB:1GiB.")
     _call("collective", given, as_json)
-
-
-def _export(given: dict[str, Any], as_json: bool) -> None:
-    if "chips" in given:
-        given["chips"] = chip_numbers(given["chips"])
-    _call("export", given, as_json)
 
 
 def _validate(given: dict[str, Any], as_json: bool) -> None:
@@ -79,7 +73,6 @@ def _pod_down(given: dict[str, Any], as_json: bool) -> None:
 _SPECIAL: dict[str, Handler] = {
     "run": _run,
     "collective": _collective,
-    "export": _export,
     "validate": _validate,
     "system": _system,
     "pod up": _pod_up,

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from maiaray.api.options.commands import Over
+from maiaray.api.options.quantities import require_quantity
 from maiaray.errors import InputError, quote
 from maiaray.systems.keys import find_key
 from maiaray.systems.units import format_quantity, parse_quantity
@@ -54,10 +55,7 @@ def _spelt_out(key: str, text: str) -> list[object]:
         raise InputError(
             f"--over {key} takes LOW:HIGH:COUNT, with a count from 2; not {quote(text)}."
         )
-    try:
-        first, last = (parse_quantity(each, dimension) for each in (low, high))
-    except InputError as error:
-        raise InputError(f"--over {key}: {error}") from None
+    first, last = (require_quantity(f"--over {key}", each, dimension) for each in (low, high))
     shares = (step / (int(steps) - 1) for step in range(int(steps)))
     values = (
         first * (last / first) ** each if first and last else first + (last - first) * each

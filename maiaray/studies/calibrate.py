@@ -5,9 +5,9 @@ import os
 import re
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Unpack
 
 import numpy as np
 
@@ -16,16 +16,22 @@ from maiaray.api.options.registry import takes_options
 from maiaray.api.options.shared import File
 from maiaray.api.session.hosts import choose_hosts, retried
 from maiaray.api.session.progress import status_line
+from maiaray.api.session.result import JsonResult
 from maiaray.errors import InputError
 from maiaray.studies import least_squares
 from maiaray.studies.measurements.cases import Kind, Measurement
 from maiaray.studies.measurements.emulation import Emulate, emulator_of
 from maiaray.studies.measurements.reader import Files, read_measurements
-from maiaray.studies.measurements.residuals import Row, Spread, compared, spreads
+from maiaray.studies.measurements.residuals import (
+    ErrorSummary,
+    Residual,
+    error_summaries,
+    residual_of,
+)
 from maiaray.studies.system_file import fitted_system_text, write_new
 from maiaray.systems import System, load_system
 from maiaray.systems.keys import find_key
-from maiaray.systems.ranges import Span, spans_of
+from maiaray.systems.ranges import ParameterRange, ranges_of
 
 _MOST_PARAMETERS = 12
 _USUAL = (
@@ -57,18 +63,15 @@ class Fitted:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Calibration:
+class Calibration(JsonResult):
     path: str
     """Of the system file."""
     parameters: tuple[Fitted, ...]
     held_out_error: dict[str, dict[str, float]]
     """By kind of measurement: `rows`, `median`, `p90`, `max` and `bias`."""
-    errors: tuple[Spread, ...]
-    rows: tuple[Row, ...]
+    errors: tuple[ErrorSummary, ...]
+    rows: tuple[Residual, ...]
     wall_s: float
-
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
 
 
 @retried
@@ -94,18 +97,18 @@ def calibrate(measurements: Files, **options: Unpack[CalibrateOptions]) -> Calib
         status_line(options["progress"]) as show,
         emulator_of(where, options["cache"], show) as emulate,
     ):
-        for kind, spans in stages.items():
+        for kind, ranges in stages.items():
             rows = _chosen(given, kind, options["hold_out"], options["fit_rows"], options["seed"])
-            rows, shares = _fit(emulate, hardware, spans, rows)
-            fitted += _described(hardware, spans, shares, rows)
-            hardware, used = _at(hardware, spans, shares), used + rows
+            rows, shares = _fit(emulate, hardware, ranges, rows)
+            fitted += _described(hardware, ranges, shares, rows)
+            hardware, used = _at(hardware, ranges, shares), used + rows
         (outcomes,) = emulate([hardware], given)
     marks = {*hardware.fitted_to, *(each.mark for each in used)}
     results = tuple(
-        compared(each, outcome, each.mark in marks)
+        residual_of(each, outcome, each.mark in marks)
         for each, outcome in zip(given, outcomes, strict=True)
     )
-    errors = spreads(results)
+    errors = error_summaries(results)
     values = {each.key: (each.value, each.kind) for each in fitted}
     path = write_new(
         target, fitted_system_text(options["system"], start, values, used, errors, target)
@@ -126,20 +129,20 @@ def calibrate(measurements: Files, **options: Unpack[CalibrateOptions]) -> Calib
 
 def _stages(
     system: System, chosen: Sequence[str], measurements: Sequence[Measurement]
-) -> dict[Kind, list[Span]]:
-    free = spans_of((each.key, each.text, each.range_text) for each in system.parameters)
-    spans, kinds = {each.key: each for each in free}, {each.kind for each in measurements}
+) -> dict[Kind, list[ParameterRange]]:
+    free = ranges_of((each.key, each.text, each.range_text) for each in system.parameters)
+    ranges, kinds = {each.key: each for each in free}, {each.kind for each in measurements}
     keys = [find_key(key.strip(), "--fit").name for each in chosen for key in each.split(",")]
     if len(keys := list(dict.fromkeys(keys))) > _MOST_PARAMETERS:
         raise InputError(f"--fit takes at most {_MOST_PARAMETERS} parameters, not {len(keys)}.")
-    stages: dict[Kind, list[Span]] = {kind: [] for _, kind in reversed(_OWNERS)}
+    stages: dict[Kind, list[ParameterRange]] = {kind: [] for _, kind in reversed(_OWNERS)}
     for key in keys or _USUAL:
         kind = next((kind for pattern, kind in _OWNERS if re.match(pattern, key)), None)
         if keys and kind not in kinds and kind in ("multiply", "collective"):
             kind = next((each for each in ("tpot", "collective") if each in kinds), kind)
-        if key in spans and kind is not None and kind in kinds:
-            stages[kind].append(spans[key])
-        elif keys and key not in spans:
+        if key in ranges and kind is not None and kind in kinds:
+            stages[kind].append(ranges[key])
+        elif keys and key not in ranges:
             raise InputError(
                 f"--fit: {key} has no range in {system.name}: it is known, set or held fixed. "
                 "Give it a `range` in a system file."
@@ -179,39 +182,42 @@ def _chosen(
 
 
 def _fit(
-    emulate: Emulate, system: System, spans: Sequence[Span], rows: Sequence[Measurement]
+    emulate: Emulate, system: System, ranges: Sequence[ParameterRange], rows: Sequence[Measurement]
 ) -> tuple[list[Measurement], least_squares.Vector]:
     """Gives the rows that could be emulated, and each parameter's place in its range."""
     (outcomes,) = emulate([system], rows)
     usable = [row for row, each in zip(rows, outcomes, strict=True) if not isinstance(each, str)]
     if not usable:
         raise InputError(f"{rows[0].origin}: {outcomes[0]}")
-    if len(usable) < len(spans):
+    if len(usable) < len(ranges):
         raise InputError(
-            f"{len(usable)} rows of {rows[0].kind} are too few to fit {len(spans)} parameters. "
+            f"{len(usable)} rows of {rows[0].kind} are too few to fit {len(ranges)} parameters. "
             "Give more rows, a lower --hold-out, or fewer parameters with --fit."
         )
     measured = np.array([each.time_s for each in usable])
 
     def residuals(points: Sequence[least_squares.Vector]) -> list[least_squares.Vector]:
-        found = emulate([_at(system, spans, each) for each in points], usable)
+        found = emulate([_at(system, ranges, each) for each in points], usable)
         # A value with which a case cannot run is as bad as one that is far off.
         times = np.array([[np.inf if isinstance(it, str) else it for it in own] for own in found])
         return list(np.log(times / measured).clip(-10, 10))
 
-    return usable, least_squares.fit(residuals, np.array([each.share for each in spans]))
+    return usable, least_squares.fit(residuals, np.array([each.share for each in ranges]))
 
 
-def _at(system: System, spans: Sequence[Span], shares: least_squares.Vector) -> System:
-    texts = {span.key: span.text_at(share) for span, share in zip(spans, shares, strict=True)}
+def _at(system: System, ranges: Sequence[ParameterRange], shares: least_squares.Vector) -> System:
+    texts = {span.key: span.text_at(share) for span, share in zip(ranges, shares, strict=True)}
     return load_system(system, texts)
 
 
 def _described(
-    system: System, spans: Sequence[Span], shares: least_squares.Vector, rows: Sequence[Measurement]
+    system: System,
+    ranges: Sequence[ParameterRange],
+    shares: least_squares.Vector,
+    rows: Sequence[Measurement],
 ) -> Iterator[Fitted]:
     parameters = {each.key: each for each in system.parameters}
-    for span, share in zip(spans, shares, strict=True):
+    for span, share in zip(ranges, shares, strict=True):
         yield Fitted(
             key=span.key,
             before=parameters[span.key].text,

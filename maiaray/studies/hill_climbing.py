@@ -11,7 +11,7 @@ Place = tuple[int, ...]
 _WAVE_AT_RANDOM = 8
 
 
-class Climber:
+class HillClimber:
     """Tries all if the budget allows. Otherwise it changes one parameter of the best at a time,
     joins the changes that helped, and where none does, goes on from the next best and at random.
     """

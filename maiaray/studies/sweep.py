@@ -34,7 +34,7 @@ _NOTHING = ("", "none")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Point:
+class SweepRow:
     values: dict[str, str]
     numbers: dict[str, float | None]
     figures: dict[str, float]
@@ -49,7 +49,7 @@ class Sweep(Run):
     finding: str
     over: tuple[str, ...]
     metric: str
-    rows: tuple[Point, ...]
+    rows: tuple[SweepRow, ...]
 
 
 @shows_options("sweep")
@@ -75,7 +75,7 @@ def sweep(
     session = Session("sweep", {"actors": "none", "out": out, "detail": "summary", "seed": seed})
     settings = {"workload": workload, "over": axes, "arguments": arguments, "metric": metric}
     points = [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
-    rows: list[Point] = []
+    rows: list[SweepRow] = []
     with (
         session.record(system, (), False, settings),
         progress_bar("Sweeping", len(points), progress) as advance,
@@ -115,7 +115,7 @@ def _run_at(
     options: dict[str, Any],
     point: Mapping[str, object],
     parameters: Sequence[str],
-) -> Point:
+) -> SweepRow:
     is_kernel = not str(workload).lower().endswith(SUFFIXES)
     for key, value in point.items():
         if key in parameters:
@@ -138,13 +138,13 @@ def _run_at(
         if not isinstance(result, Run):
             raise InputError("This workload's command emulates nothing.")
     except (InputError, ProgramError) as error:
-        return Point(**described, figures={}, limit=None, error=str(error), run_dir=None)  # type: ignore[arg-type]
+        return SweepRow(**described, figures={}, limit=None, error=str(error), run_dir=None)  # type: ignore[arg-type]
     limit = diagnose(TraceReader(result.run_dir)).verdict.kind
     figures = figures_of(result.to_json())
-    return Point(**described, figures=figures, limit=limit, error=None, run_dir=result.run_dir)  # type: ignore[arg-type]
+    return SweepRow(**described, figures=figures, limit=limit, error=None, run_dir=result.run_dir)  # type: ignore[arg-type]
 
 
-def _metric(chosen: str | None, row: Point) -> str | None:
+def _metric(chosen: str | None, row: SweepRow) -> str | None:
     if chosen is None or not row.figures:
         return chosen or next((each for each in _METRICS if each in row.figures), None)
     if chosen not in row.figures and chosen not in _METRICS:
@@ -153,7 +153,7 @@ def _metric(chosen: str | None, row: Point) -> str | None:
     return chosen
 
 
-def _table(rows: Sequence[Point], keys: Sequence[str]) -> pa.Table:
+def _table(rows: Sequence[SweepRow], keys: Sequence[str]) -> pa.Table:
     columns: dict[str, Any] = {}
     for key in keys:
         columns[key] = pa.array([each.values[key] for each in rows], pa.string())
@@ -166,13 +166,13 @@ def _table(rows: Sequence[Point], keys: Sequence[str]) -> pa.Table:
     return pa.table(columns)
 
 
-def _finding(rows: Sequence[Point], metric: str) -> str:
+def _finding(rows: Sequence[SweepRow], metric: str) -> str:
     known = [each for each in rows if metric in each.figures]
     if not known:
         return f"No run has a {metric}."
     low, high = (pick(known, key=lambda each: each.figures[metric]) for pick in (min, max))
 
-    def at(row: Point) -> str:
+    def at(row: SweepRow) -> str:
         where = ", ".join(f"{key}={value}" for key, value in row.values.items())
         limit = f" (limit: {row.limit})" * (row.limit not in ("serve", "plan"))
         return f"{format_figure(metric, row.figures[metric])} at {where}{limit}"

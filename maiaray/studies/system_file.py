@@ -11,7 +11,7 @@ import yaml
 
 from maiaray.errors import HostError, InputError
 from maiaray.studies.measurements.cases import Measurement
-from maiaray.studies.measurements.residuals import Spread
+from maiaray.studies.measurements.residuals import ErrorSummary
 from maiaray.systems import System, load_system
 from maiaray.systems.files import FORMAT_VERSION, shipped_names
 from maiaray.systems.schema import Parameter
@@ -24,7 +24,7 @@ def fitted_system_text(
     start: System,
     values: Mapping[str, tuple[str, str]],
     used: Sequence[Measurement],
-    errors: Sequence[Spread],
+    errors: Sequence[ErrorSummary],
     target: Path,
 ) -> str:
     """`values` has each fitted text, with the kind of measurement that it was fitted to.

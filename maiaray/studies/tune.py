@@ -23,7 +23,7 @@ from maiaray.emulator.runtime.tasks import parallel_tasks
 from maiaray.errors import InputError, ProgramError
 from maiaray.inputs.user_code import find_file
 from maiaray.studies.axes import axes_of
-from maiaray.studies.hill_climbing import Climber
+from maiaray.studies.hill_climbing import HillClimber
 from maiaray.systems import System
 from maiaray.systems.units import format_seconds
 from maiaray.systems.wiring import Wiring
@@ -35,7 +35,7 @@ _COLUMNS = pa.schema(
 
 
 @dataclass(frozen=True, kw_only=True)
-class Attempt:
+class TuningTrial:
     arguments: dict[str, Any]
     time_s: float | None = None
     peak_share: float | None = None
@@ -49,8 +49,8 @@ class Attempt:
 @dataclass(frozen=True, kw_only=True)
 class Tuning(Run):
     finding: str
-    best: Attempt
-    trials: tuple[Attempt, ...]
+    best: TuningTrial
+    trials: tuple[TuningTrial, ...]
     """The first is where the search began."""
     candidates: int
 
@@ -86,8 +86,10 @@ def tune(
         for name, own in axes.items()
     }
     timed = {name: given.pop(name, value) for name, value in timed.items()}
-    trial = _Trial(path.absolute(), path.read_bytes(), given, timed, hardware, session.faults, seed)
-    climber, attempts = Climber(axes, start, trials, seed), list[Attempt]()
+    trial = _TrialRunner(
+        path.absolute(), path.read_bytes(), given, timed, hardware, session.faults, seed
+    )
+    climber, attempts = HillClimber(axes, start, trials, seed), list[TuningTrial]()
     settings = {"kernel": kernel, "arguments": given | timed, "over": axes}
     with (
         session.record(hardware, (), True, settings),
@@ -117,7 +119,7 @@ def tune(
 
 
 @dataclass(frozen=True)
-class _Trial:
+class _TrialRunner:
     path: Path
     source: bytes
     """For a machine that does not have the file."""
@@ -127,7 +129,7 @@ class _Trial:
     faults: list[str]
     seed: int
 
-    def __call__(self, chosen: dict[str, object]) -> Attempt:
+    def __call__(self, chosen: dict[str, object]) -> TuningTrial:
         """With arguments for timing, a second and smaller run shows whether it is right."""
         shown = {name: plain(each) for name, each in chosen.items()}
         results = []
@@ -135,12 +137,12 @@ class _Trial:
             try:
                 results.append(self._run({**self.fixed, **more, **chosen}, values=not more))
             except InputError as error:
-                return Attempt(arguments=shown, discarded="refused", reason=str(error))
+                return TuningTrial(arguments=shown, discarded="refused", reason=str(error))
             for finding in results[-1].findings:
-                return Attempt(arguments=shown, discarded=finding.kind, reason=finding.message)
+                return TuningTrial(arguments=shown, discarded=finding.kind, reason=finding.message)
         timed = results[0]
         share = timed.flops_per_s / timed.peak_flops_per_s if timed.flops_per_s else None
-        return Attempt(
+        return TuningTrial(
             arguments=shown, time_s=timed.time_s, peak_share=share, correct=results[-1].correct
         )
 
@@ -163,12 +165,12 @@ class _Trial:
         return result
 
 
-def _table(attempts: Sequence[Attempt]) -> pa.Table:
+def _table(attempts: Sequence[TuningTrial]) -> pa.Table:
     rows = [vars(each) | {"arguments": repr(each.arguments)} for each in attempts]
     return pa.Table.from_pylist(rows, _COLUMNS)
 
 
-def _finding(best: Attempt, first: Attempt) -> str:
+def _finding(best: TuningTrial, first: TuningTrial) -> str:
     setting = ", ".join(f"{name}={value}" for name, value in best.arguments.items())
     sentence = f"The best is {setting}: {format_seconds(best.time_s or 0)}"
     if best.peak_share:

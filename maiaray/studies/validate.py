@@ -16,7 +16,12 @@ from maiaray.api.session.session import Run, Session, digest_of
 from maiaray.errors import InputError
 from maiaray.studies.measurements.emulation import emulator_of
 from maiaray.studies.measurements.reader import Files, read_measurements
-from maiaray.studies.measurements.residuals import Row, Spread, compared, spreads
+from maiaray.studies.measurements.residuals import (
+    ErrorSummary,
+    Residual,
+    error_summaries,
+    residual_of,
+)
 from maiaray.studies.paper.benchmarks import Benchmarks
 from maiaray.studies.paper.published import SYSTEM, published_figures
 from maiaray.systems import load_system
@@ -38,8 +43,8 @@ class Validation(Run):
     passed: bool
     """No row left its tolerance, and each could be emulated."""
     system: str
-    rows: tuple[Row, ...]
-    errors: tuple[Spread, ...]
+    rows: tuple[Residual, ...]
+    errors: tuple[ErrorSummary, ...]
     curves: dict[str, Any]
     """The points of the paper's figures. Empty for measurements from files."""
 
@@ -75,7 +80,8 @@ def validate(measurements: Files = (), **options: Unpack[ValidateOptions]) -> Va
             with emulator_of(session.where, options["cache"], show) as emulate:
                 outcomes, marks = emulate([hardware], given)[0], set(hardware.fitted_to)
             rows = [
-                compared(a, b, a.mark in marks, limit) for a, b in zip(given, outcomes, strict=True)
+                residual_of(a, b, a.mark in marks, limit)
+                for a, b in zip(given, outcomes, strict=True)
             ]
             if all(each.emulated is None for each in rows):
                 raise InputError(f"No row can run on {hardware.name}. The first is {rows[0].note}")
@@ -86,7 +92,7 @@ def validate(measurements: Files = (), **options: Unpack[ValidateOptions]) -> Va
         session.trace.write_whole(
             "validation", pa.Table.from_pylist(list(map(asdict, rows)), _COLUMNS)
         )
-    errors = spreads(rows)
+    errors = error_summaries(rows)
     result = session.finish(
         Validation,
         time_s=sum(each.emulated or 0 for each in rows if each.unit == "s"),
@@ -114,7 +120,7 @@ def _share(tolerance: float | str | None) -> float | None:
     )
 
 
-def _finding(system: str, rows: Sequence[Row], errors: Sequence[Spread]) -> str:
+def _finding(system: str, rows: Sequence[Residual], errors: Sequence[ErrorSummary]) -> str:
     sentences = []
     if held_out := [f"{each.median:.1%} for {each.kind}" for each in errors if not each.fitted]:
         sentences.append(f"On {system}, the median error of predictions is {', '.join(held_out)}.")

@@ -11,7 +11,7 @@ _DIGITS = 4
 
 
 @dataclass(frozen=True)
-class Span:
+class ParameterRange:
     """Its numbers are as the schema stores them."""
 
     key: str
@@ -36,7 +36,9 @@ class Span:
         return text if inside else exact_text(exact, key)
 
 
-def spans_of(parameters: Iterable[tuple[str, str, Sequence[str] | None]]) -> Iterator[Span]:
+def ranges_of(
+    parameters: Iterable[tuple[str, str, Sequence[str] | None]],
+) -> Iterator[ParameterRange]:
     """From each one's key, text and range. Those that are held fixed are left out."""
     for key, text, ends in parameters:
         if ends:
@@ -44,4 +46,4 @@ def spans_of(parameters: Iterable[tuple[str, str, Sequence[str] | None]]) -> Ite
                 units.parse_quantity(each, KEYS[key].dimension) for each in (text, *ends)
             )
             if least < most:
-                yield Span(key, value, least, most)
+                yield ParameterRange(key, value, least, most)

@@ -8,13 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from maiaray import InputError
-from maiaray.studies.measurements.cases import Exchange, Multiply, Replay
+from maiaray.studies.measurements.cases import CollectiveCase, GemmCase, ServingCase
 from maiaray.studies.measurements.reader import read_measurements
 
 CLEAN = "dtype,m,n,k,time_us\nbf16,1,2560,2048,6.5\nfp8,4096,512,768,1250.25\n"
 MULTIPLIES = [
-    (Multiply("bf16", 1, 2560, 2048), 6.5e-6),
-    (Multiply("fp8", 4096, 512, 768), 1.25025e-3),
+    (GemmCase("bf16", 1, 2560, 2048), 6.5e-6),
+    (GemmCase("fp8", 4096, 512, 768), 1.25025e-3),
 ]
 RANKS = "".join(
     f"#  Rank  {n} Group  0 Pid 7{n} on node device  {n} [0x18] GPU\n" for n in range(4)
@@ -62,12 +62,12 @@ def test_a_table_as_people_save_it_reads_like_a_clean_one(text, encoding):
 
 def test_collectives_and_serving_are_known_by_their_columns():
     assert read("op,chips,size_bytes,time_us\nAllReduce,8,1 MiB,25\n") == [
-        (Exchange("all-reduce", 8, 2**20), 25e-6)
+        (CollectiveCase("all-reduce", 8, 2**20), 25e-6)
     ]
     header = "model,engine,weights,tp,concurrency,input_tokens,output_tokens,ttft_ms,tpot_ms\n"
     rows = "meta-llama/Meta-Llama-3.1-8B-Instruct,x,FP8,2,4,100,10,50,7\nmine/own,x,,1,1,5,5,,3\n"
-    first = Replay("llama-3.1-8b", "fp8", None, 2, 4, 100, 10)
-    second = Replay("mine/own", None, None, 1, 1, 5, 5)
+    first = ServingCase("llama-3.1-8b", "fp8", None, 2, 4, 100, 10)
+    second = ServingCase("mine/own", None, None, 1, 1, 5, 5)
     assert read(header + rows) == [(first, 7e-3), (first, 50e-3), (second, 3e-3)]
 
 
@@ -112,7 +112,9 @@ def test_what_is_wrong_is_named_with_its_line(old, new, message):
 )
 def test_the_output_of_nccl_tests(name, text):
     sizes = {1024: 12.5e-6, 2048: 12345e-6}
-    assert read(text, name) == [(Exchange("all-reduce", 4, n), time) for n, time in sizes.items()]
+    assert read(text, name) == [
+        (CollectiveCase("all-reduce", 4, n), time) for n, time in sizes.items()
+    ]
 
 
 def test_several_tests_in_one_output_keep_their_own_collective_and_ranks():

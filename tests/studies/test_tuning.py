@@ -10,7 +10,7 @@ import pytest
 
 import maiaray
 from maiaray import InputError, ProgramError
-from maiaray.studies.hill_climbing import Climber
+from maiaray.studies.hill_climbing import HillClimber
 from tests.helpers.run_results import read_json, read_table
 from tests.helpers.small_setups import SMALL_CHIP, TINY
 
@@ -160,7 +160,7 @@ def test_the_search_finds_the_least_of_a_bowl_with_holes_in_few_trials(seed):
     least, axes = random.integers(0, 6, 4), dict.fromkeys("abcd", range(6))
     costs = {place: float(((place - least) ** 2).sum()) for place in product(range(6), repeat=4)}
     costs |= {place: math.inf for place in costs if costs[place] > 2 and random.random() < 0.1}
-    climber, tried = Climber(axes, dict.fromkeys(axes, 0), 70, seed), []
+    climber, tried = HillClimber(axes, dict.fromkeys(axes, 0), 70, seed), []
     while wave := [tuple(each.values()) for each in climber.next_wave()]:
         tried += wave
         climber.learn([costs[each] for each in wave])

@@ -4,13 +4,11 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from maiaray.errors import InputError
 from maiaray.inputs.user_code import find_file, run_file
 from maiaray.inputs.user_errors import beside, errors_explained
-
-T = TypeVar("T")
 
 _POLICY = "__policy__"
 
@@ -29,16 +27,6 @@ def classes_from_file(file: Path, base: type | tuple[type, ...]) -> list[Any]:
         names = run_file(find_file(file).absolute(), _POLICY)
     classes = [each for each in names.values() if isinstance(each, type) and issubclass(each, base)]
     return list(dict.fromkeys(each for each in classes if each.__module__ == _POLICY))
-
-
-def class_from_file(file: Path, base: type[T]) -> type[T]:
-    """The one subclass that it defines."""
-    own: list[type[T]] = classes_from_file(file, base)
-    if len(own) != 1:
-        raise InputError(
-            f"{file} must define one subclass of maiaray.{base.__name__}, not {len(own)}."
-        )
-    return own[0]
 
 
 def running_users_code(file: Path) -> AbstractContextManager[None]:

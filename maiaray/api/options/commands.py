@@ -192,7 +192,7 @@ class ReplayOptions(shared.LaunchOptions, total=False):
 
 class ExportOptions(TypedDict, total=False):
     out: Annotated[File | None, Option(None, "PATH", "By default in the run's folder.")]
-    chips: Annotated[Iterable[int] | None, Option(None, "0,4-7", "For Perfetto: only these.")]
+    chips: Annotated[Iterable[int] | str | None, Option(None, "0,4-7", "For Perfetto: only these.")]
     start: Annotated[float | str | None, Option(None, "TIME", "For Perfetto: only from then.")]
     end: Annotated[float | str | None, Option(None, "TIME", "For Perfetto: only until then.")]
     max_events: Annotated[

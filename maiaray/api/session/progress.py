@@ -6,8 +6,6 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TimeElapsedColumn
 
-from maiaray.systems.units import format_time
-
 
 @contextmanager
 def progress_bar(title: str, total: int, shown: bool) -> Iterator[Callable[[], None]]:
@@ -19,14 +17,8 @@ def progress_bar(title: str, total: int, shown: bool) -> Iterator[Callable[[], N
 
 
 @contextmanager
-def modelled_time(shown: bool) -> Iterator[Callable[[int], None] | None]:
-    """Gives a function that shows how far the clock has come. It appears when first called."""
-    with status_line(shown) as show:
-        yield (lambda now_ps: show(f"{format_time(now_ps)} of modelled time")) if shown else None
-
-
-@contextmanager
 def status_line(shown: bool) -> Iterator[Callable[[str], None]]:
+    """Gives a function that shows a text. The line appears when that is first called."""
     if not shown:
         yield lambda _: None
         return

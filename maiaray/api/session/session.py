@@ -7,7 +7,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from maiaray.analysis.energy import energy_by_part, utilisation
@@ -17,7 +17,8 @@ from maiaray.api.options.option import values_of
 from maiaray.api.options.registry import COMMANDS
 from maiaray.api.options.shared import LaunchOptions
 from maiaray.api.session.hosts import choose_hosts
-from maiaray.api.session.progress import modelled_time
+from maiaray.api.session.progress import status_line
+from maiaray.api.session.result import JsonResult
 from maiaray.emulator.fabric.faults import Fault, parse_faults, require_in_job
 from maiaray.emulator.fabric.link_counters import Link
 from maiaray.emulator.runtime.backends import Where, open_backend
@@ -32,7 +33,7 @@ from maiaray.emulator.runtime.work_limits import require_feasible
 from maiaray.emulator.trace.writer import TraceWriter
 from maiaray.errors import HostError, InputError
 from maiaray.systems import System
-from maiaray.systems.units import PS_PER_S
+from maiaray.systems.units import PS_PER_S, format_time
 from maiaray.systems.wiring import Wiring
 
 _NO_CHOICE = (
@@ -42,7 +43,7 @@ _NO_CHOICE = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class Run:
+class Run(JsonResult):
     time_s: float
     """Modelled."""
     wall_s: float
@@ -50,12 +51,6 @@ class Run:
     """Of what happened and when. It does not depend on where the chips ran."""
     run_dir: str
     actors: tuple[Actor, ...]
-
-    def to_json(self) -> dict[str, Any]:
-        """The fields, less any arrays, as plain data."""
-        hidden = {each.name: None for each in fields(self) if not each.metadata.get("json", True)}
-        plain = asdict(replace(self, **hidden))  # type: ignore[arg-type]
-        return {name: value for name, value in plain.items() if name not in hidden}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,10 +153,11 @@ class Session:
             # What a user's transport prints stays out of a JSON result.
             redirect_stdout(sys.stderr) if self._scheme else nullcontext(),
             open_backend(setup, where) as backend,
-            modelled_time(self._progress) as show,
+            status_line(self._progress) as show,
         ):
             self._pod = Pod(backend, self.trace, plan)
-            self._pod.progress = show
+            if self._progress:
+                self._pod.progress = lambda now_ps: show(f"{format_time(now_ps)} of modelled time")
             self.trace.channels = plan.channels
             if setup.graph or setup.background:
                 self._pod.recorder = ReplayRecorder((setup.graph, setup.background), setup.chips)

@@ -21,7 +21,7 @@ from maiaray.emulator.runtime.backends import Where
 from maiaray.emulator.runtime.tasks import Tasks, parallel_tasks
 from maiaray.emulator.trace.writer import amend_result
 from maiaray.errors import InputError, ProgramError
-from maiaray.systems.ranges import Span, spans_of
+from maiaray.systems.ranges import ParameterRange, ranges_of
 
 P = ParamSpec("P")
 R = TypeVar("R", bound=Run)
@@ -73,21 +73,23 @@ def _where(given: Mapping[str, Any], expected_s: float) -> Where:
 def _explore(
     tasks: Tasks, result: Run, wanted: tuple[str, str], count: int, given: Mapping[str, Any]
 ) -> Uncertainty:
-    spans, own = _spans(result), _figures(result)
+    ranges, own = _ranges(result), _figures(result)
     names = [name for name in own if name == wanted[0] or re.fullmatch(wanted[1], name)]
-    if not (spans and names and own[names[0]] > 0):
+    if not (ranges and names and own[names[0]] > 0):
         raise InputError(
             f"--uncertainty: the run in {result.run_dir} has no time, or its system no ranges."
         )
     metric, tested = wanted[0] if wanted[0] in names else "time_s", 8 if count >= FREE_DRAWS else 4
-    shares = np.random.default_rng(given.get("seed", 0)).random((count, len(spans)))
+    shares = np.random.default_rng(given.get("seed", 0)).random((count, len(ranges)))
     with progress_bar("Drawing", count + 2 * tested, given.get("progress", False)) as advance:
 
-        def run_all(points: Sequence[Mapping[Span, float]]) -> list[dict[str, float] | str]:
+        def run_all(
+            points: Sequence[Mapping[ParameterRange, float]],
+        ) -> list[dict[str, float] | str]:
             items = [[f"{span.key}={span.text_at(at)}" for span, at in p.items()] for p in points]
             return tasks.in_order(items, advance)
 
-        outcomes = run_all([dict(zip(spans, row, strict=True)) for row in shares])
+        outcomes = run_all([dict(zip(ranges, row, strict=True)) for row in shares])
         drawn = {n: it for n, it in enumerate(outcomes) if not isinstance(it, str) and metric in it}
         if len(drawn) < _LEAST_DRAWS:
             reason = next((each for each in outcomes if isinstance(each, str)), "")
@@ -95,10 +97,12 @@ def _explore(
                 f"--uncertainty: only {len(drawn)} of {count} draws could run. {reason}"
             )
         timed = [
-            n for n, span in enumerate(spans) if not span.key.startswith(("energy.", "power."))
+            n for n, span in enumerate(ranges) if not span.key.startswith(("energy.", "power."))
         ]
         results = np.array([each[metric] for each in drawn.values()])
-        chosen = [spans[timed[n]] for n in suspects(shares[list(drawn)][:, timed], results, tested)]
+        chosen = [
+            ranges[timed[n]] for n in suspects(shares[list(drawn)][:, timed], results, tested)
+        ]
         ends = run_all([{span: end} for span in chosen for end in (0, 1)])
     singles = [own if isinstance(each, str) else each for each in ends]
     intervals = {}
@@ -132,7 +136,7 @@ def _explore(
     )
 
 
-def _spans(result: Run) -> list[Span]:
+def _ranges(result: Run) -> list[ParameterRange]:
     """Of the system as it ran, in which whatever was set has no range."""
     description = TraceReader(result.run_dir).description
     if any(each["name"] != description["system"]["name"] for each in description["other_systems"]):
@@ -140,7 +144,7 @@ def _spans(result: Run) -> list[Span]:
             f"--uncertainty draws one system, and the pools in {result.run_dir} have two."
         )
     parameters = description["system"]["parameters"]
-    return list(spans_of((each["key"], each["text"], each["range_text"]) for each in parameters))
+    return list(ranges_of((each["key"], each["text"], each["range_text"]) for each in parameters))
 
 
 def _figures(result: Run) -> dict[str, float]:

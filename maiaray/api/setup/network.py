@@ -8,12 +8,13 @@ from numbers import Integral
 import numpy as np
 from numpy.typing import NDArray
 
+from maiaray.api.options.quantities import chips_in, require_quantity
 from maiaray.api.options.shared import Chips, CommonOptions
 from maiaray.emulator.runtime.messages import HostWrite
-from maiaray.errors import InputError, quote
+from maiaray.errors import InputError
 from maiaray.numerics.formats import Array, Format
 from maiaray.systems import System, load_system
-from maiaray.systems.units import PS_PER_S, SIZE, format_bytes, parse_quantity
+from maiaray.systems.units import PS_PER_S, SIZE, format_bytes
 from maiaray.systems.wiring import Wiring
 
 INPUT, OUTPUT = "input", "output"
@@ -21,7 +22,6 @@ INPUT, OUTPUT = "input", "output"
 _MOST_VALUE_BYTES = 4 << 30
 _BARE_PREFIX = re.compile(r"(?<=[\d ])([KMG])\s*$")
 """Binary, as nccl-tests has them."""
-_RUN = re.compile(r"\s*(\d{1,9})\s*(?:-\s*(\d{1,9})\s*)?")
 
 
 def system_without_launch(options: CommonOptions) -> System:
@@ -39,13 +39,7 @@ def choose_chips(chips: Chips, system: System) -> tuple[int, ...]:
     elif chips.strip().isdecimal() and len(chips) < 20:
         chosen = int(chips.strip())
     else:
-        runs = [_RUN.fullmatch(each) for each in chips.strip().strip("[]").rstrip(",").split(",")]
-        ranges = [range(int(run[1]), int(run[2] or run[1]) + 1) for run in runs if run]
-        if len(ranges) < len(runs) or not all(ranges):
-            raise InputError(
-                f"--chips takes a count, or numbers such as 0-3,48; not {quote(chips)}."
-            )
-        chosen = (chip for each in ranges for chip in each)
+        chosen = chips_in(chips, "a count, or numbers such as 0-3,48")
     try:
         return wiring.choose(chosen)
     except InputError as error:
@@ -55,10 +49,7 @@ def choose_chips(chips: Chips, system: System) -> tuple[int, ...]:
 def size_bytes_of(size: int | str) -> int:
     if isinstance(size, Integral) and int(size) >= 0:
         return int(size)
-    try:
-        return parse_quantity(_BARE_PREFIX.sub(r"\1iB", str(size)), SIZE)
-    except InputError as error:
-        raise InputError(f"--size: {error}") from None
+    return require_quantity("--size", _BARE_PREFIX.sub(r"\1iB", str(size)), SIZE)
 
 
 def require_room_for_values(total_bytes: int) -> None:

@@ -6,6 +6,7 @@ from numbers import Integral
 from typing import Any
 
 from maiaray.api.options.commands import PlanOptions
+from maiaray.api.options.quantities import require_quantity
 from maiaray.api.options.range_checks import require_count, require_number
 from maiaray.api.setup.model import ModelSetup
 from maiaray.api.setup.serving import ServingSetup
@@ -17,7 +18,7 @@ from maiaray.serving.engine.deployment import Fleet
 from maiaray.serving.metrics.figures import Prices
 from maiaray.serving.planning.space import FORMATS, Candidate, candidates, usual_layouts
 from maiaray.systems import System
-from maiaray.systems.units import POWER, format_bytes, parse_quantity
+from maiaray.systems.units import POWER, format_bytes
 from maiaray.systems.wiring import Wiring
 
 
@@ -32,10 +33,7 @@ def budget_chips(
         most = require_count("--chips", chips, 1, most)
     if power is None:
         return most
-    try:
-        watts = parse_quantity(power, POWER) if isinstance(power, str) else power
-    except InputError as error:
-        raise InputError(f"--power: {error}") from None
+    watts = require_quantity("--power", power, POWER) if isinstance(power, str) else power
     each = max((system.power.rated_watts + prices.overhead_watts) * prices.pue, 1)
     return min(int(require_number("In watts, --power", watts, each, 1e12) // each), most)
 

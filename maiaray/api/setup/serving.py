@@ -9,13 +9,9 @@ from math import inf
 from pathlib import Path
 from typing import Any, TypeVar
 
-from maiaray.api.files.user_code import (
-    class_from_file,
-    running_code_from,
-    running_users_code,
-)
+from maiaray.api.files.user_code import classes_from_file, running_code_from, running_users_code
 from maiaray.api.options.option import values_of
-from maiaray.api.options.range_checks import require_time_ps
+from maiaray.api.options.quantities import require_time_ps
 from maiaray.api.options.shared import File, PriceOptions, ServingOptions, SystemChoice
 from maiaray.api.setup.model import ModelSetup
 from maiaray.errors import InputError, quote
@@ -50,9 +46,13 @@ class ServingSetup:
         given = self.options
         speculate, acceptance = given["speculate"], given["acceptance"]
         if speculate and acceptance is None:
-            raise InputError("--speculate needs --acceptance, the chance that a guess is right.")
+            raise InputError(
+                "--speculate needs --acceptance, the chance that a draft token is accepted."
+            )
         if not speculate and (acceptance is not None or given["draft"] is not None):
-            raise InputError("--acceptance and --draft need --speculate, the guesses in a step.")
+            raise InputError(
+                "--acceptance and --draft need --speculate, the draft tokens in a step."
+            )
         return SchedulerConfig(
             max_batch,
             chunk_tokens,
@@ -123,8 +123,13 @@ def _is_file(choice: object) -> bool:
 
 def _policy(flag: str, choice: object, shipped: Mapping[str, type[T]], base: type[T]) -> T:
     if _is_file(choice):
-        with running_users_code(Path(str(choice))):
-            choice = class_from_file(Path(str(choice)), base)()
+        file = Path(str(choice))
+        if len(own := classes_from_file(file, base)) != 1:
+            raise InputError(
+                f"{file} must define one subclass of maiaray.{base.__name__}, not {len(own)}."
+            )
+        with running_users_code(file):
+            choice = own[0]()
     if isinstance(choice, type) and issubclass(choice, base):
         choice = choice()
     if isinstance(choice, base):

@@ -44,7 +44,7 @@ def print_kernel_run(result: KernelRun) -> None:
 
 def print_collective(result: CollectiveRun) -> None:
     table = Table(box=None, pad_edge=False)
-    titles = ["Size", "Algorithm", "Time", "algbw GB/s", "busbw GB/s", "Resent", "Data"]
+    titles = ["Size", "Algorithm", "Time", "algbw GB/s", "busbw GB/s", "Retransmits", "Data"]
     shown = len(titles) - (result.correct is None)
     for title in titles[:shown]:
         table.add_column(title, justify="left" if title in ("Algorithm", "Data") else "right")
@@ -52,7 +52,7 @@ def print_collective(result: CollectiveRun) -> None:
         rates = (f"{each / 1e9:,.2f}" for each in (row.algbw_bytes_per_s, row.busbw_bytes_per_s))
         cells = [format_bytes(row.size_bytes), row.algorithm, format_seconds(row.time_s), *rates]
         table.add_row(
-            *[*cells, f"{row.retransmits:,}", "right" if row.correct else "WRONG"][:shown]
+            *[*cells, f"{row.retransmits:,}", "correct" if row.correct else "WRONG"][:shown]
         )
     print_whole(table)
     print()
@@ -69,7 +69,7 @@ def print_traffic(result: TrafficRun) -> None:
         "Flow time": _spread(result.flow_time_s),
     }
     if result.correct is not None:
-        facts["Data"] = "right" if result.correct else "WRONG"
+        facts["Data"] = "correct" if result.correct else "WRONG"
     print_summary(result, facts, {})
 
 
@@ -119,7 +119,7 @@ def print_summary(
     result: Result, facts: Mapping[str, str], columns: Mapping[str, Mapping[str, float]]
 ) -> None:
     if result.network_bytes:
-        resent = f", and {result.retransmits:,} packets again" * bool(result.retransmits)
+        resent = f", and {result.retransmits:,} packets retransmitted" * bool(result.retransmits)
         facts = {**facts, "Between chips": format_bytes(result.network_bytes) + resent}
     if result.background_bytes is not None:
         facts = {**facts, "Background": f"{format_bytes(result.background_bytes)} sent meanwhile"}

@@ -156,7 +156,7 @@ def _kv_facts(result: Serving) -> dict[str, str]:
     if result.kv_transfer_bytes:
         facts["KV transferred"] = format_bytes(result.kv_transfer_bytes)
     if result.preemptions or result.restarts:
-        facts["Begun again"] = (
+        facts["Preempted"] = (
             f"{result.preemptions:,} for lack of KV, {result.restarts:,} for faults"
         )
     return facts

@@ -15,7 +15,7 @@ from maiaray.systems.units import format_seconds
 if TYPE_CHECKING:
     from maiaray.analysis.intervals import Uncertainty
     from maiaray.studies.calibrate import Calibration
-    from maiaray.studies.measurements.residuals import Row, Spread
+    from maiaray.studies.measurements.residuals import ErrorSummary, Residual
     from maiaray.studies.validate import Validation
 
 _MOST_FAILURES, _WIDTH = 5, 100
@@ -70,7 +70,7 @@ def print_uncertainty(found: Uncertainty) -> None:
         print_table(["What moves it most", "Range", found.metric, "Swing"], cells)
 
 
-def _print_errors(errors: Sequence[Spread], rows: Sequence[Row]) -> None:
+def _print_errors(errors: Sequence[ErrorSummary], rows: Sequence[Residual]) -> None:
     cells = [
         [
             each.kind,
@@ -93,7 +93,7 @@ def _print_errors(errors: Sequence[Spread], rows: Sequence[Row]) -> None:
         print("\n".join(f"  {each}" for each in failures[:_MOST_FAILURES]))
 
 
-def _figures(row: Row) -> list[str]:
+def _figures(row: Residual) -> list[str]:
     def shown(value: float | None) -> str:
         if value is None or row.unit == "s":
             return "none" if value is None else format_seconds(value)
@@ -104,11 +104,11 @@ def _figures(row: Row) -> list[str]:
     return [bound + shown(row.measured), shown(row.emulated), error]
 
 
-def _use(row: Row) -> str:
+def _use(row: Residual) -> str:
     return "fit" if row.fitted else "prediction"
 
 
-def _verdict(row: Row) -> str:
+def _verdict(row: Residual) -> str:
     if row.tolerance is None:
         return "not judged"
     low, high = row.tolerance

@@ -11,7 +11,7 @@ _MARK_LETTERS = 8
 
 
 @dataclass(frozen=True)
-class Multiply:
+class GemmCase:
     dtype: str
     m: int
     n: int
@@ -22,7 +22,7 @@ class Multiply:
 
 
 @dataclass(frozen=True)
-class Exchange:
+class CollectiveCase:
     operation: str
     chips: int
     size_bytes: int
@@ -43,7 +43,7 @@ class Exchange:
 
 
 @dataclass(frozen=True)
-class Replay:
+class ServingCase:
     """Requests of one length, with a fixed number under way."""
 
     model: str
@@ -64,7 +64,7 @@ class Replay:
         )
 
 
-Case = Multiply | Exchange | Replay
+Case = GemmCase | CollectiveCase | ServingCase
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,9 @@ class Measurement:
 
     @property
     def name(self) -> str:
-        return f"{self.kind} of {self.case}" if isinstance(self.case, Replay) else str(self.case)
+        return (
+            f"{self.kind} of {self.case}" if isinstance(self.case, ServingCase) else str(self.case)
+        )
 
     @property
     def origin(self) -> str:
@@ -86,6 +88,6 @@ class Measurement:
     @property
     def mark(self) -> str:
         """How a system file remembers it, however its own file is saved or sorted."""
-        case = replace(self.case, hosts=()) if isinstance(self.case, Exchange) else self.case
+        case = replace(self.case, hosts=()) if isinstance(self.case, CollectiveCase) else self.case
         name = replace(self, case=case).name
         return hashlib.sha256(f"{name} {self.time_s:.6e}".encode()).hexdigest()[:_MARK_LETTERS]

@@ -15,7 +15,14 @@ from maiaray.inputs.table import BLANK, Form, Table, flags, matches, plain
 from maiaray.inputs.text import check_lines
 from maiaray.models.families.presets import PRESETS
 from maiaray.numerics.formats import format_named
-from maiaray.studies.measurements.cases import Case, Exchange, Kind, Measurement, Multiply, Replay
+from maiaray.studies.measurements.cases import (
+    Case,
+    CollectiveCase,
+    GemmCase,
+    Kind,
+    Measurement,
+    ServingCase,
+)
 from maiaray.systems.units import SIZE
 
 _MOST_LINES, _LONGEST_LINE = 200_000, 10_000
@@ -57,16 +64,18 @@ def read_table(path: str, text: str) -> Iterator[Measurement]:
     cases: Iterator[Case]
     times: dict[Kind, list[Any]]
     if form is _MULTIPLIES:
-        cases = map(Multiply, words("dtype", _format), *map(numbers, "mnk"))
+        cases = map(GemmCase, words("dtype", _format), *map(numbers, "mnk"))
         times = {"multiply": numbers("time")}
     elif form is _COLLECTIVES:
-        cases = map(Exchange, words("op", _operation), numbers("chips"), numbers("size_bytes"))
+        cases = map(
+            CollectiveCase, words("op", _operation), numbers("chips"), numbers("size_bytes")
+        )
         times = {"collective": numbers("time")}
     else:
         models = words("model", partial(_model, folder=Path(path).parent))
         formats = (words(name, _format) for name in ("weights", "kv"))
         chunks = numbers("chunk_tokens")
-        cases = map(Replay, models, *formats, *map(numbers, _SERVING[1:-1]), chunks)
+        cases = map(ServingCase, models, *formats, *map(numbers, _SERVING[1:-1]), chunks)
         times = {"tpot": numbers("tpot"), "ttft": numbers("ttft")}
     for row, (line, case) in enumerate(zip(table.lines.tolist(), cases, strict=True)):
         for kind, times_fs in times.items():

@@ -16,7 +16,13 @@ from maiaray.api.setup.serving import cache_folder
 from maiaray.emulator.runtime.backends import Where
 from maiaray.emulator.runtime.tasks import parallel_tasks
 from maiaray.errors import InputError, ProgramError
-from maiaray.studies.measurements.cases import Case, Exchange, Measurement, Multiply, Replay
+from maiaray.studies.measurements.cases import (
+    Case,
+    CollectiveCase,
+    GemmCase,
+    Measurement,
+    ServingCase,
+)
 from maiaray.systems import System
 
 Outcome = float | str
@@ -56,15 +62,15 @@ def emulator_of(
 
 def _bundles(cases: Sequence[Case]) -> Iterator[list[Case]]:
     """Replays of one deployment go together, since they share their costs."""
-    replays = sorted((each for each in cases if isinstance(each, Replay)), key=_deployment)
+    replays = sorted((each for each in cases if isinstance(each, ServingCase)), key=_deployment)
     for _, own in groupby(replays, _deployment):
         yield list(own)
-    others = [each for each in cases if not isinstance(each, Replay)]
+    others = [each for each in cases if not isinstance(each, ServingCase)]
     for first in range(0, len(others), _CASES_IN_A_TASK):
         yield list(others[first : first + _CASES_IN_A_TASK])
 
 
-def _deployment(replay: Replay) -> str:
+def _deployment(replay: ServingCase) -> str:
     return repr((replay.model, replay.weights, replay.kv, -replay.tp))
 
 
@@ -82,11 +88,11 @@ def _emulate_all(
 
 
 def _emulate(case: Case, cache: Path | None, options: dict[str, Any]) -> dict[str, float]:
-    if isinstance(case, Multiply):
+    if isinstance(case, GemmCase):
         # Where activations are narrowed by a kernel of their own, benchmarks time it too.
         options = options | {"quantise": bool(options["system"].software.quantising_rows)}
         return {"multiply": gemm(case.m, case.n, case.k, dtype=case.dtype, **options).time_s}
-    if isinstance(case, Exchange):
+    if isinstance(case, CollectiveCase):
         chips = case.chip_numbers(options["system"].tray.chips) if case.hosts else case.chips
         sizes: dict[str, Any] = {"chips": chips, "size": case.size_bytes, "dtype": "fp16"}
         return {"collective": collective(case.operation, **sizes, **options).time_s}

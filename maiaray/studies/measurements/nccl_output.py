@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 from maiaray.errors import InputError, quote
-from maiaray.studies.measurements.cases import Exchange, Measurement
+from maiaray.studies.measurements.cases import CollectiveCase, Measurement
 from maiaray.studies.measurements.csv_files import operation_named
 
 _LAUNCHER = re.compile(r"\[[^][\s]{1,80},\d+\]<std(?:out|err)>:|^\s*(?:\d+:|\[\d+\]) ")
@@ -65,7 +65,7 @@ def read_nccl_output(path: str, lines: Sequence[str]) -> Iterator[Measurement]:
             _check_bandwidths(operation, sum(hosts), algbw, busbw)
         except ValueError as cause:
             raise InputError(f"{path}, line {number}: {cause}") from None
-        case = Exchange(operation, sum(hosts), size_bytes, hosts * (len(hosts) > 1))
+        case = CollectiveCase(operation, sum(hosts), size_bytes, hosts * (len(hosts) > 1))
         yield Measurement(case, "collective", float(f"{time_us * _S_PER_US:.9e}"), path, number)
 
 

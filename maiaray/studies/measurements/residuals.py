@@ -11,7 +11,7 @@ _WORST = 5
 
 
 @dataclass(frozen=True, kw_only=True)
-class Row:
+class Residual:
     name: str
     kind: str
     """`P` or `R` for a published or reported figure; else what a measurement is of."""
@@ -31,7 +31,7 @@ class Row:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Spread:
+class ErrorSummary:
     """Of the errors' sizes, for one kind of measurement."""
 
     kind: str
@@ -45,14 +45,14 @@ class Spread:
     worst: tuple[str, ...]
 
 
-def compared(
+def residual_of(
     measurement: Measurement, outcome: float | str, fitted: bool, tolerance: float | None = None
-) -> Row:
+) -> Residual:
     """`outcome` is the emulated time, or why there is none."""
     time_s = None if isinstance(outcome, str) else outcome
     error = None if time_s is None else time_s / measurement.time_s - 1
     passed = None if tolerance is None or error is None else abs(error) <= tolerance
-    return Row(
+    return Residual(
         name=measurement.name,
         kind=measurement.kind,
         measured=measurement.time_s,
@@ -66,7 +66,7 @@ def compared(
     )
 
 
-def spreads(rows: Sequence[Row]) -> tuple[Spread, ...]:
+def error_summaries(rows: Sequence[Residual]) -> tuple[ErrorSummary, ...]:
     """Predictions and fits are never mixed."""
     found = []
     for kind, fitted in ((kind, fitted) for kind in KINDS for fitted in (False, True)):
@@ -81,7 +81,7 @@ def spreads(rows: Sequence[Row]) -> tuple[Spread, ...]:
             worst = tuple(own[at][1] for at in np.argsort(-abs(errors), kind="stable")[:_WORST])
             bias = float(np.median(errors))
             found.append(
-                Spread(
+                ErrorSummary(
                     kind=kind,
                     fitted=fitted,
                     rows=len(own),

@@ -15,7 +15,7 @@ from maiaray.api.session.session import quietly
 from maiaray.api.system import peak_flops_per_s
 from maiaray.errors import InputError
 from maiaray.lang import Kernel, bf16, format_named, fp8
-from maiaray.studies.measurements.residuals import Row
+from maiaray.studies.measurements.residuals import Residual
 from maiaray.studies.paper.fp8_attention import QUERIES, fp8_attention
 from maiaray.studies.paper.published import Published
 from maiaray.systems import System
@@ -45,7 +45,7 @@ _QWEN: dict[str, Any] = {"model": "qwen2.5-7b", "context": 16_384}
 _MOST_BATCH = 64
 
 
-class Point(NamedTuple):
+class RooflinePoint(NamedTuple):
     shape: tuple[int, int, int]
     size_bytes: float
     time_s: float
@@ -64,10 +64,10 @@ class Benchmarks:
         self._system, self._show = system, show
         self._peaks = peak_flops_per_s(system)
         self._link_bytes_per_s = system.nic.count * system.fabric.link_bandwidth_bytes_per_s
-        self._multiplies: dict[str, dict[tuple[int, int, int], Point]] = {}
+        self._multiplies: dict[str, dict[tuple[int, int, int], RooflinePoint]] = {}
         self._gather_s, self._decode_s = cache(self._gather), cache(self._decode)
 
-    def rows(self, figures: Mapping[str, Published], quick: bool) -> Iterator[Row]:
+    def rows(self, figures: Mapping[str, Published], quick: bool) -> Iterator[Residual]:
         peaks, qwen = self._peaks, figures["qwen"].value
         recipes: dict[str, Callable[[], float | None]] = {
             "bf16 peak": lambda: 100 * self._rate("bf16", _LARGE) / peaks["bf16"],
@@ -142,11 +142,11 @@ class Benchmarks:
         with quietly() as options:
             return command(*given, **named, **options, system=self._system)
 
-    def _multiply(self, dtype: str, shape: tuple[int, int, int]) -> Point:
+    def _multiply(self, dtype: str, shape: tuple[int, int, int]) -> RooflinePoint:
         known = self._multiplies.setdefault(dtype, {})
         if shape not in known:
             time_s = self._run(gemm, *shape, dtype=dtype).time_s
-            known[shape] = Point(shape, _operand_bytes(dtype, shape), time_s)
+            known[shape] = RooflinePoint(shape, _operand_bytes(dtype, shape), time_s)
         return known[shape]
 
     def _rate(self, dtype: str, shape: tuple[int, int, int]) -> float:

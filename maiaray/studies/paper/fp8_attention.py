@@ -14,7 +14,7 @@ QUERIES, KEYS = 128, 1024
 _BELOW_ANY_SCORE = -1e30
 
 
-class _Block(NamedTuple):
+class _QueryBlock(NamedTuple):
     queries: Tensor
     scores: Tensor
     weights: Tensor
@@ -38,7 +38,9 @@ def fp8_attention(
     staged_out = cluster.buffer((tile.count, 2 * QUERIES, width), bf16)
     rings = [(cluster.ring((KEYS, width), fp8), tile.ring((KEYS, width), fp8)) for _ in range(2)]
     parts = [(width, fp8), (KEYS, fp32), (KEYS, fp8), (width, fp32), (1, fp32), (1, fp32)]
-    blocks = [_Block(*(tile.buffer((QUERIES, n), dtype) for n, dtype in parts)) for _ in range(2)]
+    blocks = [
+        _QueryBlock(*(tile.buffer((QUERIES, n), dtype) for n, dtype in parts)) for _ in range(2)
+    ]
     halves = slice(QUERIES), slice(QUERIES, None)
 
     def fetch(source: Tensor, lane: int) -> Tensor:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import cast
 
 from maiaray.inputs.yaml_tree import Node, parse_yaml
-from maiaray.studies.measurements.residuals import Row
+from maiaray.studies.measurements.residuals import Residual
 from maiaray.systems.files import shipped_folder
 
 SYSTEM = "maia200-paper"
@@ -19,7 +19,7 @@ class Published:
     def value(self) -> float:
         return float(self.fields["measured"])
 
-    def judge(self, emulated: float | None, remark: str = "") -> Row:
+    def judge(self, emulated: float | None, remark: str = "") -> Residual:
         fields, relation = self.fields, self.fields.get("relation", "=")
         error = None if emulated is None else emulated / self.value - 1
         if error is not None and relation != "=":
@@ -30,7 +30,7 @@ class Published:
         elif "tolerance" in fields:
             tolerance = -float(fields["tolerance"]), float(fields["tolerance"])
         fitted = f"{fields['fitted']} is fitted to it." if "fitted" in fields else ""
-        return Row(
+        return Residual(
             name=fields["name"],
             kind=fields["tag"],
             measured=self.value,
