@@ -183,7 +183,7 @@ def message_of(mistake: Callable[[Bench], object]) -> str:
 def test_a_mistake_in_one_line(expected: str) -> None:
     message = message_of(MISTAKES[expected])
     assert expected in message
-    assert re.match(rf"test_lang_errors.py:{MISTAKES[expected].__code__.co_firstlineno}\b", message)
+    assert re.match(rf"test_errors.py:{MISTAKES[expected].__code__.co_firstlineno}\b", message)
 
 
 def break_out(k: Bench) -> None:
@@ -254,7 +254,7 @@ def test_a_mistake_is_reported_at_the_line_that_quotes_it(mistake: Callable[...,
     lines, first = inspect.getsourcelines(mistake)
     ((number, line),) = [each for each in enumerate(lines, first) if "#" in each[1]]
     message = message_of(mistake)
-    assert message.startswith(f"test_lang_errors.py:{number}: ")
+    assert message.startswith(f"test_errors.py:{number}: ")
     assert line.partition("#")[2].strip() in message
 
 

@@ -26,7 +26,7 @@ SIX_TILES = {"chip.clusters": 2, "chip.tiles_per_cluster": 3}
 
 
 def next_line() -> str:
-    return f"test_chip_dataflow.py:{inspect.stack(0)[1].lineno + 1}"
+    return f"test_dataflow.py:{inspect.stack(0)[1].lineno + 1}"
 
 
 def failure(kernel: Kernel, **arguments: int) -> str:

@@ -107,7 +107,7 @@ def test_ray_cleans_up_after_a_program_that_was_killed() -> None:
 
 def test_a_failed_start_is_a_host_error_that_gives_the_cause(tmp_path: Path) -> None:
     (tmp_path / "ray.py").write_text(
-        "import sys\nif 'ray_head' in sys.argv[0]: raise OSError('no space left')"
+        "import sys\nif 'head_process' in sys.argv[0]: raise OSError('no space left')"
     )
     source = f"""
 import sys

@@ -104,6 +104,7 @@ def test_run_json_has_every_setting_and_the_result(result):
         "family": None,
         "replacements": [],
         "checks": True,
+        "generation_config": True,
         "pp": 1,
         "ep": 1,
         "replicas": 1,
