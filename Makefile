@@ -50,6 +50,7 @@ test-slow: build
 SEEDS ?= 0 1000
 test-sweeps: build
 	$(BIN)/python -m tests.helpers.random_configurations $(SEEDS)
+	$(BIN)/python -m tests.helpers.varied_steps 10000
 
 # The wheel is made from the source archive, so a file that either lacks shows.
 test-wheel: build

@@ -115,12 +115,12 @@ def landing_ns(fleet, folder, pairs, tokens, faults=()):
     """Of the last of equal transfers that begin together."""
     timing, loop = InterpolatedExecutor(fleet, CostCache(folder)), EventLoop()
     timing.set_faults(faults)
-    flows = Flows(loop)
+    flows, landed_ns = Flows(loop), []
     for source, target in pairs:
         cost = timing.transfer_cost(DpRank(source, 0), DpRank(target, 0), tokens)
-        flows.start(cost, lambda: None)
+        flows.start(cost, lambda: landed_ns.append(loop.now_ns))
     loop.run(1 << 62, 1000)
-    return loop.now_ns, cost
+    return landed_ns[-1], cost
 
 
 TRANSFERS = {

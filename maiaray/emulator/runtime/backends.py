@@ -1,14 +1,13 @@
 """The two places where partitions run: the calling process, and Ray actors."""
 
-import gc
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from itertools import count
 from typing import Protocol
 
 from threadpoolctl import threadpool_limits
 
+from maiaray.emulator.runtime.garbage import collector_paused
 from maiaray.emulator.runtime.interrupts import interrupts_noted
 from maiaray.emulator.runtime.messages import LaunchRequest, Reply, Setup
 from maiaray.emulator.runtime.partition import Partition
@@ -55,15 +54,12 @@ class InProcess:
         yield reply
 
 
-_RUNS = count()
-
-
 @contextmanager
 def open_backend(setup: Setup, where: Where) -> Iterator[PodBackend]:
     """`setup` has all chips in one partition."""
     if where.is_unplaced and not count_actors(where.actors, len(setup.owners), setup.values):
         # One thread, as in an actor, so that sums are taken in the same order.
-        with threadpool_limits(1), _collector_paused():
+        with threadpool_limits(1), collector_paused():
             yield InProcess(setup)
     else:
         with interrupts_noted() as check_interrupt, cleaned_up() as stack:
@@ -88,18 +84,3 @@ def _on_ray(setup: Setup, where: Where, stack: ExitStack) -> RayBackend:
     if pod is None:
         pool.start(placement.hosts, stack)
     return RayBackend(replace(setup, owners=placement.owners), pool, placement.hosts, stack)
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Instructions leave no cycles behind, and looking for them took a fifth of a run."""
-    was_enabled = gc.isenabled()
-    # A command collects nothing itself, and an earlier run's chips lie in cycles with their memory.
-    if next(_RUNS) and not was_enabled:
-        gc.collect(0)
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

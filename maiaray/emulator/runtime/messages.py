@@ -87,6 +87,8 @@ class LaunchRequest:
     loaders: tuple[Loader, ...]
     reads: tuple[str, ...]
     start_ps: int
+    dropped_programs: tuple[int, ...] = ()
+    """The numbers of those that a partition is to forget."""
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from maiaray.emulator.isa.program import Program
 from maiaray.emulator.runtime.audit import Auditor
 from maiaray.emulator.runtime.channel import Channel
 from maiaray.emulator.runtime.cores import core_for_each
+from maiaray.emulator.runtime.garbage import collect_between_launches
 from maiaray.emulator.runtime.messages import Ending, LaunchRequest, Reply, Setup
 from maiaray.emulator.runtime.replay.lockstep import Lockstep
 from maiaray.emulator.runtime.replay.player import Player
@@ -132,6 +133,10 @@ class Partition:
 
     def _begin(self, launch: LaunchRequest) -> None:
         system = self._setup.system
+        collect_between_launches(is_first=not self._programs)
+        for number in launch.dropped_programs:
+            del self._programs[number]
+            self._executables.pop(number, None)
         self._programs |= launch.new_programs
         self._running = {n: nic for n, nic in self._nics.items() if n < len(launch.programs)}
         for chip in self._running:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 
 from maiaray.emulator.checks.deadlock import deadlock_error
 from maiaray.emulator.checks.unreachable_chips import cut_off_error
@@ -12,6 +13,7 @@ from maiaray.emulator.fabric.link_counters import LinkCounters
 from maiaray.emulator.fabric.plan import FabricPlan
 from maiaray.emulator.isa.program import Program
 from maiaray.emulator.runtime.backends import PodBackend
+from maiaray.emulator.runtime.garbage import collect_between_launches
 from maiaray.emulator.runtime.messages import Ending, LaunchRequest, Loader
 from maiaray.emulator.runtime.replay.recorder import ReplayRecorder
 from maiaray.emulator.runtime.work_limits import Effort, require_within_limits, total_of
@@ -19,6 +21,9 @@ from maiaray.emulator.trace.digest import digest_text
 from maiaray.emulator.trace.words import Columns, RecordChunk, operation_columns
 from maiaray.emulator.trace.writer import TraceWriter
 from maiaray.errors import InputError
+
+_PROGRAMS_KEPT = 256
+"""By each partition, beside those of the current launch."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,8 @@ class Pod:
         self._backend = backend
         self._trace = trace
         self._numbers: dict[Program, int] = {}
+        """Of the programs that the partitions hold, the least recently used first."""
+        self._unused_numbers = count()
         self._endings: list[Ending] = []
 
     def launch(
@@ -60,11 +67,14 @@ class Pod:
         """Run `programs[chip]` on each chip to its end. `observe` sees the records as they come."""
         reached_ps = max((each.reached_ps for each in self._endings), default=0)
         start_ps = max(self.now_ps, reached_ps - self._plan.system.control.launch_ps)
-        fresh = [program for program in dict.fromkeys(programs) if program not in self._numbers]
-        for program in fresh:
-            self._numbers[program] = len(self._numbers)
-        for program in dict.fromkeys(programs):
+        collect_between_launches(is_first=not self._endings)
+        distinct = dict.fromkeys(programs)
+        for program in distinct:
             check_arguments(program, arguments)
+        fresh = [program for program in distinct if program not in self._numbers]
+        for program in distinct:
+            self._numbers[program] = self._numbers.pop(program, next(self._unused_numbers))
+        stale = list(self._numbers)[: -_PROGRAMS_KEPT - len(distinct)]
         launch = LaunchRequest(
             {self._numbers[program]: program for program in fresh},
             tuple(self._numbers[program] for program in programs),
@@ -72,6 +82,7 @@ class Pod:
             tuple(loaders),
             tuple(reads),
             start_ps,
+            tuple(map(self._numbers.pop, stale)),
         )
         if self._trace:
             self._trace.begin_launch(programs, arguments, start_ps)

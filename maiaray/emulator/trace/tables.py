@@ -15,7 +15,9 @@ _COUNTS_CYCLES = (EngineKind.TENSOR, EngineKind.VECTOR, EngineKind.CONTROL)
 
 class RowDecoder:
     def __init__(self, program: Program, layout: ChipLayout) -> None:
-        self._program = program
+        # Not the program itself, which would then outlive its last launch.
+        self._buffers, self._labels = program.buffers, pa.array(program.labels)
+        self._firsts = np.array(program.first_operations)
         rows = program.instructions
         sources = [program.sources[each.source] for each in rows]
         self._by_row = {
@@ -57,7 +59,7 @@ class RowDecoder:
         )
 
     def operands(self, words: Columns) -> dict[str, Any]:
-        buffers = self._program.buffers
+        buffers = self._buffers
         counts, strides = (
             np.stack([words[f"{name}{axis}"] for axis in range(MAX_AXES)])
             for name in ("count", "stride")
@@ -71,11 +73,10 @@ class RowDecoder:
         }
 
     def _operation(self, numbers: np.ndarray) -> dict[str, Any]:
-        firsts = np.array(self._program.first_operations)
-        labels = np.searchsorted(firsts, numbers, side="right") - 1
+        labels = np.searchsorted(self._firsts, numbers, side="right") - 1
         return {
-            "operation": pa.array(self._program.labels).take(labels),
-            "occurrence": numbers - firsts[labels],
+            "operation": self._labels.take(labels),
+            "occurrence": numbers - self._firsts[labels],
         }
 
 

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 import pyarrow as pa
@@ -58,8 +59,8 @@ class TraceWriter:
         self.folder = claim_folder(folder, command)
         self._system, self._schemas = system, schemas_of(command)
         self._detail = detail
-        self._decoders: dict[Program, RowDecoder] = {}
-        self._listed: set[Program] = set()
+        self._decoders: WeakKeyDictionary[Program, RowDecoder] = WeakKeyDictionary()
+        self._listed: WeakSet[Program] = WeakSet()
         self._ranks: dict[Program, np.ndarray] = {}
         self._save_at_s = time.monotonic() + _SAVING_GAP_S
         self._launches: list[dict[str, object]] = []
