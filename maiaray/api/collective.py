@@ -15,7 +15,7 @@ from maiaray.api.options.range_checks import require_count
 from maiaray.api.options.registry import takes_options
 from maiaray.api.options.shared import File
 from maiaray.api.session.hosts import retried
-from maiaray.api.session.session import Result, Session
+from maiaray.api.session.session import LaunchResult, Session
 from maiaray.api.session.uncertainty import uncertain
 from maiaray.api.setup import network
 from maiaray.api.setup.network import INPUT, OUTPUT, RandomInput
@@ -51,7 +51,7 @@ class CollectiveRow:
 
 
 @dataclass(frozen=True, kw_only=True)
-class CollectiveRun(Result):
+class CollectiveRun(LaunchResult):
     """The size, algorithm and bandwidths are those of the last row."""
 
     size_bytes: int
@@ -77,7 +77,7 @@ class _Case(NamedTuple):
 def collective(operation: str, **options: Unpack[CollectiveOptions]) -> CollectiveRun:
     """`size` is one, a list, or `"least:most"`. `algorithm` is a name, a function or a file."""
     session = Session("collective", options)
-    hardware = network.system_without_launch(options)
+    system = network.system_without_launch(options)
     algorithm, dtype, values = options["algorithm"], options["dtype"], options["values"]
     if operation not in OPERATIONS:
         raise InputError(
@@ -85,39 +85,30 @@ def collective(operation: str, **options: Unpack[CollectiveOptions]) -> Collecti
         )
     if dtype not in _DTYPES:
         raise InputError(f"--dtype takes {', '.join(_DTYPES)}, not {quote(str(dtype))}.")
-    numbers, element = network.choose_chips(options["chips"], hardware), format_named(dtype)
+    numbers, element = network.choose_chips(options["chips"], system), format_named(dtype)
     root = require_count("--root", options["root"], 0, len(numbers) - 1)
     if len(numbers) > MOST_MESH_CHIPS and (operation == "all-to-all" or algorithm == "direct"):
         raise InputError(f"All chips may send to all only among up to {MOST_MESH_CHIPS:,}.")
-    if algorithm == "auto" and hardware.software.staged_rings and operation in MEANINGS:
+    if algorithm == "auto" and system.software.staged_rings and operation in MEANINGS:
         algorithm = "staged-rings"
     sizes = _sizes(options["size"], options["factor"])
-    cases = [_write(operation, hardware, numbers, n, element, algorithm, root) for n in sizes]
+    cases = [_write(operation, system, numbers, n, element, algorithm, root) for n in sizes]
     if values:
         most = max(case.inputs + case.outputs for case in cases)
         network.require_room_for_values(most * element.group_bytes * len(numbers))
     settings = {"operation": operation, "sizes": sizes}
     settings["algorithm"] = getattr(algorithm, "__name__", str(algorithm))
     launches = [Invocation(case.program, {}) for case in cases]
-    with session.open(hardware, numbers, values, settings, launches=launches) as running:
+    with session.open(system, numbers, values, settings, launches=launches) as running:
         terms = len(numbers) if operation in MEANINGS and MEANINGS[operation].reduces else 1
-        rows = tuple(
-            _measure(
-                running,
-                operation,
-                case,
-                len(numbers),
-                root,
-                RandomInput(session.seed, case.inputs, element, terms),
-                values,
-            )
-            for case in cases
-        )
-    last = {
-        key: each for key, each in asdict(rows[-1]).items() if key not in ("time_s", "retransmits")
-    }
+        rows = []
+        for case in cases:
+            random = RandomInput(session.seed, case.inputs, element, terms)
+            rows.append(_measure(running, operation, case, len(numbers), root, random, values))
+    last = asdict(rows[-1])
+    del last["time_s"], last["retransmits"]
     last["correct"] = all(row.correct for row in rows) if values else None
-    return session.conclude(CollectiveRun, rows=rows, **last)
+    return session.conclude(CollectiveRun, rows=tuple(rows), **last)
 
 
 def _sizes(size: int | str | Sequence[int | str], factor: int) -> list[int]:
@@ -152,10 +143,8 @@ def _write(
     inputs = part * (1 if meaning and meaning.takes_own_part else parts)
     outputs = part * (1 if meaning and meaning.gives_own_part else parts)
     kernel = Kernel(system, chips=chips, name=operation)
-    source, target = (
-        kernel.device.buffer(inputs, dtype, INPUT),
-        kernel.device.buffer(outputs, dtype, OUTPUT),
-    )
+    source = kernel.device.buffer(inputs, dtype, INPUT)
+    target = kernel.device.buffer(outputs, dtype, OUTPUT)
     group = Group(kernel, sram=SRAM_FOR_SUMS)
     try:
         if meaning is None:

@@ -13,7 +13,7 @@ from maiaray.api.options.registry import takes_options
 from maiaray.api.options.shared import File
 from maiaray.api.session.hosts import retried
 from maiaray.api.session.replacement_gain import WithGain, measures_gain
-from maiaray.api.session.session import Result, Session
+from maiaray.api.session.session import LaunchResult, Session
 from maiaray.api.session.uncertainty import uncertain
 from maiaray.api.setup.model import ModelSetup
 from maiaray.errors import InputError
@@ -29,7 +29,7 @@ _USUAL_CONTEXT = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
-class Estimate(Result, WithGain):
+class Estimate(LaunchResult, WithGain):
     tokens_per_s: float
     parameters: int
     chips: int
@@ -61,17 +61,14 @@ def estimate(model: File, **options: Unpack[EstimateOptions]) -> Estimate:
     """
     session = Session("estimate", options)
     setup, phase, routing = ModelSetup(options), options["phase"], options["routing"]
-    batch, context = (
-        require_count("--batch", options["batch"], 1, MOST_SEQUENCES),
-        options["context"],
-    )
-    config = setup.config(model)
+    batch = require_count("--batch", options["batch"], 1, MOST_SEQUENCES)
+    config, context = setup.config(model), options["context"]
     if context is None:
         context = min(_USUAL_CONTEXT, config.max_context)
     context = require_count("For this model, --context", context, 1, config.max_context)
     if not config.experts and routing != "uniform":
         raise InputError("--routing chooses among experts, and this model has none.")
-    job, fabric = setup.job(config, options["system"], options["overrides"], options["profile"])
+    job, fabric = setup.job(config), setup.system
     inputs, count_experts = even_step(job, phase, batch, context), None
     if config.experts:
         chosen = choose_routing(routing, config.experts, session.seed)
@@ -86,10 +83,8 @@ def estimate(model: File, **options: Unpack[EstimateOptions]) -> Estimate:
     outcome, counts = output.outcome, output.expert_counts
     shapes = [chip.shape for each in job.pools for chip in each.chips]
     kv_bytes, use = sum(each.kv_bytes() for each in job.pools), pool.hbm_use(phase, step)
-    times_s, time_s = (
-        time_by_operation([outcome], fabric, steps.reading_of(job)),
-        outcome.end_ps / PS_PER_S,
-    )
+    times_s = time_by_operation([outcome], fabric, steps.reading_of(job))
+    time_s = outcome.end_ps / PS_PER_S
     exposed_s = steps.exposed_communication_s(times_s)
     return session.conclude(
         Estimate,

@@ -34,7 +34,7 @@ def gemm(m: int, n: int, k: int, **options: Unpack[GemmOptions]) -> KernelRun:
     """
     session = Session("gemm", options)
     dtype, quantise, values = options["dtype"], options["quantise"], options["values"]
-    hardware, operands = system_of(options), format_named(dtype)
+    system, operands = system_of(options), format_named(dtype)
     if operands.tensor_class is None:
         raise InputError(f"--dtype takes bf16, fp8, fp6, fp4 or their MX blocks, not {dtype}.")
     m, n, k = (
@@ -43,7 +43,7 @@ def gemm(m: int, n: int, k: int, **options: Unpack[GemmOptions]) -> KernelRun:
     )
     if values and (m + n) * k + m * n > _MOST_VALUES:
         raise InputError(f"With values, the matrices may hold {_MOST_VALUES:,} numbers in all.")
-    kernel = Kernel(hardware, name=f"gemm {m} {n} {k} {operands}")
+    kernel = Kernel(system, name=f"gemm {m} {n} {k} {operands}")
     try:
         random = np.random.default_rng(session.seed) if values else None
         _write(kernel, (m, n, k), bf16 if quantise else operands, operands, random)
@@ -65,10 +65,8 @@ def _write(
     m, n, k = sides
     product = kernel.output("product", (m, n), bf16)
     if random is None:
-        left, right = (
-            kernel.device.buffer((m, k), given, "left"),
-            kernel.device.buffer((n, k), dtype, "right"),
-        )
+        left = kernel.device.buffer((m, k), given, "left")
+        right = kernel.device.buffer((n, k), dtype, "right")
     else:
         a, b = (dtype.rounded(random.standard_normal((rows, k), np.float32)) for rows in (m, n))
         left, right = kernel.input("left", a, given), kernel.input("right", b, dtype)

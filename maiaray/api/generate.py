@@ -17,9 +17,9 @@ from maiaray.api.options.shared import File
 from maiaray.api.session.hosts import retried
 from maiaray.api.session.progress import progress_bar
 from maiaray.api.session.replacement_gain import WithGain, measures_gain
-from maiaray.api.session.session import Result, Session, quietly
+from maiaray.api.session.session import LaunchResult, Session, quietly
 from maiaray.api.setup.model import ModelSetup
-from maiaray.api.setup.prompts import Prompts, Texts
+from maiaray.api.setup.prompts import PromptSetup, Texts
 from maiaray.api.setup.random_weights import random_weights_for
 from maiaray.errors import InputError
 from maiaray.models.loading.checkpoint import Checkpoint
@@ -50,7 +50,7 @@ class Completion:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Generation(Result, Completion, WithGain):
+class Generation(LaunchResult, Completion, WithGain):
     """The text and tokens are those of the first sequence; `ttft_s` is the last one's."""
 
     sequences: tuple[Completion, ...]
@@ -76,21 +76,16 @@ def generate(
     """
     session = Session("generate", options, shows_clock=False)
     setup, seed, compare_bf16 = ModelSetup(options), session.seed, options["compare_bf16"]
-    prompts = Prompts(prompt, options["prompt_tokens"], options["force_tokens"], options["chat"])
+    prompts = PromptSetup(
+        prompt, options["prompt_tokens"], options["force_tokens"], options["chat"]
+    )
     # All that the config alone can refuse is refused before the weights are downloaded.
     config = setup.config(model)
-    max_new_tokens = require_count(
-        "--max-new-tokens", options["max_new_tokens"], 1, config.max_context
-    )
+    max_new_tokens = options["max_new_tokens"]
+    max_new_tokens = require_count("--max-new-tokens", max_new_tokens, 1, config.max_context)
     top_logits = require_count("--top-logits", options["top_logits"], 0, config.vocabulary)
     chunk_tokens, progress = options["chunk_tokens"], options["progress"]
-    lay_out = partial(
-        ModelSetup.job,
-        system=options["system"],
-        overrides=options["overrides"],
-        profile=options["profile"],
-    )
-    job, fabric = lay_out(setup, config)
+    job, fabric = setup.job(config), setup.system
     sampling = _sampling(options["temperature"], options["top_k"], options["top_p"], job)
     sampling = sampling._replace(seed=(seed,))
     least = partial(Generator, job, [Continuation([0], max_new_tokens)], 1, sampling)
@@ -105,14 +100,14 @@ def generate(
         folder = fetch_model(model, progress=progress, before_download=least, family=family)
         # Downloaded files can change the config, as weights do that untie the head.
         if (stored := setup.config(folder)) != config:
-            config, (job, _) = stored, lay_out(setup, stored)
+            config, job = stored, setup.job(stored)
         checkpoint = Checkpoint.open(folder, config, job.options.narrowing.kv)
     decodes_text = prompts.texts or (not options["random_weights"] and TextCodec.exists(folder))
     codec = TextCodec.open(folder) if decodes_text else None
     sequences = prompts.continuations(codec, folder, config, max_new_tokens)
     generator = Generator(job, sequences, chunk_tokens, sampling)
     if compare_bf16:
-        wide, _ = lay_out(setup.in_bf16(), config)
+        wide = setup.in_bf16().job(config)
         Generator(wide, sequences, chunk_tokens, SamplingParams())
 
     settings = {

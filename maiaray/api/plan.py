@@ -6,7 +6,7 @@ from functools import partial
 from typing import Unpack
 
 from maiaray.api.options.commands import PlanOptions
-from maiaray.api.options.conversions import as_flags, system_of
+from maiaray.api.options.conversions import as_flags
 from maiaray.api.options.option import options_in, values_of
 from maiaray.api.options.registry import COMMANDS, takes_options
 from maiaray.api.options.shared import (
@@ -19,7 +19,7 @@ from maiaray.api.options.shared import (
 from maiaray.api.session.hosts import retried
 from maiaray.api.session.progress import status_line
 from maiaray.api.session.replacement_gain import WithGain, measures_gain
-from maiaray.api.session.session import Run, Session, digest_of
+from maiaray.api.session.session import RunResult, Session, digest_of
 from maiaray.api.setup.model import ModelSetup
 from maiaray.api.setup.plan_cache_key import replay_key
 from maiaray.api.setup.requests import recipe_of, requests_of, with_token_ids
@@ -69,7 +69,7 @@ class Choice:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan(Run, WithGain):
+class Plan(RunResult, WithGain):
     best: Choice | None
     frontier: tuple[Choice, ...]
     nearest: Choice | None
@@ -101,14 +101,16 @@ def plan(model: File, requests: File | None = None, **options: Unpack[PlanOption
     chunks = counts_of("--chunk-tokens", options["chunk_tokens"], MOST_CHUNK_TOKENS)
     rules = service.scheduler_config(max(batches), max(chunks))
     config = setup.config(model, options["draft"])
-    fabric, seed = system_of(options), session.seed
+    fabric, seed = setup.system, session.seed
+    # Loaded here, since the machines that run the trials may not have its file.
+    setup = setup.changed(system=fabric, overrides=(), profile=None)
     budget = budget_chips(options["chips"], options["power"], fabric, prices)
-    # A steady state has no clock, so it is that while the faults last.
+    # A plan is for a steady state, so a fault with a time counts as lasting.
     timed = parse_faults(session.faults, Wiring(fabric), LATEST_FAULT_PS)
     lasting = [each.text.partition("@")[0] for each in timed]
     parsed = parse_faults(lasting, Wiring(fabric))
-    space = candidates_for(config, setup, fabric, budget, options, batches, chunks)
-    build = partial(fleet_of, config, setup, service, fabric, seed)
+    space = candidates_for(config, setup, budget, options, batches, chunks)
+    build = partial(fleet_of, config, setup, service, seed)
     build(space[0])
     if requests is None:
         # The count is only the least length of a run, so it may be left out.
@@ -125,28 +127,14 @@ def plan(model: File, requests: File | None = None, **options: Unpack[PlanOption
         )
     scheduler, router = service.policies()
     engine = EngineConfig(scheduler, router, parsed, seed)
-    trials = Trials(
-        build,
-        engine,
-        traffic,
-        demand,
-        percentile,
-        prices,
-        service.folder,
-        service.policy_guard(),
-    )
-    settings: dict[str, object] = {"model": model, "requests": requests, "chips": budget}
-    settings |= {
-        "system": options["system"],
-        "overrides": options["overrides"],
-        "profile": options["profile"],
-    }
+    guard = service.policy_guard()
+    trials = Trials(build, engine, traffic, demand, percentile, prices, service.folder, guard)
+    settings = {name: dict(options)[name] for name in ("system", "overrides", "profile")}
+    settings |= {"model": model, "requests": requests, "chips": budget}
     settings |= {"max_batch": batches, "chunk_tokens": chunks}
     subject = (release(), build(space[0]), setup, parsed, burstiness, percentile, prices)
-    lengths = (
-        traffic.least_measured(percentile),
-        values_of(SyntheticOptions, options | {"count": None}),
-    )
+    synthetic = values_of(SyntheticOptions, options | {"count": None})
+    lengths = traffic.least_measured(percentile), synthetic
     replays = replay_key(traffic.sample, engine)
     memo = DiskCache(service.folder / "plans", f"{subject} {rules} {lengths} {replays}")
     with (

@@ -12,7 +12,7 @@ from maiaray.api.options.commands import ReplayOptions
 from maiaray.api.options.registry import takes_options
 from maiaray.api.options.shared import File
 from maiaray.api.session.hosts import retried
-from maiaray.api.session.session import Result, Session
+from maiaray.api.session.session import LaunchResult, Session
 from maiaray.api.setup import network
 from maiaray.api.setup.network import time_percentiles_s
 from maiaray.collectives.algorithms import ALGORITHMS
@@ -26,7 +26,7 @@ from maiaray.systems.units import PS_PER_S
 
 
 @dataclass(frozen=True, kw_only=True)
-class Replay(Result):
+class Replay(LaunchResult):
     format: str
     ranks: int
     nodes: dict[str, int]
@@ -45,17 +45,17 @@ class Replay(Result):
 def replay(workload: File, **options: Unpack[ReplayOptions]) -> Replay:
     """Each node starts once those that it depends on have ended. Rank r is the r-th of `chips`."""
     session = Session("replay", options)
-    hardware = network.system_without_launch(options)
+    system = network.system_without_launch(options)
     chips, algorithm = options["chips"], options["algorithm"]
     if algorithm not in (names := ("auto", *ALGORITHMS)):
         raise InputError(f"--algorithm takes {', '.join(names)}; not {quote(str(algorithm))}.")
-    chosen = () if chips is None else network.choose_chips(chips, hardware)
+    chosen = () if chips is None else network.choose_chips(chips, system)
     read = read_workload(find_shipped(workload), options["compute"] == "emulated")
-    places = chips_of(read, hardware, chosen)
+    places = chips_of(read, system, chosen)
     numbers = list(places.values())
-    graph = graph_of(read, hardware, places, numbers, algorithm)
+    graph = graph_of(read, system, places, numbers, algorithm)
     settings = {"workload": os.fspath(workload)}
-    with session.open(hardware, numbers, False, settings, graph=graph) as running:
+    with session.open(system, numbers, False, settings, graph=graph) as running:
         running.launch([], {})
     assert running.recorder is not None
     words, nodes = running.recorder.played(0)

@@ -13,7 +13,7 @@ from maiaray.api.options.commands import RunOptions
 from maiaray.api.options.registry import shows_options, takes_options
 from maiaray.api.options.shared import File
 from maiaray.api.session.hosts import retried
-from maiaray.api.session.session import Result, Session
+from maiaray.api.session.session import LaunchResult, Session
 from maiaray.api.system import FLOPS_PER_MULTIPLY_ADD, peak_flops_per_s
 from maiaray.emulator.checks.checker import Checker
 from maiaray.emulator.chip.value_probes import Snapshot
@@ -28,7 +28,7 @@ from maiaray.systems.units import PS_PER_S
 
 
 @dataclass(frozen=True, kw_only=True)
-class KernelRun(Result):
+class KernelRun(LaunchResult):
     findings: tuple[Finding, ...]
     finished: bool
     """False if a finding stopped the kernel. It then has no outputs."""

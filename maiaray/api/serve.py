@@ -15,7 +15,7 @@ from maiaray.api.session.hosts import retried
 from maiaray.api.session.progress import status_line
 from maiaray.api.session.replacement_gain import WithGain, measures_gain
 from maiaray.api.session.serving_tables import ServingTables
-from maiaray.api.session.session import Run, Session
+from maiaray.api.session.session import RunResult, Session
 from maiaray.api.session.uncertainty import uncertain
 from maiaray.api.setup.model import ModelSetup
 from maiaray.api.setup.random_weights import random_weights_for
@@ -40,7 +40,7 @@ from maiaray.systems.wiring import Wiring
 
 
 @dataclass(frozen=True, kw_only=True)
-class Serving(Run, Figures, WithGain):
+class Serving(RunResult, Figures, WithGain):
     rate: float | None
     """At which requests without a parent came. None for all at once, or a concurrency."""
     log: LogSummary | None
@@ -61,17 +61,13 @@ def serve(model: File, requests: File | None = None, **options: Unpack[ServeOpti
 
     `ttft` and `tpot` are targets, in seconds or with a unit, that the goodput counts against.
     """
-    session, values, warm_up = (
-        Session("serve", options, shows_clock=False),
-        options["values"],
-        options["warm_up"],
-    )
-    seed, concurrency, progress = session.seed, options["concurrency"], options["progress"]
+    session = Session("serve", options, shows_clock=False)
+    values, warm_up, concurrency = options["values"], options["warm_up"], options["concurrency"]
+    seed, progress = session.seed, options["progress"]
     if not values and not session.where.is_unplaced:
         raise InputError("Without --values, serve runs in this process: no --address or --pod.")
     setup, service = ModelSetup(options), ServingSetup(options)
     rules = service.scheduler_config(options["max_batch"], options["chunk_tokens"])
-    system = options["system"], options["overrides"], options["profile"]
     scheduler, router = service.policies()
     if values and (rules.speculate or options["routing"] != "uniform"):
         raise InputError(
@@ -82,24 +78,22 @@ def serve(model: File, requests: File | None = None, **options: Unpack[ServeOpti
     if options["random_weights"] and not values:
         raise InputError("--random-weights needs --values. Without, no weights are read at all.")
     config = setup.config(model, options["draft"])
-    fleet = service.fleet(config, setup, rules, system, seed)
+    fleet = service.fleet(config, setup, rules, seed)
     wiring = Wiring(fleet.model.fabric)
     parsed = parse_faults(session.faults, wiring, LATEST_FAULT_PS)
     require_in_job(parsed, fleet.chips, wiring)
     on_chips = _faults_on_chips(parsed) if values else ()
-    is_paced = any(
-        each is not None for each in (options["rate"], options["rate_scale"], concurrency)
-    )
-    traffic = requests_of(requests, options, seed, is_paced)
+    paces = options["rate"], options["rate_scale"], concurrency
+    traffic = requests_of(requests, options, seed, is_paced=paces != (None, None, None))
     if (repeat_to := options["repeat_to"]) is not None:
         if requests is None:
             raise InputError("--repeat-to repeats a log. Here, raise --count.")
         traffic = repeat_log(traffic, require_count("--repeat-to", repeat_to, 1, MOST_REQUESTS))
     warm_up = require_count("--warm-up", warm_up, 0, int((traffic.parent < 0).sum()) - 1)
     traffic = _paced(traffic, options, warm_up)
-    book = CostCache(service.folder)
-    timing = InterpolatedExecutor(fleet, book)
-    rooms = timing.rooms()
+    costs = CostCache(service.folder)
+    timing = InterpolatedExecutor(fleet, costs)
+    capacities = timing.rooms()
     folder = None
     if values and not options["random_weights"]:
         config.generation.require_computable()
@@ -107,28 +101,26 @@ def serve(model: File, requests: File | None = None, **options: Unpack[ServeOpti
         # Only the weights show whether the head is really tied.
         if (stored := setup.config(folder, options["draft"])) != config:
             config = stored
-            fleet = service.fleet(config, setup, rules, system, seed)
-            timing = InterpolatedExecutor(fleet, book)
-            rooms = timing.rooms()
+            fleet = service.fleet(config, setup, rules, seed)
+            timing = InterpolatedExecutor(fleet, costs)
+            capacities = timing.rooms()
     traffic = with_token_ids(traffic, model, config, values)
     texts = Texts(traffic, config.vocabulary, seed) if values else None
 
-    settings = {"model": model, "requests": requests} | setup.settings(
-        setup.job(config, *system)[0]
-    )
+    settings = {"model": model, "requests": requests} | setup.settings(setup.job(config))
     opening = fleet.model.fabric, fleet.chips, values, settings
     with ExitStack() as stack:
         lengths = traffic.input_tokens + traffic.output_tokens
-        chips = EmulatedExecutor(fleet, rooms, timing, lengths) if values else None
-        if chips:
+        emulated = EmulatedExecutor(fleet, capacities, timing, lengths) if values else None
+        if emulated:
             checkpoint = (
-                Checkpoint.open(folder, config, chips.job.options.narrowing.kv)
+                Checkpoint.open(folder, config, emulated.job.options.narrowing.kv)
                 if folder
-                else random_weights_for(chips.job, session.where, seed)
+                else random_weights_for(emulated.job, session.where, seed)
             )
-            sizes = chips.job.weight_bytes()
+            sizes = emulated.job.weight_bytes()
             running = session.open(*opening, kinds=fleet.kinds, chip_bytes=sizes, faults=on_chips)
-            chips.load(stack.enter_context(running), checkpoint)
+            emulated.load(stack.enter_context(running), checkpoint)
         else:
             stack.enter_context(session.record(*opening, kinds=fleet.kinds))
         tables = ServingTables(session.trace)
@@ -136,11 +128,11 @@ def serve(model: File, requests: File | None = None, **options: Unpack[ServeOpti
         show = stack.enter_context(status_line(progress))
         with service.policy_guard()():
             policies = EngineConfig(scheduler, router, parsed, seed)
-            engine = partial(Engine, fleet, rooms, chips or timing, policies, sink)
+            engine = partial(Engine, fleet, capacities, emulated or timing, policies, sink)
             feeder = Feeder(engine, traffic, concurrency, warm_up, texts)
-            if chips:
-                chips.now_ns = lambda: feeder.engine.loop.now_ns
-            book.on_emulation = report = partial(_report, show, feeder, book, tables)
+            if emulated:
+                emulated.now_ns = lambda: feeder.engine.loop.now_ns
+            costs.on_emulation = report = partial(_report, show, feeder, costs, tables)
             with tables.kept_on_failure(feeder):
                 samples = run_to_end(feeder, report)
         tables.finish(feeder, samples)
@@ -151,7 +143,7 @@ def serve(model: File, requests: File | None = None, **options: Unpack[ServeOpti
         **vars(figures_of(feeder, samples, service.targets, service.prices)),
         rate=None if concurrency else own_rate(traffic, warm_up),
         log=traffic.log,
-        emulations=book.emulations,
+        emulations=costs.emulations,
         tokens=tuple(map(tuple, texts.made)) if texts else None,
         timeline=tuple(samples),
     )
@@ -192,9 +184,9 @@ def _faults_on_chips(faults: Sequence[Fault]) -> tuple[Fault, ...]:
 
 
 def _report(
-    show: Callable[[str], None], feeder: Feeder, book: CostCache, tables: ServingTables
+    show: Callable[[str], None], feeder: Feeder, costs: CostCache, tables: ServingTables
 ) -> bool:
     tables.keep_up(feeder)
-    emulated = f", {book.emulations:,} shapes emulated" * bool(book.emulations)
+    emulated = f", {costs.emulations:,} shapes emulated" * bool(costs.emulations)
     show(f"{feeder.table.ended:,} of {len(feeder.table.requests):,} requests{emulated}")
     return True

@@ -8,7 +8,7 @@ import numpy as np
 from maiaray.api.options.commands import TrafficOptions
 from maiaray.api.options.registry import takes_options
 from maiaray.api.session.hosts import retried
-from maiaray.api.session.session import Result, Session
+from maiaray.api.session.session import LaunchResult, Session
 from maiaray.api.setup import network
 from maiaray.api.setup.network import INPUT, OUTPUT, RandomInput, time_percentiles_s
 from maiaray.emulator.runtime.messages import Loader
@@ -22,7 +22,7 @@ _SEND = "send"
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrafficRun(Result):
+class TrafficRun(LaunchResult):
     flows: int
     data_packets: int
     """Sent for the first time."""
@@ -36,12 +36,12 @@ class TrafficRun(Result):
 def traffic(pattern: str, **options: Unpack[TrafficOptions]) -> TrafficRun:
     """Sends of `size` bytes: the first chip to the last, each to one other, or all to the first."""
     session = Session("traffic", options)
-    hardware = network.system_without_launch(options)
+    system = network.system_without_launch(options)
     if pattern not in PATTERNS:
         raise InputError(
             f"There is no pattern {quote(str(pattern))}. There are {', '.join(PATTERNS)}."
         )
-    numbers = network.choose_chips(options["chips"], hardware)
+    numbers = network.choose_chips(options["chips"], system)
     size_bytes, values = network.size_bytes_of(options["size"]), options["values"]
     count, seed = len(numbers), session.seed
     if count < 2:
@@ -49,7 +49,7 @@ def traffic(pattern: str, **options: Unpack[TrafficOptions]) -> TrafficRun:
     targets = _targets(pattern, count, seed)
     if values:
         network.require_room_for_values(count * size_bytes * (count if pattern == "incast" else 2))
-    kernel = Kernel(hardware, chips=numbers, name=pattern)
+    kernel = Kernel(system, chips=numbers, name=pattern)
     _write(kernel, pattern, targets, size_bytes)
     try:
         program = kernel.build()
@@ -58,19 +58,17 @@ def traffic(pattern: str, **options: Unpack[TrafficOptions]) -> TrafficRun:
     random = RandomInput(seed, size_bytes, uint8)
     settings = {"pattern": pattern, "size": size_bytes}
     with session.open(
-        hardware, numbers, values, settings, launches=[Invocation(program, {})]
+        system, numbers, values, settings, launches=[Invocation(program, {})]
     ) as running:
         loaders: list[Loader] = [kernel._inputs, *[random] * values]
         outcome = running.launch([program] * count, {}, loaders, [OUTPUT] * values)
     correct = None
     if values:
-        correct = all(
-            outcome.contents[target, OUTPUT][(source - 1) * size_bytes * (pattern == "incast") :][
-                :size_bytes
-            ]
-            == random.values(source).astype(np.uint8).tobytes()
-            for source, target in targets.items()
-        )
+        correct = True
+        for source, target in targets.items():
+            start = (source - 1) * size_bytes * (pattern == "incast")
+            received = outcome.contents[target, OUTPUT][start : start + size_bytes]
+            correct &= received == random.values(source).astype(np.uint8).tobytes()
     operations = outcome.operations
     sends = operations["operation"] == program.first_operations[program.labels.index(_SEND)]
     return session.conclude(

@@ -88,9 +88,9 @@ def calibrate(measurements: Files, **options: Unpack[CalibrateOptions]) -> Calib
     )
     if not given:
         raise InputError("A fit needs at least one file of measurements.")
-    hardware, fit = start, options["fit"]
-    stages = _stages(hardware, [fit] if isinstance(fit, str) else fit, given)
-    target = _target(options["out"], hardware)
+    system, fit = start, options["fit"]
+    stages = _stages(system, [fit] if isinstance(fit, str) else fit, given)
+    target = _target(options["out"], system)
     fitted: list[Fitted] = []
     used: list[Measurement] = []
     with (
@@ -99,11 +99,11 @@ def calibrate(measurements: Files, **options: Unpack[CalibrateOptions]) -> Calib
     ):
         for kind, ranges in stages.items():
             rows = _chosen(given, kind, options["hold_out"], options["fit_rows"], options["seed"])
-            rows, shares = _fit(emulate, hardware, ranges, rows)
-            fitted += _described(hardware, ranges, shares, rows)
-            hardware, used = _at(hardware, ranges, shares), used + rows
-        (outcomes,) = emulate([hardware], given)
-    marks = {*hardware.fitted_to, *(each.mark for each in used)}
+            rows, shares = _fit(emulate, system, ranges, rows)
+            fitted += _described(system, ranges, shares, rows)
+            system, used = _at(system, ranges, shares), used + rows
+        (outcomes,) = emulate([system], given)
+    marks = {*system.fitted_to, *(each.mark for each in used)}
     results = tuple(
         residual_of(each, outcome, each.mark in marks)
         for each, outcome in zip(given, outcomes, strict=True)

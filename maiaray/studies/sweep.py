@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any, Unpack
@@ -21,7 +22,7 @@ from maiaray.api.options.shared import File
 from maiaray.api.report import report
 from maiaray.api.run import run
 from maiaray.api.session.progress import progress_bar
-from maiaray.api.session.session import Run, Session, digest_of
+from maiaray.api.session.session import RunResult, Session, digest_of
 from maiaray.errors import InputError, ProgramError, quote
 from maiaray.inputs.user_code import find_file
 from maiaray.studies.axes import axes_of, is_parameter, number_of
@@ -45,7 +46,7 @@ class SweepRow:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sweep(Run):
+class Sweep(RunResult):
     finding: str
     over: tuple[str, ...]
     metric: str
@@ -127,21 +128,20 @@ def _run_at(
             options[key] = value
         else:
             arguments[key] = literal(value) if is_kernel and isinstance(value, str) else value
-    described = {
-        "values": {key: str(each) for key, each in point.items()},
-        "numbers": {key: number_of(key, each) for key, each in point.items()},
-    }
+    values = {key: str(each) for key, each in point.items()}
+    numbers = {key: number_of(key, each) for key, each in point.items()}
+    row = partial(SweepRow, values=values, numbers=numbers)
     try:
         result = run(workload, arguments, **options)
         if findings := getattr(result, "findings", ()):
             raise ProgramError(str(findings[0]))
-        if not isinstance(result, Run):
+        if not isinstance(result, RunResult):
             raise InputError("This workload's command emulates nothing.")
     except (InputError, ProgramError) as error:
-        return SweepRow(**described, figures={}, limit=None, error=str(error), run_dir=None)  # type: ignore[arg-type]
+        return row(figures={}, limit=None, error=str(error), run_dir=None)
     limit = diagnose(TraceReader(result.run_dir)).verdict.kind
     figures = figures_of(result.to_json())
-    return SweepRow(**described, figures=figures, limit=limit, error=None, run_dir=result.run_dir)  # type: ignore[arg-type]
+    return row(figures=figures, limit=limit, error=None, run_dir=result.run_dir)
 
 
 def _metric(chosen: str | None, row: SweepRow) -> str | None:

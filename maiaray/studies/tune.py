@@ -17,7 +17,7 @@ from maiaray.api.options.shared import File
 from maiaray.api.run import KernelRun, run
 from maiaray.api.session.hosts import retried
 from maiaray.api.session.progress import progress_bar
-from maiaray.api.session.session import Run, Session, digest_of
+from maiaray.api.session.session import RunResult, Session, digest_of
 from maiaray.emulator.fabric.faults import parse_faults
 from maiaray.emulator.runtime.tasks import parallel_tasks
 from maiaray.errors import InputError, ProgramError
@@ -47,7 +47,7 @@ class TuningTrial:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Tuning(Run):
+class Tuning(RunResult):
     finding: str
     best: TuningTrial
     trials: tuple[TuningTrial, ...]
@@ -63,8 +63,8 @@ def tune(
     """Find the quickest sound setting of the parameters that a kernel's file lists in `TUNED`."""
     session = Session("tune", options)
     trials, seed, path = options["trials"], session.seed, find_file(Path(kernel))
-    hardware, given = system_of(options), dict(arguments or {})
-    parse_faults(session.faults, Wiring(hardware))
+    system, given = system_of(options), dict(arguments or {})
+    parse_faults(session.faults, Wiring(system))
     declared, timed, defaults = read_tuning(Path(kernel))
     spelt = {
         k: [literal(v) if isinstance(v, str) else v for v in own]
@@ -87,12 +87,12 @@ def tune(
     }
     timed = {name: given.pop(name, value) for name, value in timed.items()}
     trial = _TrialRunner(
-        path.absolute(), path.read_bytes(), given, timed, hardware, session.faults, seed
+        path.absolute(), path.read_bytes(), given, timed, system, session.faults, seed
     )
     climber, attempts = HillClimber(axes, start, trials, seed), list[TuningTrial]()
     settings = {"kernel": kernel, "arguments": given | timed, "over": axes}
     with (
-        session.record(hardware, (), True, settings),
+        session.record(system, (), True, settings),
         progress_bar("Tuning", min(trials, climber.size), options["progress"]) as advance,
         parallel_tasks(trial, session.where) as tasks,
     ):

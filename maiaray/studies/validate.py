@@ -12,7 +12,7 @@ from maiaray.api.options.registry import takes_options
 from maiaray.api.report import report
 from maiaray.api.session.hosts import retried
 from maiaray.api.session.progress import status_line
-from maiaray.api.session.session import Run, Session, digest_of
+from maiaray.api.session.session import RunResult, Session, digest_of
 from maiaray.errors import InputError
 from maiaray.studies.measurements.emulation import emulator_of
 from maiaray.studies.measurements.reader import Files, read_measurements
@@ -38,7 +38,7 @@ _COLUMNS = pa.schema(
 
 
 @dataclass(frozen=True, kw_only=True)
-class Validation(Run):
+class Validation(RunResult):
     finding: str
     passed: bool
     """No row left its tolerance, and each could be emulated."""
@@ -67,26 +67,26 @@ def validate(measurements: Files = (), **options: Unpack[ValidateOptions]) -> Va
             "--quick is for the published figures, and --tolerance for --measurements."
         )
     limit, usual = _share(tolerance), "maia200" if given else SYSTEM
-    hardware = load_system(options["system"] or usual, options["overrides"])
-    if not given and Wiring(hardware).chips < 8:
-        raise InputError(f"The published figures need 8 chips, which {hardware.name} has not.")
+    system = load_system(options["system"] or usual, options["overrides"])
+    if not given and Wiring(system).chips < 8:
+        raise InputError(f"The published figures need 8 chips, which {system.name} has not.")
     curves = {}
     settings = {"measurements": list(dict.fromkeys(each.file for each in given))}
     with (
-        session.record(hardware, (), False, settings | {"tolerance": limit}),
+        session.record(system, (), False, settings | {"tolerance": limit}),
         status_line(options["progress"]) as show,
     ):
         if given:
             with emulator_of(session.where, options["cache"], show) as emulate:
-                outcomes, marks = emulate([hardware], given)[0], set(hardware.fitted_to)
+                outcomes, marks = emulate([system], given)[0], set(system.fitted_to)
             rows = [
                 residual_of(a, b, a.mark in marks, limit)
                 for a, b in zip(given, outcomes, strict=True)
             ]
             if all(each.emulated is None for each in rows):
-                raise InputError(f"No row can run on {hardware.name}. The first is {rows[0].note}")
+                raise InputError(f"No row can run on {system.name}. The first is {rows[0].note}")
         else:
-            benchmarks = Benchmarks(hardware, show)
+            benchmarks = Benchmarks(system, show)
             rows = list(benchmarks.rows(published_figures(), quick))
             curves = benchmarks.curves(quick)
         session.trace.write_whole(
@@ -97,9 +97,9 @@ def validate(measurements: Files = (), **options: Unpack[ValidateOptions]) -> Va
         Validation,
         time_s=sum(each.emulated or 0 for each in rows if each.unit == "s"),
         digest=digest_of([(each.name, each.emulated) for each in rows]),
-        finding=_finding(hardware.name, rows, errors),
+        finding=_finding(system.name, rows, errors),
         passed=all(each.passed is not False for each in rows),
-        system=hardware.name,
+        system=system.name,
         rows=tuple(rows),
         errors=errors,
         curves=curves,

@@ -46,7 +46,7 @@ def requests_of(*rows, blocks=None, block_tokens=8):
 def fleet_of(rules=SchedulerConfig(), model=TINY, system=SYSTEM, longest=None, **layout):  # noqa: B008
     config = load_config(model)
     config = replace(config, max_context=longest or config.max_context)
-    return ServingSetup({}).fleet(config, ModelSetup(layout), rules, (system, (), None), 0)
+    return ServingSetup({}).fleet(config, ModelSetup(layout | {"system": system}), rules, 0)
 
 
 class Arithmetic:

@@ -128,7 +128,8 @@ def draw(seed):
 
 def build(case):
     """A runner with the step's programs built, the system that joins its chips, and the step."""
-    job, fabric = ModelSetup(case.options).job(case.config(), case.system, case.overrides, None)
+    setup = ModelSetup(case.options | {"system": case.system, "overrides": case.overrides})
+    job, fabric = setup.job(case.config()), setup.system
     (decodes, context), (prefills, tokens, before) = case.decodes, case.prefills
     spans = [(context - 1, context)] * decodes + [(before - tokens, before)] * prefills
     lengths, phase = [end for _, end in spans], "prefill" if prefills else "decode"

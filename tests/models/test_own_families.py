@@ -138,7 +138,7 @@ def test_servings_costs_agree_with_steps_on_the_chips(model, serving_cache):
 def test_the_cost_of_a_parallel_layer_is_that_of_emulating_it(decodes, serving_cache):
     setup, service = ModelSetup({"family": NEOX, "tp": 2}), ServingSetup({})
     config, rules = setup.config(EXAMPLES / "pythia-1.4b.json"), service.scheduler_config(32, 32)
-    site = service.fleet(config, setup, rules, ("maia200", (), None), 0).model
+    site = service.fleet(config, setup, rules, 0).model
     chunks = [Chunk(n, 1023, 1024) for n in range(decodes)]
     time_ns, _ = CostCache(serving_cache).steps(site).of([work_of(chunks)])
     assert time_ns == pytest.approx(by_layers(site, chunks)[0], rel=0.03)

@@ -283,7 +283,7 @@ def test_a_workload_file(serve, serving_cache):
     ("options", "message"),
     [
         ({"count": None}, "Give a log with --requests, or all of"),
-        ({"requests": "log.csv"}, "--count is for requests that are made up"),
+        ({"requests": "log.csv"}, "--count is for synthetic requests"),
         ({"input_tokens": "9:3"}, "lower end first"),
         ({"input_tokens": "many"}, "a range such as 100:500"),
         ({"prefix_tokens": 11}, "--prefix-tokens takes a whole number from 0 to 10"),

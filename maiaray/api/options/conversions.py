@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 
 from maiaray.api.options.option import Option
-from maiaray.api.options.shared import CommonOptions
 from maiaray.serving.engine.policies import Router, Scheduler
 from maiaray.systems import System, load_system
 
 
-def system_of(options: CommonOptions) -> System:
+def system_of(options: Mapping[str, Any]) -> System:
     return load_system(options["system"], options["overrides"], options["profile"])
 
 

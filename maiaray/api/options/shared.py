@@ -315,8 +315,8 @@ class LaunchOptions(CommonOptions, TraceOptions, NetworkOptions):
     pass
 
 
-class DeploymentOptions(LayoutOptions, ModelOptions):
-    pass
+class DeploymentOptions(LayoutOptions, ModelOptions, SystemOptions, total=False):
+    profile: ProfileOption
 
 
 class ServiceOptions(LogOptions, SyntheticOptions, ServingOptions, PriceOptions):

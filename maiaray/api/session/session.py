@@ -43,7 +43,7 @@ _NO_CHOICE = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class Run(JsonResult):
+class RunResult(JsonResult):
     time_s: float
     """Modelled."""
     wall_s: float
@@ -54,7 +54,7 @@ class Run(JsonResult):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Result(Run):
+class LaunchResult(RunResult):
     """Of launches on one pod."""
 
     instructions: int
@@ -75,7 +75,7 @@ class Result(Run):
     """For each sort of engine or resource, the share of the time that its busiest member worked."""
 
 
-R = TypeVar("R", bound=Run)
+R = TypeVar("R", bound=RunResult)
 
 
 @contextmanager

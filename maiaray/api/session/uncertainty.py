@@ -16,7 +16,7 @@ from maiaray.analysis.trace_reader import TraceReader
 from maiaray.api.options.conversions import listed, make_reusable
 from maiaray.api.session.hosts import choose_hosts
 from maiaray.api.session.progress import progress_bar
-from maiaray.api.session.session import Run, quietly
+from maiaray.api.session.session import RunResult, quietly
 from maiaray.emulator.runtime.backends import Where
 from maiaray.emulator.runtime.tasks import Tasks, parallel_tasks
 from maiaray.emulator.trace.writer import amend_result
@@ -24,7 +24,7 @@ from maiaray.errors import InputError, ProgramError
 from maiaray.systems.ranges import ParameterRange, ranges_of
 
 P = ParamSpec("P")
-R = TypeVar("R", bound=Run)
+R = TypeVar("R", bound=RunResult)
 
 _LEAST_DRAWS = 8
 _WORTH_STARTING_RAY_S = 30
@@ -71,7 +71,7 @@ def _where(given: Mapping[str, Any], expected_s: float) -> Where:
 
 
 def _explore(
-    tasks: Tasks, result: Run, wanted: tuple[str, str], count: int, given: Mapping[str, Any]
+    tasks: Tasks, result: RunResult, wanted: tuple[str, str], count: int, given: Mapping[str, Any]
 ) -> Uncertainty:
     ranges, own = _ranges(result), _figures(result)
     names = [name for name in own if name == wanted[0] or re.fullmatch(wanted[1], name)]
@@ -136,7 +136,7 @@ def _explore(
     )
 
 
-def _ranges(result: Run) -> list[ParameterRange]:
+def _ranges(result: RunResult) -> list[ParameterRange]:
     """Of the system as it ran, in which whatever was set has no range."""
     description = TraceReader(result.run_dir).description
     if any(each["name"] != description["system"]["name"] for each in description["other_systems"]):
@@ -147,13 +147,13 @@ def _ranges(result: Run) -> list[ParameterRange]:
     return list(ranges_of((each["key"], each["text"], each["range_text"]) for each in parameters))
 
 
-def _figures(result: Run) -> dict[str, float]:
+def _figures(result: RunResult) -> dict[str, float]:
     data = result.to_json()
     return figures_of(data | {"rows": dict(enumerate(data.get("rows", ())))})
 
 
 def _figures_at(
-    command: Callable[..., Run],
+    command: Callable[..., RunResult],
     arguments: Sequence[Any],
     options: Mapping[str, Any],
     folder: Path,

@@ -1,11 +1,13 @@
-"""From the layout and model options to a model on its chips."""
+"""From the system, layout and model options to a model on its chips."""
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
+from maiaray.api.options.conversions import system_of
 from maiaray.api.options.option import values_of
-from maiaray.api.options.shared import DeploymentOptions, File, SystemChoice
+from maiaray.api.options.shared import DeploymentOptions, File
 from maiaray.errors import InputError
 from maiaray.inputs.user_code import UserFile
 from maiaray.models.families.user import model_types
@@ -16,7 +18,7 @@ from maiaray.models.spec.generation_config import GenerationConfig
 from maiaray.models.spec.model import ModelSpec
 from maiaray.runner.deployment import Options
 from maiaray.runner.job import Job
-from maiaray.systems import Overrides, System, load_system
+from maiaray.systems import System, load_system
 
 _FABRIC = ("nic", "fabric", "tray", "rack", "pod", "switch")
 
@@ -35,6 +37,11 @@ class ModelSetup:
     def __repr__(self) -> str:
         """Part of a plan's cache key, so it holds the text of the files."""
         return repr(self._as_read())
+
+    @cached_property
+    def system(self) -> System:
+        """Its fabric joins all the chips, even if a pool has chips of another."""
+        return system_of(self.options)
 
     def changed(self, **changes: object) -> "ModelSetup":
         return ModelSetup(self._as_read() | changes)
@@ -57,22 +64,19 @@ class ModelSetup:
             )
         return config
 
-    def job(
-        self,
-        config: ModelSpec,
-        system: SystemChoice,
-        overrides: Overrides,
-        profile: str | None,
-    ) -> tuple[Job, System]:
-        """The model on its chips, and the system whose fabric joins them."""
-        fabric, given = load_system(system, overrides, profile), self.options
+    def job(self, config: ModelSpec) -> Job:
+        """The model on its chips."""
+        fabric, given = self.system, self.options
         narrowing = config.narrowing.chosen(given["weights"], given["activations"], given["kv"])
         pools = []
         for layout in self._layouts(config):
             own = fabric
             if layout.system is not None or layout.profile is not None:
-                chip = load_system(layout.system or system, overrides, layout.profile or profile)
-                own = _on_fabric(chip, fabric)
+                system, profile = (
+                    layout.system or given["system"],
+                    layout.profile or given["profile"],
+                )
+                own = _on_fabric(load_system(system, given["overrides"], profile), fabric)
             pools.append((layout, own))
         micro, software = given["micro_batches"], fabric.software
         if micro is None and software.kernel_launch_ps and all(each.pp == 1 for each, _ in pools):
@@ -84,7 +88,7 @@ class ModelSetup:
             micro,
             replacements_in(self._replacing_files, bool(given["checks"])),
         )
-        return Job(config, fabric, pools, options), fabric
+        return Job(config, fabric, pools, options)
 
     def in_bf16(self) -> "ModelSetup":
         pools = {

@@ -15,7 +15,7 @@ Texts = str | Sequence[str]
 _MOST_PROMPTS = 1 << 12
 
 
-class Prompts:
+class PromptSetup:
     """Checks at once all that needs no tokenizer."""
 
     def __init__(

@@ -50,7 +50,6 @@ def counts_of(flag: str, given: int | str | Sequence[int], most: int) -> list[in
 def candidates_for(
     config: ModelSpec,
     setup: ModelSetup,
-    system: System,
     chips: int,
     options: PlanOptions,
     batches: Sequence[int],
@@ -59,16 +58,16 @@ def candidates_for(
     layouts, pools = options["layouts"], counts_of("--pools", options["pools"], 2)
     listed = [layouts] if isinstance(layouts, str | Mapping) else layouts
     chosen = list(dict.fromkeys(_layout(each, config, chips) for each in listed))
-    lightest: list[int] = []
+    hbm_bytes, lightest = setup.system.hbm.capacity_bytes, list[int]()
 
     def fits(own: ModelSetup, layout: Layout) -> bool:
         try:
             layout.checked(config, "{}{}")
         except InputError:
             return False
-        job, _ = own.changed(tp=layout.tp, pp=layout.pp, ep=layout.ep).job(config, system, (), None)
+        job = own.changed(tp=layout.tp, pp=layout.pp, ep=layout.ep).job(config)
         lightest.append(max(job.weight_bytes()))
-        return lightest[-1] < system.hbm.capacity_bytes
+        return lightest[-1] < hbm_bytes
 
     by_formats = {
         tuple(each.items()): chosen
@@ -78,8 +77,7 @@ def candidates_for(
     if not any(by_formats.values()):
         raise InputError(
             f"The model does not fit on --chips {chips}: its weights take at least "
-            f"{format_bytes(min(lightest))} of a chip's "
-            f"{format_bytes(system.hbm.capacity_bytes)}. "
+            f"{format_bytes(min(lightest))} of a chip's {format_bytes(hbm_bytes)}. "
             "Give more --chips, narrower --formats, or a --layout."
         )
     if found := list(candidates(by_formats, chips, pools, batches, chunks)):
@@ -88,17 +86,10 @@ def candidates_for(
 
 
 def fleet_of(
-    config: ModelSpec,
-    setup: ModelSetup,
-    service: ServingSetup,
-    system: System,
-    seed: int,
-    candidate: Candidate,
+    config: ModelSpec, setup: ModelSetup, service: ServingSetup, seed: int, candidate: Candidate
 ) -> Fleet:
     rules = service.scheduler_config(candidate.max_batch, candidate.chunk_tokens)
-    return service.fleet(
-        config, setup.changed(**candidate.options()), rules, (system, (), None), seed
-    )
+    return service.fleet(config, setup.changed(**candidate.options()), rules, seed)
 
 
 def _layout(given: Pool, config: ModelSpec, chips: int) -> Layout:

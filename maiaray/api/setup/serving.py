@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from maiaray.api.files.user_code import classes_from_file, running_code_from, running_users_code
 from maiaray.api.options.option import values_of
 from maiaray.api.options.quantities import require_time_ps
-from maiaray.api.options.shared import File, PriceOptions, ServingOptions, SystemChoice
+from maiaray.api.options.shared import File, PriceOptions, ServingOptions
 from maiaray.api.setup.model import ModelSetup
 from maiaray.errors import InputError, quote
 from maiaray.inputs.user_code import find_file
@@ -27,7 +27,6 @@ from maiaray.serving.engine.policies import ROUTERS, SCHEDULERS, Router, Schedul
 from maiaray.serving.engine.scheduler_config import SchedulerConfig
 from maiaray.serving.metrics.figures import Prices
 from maiaray.serving.metrics.latencies import Targets
-from maiaray.systems import Overrides
 from maiaray.systems.units import PS_PER_S
 
 T = TypeVar("T")
@@ -64,18 +63,11 @@ class ServingSetup:
         )
 
     def fleet(
-        self,
-        config: ModelSpec,
-        setup: ModelSetup,
-        rules: SchedulerConfig,
-        system: tuple[SystemChoice, Overrides, str | None],
-        seed: int,
+        self, config: ModelSpec, setup: ModelSetup, rules: SchedulerConfig, seed: int
     ) -> Fleet:
-        """`system` comes with its overrides and its profile."""
         if setup.options["pin"]:
             raise InputError("Serving does not take --pin: its costs need all layers to be alike.")
-        job, fabric = setup.job(config, *system)
-        routing = str(self.options["routing"])
+        job, routing = setup.job(config), str(self.options["routing"])
         if config.experts:
             choose_routing(self.options["routing"], config.experts, seed)
             routing = os.path.abspath(routing) if os.path.isdir(routing) else routing  # noqa: PTH100, PTH112
@@ -87,7 +79,7 @@ class ServingSetup:
             draft = replace(draft, max_context=config.max_context)
             for pool in job.pools:
                 Layout(pool.layout.tp).checked(draft, "For the draft model, {} {}")
-        return Fleet.of(job, fabric, rules, routing, seed, draft)
+        return Fleet.of(job, setup.system, rules, routing, seed, draft)
 
     def policies(self) -> tuple[Scheduler, Router]:
         return (

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from maiaray.api.collective import CollectiveRun
     from maiaray.api.replay import Replay
     from maiaray.api.run import KernelRun
-    from maiaray.api.session.session import Result
+    from maiaray.api.session.session import LaunchResult
     from maiaray.api.traffic import TrafficRun
 
 _MOST_SNAPSHOTS = _MOST_PIDS = 8
@@ -106,7 +106,7 @@ def _speed_facts(result: KernelRun) -> dict[str, str]:
     return facts | {"Limit": _limit(result, launch_s)}
 
 
-def _limit(result: Result, launch_s: float) -> str:
+def _limit(result: LaunchResult, launch_s: float) -> str:
     kind, share = next(iter(result.utilisation.items()), ("", 0.0))
     if launch_s > result.time_s / 2:
         return "the launch: there is too little work to time the chip"
@@ -116,7 +116,7 @@ def _limit(result: Result, launch_s: float) -> str:
 
 
 def print_summary(
-    result: Result, facts: Mapping[str, str], columns: Mapping[str, Mapping[str, float]]
+    result: LaunchResult, facts: Mapping[str, str], columns: Mapping[str, Mapping[str, float]]
 ) -> None:
     if result.network_bytes:
         resent = f", and {result.retransmits:,} packets retransmitted" * bool(result.retransmits)
