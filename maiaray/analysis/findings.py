@@ -68,7 +68,8 @@ def _verdict(trace: TraceReader, path: CriticalPath | None) -> Verdict:
 
 def _without_path(trace: TraceReader) -> Verdict:
     if trace.partial and (kept := list(filter(trace.has_rows, trace.tables))):
-        return Verdict(f"The run did not finish. It has rows of {', '.join(kept)}.", "", "unknown")
+        rows = ", ".join(f"{sum(map(len, trace.batches(name))):,} of {name}" for name in kept)
+        return Verdict(f"The run did not finish. Rows that it kept: {rows}.", "", "unknown")
     if not (shares := trace.result.get("utilisation")):
         return Verdict("The run ended before it had recorded any work.", "", "unknown")
     kind, share = next(iter(shares.items()))

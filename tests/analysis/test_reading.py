@@ -146,6 +146,12 @@ def test_what_is_no_whole_run_gets_a_clear_message(command, damage, message, cop
     assert not [*copy.glob("*.html"), *copy.glob("trace*")]
 
 
+def test_a_killed_service_says_how_many_requests_it_kept():
+    run_dir = Path(maiaray.serve(TINY, count=7, input_tokens=8, output_tokens=2, out="cut").run_dir)
+    described(status="partial", result=None, launches=[], checksums={})(run_dir)
+    assert "Rows that it kept: 7 of requests" in maiaray.report(run_dir).finding
+
+
 def test_a_run_whose_process_was_killed_gives_its_whole_batches(sample, copy):
     described(status="partial", result=None, launches=[], checksums={})(copy)
     for file in copy.glob("*.arrow"):
