@@ -13,6 +13,7 @@ from maiaray.inputs.table import BLANK, Column, Integers, flags, integers, match
 DATE_LIKE = r".*(?:[0-9]:[0-9]|[0-9][-/].*[-/][0-9]|\..*\.[0-9]{4}|[A-Za-z]{3}.* [0-9]{4}).*"
 
 _ISO = r"(?:19[7-9]|2[01][0-9])[0-9]-.*"
+_DIGITS_TO_ISO = ("^(....)(..)(..)(..)(..)(..)$", r"\1-\2-\3 \4:\5:\6")
 _CLOCK = (
     r"^(?P<before>|.*?[^0-9:])(?P<hour>[01]?[0-9]|2[0-3]):(?P<minute>[0-5][0-9])"
     r"(?::(?P<second>[0-5][0-9])(?:[.,](?P<fraction>[0-9]{1,9})[0-9]*)?)?"
@@ -24,7 +25,7 @@ _FILLER = re.compile(
     r"\b(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*|at|of)\b|(?<=[0-9])(?:st|nd|rd|th|t)\b"
 )
 _SETTLED = ("%Y %m %d", "%Y %b %d", "%d %b %Y", "%b %d %Y", "%d %b %y", "%b %d %y")
-_ORDERS = (("%d %m %Y", "%d %m %y"), ("%m %d %Y", "%m %d %y"), ("%y-%m-%d",))
+_ORDERS = (("%d %m %Y", "%d %m %y"), ("%m %d %Y", "%m %d %y"), ("%y %m %d",))
 _TIME_LIKE = re.compile(
     r"arriv|time|date|start|begin|^sent|submit|creat|receiv|ed.?at$|delay|offset|[\W_][mun]?s\W*$"
 )
@@ -47,6 +48,8 @@ def may_be_time(column: Column) -> bool:
 def dates_ns(column: Column) -> Integers:
     """BLANK where blank."""
     text, is_given = column.text, flags(column.text.is_valid())
+    if matches(text.drop_null()[:1], "[0-9]{8,14}").any():
+        text = pc.replace_substring_regex(pc.utf8_rpad(text, 14, "0"), *_DIGITS_TO_ISO)
     for zone in (None, "UTC") if (matches(text, _ISO) == is_given).all() else ():
         with suppress(pa.ArrowInvalid):
             # A cast that fails is slow to fail, so a sample goes first.
@@ -62,7 +65,7 @@ def dates_ns(column: Column) -> Integers:
     column.refuse(fits.sum(axis=0) == 0, f"has day and month in a new order. {_ADVICE}")
     days = days[fits[:, -1]]
     differs = (days - days[0] != (days - days[0])[:, :1]).any(axis=0)
-    column.refuse(differs, f"may have the day or the month first. {_ADVICE}")
+    column.refuse(differs, f"may have its day, month and year in several orders. {_ADVICE}")
     # A zone can move the first hours of 1970 below 0, and only differences matter.
     return np.where(is_given, (days[0] + 1) * 86_400 * 10**9 + clock_ns, BLANK)
 
@@ -89,10 +92,10 @@ def _split(column: Column) -> tuple[pa.DictionaryArray, Integers]:
 
 def _day_number(text: str, order: tuple[str, ...]) -> int:
     """Days since 1970 or BLANK. `order` counts only where the spelling leaves it open."""
-    text = re.sub("([a-z]{3})[a-z]*", r"\1", _FILLER.sub(" ", text[:100])).strip(" ,_")
+    text = re.sub("([a-z]{3})[a-z]*", r"\1", _FILLER.sub(" ", text[:100]))
+    text = re.sub(r"[-\s,./_]+", " ", text).strip()
     for form in (*_SETTLED, *order):
         with suppress(ValueError):
-            spelled = text if "-" in form else re.sub(r"[-\s,./]+", " ", text).strip()
-            day = datetime.strptime(f"{spelled} Z", f"{form} %z")
+            day = datetime.strptime(f"{text} Z", f"{form} %z")
             return int(day.timestamp()) // 86_400 if 1970 <= day.year <= 2199 else BLANK
     return BLANK

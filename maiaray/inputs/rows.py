@@ -10,13 +10,15 @@ import pyarrow.compute as pc
 
 from maiaray.errors import InputError
 from maiaray.inputs.numbers import read_numbers
-from maiaray.inputs.table import SAMPLE_ROWS, Column, Flags, Table, flags, matches, plain
+from maiaray.inputs.table import SAMPLE_ROWS, Column, Flags, Integers, Table, flags, matches, plain
 
 COMMENT = "(?s:(?:#|```).*)"
 # A spreadsheet's error is a value that went wrong, and must not hide its row.
 _ERROR = "#(?:N/A|[A-Z/0]+[!?])"
-_MEAN = "(?i:mean|average|avg):?"
-TOTAL = f"(?i:(?:grand |sub-?)?totals?|sum):?|{_MEAN}"
+_MEAN = "(?i:mean|average|avg|mittelwert|moyenne):?"
+_FOREIGN = "summe|gesamt(?:summe|ergebnis)?|somme|suma|totale|totaal|итого|合计|合計|总计|합계"
+TOTAL = f"(?i:(?:grand |sub-?)?totals?|sum|{_FOREIGN}):?|{_MEAN}"
+_SUMMARY = f"{TOTAL}|(?i:(?:max|min)(?:imum)?|median|count|std?(?:dev)?|p50|p9[059]):?"
 
 
 def only_records(table: Table) -> Table:
@@ -36,32 +38,64 @@ def only_records(table: Table) -> Table:
         is_other[row] = names == [plain(name) for name, _ in table.cells]
         if not is_other[row] and table.form.meanings(names).issuperset(needed):
             raise InputError(f"{table.path}, {table.line(row)}: a second header, unlike the first.")
+    for column in (c for c in table.columns()[:2] if c.meaning in ("", *table.form.labels)):
+        # A pivot table ends its group `a` with `a Total`.
+        subtotals = pc.binary_join_element_wise(column.text.drop_null(), "Total", " ")
+        is_other |= flags(pc.is_in(column.text, subtotals))
     table = _without(table, is_other)
-    for place in range(min(2, len(table.cells))):
-        table = _without(table, _totals(table, table.columns()[place], needed))
+    # A label is in one of the first two columns, or in the last row of another.
+    last = [not c.meaning and matches(c.cells[-1:], _SUMMARY).any() for c in table.columns()]
+    for place in sorted({0, min(1, len(last) - 1), last.index(max(last))}):
+        table = _without(table, _totals(table.columns()[place], needed, is_leading=place < 2))
     table.form.check_rows(table.path, len(table.lines))
-    return table
+    return _without_last_sums(table, needed)
 
 
-def _totals(table: Table, column: Column, needed: Sequence[str]) -> Flags:
+def _totals(column: Column, needed: Sequence[str], is_leading: bool) -> Flags:
     """A record may be named `sum`. Where one could be, the numbers must agree with the label."""
-    is_total = matches(label := column.text, TOTAL)
-    if not is_total.any() or column.meaning not in ("", *table.form.labels):
+    is_total = matches(label := column.text, _SUMMARY)
+    if not is_total.any() or column.meaning not in ("", *column.table.form.labels):
         return is_total
-    agrees, has_gap, is_mean = is_total.copy(), np.zeros_like(is_total), matches(label, _MEAN)
-    above, rows = np.cumsum(~is_total), np.arange(len(label))
-    last = np.append(0, np.maximum.accumulate(is_total * rows)[:-1])
-    for each in map(table.get, needed):
+    # The footer is the last rows, as far as each has such a label and no row above has the same.
+    is_new = pc.index_in(label, label).to_numpy() == np.arange(len(label))
+    in_footer = np.logical_and.accumulate((is_total & is_new)[::-1])[::-1]
+    is_usual, is_mean = matches(label, TOTAL), matches(label, _MEAN)
+    is_total = in_footer | (is_usual & is_leading)
+    above = np.cumsum(~is_total)
+    agrees, has_gap = above > 0, np.zeros_like(is_total)
+    for each in map(column.table.get, needed):
         has_gap |= flags(each.text.is_null())
         with suppress(InputError):
-            values = read_numbers(replace(each, unit=""), {"": 1000}) / 1000
-            sums = np.cumsum(values * ~is_total)
-            whole = np.where(is_mean, sums / np.maximum(above, 1), sums)
-            agrees &= (abs(values - whole) <= 0.5) | (values == sums - sums[last] * (last > 0))
-    is_summary = is_total & (has_gap | (agrees & (above > 0)))
+            sums = np.cumsum((values := _thousandths(each)) * ~is_total)
+            is_whole = abs(values - np.where(is_mean, sums / above.clip(1), sums)) <= 500
+            ranks = np.percentile(values[~is_total], (0, 50, 100)) if above[-1] else ()
+            is_part = np.isin(sums - values, sums[is_total]) & (values > 0)
+            agrees &= np.where(is_usual, is_whole | is_part, np.isin(values, ranks))
+    is_summary = is_total & (has_gap | agrees)
+    is_summary |= in_footer & is_summary[in_footer].any()
     is_wrong = is_total & ~is_summary & matches(label, "(?i).*total.*")
     column.refuse(is_wrong, "is not the total of the rows above. Remove the row, or rename it.")
     return is_summary
+
+
+def _without_last_sums(table: Table, needed: Sequence[str]) -> Table:
+    """Such a row may have any label, or none. Of only two rows, a record may well be the sum."""
+    is_last, is_sum = table.lines == table.lines[-1], False
+    columns = [c for c in map(table.get, (*reversed(needed), *table.form.units)) if c]
+    with suppress(InputError):
+        # The last few rows are quick to read, and nearly always settle it.
+        end = _thousandths(replace(columns[0], cells=columns[0].cells[-SAMPLE_ROWS:]))
+        sums = (values[-1] == values[:-1].sum() for values in map(_thousandths, columns))
+        is_sum = end[-1] >= end[:-1].sum() and all(sums)
+    if is_sum and len(is_last) > 2 and (flags(table.columns()[0].text.is_null()) == is_last).all():
+        return _without(table, is_last)
+    cause = "is the sum of the rows above. Remove the row if it is a total, or else move it up."
+    columns[0].refuse(is_last & is_sum & (len(is_last) > 3), cause)
+    return table
+
+
+def _thousandths(column: Column) -> Integers:
+    return read_numbers(replace(column, unit=""), {"": 1000})
 
 
 def _without(table: Table, rows: Flags) -> Table:

@@ -122,7 +122,7 @@ class Column:
     @cached_property
     def text(self) -> Cells:
         """Without spaces round it, and null where blank. A float has its shortest spelling."""
-        if pa.types.is_nested(self.cells.type):
+        if pa.types.is_nested(self.cells.type) or pa.types.is_null(self.cells.type):
             self.refuse(flags(self.cells.is_valid()), "is not a single value.")
             return pa.nulls(len(self.cells), pa.string())
         text = pc.utf8_trim_whitespace(self.cells.cast(pa.string()))
@@ -141,7 +141,8 @@ class Column:
 
     def conflict(self, other: "Column") -> InputError:
         both = f"the columns {quote(self.name)} and {quote(other.name)} both give `{self.meaning}`"
-        return InputError(f"{self.table.header}: {both}. Keep one. {self.table.form.advice}")
+        advice = f"Join them if each has a part, or else keep one. {self.table.form.advice}"
+        return InputError(f"{self.table.header}: {both}. {advice}")
 
 
 @lru_cache(2**10)
@@ -155,6 +156,8 @@ def flags(mask: Cells) -> Flags:
 
 
 def matches(text: Cells, pattern: str) -> Flags:
+    if text.null_count == len(text):
+        return np.zeros(len(text), bool)
     return flags(pc.match_substring_regex(text, f"^(?:{pattern})$"))
 
 

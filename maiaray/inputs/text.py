@@ -17,10 +17,7 @@ _ENCODINGS = ["utf-8", "utf-8-sig", *_WIDE, "cp1252"]
 
 
 def read_text(path: str | os.PathLike[str], limit_bytes: int) -> str:
-    """Return a file's text, with `\\n` line ends and no byte order mark.
-
-    Raises `InputError`, naming the file, if it cannot be read, is not text or is too large.
-    """
+    """A file's text, with `\\n` line ends and no byte order mark, or else an `InputError`."""
     return as_text(path, read_unpacked(path, limit_bytes))
 
 
@@ -84,7 +81,6 @@ def _read_all(
     while whole.write(file.read(2**20)):
         check_size(path, whole.tell(), limit_bytes)
         if packed and whole.tell() > max(_ANY_RATIO_BYTES, _MOST_RATIO * packed.tell()):
-            raise InputError(
-                f"{path}: unpacks to more than {_MOST_RATIO} times its size, so unpack it."
-            )
+            cause = f"unpacks to more than {_MOST_RATIO} times its size, so unpack it"
+            raise InputError(f"{path}: {cause}.")
     return whole.getvalue()

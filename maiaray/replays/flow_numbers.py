@@ -14,11 +14,10 @@ UNITS_PS = time_units(PS_PER_S)
 
 def count(text: str, units: Units = COUNTS, unit: str = "", most: int = 1 << 62) -> int:
     try:
-        value = parse_number(text, units, unit, None if "," in text else ".")
+        if (value := parse_number(text, units, unit, None if "," in text else ".")) > most:
+            raise ValueError(f"is above the limit of {most:,}.")
     except ValueError as cause:
         raise ValueError(f"{quote(text)} {cause}") from None
-    if value > most:
-        raise ValueError(f"{quote(text)} is above the limit of {most:,}.")
     return value
 
 

@@ -132,7 +132,7 @@ def test_columns_win_over_names_and_reach_nested_fields():
     ("columns", "message"),
     [
         ("time=when", "no column is named `when`. Found `t`"),
-        ("time=t:days", "unit is s, ms, us or ns, not `days`"),
+        ("time=t:weeks", "unit is s, ms, us, ns, min, h, days or date, not `weeks`"),
         ("size=t", "Expected --columns time=NAME"),
         ("time=t,time=t", "each at most once"),
         ("time=t:s,input=t", "one column two meanings"),

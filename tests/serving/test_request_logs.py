@@ -232,7 +232,7 @@ MISTAKES = [
     ('prompt,output_tokens\n"a\nb",1\nc,x\n', "line 4: `x` in `output_tokens` is not a number"),
     (OWN + '0,1,1\n"1,234",1,1\n', "line 3: `1,234` in `arrival_s` may have a decimal mark or"),
     (SEMICOLONS + "0;1.000;1\n", "line 2: `1.000` in `input_tokens` may have a decimal mark or"),
-    (azure("03/04/2024 10:00", "04/04/2024 10:00"), "may have the day or the month first"),
+    (azure("03/04/2024 10:00", "04/04/2024 10:00"), "day, month and year in several orders"),
     (azure("13/04/2024 10:00", "04/14/2024 10:00"), "line 3: `04/14/2024 10:00` in `TIMESTAMP` h"),
     (azure("2024-03-04 10:00+02:00", "2024-03-04 10:00"), "line 3: `2024-03-04 10:00` in `TIME"),
     (azure("2024-02-28 10:00", "2024-02-30 10:00"), "line 3: `2024-02-30 10:00` in `TIMESTAMP` i"),

@@ -15,6 +15,7 @@ from maiaray.inputs.table import BLANK, Form, Table, flags, matches, plain
 from maiaray.inputs.text import check_lines
 from maiaray.models.families.presets import PRESETS
 from maiaray.numerics.formats import format_named
+from maiaray.replays.flow_numbers import BYTES
 from maiaray.studies.measurements.cases import (
     Case,
     CollectiveCase,
@@ -23,7 +24,6 @@ from maiaray.studies.measurements.cases import (
     Measurement,
     ServingCase,
 )
-from maiaray.systems.units import SIZE
 
 _MOST_LINES, _LONGEST_LINE = 200_000, 10_000
 _FS_PER_S = 10**15
@@ -41,7 +41,6 @@ _FORM = Form(
     most_rows=_MOST_LINES,
     units=dict.fromkeys(("time", "tpot", "ttft"), time_units(_FS_PER_S)),
 )
-_BYTES = {unit: int(scale) for unit, scale in SIZE.scales.items()}
 _ONLY_ONE = {"dtype": "batch|batchsize", "model": "pp|dp|ep|cp|attentiondp"}
 """To ignore these would compare the measurement of one thing with the emulation of another."""
 _DTYPES = {"bfloat16": "bf16", "fp16": "bf16", "float16": "bf16", "half": "bf16", "float8": "fp8"}
@@ -88,7 +87,7 @@ def operation_named(name: str) -> str | None:
 
 
 def _numbers(table: Table, meaning: str) -> list[Any]:
-    units = _FORM.units.get(meaning, _BYTES if meaning == "size_bytes" else COUNTS)
+    units = _FORM.units.get(meaning, BYTES if meaning == "size_bytes" else COUNTS)
     values = read_numbers(column := table.get(meaning), units, needed=meaning not in _OPTIONAL)
     column.refuse(values == 0, "is not above 0.")
     return [None if value == BLANK else value for value in values.tolist()]

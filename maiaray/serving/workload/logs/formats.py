@@ -9,7 +9,8 @@ from maiaray.inputs.numbers import time_units
 from maiaray.inputs.table import Form, Table, plain
 from maiaray.serving.workload.requests import MOST_REQUESTS, NS_PER_S
 
-UNITS_NS = time_units(NS_PER_S)
+UNITS_NS = {**time_units(NS_PER_S), "days": 86_400 * NS_PER_S}
+UNITS = "s, ms, us, ns, min, h, days or date"
 COLUMNS = "--columns time=NAME[:UNIT],input=NAME,output=NAME"
 
 _LENGTH = "(?:length|lens?|toks)"
@@ -17,10 +18,16 @@ _FORM = Form(
     "requests",
     {
         "time": "(?:timestamp|arrivedat|arrival|arrivaltime)(?:utc)? "
-        "time|t|ts|date|datetime|(?:responsebody)?created|createdat|starttime",
-        "input": f"(?:context|request|numprefill|input)tokens|input{_LENGTH} .*usageprompttokens",
+        "time|t|ts|date|datetime|(?:responsebody)?created|createdat|starttime "
+        "interarrival(?:time)?",
+        "input": f"(?:context|request|numprefill|input)tokens|input{_LENGTH} "
+        ".*usageprompttokens .*usageinputtokens",
         "output": f"(?:generated|response|numdecode|output|completion)tokens|output{_LENGTH} "
-        ".*usagecompletiontokens",
+        ".*usagecompletiontokens .*usageoutputtokens",
+        # OpenTelemetry's `gen_ai` has like names, for tokens that its input already counts.
+        "cache_read": "(?!.*genai).*cachereadinputtokens",
+        "cache_write": "(?!.*genai).*cache(?:creation|write)inputtokens",
+        "requests": "(?:n|num|numberof|total)?(?:model|api)?requests|requests?count count",
         "tokens": "prompttokens|prompttokenids|inputtokids",
         "session": "(?:session|conversation)(?:id)?|(?:conv|thread)id",
         "id": "(?:request|req)?id chatid",
@@ -54,7 +61,8 @@ _FORMATS = (
     Format("Vidur", "numprefilltokens numdecodetokens"),
     Format("LLMServingSim", "inputtoks outputtoks"),
     Format("vllm bench serve", "inputlens outputlens", "s"),
-    Format("OpenAI usage", ".*completiontokens"),
+    Format("Anthropic usage", ".*usageinputtokens .*usagecachereadinputtokens"),
+    Format("OpenAI usage", ".*(?:completion|usageoutput)tokens"),
     Format("maiaray", "outputtokens"),
     Format("plain table", ""),
 )
@@ -79,6 +87,6 @@ def form_for(columns: str) -> tuple[Form, str]:
         del chosen["time"]
         return replace(_FORM, names={**_FORM.names, "time": ""}, chosen=chosen), "none"
     name, colon, unit = chosen.get("time", "").rpartition(":")
-    if colon and unit not in UNITS_NS:
-        raise InputError(f"--columns: a time's unit is s, ms, us or ns, not {quote(unit)}.")
+    if colon and unit not in (*UNITS_NS, "date"):
+        raise InputError(f"--columns: a time's unit is {UNITS}, not {quote(unit)}.")
     return replace(_FORM, chosen=chosen | ({"time": name} if colon else {})), unit if colon else ""

@@ -1,5 +1,6 @@
 """What a log says of its prompts: lengths, text, token ids and blocks."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from maiaray.inputs.numbers import read_numbers
-from maiaray.inputs.table import Cells, Column, Table, flags, integers, matches, without
+from maiaray.inputs.table import Cells, Column, Table, flags, integers, matches, plain, without
 from maiaray.serving.workload.logs.sessions import Family
 from maiaray.serving.workload.requests import MOST_TOKENS, NONE, Integers, Prefixes
 
@@ -28,6 +29,9 @@ class Prompts:
                 raise stated.conflict(listed)
             stated = stated or listed
         self.lengths = lengths = read_numbers(stated, most=MOST_TOKENS)
+        # Anthropic's `input_tokens` leaves out what was read from its cache or written to it.
+        for part in ("cache_read", "cache_write") * plain(stated.name).endswith("inputtokens"):
+            lengths += read_numbers(table.get(part), most=MOST_TOKENS).clip(0) * (lengths != NONE)
         if self._tokens is not None:
             sizes = integers(pc.list_value_length(self._tokens), NONE)
             differs = (sizes != NONE) & (lengths != NONE) & (sizes != lengths)
@@ -78,9 +82,7 @@ def _lists(column: Column) -> Cells | None:
     cells = column.cells
     if cells.type == pa.list_(pa.int64()) and not cells.flatten().null_count:
         return cells if cells.null_count < len(cells) else None
-    if "list" in str(cells.type).partition("<")[0] and not pa.types.is_nested(
-        cells.type.value_type
-    ):
+    if re.fullmatch("[a-z_]*list<[^<]*", str(cells.type)):
         text = pc.binary_join(cells.cast(pa.list_(pa.string())), " ")
         is_given = flags(cells.is_valid())
     else:

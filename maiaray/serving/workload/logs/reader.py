@@ -10,25 +10,13 @@ from maiaray.inputs.delimited import read_delimited
 from maiaray.inputs.numbers import read_numbers
 from maiaray.inputs.objects import JSON_START, read_objects
 from maiaray.inputs.parquet import read_parquet
-from maiaray.inputs.table import Form, Table, integers
+from maiaray.inputs.table import Form, Table, integers, matches
 from maiaray.inputs.text import as_text, check_lines, check_size, read_unpacked
 from maiaray.serving.workload.logs.formats import form_for, format_of
 from maiaray.serving.workload.logs.prompts import Prompts
 from maiaray.serving.workload.logs.sessions import read_family
-from maiaray.serving.workload.logs.times import (
-    LONGEST_YEARS,
-    arrivals_ns,
-    pauses_ns,
-    refuse_unknown_times,
-)
-from maiaray.serving.workload.requests import (
-    LONGEST_NS,
-    MOST_REQUESTS,
-    MOST_TOKENS,
-    NONE,
-    LogSummary,
-    Requests,
-)
+from maiaray.serving.workload.logs.times import arrivals_ns, pauses_ns, refuse_unknown, since_first
+from maiaray.serving.workload.requests import MOST_REQUESTS, MOST_TOKENS, NONE, LogSummary, Requests
 
 # Arrow's strings have 32-bit offsets.
 MOST_BYTES = 2**31
@@ -46,12 +34,15 @@ def read_log(
     # Arrow keeps what its parsers have freed, which can be more than the result.
     pa.default_memory_pool().release_unused()
     kind, time, count = format_of(table), table.get("time"), len(table.lines)
+    counts, cause = table.get("requests"), "counts requests, but a log needs a row for each."
+    is_many = matches(counts.text, "[0-9][0-9., ]*") & ~matches(counts.text, r"1(?:\.0*)?")
+    counts.refuse(is_many, f"{cause} If it counts something else, rename the column.")
     is_aiperf = kind.name == "AIPerf" and not table.get("pause")
     pause, times_ns = table.get("delay" if is_aiperf else "pause"), np.zeros(count, np.int64)
     if time:
         times_ns, unit = arrivals_ns(time, kind, unit)
     elif unit != "none":
-        refuse_unknown_times(table, pause)
+        refuse_unknown(table, pause)
         if not (paced or pause or kind.name in ("maiaray", "OpenAI usage")):
             raise InputError(
                 f"{table.header}: no column gives the time of arrival. Set the pace with --rate or "
@@ -65,9 +56,7 @@ def read_log(
     family = read_family(table, times_ns, bool(pause), is_excerpt=kind.name == "Bailian")
     if is_aiperf:
         prompts.add_history(table.get("context_mode"), family, output_tokens)
-    arrival_ns = family.arrival_ns - family.arrival_ns[family.order[0]]
-    first = table.line(int(family.order[0]))
-    time.refuse(arrival_ns > LONGEST_NS, f"is more than {LONGEST_YEARS} years after {first}.")
+    arrival_ns = since_first(time, family.arrival_ns, int(family.order[0]))
     if by_the_clock := bool(time and not pause):
         pause_ns = arrival_ns - arrival_ns[family.parent]
     order = family.order[:limit]

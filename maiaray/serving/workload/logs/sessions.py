@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from maiaray.inputs.table import Cells, Column, Table, flags, integers, matches, without
+from maiaray.inputs.table import Cells, Column, Table, flags, integers, without
 from maiaray.serving.workload.requests import NONE, Integers
 
 
@@ -34,8 +34,7 @@ def read_family(table: Table, times_ns: Integers, has_pauses: bool, is_excerpt: 
     arrival_ns, root, depth = _climb(parent, times_ns)
     if parents:
         # Whatever never reaches a root has climbed into a cycle.
-        in_cycle = np.zeros_like(is_root)
-        in_cycle[root[~is_root[root]]] = True
+        in_cycle = np.isin(np.arange(len(root)), root) & ~is_root
         parents.refuse(in_cycle, "makes a cycle: the request is its own ancestor.")
         session = _inherited(session, root, has_labels=bool(sessions))
     order = np.argsort(arrival_ns, kind="stable")
@@ -52,22 +51,14 @@ def _labels(column: Column) -> Cells:
 
 
 def _named_parents(parents: Column, ids: Column, is_excerpt: bool) -> Integers:
-    named = _labels(parents)
-    is_given = flags(named.is_valid())
-    if not ids:
-        is_number = matches(named, "[0-9]{1,18}")
-        parent = integers(without(named, pa.array(~is_number)), NONE)
-        is_wrong = is_given & (~is_number | (parent >= len(parent)))
-        parents.refuse(is_wrong, "names no request. Without ids it is a record's number, from 0.")
-        return parent
-    known = _labels(ids)
+    named, numbers = _labels(parents), np.arange(len(parents.cells))
+    known = _labels(ids) if ids else pa.array(numbers).cast(pa.string())
     first = integers(pc.index_in(known, known, skip_nulls=True), NONE)
-    is_repeat = (first != NONE) & (first != np.arange(len(first)))
-    if is_repeat.any():
-        record = int(is_repeat.argmax())
-        raise ids.error(record, f"is also the id on {ids.table.line(first[record])}.")
+    is_repeat = (first != NONE) & (first != numbers)
+    ids.refuse(is_repeat, f"is also the id on {ids.table.line(first[is_repeat.argmax()])}.")
     parent = integers(pc.index_in(named, known, skip_nulls=True), NONE)
-    parents.refuse(is_given & (parent == NONE) & (not is_excerpt), "is the id of no request.")
+    cause = "is the id of no request." if ids else "names no request by its number, from 0."
+    parents.refuse(flags(named.is_valid()) & (parent == NONE) & (not is_excerpt), cause)
     return parent
 
 

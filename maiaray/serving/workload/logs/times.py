@@ -10,26 +10,32 @@ from maiaray.errors import InputError, quote
 from maiaray.inputs.dates import DATE_LIKE, dates_ns, may_be_time
 from maiaray.inputs.numbers import LARGEST, read_numbers
 from maiaray.inputs.table import Column, Table, flags, integers, matches, plain
-from maiaray.serving.workload.logs.formats import UNITS_NS, Format
-from maiaray.serving.workload.requests import LONGEST_NS, NONE, NS_PER_S, Integers
+from maiaray.serving.workload.logs.formats import UNITS, UNITS_NS, Format
+from maiaray.serving.workload.requests import LONGEST_NS, NONE, Integers
 
-LONGEST_YEARS = LONGEST_NS // (NS_PER_S * 86_400 * 365)
-
+_DAY_NS = int(UNITS_NS["days"])
+LONGEST_YEARS = LONGEST_NS // (_DAY_NS * 365)
 # From 2001 to 2096: narrow enough that no two units overlap.
 _EPOCH_NS = (10**18, 4 * 10**18)
+# Such as 2024010110, which is also a count of seconds since 1970.
+_DATE_IN_DIGITS = "(?:2[0-9]|19[7-9][0-9]|20[0-9]{2})(?:0[1-9]|1[0-2])[0-3][0-9]{3,5}"
+_GAPS = re.compile("inter.?arrival|(?<![a-z])(?:gaps?|iat)(?![a-z])", re.IGNORECASE)
 _NO_TIME = "|n|no|nr|row|request|turn|.*(id|idx|index|number|tokens|len|length)|(unnamed|latency).*"
 
 
 def arrivals_ns(column: Column, kind: Format, unit: str) -> tuple[Integers, str]:
     """From any origin, and NONE where blank. Also the unit, which `unit` states if it is given."""
-    if pa.types.is_temporal(column.cells.type):
-        return _typed(column), "date"
-    first = column.text.drop_null().slice(0, 1)
-    if matches(first, DATE_LIKE).any():
-        return dates_ns(column), "date"
     name, flag = plain(column.name), f"--columns time={column.name}"
-    unit = unit or column.unit or "s" * (name == "arrivedat")
-    column = replace(column, unit="") if column.unit else column
+    unit, column = unit or column.unit or "s" * (name == "arrivedat"), replace(column, unit="")
+    if _GAPS.search(column.name):
+        return pauses_ns(column, unit).cumsum(), f"gaps in {unit or 'their own units'}"
+    is_typed = pa.types.is_temporal(column.cells.type)
+    if is_typed or unit == "date" or matches(first := column.text.drop_null()[:1], DATE_LIKE).any():
+        times = _typed(column) if is_typed else dates_ns(column)
+        if unit != "date" and len(times) > 1 and times.any() and not (times % _DAY_NS).any():
+            advice = f"If another column has it, join the two. If none does, give {flag}:date."
+            raise column.error(0, f"has no time of day. {advice}")
+        return times, "date"
     if unit or matches(first, ".*[a-z]").all():
         times = read_numbers(column, UNITS_NS, unit)
         if name.removesuffix(unit) in ("t", "time") and not column.table.form.chosen.get("time"):
@@ -37,7 +43,8 @@ def arrivals_ns(column: Column, kind: Format, unit: str) -> tuple[Integers, str]
             column.refuse(falls, f"is out of order, so it may be a duration. If not, give {flag}.")
         return times, unit or "each cell's own"
     value = int(read_numbers(replace(column, cells=column.cells[:1000]), UNITS_NS, "ns").max())
-    for unit in ("s", "ms", "us", "ns"):
+    may_be_date = matches(column.text.drop_null()[:1000], _DATE_IN_DIGITS).all()
+    for unit in () if may_be_date else ("s", "ms", "us", "ns"):
         if _EPOCH_NS[0] <= value * UNITS_NS[unit] < _EPOCH_NS[1]:
             times = read_numbers(column, UNITS_NS, unit)
             is_early = (times < _EPOCH_NS[0]) & (times != NONE)
@@ -47,24 +54,32 @@ def arrivals_ns(column: Column, kind: Format, unit: str) -> tuple[Integers, str]
     times = read_numbers(column, UNITS_NS, kind.unit or "us")
     # Mooncake's times are whole. With fractions, its names are some other tool's.
     is_settled = kind.unit and not (kind.name == "Mooncake" and (times[times > 0] % 10**6).any())
-    if not (is_settled and name in ("timestamp", "starttimes")) and np.ptp(times[times >= 0]):
+    is_settled = is_settled and name in ("timestamp", "starttimes") and not may_be_date
+    if not is_settled and np.ptp(times[times >= 0]):
         raise InputError(
             f"{column.table.header}: nothing tells the unit of {quote(column.name)}. "
-            f"Give {flag}:s for seconds, as guidellm counts, or :ms, as Mooncake does, :us or :ns."
+            f"Give {flag}:UNIT, with {UNITS}. guidellm counts s, Mooncake ms and a spreadsheet "
+            "days (45292.5), and 20240101100000 or 2024010110 is a date."
         )
     return times, kind.unit
 
 
-def refuse_unknown_times(table: Table, pause: Column) -> None:
+def refuse_unknown(table: Table, pause: Column) -> None:
     """To pass over one would make all requests arrive at once."""
-    for column in table.columns():
-        if column.meaning in ("", "" if pause else "delay") and (
-            may_be_time(column) or _rises(column)
-        ):
+    for column in (c for c in table.columns() if c.meaning in ("", "" if pause else "delay")):
+        if may_be_time(column) or _is_sorted(column):
             raise InputError(
                 f"{table.header}: no column gives the time of arrival, unless {quote(column.name)} "
-                f"does. Give --columns time={column.name}[:UNIT], or --columns time=none."
+                f"does. Give --columns time={column.name}[:UNIT], or --columns time=none. "
+                "If it is the gap since the request before, name it like `inter_arrival_ms`."
             )
+
+
+def since_first(time: Column, times_ns: Integers, first: int) -> Integers:
+    later_ns: Integers = times_ns - times_ns[first]
+    cause = f"is more than {LONGEST_YEARS} years after {time.table.line(first)}."
+    time.refuse(later_ns > LONGEST_NS, cause)
+    return later_ns
 
 
 def pauses_ns(column: Column, unit: str) -> Integers:
@@ -74,15 +89,13 @@ def pauses_ns(column: Column, unit: str) -> Integers:
     return np.maximum(pauses, 0)
 
 
-def _rises(column: Column) -> bool:
+def _is_sorted(column: Column) -> bool:
     try:
         values = read_numbers(column, UNITS_NS, "us")
     except InputError:
         return False
-    steps = np.diff(values[values != NONE])
-    return bool(steps.any() and (steps >= 0).all()) and not re.fullmatch(
-        _NO_TIME, plain(column.name)
-    )
+    directions = np.setdiff1d(np.sign(np.diff(values[values != NONE])), [0])
+    return len(directions) == 1 and not re.fullmatch(_NO_TIME, plain(column.name))
 
 
 def _typed(column: Column) -> Integers:
