@@ -58,7 +58,7 @@ FIGURES = {
     "A node in it": "replays.chakra_files._MOST_NODE_BYTES",
     "Nodes of all ranks": "replays.workload.MOST_NODES",
     "Their dependencies": "replays.chakra_files._MOST_DEPENDENCIES",
-    "Collectives that differ in operation, size or wiring": "replays.staging._MOST_PROGRAMS",
+    "Collectives that differ in operation, size or wiring": "replays.graph_builder._MOST_PROGRAMS",
 }
 
 
