@@ -11,10 +11,9 @@ import numpy as np
 from maiaray.analysis.intervals import Uncertainty
 from maiaray.api.files.user_code import function_from_file, running_users_code
 from maiaray.api.options.commands import CollectiveOptions
-from maiaray.api.options.range_checks import require_count
-from maiaray.api.options.registry import takes_options
+from maiaray.api.options.option import require_count
 from maiaray.api.options.shared import File
-from maiaray.api.session.hosts import retried
+from maiaray.api.session.hosts import emulating
 from maiaray.api.session.session import LaunchResult, Session
 from maiaray.api.session.uncertainty import uncertain
 from maiaray.api.setup import network
@@ -72,8 +71,7 @@ class _Case(NamedTuple):
 
 
 @uncertain("time_s", r"(rows\.\d+\.)?(time_s|busbw_bytes_per_s)|energy_j", draws=100)
-@retried
-@takes_options("collective")
+@emulating("collective")
 def collective(operation: str, **options: Unpack[CollectiveOptions]) -> CollectiveRun:
     """`size` is one, a list, or `"least:most"`. `algorithm` is a name, a function or a file."""
     session = Session("collective", options)

@@ -8,10 +8,9 @@ from maiaray.analysis import steps
 from maiaray.analysis.breakdown import time_by_operation
 from maiaray.analysis.intervals import Uncertainty
 from maiaray.api.options.commands import EstimateOptions
-from maiaray.api.options.range_checks import require_count
-from maiaray.api.options.registry import takes_options
+from maiaray.api.options.option import require_count
 from maiaray.api.options.shared import File
-from maiaray.api.session.hosts import retried
+from maiaray.api.session.hosts import emulating
 from maiaray.api.session.replacement_gain import WithGain, measures_gain
 from maiaray.api.session.session import LaunchResult, Session
 from maiaray.api.session.uncertainty import uncertain
@@ -52,8 +51,7 @@ class Estimate(LaunchResult, WithGain):
 
 @measures_gain
 @uncertain("time_s", "tokens_per_s|energy_j", draws=100)
-@retried
-@takes_options("estimate")
+@emulating("estimate")
 def estimate(model: File, **options: Unpack[EstimateOptions]) -> Estimate:
     """Time a prefill of `context` tokens, or the decode of the last of `context` tokens.
 

@@ -6,10 +6,9 @@ import numpy as np
 
 from maiaray.api.options.commands import GemmOptions
 from maiaray.api.options.conversions import system_of
-from maiaray.api.options.range_checks import require_count
-from maiaray.api.options.registry import takes_options
+from maiaray.api.options.option import require_count
 from maiaray.api.run import KernelRun, run_program
-from maiaray.api.session.hosts import retried
+from maiaray.api.session.hosts import emulating
 from maiaray.api.session.session import Session
 from maiaray.api.session.uncertainty import uncertain
 from maiaray.errors import InputError, ProgramError
@@ -24,8 +23,7 @@ _MOST_VALUES = 1 << 28
 
 
 @uncertain("time_s", "flops_per_s|energy_j", draws=100)
-@retried
-@takes_options("gemm")
+@emulating("gemm")
 def gemm(m: int, n: int, k: int, **options: Unpack[GemmOptions]) -> KernelRun:
     """(m x k)(k x n) from HBM to HBM, with a BF16 result.
 

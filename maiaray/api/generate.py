@@ -11,10 +11,9 @@ from maiaray.analysis import steps
 from maiaray.analysis.breakdown import time_by_operation
 from maiaray.analysis.logit_drift import LogitDrift, logit_drift
 from maiaray.api.options.commands import GenerateOptions
-from maiaray.api.options.range_checks import require_count
-from maiaray.api.options.registry import takes_options
+from maiaray.api.options.option import require_count
 from maiaray.api.options.shared import File
-from maiaray.api.session.hosts import retried
+from maiaray.api.session.hosts import emulating
 from maiaray.api.session.progress import progress_bar
 from maiaray.api.session.replacement_gain import WithGain, measures_gain
 from maiaray.api.session.session import LaunchResult, Session, quietly
@@ -65,8 +64,7 @@ class Generation(LaunchResult, Completion, WithGain):
 
 
 @measures_gain
-@retried
-@takes_options("generate")
+@emulating("generate")
 def generate(
     model: File, prompt: Texts | None = None, **options: Unpack[GenerateOptions]
 ) -> Generation:

@@ -8,7 +8,7 @@ from typing import Unpack
 from maiaray.api.options.commands import PlanOptions
 from maiaray.api.options.conversions import as_flags
 from maiaray.api.options.option import options_in, values_of
-from maiaray.api.options.registry import COMMANDS, takes_options
+from maiaray.api.options.registry import COMMANDS
 from maiaray.api.options.shared import (
     MOST_BATCH,
     MOST_CHUNK_TOKENS,
@@ -16,7 +16,7 @@ from maiaray.api.options.shared import (
     HostOptions,
     SyntheticOptions,
 )
-from maiaray.api.session.hosts import retried
+from maiaray.api.session.hosts import emulating
 from maiaray.api.session.progress import status_line
 from maiaray.api.session.replacement_gain import WithGain, measures_gain
 from maiaray.api.session.session import RunResult, Session, digest_of
@@ -87,8 +87,7 @@ class Plan(RunResult, WithGain):
 
 
 @measures_gain
-@retried
-@takes_options("plan")
+@emulating("plan")
 def plan(model: File, requests: File | None = None, **options: Unpack[PlanOptions]) -> Plan:
     """Find the highest steady rate at which `ttft` and `tpot` hold, within `chips` or `power`."""
     session = Session("plan", options)

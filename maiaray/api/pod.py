@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from maiaray.api.options.range_checks import require_count
+from maiaray.api.options.option import require_count
 from maiaray.api.session.result import JsonResult
 from maiaray.emulator.runtime.placement import Actor, spread
 from maiaray.emulator.runtime.ray import named_pods

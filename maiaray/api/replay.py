@@ -9,9 +9,8 @@ from typing import Unpack
 import numpy as np
 
 from maiaray.api.options.commands import ReplayOptions
-from maiaray.api.options.registry import takes_options
 from maiaray.api.options.shared import File
-from maiaray.api.session.hosts import retried
+from maiaray.api.session.hosts import emulating
 from maiaray.api.session.session import LaunchResult, Session
 from maiaray.api.setup import network
 from maiaray.api.setup.network import time_percentiles_s
@@ -40,8 +39,7 @@ class Replay(LaunchResult):
     """On the rank that ended last, the time in which it only sent, received or waited for that."""
 
 
-@retried
-@takes_options("replay")
+@emulating("replay")
 def replay(workload: File, **options: Unpack[ReplayOptions]) -> Replay:
     """Each node starts once those that it depends on have ended. Rank r is the r-th of `chips`."""
     session = Session("replay", options)

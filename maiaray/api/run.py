@@ -10,9 +10,9 @@ from maiaray.analysis.intervals import Uncertainty
 from maiaray.api.files.kernel import build_from_file
 from maiaray.api.files.workload import SUFFIXES, run_workload
 from maiaray.api.options.commands import RunOptions
-from maiaray.api.options.registry import shows_options, takes_options
+from maiaray.api.options.registry import shows_options
 from maiaray.api.options.shared import File
-from maiaray.api.session.hosts import retried
+from maiaray.api.session.hosts import emulating
 from maiaray.api.session.session import LaunchResult, Session
 from maiaray.api.system import FLOPS_PER_MULTIPLY_ADD, peak_flops_per_s
 from maiaray.emulator.checks.checker import Checker
@@ -69,8 +69,7 @@ def run(kernel: Kernel | File, arguments: Arguments = None, **options: Unpack[Ru
     return _run_kernel(kernel, arguments, **options)
 
 
-@retried
-@takes_options("run")
+@emulating("run")
 def _run_kernel(
     kernel: Kernel | File, arguments: Arguments, **options: Unpack[RunOptions]
 ) -> KernelRun:

@@ -8,10 +8,9 @@ from typing import Unpack
 
 from maiaray.analysis.intervals import Uncertainty
 from maiaray.api.options.commands import ServeOptions
-from maiaray.api.options.range_checks import require_count
-from maiaray.api.options.registry import takes_options
+from maiaray.api.options.option import require_count
 from maiaray.api.options.shared import File
-from maiaray.api.session.hosts import retried
+from maiaray.api.session.hosts import emulating
 from maiaray.api.session.progress import status_line
 from maiaray.api.session.replacement_gain import WithGain, measures_gain
 from maiaray.api.session.serving_tables import ServingTables
@@ -54,8 +53,7 @@ class Serving(RunResult, Figures, WithGain):
 
 @measures_gain
 @uncertain("tpot_s.mean", r"(ttft|tpot)_s\.(mean|p\d+)|time_s|tokens_per_s|energy_j", draws=24)
-@retried
-@takes_options("serve")
+@emulating("serve")
 def serve(model: File, requests: File | None = None, **options: Unpack[ServeOptions]) -> Serving:
     """Replay the log `requests`, or `count` synthetic requests.
 

@@ -6,8 +6,7 @@ from typing import Unpack
 import numpy as np
 
 from maiaray.api.options.commands import TrafficOptions
-from maiaray.api.options.registry import takes_options
-from maiaray.api.session.hosts import retried
+from maiaray.api.session.hosts import emulating
 from maiaray.api.session.session import LaunchResult, Session
 from maiaray.api.setup import network
 from maiaray.api.setup.network import INPUT, OUTPUT, RandomInput, time_percentiles_s
@@ -31,8 +30,7 @@ class TrafficRun(LaunchResult):
     correct: bool | None
 
 
-@retried
-@takes_options("traffic")
+@emulating("traffic")
 def traffic(pattern: str, **options: Unpack[TrafficOptions]) -> TrafficRun:
     """Sends of `size` bytes: the first chip to the last, each to one other, or all to the first."""
     session = Session("traffic", options)

@@ -4,6 +4,8 @@ import gc
 import io
 import sys
 import traceback
+from collections.abc import Container
+from functools import partial
 from typing import Annotated, NoReturn
 
 import typer
@@ -14,13 +16,8 @@ from maiaray.cli.flags import typer_callback
 from maiaray.cli.handlers import handler_of
 from maiaray.errors import HostError, MaiarayError
 
-app = typer.Typer(
-    help="Emulate Maia accelerators: real values and modelled time from the same instructions.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
+_SUMMARY = "Emulate Maia accelerators: real values and modelled time from the same instructions."
+_POD_SUMMARY = "Keep actors and their weights between commands, which name them with --pod."
 
 
 def _show_version(wanted: bool) -> None:
@@ -31,7 +28,6 @@ def _show_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _before_any_command(
     version: Annotated[
         bool, Option("--version", callback=_show_version, help="Show the version and exit.")
@@ -40,20 +36,21 @@ def _before_any_command(
     pass
 
 
-def _add_commands() -> None:
-    summary = "Keep actors and their weights between commands, which name them with --pod."
-    pods = typer.Typer(help=summary, no_args_is_help=True, rich_markup_mode=None)
-    app.add_typer(pods, name="pod", short_help=summary)
+def make_app(words: Container[str] | None = None) -> typer.Typer:
+    """Flags take time to build, so only the commands that `words` name get theirs."""
+    group = partial(typer.Typer, no_args_is_help=True, rich_markup_mode=None)
+    app = group(help=_SUMMARY, add_completion=False, pretty_exceptions_enable=False)
+    app.callback()(_before_any_command)
+    app.add_typer(pods := group(help=_POD_SUMMARY), name="pod", short_help=_POD_SUMMARY)
     for name, command in COMMANDS.items():
         parent, _, own = name.rpartition(" ")
         # Without `short_help`, the list of commands cuts each sentence short.
         add = (pods if parent else app).command(
             own, help=command.summary, short_help=command.summary
         )
-        add(typer_callback(command, handler_of(name)))
-
-
-_add_commands()
+        is_named = words is None or own in words
+        add(typer_callback(command, handler_of(name)) if is_named else lambda: None)
+    return app
 
 
 def main() -> None:
@@ -61,7 +58,7 @@ def main() -> None:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
     try:
-        app(prog_name="maiaray")
+        make_app(sys.argv[1:])(prog_name="maiaray")
     except MaiarayError as error:
         _fail(error)
     except MemoryError:

@@ -12,9 +12,8 @@ from typing import Unpack
 import numpy as np
 
 from maiaray.api.options.commands import CalibrateOptions
-from maiaray.api.options.registry import takes_options
 from maiaray.api.options.shared import File
-from maiaray.api.session.hosts import choose_hosts, retried
+from maiaray.api.session.hosts import choose_hosts, emulating
 from maiaray.api.session.progress import status_line
 from maiaray.api.session.result import JsonResult
 from maiaray.errors import InputError
@@ -74,8 +73,7 @@ class Calibration(JsonResult):
     wall_s: float
 
 
-@retried
-@takes_options("calibrate")
+@emulating("calibrate")
 def calibrate(measurements: Files, **options: Unpack[CalibrateOptions]) -> Calibration:
     """Fit the parameters `fit`, or the usual ones for these measurements, and write `out`.
 

@@ -12,10 +12,9 @@ import pyarrow as pa
 from maiaray.api.files.kernel import read_tuning
 from maiaray.api.options.commands import TuneOptions
 from maiaray.api.options.conversions import literal, plain, system_of
-from maiaray.api.options.registry import takes_options
 from maiaray.api.options.shared import File
 from maiaray.api.run import KernelRun, run
-from maiaray.api.session.hosts import retried
+from maiaray.api.session.hosts import emulating
 from maiaray.api.session.progress import progress_bar
 from maiaray.api.session.session import RunResult, Session, digest_of
 from maiaray.emulator.fabric.faults import parse_faults
@@ -55,8 +54,7 @@ class Tuning(RunResult):
     candidates: int
 
 
-@retried
-@takes_options("tune")
+@emulating("tune")
 def tune(
     kernel: File, arguments: Mapping[str, object] | None = None, **options: Unpack[TuneOptions]
 ) -> Tuning:

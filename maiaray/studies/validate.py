@@ -7,10 +7,9 @@ from typing import Any, Unpack
 import pyarrow as pa
 
 from maiaray.api.options.commands import ValidateOptions
-from maiaray.api.options.range_checks import require_number
-from maiaray.api.options.registry import takes_options
+from maiaray.api.options.option import require_number
 from maiaray.api.report import report
-from maiaray.api.session.hosts import retried
+from maiaray.api.session.hosts import emulating
 from maiaray.api.session.progress import status_line
 from maiaray.api.session.session import RunResult, Session, digest_of
 from maiaray.errors import InputError
@@ -49,8 +48,7 @@ class Validation(RunResult):
     """The points of the paper's figures. Empty for measurements from files."""
 
 
-@retried
-@takes_options("validate")
+@emulating("validate")
 def validate(measurements: Files = (), **options: Unpack[ValidateOptions]) -> Validation:
     """Repeat the `measurements` in these files on `system`; or else the published ones.
 

@@ -17,7 +17,7 @@ from maiaray import InputError
 from maiaray.api.options.conversions import as_flags
 from maiaray.api.options.option import REQUIRED, flag_name, options_in
 from maiaray.api.options.registry import COMMANDS
-from maiaray.cli.main import app
+from maiaray.cli.main import make_app
 from maiaray.emulator.trace.words import DETAILS
 from tests.helpers.paths import ROOT
 from tests.helpers.run_results import read_json
@@ -51,7 +51,9 @@ def test_help_and_signature_show_the_keywords_that_type_checkers_see(name):
     shown = pydoc.plain(pydoc.render_doc(function))
     assert all(f" {key}: " in shown for key in keywords)
     flags = {
-        flag for each in typer.main.get_command(app).commands[name].params for flag in each.opts
+        flag
+        for each in typer.main.get_command(make_app()).commands[name].params
+        for flag in each.opts
     }
     assert {f"--{flag_name(key)}" for key in keywords - {"progress", "pin"}} <= flags
 

@@ -18,7 +18,7 @@ import typer
 
 import maiaray
 from maiaray import HostError, ProgramError
-from maiaray.cli.main import app
+from maiaray.cli.main import make_app
 from tests.helpers.manual import page_named
 from tests.helpers.partition_threads import HANG_S
 from tests.helpers.run_results import read_json, read_rows
@@ -303,7 +303,7 @@ def test_ctrl_c_on_actors_gives_130_and_leaves_no_process(tmp_path):
 
 
 def test_the_manual_names_every_flag_and_key():
-    group = typer.main.get_command(app)
+    group = typer.main.get_command(make_app())
     commands = group.commands
     parameters = [each for command in (group, *commands.values()) for each in command.params]
     flags = {

@@ -12,7 +12,7 @@ import pytest
 import typer
 
 import maiaray
-from maiaray.cli.main import app
+from maiaray.cli.main import make_app
 from tests.helpers.manual import PAGES, commands_in, page_named, stand_in_for_the_download
 from tests.helpers.paths import ROOT
 
@@ -26,7 +26,7 @@ SLOW_JOBS = ("Size", "Prove", "Find", "Choose", "Place")
 
 def parsed(arguments):
     """The values that the command's function would be given."""
-    command = typer.main.get_command(app)
+    command = typer.main.get_command(make_app())
     while hasattr(command, "commands"):
         command, arguments = command.commands[arguments[0]], arguments[1:]
     return command.make_context("maiaray", list(arguments)).params

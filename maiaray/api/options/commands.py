@@ -37,10 +37,7 @@ class GenerateOptions(shared.DeploymentOptions, shared.LaunchOptions, total=Fals
         Option(1, "P", "Sample among the fewest tokens with this much probability.", (1e-6, 1)),
     ]
     chunk_tokens: Annotated[
-        int,
-        Option(
-            8192, "N", "The most tokens that a data-parallel rank prefills in a step.", (1, 1 << 30)
-        ),
+        int, Option(8192, "N", "The most prefill tokens in a rank's step.", (1, 1 << 30))
     ]
     random_weights: shared.RandomWeightsOption
     compare_bf16: Annotated[
@@ -58,11 +55,7 @@ class EstimateOptions(
     batch: Annotated[int, Option(1, "N", "Sequences in the step on all chips, up to 65,536.")]
     context: Annotated[
         int | None,
-        Option(
-            None,
-            "N",
-            "Tokens in each sequence, the step's included; by default 1,024, or the model's limit.",
-        ),
+        Option(None, "N", "Tokens in each sequence; by default 1,024, or the model's limit."),
     ]
     routing: shared.RoutingOption
 
@@ -97,9 +90,7 @@ class PlanOptions(shared.ModelOptions, shared.ServiceOptions, shared.CommonOptio
     chips: Annotated[int | None, Option(None, "N", "The budget in chips.")]
     power: Annotated[
         float | str | None,
-        Option(
-            None, "WATTS", "The budget in rated power, overhead and PUE included.", recorded=False
-        ),
+        Option(None, "WATTS", "The budget in power, with overhead and PUE.", recorded=False),
     ]
     percentile: Annotated[float, Option(90, "P", "At which the targets must hold.", (1, 100))]
     tightenings: Annotated[
@@ -204,11 +195,7 @@ class ExportOptions(TypedDict, total=False):
 class SweepOptions(RunOptions, total=False):
     metric: Annotated[
         str | None,
-        Option(
-            None,
-            "NAME",
-            "The figure to plot; by default time_s, latency_s.p90 for serve, best.rate for plan.",
-        ),
+        Option(None, "NAME", "The figure to plot; by default best.rate, latency_s.p90 or time_s."),
     ]
 
 

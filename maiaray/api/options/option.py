@@ -7,10 +7,10 @@ Each key is annotated with an `Option`, from which come its flag, default, range
 from collections.abc import Mapping
 from functools import cache
 from inspect import Parameter
+from numbers import Integral, Real
 from types import NoneType, UnionType
 from typing import Any, Literal, NamedTuple, Union, get_args, get_origin
 
-from maiaray.api.options.range_checks import require_count, require_number
 from maiaray.errors import InputError, quote
 
 REQUIRED = Parameter.empty
@@ -114,3 +114,16 @@ def options_in(group: type) -> dict[str, Option]:
 def values_of(group: type, given: Mapping[str, object]) -> Any:
     """Each of the group's options, as given or by default. Other keys are left out."""
     return {name: given.get(name, each.default) for name, each in options_in(group).items()}
+
+
+def require_count(name: str, value: int, least: int, most: int) -> int:
+    """`value` as a plain integer, which NumPy's are not."""
+    if not isinstance(value, Integral) or not least <= value <= most:
+        raise InputError(f"{name} takes a whole number from {least} to {most}, not {value!r}.")
+    return int(value)
+
+
+def require_number(name: str, value: float, least: float, most: float) -> float:
+    if not isinstance(value, Real) or not least <= value <= most:
+        raise InputError(f"{name} takes a number from {least:g} to {most:g}, not {value!r}.")
+    return float(value)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from maiaray.api.options.range_checks import require_number
+from maiaray.api.options.option import require_number
 from maiaray.errors import InputError, quote
 from maiaray.systems.units import PS_PER_S, TIME, Dimension, parse_quantity
 

@@ -48,12 +48,7 @@ CacheOption = Annotated[
     File | None, Option(None, "DIR", "Where step costs are cached; by default ~/.cache/maiaray.")
 ]
 RoutingOption = Annotated[
-    File,
-    Option(
-        "uniform",
-        "uniform|skewed[:S]|RUN",
-        "Expert routing: uniform, skewed by S up to 16, or as in a run.",
-    ),
+    File, Option("uniform", "uniform|skewed[:S]|RUN", "Expert routing. S is at most 16.")
 ]
 RandomWeightsOption = Annotated[
     bool, Option(False, "", "Draw the weights from --seed, so that a preset or config will do.")
@@ -141,9 +136,7 @@ class UncertaintyOptions(TypedDict, total=False):
     ]
     draws: Annotated[
         int | None,
-        Option(
-            None, "N", "Runs to draw; by default 100, or 24 for serve.", (8, 10_000), recorded=False
-        ),
+        Option(None, "N", "By default 100 runs, or 24 for serve.", (8, 10_000), recorded=False),
     ]
 
 
@@ -155,13 +148,7 @@ class LayoutOptions(TypedDict, total=False):
     ]
     pp: Annotated[int, Option(1, "N", "Pipeline stages.")]
     ep: Annotated[
-        int,
-        Option(
-            1,
-            "N",
-            "Expert parallelism: a divisor or multiple of --tp. Above it, attention is "
-            "data-parallel.",
-        ),
+        int, Option(1, "N", "Expert parallelism. Above --tp, attention is data-parallel.")
     ]
     replicas: Annotated[int, Option(1, "N", "Copies of the model, which divide the sequences.")]
     first_chip: Annotated[int, Option(0, "N", "Where in the pod the layout begins.")]
@@ -175,10 +162,7 @@ class LayoutOptions(TypedDict, total=False):
         int | None, Option(None, "N", "Parts of a step; by default to suit the layout.", (1, 4096))
     ]
     pin: Annotated[
-        float,
-        Option(
-            0, "SHARE", "The share of cluster SRAM that holds weights. Not for serve.", (0, 0.9)
-        ),
+        float, Option(0, "SHARE", "Cluster SRAM that holds weights. Not for serve.", (0, 0.9))
     ]
 
 
@@ -243,10 +227,7 @@ class ServingOptions(TypedDict, total=False):
     """Serving"""
 
     burstiness: Annotated[
-        float | None,
-        Option(
-            None, "B", "Gamma-distributed gaps between arrivals: 0 is even, 1 is Poisson.", (0, 30)
-        ),
+        float | None, Option(None, "B", "Gamma arrivals: 0 is even, 1 is Poisson.", (0, 30))
     ]
     ttft: Annotated[float | str | None, Option(None, "TIME", "The target time to first token.")]
     tpot: Annotated[float | str | None, Option(None, "TIME", "The target time per output token.")]

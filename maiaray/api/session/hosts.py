@@ -8,6 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from maiaray.api.options.conversions import make_reusable
 from maiaray.api.options.option import values_of
+from maiaray.api.options.registry import takes_options
 from maiaray.api.options.shared import HostOptions
 from maiaray.api.pod import LivePod
 from maiaray.emulator.runtime.backends import Where
@@ -37,7 +38,12 @@ def choose_hosts(options: Mapping[str, Any]) -> Where:
     return Where(actors, address and address.strip(), pod if pod is None else str(pod))
 
 
-def retried(command: Callable[P, R]) -> Callable[P, R]:
+def emulating(name: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """For a command that runs on hosts: takes its options, and acts on `retries`."""
+    return lambda function: _retried(takes_options(name)(function))
+
+
+def _retried(command: Callable[P, R]) -> Callable[P, R]:
     """Run again from the start, `retries` times at most, when an actor or a machine is lost."""
 
     @wraps(command)
