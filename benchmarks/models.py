@@ -50,7 +50,9 @@ def measure() -> Iterator[Figure]:
     seconds, _, step = run_command(
         "estimate", "llama-3.1-70b", "--tp", "4", "--phase", "prefill", "--context", "8192"
     )
-    flops = 2 * 8192 * (step["parameters"] - 2 * embedding + config.layers * config.width * 8192)
+    flops = (
+        2 * 8192 * (step["parameters"] - 2 * embedding + len(config.layers) * config.width * 8192)
+    )
     share = 100 * flops / step["time_s"] / (4 * maiaray.system().peak_flops_per_s["bf16"])
     yield Figure(
         "Llama 3.1 70B, prefill of 8,192: of peak", share, "%", 60, 100, f"{seconds:.0f} s"

@@ -2,9 +2,10 @@
 
 from maiaray.kernels.calls import DecodeAttention, Multiply, RmsNorm, Swiglu
 from maiaray.models.families.builder import Attention, Experts, FeedForward, Parallel, decoder
-from maiaray.models.families.user import Config, Model
-from maiaray.models.spec.layer import Linear, Norm
-from maiaray.models.spec.norms import layer_norm, rms_norm
+from maiaray.models.families.config import Config
+from maiaray.models.spec.model import ModelSpec as Model
+from maiaray.models.spec.norms import Norm, layer_norm, rms_norm
+from maiaray.models.spec.tensors import Linear
 
 __all__ = [
     "Attention",

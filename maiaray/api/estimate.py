@@ -16,7 +16,6 @@ from maiaray.api.session.session import LaunchResult, Session
 from maiaray.api.session.uncertainty import uncertain
 from maiaray.api.setup.model import ModelSetup
 from maiaray.errors import InputError
-from maiaray.models.spec.tensors import count_parameters
 from maiaray.runner.deployment import HbmUse
 from maiaray.runner.expert_loads import ExpertLoad, count_choices, expert_load
 from maiaray.runner.expert_routing import choose_routing
@@ -87,9 +86,9 @@ def estimate(model: File, **options: Unpack[EstimateOptions]) -> Estimate:
     return session.conclude(
         Estimate,
         tokens_per_s=batch * (context if phase == "prefill" else 1) / time_s,
-        parameters=count_parameters(config),
+        parameters=config.parameters,
         chips=len(job.chips),
-        formats=pool.plan.narrowing.names(),
+        formats=pool.plan.quantisation.names(),
         weight_bytes=sum(shape.weight_bytes for shape in shapes),
         kv_bytes=kv_bytes,
         pinned_bytes=sum(shape.pinned_bytes for shape in shapes),

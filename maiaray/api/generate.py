@@ -99,7 +99,7 @@ def generate(
         # Downloaded files can change the config, as weights do that untie the head.
         if (stored := setup.config(folder)) != config:
             config, job = stored, setup.job(stored)
-        checkpoint = Checkpoint.open(folder, config, job.options.narrowing.kv)
+        checkpoint = Checkpoint.open(folder, config, job.options.quantisation.kv)
     decodes_text = prompts.texts or (not options["random_weights"] and TextCodec.exists(folder))
     codec = TextCodec.open(folder) if decodes_text else None
     sequences = prompts.continuations(codec, folder, config, max_new_tokens)
@@ -147,7 +147,7 @@ def generate(
         **vars(completions[0]) | {"ttft_s": max(each.ttft_s for each in completions)},
         sequences=tuple(completions),
         tpot_s=decoding_ps / len(decodes) / PS_PER_S if decodes else None,
-        formats=job.decode.plan.narrowing.names(),
+        formats=job.decode.plan.quantisation.names(),
         kv_transfer_bytes=steps.kv_transfer_bytes(prefills),
         ttft_by_operation_s={label: mean_s * len(prefills) for label, mean_s in first_s.items()},
         tpot_by_operation_s=time_by_operation(decodes, fabric, steps.reading_of(job)),

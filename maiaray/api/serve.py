@@ -112,7 +112,7 @@ def serve(model: File, requests: File | None = None, **options: Unpack[ServeOpti
         emulated = EmulatedExecutor(fleet, capacities, timing, lengths) if values else None
         if emulated:
             checkpoint = (
-                Checkpoint.open(folder, config, emulated.job.options.narrowing.kv)
+                Checkpoint.open(folder, config, emulated.job.options.quantisation.kv)
                 if folder
                 else random_weights_for(emulated.job, session.where, seed)
             )

@@ -18,9 +18,10 @@ from maiaray.models.layers.plan import Plan, Shape
 from maiaray.models.layers.resident import Resident
 from maiaray.models.layers.step import Step, Traffic
 from maiaray.models.layers.swap import Swap, write_swap
-from maiaray.models.layers.weight_layout import holdings
+from maiaray.models.layers.weight_layout import shape_of
 from maiaray.models.parallel.layout import Layout, Place
-from maiaray.models.parallel.sharding import Shard, shard
+from maiaray.models.parallel.placement import Placement
+from maiaray.models.parallel.sharding import Shard
 from maiaray.models.replacing.cases import Case
 from maiaray.models.replacing.files import REFUSED, Replacement
 from maiaray.models.spec.model import ModelSpec
@@ -55,7 +56,7 @@ _PROGRAMS_KEPT = 128
 
 @dataclass(frozen=True)
 class Options:
-    narrowing: Quantisation
+    quantisation: Quantisation
     page_tokens: int
     pin: float
     """The share of each cluster's SRAM that keeps weights."""
@@ -91,27 +92,21 @@ class Deployment:
         """`job` has the numbers of all pools' chips, by rank."""
         self.system, self.layout, self._job = system, layout, job
         regions, clusters = system.hbm.regions, system.chip.clusters
-        windows = (0, config.window) if config.windowed else (0,)
-        readers = clusters if regions > 1 else 1
-        paging = Paging(options.page_tokens, windows, regions, readers, (0,) * len(windows))
-        narrowing = options.narrowing.chosen(layout.weights, layout.activations, None)
-        narrowing = replace(narrowing, kv=options.narrowing.kv)
-        self.plan = Plan(config, layout, first_rank, narrowing, paging, options.replacements)
+        groups, readers = config.cache_groups, clusters if regions > 1 else 1
+        paging = Paging(options.page_tokens, groups, regions, readers, (0,) * len(groups))
+        formats = options.quantisation.chosen(layout.weights, layout.activations, None)
+        formats = replace(formats, kv=options.quantisation.kv)
+        placement = Placement.even(config.experts.count if config.experts else 0, layout.ep)
+        self.plan = Plan(
+            config, layout, first_rank, formats, placement, paging, options.replacements
+        )
         parts = clusters if regions > 1 or options.pin else 1
         pinned_bytes = int(system.cluster.sram_capacity_bytes * options.pin)
 
         @cache
         def part_at(place: Place[int]) -> tuple[Shard, Shape]:
-            own = shard(config, layout, place, narrowing)
-            return own, Shape(
-                own.layers.start == 0,
-                own.layers.stop == config.layers,
-                tuple(layer in config.windowed for layer in own.layers),
-                tuple(map(config.is_sparse, own.layers)),
-                own.groups,
-                len(own.experts),
-                tuple(holdings(config, own, narrowing, parts, pinned_bytes).items()),
-            )
+            own = Shard(config, layout, place, formats, placement)
+            return own, shape_of(own, parts, pinned_bytes)
 
         self.chips = [
             Chip(first_rank + number, place, *part_at(replace(place, replica=0)))
@@ -139,7 +134,7 @@ class Deployment:
     def reserve_blocks(self, blocks: int, longest: int, host_blocks: int = 0) -> None:
         """Give every cache group of every data-parallel rank that many blocks."""
         self.host_blocks = host_blocks
-        self._resize((blocks,) * len(self.plan.paging.windows), longest)
+        self._resize((blocks,) * len(self.plan.paging.groups), longest)
 
     def _resize(self, blocks: tuple[int, ...], longest: int) -> None:
         paging = replace(self.plan.paging, blocks=blocks, longest=longest)
@@ -154,9 +149,6 @@ class Deployment:
             count * replace(plan, paging=replace(plan.paging, blocks=blocks)).kv_bytes(shape)
             for (blocks, shape), count in held.items()
         )
-
-    def region_pages(self, chip: Chip) -> int:
-        return self.plan.paging.first_pages(chip.shape.windowed)[-1]
 
     def programs(self, name: str, task: Task) -> list[Program]:
         """One for each chip. Raises InputError if the model does not fit."""
@@ -194,12 +186,12 @@ class Deployment:
         """With the uses of users' kernels in it."""
         new_kernel = partial(Kernel, self.system, chips=self._job, name=name)
         if not isinstance(task, Step | PartialStep):
-            kernel, layers = new_kernel(), self.plan.config.layers
+            kernel, config = new_kernel(), self.plan.config
             resident = Resident(kernel, self.plan, shape)
             if isinstance(task, Traffic):
-                write_receiver(kernel, resident, task, layers)
+                write_receiver(kernel, resident, task, config)
             elif isinstance(task, Sending):
-                write_sender(kernel, resident, task.traffic, layers)
+                write_sender(kernel, resident, task.traffic, config)
             elif isinstance(task, Swap):
                 write_swap(kernel, resident, self.plan.paging, task)
             elif task == "pin":

@@ -9,14 +9,14 @@ from maiaray.emulator.trace.words import Columns
 from maiaray.models.layers import moe as tables
 from maiaray.models.layers.step import Batch, Chunk
 from maiaray.models.parallel.sharding import even_part
-from maiaray.models.spec.model import Experts
+from maiaray.models.spec.layer import ExpertSpec
 from maiaray.runner.deployment import Chip, Deployment, Tables
 from maiaray.runner.expert_routing import Integers, Routing
 
 
 @dataclass(frozen=True)
 class ExpertLoad:
-    """Each is the mean over the sparse layers."""
+    """Each is the mean over the routed layers."""
 
     expert_imbalance: float
     """The busiest expert's tokens over the mean."""
@@ -38,14 +38,14 @@ def sums_by_chip(counts: Integers, ep: int) -> Integers:
     return np.add.reduceat(counts, firsts, -1)
 
 
-def count_choices(experts: Experts, batch: Batch, routing: Routing | None) -> Integers:
-    """(groups, micro-batches, sparse layers, experts). Zeros if the chips are to find them."""
+def count_choices(experts: ExpertSpec, batch: Batch, routing: Routing | None) -> Integers:
+    """(groups, micro-batches, routed layers, experts). Zeros if the chips are to find them."""
     runs = [run for group in batch.chunks for run in group]
     counts = np.zeros((len(runs), len(experts.layers), experts.count), np.int64)
     if routing is not None:
         sequences, positions = _rows_of([chunk for run in runs for chunk in run])
         owners = np.repeat(np.arange(len(runs)), [sum(c.tokens for c in run) for run in runs])
-        for place, layer in enumerate(sorted(experts.layers)):
+        for place, layer in enumerate(experts.layers):
             cells = owners[:, None] * experts.count + routing(layer, sequences, positions)
             counts[:, place] = np.bincount(cells.ravel(), minlength=counts[:, 0].size).reshape(
                 len(runs), -1
@@ -55,13 +55,12 @@ def count_choices(experts: Experts, batch: Batch, routing: Routing | None) -> In
 
 def expert_tables(pool: Deployment, chip: Chip, counts: Integers) -> Tables:
     """What a chip's routers and its peers' messages leave in its control buffers."""
-    if not any(chip.shape.sparse):
+    layout, own, experts = pool.layout, chip.shard.physical, pool.plan.config.experts
+    if not (experts and (layers := chip.shard.routed_layers)):
         return {}
-    layout, own = pool.layout, chip.shard.experts
-    before = sum(map(pool.plan.config.is_sparse, range(chip.shard.layers.start)))
-    members = counts[
-        chip.place.replica :: layout.replicas, :, before : before + sum(chip.shape.sparse)
-    ]
+    first = experts.layers.index(layers[0])
+    members = counts[chip.place.replica :: layout.replicas, :, first : first + len(layers)]
+    members = members[..., pool.plan.placement.logical]
     sent, taken = members[chip.place.member], members[..., own.start : own.stop]
     earlier = members[..., : own.start].sum(-1, keepdims=True)
     found = {
@@ -79,7 +78,7 @@ def recorded_choices(
 ) -> Iterator[Columns]:
     """Rows of the trace's routing table, from what the chips' routers wrote."""
     for chip in pool.chips:
-        layers = list(filter(pool.plan.config.is_sparse, chip.shard.layers))
+        layers = chip.shard.routed_layers
         if chip.place.shard or not layers:
             continue
         shape = (batch.step.micro_batches, len(layers), batch.step.most.rows, -1)
@@ -95,7 +94,7 @@ def recorded_choices(
                     "position": positions[row],
                     "layer": np.array(layers)[layer],
                     "choice": choice,
-                    "expert": chosen[layer, row, choice].astype(np.int64),
+                    "expert": np.array(pool.plan.placement.logical)[chosen[layer, row, choice]],
                 }
 
 

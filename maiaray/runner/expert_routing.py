@@ -10,7 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from maiaray.errors import InputError, quote
-from maiaray.models.spec.model import Experts
+from maiaray.models.spec.layer import ExpertSpec
 
 Integers = NDArray[np.int64]
 Routing = Callable[[int, Integers, Integers], Integers]
@@ -22,7 +22,7 @@ _USUAL_SKEW, _MOST_SKEW = 0.8, 16
 _ROWS_AT_ONCE = 4096
 
 
-def choose_routing(choice: str | os.PathLike[str], experts: Experts, seed: int) -> Routing:
+def choose_routing(choice: str | os.PathLike[str], experts: ExpertSpec, seed: int) -> Routing:
     name, colon, given = str(choice).strip().lower().partition(":")
     if isinstance(choice, str) and name == "uniform" and not colon:
         return _Drawn(experts, seed, 0)
@@ -48,7 +48,7 @@ def mark_of_routing(choice: str) -> str:
 class _Drawn:
     """In each layer the experts are ranked anew, and the n-th is drawn with the weight n^-skew."""
 
-    def __init__(self, experts: Experts, seed: int, skew: float) -> None:
+    def __init__(self, experts: ExpertSpec, seed: int, skew: float) -> None:
         self._experts, self._seed, self._skew = experts, seed, skew
 
     def __call__(self, layer: int, sequences: Integers, positions: Integers) -> Integers:
@@ -75,10 +75,10 @@ class _Drawn:
 class _Replayed:
     """Sequences and positions that the run did not have start over from its first."""
 
-    def __init__(self, folder: Path, experts: Experts) -> None:
+    def __init__(self, folder: Path, experts: ExpertSpec) -> None:
         columns = _read_columns(folder)
         sequence, position, layer, choice, expert = columns
-        layers, chosen = sorted(experts.layers), experts.router.chosen
+        layers, chosen = experts.layers, experts.router.chosen
         self._places = {number: place for place, number in enumerate(layers)}
         self._lengths = np.unique(sequence, return_counts=True)[1] // (len(layers) * chosen)
         self._firsts = np.cumsum(self._lengths) - self._lengths

@@ -55,7 +55,7 @@ class Generator:
         self.outcomes: dict[Phase, list[Outcome]] = {"prefill": [], "decode": []}
         experts = job.config.experts
         self.expert_tokens = np.zeros(
-            (job.config.layers, experts.count if experts else 0), np.int64
+            (len(job.config.layers), experts.count if experts else 0), np.int64
         )
 
     def run(

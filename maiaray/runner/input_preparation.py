@@ -48,7 +48,8 @@ def value_tables(plan: StepPlan, chip: Chip) -> Tables:
     """What only a step with values needs."""
     pool, most, paging = plan.pool, plan.batch.step.most, plan.pool.plan.paging
     runs = plan.batch.chunks[pool.layout.group(chip.place)]
-    groups, region_pages = 1 + any(chip.shape.windowed), pool.region_pages(chip)
+    groups = len(paging.groups)
+    region_pages = [pool.plan.region_pages(chip.shape, each) for each in range(groups)]
     tokens, positions = np.zeros((2, len(runs), most.rows), np.int32)
     slots = np.zeros((len(runs), groups, most.rows), np.int32)
     pages = np.zeros((*slots.shape[:2], most.decodes + most.prefills, paging.table_width), np.int32)
@@ -60,7 +61,7 @@ def value_tables(plan: StepPlan, chip: Chip) -> Tables:
             positions[micro, rows] = own
             tokens[micro, rows] = sequence.token_ids[chunk.start : chunk.stop]
             for group in range(groups):
-                table = paging.page_table(sequence.block_ids[group], region_pages)
+                table = paging.page_table(sequence.block_ids[group], region_pages[group])
                 pages[micro, group, place, : len(table)] = table
                 slots[micro, group, rows] = paging.slots(table, own)
     tables: Tables = {context.PAGES: pages, context.SLOTS: slots, context.POSITIONS: positions}

@@ -9,6 +9,7 @@ import numpy as np
 
 from maiaray.models.layers.kv_transfer import FIRST_MESSAGES, HANDED_SLOTS, MESSAGES, Message
 from maiaray.models.layers.step import Batch, Chunk, Traffic
+from maiaray.models.spec.cache import CacheSpec
 from maiaray.runner.deployment import Chip, Deployment, Tables
 from maiaray.runner.step_input import SequenceInput
 
@@ -16,6 +17,7 @@ from maiaray.runner.step_input import SequenceInput
 class _Parcel(NamedTuple):
     micro: int
     layer: int
+    cache: CacheSpec
     source: Chip
     target: Chip
     heads: range
@@ -60,10 +62,8 @@ class Transfers:
         sending, parcels = pool is self.source, self._parcels[chip.rank]
         messages, slot, entry = [], 0, 0
         for parcel in parcels:
-            peer, head = (
-                parcel.target if sending else parcel.source,
-                parcel.heads.start - chip.shard.kv_heads.start,
-            )
+            peer = parcel.target if sending else parcel.source
+            head = parcel.heads.start - chip.shard.kv_heads(parcel.cache).start
             messages.append(
                 Message(
                     peer.rank, parcel.layer, head, len(parcel.heads), parcel.tokens, slot, entry
@@ -105,27 +105,28 @@ class Transfers:
     def _all_parcels(self) -> Iterator[_Parcel]:
         prefill, decode, config = self.source, self.target, self.source.plan.config
         stages = [_stage_of_each_layer(pool) for pool in (prefill, decode)]
-        shares = list(self._head_shares())
+        shares = {each: list(self._head_shares(each)) for each in config.cache_groups}
+        caches = [(n, each.cache) for n, each in enumerate(config.layers) if each.cache]
         for group, runs in enumerate(self._batch.chunks):
-            for micro, layer in product(range(len(runs)), range(config.layers)):
+            for micro, (layer, cache) in product(range(len(runs)), caches):
                 by_target: dict[int, list[Chunk]] = defaultdict(list)
                 for chunk in runs[micro]:
-                    sequence, kind = self._sequences[chunk.sequence], layer in config.windowed
-                    oldest = decode.plan.paging.oldest_needed(kind, sequence.prompt_tokens)
+                    sequence = self._sequences[chunk.sequence]
+                    oldest = cache.first_needed(sequence.prompt_tokens)
                     if sequence.kv_target and oldest < chunk.stop:
                         needed = chunk._replace(start=max(chunk.start, oldest))
                         by_target[sequence.kv_target.dp_rank].append(needed)
                 for (other, chunks), (giver, taker, heads) in product(
-                    sorted(by_target.items()), shares
+                    sorted(by_target.items()), shares[cache]
                 ):
                     source = prefill.chips[prefill.layout.chip(group, stages[0][layer], giver)]
                     target = decode.chips[decode.layout.chip(other, stages[1][layer], taker)]
-                    yield _Parcel(micro, layer, source, target, heads, chunks)
+                    yield _Parcel(micro, layer, cache, source, target, heads, chunks)
 
-    def _head_shares(self) -> Iterator[tuple[int, int, range]]:
+    def _head_shares(self, cache: CacheSpec) -> Iterator[tuple[int, int, range]]:
         """Places in the two attention groups, and the KV heads that pass between them."""
         givers, takers = (
-            [chip.shard.kv_heads for chip in pool.chips[: pool.layout.tp]]
+            [chip.shard.kv_heads(cache) for chip in pool.chips[: pool.layout.tp]]
             for pool in (self.source, self.target)
         )
         for taker, wanted in enumerate(takers):
@@ -139,15 +140,16 @@ class Transfers:
                 yield giver, taker, range(heads[0], heads[-1] + 1)
 
     def _slots(self, pool: Deployment, chip: Chip, parcels: list[_Parcel]) -> Iterator[np.ndarray]:
-        paging, windowed = pool.plan.paging, chip.shape.windowed
-        first_pages = paging.first_pages(windowed)
+        paging, first_pages = pool.plan.paging, pool.plan.first_pages(chip.shape)
         for parcel in parcels:
             layer = chip.shard.layers.index(parcel.layer)
+            group = paging.groups.index(parcel.cache)
+            region_pages = pool.plan.region_pages(chip.shape, group)
             for number, start, stop, _ in parcel.chunks:
                 sequence = self._sequences[number]
                 assert sequence.kv_target
                 blocks = (sequence if pool is self.source else sequence.kv_target).block_ids
-                table = paging.page_table(blocks[windowed[layer]], first_pages[-1])
+                table = paging.page_table(blocks[group], region_pages)
                 slots = paging.slots(table, range(start, stop))
                 yield slots + first_pages[layer] * paging.page_tokens
 

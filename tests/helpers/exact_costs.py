@@ -28,7 +28,7 @@ def emulated(runner, fabric, launch, faults=(), seed=0):
 
 
 def exact_step(site, chunks, layers=None):
-    config = replace(site.config, layers=layers or site.config.layers)
+    config = replace(site.config, layers=site.config.layers[: layers or None])
     job, experts = site.job(config), config.experts
     (pool,) = job.pools
     pool.reserve([each.stop for each in chunks], max(each.tokens for each in chunks))
@@ -41,4 +41,4 @@ def exact_step(site, chunks, layers=None):
 def by_layers(site, chunks):
     """Much quicker for a deep dense model, and as exact."""
     one, two = (exact_step(site, chunks, layers) for layers in (1, 2))
-    return one + (two - one) * (site.config.layers - 1)
+    return one + (two - one) * (len(site.config.layers) - 1)

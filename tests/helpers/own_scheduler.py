@@ -22,7 +22,7 @@ def open_runner(model, blocks, longest, system="maia200", overrides=SMALL_CHIP, 
     with TemporaryDirectory() as out:
         session = Session("generate", {"actors": "none", "out": out})
         with session.open(fabric, job.chips, True, {}, kinds=job.kinds) as pod:
-            runner.attach(pod, Checkpoint.open(model, config, job.pools[0].plan.narrowing.kv))
+            runner.attach(pod, Checkpoint.open(model, config, job.pools[0].plan.quantisation.kv))
             yield runner
 
 

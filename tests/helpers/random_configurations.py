@@ -95,7 +95,11 @@ def draw(seed):
     if "chip.clusters" in keys and system == "maia300":
         overrides = (*overrides, "hbm.regions=1") if rng.random() < 0.5 else ("chip.clusters=8",)
     config = Case(preset, system, (), {}, (0, 0), (0, 0, 0)).config()
-    tp = min(pick((1, 1, 1, 2, 3, 4, 8, 8, 16)), config.heads, 8 if system == "h100" else 16)
+    tp = min(
+        pick((1, 1, 1, 2, 3, 4, 8, 8, 16)),
+        config.cache_groups[0].heads,
+        8 if system == "h100" else 16,
+    )
     experts = config.experts.count if config.experts else 1
     most = min(experts, 8 if system == "h100" else 256)
     ep = pick([n for n in (1, 1, 2, 4, 6, 8, 16, 64, 256) if n <= most and not (n % tp and tp % n)])

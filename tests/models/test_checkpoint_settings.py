@@ -13,7 +13,6 @@ from maiaray.errors import InputError
 from maiaray.models.loading.checkpoint import Checkpoint
 from maiaray.models.loading.source import load_config
 from maiaray.models.loading.tokenizer import TextCodec
-from maiaray.models.spec.tensors import count_parameters
 from tests.helpers.model_files import EMBEDDING, edit_json
 from tests.helpers.paths import FIXTURES
 from tests.helpers.run_results import read_json
@@ -47,9 +46,9 @@ class TestTensors:
         tensors = load_file(folder / "model.safetensors")
         assert generate(folder).tokens == PLAIN
         total = sum(each.size for each in tensors.values())
-        assert count_parameters(load_config(folder / "config.json")) == total
+        assert load_config(folder / "config.json").parameters == total
         store(folder, {"lm_head.weight": tensors[EMBEDDING]})
-        assert count_parameters(load_config(folder)) == total - tensors[EMBEDDING].size
+        assert load_config(folder).parameters == total - tensors[EMBEDDING].size
         assert generate(folder).tokens == (17, 40, 40, 40)
 
     @pytest.mark.parametrize(
@@ -149,7 +148,7 @@ class TestModelOptimizer:
         result = maiaray.estimate(FOLDER / "modelopt_fp8", **SMALL)
         assert result.formats == FP8
         assert (round(result.weight_bytes, -3), result.kv_bytes) == (1_707_000, 524_288)
-        assert load_config(FOLDER / "modelopt_fp8/config.json").narrowing.names() == FP8
+        assert load_config(FOLDER / "modelopt_fp8/config.json").quantisation.names() == FP8
 
     def test_the_config_may_say_the_same(self, tmp_path):
         folder = copy("modelopt_fp8", tmp_path)
@@ -160,8 +159,8 @@ class TestModelOptimizer:
         assert load_config(folder) == load_config(FOLDER / "modelopt_fp8")
 
     def test_other_weights_leave_the_stored_kv_format(self):
-        narrowing = load_config(FOLDER / "modelopt_fp8").narrowing.chosen("bf16", None, None)
-        assert narrowing.names() == {"weights": "bf16", "activations": "bf16", "kv": "fp8"}
+        quantisation = load_config(FOLDER / "modelopt_fp8").quantisation.chosen("bf16", None, None)
+        assert quantisation.names() == {"weights": "bf16", "activations": "bf16", "kv": "fp8"}
 
     def test_excluded_modules_stay_wide(self, tmp_path):
         section = {"quant_algo": "FP8", "exclude_modules": ["lm_head", "model.layers.*.self_attn*"]}

@@ -13,7 +13,6 @@ import maiaray
 from maiaray.errors import InputError
 from maiaray.models.loading.checkpoint import Checkpoint
 from maiaray.models.loading.source import load_config
-from maiaray.models.spec.tensors import all_sources
 from tests.helpers.model_files import EMBEDDING, LFS_POINTER, TINY_MODELS, edit_json
 from tests.helpers.paths import FIXTURES
 
@@ -25,7 +24,7 @@ def open_checkpoint(folder):
 
 
 def read(folder, name, checkpoint=None):
-    source = next(each for each in all_sources(load_config(folder)) if each.name == name)
+    source = next(each for each in load_config(folder).sources() if each.name == name)
     return (checkpoint or open_checkpoint(folder)).read(source)
 
 
@@ -36,7 +35,7 @@ class TestCheckpoint:
         for path in (FIXTURES / name).glob("*.safetensors"):
             stored |= load_file(path)
         sources, checkpoint = (
-            list(all_sources(load_config(FIXTURES / name))),
+            list(load_config(FIXTURES / name).sources()),
             open_checkpoint(FIXTURES / name),
         )
         assert stored.keys() == {each.name for each in sources}

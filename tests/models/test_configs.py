@@ -7,10 +7,8 @@ import numpy as np
 import pytest
 
 from maiaray.errors import InputError
-from maiaray.models.families.presets import load_preset
-from maiaray.models.loading.source import fetch_model, load_config
+from maiaray.models.loading.source import fetch_model, load_config, load_preset
 from maiaray.models.spec.rope import Rope
-from maiaray.models.spec.tensors import all_sources, count_parameters
 from tests.helpers.model_files import ABSENT, EMBEDDING, LFS_POINTER, TINY_MODELS, edit_json
 from tests.helpers.paths import FIXTURES
 from tests.helpers.run_results import read_json
@@ -21,12 +19,19 @@ FP8 = {"quant_method": "fp8"}
 LLAMA3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
 
 
+def attention(config):
+    return config.layers[-1].blocks[0]
+
+
 class TestConfig:
     @pytest.mark.parametrize("name", TINY_MODELS)
     def test_size_and_frequencies_are_those_of_transformers(self, name):
         config, facts = load_config(FIXTURES / name), read_json(FIXTURES / name / "facts.json")
-        frequencies = config.rope.inverse_frequencies(config.head_dim)
-        assert count_parameters(config) == facts["parameters"]
+        block = attention(config)
+        frequencies = block.rope.inverse_frequencies(
+            getattr(block, "rotary_dim", None) or block.head_dim
+        )
+        assert config.parameters == facts["parameters"]
         assert frequencies.dtype == np.float32
         np.testing.assert_allclose(frequencies, facts["inverse_frequencies"], rtol=1e-6)
 
@@ -42,17 +47,17 @@ class TestConfig:
             torch_dtype="bfloat16",
         )
         assert {load_config(sharded), new} == {new}
-        assert new.rope == Rope(100.0, "llama3", 8.0, 1.0, 4.0, 48)
+        assert attention(new).rope == Rope(100.0, "llama3", 8.0, 1.0, 4.0, 48)
 
     def test_linear_scaling_slows_every_pair(self, tied):
         edit_json(tied / "config.json", rope_scaling={"type": "linear", "factor": 4})
-        frequencies = load_config(tied).rope.inverse_frequencies(8)
+        frequencies = attention(load_config(tied)).rope.inverse_frequencies(8)
         np.testing.assert_allclose(frequencies, [0.25, 0.025, 0.0025, 0.00025], rtol=3e-7)
 
     def test_heads_of_an_early_llama_are_derived(self, tied):
         edit_json(tied / "config.json", head_dim=ABSENT, num_key_value_heads=ABSENT)
-        config = load_config(tied)
-        assert (config.kv_heads, config.head_dim) == (9, 8)
+        block = attention(load_config(tied))
+        assert (block.kv_heads, block.head_dim) == (9, 8)
 
     @pytest.mark.parametrize(
         "changes",
@@ -66,8 +71,8 @@ class TestConfig:
     def test_a_window_that_never_applies_is_accepted(self, tied, changes):
         config = load_config(edit_json(tied / "config.json", **changes))
         assert config.family == changes["model_type"]
-        assert config.qkv_bias == (config.family == "qwen2")
-        assert not config.windowed
+        assert attention(config).query.bias == (config.family == "qwen2")
+        assert not config.has_windows
 
     @pytest.mark.parametrize(
         ("changes", "layers"),
@@ -87,7 +92,8 @@ class TestConfig:
     )
     def test_where_a_window_applies(self, tied, changes, layers):
         config = load_config(edit_json(tied / "config.json", **changes))
-        assert (config.windowed, config.window) == (layers, changes.get("sliding_window", 4096))
+        windows = [changes.get("sliding_window", 4096) * (n in layers) for n in range(2)]
+        assert [each.cache.window for each in config.layers] == windows
 
     def test_yarn_extends_the_context(self, tied):
         yarn = {"type": "yarn", "factor": 4, "original_max_position_embeddings": 512}
@@ -124,7 +130,11 @@ class TestConfig:
         config = load_config(
             edit_json(path, quantization_config=FP8 | {"modules_to_not_convert": skipped})
         )
-        assert config.narrowing.names() == {"weights": "fp8", "activations": "mxfp8", "kv": "bf16"}
+        assert config.quantisation.names() == {
+            "weights": "fp8",
+            "activations": "mxfp8",
+            "kv": "bf16",
+        }
 
     @pytest.mark.parametrize(
         ("changes", "message"),
@@ -238,10 +248,10 @@ class TestNames:
         ],
     )
     def test_presets_have_their_published_sizes(self, name, parameters):
-        assert count_parameters(load_config(name)) == parameters
+        assert load_config(name).parameters == parameters
 
     def test_the_qwen_preset_has_the_matrices_of_the_paper(self):
-        shapes = {each.name: each.shape for each in all_sources(load_config("qwen2.5-7b"))}
+        shapes = {each.name: each.shape for each in load_config("qwen2.5-7b").sources()}
         del shapes[EMBEDDING]
         assert sum(2 * s[0] * s[1] for s in shapes.values() if len(s) == 2) == 14_139_654_144
 

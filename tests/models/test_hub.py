@@ -162,7 +162,7 @@ def test_a_config_is_fetched_alone_and_once(hub):
 def test_formats_come_with_a_config_that_another_tool_cached_alone(hub):
     hub.files["hf_quant_config.json"] = b'{"quantization": {"quant_algo": "FP8"}}'
     hub.output(f"__import__('huggingface_hub').hf_hub_download({NAME!r}, 'config.json')", **QUIET)
-    call = f"load_config({NAME!r}).narrowing.names()['weights']"
+    call = f"load_config({NAME!r}).quantisation.names()['weights']"
     assert hub.output(f"load_config({NAME!r}).width", HF_HUB_OFFLINE="1") == "48"
     assert hub.output(call) == hub.output(call, HF_HUB_OFFLINE="1") == "fp8"
     assert hub.fetched == {"config.json", "hf_quant_config.json"}

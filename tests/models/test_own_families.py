@@ -22,7 +22,6 @@ from maiaray.models.families.shipped import FAMILIES
 from maiaray.models.layers.step import Chunk
 from maiaray.models.loading.checkpoint import Checkpoint, _read_header
 from maiaray.models.loading.source import load_config
-from maiaray.models.spec.tensors import Source, _stored, count_parameters
 from maiaray.serving.costs.cost_cache import CostCache
 from maiaray.serving.costs.step_shape import work_of
 from tests.helpers.exact_costs import by_layers
@@ -73,7 +72,7 @@ def test_a_family_matches_transformers(model, layout):
 @pytest.mark.parametrize("model", FILES)
 def test_parameters_are_counted_as_transformers_does(model):
     config = load_config(OWN / model, UserFile.read(FILES[model], ""))
-    assert count_parameters(config) == read_json(OWN / model / "facts.json")["parameters"]
+    assert config.parameters == read_json(OWN / model / "facts.json")["parameters"]
 
 
 @pytest.mark.parametrize(
@@ -203,7 +202,7 @@ def test_a_split_tensor_is_read_as_it_was_joined(tmp_path_factory, sizes, groups
     save_file({"m.weight": np.ascontiguousarray(joined.T if transposed else joined)}, path)
     linears = Linear("m", transposed=transposed).split(*sizes, groups=groups)
     for linear, part in zip(linears, (each.reshape(-1, 5) for each in parts), strict=True):
-        source = _stored(linear, Source("", part.shape), 0, 0)
+        source = linear.source(*part.shape)
         np.testing.assert_array_equal(Checkpoint(_read_header(path), None).read(source), part)
 
 

@@ -13,7 +13,7 @@ import maiaray
 from maiaray import InputError
 from maiaray.models.loading.random_weights import RandomWeights
 from maiaray.models.loading.source import load_config
-from maiaray.models.spec.tensors import Source, all_sources
+from maiaray.models.spec.tensors import Source
 from tests.helpers.paths import FIXTURES
 from tests.helpers.small_setups import SMALL_CHIP, TINY, shortened
 from tests.helpers.user_families import FILES, LOAD, OWN
@@ -57,7 +57,7 @@ def test_a_layout_agrees_with_one_chip_but_not_with_another_seed(model, layout):
 def test_they_run_as_a_checkpoint_of_the_same_values_does():
     Path("saved").mkdir()
     Path("saved/config.json").write_text((TINY / "config.json").read_text())
-    tensors = {each.name: RandomWeights(4).read(each) for each in all_sources(load_config(TINY))}
+    tensors = {each.name: RandomWeights(4).read(each) for each in load_config(TINY).sources()}
     save_file({k: v.astype(np.float32) for k, v in tensors.items()}, "saved/model.safetensors")
     assert generate(TINY, seed=4).top_logits == generate("saved", random_weights=False).top_logits
 

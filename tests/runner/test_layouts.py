@@ -10,10 +10,12 @@ from hypothesis import strategies as st
 
 import maiaray
 from maiaray import InputError
-from maiaray.models.families.presets import PRESETS, load_preset
+from maiaray.models.families.presets import PRESETS
 from maiaray.models.layers.paging import Paging
 from maiaray.models.layers.step import Chunk, plan_batch
+from maiaray.models.loading.source import load_preset
 from maiaray.models.parallel.layout import Layout
+from maiaray.models.spec.cache import CacheSpec
 from maiaray.runner.static_batch import deal_blocks
 from tests.helpers.paths import FIXTURES
 from tests.helpers.run_results import read_json, read_rows
@@ -29,8 +31,9 @@ def small(model, **options):
 
 def multiplied_flops(config, tokens, context):
     """Of a dense model's layers, for each token's matrices and the keys that it sees."""
-    heads_width, kv_width = config.heads * config.head_dim, config.kv_heads * config.head_dim
-    matrices = config.width * (2 * heads_width + 2 * kv_width + 3 * config.ffn_width)
+    attention, mlp = config.layers[0].blocks
+    heads_width, kv_width = (n * attention.head_dim for n in (attention.heads, attention.kv_heads))
+    matrices = config.width * (2 * heads_width + 2 * kv_width + 3 * mlp.width)
     return 2 * tokens * (matrices + 2 * heads_width * context)
 
 
@@ -365,13 +368,14 @@ def test_micro_batches_hold_every_token_once_and_in_order(lengths, count, replic
 def test_the_reserved_pages_suffice_and_no_two_live_tokens_share_a_slot(
     lengths, chunk, page, window, regions
 ):
-    paging = Paging(page, (0, window), *regions, (0, 0), max(lengths))
+    groups = tuple(CacheSpec(1, 1, (2, 2), each) for each in (0, window))
+    paging = Paging(page, groups, *regions, (0, 0), max(lengths))
     paging = replace(paging, blocks=paging.blocks_for(lengths, chunk))
     blocks = deal_blocks(paging, 1, lengths, chunk)
     for start in range(0, max(lengths), chunk):
         live = {n: min(start + chunk, length) for n, length in enumerate(lengths) if start < length}
         for group, first in enumerate((0, max(start - window + 1, 0))):
-            pages = paging.first_pages([group])[-1]
+            pages = paging.pages[group]
             tables = [paging.page_table(each[group], pages) for each in blocks]
             slots = [
                 s for n, stop in live.items() for s in paging.slots(tables[n], range(first, stop))

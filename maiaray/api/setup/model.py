@@ -67,7 +67,9 @@ class ModelSetup:
     def job(self, config: ModelSpec) -> Job:
         """The model on its chips."""
         fabric, given = self.system, self.options
-        narrowing = config.narrowing.chosen(given["weights"], given["activations"], given["kv"])
+        quantisation = config.quantisation.chosen(
+            given["weights"], given["activations"], given["kv"]
+        )
         pools = []
         for layout in self._layouts(config):
             own = fabric
@@ -82,7 +84,7 @@ class ModelSetup:
         if micro is None and software.kernel_launch_ps and all(each.pp == 1 for each, _ in pools):
             micro = 1  # Kernels that run one after another hide no messages.
         options = Options(
-            narrowing,
+            quantisation,
             given["page_tokens"],
             float(given["pin"]),
             micro,
@@ -108,10 +110,10 @@ class ModelSetup:
                 own = {
                     "first_chip": job.chips[pool.plan.first_rank],
                     "profile": pool.system.profile,
-                    **pool.plan.narrowing.names(),
+                    **pool.plan.quantisation.names(),
                 }
                 resolved[name] = vars(pool.layout) | own | {"system": pool.system.name}
-        return resolved | job.options.narrowing.names()
+        return resolved | job.options.quantisation.names()
 
     def _pools(self) -> dict[str, Pool]:
         both = {"prefill": self.options["prefill"], "decode": self.options["decode"]}

@@ -109,7 +109,7 @@ def _formats(
     fixed = (own["weights"], own["activations"], own["kv"]) != (None,) * 3
     if names and fixed:
         raise InputError("--formats searches what --weights, --activations and --kv fix. Give one.")
-    names = names or ["own", *["fp8"] * (not fixed and config.narrowing.weights is bf16)]
+    names = names or ["own", *["fp8"] * (not fixed and config.quantisation.weights is bf16)]
     for name in names:
         if str(name).lower() not in FORMATS:
             raise InputError(f"--formats takes {', '.join(FORMATS)}; not {quote(str(name))}.")

@@ -3,11 +3,6 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from maiaray.inputs.json_fields import Fields
-from maiaray.inputs.user_code import UserFile
-from maiaray.models.loading.config import config_from
-from maiaray.models.spec.model import ModelSpec
-
 Values = dict[str, object]
 
 
@@ -16,11 +11,6 @@ class Preset(NamedTuple):
     """Where to find its weights."""
     values: Values
     """As in its config.json."""
-
-
-def load_preset(name: str, family: UserFile | None = None) -> ModelSpec:
-    """It has no end token unless it names one: its family's is not its own."""
-    return config_from(Fields({"eos_token_id": None, **PRESETS[name].values}, name), family)
 
 
 def _family(name: str, vocabulary: int, context: int, theta: float, **others: object) -> Values:

@@ -1,19 +1,18 @@
-"""A family from a user's file: the config that it reads, and the functions that it gives."""
+"""A family from a user's file: the model that it describes, and the functions that it gives."""
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any
 
 from maiaray.errors import ProgramError, UserCodeError
 from maiaray.inputs.json_fields import Fields
 from maiaray.inputs.user_code import UserFile
 from maiaray.lang import Value, high
-from maiaray.models.spec.layer import Function
+from maiaray.models.families.config import Config
+from maiaray.models.families.shipped import FAMILIES
 from maiaray.models.spec.model import ModelSpec
-
-_MOST_COUNT, _MOST_NUMBER = 2**31, 1e30
+from maiaray.models.spec.norms import Function
 
 
 @dataclass(frozen=True)
@@ -26,51 +25,15 @@ class Reading:
     origin: str = field(compare=False, repr=False)
 
 
-class Config:
-    """A model's config.json. A field without a default is required, and errors name it."""
-
-    def __init__(self, fields: Fields, reading: Reading) -> None:
-        self._fields, self._reading = fields, reading
-
-    def get(self, key: str, default: Any = None) -> Any:
-        """Unchecked."""
-        return self._fields.get(key, default)
-
-    def count(self, key: str, default: int | None = None) -> int:
-        return self._fields.count(key, _MOST_COUNT, default)
-
-    def number(self, key: str, default: float | None = None) -> float:
-        return self._fields.number(key, -_MOST_NUMBER, _MOST_NUMBER, default)
-
-    def flag(self, key: str, default: bool = False) -> bool:
-        return default if self.get(key) is None else self._fields.flag(key)
-
-    def require(self, key: str, only: object) -> None:
-        """Refuse the model if the field is there with any other value."""
-        self._fields.require(key, only)
-
-    def updated(self, **values: object) -> "Config":
-        fields = replace(self._fields, values={**self._fields.values, **values})
-        return Config(fields, self._reading)
-
-
-@dataclass(frozen=True)
-class Model:
-    """What `decoder` gives, for `describe` to return."""
-
-    _config: ModelSpec
-    _functions: tuple[Function, ...]
-
-
 @dataclass(frozen=True)
 class OwnFunction:
-    """One of a model's `_functions`. Unlike that, it can be compared, hashed and pickled."""
+    """One of a user's functions. Unlike that, it can be compared, hashed and pickled."""
 
     reading: Reading
     number: int
 
     def __call__(self, values: Value, *others: Value) -> Value:
-        file, function = self.reading.file, _model(self.reading)._functions[self.number]
+        file, function = self.reading.file, _model(self.reading)[1][self.number]
         where = file.line_of(function)
         try:
             with file.running():
@@ -98,18 +61,26 @@ def model_types(file: UserFile) -> list[str]:
 
 
 def describe_with(file: UserFile, fields: Fields) -> ModelSpec:
-    return _model(Reading(file, json.dumps(fields.values), fields.origin))._config
+    return _model(Reading(file, json.dumps(fields.values), fields.origin))[0]
 
 
 @lru_cache(64)
-def _model(reading: Reading) -> Model:
-    file = reading.file
+def _model(reading: Reading) -> tuple[ModelSpec, list[Function]]:
+    """With the user's functions in it."""
+    file, functions = reading.file, list[Function]()
+
+    def adopt(function: Function) -> OwnFunction:
+        if function not in functions:
+            functions.append(function)
+        return OwnFunction(reading, functions.index(function))
+
     describe: Callable[[Config], object] = file.names()["describe"]
+    fields = Fields(json.loads(reading.values), reading.origin)
     with file.running():
-        model = describe(Config(Fields(json.loads(reading.values), reading.origin), reading))
-    if not isinstance(model, Model):
+        model = describe(Config(fields, True, FAMILIES, adopt))
+    if not isinstance(model, ModelSpec):
         raise UserCodeError(
             f"{file.line_of(describe)}: describe returns {type(model).__name__}. "
             "Return what decoder(config, ...) gives."
         )
-    return model
+    return model, functions

@@ -1,25 +1,21 @@
 """What a chip's blocks share while they write one step."""
 
-from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import accumulate
 from typing import NamedTuple
 
 from maiaray.collectives import Group
 from maiaray.collectives.recording import lookup
-from maiaray.kernels.calls import Multiply, Swiglu
+from maiaray.kernels.calls import Multiply
 from maiaray.kernels.multiply import Activation
-from maiaray.kernels.pointwise import Clamp, swiglu
-from maiaray.kernels.rows import map_elements
 from maiaray.kernels.workspace import Workspace
 from maiaray.lang import Format, Int, Kernel, Tensor, bf16, fp32, int32, maximum, minimum, round_up
 from maiaray.models.layers.plan import Plan, Shape
 from maiaray.models.layers.resident import Resident
 from maiaray.models.layers.step import Counts, Step
 from maiaray.models.replacing.replacer import Replacer
-from maiaray.models.spec.layer import inputs_of
 
 KV_CHANNEL, STAGE_CHANNEL, FIRST_EXPERT_CHANNEL = range(3)
 
@@ -63,31 +59,36 @@ class LayerContext:
         """Among how many chips of its group the residual stream's rows are divided."""
         self.padded_rows = round_up(self.most.rows, self.row_shards)
         self._names: Counter[str] = Counter()
+        self._tables: dict[str, Tensor] = {}
         rows, sequences = self.most.rows, self.most.decodes + self.most.prefills
-        kinds = 1 + any(shape.windowed)
+        groups = len(plan.paging.groups)
         self.counts = self.table(COUNTS, len(Counts._fields) + 1, control=True)
         """The `Counts`, and then the longest context among the decodes."""
         self.sequences = self.table(SEQUENCES, sequences, 3, control=True)
-        self.pages = self.table(PAGES, kinds, sequences, plan.paging.table_width)
+        self.pages = self.table(PAGES, groups, sequences, plan.paging.table_width)
         self.positions = self.table(POSITIONS, rows)
-        self.slots = self.table(SLOTS, kinds, rows)
+        self.slots = self.table(SLOTS, groups, rows)
+        self.on_cached: Callable[[MicroBatch, Int], None] = lambda batch, layer: None
+        """Called once a layer has written its cache, which another pool may be waiting for."""
 
     def table(self, name: str, *shape: int, dtype: Format = int32, control: bool = False) -> Tensor:
         """A buffer that the host writes or reads, with a first axis of micro-batches."""
-        lengths = (self.step.micro_batches, *shape)
-        return self.kernel.device.buffer(lengths, dtype, name, control=control)
+        if name not in self._tables:
+            lengths = (self.step.micro_batches, *shape)
+            self._tables[name] = self.kernel.device.buffer(lengths, dtype, name, control=control)
+        return self._tables[name]
 
     def buffer(self, name: str, *shape: int, dtype: Format = bf16) -> Tensor:
         self._names[name] += 1
         name += f" #{self._names[name]}" * (self._names[name] > 1)
         return self.kernel.device.buffer(shape, dtype, name)
 
-    def lane(self, micro: Int) -> MicroBatch:
+    def micro_batch(self, micro: Int) -> MicroBatch:
         rows, decodes, prefills, answers = (
             self.load(self.counts[micro, column], *span)
             for column, span in enumerate(self.step.spans)
         )
-        inputs = max(len(inputs_of(each)) for each in self.config.layer)
+        inputs = max(each.inputs for each in dict.fromkeys(self.shape.layers))
         *normed, partial = (
             self.buffer(name, self.padded_rows, self.config.width)
             for name in (*["normed"] * inputs, "partial sums")
@@ -100,54 +101,39 @@ class LayerContext:
         return least if least == most else self.kernel.load(element, least, most)
 
     def when(self, condition: Int) -> AbstractContextManager[None]:
-        always = isinstance(condition, int) and condition
-        return nullcontext() if always else self.kernel.when(condition)
+        return when(self.kernel, condition)
 
-    def by_layer(self, values: Sequence[int], layer: Int) -> Int:
-        """`layer` counts this stage's."""
+    def lookup(self, values: Sequence[int], index: Int) -> Int:
+        """`values[index]`, for an index that is known only at run time."""
         numbers = [int(each) for each in values]
         # It lies within these anyway, but its expression does not show that.
-        return minimum(maximum(lookup(numbers, layer), min(numbers)), max(numbers))
+        return minimum(maximum(lookup(numbers, index), min(numbers)), max(numbers))
 
     def among(self, chosen: Sequence[bool], layer: Int) -> Int:
         """A layer's place among the chosen ones."""
-        return self.by_layer([max(count - 1, 0) for count in accumulate(chosen)], layer)
+        return self.lookup([max(count - 1, 0) for count in accumulate(chosen)], layer)
 
     @contextmanager
     def operation(
-        self, label: str, lane: MicroBatch, layer: Int, half: int | None = None
+        self, label: str, batch: MicroBatch, layer: Int, half: int | None = None
     ) -> Iterator[None]:
         """Occurrences count micro-batch by micro-batch: layers, or the halves of layers."""
-        layers = self.config.layers
+        layers = len(self.config.layers)
         own = self.place.stage * layers // self.layout.pp + layer
         if half is not None:
             own, layers = 2 * own + half, 2 * layers + 1
-        with self.kernel.operation(label, lane.micro * layers + own):
+        with self.kernel.operation(label, batch.micro * layers + own):
             yield
-
-    def apply(
-        self, name: str, lane: MicroBatch, layer: Int, index: Int, left: Tensor, out: Tensor
-    ) -> None:
-        """Multiply by matrix `index` of a stack, as an operation of the same name."""
-        with self.operation(name, lane, layer):
-            self.multiply(name, index, left, out)
 
     def multiply(
         self, name: str, index: Int, left: Tensor, out: Tensor, activation: Activation | None = None
     ) -> None:
         if "multiply" in self.replacer and not activation:
             plain = self.resident.plain(name, index)
-            if plain and self.replacer.takes(Multiply(self.space, name, left, *plain, out)):
+            label = name.partition(" #")[0]
+            if plain and self.replacer.takes(Multiply(self.space, label, left, *plain, out)):
                 return
         self.resident.apply(self.space, name, index, left, out, activation=activation)
-
-    def gate(self, gate: Tensor, up: Tensor, out: Tensor, clamp: Clamp | None = None) -> None:
-        if activation := self.config.activation:
-            map_elements(self.space, lambda g, u: activation(g) * u, [gate, up], [out])
-        elif clamp:
-            swiglu(self.space, gate, up, out, clamp)
-        else:
-            self.replacer.write(Swiglu(self.space, gate, up, out))
 
     def collective(self, name: str, source: Tensor, target: Tensor) -> None:
         """Within the attention group."""
@@ -155,18 +141,6 @@ class LayerContext:
         self.replacer.collective(self.group, name, source, target)
 
 
-class Block(ABC):
-    """Half of a layer, from `lane.normed` to `lane.partial`. Each lane has its own."""
-
-    exchanges = False
-    """Whether messages travel after `begin` and after `work`."""
-
-    @abstractmethod
-    def begin(self, lane: MicroBatch, layer: Int) -> None: ...
-
-    def work(self, lane: MicroBatch, layer: Int) -> None:
-        """Only a block that exchanges has any."""
-        return
-
-    @abstractmethod
-    def finish(self, lane: MicroBatch, layer: Int) -> None: ...
+def when(kernel: Kernel, condition: Int) -> AbstractContextManager[None]:
+    """It adds nothing to the program if it is known to hold."""
+    return nullcontext() if isinstance(condition, int) and condition else kernel.when(condition)

@@ -1,16 +1,19 @@
 """One step of a decoder's stage, as one chip program."""
 
+from collections.abc import Sequence
+
 from maiaray.lang import Int
-from maiaray.models.layers.attention import CachedAttention, GroupedAttention
-from maiaray.models.layers.context import Block, LayerContext
+from maiaray.models.layers.attention import CachedAttention
+from maiaray.models.layers.block import Block, BlockProgram, variant_key, variants_of
+from maiaray.models.layers.context import LayerContext
 from maiaray.models.layers.embedding import Entrance
 from maiaray.models.layers.kv_transfer import Sender
 from maiaray.models.layers.lm_head import Exit
-from maiaray.models.layers.mla import LatentAttention
-from maiaray.models.layers.mlp import FeedForward
-from maiaray.models.layers.moe import ExpertTables, MixtureOfExperts
 from maiaray.models.layers.parallel import SideBySide
 from maiaray.models.layers.residual import Residual
+
+_Choice = tuple[tuple[Block, ...], int]
+"""The variants of the blocks of one sum, and how many normed inputs they have."""
 
 
 def write_step(stage: LayerContext) -> None:
@@ -19,69 +22,70 @@ def write_step(stage: LayerContext) -> None:
 
 def write_attention(stage: LayerContext) -> None:
     """Only that part of the first layer."""
-    _attention_of(stage, None).attend(stage.lane(0), 0)
+    block, variant = next(iter(variants_of(stage.shape.layers).items()))
+    program = block.program(stage, variant)
+    assert isinstance(program, CachedAttention)
+    program.attend(stage.micro_batch(0), 0)
 
 
 def write_answers(stage: LayerContext) -> None:
     """Only what follows the last layer."""
-    Exit(stage).answer(stage.lane(0))
-
-
-def _attention_of(stage: LayerContext, sender: Sender | None) -> CachedAttention:
-    return (LatentAttention if stage.config.latent else GroupedAttention)(stage, sender)
+    Exit(stage).answer(stage.micro_batch(0))
 
 
 class Decoder:
     """Each half of a layer ends in a sum over the attention group, and the norm of the next half.
 
-    With two lanes, each lane's sum is written into the middle of the other's block. Its messages
-    then travel while that computes.
+    One loop serves all layers, and selects among the distinct blocks, so a program does not grow
+    with the model's depth. With two micro-batches, each one's sum is written into the middle of the
+    other's block. Its messages then travel while that computes.
     """
 
     def __init__(self, stage: LayerContext) -> None:
-        self._stage, lanes, sparse = stage, range(stage.step.lanes), stage.shape.sparse
-        sender = Sender(stage) if stage.step.handed.messages else None
-        attention: list[Block] = [_attention_of(stage, sender) for _ in lanes]
-        feed_forward: dict[bool | None, list[Block]] = {}
-        if not all(sparse):
-            feed_forward[False] = [FeedForward(stage) for _ in lanes]
-        if any(sparse):
-            tables = ExpertTables.of(stage)
-            feed_forward[True] = [MixtureOfExperts(stage, tables) for _ in lanes]
-        self._halves: list[dict[bool | None, list[Block]]] = []
-        """Each lane's block, by whether the layer is sparse; None is for any layer."""
-        for first, *others in stage.config.layer:
-            if not others:
-                self._halves.append(
-                    {None: attention} if first.block == "attention" else feed_forward
-                )
-                continue
-            way = 1 if first.block == "attention" else -1
-            self._halves.append(
-                {
-                    kind: [
-                        SideBySide(stage, *pair[::way])
-                        for pair in zip(attention, blocks, strict=True)
-                    ]
-                    for kind, blocks in feed_forward.items()
-                }
-            )
+        self._stage, layers = stage, stage.shape.layers
+        if stage.step.handed.messages:
+            stage.on_cached = Sender(stage).send
+        self._variants = variants_of(layers)
+        self._programs = {
+            block: [block.program(stage, variant) for _ in range(stage.step.lanes)]
+            for block, variant in self._variants.items()
+        }
+        choices = {
+            layer: [(tuple(map(variant_key, each)), layer.inputs) for each in layer.sums]
+            for layer in dict.fromkeys(layers)
+        }
+        self._halves = [
+            self._selection(each) for each in zip(*map(choices.__getitem__, layers), strict=True)
+        ]
+
+    def _selection(self, by_layer: Sequence[_Choice]) -> tuple[list[int], list[list[BlockProgram]]]:
+        """Each layer's number among the distinct choices; and their programs, by micro-batch."""
+        order = list(self._variants).index
+        distinct = sorted(dict.fromkeys(by_layer), key=lambda each: list(map(order, each[0])))
+        programs = [
+            [
+                SideBySide(self._stage, own[0], own[1], inputs) if own[1:] else own[0]
+                for own in zip(*(self._programs[each] for each in blocks), strict=True)
+            ]
+            for blocks, inputs in distinct
+        ]
+        return list(map(distinct.index, by_layer)), programs
 
     def write(self) -> None:
         stage, kernel, step = self._stage, self._stage.kernel, self._stage.step
-        entrance, way_out, layers = Entrance(stage), Exit(stage), len(stage.shape.sparse)
+        entrance, way_out, layers = Entrance(stage), Exit(stage), len(stage.shape.layers)
         for turn in kernel.loop(step.turns):
             with kernel.operation("read counts", turn):
-                lanes = [stage.lane(turn * step.lanes + each) for each in range(step.lanes)]
-            streams = [Residual(stage, lane) for lane in lanes]
+                batches = [
+                    stage.micro_batch(turn * step.lanes + each) for each in range(step.lanes)
+                ]
+            streams = [Residual(stage, batch) for batch in batches]
             for stream in streams:
                 entrance.enter(stream)
             for layer in kernel.loop(layers):
-                for half, choices in enumerate(self._halves):
-                    for sparse, blocks in choices.items():
-                        with stage.when(
-                            sparse is None or stage.by_layer(stage.shape.sparse, layer) == sparse
-                        ):
+                for half, (chosen, programs) in enumerate(self._halves):
+                    for number, blocks in enumerate(programs):
+                        with stage.when(stage.lookup(chosen, layer) == number):
                             self._half(blocks, streams, layer, half)
             way_out.leave(streams[0])
             for stream in streams[1:]:
@@ -89,13 +93,15 @@ class Decoder:
                 stream.end_sum(layers, 0)
                 way_out.leave(stream)
 
-    def _half(self, blocks: list[Block], streams: list[Residual], layer: Int, half: int) -> None:
-        """The first lane comes normed and leaves normed. A second is one sum behind."""
+    def _half(
+        self, blocks: list[BlockProgram], streams: list[Residual], layer: Int, half: int
+    ) -> None:
+        """The first micro-batch comes normed and leaves normed. A second is one sum behind."""
         ahead, first = streams[0], blocks[0]
-        first.begin(ahead.lane, layer)
+        first.begin(ahead.batch, layer)
         if len(streams) == 1:
-            first.work(ahead.lane, layer)
-            first.finish(ahead.lane, layer)
+            first.work(ahead.batch, layer)
+            first.finish(ahead.batch, layer)
             ahead.begin_sum(layer, half + 1)
             ahead.end_sum(layer, half + 1)
             return
@@ -103,17 +109,17 @@ class Decoder:
         with self._stage.when(summing):
             behind.begin_sum(layer, half)
         if not first.exchanges:
-            first.work(ahead.lane, layer)
-            first.finish(ahead.lane, layer)
+            first.work(ahead.batch, layer)
+            first.finish(ahead.batch, layer)
         with self._stage.when(summing):
             behind.end_sum(layer, half)
-        second.begin(behind.lane, layer)
+        second.begin(behind.batch, layer)
         if first.exchanges:
-            first.work(ahead.lane, layer)
-            second.work(behind.lane, layer)
-            first.finish(ahead.lane, layer)
+            first.work(ahead.batch, layer)
+            second.work(behind.batch, layer)
+            first.finish(ahead.batch, layer)
         ahead.begin_sum(layer, half + 1)
         if not first.exchanges:
-            second.work(behind.lane, layer)
-        second.finish(behind.lane, layer)
+            second.work(behind.batch, layer)
+        second.finish(behind.batch, layer)
         ahead.end_sum(layer, half + 1)

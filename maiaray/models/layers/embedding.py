@@ -4,13 +4,24 @@ from maiaray.kernels.rows import map_rows
 from maiaray.kernels.vocabulary import copy_rows
 from maiaray.kernels.workspace import Picked
 from maiaray.lang import Int, Tensor, high
+from maiaray.models.layers.block import Piece, Stack
 from maiaray.models.layers.context import STAGE_CHANNEL, LayerContext, MicroBatch
 from maiaray.models.layers.residual import Residual
-from maiaray.models.layers.weight_layout import EMBEDDING, POSITION_TABLE
+from maiaray.models.parallel.sharding import Shard
+from maiaray.models.spec.model import EMBEDDING, POSITION_TABLE
 
 TOKENS = "tokens"
 """The host writes them for each micro-batch."""
 STAGE_RECEIVE = "stage receive"
+
+
+def embedding_stacks(shard: Shard) -> dict[str, Stack]:
+    """A chip has a share of each table's rows."""
+    return {
+        name: Stack.of(Piece.of(source, shard.part(source.shape[0])), multiplied=False)
+        for name, source in shard.config.end_sources().items()
+        if name in (EMBEDDING, POSITION_TABLE)
+    }
 
 
 class Entrance:
@@ -20,7 +31,7 @@ class Entrance:
 
     def enter(self, stream: Residual) -> None:
         """The first stage's rows are partial sums, since each chip has some of the vocabulary."""
-        stage, kernel, lane = self._stage, self._stage.kernel, stream.lane
+        stage, kernel, lane = self._stage, self._stage.kernel, stream.batch
         if self._tokens:
             tokens = self._tokens[lane.micro, : lane.rows]
             rows = Picked(stage.resident.matrix(EMBEDDING, 0), tokens, first_token(stage))

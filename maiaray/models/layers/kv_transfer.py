@@ -4,13 +4,15 @@ A table on each side lists the messages. A sender gathers each from its pages as
 layer has written them, and the receiver scatters it into its own.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from maiaray.collectives.recording import lookup
 from maiaray.lang import Int, Kernel, Tensor, high, int32
-from maiaray.models.layers.context import KV_CHANNEL, LayerContext, MicroBatch
-from maiaray.models.layers.resident import Resident
+from maiaray.models.layers.context import KV_CHANNEL, LayerContext, MicroBatch, when
+from maiaray.models.layers.resident import Resident, slots_of
 from maiaray.models.layers.step import Traffic
+from maiaray.models.spec.model import ModelSpec
 
 MESSAGES, HANDED_SLOTS, FIRST_MESSAGES = "KV messages", "KV slots", "first KV messages"
 SEND, RECEIVE, STORE = "KV send", "KV receive", "KV store"
@@ -32,41 +34,53 @@ class Message(NamedTuple):
 
 
 class _Post:
-    def __init__(self, kernel: Kernel, resident: Resident, traffic: Traffic, layers: int) -> None:
-        device, self._slots = kernel.device, resident.slots
-        self._kernel, self._traffic, self._layers = kernel, traffic, layers
+    def __init__(
+        self, kernel: Kernel, resident: Resident, traffic: Traffic, config: ModelSpec
+    ) -> None:
+        device, self._kernel, self._traffic = kernel.device, kernel, traffic
+        groups = map(config.cache_group, range(len(config.layers)))
+        self._buffer_of = [config.cache_buffers[each or 0] for each in groups]
+        self._slots = {number: slots_of(cache) for number, cache in resident.caches.items()}
         self._table = device.buffer(
             (traffic.messages, len(Message._fields)), int32, MESSAGES, control=True
         )
         self._handed = device.buffer(traffic.slots, int32, HANDED_SLOTS)
-        shape = (traffic.entries, *map(high, resident.slots.shape[2:]))
-        self._box = device.buffer(shape, resident.slots.dtype, "KV box", manual=True)
+        self._boxes = {}
+        for number, slots in self._slots.items():
+            shape = (traffic.entries, *map(high, slots.shape[2:]))
+            name = "KV box" + f" #{number + 1}" * bool(number)
+            self._boxes[number] = device.buffer(shape, slots.dtype, name, manual=True)
         self.ready = device.semaphore("KV in the box")
         self.network = device.network[KV_CHANNEL]
 
-    def open(self, number: Int) -> tuple[Message, Tensor, Tensor, Tensor]:
-        """A message, with the cache's slots for its heads, its own slots, and its place."""
-        kernel, heads = self._kernel, high(self._slots.shape[1])
-        limits = (
-            kernel.chips - 1,
-            self._layers - 1,
-            heads,
-            heads,
-            *[self._traffic.slots] * 2,
-            self._traffic.entries,
-        )
+    def open(self, number: Int) -> Iterator[tuple[Message, Tensor, Tensor, Tensor]]:
+        """A message, with the cache's slots for its heads, its own slots, and its place.
+
+        It is given for each of the chip's caches, on the condition that it is for that one.
+        """
+        kernel, traffic = self._kernel, self._traffic
+        heads = max(high(each.shape[1]) for each in self._slots.values())
+        limits = (kernel.chips - 1, len(self._buffer_of) - 1, heads, heads)
         message = Message(
-            *(kernel.load(self._table[number, at], 0, most) for at, most in enumerate(limits))
+            *(
+                kernel.load(self._table[number, at], 0, most)
+                for at, most in enumerate((*limits, traffic.slots, traffic.slots, traffic.entries))
+            )
         )
-        table = self._slots[:, message.first_head :][:, : message.heads]
         slots = self._handed[message.first_slot :][: message.tokens]
-        place = self._box[message.first_entry :][: message.tokens * message.heads]
-        return message, table, slots, place.reshape(message.tokens, message.heads, *place.shape[1:])
+        for buffer, box in self._boxes.items():
+            table = self._slots[buffer][:, message.first_head :][:, : message.heads]
+            place = box[message.first_entry :][: message.tokens * message.heads]
+            place = place.reshape(message.tokens, message.heads, *place.shape[1:])
+            with when(
+                kernel, len(self._boxes) == 1 or lookup(self._buffer_of, message.layer) == buffer
+            ):
+                yield message, table, slots, place
 
     def send(self, number: Int) -> None:
-        message, table, slots, place = self.open(number)
-        self._kernel.device.dma.gather(table, slots, place, signal=self.ready)
-        self.network.send(place, message.peer, wait=self.ready)
+        for message, table, slots, place in self.open(number):
+            self._kernel.device.dma.gather(table, slots, place, signal=self.ready)
+            self.network.send(place, message.peer, wait=self.ready)
 
     def each_message(self) -> Iterable[Int]:
         kernel = self._kernel
@@ -75,33 +89,35 @@ class _Post:
 
 
 class Sender:
+    """For a step's blocks, each of which sends what it has just written."""
+
     def __init__(self, stage: LayerContext) -> None:
         self._stage, handed = stage, stage.step.handed
-        self._post = _Post(stage.kernel, stage.resident, handed, stage.config.layers)
-        self._firsts = stage.table(FIRST_MESSAGES, len(stage.shape.sparse) + 1, control=True)
+        self._post = _Post(stage.kernel, stage.resident, handed, stage.config)
+        self._firsts = stage.table(FIRST_MESSAGES, len(stage.shape.layers) + 1, control=True)
 
-    def send(self, lane: MicroBatch, layer: Int) -> None:
+    def send(self, batch: MicroBatch, layer: Int) -> None:
         stage, post, kernel = self._stage, self._post, self._stage.kernel
-        with stage.operation(SEND, lane, layer):
-            edges = (self._firsts[lane.micro, at] for at in (layer, layer + 1))
+        with stage.operation(SEND, batch, layer):
+            edges = (self._firsts[batch.micro, at] for at in (layer, layer + 1))
             first, end = (kernel.load(each, 0, stage.step.handed.messages) for each in edges)
             for number in kernel.loop(end - first):
                 post.send(first + number)
 
 
-def write_sender(kernel: Kernel, resident: Resident, traffic: Traffic, layers: int) -> None:
+def write_sender(kernel: Kernel, resident: Resident, traffic: Traffic, config: ModelSpec) -> None:
     """For KV that is all there already."""
-    post = _Post(kernel, resident, traffic, layers)
+    post = _Post(kernel, resident, traffic, config)
     with kernel.operation(SEND):
         for number in post.each_message():
             post.send(number)
 
 
-def write_receiver(kernel: Kernel, resident: Resident, traffic: Traffic, layers: int) -> None:
-    post = _Post(kernel, resident, traffic, layers)
+def write_receiver(kernel: Kernel, resident: Resident, traffic: Traffic, config: ModelSpec) -> None:
+    post = _Post(kernel, resident, traffic, config)
     for number in post.each_message():
-        message, table, slots, place = post.open(number)
-        with kernel.operation(RECEIVE, message.layer):
-            post.network.receive(place, message.peer, signal=post.ready)
-        with kernel.operation(STORE, message.layer):
-            kernel.device.dma.scatter(place, slots, table, wait=post.ready)
+        for message, table, slots, place in post.open(number):
+            with kernel.operation(RECEIVE, message.layer):
+                post.network.receive(place, message.peer, signal=post.ready)
+            with kernel.operation(STORE, message.layer):
+                kernel.device.dma.scatter(place, slots, table, wait=post.ready)

@@ -4,10 +4,12 @@ from maiaray.kernels.rows import map_elements
 from maiaray.kernels.vocabulary import SamplingRow, best_of_logits, choose_token, copy_rows
 from maiaray.kernels.workspace import Picked
 from maiaray.lang import Value, fp32, uint8
+from maiaray.models.layers.block import Piece, Stack
 from maiaray.models.layers.context import STAGE_CHANNEL, LayerContext, MicroBatch
 from maiaray.models.layers.embedding import first_token, passing_rows
 from maiaray.models.layers.residual import Residual
-from maiaray.models.layers.weight_layout import EMBEDDING, OUTPUT_HEAD
+from maiaray.models.parallel.sharding import Shard
+from maiaray.models.spec.model import EMBEDDING, OUTPUT_HEAD
 
 LAST_ROWS, SAMPLING, MARKS = "last rows", "sampling", "token marks"
 LOGITS, BEST_LOGITS, NEXT_TOKENS = "logits", "best logits", "next tokens"
@@ -16,12 +18,17 @@ LOGITS, BEST_LOGITS, NEXT_TOKENS = "logits", "best logits", "next tokens"
 STAGE_SEND, CANDIDATES = "stage send", "gather candidates"
 
 
+def head_stacks(shard: Shard) -> dict[str, Stack]:
+    name = EMBEDDING if shard.config.tied_embeddings else OUTPUT_HEAD
+    return {name: Stack.of(Piece.of(shard.config.end_sources()[name], shard.vocabulary))}
+
+
 class Exit:
     def __init__(self, stage: LayerContext) -> None:
         self._stage, answers = stage, stage.most.answers
         self._head = EMBEDDING if stage.config.tied_embeddings else OUTPUT_HEAD
         if stage.shape.last and answers:
-            tokens = stage.resident.holdings[self._head].rows
+            tokens = stage.resident.layouts[self._head].rows
             self._last_rows = stage.table(LAST_ROWS, answers)
             self._logits = stage.table(LOGITS, answers, tokens, dtype=fp32)
             self._best = stage.table(BEST_LOGITS, answers, stage.step.top_k, 2, dtype=fp32)
@@ -33,7 +40,7 @@ class Exit:
                 self._marks = stage.table(MARKS, answers, tokens, dtype=uint8)
 
     def leave(self, stream: Residual) -> None:
-        stage, kernel, lane = self._stage, self._stage.kernel, stream.lane
+        stage, kernel, lane = self._stage, self._stage.kernel, stream.batch
         if stage.shape.last:
             if stage.most.answers:
                 with stage.when(lane.answers > 0):

@@ -4,24 +4,84 @@ The chips of an attention group all hold its rows. Each takes the choices that f
 experts of the chips that have its place in their groups. The all-reduce then adds the rails up.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
-from maiaray.kernels.routing import Routes, combine, route
+from maiaray.kernels.routing import Router, Routes, combine, route
 from maiaray.lang import Int, Tensor, ceil_div, fp32, high, int32, round_up
-from maiaray.models.layers.context import Block, LayerContext, MicroBatch
-from maiaray.models.layers.mlp import FeedForward
-from maiaray.models.layers.token_dispatcher import TokenDispatcher
+from maiaray.models.layers.block import Block, BlockProgram, Part, Piece, Stack, Variant
+from maiaray.models.layers.context import LayerContext, MicroBatch
+from maiaray.models.layers.mlp import Mlp
+from maiaray.models.layers.token_dispatcher import TokenDispatcher, first_expert
+from maiaray.models.parallel.sharding import Shard
+from maiaray.models.spec.layer import ExpertSpec
+from maiaray.models.spec.tensors import Linear, Source, spelt
 
 CHOICES = "expert choices"
 SENT_COUNTS, SENT_STARTS = "chosen counts", "chosen starts"
 ARRIVALS, TAKEN_COUNTS, TAKEN_STARTS = "arrivals", "arrived counts", "arrived starts"
-"""By micro-batch and sparse layer. Without values, the host writes what the chips would have."""
+"""By micro-batch and routed layer. Without values, the host writes what the chips would have."""
 
 DISPATCH, RETURN = "dispatch", "return"
 
 _HEADROOM = 1.5
 """An expert's multiply is tiled for this many times the mean rows. More take further passes."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MixtureOfExperts(Block):
+    count: int
+    routing: Router
+    router: Linear
+    expert: Mlp
+    shared: Mlp | None = None
+    """The expert that every token takes."""
+    shift: str | None = None
+    """A tensor that is added to the scores to choose the experts, but not to weigh them."""
+
+    @property
+    def most_shards(self) -> int:
+        return self.expert.width
+
+    @property
+    def experts(self) -> ExpertSpec:
+        return ExpertSpec(self.count, self.routing)
+
+    def dense(self) -> Mlp:
+        own = Mlp.named(self.expert.width)
+        return replace(own, before=self.before, after=self.after, activation=self.expert.activation)
+
+    def tensors(self, width: int, layer: int) -> dict[str, Source]:
+        sources = {"router": self.router.source(self.count, width, layer, "unquantised")}
+        if self.shift:
+            sources["router shift"] = Source(spelt(self.shift, layer), (self.count,), "constant")
+        return sources | (self.shared.tensors(width, layer) if self.shared else {})
+
+    def expert_tensors(self, width: int, layer: int, expert: int) -> dict[str, Source]:
+        return self.expert.tensors(width, layer, (expert, self.count))
+
+    def stacks(self, shard: Shard, layers: Sequence[int]) -> dict[str, Stack]:
+        experts = shard.experts
+
+        def pieces(parts: list[Part], index: int) -> list[Piece]:
+            layer, expert = divmod(index, len(experts))
+            sources = self.expert_tensors(shard.config.width, layers[layer], experts[expert])
+            return [Piece.of(sources[key], rows, columns) for key, rows, columns in parts]
+
+        # With its rows in the order of the physical experts, a router chooses among those.
+        found = {
+            key: self.stack(shard, layers, *((key, rows, None) for rows in shard.placement.runs))
+            for key in ["router", *["router shift"] * bool(self.shift)]
+        }
+        found |= self.shared.stacks(shard, layers) if self.shared else {}
+        for name, parts in self.expert.parts(shard.columns(self.expert.width, True)).items():
+            found[name] = Stack(len(layers) * len(experts), partial(pieces, parts))
+        return found
+
+    def program(self, stage: LayerContext, variant: Variant) -> BlockProgram:
+        return ExpertsProgram(self, stage, variant)
 
 
 class ExpertTables(NamedTuple):
@@ -35,7 +95,8 @@ class ExpertTables(NamedTuple):
     @classmethod
     def of(cls, stage: LayerContext) -> "ExpertTables":
         assert stage.config.experts
-        layers, own, experts = sum(stage.shape.sparse), stage.shape.experts, stage.config.experts
+        own, experts = stage.shape.experts, stage.config.experts
+        layers = sum(bool(each.experts) for each in stage.shape.layers)
         shapes = {
             SENT_COUNTS: (experts.count,),
             SENT_STARTS: (experts.count + 1,),
@@ -49,12 +110,13 @@ class ExpertTables(NamedTuple):
         )
 
 
-class MixtureOfExperts(Block):
-    def __init__(self, stage: LayerContext, tables: ExpertTables) -> None:
-        assert stage.config.experts
-        self._stage, self._tables, self._experts = stage, tables, stage.config.experts
-        rows, chosen, width = stage.most.rows, self._experts.router.chosen, stage.config.width
-        self._scores = stage.buffer("router scores", rows, self._experts.count, dtype=fp32)
+class ExpertsProgram(BlockProgram):
+    def __init__(self, spec: MixtureOfExperts, stage: LayerContext, variant: Variant) -> None:
+        super().__init__(stage, variant)
+        self._spec, self._tables = spec, ExpertTables.of(stage)
+        self._routed = [bool(each.experts) for each in stage.shape.layers]
+        rows, chosen, width = stage.most.rows, spec.routing.chosen, stage.config.width
+        self._scores = stage.buffer("router scores", rows, spec.count, dtype=fp32)
         self._gates = stage.buffer("gates", rows, chosen, dtype=fp32)
         self._slots = stage.buffer("slots of choices", rows, chosen, dtype=int32)
         self._tokens = stage.buffer("rows of choices", rows, chosen, dtype=int32)
@@ -62,68 +124,67 @@ class MixtureOfExperts(Block):
         self._sorted = stage.buffer("tokens by expert", rows * chosen, width)
         """Their answers come back to the same places."""
         self._shared = None
-        if "shared down" in stage.resident.holdings:
-            self._shared = FeedForward(stage, shared=True), stage.buffer("shared sums", rows, width)
+        if spec.shared:
+            self._shared = (
+                spec.shared.program(stage, variant),
+                stage.buffer("shared sums", rows, width),
+            )
         self.exchanges = stage.layout.members > 1
-        self._exchange = TokenDispatcher(stage, self._sorted) if self.exchanges else None
+        self._dispatcher = TokenDispatcher(stage, self._sorted) if self.exchanges else None
 
-    def begin(self, lane: MicroBatch, layer: Int) -> None:
-        stage, routes, dma = self._stage, self._routes(lane, layer), self._stage.kernel.device.dma
-        index, scores = stage.among(stage.shape.sparse, layer), self._scores[: lane.rows]
-        stage.apply("router", lane, layer, index, lane.normed, scores)
+    def begin(self, batch: MicroBatch, layer: Int) -> None:
+        stage, routes, dma = self.stage, self._routes(batch, layer), self.stage.kernel.device.dma
+        scores = self._scores[: batch.rows]
+        self.apply("router", batch, layer, batch.normed, scores)
         # A group without rows keeps the counts that the host cleared, and still serves the others.
-        with stage.when(lane.rows > 0), stage.operation("route", lane, layer):
-            shift = stage.resident.vector("router shift", index)
-            route(stage.space, self._experts.router, scores, shift, routes)
-        with stage.operation("sort", lane, layer):
+        with stage.when(batch.rows > 0), stage.operation("route", batch, layer):
+            shift = self.vector("router shift", self.index(layer))
+            route(stage.space, self._spec.routing, scores, shift, routes)
+        with stage.operation("sort", batch, layer):
             count, rail = routes.slots.size, slice(*self._rail(routes))
             dma.scatter(routes.tokens.reshape(count), routes.slots.reshape(count), self._order)
-            dma.gather(lane.normed, self._order[rail], self._sorted[rail])
-        if self._exchange:
-            with stage.operation(DISPATCH, lane, layer):
-                self._exchange.dispatch(routes.starts, self._own(lane, layer).arrivals)
+            dma.gather(batch.normed, self._order[rail], self._sorted[rail])
+        if self._dispatcher:
+            with stage.operation(DISPATCH, batch, layer):
+                self._dispatcher.dispatch(routes.starts, self._own(batch, layer).arrivals)
         if self._shared:
-            self._shared[0].begin(lane, layer)
-            self._shared[0].finish(lane, layer, self._shared[1])
+            self._shared[0].begin(batch, layer)
+            self._shared[0].finish(batch._replace(partial=self._shared[1]), layer)
 
-    def work(self, lane: MicroBatch, layer: Int) -> None:
-        stage, own = self._stage, self._own(lane, layer)
-        if not self._exchange:
-            first = (
-                stage.layout.expert_block(0, stage.place.shard)
-                * self._experts.count
-                // stage.layout.ep
-            )
-            self._run(lane, layer, self._sorted, own.counts[first:], own.starts[first:])
+    def work(self, batch: MicroBatch, layer: Int) -> None:
+        stage, own = self.stage, self._own(batch, layer)
+        if not self._dispatcher:
+            first = first_expert(stage, 0)
+            self._run(batch, layer, self._sorted, own.counts[first:], own.starts[first:])
             return
-        with stage.operation("regroup", lane, layer):
-            rows = self._exchange.regroup(own.arrivals, own.taken_counts, own.taken_starts)
-        self._run(lane, layer, rows, own.taken_counts, own.taken_starts)
-        with stage.operation(RETURN, lane, layer):
-            self._exchange.give_back(own.starts, own.arrivals, own.taken_starts)
+        with stage.operation("regroup", batch, layer):
+            rows = self._dispatcher.regroup(own.arrivals, own.taken_counts, own.taken_starts)
+        self._run(batch, layer, rows, own.taken_counts, own.taken_starts)
+        with stage.operation(RETURN, batch, layer):
+            self._dispatcher.give_back(own.starts, own.arrivals, own.taken_starts)
 
-    def finish(self, lane: MicroBatch, layer: Int) -> None:
-        stage, routes = self._stage, self._routes(lane, layer)
-        others = [self._shared[1][: lane.rows]] if self._shared else []
-        with stage.operation("combine", lane, layer):
+    def finish(self, batch: MicroBatch, layer: Int) -> None:
+        stage, routes = self.stage, self._routes(batch, layer)
+        others = [self._shared[1][: batch.rows]] if self._shared else []
+        with stage.operation("combine", batch, layer):
             rail = self._rail(routes) if self._has_rails() else None
-            combine(stage.space, self._sorted, routes, rail, others, lane.partial[: lane.rows])
+            combine(stage.space, self._sorted, routes, rail, others, batch.partial[: batch.rows])
 
     def _run(
-        self, lane: MicroBatch, layer: Int, rows: Tensor, counts: Tensor, starts: Tensor
+        self, batch: MicroBatch, layer: Int, rows: Tensor, counts: Tensor, starts: Tensor
     ) -> None:
         """Replace this chip's experts' rows with their answers."""
-        stage, experts, room = self._stage, self._experts, high(rows.shape[0])
-        own, width = stage.shape.experts, stage.resident.holdings["expert down"].columns
+        stage, spec, room = self.stage, self._spec, high(rows.shape[0])
+        own, width = stage.shape.experts, self.layout("expert down").columns
         both, gated = (
             stage.buffer("experts' gate and up", room, 2 * width),
             stage.buffer("experts' gated", room, width),
         )
         tokens = stage.most.rows * stage.layout.members
-        mean = ceil_div(tokens * experts.router.chosen, experts.count)
+        mean = ceil_div(tokens * spec.routing.chosen, spec.count)
         likely = round_up(int(mean * _HEADROOM), stage.kernel.system.tensor.rows)
 
-        cluster, parts = stage.kernel.cluster, stage.resident.holdings["expert down"].parts
+        cluster, parts = stage.kernel.cluster, self.layout("expert down").parts
         # Many experts with few rows wait only for HBM, which two clusters can keep busy.
         alone = parts == 1 and own >= cluster.count and likely <= stage.kernel.system.tensor.rows
         start, stride = (cluster.index, cluster.count) if alone else (0, 1)
@@ -134,45 +195,40 @@ class MixtureOfExperts(Block):
                 count = stage.kernel.load(counts[expert], 0, tokens)
                 with stage.when(count > 0):
                     first = stage.kernel.load(starts[expert], 0, room)
-                    index = stage.among(stage.shape.sparse, layer) * own + expert
+                    index = self.index(layer) * own + expert
                     yield index, slice(first, first + count)
 
         def apply(name: str, source: Tensor, target: Tensor) -> None:
-            with stage.operation(name, lane, layer):
+            with stage.operation(name, batch, layer):
                 for index, theirs in each_expert():
-                    operands = (name, index, source[theirs], target[theirs])
+                    operands = (name + self.variant.suffix, index, source[theirs], target[theirs])
                     stage.resident.apply(stage.space, *operands, likely_rows=likely, alone=alone)
 
         apply("expert gate and up", rows, both)
-        with stage.operation(
-            "expert gate" if stage.config.activation else "expert swiglu", lane, layer
-        ):
+        with stage.operation(spec.expert.gate_label, batch, layer):
             used = slice(*(stage.kernel.load(starts[at], 0, room) for at in (0, own)))
-            stage.gate(both[used, :width], both[used, width:], gated[used], experts.clamp)
+            spec.expert.write_gate(stage, both[used], gated[used])
         apply("expert down", gated, rows)
 
-    def _own(self, lane: MicroBatch, layer: Int) -> ExpertTables:
-        index = self._stage.among(self._stage.shape.sparse, layer)
-        return ExpertTables(*(table[lane.micro, index] for table in self._tables))
+    def _own(self, batch: MicroBatch, layer: Int) -> ExpertTables:
+        index = self.stage.among(self._routed, layer)
+        return ExpertTables(*(table[batch.micro, index] for table in self._tables))
 
-    def _routes(self, lane: MicroBatch, layer: Int) -> Routes:
-        own = self._own(lane, layer)
+    def _routes(self, batch: MicroBatch, layer: Int) -> Routes:
+        own = self._own(batch, layer)
         by_row = (own.choices, self._gates, self._slots, self._tokens)
-        choices, gates, slots, tokens = (each[: lane.rows] for each in by_row)
+        choices, gates, slots, tokens = (each[: batch.rows] for each in by_row)
         return Routes(choices, gates, slots, tokens, own.counts, own.starts)
 
     def _has_rails(self) -> bool:
-        return self._stage.layout.members < self._stage.layout.ep
+        return self.stage.layout.members < self.stage.layout.ep
 
     def _rail(self, routes: Routes) -> tuple[Int, Int]:
         """The slots that this chip answers for."""
-        stage, layout = self._stage, self._stage.layout
+        stage, layout = self.stage, self.stage.layout
         if not self._has_rails():
             return 0, routes.slots.size
-        block = layout.expert_block(0, stage.place.shard)
-        edges = (
-            each * self._experts.count // layout.ep for each in (block, block + layout.members)
-        )
+        edges = (first_expert(stage, 0, further) for further in (0, layout.members))
         first, end = (
             stage.kernel.load(routes.starts[at], 0, high(routes.slots.size)) for at in edges
         )

@@ -1,40 +1,109 @@
 """The vector program that adds a sum to the residual stream, and norms that for what follows."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from maiaray.kernels.calls import RmsNorm
 from maiaray.kernels.rows import map_rows
-from maiaray.lang import Int, Tensor, Value, high
+from maiaray.lang import Int, Tensor, Value
+from maiaray.models.layers.block import Piece, Stack
 from maiaray.models.layers.context import LayerContext
-from maiaray.models.layers.weight_layout import NORMS
-from maiaray.models.spec.layer import Norm
-from maiaray.models.spec.norms import RootMeanSquare
+from maiaray.models.parallel.sharding import Shard
+from maiaray.models.spec.layer import LayerSpec
+from maiaray.models.spec.norms import Norm, RootMeanSquare
+from maiaray.models.spec.tensors import Source, spelt
+
+_GAINS, _SCALES = "norm gains", "layer scales"
+
+
+class Junction(NamedTuple):
+    """Between two blocks: `x = scale * (x + after(sum))`, and then `before(x)` for each input."""
+
+    before: tuple[Norm | None, ...]
+    after: Norm | None = None
+    scale: str | None = None
+
+    @property
+    def counts(self) -> list[int]:
+        """The vectors of each of `before`, and of `after`, in the order of a stack's entry."""
+        return [len(each.tensors) if each else 0 for each in (*self.before, self.after)]
+
+    @property
+    def form(self) -> object:
+        """Junctions of one form share an instruction."""
+        functions = [each and each.function for each in (*self.before, self.after)]
+        return (*functions, *self.counts, bool(self.scale))
 
 
 class Addition(NamedTuple):
-    """`total = residual + share * after(sum(terms))`"""
+    """The sum is `share` times that of the `terms`."""
 
     terms: Sequence[Tensor]
-    after: Norm | None
     share: float
     residual: Tensor | None
     total: Tensor
 
 
+@lru_cache(64)
+def junctions_of(layers: tuple[LayerSpec, ...], final: Norm | None) -> list[Junction]:
+    """Before each of a stage's sums, and after the last.
+
+    A stage with no `final` norm ends as it began, so that one instruction serves; nothing reads it.
+    """
+    sums = [
+        (blocks, layer.scale if blocks[-1] is layer.blocks[-1] else None)
+        for layer in layers
+        for blocks in layer.sums
+    ]
+    befores = [tuple(dict.fromkeys(each.before for each in blocks)) for blocks, _ in sums]
+    befores.append((final,) if final else befores[0])
+    ends = [(None, None), *((blocks[0].after, scale) for blocks, scale in sums)]
+    return [Junction(before, *end) for before, end in zip(befores, ends, strict=True)]
+
+
+def norm_stacks(shard: Shard) -> dict[str, Stack]:
+    """Each has an entry for each junction, filled up with what nothing reads."""
+    config, layers = shard.config, shard.layers
+    final = config.final_norm if layers.stop == len(config.layers) else None
+    junctions = junctions_of(config.layers[layers.start : layers.stop], final)
+    sums = len(junctions[1:]) // len(layers)
+
+    def vectors(number: int) -> list[Source]:
+        before, after, _ = junctions[number]
+        own = len(config.layers) if final and number == len(junctions) - 1 else None
+        placed = [(each, own or layers[number // sums % len(layers)]) for each in before]
+        placed.append((after, layers[(number - 1) // sums]))
+        return [
+            each for norm, layer in placed if norm for each in norm.sources(config.width, layer)
+        ]
+
+    def scale(number: int) -> Source | None:
+        name = junctions[number].scale
+        return Source(spelt(name, layers[number // sums - 1]), (1,), "constant") if name else None
+
+    found, numbers = {}, range(len(junctions))
+    if most := vectors(
+        junctions.index(max(dict.fromkeys(junctions), key=lambda each: sum(each.counts)))
+    ):
+        found[_GAINS] = Stack(
+            len(junctions), lambda n: list(map(Piece.of, (vectors(n) + most)[: len(most)]))
+        )
+    if first := next(filter(None, map(scale, numbers)), None):
+        found[_SCALES] = Stack(len(junctions), lambda n: [Piece.of(scale(n) or first)])
+    return found
+
+
 def add_and_norm(
-    stage: LayerContext,
-    addition: Addition,
-    number: Int,
-    norms: Sequence[Norm | None],
-    outs: list[Tensor],
+    stage: LayerContext, junction: Junction, number: Int, addition: Addition, outs: list[Tensor]
 ) -> None:
-    """Entry `number` of the stack has the vectors of `norms`, and then those of `after`."""
-    terms, after, share, residual, total = addition
-    width, vectors = stage.config.width, stage.resident.vector(NORMS, number)
-    counts = [len(each.tensors) if each else 0 for each in (*norms, after)]
-    shared = [vectors[: sum(counts) * width]] if vectors and sum(counts) else []
-    only = norms[0] if len(norms) == 1 and not after else None
+    """`number` counts the stage's junctions."""
+    (norms, after, scaled), (terms, share, residual, total) = junction, addition
+    width, counts = stage.config.width, junction.counts
+    vectors, scale = (stage.resident.vector(each, number) for each in (_GAINS, _SCALES))
+    shared = [scale] if scale and scaled else []
+    shared += [vectors[: sum(counts) * width]] if vectors and sum(counts) else []
+    only = norms[0] if len(norms) == 1 and not (after or scaled) else None
     if only and isinstance(only.function, RootMeanSquare):
         epsilon = only.function.epsilon
         call = RmsNorm(
@@ -49,21 +118,13 @@ def add_and_norm(
             own = (
                 values[-1].columns(first, first + counts[place] * width) if counts[place] else None
             )
-            return apply_norm(norm, rows, own) if norm else rows
+            return norm.apply(rows, own) if norm else rows
 
         summed = normed(len(norms), after, sum(values[1 : len(terms)], values[0]))
         summed = summed if share == 1 else summed * share
         summed = summed + values[len(terms)] if residual else summed
+        summed = summed * values[len(inputs)] if scaled else summed
         return [summed, *(normed(place, each, summed) for place, each in enumerate(norms))]
 
     inputs = [*terms, *filter(None, [residual])]
     map_rows(stage.space, program, inputs, [total, *outs[: len(norms)]], shared)
-
-
-def apply_norm(norm: Norm, values: Value, vectors: Value | None) -> Value:
-    """`vectors` has those of its tensors end to end."""
-    width, count = high(values.shape[-1]), len(norm.tensors)
-    own = [] if vectors is None else [vectors]
-    if count > 1:
-        own = [own[0].columns(n * width, (n + 1) * width) for n in range(count)]
-    return norm.function(values, *own)

@@ -6,19 +6,18 @@ Every layer has a run of pages in each HBM region. The layers of a cache group s
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
 
 from maiaray.lang import ceil_div
+from maiaray.models.spec.cache import CacheSpec
 
 
 @dataclass(frozen=True)
 class Paging:
     page_tokens: int
-    windows: tuple[int, ...]
-    """For each cache group, how many of the last tokens it must keep; 0 for all."""
+    groups: tuple[CacheSpec, ...]
     regions: int
     readers: int
     """Page n of a sequence is read by cluster n modulo this, and lies in that one's region."""
@@ -41,23 +40,20 @@ class Paging:
         """In each region."""
         return self.readers // self.regions
 
-    def first_pages(self, groups: Sequence[int]) -> list[int]:
-        """Where the runs of layers in those cache groups begin in a region, and then its length."""
-        return [0, *accumulate(self.blocks[each] * self.block_pages for each in groups)]
+    @property
+    def pages(self) -> list[int]:
+        """For a layer of each cache group, in each region."""
+        return [each * self.block_pages for each in self.blocks]
 
     def blocks_for(self, lengths: Iterable[int], chunk: int) -> tuple[int, ...]:
         """Enough for sequences that grow to those lengths, by at most `chunk` tokens a step."""
-        totals = [0] * len(self.windows)
+        totals = [0] * len(self.groups)
         for length, count in Counter(lengths).items():
             whole = ceil_div(length, self.page_tokens)
-            for group, window in enumerate(self.windows):
+            for group, window in enumerate(each.window for each in self.groups):
                 seen = ceil_div(window + chunk - 2, self.page_tokens) + 1 if window else whole
                 totals[group] += count * ceil_div(min(whole, seen), self.readers)
         return tuple(totals)
-
-    def oldest_needed(self, group: int, position: int) -> int:
-        """The first token that the one at `position` sees."""
-        return max(position - self.windows[group] + 1, 0) if self.windows[group] else 0
 
     def page_table(self, blocks: Sequence[int], region_pages: int) -> NDArray[np.int32]:
         """The place of each of a sequence's pages in a chip's cache, from its layer's first."""

@@ -11,43 +11,45 @@ KV_CACHE = "KV cache"
 
 class Resident:
     def __init__(self, kernel: Kernel, plan: Plan, shape: Shape) -> None:
-        self._kernel, self._activations = kernel, plan.narrowing.activations
-        self.holdings = dict(shape.holdings)
+        self._kernel, self._activations = kernel, plan.quantisation.activations
+        self.layouts = dict(shape.weights)
         self._buffers: dict[str, Tensor] = {}
         self._pinned: dict[str, Tensor] = {}
-        for name, holding in self.holdings.items():
-            for buffer, (lengths, dtype) in holding.buffers(name).items():
-                self._buffers[buffer] = self._in_hbm(buffer, lengths, dtype, holding.parts > 1)
-            if holding.pinned:
-                lengths = (holding.pinned, holding.part_rows, holding.columns)
+        for name, layout in self.layouts.items():
+            for buffer, (lengths, dtype) in layout.buffers(name).items():
+                self._buffers[buffer] = self._in_hbm(buffer, lengths, dtype, layout.parts > 1)
+            if layout.pinned:
+                lengths = (layout.pinned, layout.part_rows, layout.columns)
                 self._pinned[name] = kernel.cluster.buffer(
-                    lengths, holding.dtype, f"pinned {name}", persistent=True
+                    lengths, layout.dtype, f"pinned {name}", persistent=True
                 )
-        self.cache = self._in_hbm(KV_CACHE, plan.cache_shape(shape), plan.narrowing.kv, True)
-        """(pages, tokens in a page, KV heads, *entry)"""
-        pages, tokens, *entry = self.cache.shape
-        self.slots = self.cache.reshape(pages * tokens, *entry)
+        self.caches: dict[int, Tensor] = {}
+        """By `cache_buffers`: (pages, tokens in a page, KV heads, *entry)"""
+        for group in dict.fromkeys(shape.cache_groups):
+            if group is not None and (own := plan.config.cache_buffers[group]) not in self.caches:
+                name, lengths = KV_CACHE + f" #{own + 1}" * bool(own), plan.cache_shape(shape, own)
+                self.caches[own] = self._in_hbm(name, lengths, plan.quantisation.kv, True)
 
     def pin(self) -> None:
         cluster = self._kernel.cluster
         for name, pinned in self._pinned.items():
-            part = cluster.index % self.holdings[name].parts
+            part = cluster.index % self.layouts[name].parts
             cluster.dma.copy(self._buffers[f"{name} weights"][part, : pinned.shape[0]], pinned)
 
     def vector(self, name: str, index: Int) -> Tensor | None:
-        return self._buffers[f"{name} weights"][0, index, 0] if name in self.holdings else None
+        return self._buffers[f"{name} weights"][0, index, 0] if name in self.layouts else None
 
     def matrix(self, name: str, index: Int) -> Tensor:
         """As one tensor, which needs its stack to have one part or one matrix."""
-        holding = self.holdings[name]
+        layout = self.layouts[name]
         matrix = self._buffers[f"{name} weights"][:, index]
-        return matrix.reshape(holding.parts * holding.part_rows, holding.columns)[: holding.rows]
+        return matrix.reshape(layout.parts * layout.part_rows, layout.columns)[: layout.rows]
 
     def plain(self, name: str, index: Int) -> tuple[Tensor, Tensor | None] | None:
         """A matrix and its bias, if it takes no more than those to multiply by it."""
-        holding, biases = self.holdings[name], self._buffers.get(f"{name} biases")
-        converts = holding.dtype is not bf16 and self._activations is not bf16
-        if holding.parts > 1 or holding.pinned or holding.block or converts:
+        layout, biases = self.layouts[name], self._buffers.get(f"{name} biases")
+        converts = layout.dtype is not bf16 and self._activations is not bf16
+        if layout.parts > 1 or layout.pinned or layout.block or converts:
             return None
         return self.matrix(name, index), biases and biases[0, index, 0]
 
@@ -67,18 +69,16 @@ class Resident:
 
         If `alone`, each cluster has operands of its own, and the stack has one part.
         """
-        holding = self.holdings[name]
-        part = self._kernel.cluster.index % holding.parts
-        out = out[:, part * holding.part_rows : (part + 1) * holding.part_rows]
-        rows, block = out.shape[1], holding.block or (1, 1)
+        layout = self.layouts[name]
+        part = self._kernel.cluster.index % layout.parts
+        out = out[:, part * layout.part_rows : (part + 1) * layout.part_rows]
+        rows, block = out.shape[1], layout.block or (1, 1)
         weights, scales, biases = (
             self._buffers.get(f"{name} {kind}") for kind in ("weights", "scales", "biases")
         )
         assert weights is not None
-        activations = bf16 if holding.dtype is bf16 else self._activations
-        # Blocks that are rescaled in FP8 are rounded again, which only narrow activations justify.
-        exact = holding.block and holding.block[1] < holding.columns and activations is bf16
-        held = bf16 if exact else holding.dtype
+        activations = bf16 if layout.dtype is bf16 else self._activations
+        held = layout.scheme.operand(layout.columns // block[1], activations)
         pinned = self._pinned.get(name)
         factor = Factor(
             weights[part, index, :rows],
@@ -86,12 +86,12 @@ class Resident:
             bias=biases and biases[part, index, 0, :rows],
             scales=scales and scales[part, index, : rows // block[0]],
             block=block,
-            pinned=pinned and pinned[minimum(index, holding.pinned - 1), :rows],
-            is_pinned=index < holding.pinned,
+            pinned=pinned and pinned[minimum(index, layout.pinned - 1), :rows],
+            is_pinned=index < layout.pinned,
         )
         problem = describe(left, activations, factor, out)._replace(
             height=min(likely_rows or high(left.shape[0]), high(left.shape[0])),
-            alone=alone or holding.parts > 1,
+            alone=alone or layout.parts > 1,
             whole_depth=likely_rows is not None or pinned is not None,
             chained=True,
         )
@@ -102,3 +102,9 @@ class Resident:
         if near and self._kernel.system.hbm.regions > 1:
             return device.buffer(shape, dtype, name, persistent=True, region="split")
         return device.buffer(shape, dtype, name, persistent=True)
+
+
+def slots_of(cache: Tensor) -> Tensor:
+    """Its pages end to end, with a row for each token."""
+    pages, tokens, *entry = cache.shape
+    return cache.reshape(pages * tokens, *entry)

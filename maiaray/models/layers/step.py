@@ -110,7 +110,7 @@ def plan_batch(
     """`groups` has the chunks of each data-parallel rank."""
     rows = max(sum(each.tokens for each in group) for group in groups)
     turns, lanes = turns_and_lanes(config, layout, rows, micro_batches)
-    if turns * lanes > (most := _MOST_OCCURRENCES // (2 * config.layers + 1)):
+    if turns * lanes > (most := _MOST_OCCURRENCES // (2 * len(config.layers) + 1)):
         raise InputError(
             f"The step would take {turns * lanes:,} micro-batches, and this model can have "
             f"{most:,}. Give it fewer tokens, or fewer --micro-batches."
@@ -120,7 +120,8 @@ def plan_batch(
     spans = tuple(Span(min(each), max(each)) for each in zip(*counts, strict=True))
     prefills = [each for group in cut for micro in group for each in micro if each.tokens > 1]
     longest = max((each.tokens for each in prefills), default=0)
-    context = max((each.stop for each in prefills), default=0) * bool(config.latent)
+    expands = any(each.compressed for each in config.cache_groups)
+    context = max((each.stop for each in prefills), default=0) * expands
     decoded = [c.stop for group in cut for run in group for c in run if c.tokens == 1]
     bound = context_bound(config, max(decoded, default=0))
     brief = sum(decoded) < BRIEF_CONTEXT * len(decoded)

@@ -18,17 +18,19 @@ class Swap:
 
 
 def write_swap(kernel: Kernel, resident: Resident, paging: Paging, swap: Swap) -> None:
-    device, cache = kernel.device, resident.cache
-    pages, tokens, heads, halves, width = map(high, cache.shape)
-    blocks = paging.blocks[0]
-    runs, rows = pages // blocks // paging.block_pages, paging.block_pages * tokens * heads * halves
-    near = cache.reshape(runs, blocks, rows, width)
-    shape = (swap.host_blocks, runs, rows, width)
-    far = device.buffer(shape, cache.dtype, "spilled KV", persistent=True, manual=True, host=True)
+    device, blocks, pairs = kernel.device, paging.blocks[0], []
+    for number, cache in resident.caches.items():
+        pages, tokens, heads, halves, width = map(high, cache.shape)
+        runs, rows = pages // paging.pages[0], paging.block_pages * tokens * heads * halves
+        shape = (swap.host_blocks, runs, rows, width)
+        name = "spilled KV" + f" #{number + 1}" * bool(number)
+        far = device.buffer(shape, cache.dtype, name, persistent=True, manual=True, host=True)
+        pairs.append((cache.reshape(runs, blocks, rows, width), far))
     count = device.buffer(1, int32, SWAP_COUNT, control=True)
     places = device.buffer((swap.most_blocks, 2), int32, SWAPPED, control=True)
     with kernel.operation("KV spill" if swap.outward else "KV restore"):
-        for number in kernel.loop(kernel.load(count[0], 0, swap.most_blocks)):
-            here = near[:, kernel.load(places[number, 0], 0, blocks - 1)]
-            there = far[kernel.load(places[number, 1], 0, swap.host_blocks - 1)]
-            device.dma.copy(*((here, there) if swap.outward else (there, here)))
+        for turn in kernel.loop(kernel.load(count[0], 0, swap.most_blocks)):
+            for near, far in pairs:
+                here = near[:, kernel.load(places[turn, 0], 0, blocks - 1)]
+                there = far[kernel.load(places[turn, 1], 0, swap.host_blocks - 1)]
+                device.dma.copy(*((here, there) if swap.outward else (there, here)))

@@ -12,7 +12,7 @@ class TokenDispatcher:
 
     def __init__(self, stage: LayerContext, by_expert: Tensor) -> None:
         assert stage.config.experts
-        self._stage, self._sorted, self._experts = stage, by_expert, stage.config.experts.count
+        self._stage, self._sorted = stage, by_expert
         members, width = stage.layout.members, stage.config.width
         # No token is dropped, so there is room for all of them to come here.
         self._room = stage.most.rows * min(stage.config.experts.router.chosen, stage.shape.experts)
@@ -82,10 +82,14 @@ class TokenDispatcher:
         return slice(self._stage.kernel.load(starts[-1], 0, high(self._places.shape[0])))
 
     def _experts_of(self, member: Int) -> tuple[Int, Int]:
-        layout = self._stage.layout
-        block = layout.expert_block(member, self._stage.place.shard)
-        return block * self._experts // layout.ep, (block + 1) * self._experts // layout.ep
+        return first_expert(self._stage, member), first_expert(self._stage, member, 1)
 
     def _rank(self, member: Int) -> Int:
         stage = self._stage
-        return stage.kernel.rank + (member - stage.place.member) * stage.layout.tp
+        return stage.kernel.rank + (member - stage.place.member) * stage.layout.stride("member")
+
+
+def first_expert(stage: LayerContext, member: Int, further: int = 0) -> Int:
+    """The first physical one of that member's chip on this rail, or of a chip `further` on."""
+    rank = stage.layout.expert_rank(member, stage.place.shard) + further
+    return stage.lookup(stage.plan.placement.edges, rank)

@@ -16,13 +16,11 @@ from safetensors import SafetensorError, safe_open
 from maiaray.errors import InputError
 from maiaray.inputs.json_fields import LFS_ADVICE, LFS_POINTER
 from maiaray.models.loading.weight_files import weight_files
-from maiaray.models.spec.model import ModelSpec
-from maiaray.models.spec.tensors import Source, all_sources, end_sources
-from maiaray.numerics.formats import Array, Format, bf16, fp8, fp16, fp32, mxfp4, uint8
+from maiaray.models.spec.model import EMBEDDING, OUTPUT_HEAD, ModelSpec
+from maiaray.models.spec.schemes import DTYPES, FLOATS, Scales, Scheme, stored_scheme
+from maiaray.models.spec.tensors import Source
+from maiaray.numerics.formats import Array, Format, bf16, fp8
 
-_FLOATS = {"BF16": bf16, "F16": fp16, "F32": fp32}
-_FP8, _BYTES = "F8_E4M3", "U8"
-_DTYPES = _FLOATS | {_FP8: fp8, _BYTES: uint8}
 _LENGTH_BYTES = 8
 _COMPARED_ROWS = 1024
 _KV_SCALE = re.compile(r"\.(k|v|kv)_scale$")
@@ -42,20 +40,6 @@ class _Stored(NamedTuple):
     offset_bytes: int
 
 
-class Scales(NamedTuple):
-    """Of a matrix in FP8: one for each block of outputs by inputs."""
-
-    values: Array
-    block: tuple[int, int]
-
-    def spread(self, rows: range, columns: range) -> Array:
-        """The scale of each of those elements."""
-        down, across = (
-            np.array(span) // n for span, n in zip((rows, columns), self.block, strict=True)
-        )
-        return np.asarray(self.values[down][:, across])
-
-
 class Checkpoint:
     """The weights of one model. It pickles as paths, and each process maps a file only once."""
 
@@ -70,13 +54,15 @@ class Checkpoint:
     def open(cls, folder: Path, config: ModelSpec, kv: Format = bf16) -> Self:
         """Check that `folder` has just the tensors of `config`, and that they suit a `kv` cache."""
         stored = _read_headers(folder)
-        ends = end_sources(replace(config, tied_embeddings=False))
-        if config.tied_embeddings and (head := stored.get(ends["output head"].name)):
+        ends = replace(config, tied_embeddings=False).end_sources()
+        if config.tied_embeddings and (head := stored.get(ends[OUTPUT_HEAD].name)):
             # Exporters keep either name of a tied pair, or both.
-            stored.setdefault(ends["embedding"].name, head)
-        checkpoint = cls(stored, config.narrowing.block)
+            stored.setdefault(ends[EMBEDDING].name, head)
+        checkpoint = cls(stored, config.quantisation.block)
         needed = {
-            name: form for each in all_sources(config) for name, form in checkpoint._forms(each)
+            name: form
+            for each in config.sources()
+            for name, form in checkpoint._scheme(each).forms(each, checkpoint).items()
         }
         if missing := [name for name in needed if name not in stored]:
             others = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
@@ -116,61 +102,28 @@ class Checkpoint:
 
     def read(self, source: Source) -> Array:
         """Its values, which may be a window on the file."""
-        if self._is_packed(source):
-            scales, codes = (
-                self._array(source.name + part)[source.expert] for part in ("_scales", "_blocks")
-            )
-            blocks = np.concatenate([scales[..., None], codes], -1)
-            values = mxfp4.decode(blocks.view(mxfp4.storage)[..., 0])
-        else:
-            values = self._array(source.name)
-            values = values if source.expert is None else values[source.expert]
-            if scaled := self.scales(source):
-                values = fp8.decode(values) * scaled.spread(*map(range, values.shape))
-            values = values.T if source.transposed else values
+        values = self._scheme(source).read(source, self)
         if (share := source.outputs) is None:
             return values
         grouped = values.reshape(source.groups, -1, *values.shape[1:])
         return grouped[:, share.start : share.stop : share.step].reshape(source.shape)
 
     def scales(self, source: Source) -> Scales | None:
-        """None unless it is stored in FP8."""
-        if not self._is_scaled(source):
-            return None
-        values = np.asarray(self._array(self._scale_name(source)), np.float32)
-        rows, columns = self._block or source.stored_shape
-        return Scales(values if self._block else values.reshape(1, 1), (rows, columns))
+        """The stored ones, if it is a whole tensor that has any."""
+        whole = source.outputs is None and not source.transposed
+        return self._scheme(source).stored_scales(source, self) if whole else None
 
-    def _forms(self, source: Source) -> list[tuple[str, tuple[list[str], tuple[int, ...]]]]:
-        """The tensors that hold a source, each with its possible dtypes and its shape."""
-        name, shape = source.name, source.stored_shape
-        if self._is_packed(source):
-            blocks = (shape[0], shape[2], math.ceil(shape[1] / mxfp4.group))
-            codes = (*blocks, mxfp4.group_bytes - 1)
-            return [(f"{name}_scales", ([_BYTES], blocks)), (f"{name}_blocks", ([_BYTES], codes))]
-        if not self._is_scaled(source):
-            return [(name, (list(_FLOATS), shape))]
-        blocks_of = tuple(
-            math.ceil(n / size) for n, size in zip(shape, self._block or (), strict=False)
-        )
-        return [(name, ([_FP8], shape)), (self._scale_name(source), (list(_FLOATS), blocks_of))]
+    def dtype(self, name: str) -> str | None:
+        return self._stored[name].dtype if name in self._stored else None
 
-    def _is_packed(self, source: Source) -> bool:
-        return source.transposed and f"{source.name}_blocks" in self._stored
-
-    def _is_scaled(self, source: Source) -> bool:
-        stored = self._stored.get(source.name)
-        return stored is not None and stored.dtype == _FP8 and len(source.stored_shape) == 2
-
-    def _scale_name(self, source: Source) -> str:
-        short = f"{source.name}_scale"
-        return short if short in self._stored else f"{short}_inv"
+    def _scheme(self, source: Source) -> Scheme:
+        return stored_scheme(source, self, self._block)
 
     def _floats(self, name: str) -> Array:
-        _check_tensor(name, self._stored[name], list(_FLOATS), self._stored[name].shape)
-        return self._array(name)
+        _check_tensor(name, self._stored[name], list(FLOATS), self._stored[name].shape)
+        return self.array(name)
 
-    def _array(self, name: str) -> Array:
+    def array(self, name: str) -> Array:
         path, dtype, shape, offset_bytes = self._stored[name]
         if path not in self._mapped:
             try:
@@ -178,7 +131,7 @@ class Checkpoint:
                     self._mapped[path] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
             except OSError as error:
                 raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-        return np.ndarray(shape, _DTYPES[dtype].storage, self._mapped[path], offset_bytes)
+        return np.ndarray(shape, DTYPES[dtype].storage, self._mapped[path], offset_bytes)
 
 
 def with_stored_head(folder: Path, config: ModelSpec) -> ModelSpec:
@@ -189,7 +142,7 @@ def with_stored_head(folder: Path, config: ModelSpec) -> ModelSpec:
     if not config.tied_embeddings:
         return config
     untied = replace(config, tied_embeddings=False)
-    names = [end_sources(untied)[each].name for each in ("embedding", "output head")]
+    names = [untied.end_sources()[each].name for each in (EMBEDDING, OUTPUT_HEAD)]
     with suppress(InputError):
         stored = _read_headers(folder)
         if all(name in stored for name in names):
@@ -206,9 +159,11 @@ def with_stored_head(folder: Path, config: ModelSpec) -> ModelSpec:
 
 def _idle(name: str, config: ModelSpec) -> bool:
     """Whether a checkpoint may hold a tensor that no step reads."""
-    layer = re.match(r"model\.layers\.(\d{1,9})\.", name)
-    if layer and int(layer[1]) >= config.layers:
-        return int(layer[1]) < config.layers + config.draft_layers
+    if name.startswith(config.unused):
+        return True
+    layer = re.search(r"\blayers\.(\d{1,9})\.", name)
+    if layer and int(layer[1]) >= len(config.layers):
+        return False
     return bool(_IDLE.search(name) or _KV_SCALE.search(name))
 
 

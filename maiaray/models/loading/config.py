@@ -7,19 +7,13 @@ from pathlib import Path
 from maiaray.errors import InputError
 from maiaray.inputs.json_fields import Fields, show
 from maiaray.inputs.user_code import UserFile
-from maiaray.models.families.shipped import FAMILIES, MOST_HEAD_DIM, MOST_LAYERS, MOST_WIDTH
+from maiaray.models.families.config import Config
+from maiaray.models.families.shipped import FAMILIES
 from maiaray.models.families.user import describe_with, model_types
-from maiaray.models.spec.exclusions import with_exclusions
-from maiaray.models.spec.generation_config import read_generation_config
+from maiaray.models.loading.exclusions import with_exclusions
+from maiaray.models.spec.generation_config import read_end_tokens, read_generation_config
 from maiaray.models.spec.model import ModelSpec
-from maiaray.models.spec.norms import rms_norm, usual_layer
-from maiaray.models.spec.quantisation import (
-    OTHER_RELEASE,
-    Quantisation,
-    read_modelopt,
-    read_narrowing,
-)
-from maiaray.models.spec.rope import MOST_CONTEXT, read_rope
+from maiaray.models.spec.quantisation import OTHER_RELEASE, Quantisation, read_modelopt
 
 CONFIG_FILE = "config.json"
 GENERATION_FILE = "generation_config.json"
@@ -28,7 +22,6 @@ _INTEGER_FILES = {"quantize_config.json": "GPTQ", "quant_config.json": "AWQ"}
 SIDE_FILES = (GENERATION_FILE, _MODELOPT_FILE, *_INTEGER_FILES)
 
 _FLOAT_TYPES = ("bfloat16", "float16", "float32")
-_MOST_HEADS, _MOST_VOCABULARY = 2**12, 2**24
 _PORTED_CODE = "modeling_deepseek.DeepseekV3ForCausalLM"
 """What DeepSeek's configs name, and transformers has since taken in."""
 
@@ -63,56 +56,15 @@ def config_from(
         name = _family(fields, family)
         _refuse_variants(fields, name)
         fields = replace(fields, values={"eos_token_id": FAMILIES[name].end_token, **fields.values})
-        config = read_like(fields, name, partly_rotated=False)
+        config = replace(FAMILIES[name].read(Config(fields)), family=name)
     # As in transformers, the config's own settings count only if there is no such file.
     generation = beside.get(GENERATION_FILE, fields)
     return replace(
         config,
-        narrowing=_stored_formats(fields, beside, config),
-        end_tokens=_end_tokens(generation) or config.end_tokens,
+        quantisation=_stored_formats(fields, beside, config),
+        end_tokens=read_end_tokens(generation) or config.end_tokens,
         generation=read_generation_config(generation, config.vocabulary),
     )
-
-
-def read_like(fields: Fields, name: str | None, partly_rotated: bool = True) -> ModelSpec:
-    """As the shipped family of that name; with none, the plain decoder of the common fields."""
-    family = FAMILIES[name] if name else None
-    fields = replace(fields, values={**(family.defaults if family else {}), **fields.values})
-    width = fields.count("hidden_size", MOST_WIDTH)
-    heads = fields.count("num_attention_heads", _MOST_HEADS)
-    kv_heads = fields.count("num_key_value_heads", _MOST_HEADS, heads)
-    if heads % kv_heads:
-        raise fields.invalid("num_key_value_heads", f"a divisor of the {heads} attention heads")
-    max_context = fields.count("max_position_embeddings", MOST_CONTEXT)
-    rope = read_rope(fields, max_context, partly_rotated and name != "deepseek_v3")
-    if rope.scaling == "yarn":
-        # Users add YaRN to a config to go past the context that it states.
-        max_context = min(max(max_context, int(rope.original_context * rope.factor)), MOST_CONTEXT)
-    head_dim = _head_dim(fields, "qk_rope_head_dim" if name == "deepseek_v3" else "head_dim")
-    epsilon = fields.number("rms_norm_eps", 1e-30, 1, default=1e-6)
-    plain = ModelSpec(
-        family=fields.text("model_type", "") or name or "",
-        layers=fields.count("num_hidden_layers", MOST_LAYERS),
-        width=width,
-        ffn_width=fields.count("intermediate_size", MOST_WIDTH),
-        heads=heads,
-        kv_heads=kv_heads,
-        head_dim=head_dim,
-        vocabulary=fields.count("vocab_size", _MOST_VOCABULARY),
-        max_context=max_context,
-        norm_epsilon=epsilon,
-        rope=rope,
-        score_scale=head_dim**-0.5,
-        tied_embeddings=fields.flag("tie_word_embeddings"),
-        end_tokens=_end_tokens(fields),
-        layer=usual_layer(epsilon),
-        final_norm=rms_norm("model.norm", epsilon),
-        narrowing=read_narrowing(fields),
-    )
-    config = family.describe(fields, plain) if family else plain
-    if config.experts and not config.experts.layers:
-        config = replace(config, experts=None)
-    return config
 
 
 def _family(fields: Fields, own: UserFile | None) -> str:
@@ -123,9 +75,9 @@ def _family(fields: Fields, own: UserFile | None) -> str:
             f"{fields.origin} is not a model's config: it has neither `model_type` nor "
             f"`architectures`. Give the model's {CONFIG_FILE}."
         )
-    for known, (architecture, *_) in FAMILIES.items():
+    for known, each in FAMILIES.items():
         # Early conversions spell it LLaMAForCausalLM.
-        same_class = all(name.lower() == architecture.lower() for name in architectures)
+        same_class = all(name.lower() == each.architecture.lower() for name in architectures)
         if same_class and family in (known, ""):
             return known
     found = ", ".join(architectures) or family
@@ -159,11 +111,10 @@ def _refuse_variants(fields: Fields, family: str) -> None:
         *("rope_interleaved", "rope_traditional", "use_mrope", "dual_chunk_attention_config"),
         *("attn_logit_softcapping", "final_logit_softcapping", "attention_chunk_size", "clip_qkv"),
         *("shared_intermediate_size", "shared_expert_intermediate_size", "per_layer_config"),
-        *("llama_4_scaling", "use_bidirectional_attention"),
-        *["mlp_bias"] * (family != "llama"),
+        *("llama_4_scaling", "use_bidirectional_attention", "mlp_bias"),
     ]
     for key in features:
-        if fields.get(key):
+        if fields.get(key) and key not in FAMILIES[family].reads:
             raise fields.unsupported(key, "Use a model without this feature.")
     # vLLM applies it to a Llama's logits, and transformers does not.
     fields.require("logit_scale", 1)
@@ -175,11 +126,11 @@ def _stored_formats(
     fields: Fields, beside: Mapping[str, Fields], config: ModelSpec
 ) -> Quantisation:
     """As in vLLM, `quantization_config` comes before any other file."""
-    if config.narrowing.experts_only and not config.experts:
-        raise fields.unsupported("quantization_config", "It narrows experts, and there are none.")
+    if config.quantisation.experts_only and not config.experts:
+        raise fields.unsupported("quantization_config", "It quantises experts, and there are none.")
     modelopt = beside.get(_MODELOPT_FILE)
     # Read in any case: an exporter may leave its source's section in the config.
-    exported = read_modelopt(modelopt) if modelopt else config.narrowing
+    exported = read_modelopt(modelopt) if modelopt else config.quantisation
     if fields.get("quantization_config"):
         return with_exclusions(config, fields.origin)
     for name in sorted(beside.keys() & _INTEGER_FILES):
@@ -187,26 +138,4 @@ def _stored_formats(
             f"{beside[name].origin} says that the weights are quantised by "
             f"{_INTEGER_FILES[name]}, which is not supported. {OTHER_RELEASE}"
         )
-    return with_exclusions(replace(config, narrowing=exported), (modelopt or fields).origin)
-
-
-def _head_dim(fields: Fields, key: str) -> int:
-    width = fields.count("hidden_size", MOST_WIDTH)
-    heads = fields.count("num_attention_heads", _MOST_HEADS)
-    if fields.get(key) is None and width % (2 * heads):
-        raise fields.invalid(
-            "hidden_size", f"an even multiple of the {heads} attention heads, or `{key}` given"
-        )
-    head_dim = fields.count(key, MOST_HEAD_DIM, width // heads)
-    if head_dim % 2:
-        raise fields.invalid(key, "even, since rotary embedding turns pairs")
-    return head_dim
-
-
-def _end_tokens(fields: Fields) -> tuple[int, ...]:
-    value = fields.get("eos_token_id", [])
-    listed = value if isinstance(value, list) else [value]
-    tokens = tuple(token for token in listed if type(token) is int)
-    if len(tokens) != len(listed):
-        raise fields.invalid("eos_token_id", "a token id or a list of them")
-    return tokens
+    return with_exclusions(replace(config, quantisation=exported), (modelopt or fields).origin)

@@ -7,10 +7,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from maiaray.errors import InputError
+from maiaray.inputs.json_fields import Fields
 from maiaray.inputs.user_code import UserFile
-from maiaray.models.families.presets import PRESETS, load_preset
+from maiaray.models.families.presets import PRESETS
 from maiaray.models.loading.checkpoint import with_stored_head
-from maiaray.models.loading.config import CONFIG_FILE, read_config
+from maiaray.models.loading.config import CONFIG_FILE, config_from, read_config
 from maiaray.models.loading.weight_files import weight_files
 from maiaray.models.spec.model import ModelSpec
 
@@ -43,6 +44,11 @@ def load_config(model: str | os.PathLike[str], family: UserFile | None = None) -
         return _read(hub.fetch_config(source), source, family)
     except hub.UnknownModelError as error:
         raise InputError(f"{error} {_suggest_preset(source)}") from error
+
+
+def load_preset(name: str, family: UserFile | None = None) -> ModelSpec:
+    """It has no end token unless it names one: its family's is not its own."""
+    return config_from(Fields({"eos_token_id": None, **PRESETS[name].values}, name), family)
 
 
 def fetch_model(

@@ -4,6 +4,7 @@ A pool has replicas, a replica has stages, and a stage has `max(tp, ep)` chips. 
 groups of `tp` chips, each with sequences of its own, and the experts are dealt over all of them.
 """
 
+import math
 import os
 import re
 import reprlib
@@ -58,19 +59,31 @@ class Layout:
         return self.members * self.tp
 
     @property
+    def axes(self) -> dict[str, int]:
+        """The fields of a `Place` and their lengths. Neighbouring chips differ in the last."""
+        return {
+            "replica": self.replicas,
+            "stage": self.pp,
+            "member": self.members,
+            "shard": self.tp,
+        }
+
+    @property
     def chips(self) -> int:
-        return self.replicas * self.pp * self.stage_chips
+        return math.prod(self.axes.values())
 
     @property
     def groups(self) -> int:
         """Sequences are dealt to these in turn: one attention group in each stage of a replica."""
         return self.replicas * self.members
 
+    def stride(self, axis: str) -> int:
+        """From a chip to the next along that axis."""
+        return math.prod(list(self.axes.values())[list(self.axes).index(axis) + 1 :])
+
     def place(self, chip: Number) -> Place[Number]:
         """Of a chip, counted within the pool."""
-        stages = chip // self.stage_chips
-        member = chip // self.tp % self.members
-        return Place(stages // self.pp, stages % self.pp, member, chip % self.tp)
+        return Place(**{axis: chip // self.stride(axis) % n for axis, n in self.axes.items()})
 
     def group(self, place: Place[int]) -> int:
         return place.member * self.replicas + place.replica
@@ -79,23 +92,21 @@ class Layout:
         member, replica = divmod(group, self.replicas)
         return (replica * self.pp + stage) * self.stage_chips + member * self.tp + shard
 
-    def expert_block(self, member: Number, shard: Number) -> Number:
-        """Which of the `ep` runs of experts a chip has. Those of one shard are neighbours."""
+    def expert_rank(self, member: Number, shard: Number) -> Number:
+        """A chip's row of the experts' `Placement`. Those of one shard are neighbours."""
         return (shard * self.members + member) // max(self.tp // self.ep, 1)
 
     def checked(self, config: ModelSpec, spelt: str) -> "Layout":
         """With plain integers. `spelt` is how messages show a key and its value."""
-        ffn = [config.ffn_width] * (
-            not config.experts or len(config.experts.layers) < config.layers
-        )
-        inner = [config.experts.width] if config.experts else []
+        layers, heads = len(config.layers), min(each.heads for each in config.cache_groups)
+        blocks = [block for layer in set(config.layers) for block in layer.blocks]
         experts = config.experts.count if config.experts else 1
         limits = {
             "tp": (
-                min(config.heads, config.vocabulary, *ffn, *inner),
-                f"Each chip needs one of the model's {config.heads} heads.",
+                min(config.vocabulary, *(each.most_shards for each in blocks)),
+                f"Each chip needs one of the model's {heads} heads.",
             ),
-            "pp": (config.layers, f"Each stage needs one of the model's {config.layers} layers."),
+            "pp": (layers, f"Each stage needs one of the model's {layers} layers."),
             "ep": (experts, f"The model has {experts if config.experts else 'no'} experts."),
             "replicas": (_MOST_CHIPS, "Each is a whole copy of the model."),
         }

@@ -1,63 +1,78 @@
-"""Which layers, heads, feed-forward columns, experts and tokens each chip holds."""
+"""Which layers, heads, feed-forward columns, experts and tokens a chip holds."""
 
 from dataclasses import dataclass
 from itertools import groupby
 
 from maiaray.kernels.attention import HeadGroups
 from maiaray.models.parallel.layout import Layout, Place
+from maiaray.models.parallel.placement import Placement
+from maiaray.models.spec.cache import CacheSpec
 from maiaray.models.spec.model import ModelSpec
 from maiaray.models.spec.quantisation import Quantisation
 
 
 @dataclass(frozen=True)
 class Shard:
-    layers: range
-    heads: range
-    kv_heads: range
-    """A KV head whose queries lie on several chips is held by each of them."""
-    groups: tuple[HeadGroups, ...]
-    ffn: range
-    shared_ffn: range
-    experts: range
-    expert_ffn: range
-    vocabulary: range
-    positions: range
+    """Each kind of block cuts its own tensors with this."""
 
+    config: ModelSpec
+    layout: Layout
+    place: Place[int]
+    quantisation: Quantisation
+    placement: Placement
 
-def shard(config: ModelSpec, layout: Layout, place: Place[int], narrowing: Quantisation) -> Shard:
-    heads = even_part(config.heads, layout.tp, place.shard)
-    per_kv = config.heads // config.kv_heads
-    sizes = [len(list(group)) for _, group in groupby(heads, lambda head: head // per_kv)]
-    groups: list[HeadGroups] = []
-    query = kv = 0
-    for size, alike in groupby(sizes):
-        groups.append(HeadGroups(query, kv, len(list(alike)), size))
-        query, kv = query + groups[-1].kv_heads * size, kv + groups[-1].kv_heads
-    first_kv = heads.start // per_kv
-    experts, splits = config.experts, max(layout.tp // layout.ep, 1)
+    @property
+    def layers(self) -> range:
+        return even_part(len(self.config.layers), self.layout.pp, self.place.stage)
 
-    def columns(width: int, parts: int) -> range:
-        """Blocks that share a scale stay whole, if there are enough of them."""
-        granule = narrowing.block[1] if narrowing.block else narrowing.weights.group
+    @property
+    def routed_layers(self) -> tuple[int, ...]:
+        return tuple(each for each in self.layers if self.config.layers[each].experts)
+
+    @property
+    def vocabulary(self) -> range:
+        return self.part(self.config.vocabulary)
+
+    @property
+    def physical(self) -> range:
+        """Its physical experts."""
+        rank = self.layout.expert_rank(self.place.member, self.place.shard)
+        return range(*self.placement.edges[rank : rank + 2])
+
+    @property
+    def experts(self) -> list[int]:
+        """The logical ones."""
+        return self.placement.logical[self.physical.start : self.physical.stop]
+
+    def part(self, length: int) -> range:
+        """Its share of what the chips of an attention group divide, such as heads."""
+        return even_part(length, self.layout.tp, self.place.shard)
+
+    def columns(self, width: int, routed: bool = False) -> range:
+        """Of a feed-forward block. Those that share a scale stay together, if there are enough."""
+        parts = max(self.layout.tp // self.layout.ep, 1) if routed else self.layout.tp
+        granule = self.quantisation.scheme.granule
         blocks = -(-width // granule)
         if blocks < parts:
             granule, blocks = 1, width
-        own = even_part(blocks, parts, place.shard % parts)
+        own = even_part(blocks, parts, self.place.shard % parts)
         return range(width)[own.start * granule : own.stop * granule]
 
-    block = layout.expert_block(place.member, place.shard)
-    return Shard(
-        even_part(config.layers, layout.pp, place.stage),
-        heads,
-        range(first_kv, first_kv + kv),
-        tuple(groups),
-        columns(config.ffn_width, layout.tp),
-        columns(experts.shared_width if experts else 0, layout.tp),
-        even_part(experts.count if experts else 0, layout.ep, block),
-        columns(experts.width if experts else 0, splits),
-        even_part(config.vocabulary, layout.tp, place.shard),
-        even_part(config.positions, layout.tp, place.shard),
-    )
+    def kv_heads(self, cache: CacheSpec) -> range:
+        """A KV head whose queries lie on several chips is held by each of them."""
+        heads, per_kv = self.part(cache.heads), cache.heads // cache.kv_heads
+        return range(heads[0] // per_kv, heads[-1] // per_kv + 1)
+
+    def head_groups(self, cache: CacheSpec) -> tuple[HeadGroups, ...]:
+        """Runs of its KV heads that have equally many of its queries."""
+        heads, per_kv = self.part(cache.heads), cache.heads // cache.kv_heads
+        sizes = [len(list(group)) for _, group in groupby(heads, lambda head: head // per_kv)]
+        groups: list[HeadGroups] = []
+        query = kv = 0
+        for size, alike in groupby(sizes):
+            groups.append(HeadGroups(query, kv, len(list(alike)), size))
+            query, kv = query + groups[-1].kv_heads * size, kv + groups[-1].kv_heads
+        return tuple(groups)
 
 
 def even_part(length: int, parts: int, index: int) -> range:

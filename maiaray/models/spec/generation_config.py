@@ -125,3 +125,12 @@ def _repeats(tokens: Sequence[int], earlier: Sequence[int], size: int) -> list[i
     runs = np.lib.stride_tricks.sliding_window_view(np.array(earlier), size)
     matching = (runs[:, :-1] == tokens[len(tokens) + 1 - size :]).all(1)
     return list(runs[matching, -1].tolist())
+
+
+def read_end_tokens(fields: Fields) -> tuple[int, ...]:
+    value = fields.get("eos_token_id", [])
+    listed = value if isinstance(value, list) else [value]
+    tokens = tuple(token for token in listed if type(token) is int)
+    if len(tokens) != len(listed):
+        raise fields.invalid("eos_token_id", "a token id or a list of them")
+    return tokens

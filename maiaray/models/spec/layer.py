@@ -1,62 +1,112 @@
-"""The pieces of a decoder that a family chooses: its tensors' names, its norms and their places."""
+"""A layer as a list of blocks. Each kind of block is a file in models/layers/."""
 
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from functools import cached_property
+from typing import Self
 
-from maiaray.lang import Value
-
-Function = Callable[..., Value]
-"""Part of a vector program."""
-
-
-@dataclass(frozen=True)
-class Linear:
-    """A checkpoint's `name.weight`, of outputs by inputs unless `transposed`, and `name.bias`."""
-
-    name: str
-    bias: bool = field(default=False, kw_only=True)
-    transposed: bool = field(default=False, kw_only=True)
-    _share: tuple[range, int, int] | None = field(default=None, kw_only=True)
-    """Its outputs within a group, the group's outputs, and the number of groups."""
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.name, str) or self.name.endswith((".weight", ".bias")):
-            raise TypeError(f"Linear takes a module's name, without .weight; not {self.name!r}.")
-
-    def split(self, *sizes: int, groups: int = 1) -> list["Linear"]:
-        """Matrices that share the tensor. Its outputs are `groups` times these `sizes` in turn."""
-        if self._share or not all(type(each) is int and each > 0 for each in (*sizes, groups)):
-            raise ValueError("a Linear is split once, by whole numbers above 0.")
-        spans = [range(sum(sizes[:n]), sum(sizes[: n + 1])) for n in range(len(sizes))]
-        return [replace(self, _share=(each, sum(sizes), groups)) for each in spans]
-
-
-@dataclass(frozen=True, init=False)
-class Norm:
-    """`function(x, *vectors)`, with a vector for each of the checkpoint's `tensors`."""
-
-    function: Function
-    tensors: tuple[str, ...]
-
-    def __init__(self, function: Function, *tensors: str) -> None:
-        if not callable(function) or not all(isinstance(each, str) for each in tensors):
-            raise TypeError("Norm takes a function, and then the names of its tensors.")
-        vars(self).update(function=function, tensors=tensors)
+from maiaray.kernels.routing import Router
+from maiaray.models.spec.cache import CacheSpec
+from maiaray.models.spec.norms import Norm
+from maiaray.models.spec.tensors import Source, spelt
 
 
 @dataclass(frozen=True)
-class Branch:
-    """A block whose result is added to the residual stream."""
+class ExpertSpec:
+    """How tokens are routed."""
 
-    block: Literal["attention", "feed-forward"]
-    before: Norm | None
+    count: int
+    router: Router
+    layers: tuple[int, ...] = ()
+    """A model's routed ones, in order."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockSpec(ABC):
+    """It adds `after(block(before(x)))` to the residual stream `x`."""
+
+    before: Norm | None = None
     after: Norm | None = None
 
+    @abstractmethod
+    def tensors(self, width: int, layer: int) -> dict[str, Source]:
+        """In a model of that width; apart from `before`, `after` and routed experts."""
 
-Layer = tuple[tuple[Branch, ...], ...]
-"""Its sums, one after another. The branches of one sum read the same residual stream."""
+    @property
+    @abstractmethod
+    def most_shards(self) -> int:
+        """The highest `--tp`."""
+
+    @property
+    def cache(self) -> CacheSpec | None:
+        return None
+
+    @property
+    def experts(self) -> ExpertSpec | None:
+        return None
+
+    def expert_tensors(self, width: int, layer: int, expert: int) -> dict[str, Source]:
+        return {}
+
+    def cost_key(self) -> Self:
+        """Without what a program looks up by layer, which changes only how much cache it reads."""
+        return self
+
+    def dense(self) -> "BlockSpec":
+        """What stands in for its experts, when the rest of a step is timed."""
+        return self
 
 
-def inputs_of(branches: tuple[Branch, ...]) -> list[Norm | None]:
-    return list(dict.fromkeys(each.before for each in branches))
+@dataclass(frozen=True)
+class LayerSpec:
+    # Equal layers of a model are one object, so they are much quicker to compare than to hash.
+    blocks: tuple[BlockSpec, ...] = field(hash=False)
+    parallel: bool = False
+    """The blocks read the same residual stream, and share one all-reduce."""
+    scale: str | None = None
+    """A tensor of one number, by which the residual stream is multiplied at the layer's end."""
+
+    def __repr__(self) -> str:
+        """Costs and weights are filed under a model's, which repeats this for each layer."""
+        return self._text
+
+    @cached_property
+    def _text(self) -> str:
+        return f"LayerSpec{self.blocks, self.parallel, self.scale}"
+
+    @property
+    def sums(self) -> tuple[tuple[BlockSpec, ...], ...]:
+        """The blocks, by the all-reduce that adds their results up."""
+        return (self.blocks,) if self.parallel else tuple((each,) for each in self.blocks)
+
+    @property
+    def inputs(self) -> int:
+        """The most normed copies of the residual stream that it needs at once."""
+        return len({each.before for each in self.blocks}) if self.parallel else 1
+
+    @cached_property
+    def cache(self) -> CacheSpec | None:
+        return next(filter(None, (each.cache for each in self.blocks)), None)
+
+    @cached_property
+    def experts(self) -> ExpertSpec | None:
+        return next(filter(None, (each.experts for each in self.blocks)), None)
+
+    @property
+    def router(self) -> Router | None:
+        return self.experts.router if self.experts else None
+
+    @cached_property
+    def cost_key(self) -> "LayerSpec":
+        """Layers with equal ones take the same time, apart from reading their caches."""
+        return replace(self, blocks=tuple(each.cost_key() for each in self.blocks))
+
+    def sources(self, width: int, layer: int) -> Iterator[Source]:
+        """All but the routed experts."""
+        for block in self.blocks:
+            yield from block.tensors(width, layer).values()
+        for norm in (each for block in self.blocks for each in (block.before, block.after) if each):
+            yield from norm.sources(width, layer)
+        if self.scale:
+            yield Source(spelt(self.scale, layer), (1,), "constant")

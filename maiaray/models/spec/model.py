@@ -1,110 +1,122 @@
-"""What a decoder computes: its dimensions, and which of the shared blocks it is made of."""
+"""What a decoder computes: its embedding, its layers and its output head."""
 
-from dataclasses import dataclass
-from typing import Literal
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
-from maiaray.kernels.pointwise import Clamp
-from maiaray.kernels.routing import Router
+from maiaray.models.spec.cache import CacheSpec
 from maiaray.models.spec.generation_config import GenerationConfig
-from maiaray.models.spec.layer import Function, Layer, Linear, Norm
+from maiaray.models.spec.layer import ExpertSpec, LayerSpec
+from maiaray.models.spec.norms import Function, Norm
 from maiaray.models.spec.quantisation import Quantisation
-from maiaray.models.spec.rope import Rope
+from maiaray.models.spec.tensors import Linear, Source
+
+EMBEDDING, POSITION_TABLE, OUTPUT_HEAD = "embedding", "positions", "output head"
 
 
-@dataclass(frozen=True)
-class Latent:
-    """Attention whose cache holds one short vector for all heads, and a key's rotary part."""
-
-    query_rank: int | None
-    kv_rank: int
-    plain_dim: int
-    """Of a head's query and key, beside the `head_dim` that is rotated."""
-    value_dim: int
-
-
-@dataclass(frozen=True)
-class ExpertNames:
-    """Within a layer. A name without `{}` for the expert's number holds all experts."""
-
-    router: str
-    gate: str
-    up: str
-    down: str
-    stacked: Literal["halves", "alternating"] | None = None
-    """How gate and up share a tensor. Alternating ones are stored transposed."""
-
-
-@dataclass(frozen=True)
-class Experts:
-    count: int
-    width: int
-    router: Router
-    layers: frozenset[int]
-    """The others have a dense feed-forward block."""
-    names: ExpertNames
-    shared_width: int = 0
-    """Of the expert that every token takes."""
-    biased: bool = False
-    clamp: Clamp | None = None
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ModelSpec:
-    """Layers of norms, attention and a feed-forward block."""
-
     family: str
-    layers: int
+    layers: tuple[LayerSpec, ...] = field(hash=False)
+    """All have the same number of sums, and those with experts route alike."""
     width: int
-    ffn_width: int
-    heads: int
-    kv_heads: int
-    head_dim: int
     vocabulary: int
     max_context: int
-    norm_epsilon: float
-    rope: Rope
-    score_scale: float
     tied_embeddings: bool
-    end_tokens: tuple[int, ...]
-    layer: Layer
     final_norm: Norm
-    qkv_bias: bool = False
-    output_bias: bool = False
-    ffn_bias: bool = False
-    head_norms: tuple[Norm, ...] = ()
-    """Of each head's query, and its key."""
-    sinks: bool = False
-    window: int = 0
-    windowed: frozenset[int] = frozenset()
-    """The layers in which a token sees only the last `window`."""
-    latent: Latent | None = None
-    experts: Experts | None = None
+    embedding: Linear = Linear("model.embed_tokens")  # noqa: RUF009
+    position_table: Linear | None = None
+    output_head: Linear = Linear("lm_head")  # noqa: RUF009
     embedding_gain: float = 1
     residual_gain: float = 1
     logit_gain: float = 1
-    narrowing: Quantisation = Quantisation()  # noqa: RUF009
-    """The checkpoint's own."""
-    names: tuple[tuple[str, Linear], ...] = ()
-    """Of the matrices that are not where Llama has them."""
-    positions: int = 0
-    """The rows of a learned table of positions."""
-    gated: bool = True
-    activation: Function | None = None
-    """Instead of SiLU."""
-    scores: Function | None = None
     logits: Function | None = None
+    positions: int = 0
+    """The rows of `position_table`."""
+    has_windows: bool = False
+    """If only in layers that `cut` has left out."""
+    unused: tuple[str, ...] = ()
+    """How the names begin of tensors that a checkpoint may hold and no step reads."""
+    end_tokens: tuple[int, ...] = ()
+    quantisation: Quantisation = Quantisation()  # noqa: RUF009
+    """The checkpoint's own."""
     generation: GenerationConfig = GenerationConfig()  # noqa: RUF009
-    draft_layers: int = 0
-    """For multi-token prediction. A checkpoint may hold them after the others, and none is run."""
 
-    def is_sparse(self, layer: int) -> bool:
-        return self.experts is not None and layer in self.experts.layers
+    @cached_property
+    def cache_groups(self) -> tuple[CacheSpec, ...]:
+        distinct = dict.fromkeys(each.cache for each in self.layers if each.cache)
+        return tuple(sorted(distinct, key=lambda each: each.window))
 
-    @property
-    def rotary_dim(self) -> int:
-        return int(self.head_dim * self.rope.share) // 2 * 2
+    @cached_property
+    def cache_buffers(self) -> tuple[int, ...]:
+        """For each cache group, the first whose entries are alike, and whose buffer it shares."""
+        storages = [each.storage for each in self.cache_groups]
+        return tuple(map(storages.index, storages))
 
-    @property
-    def kv_entry(self) -> tuple[int, int]:
-        """The shape of what the cache holds for one token of one KV head."""
-        return (1, self.latent.kv_rank + self.head_dim) if self.latent else (2, self.head_dim)
+    @cached_property
+    def _layer_groups(self) -> tuple[int | None, ...]:
+        index = self.cache_groups.index
+        return tuple(index(each.cache) if each.cache else None for each in self.layers)
+
+    def cache_group(self, layer: int) -> int | None:
+        return self._layer_groups[layer]
+
+    @cached_property
+    def experts(self) -> ExpertSpec | None:
+        routed = {number: each.experts for number, each in enumerate(self.layers) if each.experts}
+        return next((replace(each, layers=tuple(routed)) for each in routed.values()), None)
+
+    def without_experts(self, layer: LayerSpec) -> LayerSpec:
+        """That of the model's own layers which differs only in that, or else a stand-in."""
+        if not layer.experts:
+            return layer
+        others = {each for each in layer.blocks if not each.experts}
+        own = (each for each in self.layers if not each.experts and others <= set(each.blocks))
+        return next(own, replace(layer, blocks=tuple(each.dense() for each in layer.blocks)))
+
+    def cut(self, layer: LayerSpec, count: int, context: int = 0) -> "ModelSpec":
+        """A few layers of one kind, to be timed. It takes at least that `context`."""
+        return replace(self, layers=(layer,) * count, max_context=max(self.max_context, context))
+
+    def end_sources(self) -> dict[str, Source]:
+        """The tables and the head, which may be tied to the embedding."""
+        linears = {EMBEDDING: (self.embedding, self.vocabulary)}
+        if self.position_table:
+            linears[POSITION_TABLE] = (self.position_table, self.positions)
+        if not self.tied_embeddings:
+            linears[OUTPUT_HEAD] = (self.output_head, self.vocabulary)
+        return {
+            name: linear.source(rows, self.width, role="unquantised")
+            for name, (linear, rows) in linears.items()
+        }
+
+    def sources(self, experts: int | None = None) -> Iterator[Source]:
+        """Biases included. Only the first `experts` of each layer, if that is given."""
+        yield from _with_biases(self.end_sources().values())
+        yield from self.final_norm.sources(self.width, len(self.layers))
+        for number, layer in enumerate(self.layers):
+            yield from _with_biases(dict.fromkeys(layer.sources(self.width, number)))
+            for expert in range(experts or layer.experts.count) if layer.experts else ():
+                yield from self._expert_sources(number, expert)
+
+    @cached_property
+    def parameters(self) -> int:
+        """As transformers counts them: tied embeddings once."""
+        total = _elements(each for each in self.sources(experts=1) if each.role != "constant")
+        if experts := self.experts:
+            one = sum(_elements(self._expert_sources(layer, 0)) for layer in experts.layers)
+            total += one * (experts.count - 1)
+        return total
+
+    def _expert_sources(self, layer: int, expert: int) -> Iterator[Source]:
+        for block in self.layers[layer].blocks:
+            yield from _with_biases(block.expert_tensors(self.width, layer, expert).values())
+
+
+def _with_biases(sources: Iterable[Source]) -> Iterator[Source]:
+    return (each for source in sources for each in (source, source.bias) if each)
+
+
+def _elements(sources: Iterable[Source]) -> int:
+    return sum(math.prod(each.shape) for each in sources)

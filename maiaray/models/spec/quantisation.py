@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 
 from maiaray.errors import InputError
 from maiaray.inputs.json_fields import Fields
-from maiaray.numerics.formats import Format, bf16, fp8, mxfp4, mxfp6, mxfp8
+from maiaray.models.spec.schemes import ScaledFp8, Scheme
+from maiaray.models.spec.tensors import Source
+from maiaray.numerics.formats import Format, bf16, fp8, fp32, mxfp4, mxfp6, mxfp8
 
 OTHER_RELEASE = "Use an fp8, mxfp4 or unquantised release, and --weights."
 
@@ -22,7 +24,7 @@ _KEYS = {
 
 @dataclass(frozen=True)
 class Quantisation:
-    """Embeddings, the output head, routers, norms and biases are never narrowed."""
+    """Embeddings, the output head, routers, norms and biases are never quantised."""
 
     weights: Format = bf16
     block: tuple[int, int] | None = None
@@ -33,8 +35,22 @@ class Quantisation:
     kv: Format = bf16
     skipped: tuple[str, ...] = ()
     """Patterns of the modules that the config leaves out."""
-    wide: tuple[str, ...] = ()
+    excluded: tuple[str, ...] = ()
     """The matrices that those leave in BF16, each by its `kind_of`."""
+
+    @property
+    def scheme(self) -> Scheme:
+        return ScaledFp8(block=self.block) if self.weights is fp8 else Scheme(self.weights)
+
+    def covers(self, source: Source) -> bool:
+        if self.excluded and kind_of(source.name) in self.excluded:
+            return False
+        return source.role == "expert" or (source.role == "dense" and not self.experts_only)
+
+    def scheme_of(self, source: Source) -> Scheme:
+        if source.role == "constant":
+            return Scheme(fp32)
+        return self.scheme if self.covers(source) else Scheme()
 
     def chosen(
         self, weights: str | None, activations: str | None, kv: str | None
@@ -65,7 +81,7 @@ def kind_of(tensor: str) -> str:
     return re.sub(r"\.\d+\.", ".*.", tensor)
 
 
-def read_narrowing(fields: Fields) -> Quantisation:
+def read_quantisation(fields: Fields) -> Quantisation:
     for key in ("quantization", "compression_config"):
         if fields.get(key):
             raise fields.unsupported(key, "Use the model's unquantised release, and --weights.")

@@ -16,6 +16,7 @@ _STRETCH_KEYS = {"factor", "original_max_position_embeddings"}
 _SCALING_KEYS = {
     "default": set(),
     "linear": _STRETCH_KEYS,
+    "proportional": {"factor"},
     "llama3": _STRETCH_KEYS | {"low_freq_factor", "high_freq_factor"},
     "yarn": _STRETCH_KEYS
     | {"beta_fast", "beta_slow", "truncate", "attention_factor", "mscale", "mscale_all_dim"},
@@ -27,7 +28,7 @@ class Rope:
     """Dimension `i` of a head pairs with `i + head_dim / 2`, as in Hugging Face checkpoints."""
 
     theta: float = 10_000.0
-    scaling: Literal["default", "linear", "llama3", "yarn"] = "default"
+    scaling: Literal["default", "linear", "llama3", "yarn", "proportional"] = "default"
     factor: float = 1.0
     few_turns: float = 1.0
     many_turns: float = 4.0
@@ -40,9 +41,13 @@ class Rope:
     head_gain: float = 1.0
     """Of a whole head's query and key. Only latent attention applies it."""
     share: float = 1.0
-    """Of a head, from its start, that is rotated."""
+    """Of a head, from its start, that is rotated; or, if proportional, of its pairs."""
     interleaved: bool = False
     """The pairs lie side by side instead."""
+
+    def width(self, head_dim: int) -> int:
+        """Of the part of a head that is paired up."""
+        return head_dim if self.scaling == "proportional" else int(head_dim * self.share) // 2 * 2
 
     def inverse_frequencies(self, head_dim: int) -> NDArray[np.float32]:
         """Radians per position for each of the `head_dim / 2` pairs."""
@@ -53,7 +58,9 @@ class Rope:
         frequencies = np.reciprocal(powers)
         if self.scaling == "default":
             return frequencies
-        if self.scaling == "linear":
+        if self.scaling == "proportional":
+            frequencies[int(self.share * head_dim // 2) :] = 0
+        if self.scaling in ("linear", "proportional"):
             return np.asarray(frequencies / self.factor, dtype=np.float32)
 
         # Pairs that turn often within the original context keep their speed, those that turn
@@ -79,23 +86,26 @@ class Rope:
         return np.asarray(np.clip((pairs - first) / (last - first or 0.001), 0, 1), np.float32)
 
 
-def read_rope(fields: Fields, max_context: int, partly: bool = False) -> Rope:
-    """Unless `partly`, whole heads must turn."""
+def read_rope(
+    fields: Fields, max_context: int, partly: bool = False, layer_type: str | None = None
+) -> Rope:
+    """Unless `partly`, whole heads must be paired up. Some configs have a section for each type."""
     # As in transformers, the old spelling wins: it is the one that users add to extend a context.
     section = fields.section("rope_scaling" if fields.get("rope_scaling") else "rope_parameters")
-    share = 1.0
+    section = section.section(layer_type) if layer_type else section
+    rope, share = _scaled(fields, section, max_context), 1.0
     for place in (fields, fields.section("rope_parameters"), section):
         share = place.number("partial_rotary_factor", 0, 1, default=share)
-        if share != 1 and not partly:
+        if share != 1 and not partly and rope.scaling != "proportional":
             raise place.unsupported("partial_rotary_factor", "Use a model that turns whole heads.")
-    return replace(_scaled(fields, section, max_context), share=share)
+    return replace(rope, share=share)
 
 
 def _scaled(fields: Fields, section: Fields, max_context: int) -> Rope:
     type_key = "rope_type" if section.get("rope_type") is not None else "type"
     scaling = section.text(type_key, "default")
     if scaling not in _SCALING_KEYS:
-        raise section.unsupported(type_key, "Use default, linear, llama3 or yarn scaling.")
+        raise section.unsupported(type_key, "Use default, linear, llama3, yarn or proportional.")
     for key in section.values:
         if key not in _KEYS | _SCALING_KEYS[scaling] and section.get(key) is not None:
             raise section.unsupported(key, f"The rope type {show(scaling)} has no such setting.")
@@ -105,6 +115,8 @@ def _scaled(fields: Fields, section: Fields, max_context: int) -> Rope:
         theta = place.number("rope_theta", 1.001, 1e30, default=theta)
     if scaling == "default":
         return Rope(theta)
+    if scaling == "proportional":
+        return Rope(theta, "proportional", section.number("factor", 1e-6, 1e6, 1))
     factor = section.number("factor", 1e-6, 1e6)
     if scaling == "linear":
         return Rope(theta, "linear", factor)

@@ -7,6 +7,7 @@ from functools import partial
 
 from maiaray.kernels.attention import LEAST_KEYS
 from maiaray.models.layers.step import SHORT_CONTEXTS
+from maiaray.models.spec.layer import LayerSpec
 from maiaray.models.spec.quantisation import Quantisation
 from maiaray.serving.costs.attention import AttentionCosts, DecodeCosts, PrefillCosts
 from maiaray.serving.costs.cost_key import CostKey
@@ -26,22 +27,28 @@ def attending(site: CostKey) -> CostKey:
         for each in site.faults
         if each.chip is not None
     ]
-    options = replace(site.options, narrowing=Quantisation(kv=site.options.narrowing.kv))
+    options = replace(site.options, quantisation=Quantisation(kv=site.options.quantisation.kv))
     return replace(site, options=options, seed=0).narrowed(
         [part.at(0, ep=1, weights=None, activations=None)], slow
     )
 
 
-def attention_costs(probes: Profiler, windowed: bool) -> AttentionCosts:
-    window = probes.site.config.window if windowed else MOST
-    heads = max(each.shape.kv_heads for each in probes.deployment.chips)
-    brief, long = (partial(probes.attention, windowed, each) for each in (True, False))
+def attention_costs(probes: Profiler, layer: LayerSpec) -> AttentionCosts:
+    assert layer.cache
+    window, storages = (
+        layer.cache.window or MOST,
+        [n.storage for n in probes.site.config.cache_groups],
+    )
+    group = storages.index(layer.cache.storage)
+    heads = max(each.shape.kv_heads(group) for each in probes.deployment.chips)
+    brief, long = (partial(probes.attention, layer, each) for each in (True, False))
     whole, readers = (
         _decodes(probes, brief, heads, window, 1),
         probes.deployment.plan.paging.readers,
     )
     near = _decodes(probes, long, heads, window, readers) if readers > 1 else whole
-    return AttentionCosts(whole, near, _prefills(probes, long, heads, window), window)
+    prefills = _prefills(probes, long, heads, window, probes.prefill_span(group))
+    return AttentionCosts(whole, near, prefills, window)
 
 
 def _decodes(
@@ -72,13 +79,10 @@ def _decodes(
 
 
 def _prefills(
-    probes: Profiler, measure: Callable[..., Cost], heads: int, window: int
+    probes: Profiler, measure: Callable[..., Cost], heads: int, window: int, span: int
 ) -> PrefillCosts:
-    if probes.site.config.latent:
-        # A chunk's keys are first expanded, on all clusters.
-        clusters, heads, span = 1, 1, 0
-    else:
-        clusters, span = probes.site.parts[0].system.chip.clusters, probes.prefill_span()
+    # Without a span, all clusters work on each chunk.
+    clusters, heads = (probes.site.parts[0].system.chip.clusters, heads) if span else (1, 1)
     # So many chunks give each cluster the same number of pieces.
     count = clusters // math.gcd(clusters, heads)
     preceding = [min(each, window) for each in (*_PRECEDING_TOKENS, *[window] * (window < MOST))]

@@ -45,27 +45,20 @@ class CostCache:
         """Between the first attention groups."""
         job, config = site.job(), site.config
         source, target = job.pools
-        window = config.window - 1 if config.windowed else 0
-        longest = max(_TOKENS[-1], 2 * window)
+        windows = [each.window - 1 for each in config.cache_groups if each.window]
+        longest = max(_TOKENS[-1], 2 * max(windows, default=0))
         source.reserve_blocks(1, longest)
         prompt = static_step(job, "prefill", [Chunk(0, 0, longest)])
         entries = plan_transfer(job, prompt).entries_by_pair()
         total, first = entries.total(), target.plan.first_rank
-        target.reserve_blocks(1, 1)
-        layer_bytes = [
-            (windowed, target.plan.kv_bytes(chip.shape) // len(chip.shape.windowed))
-            for chip in target.chips
-            if not chip.place.member
-            for windowed in chip.shape.windowed
+        plan, chips = target.plan, target.chips_by_dp_rank[0]
+        token_bytes = [
+            (cache, sum(plan.page_bytes(c.shape, group) for c in chips) // plan.paging.page_tokens)
+            for group, cache in enumerate(config.cache_groups)
         ]
-        full, recent = (
-            sum(size for windowed, size in layer_bytes if windowed == kind)
-            // target.plan.paging.block_tokens
-            for kind in (False, True)
-        )
-        knots = [*_TOKENS, *[max(window, 1), max(2 * window, 1), longest] * bool(window)]
+        knots = [*_TOKENS, *(max(n * each, 1) for each in windows for n in (1, 2)), longest]
         return Transfer(
             Curve(knots, self.probes(site).transfer),
-            lambda tokens: full * tokens + recent * min(tokens, window),
+            lambda tokens: sum(size * cache.kept(tokens) for cache, size in token_bytes),
             {(giver, taker - first): count / total for (giver, taker), count in entries.items()},
         )

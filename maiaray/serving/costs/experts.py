@@ -18,11 +18,9 @@ def typical_choices(site: CostKey, batch: Batch, count: int) -> Integers:
     experts = site.config.experts
     assert experts is not None
     rows = sum(each.tokens for group in batch.chunks for run in group for each in run)
-    drawn = sorted(experts.layers)[
-        : max(_MOST_DRAWS // (rows * experts.count), _LEAST_DRAWN_LAYERS)
-    ]
+    drawn = experts.layers[: max(_MOST_DRAWS // (rows * experts.count), _LEAST_DRAWN_LAYERS)]
     routing = choose_routing(site.routing, experts, site.seed)
-    counts = count_choices(replace(experts, layers=frozenset(drawn)), batch, routing)
+    counts = count_choices(replace(experts, layers=drawn), batch, routing)
     ep, unit = site.parts[0].layout.ep, site.parts[0].system.tensor.rows
     # The blocks of rows that the busiest chip multiplies.
     loads = sums_by_chip(-(-counts.sum(0) // unit), ep).max(-1).sum(0)

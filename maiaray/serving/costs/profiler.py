@@ -1,5 +1,6 @@
 """The emulations that costs come from. Each runs the programs of a real step, without values."""
 
+import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -13,15 +14,12 @@ from maiaray.emulator.runtime.messages import Setup
 from maiaray.emulator.runtime.pod import Pod
 from maiaray.emulator.runtime.release import emulator_version
 from maiaray.errors import ProgramError
-from maiaray.kernels.attention import prefill_share
-from maiaray.kernels.caches import Paged
-from maiaray.kernels.workspace import Workspace
-from maiaray.lang import Kernel, bf16
+from maiaray.models.layers.attention import prefill_span
 from maiaray.models.layers.decoder import write_answers, write_attention
 from maiaray.models.layers.residual import NORM
 from maiaray.models.layers.step import Batch, Chunk, Span, Step, context_bound
 from maiaray.models.replacing.files import REFUSED
-from maiaray.models.spec.model import ModelSpec
+from maiaray.models.spec.layer import LayerSpec
 from maiaray.runner.deployment import Chip, Deployment
 from maiaray.runner.expert_routing import Integers
 from maiaray.runner.job import Job
@@ -51,7 +49,8 @@ def _kept(
             self.on_emulation()
             return probe(self, *shape, **named)
 
-        return cast(T, tuple(self.memo.recall(f"{probe.__name__} {shape} {named}", find)))
+        key = hashlib.sha256(f"{shape} {named}".encode()).hexdigest()[:20]
+        return cast(T, tuple(self.memo.recall(f"{probe.__name__} {key}", find)))
 
     return recalled
 
@@ -62,21 +61,18 @@ class Profiler:
         self.memo = DiskCache(folder / "costs", f"{emulator_version()} {site!r}")
         self.launch_ns = site.fabric.control.launch_ps / 1000
         self._attending = cache(self._attending_job)
+        self.dense_layer = site.config.without_experts(site.config.layers[0]).cost_key
+        """For timing what is the same whatever the layers."""
 
     @_kept
     def layers(
-        self, count: int, sparse: bool, lanes: int, rows: tuple[int, ...]
+        self, count: int, layer: LayerSpec, lanes: int, rows: tuple[int, ...]
     ) -> tuple[float, float, float]:
         """A step of that many layers, with no logits. `rows` are by attention group.
 
         Gives its cost, and the time from the middle of the first layer to that of the last.
         """
-        config = self.site.config
-        experts = config.experts if sparse else None
-        cut = replace(
-            _shortened(config, count, max(*rows, _USUAL_CONTEXT)),
-            experts=experts and replace(experts, layers=frozenset(range(count))),
-        )
+        cut = self.site.config.cut(layer, count, max(*rows, _USUAL_CONTEXT))
         job = self.site.job(cut, lanes)
         step = _reserved_step(job, [*chain(*usual_chunks(rows, job.pools[0].layout.groups))])
 
@@ -85,25 +81,25 @@ class Profiler:
             # The last layer's experts lie outside what is timed.
             return counts[:, :, [*range(count - 1), 0]]
 
-        with self._running(ModelRunner(job, count_experts if sparse else None)) as runner:
+        with self._running(ModelRunner(job, count_experts if layer.experts else None)) as runner:
             output = runner.execute(step, Excerpt(adjust=_without_logits))
         time_ns, energy_j = cost_of(output)
-        if len(config.layer) == 1:
+        if len(layer.sums) == 1:
             # Parallel blocks have no middle, and the last layer's end meets no loads of a next one.
-            first_ns = self.layers(1, sparse, lanes, rows)[0] if count > 1 else time_ns
+            first_ns = self.layers(1, layer, lanes, rows)[0] if count > 1 else time_ns
             return time_ns, energy_j, time_ns - first_ns
         program, operations = output.outcome.programs[0], output.outcome.operations
         middle = program.first_operations[program.labels.index(NORM)] + 1
         first_ps, last_ps = (
-            int(operations["end_ps"][operations["operation"] == middle + 2 * layer].max())
-            for layer in (0, count - 1)
+            int(operations["end_ps"][operations["operation"] == middle + 2 * number].max())
+            for number in (0, count - 1)
         )
         return time_ns, energy_j, (last_ps - first_ps) / 1000
 
     @_kept
     def attention(
         self,
-        windowed: bool,
+        layer: LayerSpec,
         brief: bool,
         count: int,
         tokens: int,
@@ -114,7 +110,7 @@ class Profiler:
 
         One chip stands for all of the group.
         """
-        job, chip = self._attending(windowed)
+        job, chip = self._attending(layer)
         chunks = [Chunk(n, stop - tokens, stop) for n, stop in zip(range(count), cycle(stops))]
         context = context_bound(job.config, longest)
         excerpt = Excerpt(
@@ -123,20 +119,15 @@ class Profiler:
         time_ns, energy_j = self._excerpt_cost(job, static_step(job, "decode", chunks), excerpt)
         return time_ns, energy_j * len(job.chips)
 
-    def prefill_span(self) -> int:
-        """The most tokens of a chunk that a cluster takes at once."""
-        pool, config = self.deployment, self.site.config
-        shape = max((each.shape for each in pool.chips), key=lambda each: each.heads)
-        kernel = Kernel(pool.system)
-        pages = kernel.device.buffer(pool.plan.cache_shape(shape), pool.plan.narrowing.kv)
-        queries = kernel.device.buffer((_LONGEST, shape.heads, config.head_dim), bf16)
-        entry, size = Paged.entry_of(pages, config.head_dim), max(g.size for g in shape.groups)
-        return kernel.tile.count * prefill_share(Workspace(kernel), entry, queries, size)
+    def prefill_span(self, group: int) -> int:
+        pool = self.deployment
+        shape = max((each.shape for each in pool.chips), key=lambda each: each.heads(group))
+        return prefill_span(pool.system, pool.plan, shape, group)
 
     @_kept
     def answers(self, count: int) -> Cost:
         """Logits and the choice of a token, for that many rows of one attention group."""
-        job = self.site.job(_shortened(self.site.config, 1, 1), 1)
+        job = self.site.job(self.site.config.cut(self.dense_layer, 1), 1)
         step = _reserved_step(job, [Chunk(n, 0, 1) for n in range(count)])
         return self._excerpt_cost(job, step, Excerpt(write_answers))
 
@@ -164,12 +155,14 @@ class Profiler:
         """Whether its chips can still reach each other."""
 
         def find() -> bool:
-            layout = self.site.parts[0].layout
+            layout, layer = self.site.parts[0].layout, self.dense_layer
+            if layout.ep > 1:
+                layer = next(each for each in self.site.config.layers if each.experts).cost_key
             try:
                 if len(self.site.parts) > 1:
                     self.transfer(1)
                 else:
-                    self.layers(layout.pp, layout.ep > 1, 1, (2,) * layout.groups)
+                    self.layers(layout.pp, layer, 1, (2,) * layout.groups)
             except ProgramError as error:
                 if error.finding.kind == REFUSED:
                     raise
@@ -203,15 +196,15 @@ class Profiler:
         pool.reserve_blocks(1, 1)
         return pool
 
-    def _attending_job(self, windowed: bool) -> tuple[Job, Chip]:
+    def _attending_job(self, layer: LayerSpec) -> tuple[Job, Chip]:
         """With the chip that takes longest."""
-        config = _shortened(self.site.config, 1, _LONGEST)
-        job = self.site.job(replace(config, windowed=frozenset([0] * windowed)), 1)
+        config = self.site.config.cut(layer, 1, _LONGEST)
+        job = self.site.job(config, 1)
         pool = job.pools[0]
         pool.reserve_blocks(config.max_context, config.max_context)
         if faults := self.site.faults:
             return job, pool.chips[min(faults, key=lambda each: each.pace_ppm).chip or 0]
-        return job, max(pool.chips, key=lambda each: (each.shape.kv_heads, each.shape.heads))
+        return job, max(pool.chips, key=lambda each: (each.shape.kv_heads(0), each.shape.heads(0)))
 
     def _excerpt_cost(self, job: Job, step: StepInput, excerpt: Excerpt) -> Cost:
         """Without the launch."""
@@ -251,18 +244,3 @@ def usual_chunks(rows: Sequence[int], groups: int) -> list[list[Chunk]]:
         [Chunk(n * groups + group, _USUAL_CONTEXT - 1, _USUAL_CONTEXT) for n in range(count)]
         for group, count in enumerate(rows)
     ]
-
-
-def _shortened(config: ModelSpec, layers: int, context: int) -> ModelSpec:
-    """With only full attention and dense layers."""
-    width = config.ffn_width
-    if config.experts and len(config.experts.layers) == config.layers:
-        width = config.experts.width
-    return replace(
-        config,
-        layers=layers,
-        ffn_width=width,
-        experts=None,
-        windowed=frozenset(),
-        max_context=max(config.max_context, context),
-    )

@@ -89,7 +89,7 @@ class Fleet:
         """The draft model is sharded like attention, over a replica's first chips."""
         assert self.draft is not None
         part = site.parts[0]
-        options = replace(site.options, narrowing=self.draft.narrowing, micro_batches=None)
+        options = replace(site.options, quantisation=self.draft.quantisation, micro_batches=None)
         own = replace(site, config=self.draft, options=options, routing="uniform")
         return own.narrowed(
             [part.at(part.chips[0], pp=1, ep=1, weights=None, activations=None)], site.faults
@@ -124,5 +124,5 @@ class Fleet:
             blocks = min(blocks, max(rules.kv_tokens // size, 1))
         spills = rules.spill and rules.prefix_cache and role != "decode"
         host_blocks = part.system.host.capacity_bytes // max(block) if spills else 0
-        formats = probes_of(sites[0]).deployment.plan.narrowing.names()
+        formats = probes_of(sites[0]).deployment.plan.quantisation.names()
         return KvCapacity(size, sum(block) // part.layout.members, blocks, host_blocks, formats)

@@ -1,0 +1,79 @@
+"""Settings and blocks that several shipped families have in common."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+from maiaray.models.families.builder import Attention, Experts, FeedForward, usual_norms
+from maiaray.models.families.config import MOST_EXPERTS, Config
+from maiaray.models.spec.norms import rms_norm
+from maiaray.models.spec.rope import MOST_CONTEXT
+from maiaray.models.spec.tensors import LAYER, Linear
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+
+
+def attention(config: Config, bias: bool = False, output_bias: bool | None = None) -> Attention:
+    """Llama's. By default the output has a bias if the others do."""
+    query, key, value, output = (Linear(f"{LAYER}.self_attn.{n}_proj", bias=bias) for n in "qkvo")
+    output = output if output_bias is None else replace(output, bias=output_bias)
+    return Attention(
+        before=usual_norms(config)[0], query=query, key=key, value=value, output=output
+    )
+
+
+def with_head_norms(config: Config, block: Attention) -> Attention:
+    norms = [rms_norm(f"{LAYER}.self_attn.{n}_norm", config.epsilon) for n in "qk"]
+    return replace(block, head_norms=norms)
+
+
+def feed_forward(config: Config, bias: bool = False) -> FeedForward:
+    gate, up, down = (Linear(f"{LAYER}.mlp.{n}_proj", bias=bias) for n in ("gate", "up", "down"))
+    return FeedForward(before=usual_norms(config)[1], gate=gate, up=up, down=down)
+
+
+def expert_counts(config: Config) -> tuple[int, int]:
+    """How many there are, and how many of them a token takes."""
+    spellings = ("n_routed_experts", "num_experts", "num_local_experts")
+    key = next((each for each in spellings if config.get(each) is not None), spellings[-1])
+    count = config.fields.count(key, MOST_EXPERTS)
+    return count, config.fields.count("num_experts_per_tok", count)
+
+
+def experts(config: Config, width: int, **options: Any) -> Experts:
+    count, chosen = expert_counts(config)
+    return Experts(
+        before=usual_norms(config)[1], count=count, chosen=chosen, width=width, **options
+    )
+
+
+def gain(config: Config, key: str, default: float = 1) -> float:
+    return config.fields.number(key, 1e-9, 1e9, default)
+
+
+def windowed(config: Config, block: Attention, usual: Collection[int]) -> Attention:
+    """The window applies in the `usual` layers, unless the config lists their types."""
+    fields, types = config.fields, config.fields.texts("layer_types")
+    if others := sorted(set(types) - {FULL, SLIDING}):
+        raise fields.unsupported("layer_types", f"It includes {others[0]}.")
+    if types and len(types) != config.layers:
+        raise fields.invalid("layer_types", f"a list of {config.layers}, one for each layer")
+    layers = [n for n, kind in enumerate(types) if kind == SLIDING] if types else usual
+    if not layers:
+        return block
+    window = fields.count("sliding_window", MOST_CONTEXT, None if types else config.max_context)
+    return replace(block, window=window, windowed_layers=layers)
+
+
+def windowed_throughout(config: Config, block: Attention) -> Attention:
+    """For a family that transformers gives no types of layer."""
+    if config.get("sliding_window") and FULL in config.fields.texts("layer_types"):
+        advice = f"In {config.get('model_type', 'this family')}, a window is in all layers."
+        raise config.fields.unsupported("layer_types", advice)
+    return windowed(config, block, range(config.layers))
+
+
+def refuse_window(config: Config, family: str) -> None:
+    window = windowed(config, Attention(before=None), range(config.layers)).window
+    if window and window < config.max_context:
+        raise config.fields.unsupported("sliding_window", f"A {family} model has full attention.")

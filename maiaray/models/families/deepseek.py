@@ -1,0 +1,86 @@
+"""DeepSeek-V3: latent attention, a shared expert, and routing by groups of experts."""
+
+from dataclasses import replace
+
+from maiaray.kernels.routing import Router
+from maiaray.models.families.builder import decoder, usual_norms
+from maiaray.models.families.common import expert_counts, feed_forward, gain, refuse_window
+from maiaray.models.families.config import (
+    MOST_EXPERTS,
+    MOST_HEAD_DIM,
+    MOST_LAYERS,
+    MOST_WIDTH,
+    Config,
+    Family,
+)
+from maiaray.models.layers.mla import LatentAttention
+from maiaray.models.layers.mlp import Mlp
+from maiaray.models.layers.moe import MixtureOfExperts
+from maiaray.models.spec.model import ModelSpec
+from maiaray.models.spec.tensors import LAYER, Linear, spelt
+
+
+def describe(config: Config) -> ModelSpec:
+    config, fields, count = replace(config, partly_rotated=False), config.fields, config.layers
+    refuse_window(config, "deepseek_v3")
+    only = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
+    only |= {"attention_bias": False, "num_key_value_heads": config.heads}
+    for key, value in only.items():
+        config.require(key, value)
+    first, dense, sparse = _attention(config), feed_forward(config), _experts(config)
+    routed_from = fields.count("first_k_dense_replace", MOST_LAYERS, least=0)
+    # A checkpoint may hold layers for multi-token prediction after the others.
+    key = "num_mtp_layers" if "num_mtp_layers" in fields.values else "num_nextn_predict_layers"
+    drafts = range(count, count + fields.count(key, MOST_LAYERS, 1, least=0))
+    return decoder(
+        config,
+        layers=[(first, dense if n < routed_from else sparse) for n in range(count)],
+        unused=[spelt(f"{LAYER}.", each) for each in drafts],
+    )
+
+
+def _attention(config: Config) -> LatentAttention:
+    fields, rope, rotary_dim = config.fields, config.rope(), config.head_dim("qk_rope_head_dim")
+    plain_dim = fields.count("qk_nope_head_dim", MOST_HEAD_DIM)
+    return LatentAttention(
+        before=usual_norms(config)[0],
+        heads=config.heads,
+        query_rank=fields.count("q_lora_rank", MOST_WIDTH, 0, least=0) or None,
+        kv_rank=fields.count("kv_lora_rank", MOST_WIDTH),
+        plain_dim=plain_dim,
+        rotary_dim=rotary_dim,
+        value_dim=fields.count("v_head_dim", MOST_HEAD_DIM),
+        rope=replace(rope, interleaved=config.flag("rope_interleave")),
+        scale=(plain_dim + rotary_dim) ** -0.5 * rope.head_gain**2,
+    )
+
+
+def _experts(config: Config) -> MixtureOfExperts:
+    fields, (count, chosen), module = config.fields, expert_counts(config), f"{LAYER}.mlp"
+    groups = fields.count("n_group", max(count // 2, 1))
+    chosen_groups = fields.count("topk_group", groups)
+    if count % groups or count // groups * chosen_groups < chosen:
+        raise fields.invalid(
+            "n_group", "a divisor of the experts that leaves enough to choose from"
+        )
+    normalised, scaling = config.flag("norm_topk_prob"), gain(config, "routed_scaling_factor")
+    width = fields.count("moe_intermediate_size", MOST_WIDTH)
+    shared = width * fields.count("n_shared_experts", MOST_EXPERTS, 0, least=0)
+    return MixtureOfExperts(
+        before=usual_norms(config)[1],
+        count=count,
+        routing=Router(chosen, "sigmoid", normalised, scaling, groups, chosen_groups),
+        router=Linear(f"{module}.gate"),
+        shift=f"{module}.gate.e_score_correction_bias",
+        expert=Mlp.named(width, f"{module}.experts.{{expert}}", "expert "),
+        shared=Mlp.named(shared, f"{module}.shared_experts", "shared ") if shared else None,
+    )
+
+
+DEEPSEEK_V3 = Family(
+    "DeepseekV3ForCausalLM",
+    describe,
+    {"q_lora_rank": 1536, "rope_interleave": True, "norm_topk_prob": True}
+    | {"n_shared_experts": 1, "routed_scaling_factor": 2.5, "first_k_dense_replace": 3},
+    end_token=1,
+)

@@ -1,0 +1,55 @@
+"""Qwen2, with biases; Qwen3, with norms on queries and keys; and Qwen3 with experts."""
+
+from maiaray.models.families.builder import Attention, decoder
+from maiaray.models.families.common import (
+    attention,
+    experts,
+    feed_forward,
+    windowed,
+    windowed_throughout,
+    with_head_norms,
+)
+from maiaray.models.families.config import MOST_LAYERS, MOST_WIDTH, Config, Family
+from maiaray.models.spec.model import ModelSpec
+
+
+def describe_qwen2(config: Config) -> ModelSpec:
+    first = _windowed(config, attention(config, bias=True, output_bias=False))
+    return decoder(config, [first, feed_forward(config)])
+
+
+def describe_qwen3(config: Config) -> ModelSpec:
+    return decoder(config, [_windowed(config, _qwen3_attention(config)), feed_forward(config)])
+
+
+def describe_qwen3_moe(config: Config) -> ModelSpec:
+    fields, first, dense = config.fields, _qwen3_attention(config), feed_forward(config)
+    if config.flag("use_sliding_window"):
+        first = windowed_throughout(config, first)
+    width = fields.count("moe_intermediate_size", MOST_WIDTH)
+    sparse = experts(config, width, normalised=config.flag("norm_topk_prob"))
+    every = fields.count("decoder_sparse_step", MOST_LAYERS, 1)
+    routed = set(range(every - 1, config.layers, every))
+    routed -= set(fields.numbers("mlp_only_layers", 0, MOST_LAYERS))
+    layers = [(first, sparse if n in routed else dense) for n in range(config.layers)]
+    return decoder(config, layers=layers)
+
+
+def _qwen3_attention(config: Config) -> Attention:
+    return with_head_norms(config, attention(config, config.flag("attention_bias")))
+
+
+def _windowed(config: Config, block: Attention) -> Attention:
+    """Qwen always states a window, but applies it only if asked, and from some layer on."""
+    if not config.flag("use_sliding_window"):
+        config = config.updated(sliding_window=None)
+    first = config.fields.count("max_window_layers", MOST_LAYERS, 28, least=0)
+    return windowed(config, block, range(first, config.layers))
+
+
+_DEFAULTS = {"sliding_window": 4096, "num_key_value_heads": 32}
+QWEN2 = Family("Qwen2ForCausalLM", describe_qwen2, _DEFAULTS)
+QWEN3 = Family("Qwen3ForCausalLM", describe_qwen3, _DEFAULTS | {"head_dim": 128})
+QWEN3_MOE = Family(
+    "Qwen3MoeForCausalLM", describe_qwen3_moe, _DEFAULTS | {"num_key_value_heads": 4}
+)
