@@ -56,9 +56,8 @@ def dates_ns(column: Column) -> Integers:
             text.slice(0, 100).cast(pa.timestamp("ns", zone))
             return integers(text.cast(pa.timestamp("ns", zone)), BLANK)
     spellings, clock_ns = _split(column)
-    known = [
-        [_day_number(day, order) for order in _ORDERS] for day in spellings.dictionary.to_pylist()
-    ]
+    distinct = spellings.dictionary.to_pylist()
+    known = [[_day_number(day, order) for order in _ORDERS] for day in distinct]
     days = np.array(known)[integers(spellings.indices)].T
     column.refuse(days.max(axis=0) == BLANK, f"is not a date from 1970 to 2199. {_ADVICE}")
     fits = np.logical_and.accumulate(days != BLANK, axis=1)

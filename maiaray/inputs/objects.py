@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.json
 
 from maiaray.errors import InputError, quote
@@ -17,6 +16,8 @@ from maiaray.inputs.table import SAMPLE_ROWS, Cells, Form, Integers, Table
 _GAP = r"(?:\s++|(?:#|//|```).*+)*+"
 JSON_START = re.compile(_GAP + r'(?:\{\s*+["\'}]|\[\s*+[{\]])')
 _SKIP = re.compile(_GAP)
+# Such as seconds since 1970 to the nanosecond, which a float cannot hold.
+_PAST_FLOAT = re.compile(rb"\.(?<=[0-9]{7}\.)[0-9]{8}|\.(?<=[0-9]{12}\.)[0-9]{5}")
 _SAMPLE_BYTES, _MOST_DEPTH = 2**16, 4
 
 
@@ -31,7 +32,7 @@ def read_objects(path: str, data: bytes, form: Form) -> Table:
 def _read_regular(data: bytes, form: Form) -> tuple[dict[str, Cells], Integers] | None:
     """Reads one object a line, all like the first few, and declines anything else."""
     count = data.count(b"\n") + (not data.endswith(b"\n"))
-    if not data.startswith(b"{") or data.count(b"\n{") != count - 1:
+    if not data.startswith(b"{") or data.count(b"\n{") != count - 1 or _PAST_FLOAT.search(data):
         return None
     try:
         lines = data[: data.find(b"\n", _SAMPLE_BYTES) + 1 or None].splitlines()
@@ -47,22 +48,10 @@ def _read_regular(data: bytes, form: Form) -> tuple[dict[str, Cells], Integers] 
         for _ in range(_MOST_DEPTH):
             table = table.flatten()
         found = {key: table[key][:SAMPLE_ROWS].combine_chunks() for key in table.column_names}
-        found |= {key: _as_written(data, key, table[key]) for key in found if form.match(key)[0]}
+        found |= {key: table[key].combine_chunks() for key in found if form.match(key)[0]}
     except (ValueError, OverflowError, RecursionError, pa.ArrowException):
         return None
     return (found, np.arange(count) + 1) if len(table) == count else None
-
-
-def _as_written(data: bytes, key: str, chunks: Cells) -> Cells:
-    cells = chunks.combine_chunks()
-    if not pa.types.is_floating(cells.type):
-        return cells
-    name = re.escape(key.rpartition(".")[2].encode())
-    written = re.findall(rb'"%b"\s*:\s*([-0-9][-+.0-9eE]*)' % name, data)
-    if len(written) != len(cells) - cells.null_count:
-        raise ValueError(key)
-    blank = pa.nulls(len(cells), pa.string())
-    return pc.replace_with_mask(blank, cells.is_valid(), pa.array(written, pa.string()))
 
 
 def _read_irregular(path: str, data: bytes, form: Form) -> tuple[dict[str, Cells], Integers]:

@@ -27,8 +27,7 @@ def read_parquet(path: str, data: bytes, form: Form, limit_bytes: int) -> Table:
     except (pa.ArrowException, OSError, ValueError, KeyError) as error:
         cause = "".join(char for char in str(error)[:200] if char.isprintable())
         raise InputError(f"{path}: the Parquet data is cut short or damaged ({cause}).") from None
-    rows = np.arange(max(len(cells) for _, cells in named)) + 1
-    return Table(path, form, named, rows, path)
+    return Table(path, form, named, np.arange(max(len(cells) for _, cells in named)) + 1, path)
 
 
 def _simple(cells: Cells) -> Cells:

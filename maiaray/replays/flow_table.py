@@ -5,11 +5,11 @@ import re
 from maiaray.errors import InputError, quote
 from maiaray.inputs.dates import may_be_time
 from maiaray.inputs.delimited import read_delimited
-from maiaray.inputs.numbers import COUNTS, LARGEST, read_numbers
+from maiaray.inputs.numbers import COUNTS, LARGEST, read_numbers, time_units
 from maiaray.inputs.table import Column, Form, matches
-from maiaray.replays.flow_numbers import BYTES, UNITS_PS
 from maiaray.replays.flows import MOST_FLOWS, Flow, require_few_signals, workload_of
 from maiaray.replays.workload import LATEST_PS, MOST_BYTES, MOST_RANKS, Workload
+from maiaray.systems.units import BYTES_PER_UNIT, PS_PER_S
 
 _FORM = Form(
     "flows",
@@ -26,7 +26,7 @@ _FORM = Form(
     advice="A table of flows begins like `source,target,size_bytes,start_us`, an htsim matrix with "
     "`Nodes`, and a Chakra trace is named like `name.0.et`.",
     most_rows=MOST_FLOWS,
-    units={"size": BYTES, "start": UNITS_PS},
+    units={"size": BYTES_PER_UNIT, "start": time_units(PS_PER_S)},
     labels=("id", "after"),
 )
 _MOST = dict.fromkeys(("source", "target"), MOST_RANKS - 1) | {"size": MOST_BYTES}

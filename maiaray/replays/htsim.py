@@ -8,9 +8,11 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from maiaray.errors import InputError, quote
-from maiaray.replays import flow_numbers
+from maiaray.inputs.numbers import COUNTS, parse_number, time_units
+from maiaray.inputs.table import Units
 from maiaray.replays.flows import Flow, require_few_enough, workload_of
-from maiaray.replays.workload import Workload
+from maiaray.replays.workload import LATEST_PS, MOST_BYTES, MOST_RANKS, Workload
+from maiaray.systems.units import BYTES_PER_UNIT, PS_PER_S
 
 BEGINNING = re.compile(r"(?:\s*+#[^\n]*+\n)*+\s*+(?:(?:nodes|connections)\s+\d|\d+\s*->)", re.I)
 
@@ -19,15 +21,26 @@ _SORTS = ("oneshot", "multishot", "barrier")
 _USUAL_PRIORITY = 2_000_000
 """Of a flow without `prio`. In htsim, lower is better."""
 _FIRES = ("send_done_trigger", "recv_done_trigger")
+
+
+def _number(text: str, units: Units = COUNTS, unit: str = "", most: int = 1 << 62) -> int:
+    try:
+        if (value := parse_number(text, units, unit, None if "," in text else ".")) > most:
+            raise ValueError(f"is above the limit of {most:,}.")
+    except ValueError as cause:
+        raise ValueError(f"{quote(text)} {cause}") from None
+    return value
+
+
 _Keys = dict[str, Callable[[str], int] | None]
 _FLOW_KEYS: _Keys = {
-    "size": flow_numbers.size_bytes,
-    **dict.fromkeys(("id", "trigger", *_FIRES, "prio"), flow_numbers.count),
+    "size": partial(_number, units=BYTES_PER_UNIT, most=MOST_BYTES),
+    **dict.fromkeys(("id", "trigger", *_FIRES, "prio"), _number),
     **dict.fromkeys(("addon", "msg")),
 }
 _TRIGGER_KEYS: _Keys = {
-    "id": flow_numbers.count,
-    "count": flow_numbers.count,
+    "id": _number,
+    "count": _number,
     **dict.fromkeys(_SORTS),
 }
 _STATED_UNIT = re.compile(r"^[ \t]*#[ \t]*start in ([pnu]s)\b", re.I | re.M)
@@ -44,7 +57,8 @@ def read_matrix(path: str, text: str) -> Workload:
     triggers: dict[int, int | None] = {}
     """After how many firings each starts its flows; None if each firing starts the next."""
     flows: list[Flow] = []
-    keys: _Keys = {"start": partial(flow_numbers.time_ps, unit=_unit(path, text)), **_FLOW_KEYS}
+    start_ps = partial(_number, units=time_units(PS_PER_S), unit=_unit(path, text), most=LATEST_PS)
+    keys: _Keys = {"start": start_ps, **_FLOW_KEYS}
     for line, words in _lines(text):
         first = words[0].lower()
         try:
@@ -55,7 +69,7 @@ def read_matrix(path: str, text: str) -> Workload:
             elif first == "failure":
                 raise ValueError("this names a switch of htsim's fat tree. Use --fault instead.")
             elif first in _COUNTS and len(words) == 2:
-                stated[first] = flow_numbers.count(words[1])
+                stated[first] = _number(words[1])
             else:
                 raise ValueError(
                     f"{quote(' '.join(words))} is not a count such as `Nodes 16`, a flow such as "
@@ -108,7 +122,7 @@ def _pairs(words: list[str], keys: _Keys) -> dict[str, int]:
 
 
 def _flow(line: int, words: list[str], nodes: int | None, keys: _Keys) -> Flow:
-    source, target = map(flow_numbers.rank, words[0].split("->", 1))
+    source, target = map(partial(_number, most=MOST_RANKS - 1), words[0].split("->", 1))
     # A message's number is optional, and htsim makes no use of it.
     values = _pairs(re.sub(r"(?i)\b(msg) [0-9]+\b", r"\1", " ".join(words[1:])).split(), keys)
     if nodes is not None and max(source, target) >= nodes:

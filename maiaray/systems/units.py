@@ -49,6 +49,7 @@ def _prefixed(unit: str, scale: Fraction | int = 1) -> dict[str, Fraction | int]
 _BIT = Fraction(1, 8)
 
 SIZE = Dimension("a size", "64 MiB", "B", {"": 1, "byte": 1, "bytes": 1, **_prefixed("B")})
+BYTES_PER_UNIT = {unit: int(scale) for unit, scale in SIZE.scales.items()}
 RATE = Dimension(
     "a rate",
     "7 TB/s",

@@ -15,7 +15,7 @@ from maiaray.inputs.text import as_text
 from maiaray.inputs.user_code import UserFile
 from maiaray.models.loading.config import read_config
 from maiaray.replays.reader import read_workload
-from maiaray.serving.workload.logs import read_log
+from maiaray.serving.workload.logs.reader import read_log
 from maiaray.studies.measurements.reader import read_measurements
 from tests.helpers.small_setups import TINY
 

@@ -7,7 +7,7 @@ import pytest
 from maiaray.emulator.runtime.replay_graph import Kind
 from maiaray.errors import InputError
 from maiaray.replays.reader import read_workload
-from maiaray.serving.workload.logs import read_log
+from maiaray.serving.workload.logs.reader import read_log
 from maiaray.studies.measurements.reader import read_measurements
 from tests.helpers.paths import FIXTURES
 

@@ -11,7 +11,7 @@ from maiaray.api.options.conversions import as_flags
 from maiaray.api.options.registry import COMMANDS
 from maiaray.cli.printing.serving import print_serving
 from maiaray.errors import InputError
-from maiaray.serving.workload.logs import read_log
+from maiaray.serving.workload.logs.reader import read_log
 from tests.helpers.paths import FIXTURES
 from tests.helpers.small_setups import TINY
 

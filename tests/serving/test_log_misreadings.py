@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from maiaray.errors import InputError
-from maiaray.serving.workload.logs import read_log
+from maiaray.serving.workload.logs.reader import read_log
 
 NAMED = "name,input_tokens,output_tokens\n"
 TWO = NAMED + "a,100,10\nb,200,30\n"

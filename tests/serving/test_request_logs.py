@@ -17,7 +17,8 @@ from hypothesis import strategies as st
 
 from maiaray.errors import InputError
 from maiaray.inputs import text as textfile
-from maiaray.serving.workload.logs import formats, read_log, reader
+from maiaray.serving.workload.logs import formats, reader
+from maiaray.serving.workload.logs.reader import read_log
 from maiaray.serving.workload.requests import NONE
 
 AZURE = "TIMESTAMP,ContextTokens,GeneratedTokens\n"

@@ -11,7 +11,7 @@ from maiaray.errors import InputError, quote
 from maiaray.models.loading.source import fetch_tokenizer
 from maiaray.models.loading.tokenizer import TextCodec
 from maiaray.models.spec.model import ModelSpec
-from maiaray.serving.workload.logs import read_log
+from maiaray.serving.workload.logs.reader import read_log
 from maiaray.serving.workload.prompts import needs_tokenizer, tokenised
 from maiaray.serving.workload.requests import MOST_REQUESTS, MOST_TOKENS, Requests
 from maiaray.serving.workload.synthetic import Range, Recipe, generate_requests

@@ -15,7 +15,6 @@ from maiaray.inputs.table import BLANK, Form, Table, flags, matches, plain
 from maiaray.inputs.text import check_lines
 from maiaray.models.families.presets import PRESETS
 from maiaray.numerics.formats import format_named
-from maiaray.replays.flow_numbers import BYTES
 from maiaray.studies.measurements.cases import (
     Case,
     CollectiveCase,
@@ -24,6 +23,7 @@ from maiaray.studies.measurements.cases import (
     Measurement,
     ServingCase,
 )
+from maiaray.systems.units import BYTES_PER_UNIT
 
 _MOST_LINES, _LONGEST_LINE = 200_000, 10_000
 _FS_PER_S = 10**15
@@ -45,10 +45,8 @@ _ONLY_ONE = {"dtype": "batch|batchsize", "model": "pp|dp|ep|cp|attentiondp"}
 """To ignore these would compare the measurement of one thing with the emulation of another."""
 _DTYPES = {"bfloat16": "bf16", "fp16": "bf16", "float16": "bf16", "half": "bf16", "float8": "fp8"}
 """FP16 takes what BF16 takes."""
-_OPERATIONS = {name.replace("-", ""): name for name in MEANINGS} | {
-    "sendrecv": "send-receive",
-    "sendreceive": "send-receive",
-}
+_OPERATIONS = {name.replace("-", ""): name for name in MEANINGS}
+_OPERATIONS["sendrecv"] = _OPERATIONS["sendreceive"] = "send-receive"
 
 
 def read_table(path: str, text: str) -> Iterator[Measurement]:
@@ -66,9 +64,7 @@ def read_table(path: str, text: str) -> Iterator[Measurement]:
         cases = map(GemmCase, words("dtype", _format), *map(numbers, "mnk"))
         times = {"multiply": numbers("time")}
     elif form is _COLLECTIVES:
-        cases = map(
-            CollectiveCase, words("op", _operation), numbers("chips"), numbers("size_bytes")
-        )
+        cases = map(CollectiveCase, words("op", _operation), *map(numbers, _COLLECTIVES[1:3]))
         times = {"collective": numbers("time")}
     else:
         models = words("model", partial(_model, folder=Path(path).parent))
@@ -87,7 +83,7 @@ def operation_named(name: str) -> str | None:
 
 
 def _numbers(table: Table, meaning: str) -> list[Any]:
-    units = _FORM.units.get(meaning, BYTES if meaning == "size_bytes" else COUNTS)
+    units = _FORM.units.get(meaning, BYTES_PER_UNIT if meaning == "size_bytes" else COUNTS)
     values = read_numbers(column := table.get(meaning), units, needed=meaning not in _OPTIONAL)
     column.refuse(values == 0, "is not above 0.")
     return [None if value == BLANK else value for value in values.tolist()]
