@@ -72,7 +72,8 @@ def test_its_bounds_rule_out_nothing_that_would_have_won(plan, monkeypatch):
 
 
 def test_the_front_is_every_replay_that_none_beats_and_each_can_be_repeated(plan, call):
-    result = plan(tpot="260us")
+    result = plan(tpot="260us", generation_config=False)
+    assert "--no-generation-config" in result.best.serve_args
     keys = ("tokens_per_s_per_chip", "tokens_per_s_per_user")
     held = {
         tuple(map(row.get, keys)) for row in read_rows(result.run_dir, "trials") if row["holds"]
