@@ -133,6 +133,29 @@ CONFIGS = {
     "deepseek-lite": deepseek(
         q_lora_rank=None, rope_interleave=False, norm_topk_prob=False, n_shared_experts=2
     ),
+    # Windowed layers have two KV heads of 8. Full ones have one of 16, whose values are its keys.
+    "gemma4": transformers.Gemma4TextConfig(
+        **COMMON | {"num_hidden_layers": 4, "vocab_size": 127, "hidden_size": 40},
+        intermediate_size=53,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        head_dim=8,
+        num_global_key_value_heads=1,
+        global_head_dim=16,
+        attention_k_eq_v=True,
+        layer_types=["sliding_attention", "full_attention"] * 2,
+        sliding_window=19,
+        rope_parameters={
+            "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+            "full_attention": {
+                "rope_type": "proportional",
+                "rope_theta": 1000.0,
+                "partial_rotary_factor": 0.5,
+            },
+        },
+        hidden_size_per_layer_input=0,
+        final_logit_softcapping=6.0,
+    ),
 }
 SHARD_SIZES = {"llama3-rope": "45KB"}
 NARROWED = {
@@ -146,6 +169,7 @@ MX = {
     "mxfp4": formats.format_info_mxfp4_e2m1,
 }
 FP8_BLOCK = (16, 8)
+STORED_BUFFERS = ("correction_bias", "layer_scalar")
 ROUTER_NOISE = 0.02
 """Several times what BF16 adds. Prompts whose last tokens it sends elsewhere are drawn again."""
 
@@ -153,7 +177,7 @@ ROUTER_NOISE = 0.02
 def draw(name: str, shape: torch.Size) -> torch.Tensor:
     """transformers' own initial weights give flat logits, which would hide most mistakes."""
     noise = torch.randn(shape)
-    if name.endswith("norm.weight"):
+    if name.endswith(("norm.weight", "layer_scalar")):
         return 1 + 0.3 * noise
     if name.endswith("correction_bias"):
         return 0.1 * noise
@@ -345,9 +369,13 @@ def write_fixture(name: str, seed: int) -> None:
     config, folder = CONFIGS[name], FIXTURES / name
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     torch.manual_seed(seed)
-    shifts = [each for each in model.named_buffers() if each[0].endswith("correction_bias")]
+    shifts = [each for each in model.named_buffers() if each[0].endswith(STORED_BUFFERS)]
     for tensor_name, tensor in (*model.named_parameters(), *shifts):
         tensor.copy_(draw(tensor_name, tensor.shape))
+        if name == "gemma4" and "q_norm" in tensor_name:
+            tensor.mul_(
+                len(tensor) ** -0.5
+            )  # as a trained one must, since its scores are not scaled
     prompts = [torch.randint(config.vocab_size, (length,)).tolist() for length in PROMPT_LENGTHS]
     shutil.rmtree(folder, ignore_errors=True)
     model.save_pretrained(folder, max_shard_size=SHARD_SIZES.get(name, "1GB"))
@@ -355,9 +383,11 @@ def write_fixture(name: str, seed: int) -> None:
 
     model = load(folder)
     write_cases(folder / "reference.json", model, prompts)
+    # Those of the last layer, where layers differ.
+    frequencies = "full_attention_inv_freq" if name == "gemma4" else "inv_freq"
     facts = {
         "parameters": model.num_parameters(),
-        "inverse_frequencies": model.model.rotary_emb.inv_freq.tolist(),
+        "inverse_frequencies": getattr(model.model.rotary_emb, frequencies).tolist(),
     }
     (folder / "facts.json").write_text(json.dumps(facts) + "\n")
     for dtype in NARROWED.get(name, ()):

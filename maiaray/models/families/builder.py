@@ -257,7 +257,7 @@ class _Builder:
         query, key, value, output = (Linear(f"{LAYER}.self_attn.{n}_proj") for n in "qkvo")
         return GroupedAttention(
             heads=config.heads,
-            kv_heads=config.kv_heads,
+            kv_heads=config.kv_heads(),
             head_dim=head_dim,
             rope=config.rope(),
             scale=head_dim**-0.5,

@@ -68,9 +68,8 @@ class Config:
     def heads(self) -> int:
         return self.fields.count("num_attention_heads", MOST_HEADS)
 
-    @property
-    def kv_heads(self) -> int:
-        key, heads = "num_key_value_heads", self.heads
+    def kv_heads(self, key: str = "num_key_value_heads") -> int:
+        heads = self.heads
         if heads % (kv_heads := self.fields.count(key, MOST_HEADS, heads)):
             raise self.fields.invalid(key, f"a divisor of the {heads} attention heads")
         return kv_heads
@@ -109,6 +108,8 @@ class Family:
     """The same for `eos_token_id`, which a user's family does not inherit."""
     reads: tuple[str, ...] = ()
     """Fields that it sees to, and for which other families are refused."""
+    section: str | None = None
+    """That which describes its decoder, if the config has others too."""
 
     def read(self, config: Config) -> ModelSpec:
         return self.describe(config.updated(**{**self.defaults, **config.fields.values}))

@@ -1,6 +1,6 @@
 """The shipped families, by their `model_type`."""
 
-from maiaray.models.families import deepseek, gpt_oss, granite, llama, mistral, qwen
+from maiaray.models.families import deepseek, gemma4, gpt_oss, granite, llama, mistral, qwen
 
 FAMILIES = {
     "llama": llama.LLAMA,
@@ -12,4 +12,6 @@ FAMILIES = {
     "granitemoe": granite.GRANITE_MOE,
     "deepseek_v3": deepseek.DEEPSEEK_V3,
     "gpt_oss": gpt_oss.GPT_OSS,
+    "gemma4_text": gemma4.GEMMA4_TEXT,
+    "gemma4": gemma4.GEMMA4,
 }

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
+from maiaray.errors import InputError
 from maiaray.kernels.routing import Router, Routes, combine, route
 from maiaray.lang import Int, Tensor, ceil_div, fp32, high, int32, round_up
 from maiaray.models.layers.block import Block, BlockProgram, Part, Piece, Stack, Variant
@@ -63,7 +64,12 @@ class MixtureOfExperts(Block):
         return self.expert.tensors(width, layer, (expert, self.count))
 
     def stacks(self, shard: Shard, layers: Sequence[int]) -> dict[str, Stack]:
-        experts = shard.experts
+        experts, size = shard.experts, self.count // self.routing.groups
+        groups = [each // size for each in shard.placement.logical]
+        if any(each != groups[n - n % size] for n, each in enumerate(groups)):
+            raise InputError(
+                f"The placement must keep the router's groups of {size} experts in runs."
+            )
 
         def pieces(parts: list[Part], index: int) -> list[Piece]:
             layer, expert = divmod(index, len(experts))

@@ -55,6 +55,8 @@ def config_from(
     else:
         name = _family(fields, family)
         _refuse_variants(fields, name)
+        if section := FAMILIES[name].section:
+            _refuse_variants(fields.section(section), name)
         fields = replace(fields, values={"eos_token_id": FAMILIES[name].end_token, **fields.values})
         config = replace(FAMILIES[name].read(Config(fields)), family=name)
     # As in transformers, the config's own settings count only if there is no such file.
