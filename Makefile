@@ -20,7 +20,7 @@ UNBUILT := $(strip $(foreach module,$(COMPILED:.py=),$(if $(wildcard $(module).*
 ORPHANS := $(filter-out $(foreach module,$(COMPILED:.py=) maiaray/_cython,$(module).%),\
 	$(shell find maiaray -name '*.so'))
 
-.PHONY: help demo test test-slow test-sweeps test-torch test-wheel lint docs bench bench-all build clean always
+.PHONY: help demo test test-slow test-sweeps test-torch test-wheel test-asan lint docs bench bench-all build clean always
 
 help:
 	@echo 'make demo       generate text with a real model on four emulated chips'
@@ -29,6 +29,7 @@ help:
 	@echo 'make test-sweeps try models on many more systems, formats and layouts'
 	@echo 'make test-torch install PyTorch and transformers, and test maiaray.torch'
 	@echo 'make test-wheel build a wheel, and use it from a new environment'
+	@echo 'make test-asan  test the compiled core under AddressSanitizer (Linux and GCC)'
 	@echo 'make lint       check style, types and the layering of imports'
 	@echo 'make docs       write the reference of flags from their declarations'
 	@echo 'make bench      measure the emulator against its peers'
@@ -61,6 +62,19 @@ test-wheel: build
 test-torch: build
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check $(TORCH)
 	$(BIN)/python -m pytest $(WORKERS) tests/pytorch
+
+# A second copy of the package, so the normal build stays as it is. Python itself is not sanitized,
+# so the sanitizer is preloaded, with the C++ library whose exceptions it has to intercept.
+ASAN := $(CURDIR)/build/asan
+ASAN_TESTS ?= $(addprefix tests/emulator/,test_compiled_core.py sim isa chip fabric) \
+	$(addprefix tests/emulator/,checks/test_search.py checks/test_windows.py runtime/test_wire.py) \
+	tests/lang/test_ordering.py tests/replays/test_replay.py tests/serving/test_engine.py
+test-asan: build
+	MAIARAY_ASAN=1 $(BIN)/python setup.py --quiet build --build-base $(ASAN) --build-lib $(ASAN)/lib
+	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
+		MAIARAY_ASAN=1 ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc PYTHONPATH=$(ASAN)/lib \
+		$(BIN)/python -P -m pytest -o pythonpath= --import-mode=append --capture=sys \
+		-m 'not slow' $(ASAN_TESTS)
 
 lint: build
 	$(BIN)/ruff check .

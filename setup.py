@@ -11,6 +11,9 @@ DATA_FOLDERS = ("topology", "workloads")
 SHARED = "maiaray._cython"
 """Cython's own helpers, which would otherwise be most of every module to compile."""
 
+SANITIZER = ["-fsanitize=address,bounds", "-fno-sanitize-recover=all"]
+"""For `make test-asan`. `bounds` checks the arrays within a struct, which `address` cannot."""
+
 DIRECTIVES = {
     "language_level": 3,
     # Annotations are for mypy; C types come from the .pxd files alone.
@@ -59,10 +62,14 @@ def compiled_modules() -> list[Extension]:
         for source in sources
         if source.exists()
     }
-    return [
-        Extension(name, own, extra_compile_args=["-O3" if own else "-O1", "-g0"])
-        for name, own in {SHARED: [], **modules}.items()
-    ]
+    return [Extension(name, own, **flags(own)) for name, own in {SHARED: [], **modules}.items()]
+
+
+def flags(sources: list[str]) -> dict[str, list[str]]:
+    if "MAIARAY_ASAN" in os.environ:
+        compiling = ["-O0", "-g1", "-DMAIARAY_ASAN", *SANITIZER]
+        return {"extra_compile_args": compiling, "extra_link_args": SANITIZER}
+    return {"extra_compile_args": ["-O3" if sources else "-O1", "-g0"]}
 
 
 def data_packages() -> list[str]:

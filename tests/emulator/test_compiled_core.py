@@ -1,4 +1,4 @@
-"""Each .pyi says what its .pxd declares, and `make test-asan` tests the build that it means to."""
+"""Each .pyi says what its .pxd declares, and `make test-asan` tests the sanitized build."""
 
 import ast
 import os
