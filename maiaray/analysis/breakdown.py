@@ -14,19 +14,19 @@ from maiaray.systems.units import PS_PER_S
 
 
 class OperationRoles(NamedTuple):
-    """What a program's operations mean."""
+    """The part that a program's operations play when its time is broken down."""
 
     lines: Mapping[int, Sequence[int]] = {}
-    """For a chip, all that its work passes through one after another."""
+    """For each chip, the chips of its pipeline, which its work passes through in order."""
     waits: Collection[str] = ()
-    """These count only while nothing else computes."""
+    """Communication, which counts only while nothing computes."""
     background: Collection[str] = ()
-    """These count only where they outlast all others, as `tail`."""
+    """Operations that count only where they outlast all others, under the label `tail`."""
     tail: str = ""
 
 
 def labels_of(outcome: Outcome) -> NDArray[np.object_]:
-    """For each row of its operations."""
+    """The label of each row of its operations."""
     chips, numbers = outcome.operations["chip"], outcome.operations["operation"]
     labels = np.empty(len(chips), object)
     for program in set(outcome.programs):
@@ -51,18 +51,14 @@ def time_by_operation(
         operations, labels = outcome.operations, labels_of(outcome)
         now_ps = outcome.start_ps + system.control.launch_ps
         spent["launch"] += system.control.launch_ps
-        label, rows = (
-            outcome.programs[0].labels[0],
-            np.flatnonzero(~np.isin(labels, list(roles.background))),
-        )
+        label = outcome.programs[0].labels[0]
+        rows = np.flatnonzero(~np.isin(labels, list(roles.background)))
         if len(rows):
             chip = operations["chip"][rows[operations["end_ps"][rows].argmax()]]
             rows = rows[np.isin(operations["chip"][rows], roles.lines.get(chip, [chip]))]
             rows = rows[np.argsort(operations["end_ps"][rows], kind="stable")]
-            waits, began = (
-                np.isin(labels[rows], list(roles.waits)),
-                operations["computing_ps"][rows],
-            )
+            waits = np.isin(labels[rows], list(roles.waits))
+            began = operations["computing_ps"][rows]
             resumes_ps = np.minimum.accumulate(
                 np.where(waits | (began == 0), NEVER_PS, began)[::-1]
             )[::-1]

@@ -12,9 +12,8 @@ import pyarrow as pa
 
 from maiaray.analysis.columns import integers
 from maiaray.analysis.critical_path import LAUNCH, SCHEMA, CriticalPath, launch_spans
-from maiaray.analysis.pools import Pools
+from maiaray.analysis.message_times import MessageTimes
 from maiaray.analysis.trace_reader import TraceReader
-from maiaray.analysis.transfers import Transfers
 from maiaray.systems import System
 from maiaray.systems.units import PS_PER_S
 
@@ -24,16 +23,15 @@ _MOSTLY = 0.7
 
 
 def coarse_path(trace: TraceReader) -> CriticalPath:
-    walk = _Walk(trace)
+    walk = _CoarseWalk(trace)
     for launch, span in reversed(list(enumerate(launch_spans(trace, 0)))):
         walk.back_from(launch, *span)
     return CriticalPath(pa.Table.from_pylist(walk.segments[::-1], SCHEMA), False)
 
 
-class _Walk:
+class _CoarseWalk:
     def __init__(self, trace: TraceReader) -> None:
-        self._trace, self._transfers = trace, Transfers(trace)
-        self._pools = Pools(trace)
+        self._trace, self._transfers = trace, MessageTimes(trace)
         self.segments: list[Row] = []
         self._last: Row | None = None
         self._early_ps = 0
@@ -88,35 +86,37 @@ class _Walk:
 
     def _cross(self, message: int, now_ps: int, least_ps: int, where: Row) -> tuple[int, int]:
         transfers = self._transfers
-        legs, message = transfers.back_from(message, now_ps)
-        chip, now_ps = int(transfers.source[message]), legs[-1].start_ps
+        segments, message = transfers.back_from(message, now_ps)
+        chip, now_ps = int(transfers.source[message]), segments[-1].start_ps
         if transfers.addressed_ps[message] > transfers.start_ps[message]:
             chip = int(transfers.target[message])
-            flight_ps = max(transfers.least_flight_ps(message), transfers.delay_ps(message))
-            legs += transfers.flight(message, max(now_ps - flight_ps, least_ps), now_ps)
-        for leg in legs:
-            link = transfers.link_names(np.array([leg.message]))[0]
-            sender = int(transfers.source[leg.message])
-            self._add(leg.start_ps, leg.end_ps, leg.cause, where | {"link": link, "chip": sender})
-        return chip, legs[-1].start_ps
+            latency_ps = max(transfers.least_latency_ps(message), transfers.delay_ps(message))
+            segments += transfers.control_segments(
+                message, max(now_ps - latency_ps, least_ps), now_ps
+            )
+        for segment in segments:
+            link = transfers.link_names(np.array([segment.message]))[0]
+            sender = int(transfers.source[segment.message])
+            self._add(
+                segment.start_ps,
+                segment.end_ps,
+                segment.cause,
+                where | {"link": link, "chip": sender},
+            )
+        return chip, segments[-1].start_ps
 
     def _add_work(self, operation: Row, start_ps: int, end_ps: int, where: Row) -> None:
         """The busiest part has the time that its counts need. The rest goes to moves on chip."""
-        system = self._pools.system_of(where["chip"])
+        system = self._trace.system_of(where["chip"])
         needs = least_times_ps(operation, system)
         cause = max(needs, key=lambda each: needs[each])
-        # Much of what a multiply reads is loaded before its turn.
+        # Much of what a multiply reads is loaded before it starts.
         if needs["tensor unit"] >= _MOSTLY * (end_ps - start_ps):
             cause = "tensor unit"
-        pace = min(
-            (
-                f.pace_ppm
-                for f in self._transfers.faults
-                if f.chip == where["chip"] and f.start_ps < end_ps and start_ps < f.end_ps
-            ),
-            default=10**6,
-        )
-        middle_ps = max(end_ps - int(needs[cause] * 10**6 / pace), start_ps)
+        own = (f for f in self._transfers.faults if f.chip == where["chip"])
+        active = (f for f in own if f.start_ps < end_ps and start_ps < f.end_ps)
+        speed_ppm = min((f.pace_ppm for f in active), default=10**6)
+        middle_ps = max(end_ps - int(needs[cause] * 10**6 / speed_ppm), start_ps)
         self._add(middle_ps, end_ps, cause, where)
         # What HBM could not have delivered in later operations' time, it did in this one's.
         loading_ps = max(middle_ps - self._early_ps, start_ps)
@@ -125,7 +125,7 @@ class _Walk:
         self._add(launched_ps, loading_ps, "on-chip network", where)
         self._add(start_ps, launched_ps, "control", where)
         if operation is not self._last:
-            self._early_ps += int(needs["HBM"] * 10**6 / pace)
+            self._early_ps += int(needs["HBM"] * 10**6 / speed_ppm)
         self._last, self._early_ps = operation, max(self._early_ps - (end_ps - start_ps), 0)
 
     def _add(self, start_ps: int, end_ps: int, cause: str, where: Row) -> None:
@@ -134,7 +134,7 @@ class _Walk:
 
 
 def least_times_ps(operation: Row, system: System) -> dict[str, float]:
-    """If its work were spread evenly over the chip."""
+    """The time that each resource would need if the work were spread evenly over the chip."""
     clock, hbm = system.clock, system.hbm
     cycles_per_s = system.chip.tiles * clock.compute_hz * clock.sustained_ppm // 10**6
     bytes_per_s = hbm.bandwidth_bytes_per_s * hbm.efficiency_ppm * system.clock.memory_ppm / 1e12

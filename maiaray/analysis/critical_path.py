@@ -34,7 +34,7 @@ class CriticalPath:
     segments: pa.Table
     """In the order of time, with `SCHEMA`."""
     exact: bool
-    """From instructions. From operations, causes within one are estimated by its counts."""
+    """Whether it comes from instructions. If not, causes are estimated from operations' counts."""
     by_nodes: bool = False
     """From the nodes of a replay, which records no instructions."""
 
@@ -60,7 +60,7 @@ class CriticalPath:
 
 
 def launch_spans(trace: TraceReader, last_ps: int) -> list[tuple[int, int]]:
-    """One that did not finish ends at `last_ps`, or is empty."""
+    """Each launch's start and end. One that did not finish ends at `last_ps`, or is empty."""
     starts = [each["start_ps"] for each in trace.description["launches"]]
     ends = [each.get("end_ps", last_ps) for each in trace.description["launches"]]
     return [(start, max(start, end)) for start, end in zip(starts, ends, strict=True)]

@@ -29,7 +29,7 @@ class Difference:
 
 @dataclass(frozen=True)
 class TimeShift:
-    """Of the critical path's time."""
+    """How one part of the critical path's time differs between the runs."""
 
     name: str
     first_ps: int
@@ -68,22 +68,15 @@ def differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> tuple[Di
 
 
 def moves(first: Diagnosis, second: Diagnosis) -> dict[str, tuple[TimeShift, ...]]:
-    """The largest first. Those by cause are all there, and add up to the whole difference."""
+    """Where the time moved, largest first. The shifts by cause add up to the whole difference."""
     found = {}
     for name in (
         ("cause", "operation", "chip", "link", "line") if first.path and second.path else ()
     ):
         before, after = (_times(each, name) for each in (first, second))
         names = CAUSES if name == "cause" else dict.fromkeys([*before, *after])
-        own = [
-            TimeShift(
-                each,
-                before.get(each, 0),
-                after.get(each, 0),
-                after.get(each, 0) - before.get(each, 0),
-            )
-            for each in names
-        ]
+        pairs = ((each, before.get(each, 0), after.get(each, 0)) for each in names)
+        own = [TimeShift(each, a_ps, b_ps, b_ps - a_ps) for each, a_ps, b_ps in pairs]
         own.sort(key=lambda each: -abs(each.change_ps))
         found[name] = tuple(each for each in own if each.change_ps or name == "cause")[:_MOST_MOVES]
     return found
@@ -94,7 +87,7 @@ def sentence_of(
     both: tuple[Diagnosis, Diagnosis],
     moved: Mapping[str, tuple[TimeShift, ...]],
 ) -> tuple[str, str | None]:
-    """With where the difference lies: a cause, or a finding that only the slower run has."""
+    """A summary, and its subject: a cause, or a finding that only the slower run has."""
     first_ps, second_ps = (round(each * PS_PER_S) for each in times_s)
     change_ps, first = second_ps - first_ps, format_time(first_ps)
     if abs(change_ps) <= _SAME * first_ps or not first_ps:
@@ -116,10 +109,8 @@ def sentence_of(
 def _times(diagnosis: Diagnosis, name: str) -> dict[str, int]:
     assert diagnosis.path is not None
     if name == "line":
-        return {
-            f"{file}:{line}": ps
-            for (file, line), ps in diagnosis.path.time_by("file", "line").items()
-        }
+        times = diagnosis.path.time_by("file", "line")
+        return {f"{file}:{line}": ps for (file, line), ps in times.items()}
     return {str(key): ps for key, ps in diagnosis.path.time_by(name).items()}
 
 

@@ -9,8 +9,8 @@ import pyarrow.compute as pc
 from maiaray.analysis import waits as kinds
 from maiaray.analysis.columns import Integers, integers
 from maiaray.analysis.critical_path import CAUSES, LAUNCH, SCHEMA, CriticalPath, launch_spans
+from maiaray.analysis.message_times import MessageTimes, Segment
 from maiaray.analysis.trace_reader import TraceReader
-from maiaray.analysis.transfers import Leg, Transfers
 from maiaray.analysis.waits import Waits, take_rows
 
 _TENSOR, _VECTOR, _HBM, _ON_CHIP, _CONTROL, _LINK = range(6)
@@ -19,7 +19,7 @@ _WORDS = ("start_ps", "end_ps", "cause", "launch", "row", "message")
 
 
 def exact_path(trace: TraceReader, waits: Waits) -> CriticalPath:
-    walk = _Walk(trace, waits)
+    walk = _ExactWalk(trace, waits)
     spans = launch_spans(trace, int(waits.end_ps.max()))
     ends_ps = np.array([end for _, end in spans])
     lasts = np.flatnonzero(waits.end_ps == ends_ps[waits.launch])
@@ -35,9 +35,9 @@ def exact_path(trace: TraceReader, waits: Waits) -> CriticalPath:
     )
 
 
-class _Walk:
+class _ExactWalk:
     def __init__(self, trace: TraceReader, waits: Waits) -> None:
-        self._waits, self.transfers, self.words = waits, Transfers(trace), array("q")
+        self._waits, self.transfers, self.words = waits, MessageTimes(trace), array("q")
         self._launch_ps = trace.system.control.launch_ps
         self._sends, self._receives = _ends_of_messages(waits, self.transfers)
         self._message_at = np.full(len(waits.end_ps) * bool(len(self._sends)), -1, np.int32)
@@ -75,26 +75,30 @@ class _Walk:
     def _cross(self, message: int, now_ps: int) -> tuple[int, int]:
         """Gives the send or receive whose start the message waited for, and that time."""
         transfers = self.transfers
-        legs, message = transfers.back_from(message, now_ps)
-        now_ps, send, receive = legs[-1].start_ps, self._sends[message], self._receives[message]
+        segments, message = transfers.back_from(message, now_ps)
+        now_ps, send, receive = segments[-1].start_ps, self._sends[message], self._receives[message]
         row = receive if transfers.addressed_ps[message] > transfers.start_ps[message] else send
         if row >= 0 and row == receive:
-            legs += transfers.flight(message, min(int(self._waits.start_ps[row]), now_ps), now_ps)
-        for leg in legs:
-            self._add_leg(leg)
-        return int(row if row >= 0 else send), legs[-1].start_ps
+            segments += transfers.control_segments(
+                message, min(int(self._waits.start_ps[row]), now_ps), now_ps
+            )
+        for segment in segments:
+            self._add_segment(segment)
+        return int(row if row >= 0 else send), segments[-1].start_ps
 
-    def _add_leg(self, leg: Leg) -> None:
-        cause = CAUSES.index(leg.cause)
-        self._add(leg.start_ps, leg.end_ps, cause, self._sends[leg.message], leg.message)
+    def _add_segment(self, segment: Segment) -> None:
+        cause = CAUSES.index(segment.cause)
+        self._add(
+            segment.start_ps, segment.end_ps, cause, self._sends[segment.message], segment.message
+        )
 
     def _add(self, start_ps: int, end_ps: int, cause: int, row: int, message: int = -1) -> None:
         if start_ps < end_ps:
             self.words.extend((start_ps, end_ps, cause, self._launch, row, message))
 
 
-def _ends_of_messages(waits: Waits, transfers: Transfers) -> tuple[Integers, Integers]:
-    """Each one's rows. The n-th send to a chip on a channel meets its n-th receive from there."""
+def _ends_of_messages(waits: Waits, transfers: MessageTimes) -> tuple[Integers, Integers]:
+    """The rows of each message's send and receive. A channel's n-th send meets its n-th receive."""
     posted = {
         name: integers(waits.posted[name]) for name in waits.posted.column_names if name != "queue"
     }
@@ -121,7 +125,7 @@ def _ends_of_messages(waits: Waits, transfers: Transfers) -> tuple[Integers, Int
     return integers(found["row"]), integers(found["receive"])
 
 
-def _described(trace: TraceReader, words: dict[str, Integers], transfers: Transfers) -> pa.Table:
+def _described(trace: TraceReader, words: dict[str, Integers], transfers: MessageTimes) -> pa.Table:
     """A move's stretch is cut in two where HBM or the host held it up."""
     columns = ["chip", "instruction", "operation", "file", "line", "end_ps", "hbm_ps", "host_ps"]
     named = words["row"] >= 0

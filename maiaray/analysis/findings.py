@@ -9,10 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from maiaray.analysis.critical_path import LAUNCH, NETWORK, CriticalPath
+from maiaray.analysis.message_times import faults_of, lies_between
 from maiaray.analysis.replay_path import WAITING
 from maiaray.analysis.serving_findings import plan_sentence, serving_sentence
 from maiaray.analysis.trace_reader import TraceReader
-from maiaray.analysis.transfers import faults_of, lies_between
+from maiaray.emulator.fabric.faults import Fault
 from maiaray.systems.units import PPM, format_seconds, format_time
 from maiaray.systems.wiring import Wiring
 
@@ -99,11 +100,8 @@ def _slow_chip(trace: TraceReader, path: CriticalPath) -> Verdict | None:
     times = path.time_by("chip")
     for fault in sorted(faults_of(trace), key=lambda each: -times.get(each.chip, 0)):
         if fault.chip is not None and times.get(fault.chip, 0) >= _NOTABLE * path.total_ps:
-            how = (
-                "is down for a time"
-                if fault.down
-                else f"runs at {fault.pace_ppm / PPM:.0%} of its speed"
-            )
+            speed = f"runs at {fault.pace_ppm / PPM:.0%} of its speed"
+            how = "is down for a time" if fault.down else speed
             share = _share(times[fault.chip], path)
             sentence = f"Slow chip {fault.chip} is the limit: it {how}, and has {share}."
             advice = "All that wait for it go at its pace. Replace it, or give it less work."
@@ -112,20 +110,13 @@ def _slow_chip(trace: TraceReader, path: CriticalPath) -> Verdict | None:
 
 
 def _slow_link(trace: TraceReader, path: CriticalPath) -> Verdict | None:
-    """A fault names it. Without one, no link is slower than its like."""
+    """Only a fault can make one link slower than others of its kind."""
     wiring, times = Wiring(trace.system), path.time_by("link", causes=NETWORK)
     ends = {link: list(map(int, re.findall(r"\d+", link))) for link in times.keys() - {"host"}}
-    by_fault = Counter(
-        {
-            fault: sum(
-                times[link]
-                for link in ends
-                if lies_between(fault, ends[link][0], ends[link][1], wiring)
-            )
-            for fault in faults_of(trace)
-            if fault.nodes
-        }
-    )
+    by_fault: Counter[Fault] = Counter()
+    for fault in (each for each in faults_of(trace) if each.nodes):
+        affected = (link for link, (a, b) in ends.items() if lies_between(fault, a, b, wiring))
+        by_fault[fault] = sum(times[link] for link in affected)
     for fault, time_ps in by_fault.most_common(1):
         if time_ps >= _NOTABLE * path.total_ps:
             words = fault.text.partition("@")[0].partition("=")[2].split(":")
@@ -164,7 +155,7 @@ def _hot_expert(trace: TraceReader, path: CriticalPath) -> Verdict | None:
 
 
 def _single_buffer(trace: TraceReader, path: CriticalPath) -> Verdict | None:
-    """Moves and arithmetic take turns, because a load must wait until its one slot is free."""
+    """Moves and arithmetic cannot overlap, because a load must wait for its buffer's one slot."""
     times, total_ps = path.time_by("cause"), path.total_ps
     moving_ps = sum(times.get(each, 0) for each in _MOVES)
     busiest = max(trace.result.get("utilisation", {}).values(), default=0)
@@ -174,10 +165,8 @@ def _single_buffer(trace: TraceReader, path: CriticalPath) -> Verdict | None:
     moves = path.segments.filter(pc.is_in(path.segments["cause"], pa.array(_MOVES)))
     moves = moves.append_column("ps", pc.subtract(moves["end_ps"], moves["start_ps"]))
     moves = moves.group_by([*keys, "file", "line"]).aggregate([("ps", "sum")])
-    columns, ids = (
-        [*keys, "buffer", "memory", "written", "offset_bytes"],
-        moves["instruction"].unique(),
-    )
+    columns = [*keys, "buffer", "memory", "written", "offset_bytes"]
+    ids = moves["instruction"].unique()
     written = [
         batch.filter(pc.and_(batch["written"], pc.is_in(batch["instruction"], ids)))
         for batch in trace.batches("operands", columns)

@@ -82,10 +82,8 @@ def _require_joinable(trace: TraceReader, source: str, target: str) -> None:
                 f"Joining {source} to {target} needs serve --values. Without it, the cost of a "
                 "step is looked up and no chip runs."
             )
-    detail, least = (
-        trace.settings.get("detail"),
-        max(_LEAST_DETAIL.get(n, 1) for n in (source, target)),
-    )
+    detail = trace.settings.get("detail")
+    least = max(_LEAST_DETAIL.get(n, 1) for n in (source, target))
     if detail in DETAILS[:least]:
         raise InputError(
             f"Joining {source} to {target} needs --detail {DETAILS[least]}, "

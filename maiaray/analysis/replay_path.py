@@ -10,8 +10,8 @@ import pyarrow as pa
 from maiaray.analysis.coarse_path import least_times_ps
 from maiaray.analysis.columns import integers
 from maiaray.analysis.critical_path import SCHEMA, CriticalPath
+from maiaray.analysis.message_times import MessageTimes, Segment
 from maiaray.analysis.trace_reader import TraceReader
-from maiaray.analysis.transfers import Leg, Transfers
 
 WAITING = "its start time"
 """The operation of a stretch in which the workload had asked for nothing yet."""
@@ -22,28 +22,26 @@ _NUMBERS = ("chip", "rank", "node", "meeting", "start_ps", "end_ps", "after_rank
 
 def has_replay_path(trace: TraceReader) -> bool:
     """Without operations, nothing says what held up a compute node."""
-    return (
-        trace.command == "replay"
-        and trace.has_rows("nodes")
-        and (
-            trace.has_rows("operations")
-            or "compute" not in trace.table("nodes", ["kind"])["kind"].unique().to_pylist()
-        )
-    )
+    if trace.command != "replay" or not trace.has_rows("nodes"):
+        return False
+    kinds = trace.table("nodes", ["kind"])["kind"].unique().to_pylist()
+    return "compute" not in kinds or trace.has_rows("operations")
 
 
 def replay_path(trace: TraceReader) -> CriticalPath:
-    return CriticalPath(pa.Table.from_pylist(_Walk(trace).segments[::-1], SCHEMA), False, True)
+    return CriticalPath(
+        pa.Table.from_pylist(_ReplayWalk(trace).segments[::-1], SCHEMA), False, True
+    )
 
 
-class _Walk:
+class _ReplayWalk:
     def __init__(self, trace: TraceReader) -> None:
         self._trace, self._table = trace, trace.table("nodes").combine_chunks()
         self._own = own = {name: integers(self._table[name]) for name in _NUMBERS}
         self._keys = own["rank"] << 32 | own["node"]
         self._by_meeting = np.argsort(own["meeting"], kind="stable")
         self._meetings = own["meeting"][self._by_meeting]
-        self._transfers = transfers = Transfers(trace)
+        self._transfers = transfers = MessageTimes(trace)
         self._messages: dict[int, list[int]] = defaultdict(list)
         senders = transfers.source << 32 | integers(transfers.table["occurrence"])
         for message, key in enumerate(senders.tolist()):
@@ -103,14 +101,20 @@ class _Walk:
             heard_ps, message = heard[chip].pop(at - 1)
             if heard_ps <= start_ps:
                 break
-            legs, first = transfers.back_from(message, heard_ps)
-            for leg in (Leg(heard_ps, now_ps, "link", message), *legs):
-                link = transfers.link_names(np.array([leg.message]))[0]
-                sender = rows.get(int(transfers.source[leg.message]), row)
-                self._add(max(leg.start_ps, start_ps), leg.end_ps, leg.cause, sender, link=link)
+            segments, first = transfers.back_from(message, heard_ps)
+            for segment in (Segment(heard_ps, now_ps, "link", message), *segments):
+                link = transfers.link_names(np.array([segment.message]))[0]
+                sender = rows.get(int(transfers.source[segment.message]), row)
+                self._add(
+                    max(segment.start_ps, start_ps),
+                    segment.end_ps,
+                    segment.cause,
+                    sender,
+                    link=link,
+                )
             is_late = transfers.addressed_ps[first] > transfers.start_ps[first]
             chip = int((transfers.target if is_late else transfers.source)[first])
-            now_ps = max(legs[-1].start_ps, start_ps)
+            now_ps = max(segments[-1].start_ps, start_ps)
         return now_ps
 
     def _busiest(self, row: int) -> str:
@@ -125,9 +129,11 @@ class _Walk:
         sent = self._messages.get(int(own["chip"][row] << 32 | own["node"][row]), [])
         link = transfers.link_names(np.array(sent[-1:]))[0] if sent else None
         if sent and self._table["kind"][row].as_py() == "send":
-            for leg in transfers.back_from(sent[0], end_ps)[0]:
-                self._add(max(leg.start_ps, start_ps), leg.end_ps, leg.cause, row, link=link)
-                end_ps = min(end_ps, max(leg.start_ps, start_ps))
+            for segment in transfers.back_from(sent[0], end_ps)[0]:
+                self._add(
+                    max(segment.start_ps, start_ps), segment.end_ps, segment.cause, row, link=link
+                )
+                end_ps = min(end_ps, max(segment.start_ps, start_ps))
         self._add(start_ps, end_ps, "link", row, link=link)
 
     def _row_of(self, rank: int, node: int) -> int:

@@ -9,6 +9,7 @@ from maiaray.analysis.trace_reader import TraceReader
 from maiaray.errors import InputError
 
 _MOST_PAIRS = 20_000_000
+_MILESTONES = ("admitted", "first_token", "end")
 
 
 def request_steps(trace: TraceReader, where: Filters) -> pa.Table:
@@ -19,16 +20,8 @@ def request_steps(trace: TraceReader, where: Filters) -> pa.Table:
         owners, rows = _holding(steps, carried)
         numbers = integers(carried["request"])[owners]
     else:
-        admitted, first, end, prefill, decode = (
-            integers(requests[name])
-            for name in (
-                "admitted_ns",
-                "first_token_ns",
-                "end_ns",
-                "prefill_replica",
-                "decode_replica",
-            )
-        )
+        admitted, first, end = (integers(requests[f"{each}_ns"]) for each in _MILESTONES)
+        prefill, decode = (integers(requests[f"{each}_replica"]) for each in ("prefill", "decode"))
         first = np.where(first < 0, end, first)
         replicas = np.where(np.tile(admitted, 2) < 0, -1, np.r_[prefill, decode])
         owners, rows = _overlapping(steps, replicas, np.r_[admitted, first], np.r_[first, end])

@@ -42,7 +42,7 @@ def read_description(folder: Path) -> dict[str, Any]:
 
 
 def _journalled_launches(path: Path) -> list[dict[str, Any]]:
-    """Of a run that is still going, or was killed."""
+    """The launches of a run that is still going, or was killed."""
     launches: list[dict[str, Any]] = []
     try:
         # What follows the last line end was cut short.

@@ -1,4 +1,4 @@
-"""The finding of a replay or a plan, and what to do about it."""
+"""The finding of `serve` or `plan`, and what to do about it."""
 
 from typing import Any
 
@@ -9,9 +9,8 @@ _FULL, _MOST = 0.9, 0.5
 
 def serving_sentence(result: dict[str, Any]) -> tuple[str, str]:
     if not result["completed"]:
-        return f"All {result['rejected']:,} requests were rejected.", ", ".join(
-            result["rejections"]
-        )
+        reasons = ", ".join(result["rejections"])
+        return f"All {result['rejected']:,} requests were rejected.", reasons
     first_s, queue_s = result["ttft_s"]["mean"], result["queue_s"]["mean"]
     transfer_s = (result["kv_transfer_s"] or {"mean": 0})["mean"]
     figures = f"{format_seconds(result['ttft_s']['p90'])} to the first token"
@@ -24,17 +23,13 @@ def serving_sentence(result: dict[str, Any]) -> tuple[str, str]:
         advice = "Narrow --kv or --weights, or add chips."
         return f"The {whose}KV cache is full, so requests wait: {figures}.", advice
     if last is not first and last["mean_waiting"] >= max(first["mean_waiting"], 1):
-        return (
-            f"The decode pool pushes back: {figures}.",
-            "Raise --max-batch, or give it more chips.",
-        )
+        advice = "Raise --max-batch, or give it more chips."
+        return f"The decode pool pushes back: {figures}.", advice
     if queue_s >= _MOST * first_s:
         advice = "Add replicas, raise --max-batch if that is full, or lower the rate."
         where = " to prefill" * (last is not first)
-        return (
-            f"Requests queue{where} for {queue_s / first_s:.0%} of their wait: {figures}.",
-            advice,
-        )
+        share = queue_s / first_s
+        return f"Requests queue{where} for {share:.0%} of their wait: {figures}.", advice
     if transfer_s >= _MOST * first_s:
         advice = "Place the pools closer, or narrow --kv."
         return f"KV transfers take {transfer_s / first_s:.0%} of the wait: {figures}.", advice

@@ -38,15 +38,28 @@ class TraceReader:
 
     @property
     def tables(self) -> list[str]:
-        """With any that should be there and are not, so that their loss is noticed."""
+        """The tables' names, including missing ones, so that their loss is noticed."""
         return sorted({each.stem for each in self.folder.glob("*.arrow")} | self._schemas.keys())
 
     @cached_property
     def system(self) -> System:
-        """With the run's own numbers, and so without their sources."""
+        """The system, rebuilt from the run's own numbers, and so without their sources."""
+        return self._rebuilt(self.description["system"])
+
+    def system_of(self, chip: int) -> System:
+        """A pool of chips may have a system of its own."""
+        return self._other_systems.get(chip, self.system)
+
+    @cached_property
+    def _other_systems(self) -> dict[int, System]:
+        by_chip: dict[int, System] = {}
+        for each in self.description.get("other_systems", ()):
+            by_chip |= dict.fromkeys(each["chips"], self._rebuilt(each))
+        return by_chip
+
+    def _rebuilt(self, stored: dict[str, Any]) -> System:
         try:
-            parameters = self.description["system"]["parameters"]
-            return load_system("maia200", {each["key"]: each["text"] for each in parameters})
+            return load_system("maia200", {p["key"]: p["text"] for p in stored["parameters"]})
         except (KeyError, TypeError, InputError) as error:
             raise InputError(f"{self.folder / 'run.json'} has a damaged system: {error}") from None
 
@@ -69,7 +82,7 @@ class TraceReader:
     def pieces(
         self, name: str, columns: Sequence[str] | None = None, least_rows: int = 1 << 18
     ) -> Iterator[pa.Table]:
-        """Its batches in runs, since one can be only a few rows."""
+        """A table in pieces of at least `least_rows`, since a batch can be only a few rows."""
         held, rows = [], 0
         for batch in self.batches(name, columns):
             held.append(batch)

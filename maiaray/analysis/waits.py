@@ -45,7 +45,7 @@ class Waits:
         del self._row_at
 
     def _index(self, trace: TraceReader) -> int:
-        """A unit numbers its instructions in turn, so no search is needed to find one."""
+        """A unit numbers its instructions consecutively, so no search is needed to find one."""
         names, highest = _COLUMNS[:3], []
         for _, batch in numbered(trace, names):
             launch, chip, ids = (integers(batch[name]) for name in names)
@@ -111,7 +111,7 @@ def numbered(trace: TraceReader, columns: Any) -> Iterator[tuple[slice, pa.Recor
 
 
 def take_rows(trace: TraceReader, rows: Integers, columns: Any) -> pa.Table:
-    """Of the instructions, in that order."""
+    """Those rows of the instructions table, in that order."""
     wanted, places = np.unique(rows, return_inverse=True)
     batches = [
         batch.take(wanted[slice(*np.searchsorted(wanted, (own.start, own.stop)))] - own.start)

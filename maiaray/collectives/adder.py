@@ -27,15 +27,15 @@ Fold = Callable[[Value, int], Value]
 
 _SLOTS = 2
 _TILE_CYCLES = 256
-"""Of loading terms. With less, another tile saves too little; with more, one waits for slots."""
+"""Cycles of loading per tile. With fewer, another tile saves too little; with more, it stalls."""
 _TILE_TO_NETWORK_RATE = 6
 """Each byte that arrives is moved about three times, and a tile's DMA is busy half of the time."""
 
 
-class Crew(NamedTuple):
+class Workers(NamedTuple):
     clusters: int
     tiles: int
-    """In each."""
+    """In each cluster."""
 
 
 class Adder:
@@ -59,11 +59,11 @@ class Adder:
         self._storing = cluster.dma[cluster.dma_engines - 1]
         self._sums = 0
 
-    def crew(self, term_bytes: int) -> Crew:
+    def workers(self, term_bytes: int) -> Workers:
         tiles = min(max(ceil_div(term_bytes, self._tile_bytes), 1), self._most_tiles)
         clusters = min(tiles, self._kernel.cluster.count)
         most = self._most_tiles // clusters
-        return Crew(clusters, min(ceil_div(tiles, clusters), most, self._kernel.tile.count))
+        return Workers(clusters, min(ceil_div(tiles, clusters), most, self._kernel.tile.count))
 
     @contextmanager
     def between(self, go: Semaphore, done: Semaphore) -> Iterator[None]:
@@ -74,13 +74,13 @@ class Adder:
 
     def add(
         self,
-        crew: Crew,
+        workers: Workers,
         fold: Fold,
         terms: Sequence[Tensor],
         out: Tensor,
         bounds: tuple[Semaphore, Semaphore] | None = None,
     ) -> None:
-        """Each term is (count, rows, columns), and `out` (rows, columns). For the crew only.
+        """Each term is (count, rows, columns), and `out` (rows, columns). For `workers` only.
 
         `bounds` are as in `between`, which costs two more instructions.
         """
@@ -88,33 +88,36 @@ class Adder:
         cluster, tile = kernel.cluster, kernel.tile
         count = sum(high(term.shape[0]) for term in terms)
         staging, holding = self._slots(out.dtype)
-        most = min(high(holding.shape[1]), high(staging.shape[1]) // crew.tiles) // (count + 1)
+        most = min(high(holding.shape[1]), high(staging.shape[1]) // workers.tiles) // (count + 1)
         if most < 1:
             raise ProgramError(f"The group's `sram` cannot hold {count} terms.", kind="overflow")
         height, width = (max(high(length), 1) for length in out.shape)
-        workers = crew.clusters * crew.tiles
-        each = ceil_div(height * width, workers * ceil_div(height * width, workers * most))
+        tiles = workers.clusters * workers.tiles
+        each = ceil_div(height * width, tiles * ceil_div(height * width, tiles * most))
         by_rows = width <= each
         block = (each // width, width) if by_rows else (1, each)
-        span = (block[0] * crew.tiles, width) if by_rows else (1, each * crew.tiles)
+        span = (block[0] * workers.tiles, width) if by_rows else (1, each * workers.tiles)
         across = ceil_div(width, span[1])
         mine = _part(tile.index * by_rows, block[0]), _part(tile.index * (not by_rows), block[1])
-        turns = ceil_div(ceil_div(height, span[0]) * across, crew.clusters)
+        iterations = ceil_div(ceil_div(height, span[0]) * across, workers.clusters)
         self._sums += 1
-        for turn in kernel.loop(turns):
-            item, slot = turn * crew.clusters + cluster.index, (turn + self._sums) % _SLOTS
+        for iteration in kernel.loop(iterations):
+            item, slot = (
+                iteration * workers.clusters + cluster.index,
+                (iteration + self._sums) % _SLOTS,
+            )
             ours = _part(item // across, span[0]), _part(item % across, span[1])
             staged = _view(staging[slot], count + 1, span, out[ours].shape)
-            go = [bounds[0].take(turn == 0)] if bounds else []
+            go = [bounds[0].take(iteration == 0)] if bounds else []
             self._stage(
-                [term[(..., *ours)] for term in terms], staged, crew, [self._free[slot], *go]
+                [term[(..., *ours)] for term in terms], staged, workers, [self._free[slot], *go]
             )
-            with kernel.when(tile.index < crew.tiles):
+            with kernel.when(tile.index < workers.tiles):
                 piece = staged[(..., *mine)]
                 self._sum(fold, piece, _view(holding[slot], count + 1, block, piece.shape[1:]))
-            for other in kernel.loop(crew.tiles - 1):
+            for other in kernel.loop(workers.tiles - 1):
                 self._storing.sync(wait=self._returned[other + 1])
-            done = [bounds[1].give(turn == turns - 1)] if bounds else []
+            done = [bounds[1].give(iteration == iterations - 1)] if bounds else []
             self._storing.copy(
                 staged[count], out[ours], wait=self._returned[0], signal=[self._free[slot], *done]
             )
@@ -125,7 +128,9 @@ class Adder:
             for ring in (self._staging, self._holding)
         ]
 
-    def _stage(self, terms: Sequence[Tensor], staged: Tensor, crew: Crew, waits: list[Any]) -> None:
+    def _stage(
+        self, terms: Sequence[Tensor], staged: Tensor, workers: Workers, waits: list[Any]
+    ) -> None:
         first = 0
         for number, term in enumerate(terms):
             end = first + high(term.shape[0])
@@ -136,7 +141,7 @@ class Adder:
                 signal=[self._staged[0]] * (number == len(terms) - 1),
             )
             first = end
-        for other in self._kernel.loop(crew.tiles - 1):
+        for other in self._kernel.loop(workers.tiles - 1):
             self._loading.sync(signal=self._staged[other + 1])
 
     def _sum(self, fold: Fold, piece: Tensor, held: Tensor) -> None:

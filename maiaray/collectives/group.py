@@ -7,18 +7,18 @@ from numbers import Integral
 from typing import Any, Literal, TypedDict, Unpack
 
 from maiaray.collectives import meanings
-from maiaray.collectives.choice import count_slices, record
+from maiaray.collectives.algorithm_choice import count_slices, record
 from maiaray.collectives.meanings import Meaning
-from maiaray.collectives.neighbourhood import Neighbourhood
 from maiaray.collectives.recording import Algorithm, lookup
-from maiaray.collectives.schedule import Call, Machinery, Schedule
+from maiaray.collectives.schedule import CallSite, Schedule, SharedQueues
+from maiaray.collectives.topology import Topology
 from maiaray.errors import ProgramError
 from maiaray.lang import Int, Kernel, Semaphore, Tensor, Value, ceil_div, high, uint8
 
 Reduction = Literal["sum", "max", "min"]
 
 
-class Options(TypedDict, total=False):
+class Tuning(TypedDict, total=False):
     algorithm: str | Algorithm
     slices: int
     priority: int
@@ -49,9 +49,9 @@ class Group:
         self.rank = self._place % self.size
         """This chip's place in its group."""
         self._kernel = kernel
-        self._wired = Neighbourhood(kernel.system, [kernel.chip_numbers[n] for n in groups[0]])
+        self._topology = Topology(kernel.system, [kernel.chip_numbers[n] for n in groups[0]])
         channel = kernel.system.nic.channels - 1 if channel is None else channel
-        self._machinery = Machinery(kernel, channel, sram)
+        self._queues = SharedQueues(kernel, channel, sram)
         self._met = kernel.device.semaphore("barrier met")
 
     def all_reduce(
@@ -59,7 +59,7 @@ class Group:
         source: Tensor,
         target: Tensor,
         reduction: Reduction = "sum",
-        **options: Unpack[Options],
+        **options: Unpack[Tuning],
     ) -> str:
         """`target` becomes the sum of the members' `source`."""
         return self._write(meanings.ALL_REDUCE, source, target, options, reduction=reduction)
@@ -69,7 +69,7 @@ class Group:
         source: Tensor,
         target: Tensor,
         reduction: Reduction = "sum",
-        **options: Unpack[Options],
+        **options: Unpack[Tuning],
     ) -> str:
         """Member m's `target` becomes the sum of the members' `source[m]`."""
         return self._write(meanings.REDUCE_SCATTER, source, target, options, reduction=reduction)
@@ -80,7 +80,7 @@ class Group:
         target: Tensor,
         *,
         arrived: Semaphore | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[Tuning],
     ) -> str:
         """`target[m]` becomes member m's `source`. `arrived[m]` counts what has landed."""
         return self._write(meanings.ALL_GATHER, source, target, options, arrived=arrived)
@@ -91,13 +91,13 @@ class Group:
         target: Tensor,
         *,
         arrived: Semaphore | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[Tuning],
     ) -> str:
         """`target[m]` becomes what member m has in `source[rank]`."""
         return self._write(meanings.ALL_TO_ALL, source, target, options, arrived=arrived)
 
     def broadcast(
-        self, source: Tensor, target: Tensor, root: int = 0, **options: Unpack[Options]
+        self, source: Tensor, target: Tensor, root: int = 0, **options: Unpack[Tuning]
     ) -> str:
         """`target` becomes the `source` of the member `root`."""
         if not isinstance(root, Integral) or not 0 <= root < self.size:
@@ -121,18 +121,16 @@ class Group:
 
     def send(self, source: Tensor, member: Int, *, priority: int = 0) -> None:
         with self._members_only():
-            self._machinery.network.send(source, self._rank_of(member), priority=priority)
+            self._queues.network.send(source, self._rank_of(member), priority=priority)
 
     def receive(self, target: Tensor, member: Int, *, priority: int = 0) -> None:
         with self._members_only():
-            self._machinery.network.receive(target, self._rank_of(member), priority=priority)
+            self._queues.network.receive(target, self._rank_of(member), priority=priority)
 
     def barrier(self, *, wait: Semaphore | None = None, signal: Semaphore | None = None) -> None:
         """Take `wait`, and give `signal` once every member has. Later collectives wait for it."""
-        network, nothing = (
-            self._machinery.network,
-            self._kernel.device.buffer(0, uint8, manual=True),
-        )
+        network = self._queues.network
+        nothing = self._kernel.device.buffer(0, uint8, manual=True)
         with self._members_only():
             network.sends.sync(wait=[wait] if wait else [])
             for bit in range((self.size - 1).bit_length()):
@@ -147,20 +145,20 @@ class Group:
         meaning: Meaning,
         source: Tensor,
         target: Tensor,
-        options: Options,
+        options: Tuning,
         *,
         reduction: Reduction = "sum",
         root: int = 0,
         arrived: Semaphore | None = None,
     ) -> str:
-        if unknown := options.keys() - Options.__optional_keys__:
+        if unknown := options.keys() - Tuning.__optional_keys__:
             raise ProgramError(f"{meaning.name} has no option {unknown.pop()!r}.")
         if reduction not in ("sum", "max", "min"):
             raise ProgramError(f"a reduction is sum, max or min, not {reduction!r}.")
         source, target = self._laid_out(meaning, source, target)
         part = ceil_div(high(source.shape[-1]), self.size if meaning.flat else 1)
         algorithm, part_bytes = options.get("algorithm", "auto"), part * source.dtype.group_bytes
-        name, collective = record(algorithm, meaning, self._wired, part_bytes, root)
+        name, collective = record(algorithm, meaning, self._topology, part_bytes, root)
         slices = options.get("slices", count_slices(collective))
         if not isinstance(slices, int) or not 1 <= slices <= 1024:
             raise ProgramError(f"`slices` is a whole number from 1 to 1024, not {slices!r}.")
@@ -175,8 +173,10 @@ class Group:
                 device.dma.copy(source, target, signal=given)
                 return name
             fold, priority = getattr(Value, reduction), options.get("priority", 0)
-            call = Call(source, target, self.rank, self._rank_of, slices, fold, priority, arrived)
-            Schedule(self._machinery, collective, call).write()
+            call = CallSite(
+                source, target, self.rank, self._rank_of, slices, fold, priority, arrived
+            )
+            Schedule(self._queues, collective, call).write()
         return name
 
     def _laid_out(self, meaning: Meaning, source: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:

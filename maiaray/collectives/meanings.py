@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 
-class Content(NamedTuple):
+class PartialSum(NamedTuple):
     """The sum of one part of some members' inputs."""
 
     part: int
@@ -14,7 +14,7 @@ class Content(NamedTuple):
 
 class Meaning(NamedTuple):
     name: str
-    result: Callable[[int, int, int, int], Content]
+    result: Callable[[int, int, int, int], PartialSum]
     """What a member ends with in a part, from that member, the part, the size and the root."""
     takes_own_part: bool = False
     gives_own_part: bool = False
@@ -28,19 +28,24 @@ def _all(size: int) -> int:
 
 
 ALL_REDUCE = Meaning(
-    "all-reduce", lambda rank, part, size, root: Content(part, _all(size)), flat=True, reduces=True
+    "all-reduce",
+    lambda rank, part, size, root: PartialSum(part, _all(size)),
+    flat=True,
+    reduces=True,
 )
 REDUCE_SCATTER = Meaning(
     "reduce-scatter",
-    lambda rank, part, size, root: Content(rank, _all(size)),
+    lambda rank, part, size, root: PartialSum(rank, _all(size)),
     gives_own_part=True,
     reduces=True,
 )
 ALL_GATHER = Meaning(
-    "all-gather", lambda rank, part, size, root: Content(part, 1 << part), takes_own_part=True
+    "all-gather", lambda rank, part, size, root: PartialSum(part, 1 << part), takes_own_part=True
 )
-ALL_TO_ALL = Meaning("all-to-all", lambda rank, part, size, root: Content(rank, 1 << part))
-BROADCAST = Meaning("broadcast", lambda rank, part, size, root: Content(part, 1 << root), flat=True)
+ALL_TO_ALL = Meaning("all-to-all", lambda rank, part, size, root: PartialSum(rank, 1 << part))
+BROADCAST = Meaning(
+    "broadcast", lambda rank, part, size, root: PartialSum(part, 1 << root), flat=True
+)
 
 MEANINGS = {
     each.name: each for each in (ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL, BROADCAST)

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, NoReturn
 
 from maiaray.collectives.meanings import Meaning
-from maiaray.collectives.neighbourhood import Neighbourhood
 from maiaray.collectives.parts import Parts, Scratch, Store
+from maiaray.collectives.topology import Topology
 from maiaray.emulator.isa.expr import integer, variable
 from maiaray.errors import ProgramError
 from maiaray.lang import Int, high
@@ -33,16 +33,16 @@ class Action:
 
 
 @dataclass(eq=False)
-class Block:
+class ActionBlock:
     """A loop; or with no register, a step."""
 
     count: Int = 1
     register: int | None = None
-    body: list["Block | Action"] = field(default_factory=list)
+    body: list["ActionBlock | Action"] = field(default_factory=list)
 
     def actions(self) -> Iterator[Action]:
         for node in self.body:
-            yield from node.actions() if isinstance(node, Block) else [node]
+            yield from node.actions() if isinstance(node, ActionBlock) else [node]
 
 
 class UnsuitedError(ProgramError):
@@ -55,20 +55,20 @@ class UnsuitedError(ProgramError):
 class Collective:
     """One collective, as one member sees it. `rank` and loop indices are run-time integers."""
 
-    def __init__(self, meaning: Meaning, wired: Neighbourhood, part_bytes: int, root: int) -> None:
-        self.size = size = wired.size
+    def __init__(self, meaning: Meaning, topology: Topology, part_bytes: int, root: int) -> None:
+        self.size = size = topology.size
         self.rank = variable(RANK, 0, size - 1, owner=-1)
         self.root = root
         self.part_bytes = part_bytes
-        self.levels = wired.levels
+        self.levels = topology.levels
         self.input = self._whole("input", meaning.takes_own_part)
         self.output = self._whole("output", meaning.gives_own_part)
-        self._meaning, self._wired = meaning, wired
+        self._meaning, self._topology = meaning, topology
         self._scratch: list[Store] = []
-        self._setup_ps = wired.system.software.collective_launch_ps
+        self._setup_ps = topology.system.software.collective_launch_ps
         self._in_lockstep = False
         """A slice's receives start only when its last step has landed and been answered."""
-        self._program = Block(register=RANK + 1)
+        self._program = ActionBlock(register=RANK + 1)
         self._open = [self._program]
         self._registers = RANK + 2
 
@@ -84,7 +84,7 @@ class Collective:
         """Its messages travel together, and then its sums are taken. It sees all earlier steps."""
         if self._in_step():
             raise ProgramError("a step cannot hold another.")
-        with self._inside(Block()):
+        with self._inside(ActionBlock()):
             yield
 
     def loop(self, count: Int) -> Iterator[Int]:
@@ -92,13 +92,13 @@ class Collective:
         count = integer(count)
         if high(count) > 0:
             self._registers += 1
-            with self._inside(Block(count, self._registers)):
+            with self._inside(ActionBlock(count, self._registers)):
                 yield variable(self._registers, 0, high(count) - 1, owner=-1)
 
     @contextmanager
     def when(self, condition: Int) -> Iterator[None]:
         self._registers += 1
-        with self._inside(Block(integer(integer(condition) != 0), self._registers)):
+        with self._inside(ActionBlock(integer(integer(condition) != 0), self._registers)):
             yield
 
     def send(self, parts: Parts, peer: Int, *, switched: Int | None = None) -> None:
@@ -145,7 +145,7 @@ class Collective:
         self._open[-1].body.append(action)
 
     @contextmanager
-    def _inside(self, block: Block) -> Iterator[None]:
+    def _inside(self, block: ActionBlock) -> Iterator[None]:
         self._open[-1].body.append(block)
         self._open.append(block)
         yield

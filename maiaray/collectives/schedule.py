@@ -13,12 +13,12 @@ from typing import Any
 
 from maiaray.collectives.adder import Adder, Fold
 from maiaray.collectives.parts import Parts, Store
-from maiaray.collectives.recording import RANK, Action, Block, Collective
+from maiaray.collectives.recording import RANK, Action, ActionBlock, Collective
 from maiaray.emulator.isa.expr import evaluate
 from maiaray.lang import Int, Kernel, Semaphore, Tensor, ceil_div, high
 
 
-class Machinery:
+class SharedQueues:
     """The queues and semaphores that all of a group's collectives share."""
 
     def __init__(self, kernel: Kernel, channel: int, sram: float) -> None:
@@ -40,7 +40,7 @@ class Machinery:
 
 
 @dataclass(frozen=True)
-class Call:
+class CallSite:
     """`source` and `target` are vectors in a flat collective, and else have a row for each part."""
 
     source: Tensor
@@ -55,21 +55,21 @@ class Call:
 
 
 class Schedule:
-    def __init__(self, machinery: Machinery, collective: Collective, call: Call) -> None:
-        self._with, self._kernel = machinery, machinery.kernel
+    def __init__(self, queues: SharedQueues, collective: Collective, call: CallSite) -> None:
+        self._shared, self._kernel = queues, queues.kernel
         self._collective, self._call = collective, call
         self._flat = collective._meaning.flat
         self._registers: dict[int, Any] = {RANK: call.rank}
         parts = collective.size if self._flat else 1
         self._length = ceil_div(high(call.source.shape[-1]), parts * call.slices)
-        """Of one slice of one part."""
+        """The elements in one slice of one part."""
         self._slice: Int = 0
         self._tensors = {store: self._allocate(store) for store in collective._scratch}
         for named, tensor in ((collective.input, call.source), (collective.output, call.target)):
             self._tensors[named._store] = tensor.manual()
 
     def write(self) -> None:
-        shared, call = self._with, self._call
+        shared, call = self._shared, self._call
         shared.network.receives.sync(writes=[call.target], wait=shared.idle, signal=shared.received)
         ready = shared.ready.give(call.slices)
         if setup_ps := self._collective._setup_ps:
@@ -87,19 +87,19 @@ class Schedule:
             signal=shared.idle,
         )
 
-    def _steps(self, block: Block) -> None:
+    def _steps(self, block: ActionBlock) -> None:
         if block.register is None:
             for number in self._kernel.loop(self._call.slices):
                 self._slice = number
                 self._step(block)
             return
-        for _ in self._turns(block):
+        for _ in self._iterations(block):
             for node in block.body:
-                assert isinstance(node, Block)
+                assert isinstance(node, ActionBlock)
                 self._steps(node)
 
-    def _step(self, step: Block) -> None:
-        shared, kernel = self._with, self._kernel
+    def _step(self, step: ActionBlock) -> None:
+        shared, kernel = self._shared, self._kernel
         # An action outside any loop runs exactly once, and so can carry the step's condition.
         sends, receives = ([a for a in step.actions() if a.kind == k] for k in ("send", "receive"))
         opener = next((each for each in sends[:1] if each in step.body), None)
@@ -119,45 +119,45 @@ class Schedule:
         if not sums:
             shared.relay.sync(wait=shared.received, signal=shared.ready)
             return
-        crew = shared.adder.crew(
+        workers = shared.adder.workers(
             sum(self._most_bytes(term) for each in sums for term in each.terms)
         )
         shared.relay.sync(wait=shared.received, signal=shared.summable[0])
-        for other in kernel.loop(crew.clusters - 1):
+        for other in kernel.loop(workers.clusters - 1):
             shared.relay.sync(signal=shared.summable[other + 1])
-        with kernel.when(kernel.cluster.index < crew.clusters):
+        with kernel.when(kernel.cluster.index < workers.clusters):
             go, done = shared.summable[kernel.cluster.index], shared.summed[kernel.cluster.index]
             if sums[1:] or sums[0] not in step.body:
                 with shared.adder.between(go, done):
                     for action in self._actions(step, ("add",)):
-                        shared.adder.add(crew, self._call.fold, *self._operands(action))
+                        shared.adder.add(workers, self._call.fold, *self._operands(action))
             else:
-                shared.adder.add(crew, self._call.fold, *self._operands(sums[0]), (go, done))
-        for other in kernel.loop(crew.clusters - 1):
+                shared.adder.add(workers, self._call.fold, *self._operands(sums[0]), (go, done))
+        for other in kernel.loop(workers.clusters - 1):
             shared.relay.sync(wait=shared.summed[other + 1])
         shared.relay.sync(wait=shared.summed[0], signal=shared.ready)
 
     def _settle(self, slices: int) -> None:
         if self._collective._in_lockstep:
-            network, (answered, landed) = self._with.network, self._with.settled
+            network, (answered, landed) = self._shared.network, self._shared.settled
             network.sends.sync(signal=answered.give(slices))
             network.receives.sync(signal=landed.give(slices))
 
     def _await_settled(self, slices: int) -> None:
         if self._collective._in_lockstep:
-            self._with.network.receives.sync(
-                wait=[each.take(slices) for each in self._with.settled]
+            self._shared.network.receives.sync(
+                wait=[each.take(slices) for each in self._shared.settled]
             )
 
     def _message(self, action: Action, bounds_step: bool) -> None:
-        call, network, parts = self._call, self._with.network, action.parts
+        call, network, parts = self._call, self._shared.network, action.parts
         tensor, peer = self._tensor(parts), call.rank_of(self._value(action.peer))
         if action.kind == "send":
             switched = None if action.switched is None else self._value(action.switched)
-            wait = [self._with.ready] * bounds_step
+            wait = [self._shared.ready] * bounds_step
             network.send(tensor, peer, priority=call.priority, switched=switched, wait=wait)
         else:
-            signal = [self._with.received] * bounds_step
+            signal = [self._shared.received] * bounds_step
             network.receive(tensor, peer, priority=call.priority, signal=signal)
             self._announce(network.receives.sync, parts)
 
@@ -172,7 +172,7 @@ class Schedule:
         terms = [self._tensor(each) for each in action.terms]
         return [t if len(t.shape) == 3 else t[None] for t in terms], self._tensor(action.parts)
 
-    def _actions(self, block: Block, kinds: tuple[str, ...]) -> Iterator[Action]:
+    def _actions(self, block: ActionBlock, kinds: tuple[str, ...]) -> Iterator[Action]:
         """Each of these kinds, while the kernel is inside the loops around it."""
         for node in block.body:
             if isinstance(node, Action):
@@ -181,13 +181,13 @@ class Schedule:
                     yield node
                     self._kernel._draft.credited = None
             elif any(each.kind in kinds for each in node.actions()):
-                for _ in self._turns(node):
+                for _ in self._iterations(node):
                     yield from self._actions(node, kinds)
 
-    def _turns(self, loop: Block) -> Iterator[None]:
+    def _iterations(self, loop: ActionBlock) -> Iterator[None]:
         assert loop.register is not None
-        for turn in self._kernel.loop(self._value(loop.count)):
-            self._registers[loop.register] = turn
+        for iteration in self._kernel.loop(self._value(loop.count)):
+            self._registers[loop.register] = iteration
             yield
 
     def _tensor(self, parts: Parts) -> Tensor:

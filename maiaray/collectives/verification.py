@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from maiaray.collectives.meanings import Content
+from maiaray.collectives.meanings import PartialSum
 from maiaray.collectives.parts import Parts, Store
-from maiaray.collectives.recording import RANK, Action, Block, Collective
+from maiaray.collectives.recording import RANK, Action, ActionBlock, Collective
 from maiaray.emulator.isa.expr import evaluate
 from maiaray.errors import ProgramError
 
@@ -21,7 +21,7 @@ Cell = tuple[Store, int, int, int]
 
 
 class _Place(NamedTuple):
-    """`Parts`, for one member and one turn."""
+    """`Parts`, for one member and one loop iteration."""
 
     parts: Parts
     slot: int
@@ -30,16 +30,16 @@ class _Place(NamedTuple):
     length: int
 
 
-class _Deed(NamedTuple):
+class _Op(NamedTuple):
     action: Action
     peer: int
     places: list[_Place]
 
 
 class _Message(NamedTuple):
-    deed: _Deed
+    op: _Op
     step: int
-    contents: list[Content]
+    contents: list[PartialSum]
 
 
 def verify(collective: Collective) -> None:
@@ -54,8 +54,8 @@ class _Proof:
         self._cuts = sorted(
             {Fraction(0), Fraction(1), *(edge for parts in named for edge in parts._share)}
         )
-        self._steps: list[list[list[_Deed]]] = [[] for _ in range(self._size)]
-        self._memory: list[dict[Cell, Content]] = [{} for _ in range(self._size)]
+        self._steps: list[list[list[_Op]]] = [[] for _ in range(self._size)]
+        self._memory: list[dict[Cell, PartialSum]] = [{} for _ in range(self._size)]
         self._under_way: dict[tuple[int, int], deque[_Message]] = defaultdict(deque)
 
     def run(self) -> None:
@@ -65,38 +65,38 @@ class _Proof:
         for rank in range(self._size):
             if collective._meaning.name != "broadcast" or rank == collective.root:
                 for cell, part in self._whole(collective.input, rank):
-                    self._memory[rank][cell] = Content(part, 1 << rank)
+                    self._memory[rank][cell] = PartialSum(part, 1 << rank)
         members = {rank: self._member(rank) for rank in range(self._size)}
-        waiting: dict[int, _Deed | None] = {}
+        waiting: dict[int, _Op | None] = {}
         while members:
             before, waiting = waiting, {rank: next(each, None) for rank, each in members.items()}
             members = {rank: each for rank, each in members.items() if waiting[rank]}
             if members and all(waiting[rank] is before.get(rank) for rank in waiting):
-                rank, deed = next((rank, deed) for rank, deed in waiting.items() if deed)
-                raise deed.action.error(
-                    f"member {rank} waits for ever for this message from member {deed.peer}."
+                rank, op = next((rank, op) for rank, op in waiting.items() if op)
+                raise op.action.error(
+                    f"member {rank} waits for ever for this message from member {op.peer}."
                 )
         for (rank, peer), left in self._under_way.items():
             if left:
-                raise left[0].deed.action.error(f"member {peer} never receives this from {rank}.")
+                raise left[0].op.action.error(f"member {peer} never receives this from {rank}.")
         for rank in range(self._size):
             self._require_result(rank)
 
-    def _unroll(self, block: Block, registers: dict[int, Any], active: np.ndarray) -> None:
+    def _unroll(self, block: ActionBlock, registers: dict[int, Any], active: np.ndarray) -> None:
         def each_rank(value: Any) -> Any:
             return evaluate(value, registers, np.minimum, np.maximum) + np.zeros(self._size, int)
 
         counts = each_rank(block.count) * active
-        for turn in range(counts.max()):
-            ranks = np.flatnonzero(counts > turn).tolist()
+        for iteration in range(counts.max()):
+            ranks = np.flatnonzero(counts > iteration).tolist()
             if block.register is None:
                 for rank in ranks:
                     self._steps[rank].append([])
             else:
-                registers[block.register] = np.full(self._size, turn)
+                registers[block.register] = np.full(self._size, iteration)
             for node in block.body:
-                if isinstance(node, Block):
-                    self._unroll(node, registers, counts > turn)
+                if isinstance(node, ActionBlock):
+                    self._unroll(node, registers, counts > iteration)
                     continue
                 peers, named = each_rank(node.peer).tolist(), (node.parts, *node.terms)
                 numbers = [
@@ -104,92 +104,87 @@ class _Proof:
                 ]
                 for rank in ranks:
                     places = [_Place(p, *n[rank]) for p, n in zip(named, numbers, strict=True)]
-                    self._steps[rank][-1].append(_Deed(node, peers[rank], places))
+                    self._steps[rank][-1].append(_Op(node, peers[rank], places))
 
-    def _member(self, rank: int) -> Iterator[_Deed]:
+    def _member(self, rank: int) -> Iterator[_Op]:
         """Yields a receive for as long as it has to wait."""
-        for step, deeds in enumerate(self._steps[rank]):
-            for deed in deeds:
-                if not 0 <= deed.peer < self._size:
-                    raise deed.action.error(f"member {rank} has no peer {deed.peer}.")
-                if deed.action.kind == "send":
-                    contents = self._read(rank, deed, deed.places[0])
-                    self._under_way[rank, deed.peer].append(_Message(deed, step, contents))
-            self._compute(rank, deeds, "copy")
-            receives = [deed for deed in deeds if deed.action.kind == "receive"]
-            left = Counter(deed.peer for deed in receives)
-            for deed in receives:
-                while not self._under_way[deed.peer, rank]:
-                    yield deed
-                left[deed.peer] -= 1
-                self._receive(rank, deed, left[deed.peer] > 0)
-            self._compute(rank, deeds, "add")
+        for step, ops in enumerate(self._steps[rank]):
+            for op in ops:
+                if not 0 <= op.peer < self._size:
+                    raise op.action.error(f"member {rank} has no peer {op.peer}.")
+                if op.action.kind == "send":
+                    contents = self._read(rank, op, op.places[0])
+                    self._under_way[rank, op.peer].append(_Message(op, step, contents))
+            self._compute(rank, ops, "copy")
+            receives = [op for op in ops if op.action.kind == "receive"]
+            left = Counter(op.peer for op in receives)
+            for op in receives:
+                while not self._under_way[op.peer, rank]:
+                    yield op
+                left[op.peer] -= 1
+                self._receive(rank, op, left[op.peer] > 0)
+            self._compute(rank, ops, "add")
 
-    def _compute(self, rank: int, deeds: list[_Deed], kind: str) -> None:
+    def _compute(self, rank: int, ops: list[_Op], kind: str) -> None:
         """A copy is a sum of one term. Those of a step cannot see each other's results."""
-        results = [(deed, self._sum(rank, deed)) for deed in deeds if deed.action.kind == kind]
-        for deed, contents in results:
-            self._write(rank, deed, contents)
+        results = [(op, self._sum(rank, op)) for op in ops if op.action.kind == kind]
+        for op, contents in results:
+            self._write(rank, op, contents)
 
-    def _receive(self, rank: int, deed: _Deed, more: bool) -> None:
-        queue = self._under_way[deed.peer, rank]
+    def _receive(self, rank: int, op: _Op, more: bool) -> None:
+        queue = self._under_way[op.peer, rank]
         message = queue.popleft()
-        self._require_alike(rank, deed, deed.places[0], message.deed.places[0], "what was sent")
+        self._require_alike(rank, op, op.places[0], message.op.places[0], "what was sent")
         # The schedule repeats each step for every slice of the data.
         if more != (bool(queue) and queue[0].step == message.step):
-            raise deed.action.error(
-                f"what member {deed.peer} sends to {rank} in one step must be received in one."
+            raise op.action.error(
+                f"what member {op.peer} sends to {rank} in one step must be received in one."
             )
-        self._write(rank, deed, message.contents)
+        self._write(rank, op, message.contents)
 
-    def _sum(self, rank: int, deed: _Deed) -> list[Content]:
+    def _sum(self, rank: int, op: _Op) -> list[PartialSum]:
         terms = []
-        for place in deed.places[1:]:
-            self._require_alike(rank, deed, deed.places[0], place, "a term")
+        for place in op.places[1:]:
+            self._require_alike(rank, op, op.places[0], place, "a term")
             slots = range(place.parts._store.slots) if place.parts._slot is None else [place.slot]
-            terms += [self._read(rank, deed, place._replace(slot=slot)) for slot in slots]
+            terms += [self._read(rank, op, place._replace(slot=slot)) for slot in slots]
         contents = []
         for first, *others in zip(*terms, strict=True):
             total = first
             for other in others:
                 if other.part != total.part or other.members & total.members:
-                    raise deed.action.error(
-                        f"member {rank} adds {_spelled(other)} to {_spelled(total)}, "
-                        + (
-                            "another part."
-                            if other.part != total.part
-                            else "so a term counts twice."
-                        )
-                    )
-                total = Content(total.part, total.members | other.members)
+                    why = "another part" if other.part != total.part else "so a term counts twice"
+                    terms_named = f"{_spelled(other)} to {_spelled(total)}"
+                    raise op.action.error(f"member {rank} adds {terms_named}, {why}.")
+                total = PartialSum(total.part, total.members | other.members)
             contents.append(total)
         return contents
 
-    def _read(self, rank: int, deed: _Deed, place: _Place) -> list[Content]:
+    def _read(self, rank: int, op: _Op, place: _Place) -> list[PartialSum]:
         contents = []
-        for cell, position in self._cells(rank, deed, place):
+        for cell, position in self._cells(rank, op, place):
             if cell not in self._memory[rank]:
-                raise deed.action.error(f"member {rank} reads {_named(cell)} before it is there.")
+                raise op.action.error(f"member {rank} reads {_named(cell)} before it is there.")
             contents.append(self._memory[rank][cell])
-            self._require_position(rank, deed, contents[-1], position)
+            self._require_position(rank, op, contents[-1], position)
         return contents
 
-    def _write(self, rank: int, deed: _Deed, contents: list[Content]) -> None:
-        cells = self._cells(rank, deed, deed.places[0])
+    def _write(self, rank: int, op: _Op, contents: list[PartialSum]) -> None:
+        cells = self._cells(rank, op, op.places[0])
         for (cell, position), content in zip(cells, contents, strict=True):
             if cell in self._memory[rank] or cell[0] is self._collective.input._store:
-                raise deed.action.error(
+                raise op.action.error(
                     f"member {rank} writes over {_named(cell)}. Each place is written once."
                 )
-            self._require_position(rank, deed, content, position)
+            self._require_position(rank, op, content, position)
             self._memory[rank][cell] = content
 
-    def _cells(self, rank: int, deed: _Deed, place: _Place) -> Iterator[tuple[Cell, int]]:
+    def _cells(self, rank: int, op: _Op, place: _Place) -> Iterator[tuple[Cell, int]]:
         parts, store = place.parts, place.parts._store
         first, end = map(self._cuts.index, parts._share)
         gaps = parts._position_step > 1 or end - first < len(self._cuts) - 1
         if self._collective._meaning.flat and place.length > 1 and gaps:
-            raise deed.action.error(
+            raise op.action.error(
                 f"in {self._collective._meaning.name}, several parts at once must be whole "
                 "neighbours."
             )
@@ -197,22 +192,20 @@ class _Proof:
             index = place.first + number * parts._index_step
             if not (0 <= index < store.parts and 0 <= place.slot < store.slots):
                 name = _named((store, place.slot, index, 0))
-                raise deed.action.error(f"member {rank} has no {name}.")
+                raise op.action.error(f"member {rank} has no {name}.")
+            position = place.position + number * parts._position_step
             for stretch in range(first, end):
-                yield (
-                    (store, place.slot, index, stretch),
-                    place.position + number * parts._position_step,
-                )
+                yield (store, place.slot, index, stretch), position
 
-    def _require_alike(self, rank: int, deed: _Deed, a: _Place, b: _Place, what: str) -> None:
+    def _require_alike(self, rank: int, op: _Op, a: _Place, b: _Place, what: str) -> None:
         if (a.length, a.parts._share) != (b.length, b.parts._share):
             sizes = [_extent(each) for each in (a, b)]
-            raise deed.action.error(f"member {rank} names {sizes[0]}, but {what} is {sizes[1]}.")
+            raise op.action.error(f"member {rank} names {sizes[0]}, but {what} is {sizes[1]}.")
 
-    def _require_position(self, rank: int, deed: _Deed, content: Content, position: int) -> None:
+    def _require_position(self, rank: int, op: _Op, content: PartialSum, position: int) -> None:
         """Parts of one vector may differ in length."""
         if self._collective._meaning.flat and content.part != position:
-            raise deed.action.error(
+            raise op.action.error(
                 f"member {rank} has {_spelled(content)} in a place named for part {position}."
             )
 
@@ -252,7 +245,7 @@ def _named(cell: Cell) -> str:
     return f"{store.name}[{index}]"
 
 
-def _spelled(content: Content) -> str:
+def _spelled(content: PartialSum) -> str:
     members = [str(n) for n in range(content.members.bit_length()) if content.members >> n & 1]
     listed = ", ".join(members) if len(members) <= 8 else f"{len(members)} members"
     return f"part {content.part} from {listed}"

@@ -21,9 +21,9 @@ from maiaray.emulator.isa.program import (
 from maiaray.emulator.isa.verify import verify
 from maiaray.errors import ProgramError
 from maiaray.lang.draft import Draft
-from maiaray.lang.loads import drop_unused_loads
-from maiaray.lang.ordering import infer_waits
-from maiaray.lang.statements import Issue, Loop, Node
+from maiaray.lang.statements import Issue, Loop, Statement
+from maiaray.lang.unused_loads import drop_unused_loads
+from maiaray.lang.wait_inference import infer_waits
 
 _CONTROLS = [Queue(level, EngineKind.CONTROL) for level in Level]
 _Kind = TypeVar("_Kind", Wait, Signal)
@@ -73,7 +73,7 @@ def _require_own_integers(draft: Draft, program: Program) -> None:
         )
 
 
-def _rows(node: Node) -> Iterator[Instruction]:
+def _rows(node: Statement) -> Iterator[Instruction]:
     waits, signals = list(node.waits), list(node.signals)
     core: list[Instruction] = []
     if isinstance(node, Issue):
@@ -122,7 +122,7 @@ def _loop_rows(loop: Loop) -> list[Instruction]:
 
 
 def _added(
-    node: Node,
+    node: Statement,
     opcode: Opcode,
     queue: Queue,
     arguments: tuple[Int, ...] = (),

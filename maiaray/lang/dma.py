@@ -4,8 +4,8 @@ from typing import Literal, Self, Unpack
 
 from maiaray.emulator.isa.expr import Int, maximum
 from maiaray.emulator.isa.program import EngineKind, Level, Opcode, Queue, Requirement
-from maiaray.lang.engines import EngineQueue, Options
-from maiaray.lang.refusals import fixed, refuse, require, require_rounding
+from maiaray.lang.argument_checks import fixed, refuse, require, require_rounding
+from maiaray.lang.engines import EngineQueue, SyncOptions
 from maiaray.lang.tensor import Tensor, require_shape
 from maiaray.numerics.formats import int32
 from maiaray.systems.units import PS_PER_S
@@ -22,7 +22,7 @@ class Dma(EngineQueue):
             self._draft, Queue(self._queue.level, EngineKind.DMA, fixed(lane, "a DMA engine"))
         )
 
-    def pause(self, time_ps: int, **options: Unpack[Options]) -> None:
+    def pause(self, time_ps: int, **options: Unpack[SyncOptions]) -> None:
         """Keep this engine from its next instruction, for the cycles nearest to that time."""
         if not 0 <= fixed(time_ps, "a pause") <= PS_PER_S:
             refuse(f"a pause is from 0 to {PS_PER_S} picoseconds, not {time_ps}.")
@@ -40,7 +40,7 @@ class Dma(EngineQueue):
         rounding: Literal["nearest", "stochastic"] = "nearest",
         saturate: bool | None = None,
         priority: int = 0,
-        **options: Unpack[Options],
+        **options: Unpack[SyncOptions],
     ) -> None:
         """Move a tensor of up to four axes.
 
@@ -76,20 +76,10 @@ class Dma(EngineQueue):
         first_row: Int = 0,
         fill: bool = False,
         priority: int = 0,
-        **options: Unpack[Options],
+        **options: Unpack[SyncOptions],
     ) -> None:
         """`target[i] = table[indices[i] - first_row]`. With `fill`, missing rows are zeros."""
-        fitting = self._indexed(table, indices, target, "the target")
-        arguments = (first_row, fill)
-        self._issue(
-            Opcode.GATHER,
-            [table, indices],
-            [target],
-            arguments,
-            fitting,
-            options,
-            priority=priority,
-        )
+        self._indexed(Opcode.GATHER, table, indices, target, (first_row, fill), priority, options)
 
     def scatter(
         self,
@@ -100,24 +90,21 @@ class Dma(EngineQueue):
         first_row: Int = 0,
         skip: bool = False,
         priority: int = 0,
-        **options: Unpack[Options],
+        **options: Unpack[SyncOptions],
     ) -> None:
         """`table[indices[i] - first_row] = source[i]`. With `skip`, missing rows are left out."""
-        fitting = self._indexed(table, indices, source, "the source")
-        arguments = (first_row, skip)
-        self._issue(
-            Opcode.SCATTER,
-            [source, indices],
-            [table],
-            arguments,
-            fitting,
-            options,
-            priority=priority,
-        )
+        self._indexed(Opcode.SCATTER, table, indices, source, (first_row, skip), priority, options)
 
     def _indexed(
-        self, table: Tensor, indices: Tensor, rows: Tensor, what: str
-    ) -> tuple[Requirement, ...]:
+        self,
+        opcode: Opcode,
+        table: Tensor,
+        indices: Tensor,
+        rows: Tensor,
+        arguments: tuple[Int, bool],
+        priority: int,
+        options: SyncOptions,
+    ) -> None:
         self._own(table, indices, rows)
         if indices.dtype is not int32 or len(indices.shape) != 1 or table.dtype is not rows.dtype:
             refuse(
@@ -125,7 +112,12 @@ class Dma(EngineQueue):
             )
         if len(table.shape) == 1 and table.dtype.group > 1:
             refuse(f"single elements of {table.dtype} cannot be chosen, only rows.")
-        return require_shape(rows.shape, (indices.shape[0], *table.shape[1:]), what)
+        gathers = opcode == Opcode.GATHER
+        source, target, what = (table, rows, "target") if gathers else (rows, table, "source")
+        fits = require_shape(rows.shape, (indices.shape[0], *table.shape[1:]), f"the {what}")
+        self._issue(
+            opcode, [source, indices], [target], arguments, fits, options, priority=priority
+        )
 
     def _adjacent(self, source: Tensor, target: Tensor) -> tuple[Requirement, ...]:
         if self._queue.level != Level.TILE:
@@ -145,7 +137,7 @@ class DeviceDma(Dma):
     """Moves between HBM, the host's memory, and any cluster's SRAM, named with `at`."""
 
     def multicast(
-        self, source: Tensor, target: Tensor, *, priority: int = 0, **options: Unpack[Options]
+        self, source: Tensor, target: Tensor, *, priority: int = 0, **options: Unpack[SyncOptions]
     ) -> None:
         """Read `source` once, and write it to `target` in every cluster's SRAM."""
         self._own(source, target)

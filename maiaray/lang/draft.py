@@ -18,8 +18,8 @@ from maiaray.emulator.isa.program import (
 )
 from maiaray.emulator.isa.vector import VectorProgram
 from maiaray.errors import ProgramError
-from maiaray.lang.refusals import caller, refuse, require, whole
-from maiaray.lang.statements import Block, Issue, Loop, Node, Storage, Use
+from maiaray.lang.argument_checks import caller, refuse, require, whole
+from maiaray.lang.statements import Issue, Loop, SlotBlock, Statement, Storage, Use
 from maiaray.systems.schema import System
 
 _LEVELS = tuple(Level)
@@ -92,14 +92,14 @@ class Draft:
                 "this condition does nothing. Write `with kernel.when(...):`."
             )
 
-    def append(self, node: Node) -> None:
+    def append(self, node: Statement) -> None:
         self.require_entered()
         if self.built:
             refuse("this kernel has been built or run, so it cannot grow any more.")
         self.open_loops[-1].body.append(node)
 
     def issue(
-        self, instruction: Instruction, touched: Iterable[tuple[Block, bool, bool, Level]]
+        self, instruction: Instruction, touched: Iterable[tuple[SlotBlock, bool, bool, Level]]
     ) -> None:
         """Add an instruction. `touched` has a block, whether it is read and written, its scope."""
         queue = instruction.queue
@@ -110,7 +110,7 @@ class Draft:
                 f"condition that differs from {level.name.lower()} to {level.name.lower()}."
             )
         self._issued += 1
-        merged: dict[Block, Use] = {}
+        merged: dict[SlotBlock, Use] = {}
         for block, reads, writes, scope in touched:
             _require_open(block)
             use = Use(self._issued, queue, reads, writes, scope)
@@ -121,7 +121,7 @@ class Draft:
             for block, use in merged.items():
                 holder.uses.setdefault(block, []).append(use)
 
-    def watch(self, watch: Watch, block: Block, requirements: tuple[Requirement, ...]) -> None:
+    def watch(self, watch: Watch, block: SlotBlock, requirements: tuple[Requirement, ...]) -> None:
         node = self.open_loops[-1].body[-1] if self.open_loops[-1].body else None
         if self.built or not isinstance(node, Issue) or not node.instruction.outputs:
             refuse("a watch comes right after an instruction that writes, in the same loop.")
@@ -134,7 +134,7 @@ class Draft:
             refuse(f"after a {level.name.lower()}'s instruction, say whose {watch.name} with at().")
         self.follow(block, level)
 
-    def follow(self, block: Block, level: Level) -> None:
+    def follow(self, block: SlotBlock, level: Level) -> None:
         """Let a level's control processors know where a block is, without ordering anything."""
         _require_open(block)
         block.storage.watchers.add(level)
@@ -157,7 +157,7 @@ class Draft:
         if self.open_loops[-1] is not loop:
             raise self.source_at(self.open_loops[-1].source).error(
                 "this loop was left early. Its body "
-                "is recorded once for all turns, so `break` and `return` cannot end it."
+                "is recorded once for all iterations, so `break` and `return` cannot end it."
             )
 
     @contextmanager
@@ -177,6 +177,6 @@ class Draft:
         self._ended |= loop.variables
 
 
-def _require_open(block: Block) -> None:
+def _require_open(block: SlotBlock) -> None:
     if not block.home.open:
         refuse(f"this block of {block.storage.name} was taken in a loop that has ended.")

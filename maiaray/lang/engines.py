@@ -13,8 +13,8 @@ from maiaray.emulator.isa.program import (
     Signal,
     Wait,
 )
+from maiaray.lang.argument_checks import fixed, refuse, require_known, whole
 from maiaray.lang.draft import Draft
-from maiaray.lang.refusals import fixed, refuse, require_known, whole
 from maiaray.lang.storage import Condition, Semaphore
 from maiaray.lang.tensor import Tensor
 
@@ -22,14 +22,14 @@ Conditions = Semaphore | Condition | Sequence[Semaphore | Condition] | None
 _Kind = TypeVar("_Kind", Wait, Signal)
 
 
-class Options(TypedDict, total=False):
+class SyncOptions(TypedDict, total=False):
     """Every instruction takes up to two waits and two signals, beside those that are inferred."""
 
     wait: Conditions
     signal: Conditions
 
 
-OPTION_NAMES = Options.__optional_keys__
+OPTION_NAMES = SyncOptions.__optional_keys__
 
 
 class EngineQueue:
@@ -42,7 +42,7 @@ class EngineQueue:
         *,
         reads: Sequence[Tensor] = (),
         writes: Sequence[Tensor] = (),
-        **options: Unpack[Options],
+        **options: Unpack[SyncOptions],
     ) -> None:
         """Only wait and signal, after everything earlier in this queue.
 
@@ -61,7 +61,7 @@ class EngineQueue:
         outputs: Sequence[Tensor],
         arguments: Sequence[Int],
         requirements: tuple[Requirement, ...],
-        options: Options,
+        options: SyncOptions,
         reads_outputs: bool = False,
         priority: int = 0,
         claims: Sequence[tuple[Tensor, bool]] = (),

@@ -21,12 +21,12 @@ from maiaray.emulator.isa.program import (
     Watch,
 )
 from maiaray.errors import InputError
+from maiaray.lang.argument_checks import caller, fixed, refuse, text, whole
 from maiaray.lang.assemble import assemble
 from maiaray.lang.draft import Draft
 from maiaray.lang.host import Expectation, Inputs, Output
 from maiaray.lang.placement import Placement
 from maiaray.lang.rebinding import require_unchanged, tensor_names
-from maiaray.lang.refusals import caller, fixed, refuse, text, whole
 from maiaray.lang.tensor import Tensor, require_shape
 from maiaray.lang.units import Cluster, Device, Tile
 from maiaray.numerics.formats import Format
@@ -187,7 +187,7 @@ class Kernel:
                 require_unchanged(before, frame, self._draft.open_loops[-1])
 
     def when(self, condition: Int) -> AbstractContextManager[None]:
-        """Only units and turns for which `condition` holds run the body."""
+        """Only units and iterations for which `condition` holds run the body."""
         self._draft.require_entered()
         self._draft.unentered = caller()
         return self._when(condition)

@@ -4,9 +4,9 @@ from typing import Unpack
 
 from maiaray.emulator.isa.expr import Int
 from maiaray.emulator.isa.program import ANY_PATH, DIRECT_PATH, EngineKind, Opcode, Queue
+from maiaray.lang.argument_checks import fixed, whole
 from maiaray.lang.draft import Draft
-from maiaray.lang.engines import EngineQueue, Options
-from maiaray.lang.refusals import fixed, whole
+from maiaray.lang.engines import EngineQueue, SyncOptions
 from maiaray.lang.tensor import Tensor
 
 
@@ -32,7 +32,7 @@ class Network:
         *,
         priority: int = 0,
         switched: Int | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[SyncOptions],
     ) -> None:
         """`priority` holds on this chip and in the network.
 
@@ -53,7 +53,7 @@ class Network:
         *,
         broadcast: bool = False,
         priority: int = 0,
-        **options: Unpack[Options],
+        **options: Unpack[SyncOptions],
     ) -> None:
         """With `broadcast`, the message lands in `target` in every cluster's SRAM."""
         self.receives._own(target)

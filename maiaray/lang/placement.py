@@ -3,7 +3,7 @@
 from typing import Literal, TypedDict
 
 from maiaray.emulator.isa.program import Buffer, Level
-from maiaray.lang.refusals import fixed, refuse, require_known
+from maiaray.lang.argument_checks import fixed, refuse, require_known
 from maiaray.systems.schema import Hbm
 
 

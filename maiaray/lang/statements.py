@@ -18,13 +18,13 @@ class Storage:
     depth: int
     slot_bytes: int
     manual: bool
-    blocks: list["Block"] = field(default_factory=list)
+    blocks: list["SlotBlock"] = field(default_factory=list)
     watchers: set[Level] = field(default_factory=set)
     """Levels that must know a block's slot only to watch it, or for a `manual()` window."""
 
 
 @dataclass(eq=False)
-class Block:
+class SlotBlock:
     """One use of a slot: what a `ring.next()` gives, or the whole life of a plain buffer."""
 
     storage: Storage
@@ -51,11 +51,11 @@ class Use(NamedTuple):
 
 
 @dataclass(eq=False, kw_only=True, slots=True)
-class Node:
+class Statement:
     source: int
     label: int
     occurrence: Int
-    uses: dict[Block, list[Use]] = field(default_factory=dict)
+    uses: dict[SlotBlock, list[Use]] = field(default_factory=dict)
     waits: list[tuple[Queue, Wait]] = field(default_factory=list)
     signals: list[tuple[Queue, Signal]] = field(default_factory=list)
     afterwards: list[tuple[Level, Int, Int]] = field(default_factory=list)
@@ -63,26 +63,26 @@ class Node:
 
 
 @dataclass(eq=False, kw_only=True, slots=True)
-class Issue(Node):
+class Issue(Statement):
     instruction: Instruction
 
 
 @dataclass(eq=False, kw_only=True, slots=True)
-class Take(Node):
+class Take(Statement):
     """A `ring.next()`."""
 
     storage: Storage
 
 
 @dataclass(eq=False, kw_only=True, slots=True)
-class Loop(Node):
+class Loop(Statement):
     count: Int
     register: int
     depth: int
     level: Level
     """The coarsest level whose units know this count and those of all the loops around it."""
-    body: list[Node] = field(default_factory=list)
+    body: list[Statement] = field(default_factory=list)
     variables: frozenset[Variable] = frozenset()
     open: bool = True
     serial: int = field(default_factory=itertools.count(1).__next__)
-    """That of a kernel's outermost loop marks the run-time integers that the kernel owns."""
+    """The serial of a kernel's outermost loop marks the run-time integers that the kernel owns."""

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 from maiaray.emulator.isa.expr import VOLATILE, Int, round_up, variable
 from maiaray.emulator.isa.program import Requirement, Signal, Wait
+from maiaray.lang.argument_checks import refuse, require, require_format, require_within, whole
 from maiaray.lang.draft import Draft
-from maiaray.lang.places import other_unit
-from maiaray.lang.refusals import refuse, require, require_format, require_within, whole
-from maiaray.lang.statements import Block, Storage, Take
+from maiaray.lang.other_units import other_unit
+from maiaray.lang.statements import SlotBlock, Storage, Take
 from maiaray.lang.tensor import Tensor, as_shape, packed_strides
 from maiaray.numerics.formats import Format
 
@@ -17,7 +17,7 @@ ALIGNMENT_BYTES = 4
 
 
 def window(
-    draft: Draft, block: Block, offset_bytes: Int, shape: Int | Sequence[Int], dtype: Format
+    draft: Draft, block: SlotBlock, offset_bytes: Int, shape: Int | Sequence[Int], dtype: Format
 ) -> Tensor:
     level, lengths = block.storage.level, as_shape(shape)
     require_format(dtype)
@@ -52,7 +52,7 @@ class Ring:
         slot = variable(register or 0, 0, storage.depth - 1, depth=VOLATILE)
         taken = Take(storage=storage, **draft.origin())
         draft.append(taken)
-        block = Block(storage, slot, register, draft.open_loops[-1], taken)
+        block = SlotBlock(storage, slot, register, draft.open_loops[-1], taken)
         storage.blocks.append(block)
         tensors = []
         used: Int = 0

@@ -17,10 +17,10 @@ from maiaray.emulator.isa.expr import (
 )
 from maiaray.emulator.isa.program import Level, Operand, Requirement
 from maiaray.emulator.isa.vector import Shape
+from maiaray.lang.argument_checks import fixed, refuse, require, require_within, whole
 from maiaray.lang.draft import Draft
-from maiaray.lang.places import other_unit
-from maiaray.lang.refusals import fixed, refuse, require, require_within, whole
-from maiaray.lang.statements import Block
+from maiaray.lang.other_units import other_unit
+from maiaray.lang.statements import SlotBlock
 from maiaray.numerics.formats import Format
 
 Index = Int | slice | EllipsisType | None
@@ -64,7 +64,7 @@ class Tensor:
         shape: Shape,
         dtype: Format,
         draft: Draft,
-        block: Block,
+        block: SlotBlock,
         unit: Int,
         scope: Level,
         offset_bytes: Int,

@@ -5,8 +5,8 @@ from typing import Unpack
 
 from maiaray.emulator.isa.expr import Int, same
 from maiaray.emulator.isa.program import Opcode
-from maiaray.lang.engines import OPTION_NAMES, EngineQueue, Options
-from maiaray.lang.refusals import fixed, refuse, require_known, whole
+from maiaray.lang.argument_checks import fixed, refuse, require_known, whole
+from maiaray.lang.engines import OPTION_NAMES, EngineQueue, SyncOptions
 from maiaray.lang.tensor import Tensor, require_shape
 from maiaray.numerics.formats import bf16, fp16, fp32
 
@@ -24,7 +24,7 @@ class TensorUnit(EngineQueue):
         *,
         accumulate: Int = False,
         transposed: bool = False,
-        **options: Unpack[Options],
+        **options: Unpack[SyncOptions],
     ) -> None:
         """`out = left @ right`, or `+=`. With `transposed`, `right` has a row per output column."""
         # Before the shapes, which a misspelt `transposed` would make look wrong.
@@ -52,7 +52,7 @@ class TensorUnit(EngineQueue):
         dilation: Pair = 1,
         padding: Int | tuple[Int, Int] = 0,
         accumulate: Int = False,
-        **options: Unpack[Options],
+        **options: Unpack[SyncOptions],
     ) -> None:
         """Correlate a (rows, columns, channels) image with (filters, rows, columns, channels).
 

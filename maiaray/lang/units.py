@@ -15,13 +15,13 @@ from maiaray.emulator.isa.program import (
 )
 from maiaray.emulator.isa.vector import Shape
 from maiaray.emulator.isa.verify import capacity_bytes, lanes
+from maiaray.lang.argument_checks import caller, refuse, require_format, text
 from maiaray.lang.dma import DeviceDma, Dma
 from maiaray.lang.draft import Draft
 from maiaray.lang.engines import EngineQueue
 from maiaray.lang.network import Network
 from maiaray.lang.placement import Placement, placed
-from maiaray.lang.refusals import caller, refuse, require_format, text
-from maiaray.lang.statements import Block
+from maiaray.lang.statements import SlotBlock
 from maiaray.lang.storage import ALIGNMENT_BYTES, Ring, Semaphore, window
 from maiaray.lang.tensor import Tensor, as_shape, packed_strides
 from maiaray.lang.tensor_unit import TensorUnit
@@ -66,7 +66,7 @@ class Unit:
         )
         buffer = placed(buffer._replace(persistent=persistent), placement, self._draft.system.hbm)
         storage = self._draft.add_storage(buffer, 1, manual)
-        storage.blocks.append(Block(storage, 0, None, self._draft.root))
+        storage.blocks.append(SlotBlock(storage, 0, None, self._draft.root))
         return window(self._draft, storage.blocks[0], 0, shape, dtype)
 
     def ring(

@@ -10,7 +10,7 @@ from maiaray.emulator.isa import vector
 from maiaray.emulator.isa.expr import Expr, Int, product, same
 from maiaray.emulator.isa.program import Requirement
 from maiaray.emulator.isa.vector import Shape, VectorStep
-from maiaray.lang.refusals import fixed, refuse, require, require_format, whole
+from maiaray.lang.argument_checks import fixed, refuse, require, require_format, whole
 from maiaray.lang.tensor import as_shape, blanks, require_shape
 from maiaray.numerics.formats import Format
 

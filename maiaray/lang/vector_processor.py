@@ -5,8 +5,8 @@ from typing import Any, Literal, Unpack
 
 from maiaray.emulator.isa.program import Opcode
 from maiaray.emulator.isa.vector import PRECISIONS, VectorProgram, live_steps
-from maiaray.lang.engines import EngineQueue, Options
-from maiaray.lang.refusals import refuse, require_rounding
+from maiaray.lang.argument_checks import refuse, require_rounding
+from maiaray.lang.engines import EngineQueue, SyncOptions
 from maiaray.lang.tensor import Tensor
 from maiaray.lang.values import Recording
 from maiaray.numerics.formats import Format, fp32
@@ -22,7 +22,7 @@ class VectorProcessor(EngineQueue):
         precision: Format = fp32,
         rounding: Literal["nearest", "stochastic"] = "nearest",
         saturate: bool | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[SyncOptions],
     ) -> None:
         """Run `function` of one `Value` per input as a single instruction; store its results.
 

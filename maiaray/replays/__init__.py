@@ -1,1 +1,1 @@
-"""Other tools' workloads: reading them, and making scripts that chips can play."""
+"""Other tools' workloads: reading them, and making graphs that chips can replay."""

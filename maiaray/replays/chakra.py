@@ -9,7 +9,7 @@ from maiaray.errors import InputError, quote
 from maiaray.replays.chakra_files import read_nodes, sibling
 from maiaray.replays.chakra_nodes import Rank, read_rank
 from maiaray.replays.completion import require_completion
-from maiaray.replays.workload import Meeting, Workload
+from maiaray.replays.workload import CollectiveSpec, Workload
 
 _MOST_GROUPS_OF_A_RANK = 1000
 
@@ -34,7 +34,10 @@ def read_chakra(path: str, files: Sequence[Path], emulates: bool) -> Workload:
 
 
 def _workload(
-    path: str, ranks: list[Rank], groups: Sequence[Sequence[int]], collectives: Sequence[Meeting]
+    path: str,
+    ranks: list[Rank],
+    groups: Sequence[Sequence[int]],
+    collectives: Sequence[CollectiveSpec],
 ) -> Workload:
     nodes: dict[int, list[GraphNode]] = {}
     for rank, own in enumerate(ranks):
@@ -55,7 +58,7 @@ def _workload(
 
 def _join_collectives(
     ranks: list[Rank], orders: list[list[int]]
-) -> tuple[list[list[int]], list[Meeting]]:
+) -> tuple[list[list[int]], list[CollectiveSpec]]:
     """As on one NCCL communicator, a group's n-th collectives are one, and they go in order."""
     calls: dict[str, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
     for rank, own in enumerate(ranks):
@@ -64,7 +67,7 @@ def _join_collectives(
         if len({each.group for each in own.collectives.values()}) > _MOST_GROUPS_OF_A_RANK:
             raise InputError(f"{own.file}: is in more than {_MOST_GROUPS_OF_A_RANK:,} groups.")
     groups: list[list[int]] = []
-    meetings: list[Meeting] = []
+    meetings: list[CollectiveSpec] = []
     for name, by_rank in calls.items():
         groups.append(_members(ranks, name, by_rank))
         longest = max(by_rank, key=lambda rank: len(by_rank[rank]))
@@ -97,7 +100,7 @@ def _join_collectives(
     return groups, meetings
 
 
-def _completed(meeting: Meeting, members: list[tuple[Rank, int]]) -> Meeting:
+def _completed(meeting: CollectiveSpec, members: list[tuple[Rank, int]]) -> CollectiveSpec:
     """With what the members' nodes say of its root, or of who sends how much to whom."""
     rows = []
     for own, number in members:
@@ -186,8 +189,8 @@ def _join_messages(ranks: list[Rank], orders: list[list[int]], meetings: int) ->
             meetings += 1
 
 
-def _meeting(own: Rank, number: int, group: int) -> Meeting:
-    return Meeting(own.collectives[number].operation, own.nodes[number].size_bytes, group)
+def _meeting(own: Rank, number: int, group: int) -> CollectiveSpec:
+    return CollectiveSpec(own.collectives[number].operation, own.nodes[number].size_bytes, group)
 
 
 def _missing(place: str, rank: int, ranks: list[Rank]) -> InputError:
@@ -199,5 +202,5 @@ def _group(name: str) -> str:
     return f"the group {quote(name)}" if name else "the group of all ranks"
 
 
-def _described(meeting: Meeting) -> str:
+def _described(meeting: CollectiveSpec) -> str:
     return f"{meeting.operation} of {meeting.size_bytes:,} B"

@@ -28,7 +28,7 @@ _ID_FIRST = b"\x08"
 """How a node begins, and the metadata that comes before the nodes never does."""
 
 
-class Written(NamedTuple):
+class RawNode(NamedTuple):
     """A node as its file has it."""
 
     id: int
@@ -39,7 +39,7 @@ class Written(NamedTuple):
     duration_micros: int
     attributes: dict[str, Any]
     inputs: str
-    """Of a node that lists groups or communicates."""
+    """Kept only for a node that lists groups or communicates."""
 
 
 def find_ranks(path: Path) -> list[Path] | None:
@@ -82,7 +82,7 @@ def sibling(file: Path, rank: int) -> str:
     return f"{file.name[: match.start(3)]}{rank}{file.name[match.end(3) :]}"
 
 
-def read_nodes(file: Path, before: int, dependencies: int) -> list[Written]:
+def read_nodes(file: Path, before: int, dependencies: int) -> list[RawNode]:
     """`before` and `dependencies` are how many nodes and dependencies the earlier ranks had."""
     data = read_unpacked(file, _MOST_FILE_BYTES)
     if not data or re.match(rb'(\xef\xbb\xbf)?\s*[{[]\s*["{]|version https://git-lfs', data):
@@ -131,13 +131,13 @@ def _spans(file: Path, data: bytes) -> Iterator[tuple[int, int]]:
         at += length
 
 
-def _written(message: Any) -> Written:
+def _written(message: Any) -> RawNode:
     attributes = {}
     for each in message.attr:
         if (name := _READ.get(each.name)) and (which := each.WhichOneof("value")):
             value = getattr(each, which)
             attributes[name] = list(value.values) if which.startswith("list") else value
-    return Written(
+    return RawNode(
         message.id,
         message.name.decode(errors="replace"),
         message.type,

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from maiaray.emulator.runtime.replay_graph import GraphNode, Kind
 from maiaray.errors import InputError, quote
 from maiaray.replays import chakra_schema as schema
-from maiaray.replays.chakra_files import Written
-from maiaray.replays.chakra_pytorch import Call, listed_groups, recorded_call
+from maiaray.replays.chakra_files import RawNode
+from maiaray.replays.chakra_pytorch import TorchCall, listed_groups, recorded_call
 from maiaray.replays.workload import LATEST_PS, MOST_BYTES, MOST_RANKS
 
 _PS_PER_US = 10**6
@@ -28,12 +28,12 @@ _KINDS = {
 }
 
 
-class Part(NamedTuple):
+class Membership(NamedTuple):
     """A rank's part in a collective."""
 
     group: str
     operation: str
-    call: Call
+    call: TorchCall
     group_size: int
     """0 if the node does not say."""
 
@@ -46,13 +46,13 @@ class Rank:
     nodes: list[GraphNode]
     later: list[list[int]]
     """For each node, those that wait for it."""
-    collectives: dict[int, Part] = field(default_factory=dict)
+    collectives: dict[int, Membership] = field(default_factory=dict)
     tags: dict[int, str] = field(default_factory=dict)
     """By node: what a message's two ends share, in words."""
-    unaddressed: dict[int, Call] = field(default_factory=dict)
+    unaddressed: dict[int, TorchCall] = field(default_factory=dict)
     """The sends and receives that PyTorch's converter left without a peer."""
     groups: dict[str, list[int]] = field(default_factory=dict)
-    """As far as the trace lists their ranks."""
+    """Each group's ranks, where the trace lists them."""
 
     def place(self, node: GraphNode) -> str:
         return f"{self.file}, node {node.label} {quote(node.name)}"
@@ -73,7 +73,7 @@ class Rank:
         return order
 
 
-def read_rank(rank: int, file: Path, written: list[Written], emulates: bool) -> Rank:
+def read_rank(rank: int, file: Path, written: list[RawNode], emulates: bool) -> Rank:
     written.sort(key=lambda each: each.id)
     numbers = {each.id: number for number, each in enumerate(written)}
     own = Rank(file, [], [[] for _ in written])
@@ -97,7 +97,7 @@ def read_rank(rank: int, file: Path, written: list[Written], emulates: bool) -> 
     return own
 
 
-def _order_streams(own: Rank, written: list[Written]) -> None:
+def _order_streams(own: Rank, written: list[RawNode]) -> None:
     """The converter makes a kernel wait only for its launch, not for those ahead in its stream."""
     last: dict[int, int] = {}
     for number in own.in_order():
@@ -113,7 +113,7 @@ def _order_streams(own: Rank, written: list[Written]) -> None:
             last[stream] = number
 
 
-def _node(rank: int, number: int, written: Written, own: Rank, emulates: bool) -> GraphNode:
+def _node(rank: int, number: int, written: RawNode, own: Rank, emulates: bool) -> GraphNode:
     if written.type not in _KINDS:
         raise ValueError(f"has the type {written.type}, which Chakra's schema does not.")
     kind, values = _KINDS[written.type], written.attributes
@@ -134,7 +134,7 @@ def _node(rank: int, number: int, written: Written, own: Rank, emulates: bool) -
         own.groups[group] = members
     if kind == Kind.COLLECTIVE:
         operation = _operation(written, call)
-        own.collectives[number] = Part(
+        own.collectives[number] = Membership(
             group, operation, call, _whole(written, "group_size", MOST_RANKS, 0)
         )
         size_bytes = 0 if operation == "barrier" else _whole(written, "comm_size", MOST_BYTES)
@@ -153,7 +153,7 @@ def _node(rank: int, number: int, written: Written, own: Rank, emulates: bool) -
     return node._replace(size_bytes=size_bytes, peer=_whole(written, there, MOST_RANKS))
 
 
-def _operation(written: Written, call: Call) -> str:
+def _operation(written: RawNode, call: TorchCall) -> str:
     operation = schema.OPERATIONS[_whole(written, "comm_type", len(schema.OPERATIONS) - 1)]
     if not isinstance(involved := written.attributes.get("involved_dim", []), list):
         raise ValueError("`involved_dim` is not a list of booleans.")
@@ -175,7 +175,7 @@ def _operation(written: Written, call: Call) -> str:
     return operation
 
 
-def _computation(node: GraphNode, written: Written, emulates: bool) -> GraphNode:
+def _computation(node: GraphNode, written: RawNode, emulates: bool) -> GraphNode:
     on_host = written.attributes.get("is_cpu_op")
     if emulates and not on_host:
         flops = _whole(written, "num_ops", _MOST_FLOPS, 0)
@@ -187,7 +187,7 @@ def _computation(node: GraphNode, written: Written, emulates: bool) -> GraphNode
     return node._replace(kind=Kind.HOST if on_host else Kind.RECORDED, duration_ps=duration_ps)
 
 
-def _whole(written: Written, name: str, most: int, default: int | None = None) -> int:
+def _whole(written: RawNode, name: str, most: int, default: int | None = None) -> int:
     """Writers differ in which of the schema's types they choose."""
     value = written.attributes.get(name, default)
     if value is None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 _LONGEST_CALL = 1 << 16
 
 
-class Call(NamedTuple):
+class TorchCall(NamedTuple):
     """The inputs of PyTorch's `record_param_comms`, which the kernel that it starts inherits."""
 
     name: str = ""
@@ -18,20 +18,20 @@ class Call(NamedTuple):
     """In an all-to-all, how much of the input is for each member."""
 
 
-def recorded_call(inputs: str) -> Call:
+def recorded_call(inputs: str) -> TorchCall:
     """An empty one from any other writer."""
     try:
         values = ast.literal_eval(inputs) if 0 < len(inputs) <= _LONGEST_CALL else None
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return Call()
+        return TorchCall()
     match values:
         case [_, _, group, int(member), str(name), list(splits), list(), *_] if all(
             isinstance(each, int) and each >= 0 for each in splits
         ):
             # Older releases have a number there that is not the group's name.
             named = str(group[0]) if group and isinstance(group, list) else ""
-            return Call(name, named, member, tuple(splits))
-    return Call()
+            return TorchCall(name, named, member, tuple(splits))
+    return TorchCall()
 
 
 def listed_groups(inputs: str) -> dict[str, list[int]]:

@@ -13,13 +13,13 @@ _MOST_SHOWN = 12
 
 
 def require_completion(workload: Workload) -> None:
-    walk = _Walk(workload)
+    walk = _DryRun(workload)
     every = ((rank, n) for rank, nodes in workload.nodes.items() for n in range(len(nodes)))
     if stuck := [each for each in every if each not in walk.ended]:
         raise walk.explain(stuck)
 
 
-class _Walk:
+class _DryRun:
     """A send never waits for its receive, but a collective waits for all of its members."""
 
     def __init__(self, workload: Workload) -> None:
@@ -73,7 +73,7 @@ class _Walk:
         )
 
     def _start(self, place: Place) -> list[Place]:
-        """Those that can then end."""
+        """Start a node, and return the nodes that can then end."""
         node = self._node(place)
         if node.meeting < 0:
             return [place]

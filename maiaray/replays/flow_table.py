@@ -7,7 +7,7 @@ from maiaray.inputs.dates import may_be_time
 from maiaray.inputs.delimited import read_delimited
 from maiaray.inputs.numbers import COUNTS, LARGEST, read_numbers, time_units
 from maiaray.inputs.table import Column, Form, matches
-from maiaray.replays.flows import MOST_FLOWS, Flow, require_few_signals, workload_of
+from maiaray.replays.flows import MOST_FLOWS, FlowSpec, require_few_signals, workload_of
 from maiaray.replays.workload import LATEST_PS, MOST_BYTES, MOST_RANKS, Workload
 from maiaray.systems.units import BYTES_PER_UNIT, PS_PER_S
 
@@ -40,7 +40,7 @@ def read_flow_table(path: str, text: str) -> Workload:
         if not column.meaning and may_be_time(column):
             advice = "holds the starts, name it like `start_us`. If not, remove it."
             raise InputError(f"{table.header}: if {quote(column.name)} {advice}")
-    flows = list(map(Flow, table.lines.tolist(), *map(_numbers, map(table.get, _MOST))))
+    flows = list(map(FlowSpec, table.lines.tolist(), *map(_numbers, map(table.get, _MOST))))
     _link(flows, table.get("after"), table.get("id"))
     return workload_of("csv", path, flows)
 
@@ -53,7 +53,7 @@ def _numbers(column: Column) -> list[int]:
     return list(values.clip(0).tolist())
 
 
-def _link(flows: list[Flow], after: Column, ids: Column) -> None:
+def _link(flows: list[FlowSpec], after: Column, ids: Column) -> None:
     numbers: dict[str, list[int]] = {}
     for number, name in enumerate(ids.text.to_pylist() if after else ()):
         numbers.setdefault(name, []).append(number)

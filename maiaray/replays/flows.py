@@ -13,7 +13,7 @@ MOST_FLOWS = MOST_NODES // 2
 _MOST_SIGNALS = 10_000_000
 
 
-class Flow(NamedTuple):
+class FlowSpec(NamedTuple):
     line: int
     source: int
     target: int
@@ -40,7 +40,7 @@ def require_few_signals(path: str, signals: int) -> None:
         raise InputError(f"{path}: its triggers need more than {_MOST_SIGNALS:,} signals.")
 
 
-def workload_of(name: str, path: str, flows: Sequence[Flow]) -> Workload:
+def workload_of(name: str, path: str, flows: Sequence[FlowSpec]) -> Workload:
     if not flows:
         raise InputError(f"{path}: has no flows.")
     listeners: dict[int, dict[int, None]] = defaultdict(dict)

@@ -1,4 +1,4 @@
-"""Puts a workload on a system's chips."""
+"""Builds a workload's replay graph: its ranks' chips, and the programs that its nodes run."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial

@@ -10,7 +10,7 @@ from functools import partial
 from maiaray.errors import InputError, quote
 from maiaray.inputs.numbers import COUNTS, parse_number, time_units
 from maiaray.inputs.table import Units
-from maiaray.replays.flows import Flow, require_few_enough, workload_of
+from maiaray.replays.flows import FlowSpec, require_few_enough, workload_of
 from maiaray.replays.workload import LATEST_PS, MOST_BYTES, MOST_RANKS, Workload
 from maiaray.systems.units import BYTES_PER_UNIT, PS_PER_S
 
@@ -19,7 +19,7 @@ BEGINNING = re.compile(r"(?:\s*+#[^\n]*+\n)*+\s*+(?:(?:nodes|connections)\s+\d|\
 _COUNTS = ("nodes", "connections", "triggers", "failures")
 _SORTS = ("oneshot", "multishot", "barrier")
 _USUAL_PRIORITY = 2_000_000
-"""Of a flow without `prio`. In htsim, lower is better."""
+"""The priority of a flow without `prio`. In htsim, lower is better."""
 _FIRES = ("send_done_trigger", "recv_done_trigger")
 
 
@@ -56,7 +56,7 @@ def read_matrix(path: str, text: str) -> Workload:
     stated: dict[str, int] = {}
     triggers: dict[int, int | None] = {}
     """After how many firings each starts its flows; None if each firing starts the next."""
-    flows: list[Flow] = []
+    flows: list[FlowSpec] = []
     start_ps = partial(_number, units=time_units(PS_PER_S), unit=_unit(path, text), most=LATEST_PS)
     keys: _Keys = {"start": start_ps, **_FLOW_KEYS}
     for line, words in _lines(text):
@@ -84,7 +84,7 @@ def read_matrix(path: str, text: str) -> Workload:
 
 
 def _unit(path: str, text: str) -> str:
-    """Of a bare `start`. Broadcom's htsim counts picoseconds, and Ultra Ethernet's microseconds."""
+    """A bare `start` is picoseconds in Broadcom's htsim, and microseconds in Ultra Ethernet's."""
     if stated := _STATED_UNIT.search(text):
         return stated[1].lower()
     starts = {float(each) for each in _BARE_START.findall(text)}
@@ -121,7 +121,7 @@ def _pairs(words: list[str], keys: _Keys) -> dict[str, int]:
     return values
 
 
-def _flow(line: int, words: list[str], nodes: int | None, keys: _Keys) -> Flow:
+def _flow(line: int, words: list[str], nodes: int | None, keys: _Keys) -> FlowSpec:
     source, target = map(partial(_number, most=MOST_RANKS - 1), words[0].split("->", 1))
     # A message's number is optional, and htsim makes no use of it.
     values = _pairs(re.sub(r"(?i)\b(msg) [0-9]+\b", r"\1", " ".join(words[1:])).split(), keys)
@@ -135,7 +135,9 @@ def _flow(line: int, words: list[str], nodes: int | None, keys: _Keys) -> Flow:
     priority = _USUAL_PRIORITY - values.get("prio", _USUAL_PRIORITY)
     waits = values.get("trigger", 0), int("trigger" in values)
     start_ps = values.get("start", 0)
-    flow = Flow(line, source, target, values["size"], start_ps, priority, *waits, sent, received)
+    flow = FlowSpec(
+        line, source, target, values["size"], start_ps, priority, *waits, sent, received
+    )
     if "msg" not in values:
         return flow
     if not values.get("id") or "trigger" in values:
@@ -154,7 +156,9 @@ def _add_trigger(triggers: dict[int, int | None], values: dict[str, int]) -> Non
     triggers[values["id"]] = None if "multishot" in values else firings
 
 
-def _with_triggers(path: str, flows: list[Flow], triggers: dict[int, int | None]) -> Iterator[Flow]:
+def _with_triggers(
+    path: str, flows: list[FlowSpec], triggers: dict[int, int | None]
+) -> Iterator[FlowSpec]:
     """Triggers get small numbers, and each flow the firing that it waits for."""
     numbers, turns = {own: n for n, own in enumerate(triggers)}, Counter[int]()
     for flow in flows:

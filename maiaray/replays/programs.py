@@ -6,7 +6,7 @@ from maiaray.collectives import Group
 from maiaray.collectives.recording import lookup
 from maiaray.emulator.isa.program import Program
 from maiaray.lang import Int, Kernel, Tensor, bf16, ceil_div, fp32, uint8
-from maiaray.replays.workload import Meeting
+from maiaray.replays.workload import CollectiveSpec
 from maiaray.systems import System
 
 MOST_MESH_CHIPS = 2048
@@ -14,7 +14,7 @@ MOST_MESH_CHIPS = 2048
 SRAM_FOR_SUMS = 1 / 4
 
 _SIDE, _DEPTH = 256, 1024
-"""Of a tile's multiply, which is then long beside its start-up."""
+"""The shape of a tile's multiply, large enough that its start-up hardly counts."""
 _CHUNK_BYTES = 4 << 20
 _MOST = 1 << 50
 
@@ -27,14 +27,14 @@ def computation(system: System) -> Program:
     left, right = (tile.buffer((_SIDE, _DEPTH), bf16, manual=True) for _ in range(2))
     sums = tile.buffer((_SIDE, _SIDE), fp32, manual=True)
     depth = ceil_div(flops, 2 * _SIDE * _SIDE * system.chip.tiles)
-    for turn in kernel.loop(ceil_div(depth, _DEPTH)):
-        rest = slice(depth - turn * _DEPTH)
+    for iteration in kernel.loop(ceil_div(depth, _DEPTH)):
+        rest = slice(depth - iteration * _DEPTH)
         tile.tensor.multiply(left[:, rest], right[:, rest], sums, transposed=True)
     stored = kernel.device.buffer(_CHUNK_BYTES, uint8, manual=True)
     staged = cluster.buffer(_CHUNK_BYTES, uint8, manual=True)
     share_bytes = ceil_div(size_bytes, cluster.count)
-    for turn in kernel.loop(ceil_div(share_bytes, _CHUNK_BYTES)):
-        cluster.dma.copy(*_chunks(share_bytes, turn, stored, staged))
+    for iteration in kernel.loop(ceil_div(share_bytes, _CHUNK_BYTES)):
+        cluster.dma.copy(*_chunks(share_bytes, iteration, stored, staged))
     return kernel.build()
 
 
@@ -43,17 +43,21 @@ def transfer(system: System, loads: bool) -> Program:
     kernel = Kernel(system, name="load" if loads else "store")
     device, size_bytes = kernel.device, kernel.parameter("bytes", 0, _MOST)
     far, near = (device.buffer(_CHUNK_BYTES, uint8, manual=True, host=h) for h in (True, False))
-    for turn in kernel.loop(ceil_div(size_bytes, _CHUNK_BYTES)):
-        device.dma.copy(*_chunks(size_bytes, turn, *((far, near) if loads else (near, far))))
+    for iteration in kernel.loop(ceil_div(size_bytes, _CHUNK_BYTES)):
+        device.dma.copy(*_chunks(size_bytes, iteration, *((far, near) if loads else (near, far))))
     return kernel.build()
 
 
-def _chunks(size_bytes: Int, turn: Int, source: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    rest = slice(size_bytes - turn * _CHUNK_BYTES)
+def _chunks(
+    size_bytes: Int, iteration: Int, source: Tensor, target: Tensor
+) -> tuple[Tensor, Tensor]:
+    rest = slice(size_bytes - iteration * _CHUNK_BYTES)
     return source[rest], target[rest]
 
 
-def collective(system: System, chips: Sequence[int], meeting: Meeting, algorithm: str) -> Program:
+def collective(
+    system: System, chips: Sequence[int], meeting: CollectiveSpec, algorithm: str
+) -> Program:
     """In BF16, on channel 0."""
     operation, size_bytes, _, root, parts_bytes = meeting
     kernel = Kernel(system, chips=chips, name=operation)

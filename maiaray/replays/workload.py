@@ -11,12 +11,12 @@ MOST_NODES = 2_000_000
 """In all ranks. A flow is two."""
 MOST_RANKS = 1 << 16
 LATEST_PS = 3600 * PS_PER_S
-"""Of a start or a duration."""
+"""The limit of a start or a duration."""
 MOST_BYTES = 10**13
-"""Of one node."""
+"""The limit for one node."""
 
 
-class Meeting(NamedTuple):
+class CollectiveSpec(NamedTuple):
     """A collective. Its size is that of each member's input, or of the largest."""
 
     operation: str
@@ -37,5 +37,5 @@ class Workload:
     place: Callable[[int, GraphNode], str]
     """Where a rank's node is written, for messages."""
     groups: Sequence[Sequence[int]] = ()
-    collectives: Sequence[Meeting] = ()
+    collectives: Sequence[CollectiveSpec] = ()
     """These have the first numbers among the meetings."""

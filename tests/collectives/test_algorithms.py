@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 
 import maiaray
+from maiaray.collectives.algorithm_choice import record
 from maiaray.collectives.algorithms import ALGORITHMS
-from maiaray.collectives.choice import record
 from maiaray.collectives.meanings import ALL_GATHER, ALL_REDUCE, MEANINGS
-from maiaray.collectives.neighbourhood import Neighbourhood
 from maiaray.collectives.recording import UnsuitedError, lookup
+from maiaray.collectives.topology import Topology
 from maiaray.collectives.verification import verify
 from maiaray.emulator.isa.expr import evaluate, variable
 from tests.helpers.paths import ROOT
@@ -22,7 +22,7 @@ EXAMPLE = ROOT / "workloads" / "algorithms" / "two_way_ring.py"
 @pytest.mark.parametrize("name", ALGORITHMS)
 @pytest.mark.parametrize("chips", [2, 3, 4, 6, 7, 8, 12, pytest.param(50, marks=pytest.mark.slow)])
 def test_the_shipped_algorithms_give_their_meanings(name, chips):
-    wired, proved = Neighbourhood(SYSTEM, range(chips)), 0
+    wired, proved = Topology(SYSTEM, range(chips)), 0
     for meaning in MEANINGS.values():
         for part_bytes in (4, 1 << 24):
             try:
@@ -39,7 +39,7 @@ def test_the_shipped_algorithms_give_their_meanings(name, chips):
     [(7, (7,)), (50, (2, 25)), (96, (4, 12, 2)), (1024, (4, 4, 8, 8)), (6144, (4, 12, 16, 8))],
 )
 def test_levels_follow_trays_and_racks(chips, levels):
-    assert Neighbourhood(SYSTEM, range(chips)).levels == levels
+    assert Topology(SYSTEM, range(chips)).levels == levels
 
 
 def test_a_lookup_gives_each_value():
@@ -125,7 +125,7 @@ def swapped(c):
 )
 def test_a_wrong_algorithm_is_refused(algorithm, meaning, words):
     with pytest.raises(maiaray.ProgramError, match=words):
-        record(algorithm, meaning, Neighbourhood(SYSTEM, range(2)), 4, 0)
+        record(algorithm, meaning, Topology(SYSTEM, range(2)), 4, 0)
 
 
 def gathering(short=0, only=None):
@@ -144,8 +144,8 @@ def gathering(short=0, only=None):
 
 @pytest.mark.parametrize("chips", [17, 24, 6144])
 def test_an_algorithm_for_a_large_group_is_proved_too(monkeypatch, capsys, chips):
-    monkeypatch.setattr("maiaray.collectives.choice.MOST_MEMBERS", 16)
-    wired = Neighbourhood(SYSTEM, range(chips))
+    monkeypatch.setattr("maiaray.collectives.algorithm_choice.MOST_MEMBERS", 16)
+    wired = Topology(SYSTEM, range(chips))
     record(gathering(), ALL_GATHER, wired, 4, 0)
     with pytest.raises(maiaray.ProgramError, match="This is not all-gather"):
         record(gathering(short=1), ALL_GATHER, wired, 4, 0)

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import maiaray
-from maiaray.lang import Kernel, Tensor, bf16, int32, ordering
+from maiaray.lang import Kernel, Tensor, bf16, int32, wait_inference
 
 DEVICE, CLUSTER, TILE = range(3)
 SIDE, PAGES, LANES = 4, 3, 3
@@ -345,6 +345,8 @@ def test_a_random_kernel_gives_what_program_order_gives(seed: int) -> None:
 def test_the_random_kernels_notice_an_overlooked_hazard(
     overlooked: Callable[..., bool], monkeypatch: pytest.MonkeyPatch
 ) -> None:
-    conflict = ordering._conflict
-    monkeypatch.setattr(ordering, "_conflict", lambda a, b: conflict(a, b) and not overlooked(a, b))
+    conflict = wait_inference._conflict
+    monkeypatch.setattr(
+        wait_inference, "_conflict", lambda a, b: conflict(a, b) and not overlooked(a, b)
+    )
     assert not all(map(agrees_with_program_order, range(120)))

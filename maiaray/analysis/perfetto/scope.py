@@ -37,7 +37,7 @@ class Scope:
         return pa.Table.from_batches(batches, trace.schema(name)).combine_chunks()
 
     def keep(self, rows: Any, start: str, end: str) -> Any:
-        """Those that touch the window, on a chosen chip or on their way to one."""
+        """The rows that overlap the time window, on a chosen chip or on their way to one."""
         rows, unit_ps = self.clock.moved(rows), 1000 if start.endswith("_ns") else 1
         kept = integers(rows[end]) >= -(-self.start_ps // unit_ps)
         if self.end_ps is not None:
@@ -55,7 +55,7 @@ class Scope:
             )
 
     def refuse_early(self, trace: TraceReader) -> None:
-        """From a few columns, and no more of their rows than it takes."""
+        """Refuse an export that is too large, reading only a few columns, and stopping early."""
         events = 0
         for name in ("instructions", "operations", "messages", "steps", "requests"):
             if name in trace.tables:

@@ -24,10 +24,8 @@ def add_serving(events: Events, trace: TraceReader, scope: Scope) -> None:
                 f"pool: {pool}", name, integers(rows["time_ns"]), integers(rows[name])
             )
     for replica, rows in groups(scope.rows(trace, "steps"), "replica"):
-        process, period = (
-            f"replica {replica}",
-            (integers(rows["start_ns"]), integers(rows["end_ns"])),
-        )
+        process = f"replica {replica}"
+        period = (integers(rows["start_ns"]), integers(rows["end_ns"]))
         names = [
             "decode" if not prefill else "prefill and decode" if decodes else "prefill"
             for prefill, decodes in zip(

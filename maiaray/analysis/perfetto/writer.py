@@ -1,4 +1,4 @@
-"""The whole file."""
+"""Writes the Perfetto file, from the parts in this package."""
 
 from pathlib import Path
 

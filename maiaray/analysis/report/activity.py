@@ -60,7 +60,7 @@ class Activity:
         return shares
 
     def spans(self) -> tuple[np.ndarray, ...]:
-        """The first chip's instructions, by rising identity: that, and their first and last bin."""
+        """The identity, first bin and last bin of the first chip's instructions, by identity."""
         if not self._spans:
             return (np.zeros(0, np.int64),) * 3
         columns = [np.concatenate(each) for each in zip(*self._spans, strict=True)]
@@ -75,14 +75,11 @@ class Activity:
         own, distinct = coded(engines["key"])
         examples = np.zeros(len(distinct), np.int64)
         examples[own] = np.arange(len(own))
-        lanes = np.array(
-            [
-                self._lane(
-                    (int(chips[i]), level_names[levels[i]], int(units[i]), queue_names[queues[i]])
-                )
-                for i in examples
-            ]
+        described = (
+            (int(chips[i]), level_names[levels[i]], int(units[i]), queue_names[queues[i]])
+            for i in examples
         )
+        lanes = np.array([self._lane(each) for each in described])
         start, end = (
             np.clip(integers(table[name]) * (self.bins / self.total_ps), 0, self.bins)
             for name in ("start_ps", "end_ps")

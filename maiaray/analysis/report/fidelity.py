@@ -2,17 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from maiaray.analysis.report.parts import (
-    Json,
-    Section,
-    Table,
-    axis,
-    figure,
-    lines,
-    number,
-    seconds,
-    series,
-)
+from maiaray.analysis.report.plots import axis, figure, lines, series
+from maiaray.analysis.report.sections import HtmlTable, Json, Section, number, seconds
 from maiaray.analysis.trace_reader import TraceReader
 
 _MOST_ROWS = 2000
@@ -48,18 +39,17 @@ def uncertainty_sections(trace: TraceReader) -> Iterator[Section]:
             each["key"],
             each["least"],
             each["most"],
-            number(each["at_least"]),
-            number(each["at_most"]),
+            *map(number, (each["at_least"], each["at_most"])),
         )
         for each in found["assumptions"]
     ]
     titles = ("Assumption", "Least", "Most", f"{found['metric']} at the least", "At the most")
-    tables = [Table("", ("Figure", "From", "To"), intervals), Table("", titles, causes)]
+    tables = [HtmlTable("", ("Figure", "From", "To"), intervals), HtmlTable("", titles, causes)]
     note = f"95% of results, from {found['draws']} draws of the assumed parameters."
     yield Section("uncertainty", "Uncertainty", note, (), tables)
 
 
-def _table(rows: Sequence[Json], title: str) -> Table:
+def _table(rows: Sequence[Json], title: str) -> HtmlTable:
     def shown(row: Json, value: float | None) -> str:
         return seconds(value) if row["unit"] == "s" else f"{number(value)} {row['unit']}"
 
@@ -80,12 +70,12 @@ def _table(rows: Sequence[Json], title: str) -> Table:
         )
         for row in rows[:_MOST_ROWS]
     ]
-    return Table(
+    return HtmlTable(
         title, ("Row", "Measured", "Emulated", "Error", "", "", "Note"), cells, folded=True
     )
 
 
-def _spreads(errors: Sequence[Json]) -> Table:
+def _spreads(errors: Sequence[Json]) -> HtmlTable:
     cells = [
         (
             each["kind"],
@@ -95,7 +85,7 @@ def _spreads(errors: Sequence[Json]) -> Table:
         )
         for each in errors
     ]
-    return Table("", ("Error", "", "Rows", "Median", "90th percentile", "Worst", "Bias"), cells)
+    return HtmlTable("", ("Error", "", "Rows", "Median", "90th percentile", "Worst", "Bias"), cells)
 
 
 def _against(rows: Sequence[Json]) -> Json:
@@ -129,22 +119,13 @@ def _roofline(dtype: str, roof: Json) -> Json:
         ),
         series("bound", corners, [min(each * rate, peak) for each in corners], **_BOUND),
     ]
-    return figure(
-        f"{dtype.upper()} multiplies",
-        data,
-        axis("FLOP for each byte", log=True),
-        axis("Rate", "FLOP/s"),
-    )
+    x, y = axis("FLOP for each byte", log=True), axis("Rate", "FLOP/s")
+    return figure(f"{dtype.upper()} multiplies", data, x, y)
 
 
 def _all_gather(curve: Json) -> Json:
     data = [
-        series(
-            name,
-            curve["size_bytes"],
-            rates,
-            **(_BOUND if name == "bound" else _MARKED),
-        )
+        series(name, curve["size_bytes"], rates, **(_BOUND if name == "bound" else _MARKED))
         for name, rates in curve["bytes_per_s"].items()
     ]
     x = axis("From each chip", "B", log=True)

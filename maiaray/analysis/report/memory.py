@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow.compute as pc
 
 from maiaray.analysis.columns import coded, integers
-from maiaray.analysis.pools import Pools
 from maiaray.analysis.report.activity import Activity, find, identities
-from maiaray.analysis.report.parts import Json, Section, Table, axis, figure, lines, series
+from maiaray.analysis.report.plots import axis, figure, lines, series
+from maiaray.analysis.report.sections import HtmlTable, Json, Section
 from maiaray.analysis.trace_reader import TraceReader
 from maiaray.systems import System
 from maiaray.systems.units import PS_PER_S, format_bytes
@@ -33,12 +33,12 @@ def _capacities(system: System) -> dict[str, int]:
 
 
 def memory_sections(trace: TraceReader, activity: Activity | None) -> Iterator[Section]:
-    buffers, pools = trace.table("buffers"), Pools(trace)
+    buffers = trace.table("buffers")
     sums = buffers.group_by(["memory", "chip", "launch"], use_threads=False)
     programs = [
         each | {"capacity": capacity}
         for each in sums.aggregate([("size_bytes", "sum")]).to_pylist()
-        if (capacity := _capacities(pools.system_of(each["chip"])).get(each["memory"]))
+        if (capacity := _capacities(trace.system_of(each["chip"])).get(each["memory"]))
     ]
     programs.sort(key=lambda each: each["size_bytes_sum"] / each["capacity"])
     if not (fullest := {each["memory"]: each for each in programs}):
@@ -49,14 +49,8 @@ def memory_sections(trace: TraceReader, activity: Activity | None) -> Iterator[S
     shares = [used[name] / capacities[name] for name in used]
     data = series("", shares, list(used), [lines(each) for each in texts], type="bar", text=texts)
     x = axis("Share of the capacity", tickformat=".0%", range=[0, max(1, *shares)])
-    figures = [
-        figure(
-            "Allocated",
-            [data | {"orientation": "h"}],
-            x,
-            {"automargin": True, "ticklabelstandoff": 6},
-        )
-    ]
+    y = {"automargin": True, "ticklabelstandoff": 6}
+    figures = [figure("Allocated", [data | {"orientation": "h"}], x, y)]
     rows = []
     for name in used:
         sizes: Counter[str] = Counter()
@@ -67,10 +61,10 @@ def memory_sections(trace: TraceReader, activity: Activity | None) -> Iterator[S
             sizes[each["buffer"]] += each["size_bytes"]
         rows += [(name, buffer, format_bytes(size)) for buffer, size in sizes.most_common(_LARGEST)]
     note = "The buffers of the program that needs the most, in one tile, cluster and chip."
-    if activity and (in_use := _over_time(trace, activity, pools.system_of(activity.chip))):
+    if activity and (in_use := _over_time(trace, activity, trace.system_of(activity.chip))):
         figures.append(in_use)
         note += " Bytes are live while they are accessed, or will next be read."
-    table = Table("The largest buffers", ("Memory", "Buffer", "Size"), rows, folded=True)
+    table = HtmlTable("The largest buffers", ("Memory", "Buffer", "Size"), rows, folded=True)
     yield Section("memory", "SRAM and HBM", note, figures, [table])
 
 

@@ -9,9 +9,10 @@ from importlib.resources import files
 from jinja2 import Environment, StrictUndefined
 
 from maiaray.analysis.diagnosis import Diagnosis
-from maiaray.analysis.report import critical, fidelity, rates, searches, serving
+from maiaray.analysis.report import critical_path, fidelity, rates, searches, serving
 from maiaray.analysis.report.memory import memory_sections
-from maiaray.analysis.report.parts import PALETTE, Json, Section, Table, shorten
+from maiaray.analysis.report.plots import PALETTE, shorten
+from maiaray.analysis.report.sections import HtmlTable, Json, Section
 from maiaray.analysis.report.timeline import timeline_section
 from maiaray.analysis.report.topology import topology_sections
 from maiaray.analysis.trace_reader import TraceReader
@@ -54,19 +55,19 @@ def _sections(trace: TraceReader, diagnosis: Diagnosis, peaks: rates.Peaks) -> I
     if diagnosis.path and diagnosis.path.total_ps:
         section, activity = timeline_section(trace, diagnosis.path)
         yield section
-    yield from critical.path_sections(diagnosis)
-    yield from critical.engine_sections(diagnosis)
-    yield from critical.source_sections(diagnosis)
+    yield from critical_path.path_sections(diagnosis)
+    yield from critical_path.engine_sections(diagnosis)
+    yield from critical_path.source_sections(diagnosis)
     if trace.has_rows("operations"):
         yield from rates.roofline_sections(trace, peaks)
         yield from memory_sections(trace, activity)
     if trace.has_rows("links"):
         yield from topology_sections(trace)
     yield from rates.energy_sections(trace)
-    yield from critical.assumption_sections(diagnosis)
-    tables = [Table("", ("Setting", "Value"), _rows(trace.settings))]
+    yield from critical_path.assumption_sections(diagnosis)
+    tables = [HtmlTable("", ("Setting", "Value"), _rows(trace.settings))]
     if trace.result:
-        tables.append(Table("The result", ("Key", "Value"), _rows(trace.result), folded=True))
+        tables.append(HtmlTable("The result", ("Key", "Value"), _rows(trace.result), folded=True))
     yield Section(
         "settings", "Settings", trace.description["system"].get("description", ""), (), tables
     )

@@ -5,21 +5,8 @@ from collections.abc import Callable, Iterator, Mapping
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from maiaray.analysis.pools import Pools
-from maiaray.analysis.report.parts import (
-    PALETTE,
-    Json,
-    Section,
-    Table,
-    axis,
-    bars,
-    figure,
-    lines,
-    number,
-    seconds,
-    series,
-    shorten,
-)
+from maiaray.analysis.report.plots import PALETTE, axis, bars, figure, lines, series, shorten
+from maiaray.analysis.report.sections import HtmlTable, Json, Section, number, seconds
 from maiaray.analysis.trace_reader import TraceReader
 from maiaray.systems import System
 from maiaray.systems.units import PPM, PS_PER_S, format_bytes, format_rate
@@ -35,8 +22,11 @@ _ENERGY_GROUPS = {"arithmetic": "arithmetic", "control": "the rest", "static": "
 
 def roofline_sections(trace: TraceReader, peaks: Peaks) -> Iterator[Section]:
     table, figures, rates = trace.table("operations", ("chip", "operation", *_TOTALLED)), [], []
-    pools = Pools(trace).group(pc.unique(table["chip"]).to_pylist())
-    for system, chips in pools:
+    pools: dict[int, list[int]] = {}
+    for chip in sorted(pc.unique(table["chip"]).to_pylist()):
+        pools.setdefault(id(trace.system_of(chip)), []).append(chip)
+    for chips in pools.values():
+        system = trace.system_of(chips[0])
         bytes_per_s = system.hbm.bandwidth_bytes_per_s * system.clock.memory_ppm / PPM
         title = "On one chip" + f" of chip {chips[0]}'s pool" * (len(pools) > 1)
         own = table.filter(pc.field("chip").isin(chips))
@@ -143,6 +133,6 @@ def bandwidth_sections(trace: TraceReader) -> Iterator[Section]:
     ]
     x = axis("Size", log=True, tickvals=sizes, ticktext=[each[0] for each in cells])
     figures = [figure("", data, x, axis("Bandwidth", "B/s"))] * (len(rows) > 1)
-    table = Table("", ("Size", "Algorithm", "Time", "algbw", "busbw"), cells)
+    table = HtmlTable("", ("Size", "Algorithm", "Time", "algbw", "busbw"), cells)
     note = "algbw is the size over the time. busbw scales that to what a chip's links carry."
     yield Section("bandwidth", "Bandwidth against size", note, figures, [table])

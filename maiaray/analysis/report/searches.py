@@ -3,18 +3,8 @@
 from collections.abc import Iterator
 from itertools import accumulate
 
-from maiaray.analysis.report.parts import (
-    Json,
-    Section,
-    Table,
-    axis,
-    figure,
-    lines,
-    literal,
-    number,
-    seconds,
-    series,
-)
+from maiaray.analysis.report.plots import axis, figure, lines, literal, series
+from maiaray.analysis.report.sections import HtmlTable, Json, Section, number, seconds
 from maiaray.analysis.trace_reader import TraceReader
 
 _MOST_ROWS = 2000
@@ -55,7 +45,7 @@ def sweep_sections(trace: TraceReader) -> Iterator[Section]:
         )
         for row in rows[:_MOST_ROWS]
     ]
-    table = Table("", (first, *others, *names, "Limit"), cells)
+    table = HtmlTable("", (first, *others, *names, "Limit"), cells)
     failed = sum(bool(row.get("error")) for row in rows)
     yield Section("sweep", "Sweep", f"{len(rows):,} runs; {failed:,} failed.", [drawn], [table])
 
@@ -80,7 +70,9 @@ def tune_sections(trace: TraceReader) -> Iterator[Section]:
         )
         for place, each in numbered.items()
     ]
-    table = Table("", ("Trial", "Arguments", "Time", "Of peak", "Discarded"), cells[:_MOST_ROWS])
+    table = HtmlTable(
+        "", ("Trial", "Arguments", "Time", "Of peak", "Discarded"), cells[:_MOST_ROWS]
+    )
     note = f"{len(trials):,} trials; {len(trials) - len(kept):,} discarded."
     figures = [figure("", data, x, axis("Time", "s"))] * bool(kept)
     yield Section("tune", "Trials", note, figures, [table])

@@ -1,4 +1,4 @@
-"""A replay's latencies and queues, and a plan's trials."""
+"""A serving run's latencies and queues, and a plan's trials."""
 
 from collections.abc import Iterator
 
@@ -6,17 +6,8 @@ import numpy as np
 import pyarrow.compute as pc
 
 from maiaray.analysis.columns import integers
-from maiaray.analysis.report.parts import (
-    Json,
-    Section,
-    Table,
-    axis,
-    figure,
-    lines,
-    number,
-    seconds,
-    series,
-)
+from maiaray.analysis.report.plots import axis, figure, lines, series
+from maiaray.analysis.report.sections import HtmlTable, Json, Section, number, seconds
 from maiaray.analysis.trace_reader import TraceReader
 from maiaray.serving.workload.requests import NS_PER_S
 
@@ -67,7 +58,7 @@ def _latencies(trace: TraceReader) -> Iterator[Section]:
         if trace.result.get(key)
     ]
     if figures:
-        tables = [Table("", ("", *_STATISTICS), rows)] * bool(rows)
+        tables = [HtmlTable("", ("", *_STATISTICS), rows)] * bool(rows)
         note = f"Of the {table.num_rows:,} requests that completed."
         yield Section("latency", "Latency", note, figures, tables)
 
@@ -129,7 +120,7 @@ def plan_sections(trace: TraceReader) -> Iterator[Section]:
     note = f"Each point is a replay. {table.num_rows - ended.num_rows:,} of {table.num_rows:,} "
     note += "were given up, and have none."
     figures = [figure("", data, x, y, height=440, showlegend=True)] * bool(trials)
-    tables = [Table("The front", columns, rows)] * bool(rows)
+    tables = [HtmlTable("The front", columns, rows)] * bool(rows)
     yield Section("front", "Pareto front", note, figures, tables)
 
 

@@ -8,9 +8,9 @@ import pyarrow as pa
 
 from maiaray.analysis.columns import coded, integers
 from maiaray.analysis.critical_path import CAUSES, CriticalPath
-from maiaray.analysis.pools import Pools
 from maiaray.analysis.report.activity import Activity, identities
-from maiaray.analysis.report.parts import CAUSE_COLOURS, Json, Section, literal, shorten
+from maiaray.analysis.report.plots import CAUSE_COLOURS, literal, shorten
+from maiaray.analysis.report.sections import Json, Section
 from maiaray.analysis.trace_reader import TraceReader
 from maiaray.systems.units import PS_PER_S, format_time
 
@@ -25,7 +25,7 @@ def timeline_section(trace: TraceReader, path: CriticalPath) -> tuple[Section, A
     operations = trace.table("operations", ("chip", "operation", "start_ps", "end_ps"))
     chips = sorted(trace.description["chips"])
     opened = list(dict.fromkeys([*path.time_by("chip"), *chips]))[:_OPENED_CHIPS]
-    system, total_ps, pools = trace.system, path.total_ps, Pools(trace)
+    system, total_ps = trace.system, path.total_ps
     engines = system.chip.tiles * (system.tile.dma_engines + 3) + 2 * system.nic.channels
     bins = min(_MOST_BINS, _MOST_CELLS // max(len(chips), path.exact * len(opened) * engines) or 1)
     times_ps = ((np.arange(bins) + 0.5) * (total_ps / bins)).astype(np.int64)
@@ -53,7 +53,7 @@ def timeline_section(trace: TraceReader, path: CriticalPath) -> tuple[Section, A
             "busy": _packed(activity.busy_percent()),
             "path_lanes": activity.path_lanes.tolist(),
             "tiles_per_cluster": {
-                chip: pools.system_of(chip).chip.tiles_per_cluster for chip in opened
+                chip: trace.system_of(chip).chip.tiles_per_cluster for chip in opened
             },
         }
         note += "Click a row to open its chip, then a cluster, then a tile."

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from maiaray.analysis.columns import coded
-from maiaray.analysis.report.parts import Json, Section, Table, figure, lines, series
+from maiaray.analysis.report.plots import figure, lines, series
+from maiaray.analysis.report.sections import HtmlTable, Json, Section
 from maiaray.analysis.trace_reader import TraceReader
 from maiaray.systems.units import format_bytes
 from maiaray.systems.wiring import Wiring
@@ -50,7 +51,7 @@ def topology_sections(trace: TraceReader) -> Iterator[Section]:
         "Load is the share of the run for which a link sent. A line has the colour of the busiest "
         "link that it stands for, and a tray or rack that of the busiest within its trays."
     )
-    table = Table("The busiest links", columns, rows, folded=True)
+    table = HtmlTable("The busiest links", columns, rows, folded=True)
     yield Section("topology", "Topology", note, [_picture(nodes, loads)], [table])
 
 
@@ -142,11 +143,5 @@ def _picture(nodes: list[_Node], loads: dict[tuple[_Node, _Node], float]) -> Jso
         data.append(series("nodes", x, y, hovers, mode="markers+text", text=text, **style))
     tiers = {"tickvals": [0, 1, 2], "ticktext": ["Trays", "Tier-0 switches", "Tier-1 switches"]}
     tiers_axis = tiers | {"showgrid": False, "zeroline": False, "automargin": True}
-    return figure(
-        "",
-        data,
-        {"visible": False, "range": [-0.04, 1.04]},
-        tiers_axis,
-        showlegend=False,
-        height=400,
-    )
+    hidden_axis = {"visible": False, "range": [-0.04, 1.04]}
+    return figure("", data, hidden_axis, tiers_axis, showlegend=False, height=400)

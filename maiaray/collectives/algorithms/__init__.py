@@ -1,6 +1,6 @@
 """The shipped algorithms. Each module has a function for each collective that it serves.
 
-Its `guess_s` is a rough time, or infinite where it would refuse.
+Its `estimate_s` is a rough time, or infinite where it would refuse.
 """
 
 from maiaray.collectives.algorithms import (

@@ -2,8 +2,8 @@
 
 from maiaray.collectives.algorithms import levels
 from maiaray.collectives.meanings import ALL_REDUCE, BROADCAST, Meaning
-from maiaray.collectives.neighbourhood import Neighbourhood
 from maiaray.collectives.recording import Collective
+from maiaray.collectives.topology import Topology
 
 
 def all_gather(c: Collective) -> None:
@@ -16,7 +16,7 @@ def reduce_scatter(c: Collective) -> None:
 
 def all_reduce(c: Collective) -> None:
     """Small data goes whole to everyone. All add it in one order, and so get the same bits."""
-    if _in_two_steps_s(c._wired, c.part_bytes) < _in_one_step_s(c._wired, c.part_bytes):
+    if _in_two_steps_s(c._topology, c.part_bytes) < _in_one_step_s(c._topology, c.part_bytes):
         levels.all_reduce(c, [c.size], c.input)
         return
     inbox = c.scratch(c.size, c.size)
@@ -43,18 +43,20 @@ def broadcast(c: Collective) -> None:
             c.send(c.input, member)
 
 
-def guess_s(wired: Neighbourhood, meaning: Meaning, part_bytes: int) -> float:
+def estimate_s(topology: Topology, meaning: Meaning, part_bytes: int) -> float:
     if meaning is ALL_REDUCE:
-        return min(_in_one_step_s(wired, part_bytes), _in_two_steps_s(wired, part_bytes))
+        return min(_in_one_step_s(topology, part_bytes), _in_two_steps_s(topology, part_bytes))
     if meaning is BROADCAST:
-        return wired.exchange_s(range(1, wired.size), part_bytes * wired.size, crowd=1)
-    return levels.guess_s(wired, meaning, part_bytes, [wired.size])
+        return topology.exchange_s(range(1, topology.size), part_bytes * topology.size, crowd=1)
+    return levels.estimate_s(topology, meaning, part_bytes, [topology.size])
 
 
-def _in_one_step_s(wired: Neighbourhood, part_bytes: int) -> float:
-    size_bytes = part_bytes * wired.size
-    return wired.exchange_s(range(1, wired.size), size_bytes) + wired.sum_s(size_bytes, wired.size)
+def _in_one_step_s(topology: Topology, part_bytes: int) -> float:
+    size_bytes = part_bytes * topology.size
+    return topology.exchange_s(range(1, topology.size), size_bytes) + topology.sum_s(
+        size_bytes, topology.size
+    )
 
 
-def _in_two_steps_s(wired: Neighbourhood, part_bytes: int) -> float:
-    return levels.guess_s(wired, ALL_REDUCE, part_bytes, [wired.size])
+def _in_two_steps_s(topology: Topology, part_bytes: int) -> float:
+    return levels.estimate_s(topology, ALL_REDUCE, part_bytes, [topology.size])

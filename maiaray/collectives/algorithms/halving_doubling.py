@@ -4,8 +4,8 @@ import math
 
 from maiaray.collectives.algorithms import levels
 from maiaray.collectives.meanings import ALL_REDUCE, ALL_TO_ALL, BROADCAST, Meaning
-from maiaray.collectives.neighbourhood import Neighbourhood
 from maiaray.collectives.recording import Collective
+from maiaray.collectives.topology import Topology
 
 
 def all_gather(c: Collective) -> None:
@@ -24,20 +24,20 @@ def all_reduce(c: Collective) -> None:
         levels.all_reduce(c, twos, c.input)
         return
     theirs, both = (c.scratch(1, c.size).at(0, c.input) for _ in range(2))
-    has_guest = c.rank < c.size - core
+    has_extra = c.rank < c.size - core
     with c.when(c.rank >= core):
         with c.step():
             c.send(c.input, c.rank - core)
         with c.step():
             c.receive(c.output, c.rank - core)
     with c.when(c.rank < core):
-        with c.when(has_guest), c.step():
+        with c.when(has_extra), c.step():
             c.receive(theirs, c.rank + core)
             c.add(c.input, theirs, out=both)
-        with c.when(1 - has_guest), c.step():
+        with c.when(1 - has_extra), c.step():
             c.copy(c.input, both)
         levels.all_reduce(c, twos, both)
-        with c.when(has_guest), c.step():
+        with c.when(has_extra), c.step():
             c.send(c.output, c.rank + core)
 
 
@@ -56,25 +56,27 @@ def broadcast(c: Collective) -> None:
                 c.send(c.output, (c.rank + distance) % c.size)
 
 
-def guess_s(wired: Neighbourhood, meaning: Meaning, part_bytes: int) -> float:
-    twos, size_bytes = _twos(wired.size), part_bytes * wired.size
+def estimate_s(topology: Topology, meaning: Meaning, part_bytes: int) -> float:
+    twos, size_bytes = _twos(topology.size), part_bytes * topology.size
     if meaning is BROADCAST:
-        bits = range((wired.size - 1).bit_length())
-        return wired.adding_s + sum(wired.exchange_s([1 << bit], size_bytes, 1) for bit in bits)
+        bits = range((topology.size - 1).bit_length())
+        return topology.adding_s + sum(
+            topology.exchange_s([1 << bit], size_bytes, 1) for bit in bits
+        )
     core = math.prod(twos)
-    if meaning is ALL_TO_ALL or (core < wired.size and meaning is not ALL_REDUCE):
+    if meaning is ALL_TO_ALL or (core < topology.size and meaning is not ALL_REDUCE):
         return math.inf
-    guests_s = 0.0
-    if core < wired.size:
-        guests_s = 2 * wired.exchange_s([core], size_bytes) + wired.sum_s(size_bytes, 2)
-    return guests_s + levels.guess_s(wired, meaning, part_bytes, twos)
+    extra_s = 0.0
+    if core < topology.size:
+        extra_s = 2 * topology.exchange_s([core], size_bytes) + topology.sum_s(size_bytes, 2)
+    return extra_s + levels.estimate_s(topology, meaning, part_bytes, twos)
 
 
 def _twos(size: int) -> list[int]:
     return [2] * (size.bit_length() - 1)
 
 
-def _halves(c: Collective) -> list[levels.Level]:
+def _halves(c: Collective) -> list[levels.RadixLevel]:
     if c.size & (c.size - 1):
         c.refuse(f"its parts can be halved only among a power of two of chips, not {c.size}.")
     return levels.levels_of(c, _twos(c.size))

@@ -4,8 +4,8 @@ import math
 
 from maiaray.collectives.algorithms import levels
 from maiaray.collectives.meanings import ALL_TO_ALL, Meaning
-from maiaray.collectives.neighbourhood import Neighbourhood
 from maiaray.collectives.recording import Collective
+from maiaray.collectives.topology import Topology
 
 
 def all_gather(c: Collective) -> None:
@@ -26,7 +26,7 @@ def broadcast(c: Collective) -> None:
     levels.gather_up(c, ours)
 
 
-def guess_s(wired: Neighbourhood, meaning: Meaning, part_bytes: int) -> float:
+def estimate_s(topology: Topology, meaning: Meaning, part_bytes: int) -> float:
     if meaning is ALL_TO_ALL:
         return math.inf
-    return levels.guess_s(wired, meaning, part_bytes, wired.levels)
+    return levels.estimate_s(topology, meaning, part_bytes, topology.levels)

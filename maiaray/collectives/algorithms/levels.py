@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from maiaray.collectives.meanings import Meaning
-from maiaray.collectives.neighbourhood import Neighbourhood
 from maiaray.collectives.parts import Parts
 from maiaray.collectives.recording import Collective
+from maiaray.collectives.topology import Topology
 from maiaray.lang import Int, ceil_div
 
 
-class Level(NamedTuple):
+class RadixLevel(NamedTuple):
     c: Collective
     radix: int
     stride: int
@@ -33,28 +33,28 @@ class Level(NamedTuple):
         return self.c.rank + (digit - self.digit) * self.stride
 
     def cut(self, parts: Parts, digit: Int) -> Parts:
-        """A digit's share. Only in one vector does it not matter who ends with which part."""
+        """A digit's share: contiguous for a flat vector, and otherwise the parts that it owns."""
         if self.c._meaning.flat:
             return parts[digit * self.room : (digit + 1) * self.room]
         return parts[digit :: self.radix]
 
 
 def keeps_direct(c: Collective, members: int) -> bool | None:
-    """For a send's `switched`: where the switches are the limit, they are left to those in need."""
-    return False if members > c._wired.system.tray.chips + 1 else None
+    """A send's `switched`: in a large group, directly linked peers keep off the switches."""
+    return False if members > c._topology.system.tray.chips + 1 else None
 
 
-def levels_of(c: Collective, radices: Sequence[int]) -> list[Level]:
-    return [Level(c, radix, math.prod(radices[:n])) for n, radix in enumerate(radices)]
+def levels_of(c: Collective, radices: Sequence[int]) -> list[RadixLevel]:
+    return [RadixLevel(c, radix, math.prod(radices[:n])) for n, radix in enumerate(radices)]
 
 
-def own_parts(levels: Sequence[Level], parts: Parts) -> Parts:
+def own_parts(levels: Sequence[RadixLevel], parts: Parts) -> Parts:
     for level in levels:
         parts = level.cut(parts, level.digit)
     return parts
 
 
-def reduce_down(c: Collective, levels: Sequence[Level], held: Parts, out: Parts) -> None:
+def reduce_down(c: Collective, levels: Sequence[RadixLevel], held: Parts, out: Parts) -> None:
     for level in levels:
         mine, inbox = level.cut(held, level.digit), c.scratch(level.radix - 1, level.room)
         total = out if level is levels[-1] else c.scratch(1, level.room).at(0, mine)
@@ -67,7 +67,7 @@ def reduce_down(c: Collective, levels: Sequence[Level], held: Parts, out: Parts)
         held = total
 
 
-def scatter_down(c: Collective, levels: Sequence[Level], out: Parts) -> None:
+def scatter_down(c: Collective, levels: Sequence[RadixLevel], out: Parts) -> None:
     held = c.input
     for level in levels:
         mine, above = level.cut(held, level.digit), level.stride * level.radix
@@ -80,7 +80,7 @@ def scatter_down(c: Collective, levels: Sequence[Level], out: Parts) -> None:
         held = landing
 
 
-def gather_up(c: Collective, levels: Sequence[Level], source: Parts | None = None) -> None:
+def gather_up(c: Collective, levels: Sequence[RadixLevel], source: Parts | None = None) -> None:
     """Without a `source`, a member's own parts are already in the output."""
     for depth in reversed(range(len(levels))):
         level, whole = levels[depth], own_parts(levels[:depth], c.output)
@@ -101,13 +101,15 @@ def all_reduce(c: Collective, radices: Sequence[int], held: Parts) -> None:
     gather_up(c, levels)
 
 
-def guess_s(
-    wired: Neighbourhood, meaning: Meaning, part_bytes: int, radices: Sequence[int]
+def estimate_s(
+    topology: Topology, meaning: Meaning, part_bytes: int, radices: Sequence[int]
 ) -> float:
     total_s, stride = 0.0, 1
     for radix in radices:
-        size_bytes = part_bytes * wired.size / (stride * radix)
-        moving_s = wired.exchange_s(range(stride, stride * radix, stride), size_bytes)
-        total_s += moving_s * (1 + meaning.flat) + wired.sum_s(size_bytes, radix) * meaning.reduces
+        size_bytes = part_bytes * topology.size / (stride * radix)
+        moving_s = topology.exchange_s(range(stride, stride * radix, stride), size_bytes)
+        total_s += (
+            moving_s * (1 + meaning.flat) + topology.sum_s(size_bytes, radix) * meaning.reduces
+        )
         stride *= radix
     return total_s

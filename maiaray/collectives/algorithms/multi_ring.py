@@ -13,8 +13,8 @@ import numpy as np
 
 from maiaray.collectives.algorithms import levels, ring
 from maiaray.collectives.meanings import ALL_TO_ALL, BROADCAST, Meaning
-from maiaray.collectives.neighbourhood import Neighbourhood
 from maiaray.collectives.recording import Collective
+from maiaray.collectives.topology import Topology
 from maiaray.lang import Int
 
 _MOST_IN_A_TRAY = 5
@@ -23,7 +23,7 @@ _SWITCH_COST = 1e-3
 """Among equally quick answers, the one that uses the switches least."""
 
 
-class Way(NamedTuple):
+class RingOrder(NamedTuple):
     order: tuple[int, ...]
     switched: tuple[int, ...]
     """For each in that order, whether its hop to the next goes through the switches."""
@@ -47,35 +47,39 @@ def broadcast(c: Collective) -> None:
     ring.gather(c, _rings(c))
 
 
-def guess_s(wired: Neighbourhood, meaning: Meaning, part_bytes: int) -> float:
-    if meaning is ALL_TO_ALL or _objection(wired):
+def estimate_s(topology: Topology, meaning: Meaning, part_bytes: int) -> float:
+    if meaning is ALL_TO_ALL or _objection(topology):
         return math.inf
     # A bound, which spares small collectives the linear program.
-    block, size = wired.block, wired.size
-    rate = wired.switched_bytes_per_s + sum(wired.direct_bytes_per_s(0, n) for n in range(block))
-    rate = min(rate, block * wired.switched_bytes_per_s) if block < size else rate
-    step_s = wired.exchange_s([min(block, size - 1)], 0, 1) + part_bytes / rate
+    block, size = topology.block, topology.size
+    rate = topology.switched_bytes_per_s + sum(
+        topology.direct_bytes_per_s(0, n) for n in range(block)
+    )
+    rate = min(rate, block * topology.switched_bytes_per_s) if block < size else rate
+    step_s = topology.exchange_s([min(block, size - 1)], 0, 1) + part_bytes / rate
     if meaning is BROADCAST:
-        return (size - 1) * step_s + wired.exchange_s(range(1, size), part_bytes, 1)
+        return (size - 1) * step_s + topology.exchange_s(range(1, size), part_bytes, 1)
     # There are about as many rings as links in a tray, and each has its own sum.
-    summing_s = wired.sum_s(part_bytes, 2) + block * (block - 1) * wired.adding_s
+    summing_s = topology.sum_s(part_bytes, 2) + block * (block - 1) * topology.adding_s
     return (size - 1) * (step_s * (1 + meaning.flat) + summing_s * meaning.reduces)
 
 
-def weighted_ways(wired: Neighbourhood) -> dict[Way, float]:
+def weighted_ways(topology: Topology) -> dict[RingOrder, float]:
     """The bytes per second that each carries."""
-    members = range(wired.block)
-    direct = tuple(tuple(wired.direct_bytes_per_s(a, b) for b in members) for a in members)
-    return _solve(direct, wired.switched_bytes_per_s, wired.block == wired.size)
+    members = range(topology.block)
+    direct = tuple(tuple(topology.direct_bytes_per_s(a, b) for b in members) for a in members)
+    return _solve(direct, topology.switched_bytes_per_s, topology.block == topology.size)
 
 
 @cache
-def _solve(direct: tuple[tuple[int, ...], ...], switched: int, one_tray: bool) -> dict[Way, float]:
+def _solve(
+    direct: tuple[tuple[int, ...], ...], switched: int, one_tray: bool
+) -> dict[RingOrder, float]:
     from scipy.optimize import linprog
 
     count = len(direct)
     ways = [
-        Way(order, hops)
+        RingOrder(order, hops)
         for order in permutations(range(count))
         for hops in product((0, 1), repeat=count)
         if (order[0] == 0 if one_tray else hops[-1])
@@ -91,10 +95,10 @@ def _solve(direct: tuple[tuple[int, ...], ...], switched: int, one_tray: bool) -
     return {way: float(weight) for way, weight in zip(ways, weights, strict=True) if weight >= 1}
 
 
-def _rings(c: Collective) -> list[ring.Ring]:
-    if objection := _objection(c._wired):
+def _rings(c: Collective) -> list[ring.RingRoute]:
+    if objection := _objection(c._topology):
         c.refuse(objection)
-    weights = weighted_ways(c._wired)
+    weights = weighted_ways(c._topology)
     totals = [0, *accumulate(weights.values())]
     edges = [round(_SHARES * total / totals[-1]) for total in totals]
     return [
@@ -104,7 +108,7 @@ def _rings(c: Collective) -> list[ring.Ring]:
     ]
 
 
-def _ring(c: Collective, way: Way, share: tuple[int, int, int]) -> ring.Ring:
+def _ring(c: Collective, way: RingOrder, share: tuple[int, int, int]) -> ring.RingRoute:
     block = len(way.order)
     turn = c.lookup(np.argsort(way.order).tolist(), c.rank % block)
 
@@ -112,12 +116,12 @@ def _ring(c: Collective, way: Way, share: tuple[int, int, int]) -> ring.Ring:
         place = (c.rank // block * block + turn - places) % c.size
         return place // block * block + c.lookup(way.order, place % block)
 
-    return ring.Ring(behind, share, c.lookup(way.switched, turn))
+    return ring.RingRoute(behind, share, c.lookup(way.switched, turn))
 
 
-def _objection(wired: Neighbourhood) -> str | None:
-    if wired.block == 1:
+def _objection(topology: Topology) -> str | None:
+    if topology.block == 1:
         return "it needs the ranks to fall into equal blocks of two or more, each in one tray."
-    if wired.block > _MOST_IN_A_TRAY:
+    if topology.block > _MOST_IN_A_TRAY:
         return f"it tries every order of a tray's chips, and so takes at most {_MOST_IN_A_TRAY}."
     return None

@@ -4,16 +4,16 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from maiaray.collectives.meanings import ALL_TO_ALL, BROADCAST, Meaning
-from maiaray.collectives.neighbourhood import Neighbourhood
 from maiaray.collectives.parts import Parts
 from maiaray.collectives.recording import Collective
+from maiaray.collectives.topology import Topology
 from maiaray.lang import Int
 
 MOST_SLICES = 16
-"""That the schedule cuts data into. A chain works on that many at once."""
+"""The most slices that data is cut into. A chain works on that many at once."""
 
 
-class Ring(NamedTuple):
+class RingRoute(NamedTuple):
     behind: Callable[[Int], Int]
     """The member that is so many places before this one."""
     share: tuple[int, int, int] = (0, 1, 1)
@@ -28,7 +28,7 @@ class Ring(NamedTuple):
         return parts[self.behind(places)].share(*self.share)
 
 
-def gather(c: Collective, rings: Sequence[Ring], source: Parts | None = None) -> None:
+def gather(c: Collective, rings: Sequence[RingRoute], source: Parts | None = None) -> None:
     """Without a `source`, a member's own part is already in the output."""
 
     def forward(step: Int, source: Parts | None = None) -> None:
@@ -46,7 +46,7 @@ def gather(c: Collective, rings: Sequence[Ring], source: Parts | None = None) ->
             forward(step + 1)
 
 
-def reduce(c: Collective, rings: Sequence[Ring], out: Parts) -> None:
+def reduce(c: Collective, rings: Sequence[RingRoute], out: Parts) -> None:
     inbox, partial = c.scratch(c.size - 1), c.scratch(c.size - 2)
 
     def forward(step: Int, first: bool, last: bool) -> None:
@@ -98,23 +98,23 @@ def broadcast(c: Collective) -> None:
         c.send(c.output, ahead)
 
 
-def guess_s(wired: Neighbourhood, meaning: Meaning, part_bytes: int) -> float:
-    size = wired.size
+def estimate_s(topology: Topology, meaning: Meaning, part_bytes: int) -> float:
+    size = topology.size
     if meaning is ALL_TO_ALL:
-        return sum(wired.exchange_s([member], part_bytes) for member in range(1, size))
+        return sum(topology.exchange_s([member], part_bytes) for member in range(1, size))
     if meaning is BROADCAST:
-        return (size + MOST_SLICES) * hop_s(wired, part_bytes * size / MOST_SLICES)
-    step_s = hop_s(wired, part_bytes) * (1 + meaning.flat)
-    return (size - 1) * (step_s + wired.sum_s(part_bytes, 2) * meaning.reduces)
+        return (size + MOST_SLICES) * hop_s(topology, part_bytes * size / MOST_SLICES)
+    step_s = hop_s(topology, part_bytes) * (1 + meaning.flat)
+    return (size - 1) * (step_s + topology.sum_s(part_bytes, 2) * meaning.reduces)
 
 
-def hop_s(wired: Neighbourhood, size_bytes: float) -> float:
+def hop_s(topology: Topology, size_bytes: float) -> float:
     """The slowest of a ring's hops sets its rate, and all of them its latency."""
-    near, far = 1, wired.size - 1 if wired.block == wired.size else wired.block
-    latencies_s = [wired.exchange_s([member], 0, 1) for member in (near, far)]
-    latency_s = (latencies_s[0] * (wired.block - 1) + latencies_s[1]) / wired.block
-    return latency_s + wired.exchange_s([far], size_bytes, 1) - latencies_s[1]
+    near, far = 1, topology.size - 1 if topology.block == topology.size else topology.block
+    latencies_s = [topology.exchange_s([member], 0, 1) for member in (near, far)]
+    latency_s = (latencies_s[0] * (topology.block - 1) + latencies_s[1]) / topology.block
+    return latency_s + topology.exchange_s([far], size_bytes, 1) - latencies_s[1]
 
 
-def _in_order(c: Collective) -> list[Ring]:
-    return [Ring(lambda places: (c.rank - places) % c.size)]
+def _in_order(c: Collective) -> list[RingRoute]:
+    return [RingRoute(lambda places: (c.rank - places) % c.size)]

@@ -8,9 +8,9 @@ import math
 
 from maiaray.collectives.algorithms import ring
 from maiaray.collectives.meanings import Meaning
-from maiaray.collectives.neighbourhood import Neighbourhood
 from maiaray.collectives.parts import Parts
 from maiaray.collectives.recording import Collective
+from maiaray.collectives.topology import Topology
 from maiaray.lang import Int
 
 _S_PER_PS = 1e-12
@@ -18,10 +18,12 @@ _S_PER_PS = 1e-12
 
 class _Channel:
     def __init__(self, c: Collective, messages: int, flagged: bool | None = None) -> None:
-        """For that many messages from each member. By default, the way that looks quicker."""
-        setup_ps, wired = c._wired.system.software.bulk_setup_ps, c._wired
+        """`messages` is the count from each member. By default, flags are used if quicker."""
+        setup_ps, topology = c._topology.system.software.bulk_setup_ps, c._topology
         if flagged is None:
-            flags_s = wired.exchange_s([1], c.part_bytes * messages) - wired.exchange_s([1], 0)
+            flags_s = topology.exchange_s([1], c.part_bytes * messages) - topology.exchange_s(
+                [1], 0
+            )
             flagged = flags_s < setup_ps * _S_PER_PS
         self._c, self._flags = c, c.scratch(messages) if flagged else None
         c._setup_ps += 0 if flagged else setup_ps
@@ -51,7 +53,7 @@ def all_reduce(c: Collective) -> None:
 
 
 def all_to_all(c: Collective) -> None:
-    small = c.part_bytes <= c._wired.system.software.flagged_message_bytes
+    small = c.part_bytes <= c._topology.system.software.flagged_message_bytes
     channel = _Channel(c, c.size - 1, flagged=small)
     inbox = c.scratch(1, c.size).at(0, c.output)
     with c.step():
@@ -70,7 +72,7 @@ def all_to_all(c: Collective) -> None:
 broadcast = ring.broadcast
 
 
-def guess_s(wired: Neighbourhood, meaning: Meaning, part_bytes: int) -> float:
+def estimate_s(topology: Topology, meaning: Meaning, part_bytes: int) -> float:
     """It never beats a ring that writes in place."""
     return math.inf
 

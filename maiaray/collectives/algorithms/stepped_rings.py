@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 from maiaray.collectives.algorithms import multi_ring
 from maiaray.collectives.meanings import Meaning
-from maiaray.collectives.neighbourhood import Neighbourhood
 from maiaray.collectives.recording import Collective
+from maiaray.collectives.topology import Topology
 
 
 def _stepped(write: Callable[[Collective], None]) -> Callable[[Collective], None]:
@@ -26,6 +26,6 @@ all_reduce = _stepped(multi_ring.all_reduce)
 broadcast = _stepped(multi_ring.broadcast)
 
 
-def guess_s(wired: Neighbourhood, meaning: Meaning, part_bytes: int) -> float:
+def estimate_s(topology: Topology, meaning: Meaning, part_bytes: int) -> float:
     """It never beats the rings that run ahead."""
     return math.inf

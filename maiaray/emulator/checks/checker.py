@@ -22,15 +22,9 @@ from maiaray.emulator.trace.words import (
 from maiaray.errors import Finding
 from maiaray.systems.schema import ChipLayout
 
-_UNREAD_WORDS = (
-    "operation",
-    "issued_ps",
-    "work",
-    "released_by",
-    "previous",
-    "resumed_by",
-    "hbm_ps",
-    "host_ps",
+_USED_WORDS = (
+    *("chip", "instruction", "row", "start_ps", "end_ps", "peer"),
+    *INSTRUCTION_WORDS[INSTRUCTION_WORDS.index("wait0") : INSTRUCTION_WORDS.index("previous")],
 )
 
 
@@ -52,9 +46,7 @@ class Checker:
         self._operand_index = OperandIndex(wanted)
         self._uses: list[Integers] = []
         self._words: dict[str, list[list[Integers]]] = {
-            word: [[] for _ in range(chips)]
-            for word in INSTRUCTION_WORDS
-            if word not in _UNREAD_WORDS
+            word: [[] for _ in range(chips)] for word in _USED_WORDS
         }
         self._instructions = 0
         self._operands = 0

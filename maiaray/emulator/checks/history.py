@@ -95,9 +95,9 @@ class History:
         number = int(self.group[semaphore])
         group = self.program.semaphores[number]
         chip, on_chip = divmod(semaphore, self._semaphores_per_chip)
-        unit, element = divmod(on_chip - int(np.argmax(self.group == number)), group.count_per_unit)
-        name = group.name if group.count_per_unit == 1 else f"{group.name}[{element}]"
-        return group, name, f"chip {chip}, {group.level.unit_name(unit, self.layout)}"
+        offset = on_chip - int(np.argmax(self.group == number))
+        unit = group.level.unit_name(offset // group.count_per_unit, self.layout)
+        return group, group.name_of(offset), f"chip {chip}, {unit}"
 
     def _processor(self, chip: Integers, identity: Integers) -> Integers:
         return chip * self._places + (identity & _PLACE_MASK)

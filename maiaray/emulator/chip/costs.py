@@ -68,17 +68,12 @@ def _tensor_cost(
     """Whole blocks are paid for, at the rate of the wider operand or of the slowest port."""
     unit = system.tensor
     left, right = (operand.format for operand in instruction.inputs)
-    depths = {
-        "bf16": unit.depth_bf16,
-        "fp8": unit.depth_fp8,
-        "fp6": unit.depth_fp6,
-        "fp4": unit.depth_fp4,
-    }
     wider = max(left, right, key=lambda each: each.element_bits).tensor_class or "bf16"
+    block_depth: int = getattr(unit, f"depth_{wider}")
     blocks = ceil_div(rows, unit.rows) * ceil_div(columns, unit.columns)
-    cycles = blocks * taps * ceil_div(depth, depths[wider])
+    cycles = blocks * taps * ceil_div(depth, block_depth)
     left_bytes, right_bytes = (
-        cycles * (side * depths[wider] * operand.element_bits // _BITS_PER_BYTE)
+        cycles * (side * block_depth * operand.element_bits // _BITS_PER_BYTE)
         for side, operand in ((unit.rows, left), (unit.columns, right))
     )
     out_bytes = blocks * unit.rows * unit.columns * instruction.outputs[0].format.group_bytes

@@ -76,11 +76,8 @@ class Executable:
         return [each.place for each in self.places].index(place)
 
     def semaphore_name(self, semaphore: int) -> str:
-        group = self.program.semaphores[self.semaphore_group(semaphore)]
-        element = (semaphore - self._first_semaphore[self.semaphore_group(semaphore)]) % (
-            group.count_per_unit
-        )
-        return group.name if group.count_per_unit == 1 else f"{group.name}[{element}]"
+        group = self.semaphore_group(semaphore)
+        return self.program.semaphores[group].name_of(semaphore - self._first_semaphore[group])
 
     def semaphore_group(self, semaphore: int) -> int:
         return bisect_right(self._first_semaphore, semaphore) - 1
@@ -119,13 +116,8 @@ class Executable:
 def _place(level: Level, unit: int, system: System) -> ActiveUnit:
     place, control = high(place_of(level, unit, system.chip)), system.control
     clock_hz = clock_hz_at(place, system)
-    issue_ps, *signal_ps = (
-        duration_ps(cycles, clock_hz)
-        for cycles in (
-            control.issue_cycles,
-            control.local_signal_cycles,
-            control.remote_signal_cycles,
-        )
-    )
+    issue_ps = duration_ps(control.issue_cycles, clock_hz)
+    signal_cycles = (control.local_signal_cycles, control.remote_signal_cycles)
+    signal_ps = [duration_ps(cycles, clock_hz) for cycles in signal_cycles]
     cluster, tile = divmod(unit, system.chip.tiles_per_cluster if level == Level.TILE else 1)
     return ActiveUnit(place, level, clock_hz, issue_ps, signal_ps, cluster, tile)

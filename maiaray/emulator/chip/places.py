@@ -41,10 +41,8 @@ def operand_place(operand: Operand, buffer: Buffer, system: System) -> Int:
     first: Int = stacks.start
     last: Int = stacks[-1]
     if buffer.split:
-        part_bytes, per_region = (
-            max(ceil_div(buffer.size_bytes, hbm.regions), 1),
-            hbm.stacks // hbm.regions,
-        )
+        part_bytes = max(ceil_div(buffer.size_bytes, hbm.regions), 1)
+        per_region = hbm.stacks // hbm.regions
         first = operand.offset_bytes // part_bytes * per_region
         end_bytes = operand.offset_bytes + operand.span_bytes
         last = minimum(ceil_div(end_bytes, part_bytes) * per_region, hbm.stacks) - 1

@@ -35,23 +35,14 @@ def port_records(network: PacketNetwork) -> bytes:
     for port in network.ports.values():
         if port.loops_back:
             continue
-        queue = port.queue
+        link = (port.cable, port.far_cable, port.width, port.width * port.link_bytes_per_s)
         sent = (port.packets, port.sent_bytes, port.lost_packets, port.lost_bytes)
-        queued = (
-            (queue.most_bytes, queue.waited_byte_ps // _KIB_NS, queue.marks) if queue else (0,) * 3
-        )
+        queued, drops = (0, 0, 0), 0
+        if queue := port.queue:
+            queued = (queue.most_bytes, queue.waited_byte_ps // _KIB_NS, queue.marks)
+            drops = queue.drops
         rows.append(
-            (
-                *(
-                    port.cable,
-                    port.far_cable,
-                    port.width,
-                    port.width * port.link_bytes_per_s,
-                    *sent,
-                ),
-                *(port.pauses, port.paused_ps, *queued),
-                *(port.received_bytes, queue.drops if queue else 0),
-            )
+            (*link, *sent, port.pauses, port.paused_ps, *queued, port.received_bytes, drops)
         )
     return np.array(rows, np.int64).tobytes()
 

@@ -87,10 +87,7 @@ class _Printer:
             if each.queue.level == level
         ]
         if rows:
-            yield from (
-                "",
-                "the device:" if level == Level.DEVICE else f"every {level.name.lower()}:",
-            )
+            yield "\nthe device:" if level == Level.DEVICE else f"\nevery {level.name.lower()}:"
         depth = 0
         for row, instruction in rows:
             depth -= instruction.opcode == Opcode.END

@@ -170,6 +170,11 @@ class Semaphores(NamedTuple):
     inferred: bool = False
     source: SourceLine | None = None
 
+    def name_of(self, offset: int) -> str:
+        """`offset` counts through the semaphores of all units."""
+        count = self.count_per_unit
+        return self.name if count == 1 else f"{self.name}[{offset % count}]"
+
 
 class Wait(NamedTuple):
     semaphores: int

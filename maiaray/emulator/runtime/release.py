@@ -9,6 +9,8 @@ from pathlib import Path
 
 _PACKAGE = str(Path(__file__).parents[2])
 _ABOVE_THE_EMULATOR = ("analysis/", "api/", "cli/", "studies/", "replays/", "serving/", "torch/")
+_USED_BY_COSTS = ("serving/costs/", "serving/workload/requests.py")
+_SOURCE_ENDINGS = (".py", ".pxd")
 
 
 @cache
@@ -20,8 +22,11 @@ def release() -> str:
 @cache
 def emulator_version() -> str:
     """A hash of all source that an emulated time can depend on."""
-    below = [each for each in _sources() if not each.startswith(_ABOVE_THE_EMULATOR)]
-    return _hash_of([*below, *(each for each in _sources() if each.startswith("serving/costs/"))])
+    return _hash_of(filter(affects_costs, _sources()))
+
+
+def affects_costs(source: str) -> bool:
+    return source.startswith(_USED_BY_COSTS) or not source.startswith(_ABOVE_THE_EMULATOR)
 
 
 @cache
@@ -31,7 +36,9 @@ def _sources() -> list[str]:
     for folder, inner, names in os.walk(_PACKAGE):
         inner[:] = [each for each in inner if each != "__pycache__"]
         prefix = f"{folder}/"[len(_PACKAGE) + 1 :]
-        found += [prefix + each for each in names if each.endswith(".py") and each[0] != "."]
+        found += [
+            prefix + each for each in names if each.endswith(_SOURCE_ENDINGS) and each[0] != "."
+        ]
     return sorted(found)
 
 

@@ -145,10 +145,8 @@ class Player:
                 self._contexts[stream].counters.share_meters(self._nic.chip.counters)
         group = graph.groups[node.channel] if node.kind == Kind.COLLECTIVE else [self._rank]
         program, arguments = graph.calls[call_key(node)]
-        members, channel = (
-            [graph.ranks[each] for each in group],
-            shared.first_channel + node.channel,
-        )
+        members = [graph.ranks[each] for each in group]
+        channel = shared.first_channel + node.channel
         self._contexts[stream].run(number, shared.executable(program), arguments, members, channel)
 
     def _post(self, number: int, node: GraphNode) -> None:

@@ -1,10 +1,10 @@
-"""Spares the finer levels a load whose value only the coarser ones use."""
+"""Drops a load from the levels that never use its value."""
 
 from maiaray.emulator.isa.expr import Variable, high, variables
 from maiaray.emulator.isa.program import Level, Opcode
 from maiaray.lang.draft import Draft
-from maiaray.lang.ordering import disturb
-from maiaray.lang.statements import Issue, Loop, Node, Storage, Take
+from maiaray.lang.statements import Issue, Loop, Statement, Storage, Take
+from maiaray.lang.wait_inference import disturb
 
 
 def drop_unused_loads(draft: Draft) -> None:
@@ -50,14 +50,14 @@ class _Survey:
         return any(each.register == register for each in self._needed[level])
 
     def _followers(self, storage: Storage) -> set[Level]:
-        """The levels that count a storage's turns."""
+        """The levels whose control processors track a storage's current slot."""
         if storage not in self._known_followers:
             uses = (use for block in storage.blocks for use in self._root.uses.get(block, ()))
             self._known_followers[storage] = {use.queue.level for use in uses} | storage.watchers
         return self._known_followers[storage]
 
 
-def _loaded(node: Node) -> int | None:
+def _loaded(node: Statement) -> int | None:
     if isinstance(node, Issue) and node.instruction.opcode == Opcode.LOAD:
         return high(node.instruction.arguments[0])
     return None

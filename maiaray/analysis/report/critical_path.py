@@ -7,7 +7,8 @@ from typing import Any
 
 from maiaray.analysis.critical_path import CriticalPath
 from maiaray.analysis.diagnosis import Diagnosis
-from maiaray.analysis.report.parts import MOST_BARS, PALETTE, Json, Section, Table, axis, bars
+from maiaray.analysis.report.plots import MOST_BARS, PALETTE, axis, bars
+from maiaray.analysis.report.sections import HtmlTable, Json, Section
 from maiaray.systems.units import PS_PER_S, format_time
 
 _EXACT = "The chain of waits from the run's start to its end. Each picosecond has one cause."
@@ -30,7 +31,7 @@ def path_sections(diagnosis: Diagnosis) -> Iterator[Section]:
     if path.time_by("link"):
         figures.append(_split(path, "By link", "link"))
     rows = [(cause, format_time(ps), f"{ps / total_ps:.1%}") for cause, ps in causes.items()]
-    table = Table("The causes in numbers", ("Cause", "Time", "Share"), rows, folded=True)
+    table = HtmlTable("The causes in numbers", ("Cause", "Time", "Share"), rows, folded=True)
     text = _BY_NODES if path.by_nodes else _EXACT if path.exact else _ESTIMATED
     yield Section("path", "Critical path", text, figures, [table])
 
@@ -44,7 +45,7 @@ def source_sections(diagnosis: Diagnosis) -> Iterator[Section]:
 
     drawn = _split(diagnosis.path, "", "file", "line", label=label)
     rows = [(f"{file}:{line}", format_time(ps)) for (file, line), ps in times.items()]
-    table = Table("With whole paths", ("Line", "Time"), rows[: 4 * MOST_BARS], folded=True)
+    table = HtmlTable("With whole paths", ("Line", "Time"), rows[: 4 * MOST_BARS], folded=True)
     note = "The lines whose instructions have the most of the critical path."
     yield Section("source", "Time by source line", note, [drawn], [table])
 
@@ -67,7 +68,7 @@ def engine_sections(diagnosis: Diagnosis) -> Iterator[Section]:
 def assumption_sections(diagnosis: Diagnosis) -> Iterator[Section]:
     if rows := [(each.key, each.text, each.cause, each.source) for each in diagnosis.assumptions]:
         note = "Nobody has published these, and the path depends on them. Try others with --set."
-        table = Table("", ("Parameter", "Value", "Bears on", "Why this value"), rows)
+        table = HtmlTable("", ("Parameter", "Value", "Bears on", "Why this value"), rows)
         yield Section("assumptions", "Assumed parameters", note, tables=[table])
 
 

@@ -1,4 +1,4 @@
-"""Checks of what a kernel's author wrote, which fail at the author's line."""
+"""Checks of the arguments in a kernel, whose errors name the author's line."""
 
 import operator
 import os

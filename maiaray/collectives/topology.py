@@ -1,6 +1,6 @@
-"""How a group's chips are wired, and rough guesses at what an exchange takes there.
+"""How a group's chips are wired, and rough estimates of what an exchange takes there.
 
-The guesses only pick an algorithm; the emulator times it.
+The estimates only pick an algorithm; the emulator times it.
 """
 
 import math
@@ -14,7 +14,7 @@ from maiaray.systems.wiring import Wiring
 _S_PER_PS = 1e-12
 
 
-class Neighbourhood:
+class Topology:
     def __init__(self, system: System, chips: Sequence[int]) -> None:
         """`chips` has the members' numbers in the pod."""
         self.system, self.chips, self.size = system, tuple(chips), len(chips)
@@ -23,7 +23,7 @@ class Neighbourhood:
         self.switched_bytes_per_s = lanes * system.rack.links_per_plane
         self._uplink_bytes_per_s = lanes * max(system.rack.uplinks, 1)
         self.adding_s = 3 * system.hbm.latency_ps * _S_PER_PS
-        """For the smallest sum, from HBM to HBM."""
+        """The time of the smallest sum, from HBM to HBM."""
 
     def direct_bytes_per_s(self, a: int, b: int) -> int:
         links = self._wiring.links(self.chips[a], self.chips[b])

@@ -16,7 +16,7 @@ from maiaray.serving.engine.engine import LATEST_FAULT_PS
 from maiaray.systems.wiring import Wiring
 
 
-class Leg(NamedTuple):
+class Segment(NamedTuple):
     """A stretch of time that a message held the run up."""
 
     start_ps: int
@@ -25,7 +25,7 @@ class Leg(NamedTuple):
     message: int
 
 
-class Transfers:
+class MessageTimes:
     def __init__(self, trace: TraceReader) -> None:
         self.table: pa.Table = trace.table("messages").combine_chunks()
         own = {n: integers(self.table[n]) for n in self.table.column_names if n != "operation"}
@@ -35,9 +35,9 @@ class Transfers:
         self.ready_ps = np.maximum(self.start_ps, self.addressed_ps)
         self._sizes, self._resent = own["size_bytes"], own["retransmits"] > 0
         pairs, self._pair = np.unique(self.source << 32 | self.target, return_inverse=True)
-        # The quickest acknowledgement shows the way's latency, whatever delays it.
-        self._flight_ps = np.full(len(pairs), NEVER_PS)
-        np.minimum.at(self._flight_ps, self._pair, self.end_ps - self.delivered_ps)
+        # The quickest acknowledgement shows the path's latency, whatever delays it.
+        self._least_ps = np.full(len(pairs), NEVER_PS)
+        np.minimum.at(self._least_ps, self._pair, self.end_ps - self.delivered_ps)
         order = np.lexsort((self.delivered_ps, self._pair))
         self._ahead = np.full(len(order), -1)
         self._ahead[order[1:]] = np.where(np.diff(self._pair[order]) == 0, order[:-1], -1)
@@ -46,32 +46,32 @@ class Transfers:
         lasting = [each for each in self.faults if not each.start_ps and each.end_ps == NEVER_PS]
         self._links, self._ps_per_byte = Links(system, lasting), dict[int, float]()
 
-    def back_from(self, message: int, now_ps: int) -> tuple[list[Leg], int]:
-        """Legs back to when a message was ready: this one, or one that it queued behind."""
-        legs = []
+    def back_from(self, message: int, now_ps: int) -> tuple[list[Segment], int]:
+        """Segments back to when a message was ready: this one, or one that it queued behind."""
+        segments = []
         if now_ps > (delivered_ps := int(self.delivered_ps[message])):
-            legs += self.flight(message, delivered_ps, now_ps)
+            segments += self.control_segments(message, delivered_ps, now_ps)
             now_ps = delivered_ps
         while True:
             ahead, ready_ps = int(self._ahead[message]), min(int(self.ready_ps[message]), now_ps)
-            flight_ps = self.least_flight_ps(message)
-            queued = ahead >= 0 and ready_ps + flight_ps < self.delivered_ps[ahead] <= now_ps
+            latency_ps = self.least_latency_ps(message)
+            queued = ahead >= 0 and ready_ps + latency_ps < self.delivered_ps[ahead] <= now_ps
             from_ps = int(self.delivered_ps[ahead]) if queued else ready_ps
             alone_ps = self._streaming_ps(message) + (0 if queued else self._latency_ps(message))
-            legs += self._split(message, from_ps, now_ps, alone_ps)
+            segments += self._split(message, from_ps, now_ps, alone_ps)
             if not queued:
-                return legs, message
+                return segments, message
             message, now_ps = ahead, from_ps
 
-    def flight(self, message: int, start_ps: int, end_ps: int) -> list[Leg]:
-        """Of its address, or its last acknowledgement."""
+    def control_segments(self, message: int, start_ps: int, end_ps: int) -> list[Segment]:
+        """The segments of a message's control packet: its address, or its last acknowledgement."""
         return self._split(message, start_ps, end_ps, self._latency_ps(message))
 
-    def least_flight_ps(self, message: int) -> int:
-        return int(self._flight_ps[self._pair[message]])
+    def least_latency_ps(self, message: int) -> int:
+        return int(self._least_ps[self._pair[message]])
 
     def delay_ps(self, message: int) -> int:
-        """That faults may have added."""
+        """The delay that faults may have added to a message."""
         ends = int(self.source[message]), int(self.target[message])
         return sum(
             each.delay_ps
@@ -92,8 +92,8 @@ class Transfers:
         packet_bytes = min(self._sizes[message], system.fabric.payload_bytes)
         # Each switch stores a packet before it passes it on. Memory is read and then written.
         stored_ps = 4 * packet_bytes * 10**12 // self._wiring.switched_link_bytes_per_s
-        flight_ps = self.least_flight_ps(message)
-        return int(flight_ps + system.nic.startup_ps + 2 * system.hbm.latency_ps + stored_ps)
+        latency_ps = self.least_latency_ps(message)
+        return int(latency_ps + system.nic.startup_ps + 2 * system.hbm.latency_ps + stored_ps)
 
     def _streaming_ps(self, message: int) -> int:
         pair, ends = self._pair[message], (int(self.source[message]), int(self.target[message]))
@@ -102,15 +102,18 @@ class Transfers:
             self._ps_per_byte[pair] = 1000 * max(loads.values(), default=0)
         return int(self._sizes[message] * self._ps_per_byte[pair])
 
-    def _split(self, message: int, start_ps: int, end_ps: int, alone_ps: int) -> list[Leg]:
-        """The later first. Beyond its time alone, it waited for others or for a loss."""
+    def _split(self, message: int, start_ps: int, end_ps: int, alone_ps: int) -> list[Segment]:
+        """Two segments, the later first. Time beyond `alone_ps` was congestion or a loss."""
         middle_ps, late = min(start_ps + alone_ps, end_ps), "congestion"
         timed_out = end_ps - middle_ps >= self._system.fabric.timeout_ps // 2
         if self.delay_ps(message):
             late = "link"
         elif self._resent[message] or (timed_out and any(each.loss for each in self.faults)):
             late = "retransmission"
-        return [Leg(middle_ps, end_ps, late, message), Leg(start_ps, middle_ps, "link", message)]
+        return [
+            Segment(middle_ps, end_ps, late, message),
+            Segment(start_ps, middle_ps, "link", message),
+        ]
 
 
 def faults_of(trace: TraceReader) -> tuple[Fault, ...]:

@@ -2,7 +2,7 @@
 
 from maiaray.emulator.isa.expr import Int
 from maiaray.emulator.isa.program import Level, Requirement
-from maiaray.lang.refusals import refuse, require_within, whole
+from maiaray.lang.argument_checks import refuse, require_within, whole
 from maiaray.systems.schema import ChipLayout
 
 

@@ -1,14 +1,11 @@
-"""What a page is made of: sections that hold Plotly figures and tables."""
+"""Plotly figures, as JSON."""
 
 import html
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from maiaray.analysis.critical_path import CAUSES
-from maiaray.systems.units import format_seconds
-
-Json = dict[str, Any]
+from maiaray.analysis.report.sections import Json
 
 PALETTE = (
     *("#4e79a7", "#59a14f", "#f28e2b", "#edc948", "#8c8c8c", "#b07aa1", "#e15759", "#7b3f2a"),
@@ -18,24 +15,6 @@ PALETTE = (
 CAUSE_COLOURS = dict(zip(CAUSES, PALETTE, strict=False))
 MOST_BARS = 15
 _LONGEST_LABEL = 44
-
-
-@dataclass(frozen=True)
-class Table:
-    title: str
-    columns: Sequence[str]
-    rows: Sequence[Sequence[str]]
-    folded: bool = False
-
-
-@dataclass(frozen=True)
-class Section:
-    name: str
-    title: str
-    note: str
-    figures: Sequence[Json] = ()
-    tables: Sequence[Table] = ()
-    timeline: Json | None = None
 
 
 def literal(text: object) -> str:
@@ -49,16 +28,6 @@ def lines(*texts: object) -> str:
 
 def shorten(text: str, most: int = _LONGEST_LABEL) -> str:
     return text if len(text) <= most else f"{text[: most - 1]}…"
-
-
-def seconds(time_s: float | None) -> str:
-    return "" if time_s is None else format_seconds(time_s)
-
-
-def number(value: float | None) -> str:
-    if value is None:
-        return ""
-    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
 
 def axis(title: str, unit: str = "", *, log: bool = False, **more: Any) -> Json:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from maiaray.emulator.isa.expr import VOLATILE, high, register_at, variable
 from maiaray.emulator.isa.program import Level, Queue, Semaphores, Signal, Wait
 from maiaray.lang.draft import Draft
-from maiaray.lang.statements import Block, Loop, Node, Storage, Take, Use
+from maiaray.lang.statements import Loop, SlotBlock, Statement, Storage, Take, Use
 
 
 def infer_waits(draft: Draft) -> None:
@@ -56,7 +56,7 @@ def _conflict(a: Use, b: Use) -> bool:
         return False
     if a.queue == b.queue and a.queue.level == a.scope == b.scope:
         return False
-    # The units and turns of one instruction are taken to write apart from each other.
+    # The units and iterations of one instruction are taken to write apart from each other.
     return a.instruction != b.instruction or a.reads
 
 
@@ -68,8 +68,8 @@ class _Tickets:
     semaphores: int
     first_register: int
 
-    def order(self, block: Block, loop: Loop) -> None:
-        stage: list[Node] = []
+    def order(self, block: SlotBlock, loop: Loop) -> None:
+        stage: list[Statement] = []
         for node in loop.body:
             if not (uses := node.uses.get(block)):
                 continue
@@ -85,13 +85,13 @@ class _Tickets:
                 stage.append(node)
         self._close(block, stage)
 
-    def _close(self, block: Block, stage: Sequence[Node]) -> None:
+    def _close(self, block: SlotBlock, stage: Sequence[Statement]) -> None:
         if not stage:
             return
         layout = self.draft.system.chip
         unit = self.scope.own_unit(layout)
         expected = register_at(self.first_register, block.slot)
-        parts: dict[Queue, list[Node]] = {}
+        parts: dict[Queue, list[Statement]] = {}
         for node in stage:
             for use in node.uses[block]:
                 parts.setdefault(use.queue, []).append(node)
@@ -104,7 +104,7 @@ class _Tickets:
 
 
 def _require_agreement(
-    draft: Draft, storage: Storage, scope: Level, loop: Loop, node: Node
+    draft: Draft, storage: Storage, scope: Level, loop: Loop, node: Statement
 ) -> None:
     if loop.level > scope:
         differing = loop.level.name.lower()
@@ -116,7 +116,7 @@ def _require_agreement(
         )
 
 
-def _require_unspent(draft: Draft, block: Block, taken: Take) -> None:
+def _require_unspent(draft: Draft, block: SlotBlock, taken: Take) -> None:
     """Refuse a block that is used after its ring has come round to its slot again."""
     body = block.home.body
     later_takes = 0
@@ -134,7 +134,7 @@ def _require_unspent(draft: Draft, block: Block, taken: Take) -> None:
             )
 
 
-def _takes(node: Node, storage: Storage) -> int:
+def _takes(node: Statement, storage: Storage) -> int:
     if isinstance(node, Loop):
         return high(node.count) * sum(_takes(inner, storage) for inner in node.body)
     return int(isinstance(node, Take) and node.storage is storage)

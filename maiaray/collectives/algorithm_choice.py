@@ -7,8 +7,8 @@ from collections.abc import Callable
 from maiaray.collectives.algorithms import ALGORITHMS
 from maiaray.collectives.algorithms.ring import MOST_SLICES
 from maiaray.collectives.meanings import BROADCAST, Meaning
-from maiaray.collectives.neighbourhood import Neighbourhood
 from maiaray.collectives.recording import Algorithm, Collective, UnsuitedError
+from maiaray.collectives.topology import Topology
 from maiaray.collectives.verification import MOST_MEMBERS, verify
 from maiaray.errors import InputError, ProgramError
 from maiaray.inputs.user_errors import origin_of
@@ -21,12 +21,12 @@ _MOST_PROVED_WHOLE = 1024
 
 
 def record(
-    algorithm: str | Algorithm, meaning: Meaning, wired: Neighbourhood, part_bytes: int, root: int
+    algorithm: str | Algorithm, meaning: Meaning, topology: Topology, part_bytes: int, root: int
 ) -> tuple[str, Collective]:
     """The algorithm's name, and its steps. A user's own is verified."""
-    collective = Collective(meaning, wired, part_bytes, root)
-    name, write = _find(algorithm, meaning, wired, part_bytes)
-    if wired.size == 1:
+    collective = Collective(meaning, topology, part_bytes, root)
+    name, write = _find(algorithm, meaning, topology, part_bytes)
+    if topology.size == 1:
         return name, collective
     try:
         write(collective)
@@ -42,16 +42,16 @@ def record(
 
 
 def _prove(algorithm: Algorithm, collective: Collective) -> None:
-    """A large group's first members stand for it, since the work grows as the size squared."""
-    wired, size = collective._wired, collective.size
+    """Verify a large group on its first members only, since the work is quadratic in its size."""
+    topology, size = collective._topology, collective.size
     if size <= MOST_MEMBERS:
         verify(collective)
         return
-    # A factor keeps a power of two one, and whole racks keep the levels.
+    # A factor of a power of two is a power of two, and whole racks keep the levels.
     factors = (n for n in range(MOST_MEMBERS // 8 + 1, MOST_MEMBERS + 1) if size % n == 0)
-    rack = Wiring(wired.system).rack_chips
+    rack = Wiring(topology.system).rack_chips
     fewer = max(factors, key=lambda n: (n % rack == 0, n), default=MOST_MEMBERS - size % 2)
-    first = Neighbourhood(wired.system, wired.chips[:fewer])
+    first = Topology(topology.system, topology.chips[:fewer])
     try:
         record(
             algorithm, collective._meaning, first, collective.part_bytes, collective.root % fewer
@@ -84,16 +84,16 @@ def count_slices(collective: Collective) -> int:
 
 
 def _find(
-    algorithm: str | Algorithm, meaning: Meaning, wired: Neighbourhood, part_bytes: int
+    algorithm: str | Algorithm, meaning: Meaning, topology: Topology, part_bytes: int
 ) -> tuple[str, Callable[[Collective], None]]:
     if callable(algorithm):
         return getattr(algorithm, "__name__", "custom"), algorithm
     if algorithm == "auto":
-        guesses = {
-            name: each.guess_s(wired, meaning, part_bytes) if wired.size > 1 else 0
+        estimates = {
+            name: each.estimate_s(topology, meaning, part_bytes) if topology.size > 1 else 0
             for name, each in ALGORITHMS.items()
         }
-        algorithm = min(guesses, key=guesses.__getitem__)
+        algorithm = min(estimates, key=estimates.__getitem__)
     if not isinstance(algorithm, str) or algorithm not in ALGORITHMS:
         raise UnsuitedError(
             f"there is no algorithm {algorithm!r}. There are auto, {', '.join(ALGORITHMS)}."
@@ -108,7 +108,7 @@ def _find(
 
 
 def _explained(error: Exception, write: Algorithm) -> Exception:
-    """At the algorithm's own line, and in the words of its API."""
+    """The error, moved to the algorithm's own line and reworded for its API."""
     file = getattr(getattr(write, "__code__", None), "co_filename", None)
     message = str(error).replace("kernel.when", "c.when")
     if isinstance(error, TypeError) and "Expr" in message:
