@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 import pyarrow as pa
@@ -49,14 +50,10 @@ class CriticalPath:
             "ps", pc.subtract(table["end_ps"], table["start_ps"])
         )
         sums = times.drop_null().group_by(columns, use_threads=False).aggregate([("ps", "sum")])
-        rows = sums.sort_by(
-            [("ps_sum", "descending"), *((c, "ascending") for c in columns)]
-        ).to_pylist()
-        keys = [tuple(row[name] for name in columns) for row in rows]
-        return {
-            key if len(key) > 1 else key[0]: row["ps_sum"]
-            for key, row in zip(keys, rows, strict=True)
-        }
+        order = [("ps_sum", "descending"), *((column, "ascending") for column in columns)]
+        rows = sums.sort_by(order).to_pylist()
+        key_of = itemgetter(*columns)
+        return {key_of(row): row["ps_sum"] for row in rows}
 
 
 def launch_spans(trace: TraceReader, last_ps: int) -> list[tuple[int, int]]:

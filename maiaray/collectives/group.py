@@ -18,7 +18,7 @@ from maiaray.lang import Int, Kernel, Semaphore, Tensor, Value, ceil_div, high, 
 Reduction = Literal["sum", "max", "min"]
 
 
-class Tuning(TypedDict, total=False):
+class CallOptions(TypedDict, total=False):
     algorithm: str | Algorithm
     slices: int
     priority: int
@@ -59,7 +59,7 @@ class Group:
         source: Tensor,
         target: Tensor,
         reduction: Reduction = "sum",
-        **options: Unpack[Tuning],
+        **options: Unpack[CallOptions],
     ) -> str:
         """`target` becomes the sum of the members' `source`."""
         return self._write(meanings.ALL_REDUCE, source, target, options, reduction=reduction)
@@ -69,7 +69,7 @@ class Group:
         source: Tensor,
         target: Tensor,
         reduction: Reduction = "sum",
-        **options: Unpack[Tuning],
+        **options: Unpack[CallOptions],
     ) -> str:
         """Member m's `target` becomes the sum of the members' `source[m]`."""
         return self._write(meanings.REDUCE_SCATTER, source, target, options, reduction=reduction)
@@ -80,7 +80,7 @@ class Group:
         target: Tensor,
         *,
         arrived: Semaphore | None = None,
-        **options: Unpack[Tuning],
+        **options: Unpack[CallOptions],
     ) -> str:
         """`target[m]` becomes member m's `source`. `arrived[m]` counts what has landed."""
         return self._write(meanings.ALL_GATHER, source, target, options, arrived=arrived)
@@ -91,13 +91,13 @@ class Group:
         target: Tensor,
         *,
         arrived: Semaphore | None = None,
-        **options: Unpack[Tuning],
+        **options: Unpack[CallOptions],
     ) -> str:
         """`target[m]` becomes what member m has in `source[rank]`."""
         return self._write(meanings.ALL_TO_ALL, source, target, options, arrived=arrived)
 
     def broadcast(
-        self, source: Tensor, target: Tensor, root: int = 0, **options: Unpack[Tuning]
+        self, source: Tensor, target: Tensor, root: int = 0, **options: Unpack[CallOptions]
     ) -> str:
         """`target` becomes the `source` of the member `root`."""
         if not isinstance(root, Integral) or not 0 <= root < self.size:
@@ -145,13 +145,13 @@ class Group:
         meaning: Meaning,
         source: Tensor,
         target: Tensor,
-        options: Tuning,
+        options: CallOptions,
         *,
         reduction: Reduction = "sum",
         root: int = 0,
         arrived: Semaphore | None = None,
     ) -> str:
-        if unknown := options.keys() - Tuning.__optional_keys__:
+        if unknown := options.keys() - CallOptions.__optional_keys__:
             raise ProgramError(f"{meaning.name} has no option {unknown.pop()!r}.")
         if reduction not in ("sum", "max", "min"):
             raise ProgramError(f"a reduction is sum, max or min, not {reduction!r}.")

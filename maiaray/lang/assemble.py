@@ -4,14 +4,12 @@ from collections.abc import Iterator
 from typing import TypeVar
 
 from maiaray.emulator.isa.expr import Int, variables
+from maiaray.emulator.isa.levels import CLUSTER_REGISTER, TILE_REGISTER, Level
 from maiaray.emulator.isa.program import (
-    CLUSTER_REGISTER,
     MAX_SIGNALS,
     MAX_WAITS,
-    TILE_REGISTER,
     EngineKind,
     Instruction,
-    Level,
     Opcode,
     Program,
     Queue,

@@ -3,7 +3,8 @@
 from typing import Literal, Self, Unpack
 
 from maiaray.emulator.isa.expr import Int, maximum
-from maiaray.emulator.isa.program import EngineKind, Level, Opcode, Queue, Requirement
+from maiaray.emulator.isa.levels import Level
+from maiaray.emulator.isa.program import EngineKind, Opcode, Queue, Requirement
 from maiaray.lang.argument_checks import fixed, refuse, require, require_rounding
 from maiaray.lang.engines import EngineQueue, SyncOptions
 from maiaray.lang.tensor import Tensor, require_shape
@@ -57,11 +58,8 @@ class Dma(EngineQueue):
         requirements = require_shape(target.shape, shape, "the target")
         # As the target's own, this need not hold for an empty move, such as the last tile's.
         target = target._requiring(self._adjacent(source, target))
-        reshaping = (
-            bool(transpose),
-            rounding == "stochastic",
-            -1 if saturate is None else saturate,
-        )
+        stochastic = rounding == "stochastic"
+        reshaping = (bool(transpose), stochastic, -1 if saturate is None else saturate)
         arguments = () if reshaping == (False, False, -1) else reshaping
         self._issue(
             Opcode.COPY, [source], [target], arguments, requirements, options, priority=priority

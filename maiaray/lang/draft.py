@@ -5,11 +5,10 @@ from contextlib import contextmanager
 from typing import Any
 
 from maiaray.emulator.isa.expr import Int, Variable, high, variable, variables
+from maiaray.emulator.isa.levels import FIRST_FREE_REGISTER, Level
 from maiaray.emulator.isa.program import (
-    FIRST_FREE_REGISTER,
     Buffer,
     Instruction,
-    Level,
     Requirement,
     RunParameter,
     Semaphores,

@@ -4,15 +4,8 @@ from collections.abc import Sequence
 from typing import TypedDict, TypeVar, Unpack
 
 from maiaray.emulator.isa.expr import Int, maximum, minimum
-from maiaray.emulator.isa.program import (
-    Instruction,
-    Level,
-    Opcode,
-    Queue,
-    Requirement,
-    Signal,
-    Wait,
-)
+from maiaray.emulator.isa.levels import Level
+from maiaray.emulator.isa.program import Instruction, Opcode, Queue, Requirement, Signal, Wait
 from maiaray.lang.argument_checks import fixed, refuse, require_known, whole
 from maiaray.lang.draft import Draft
 from maiaray.lang.storage import Condition, Semaphore

@@ -12,14 +12,8 @@ from numpy.typing import ArrayLike
 
 from maiaray.emulator.isa.assembly import disassemble
 from maiaray.emulator.isa.expr import Expr, Int, high, low, variable
-from maiaray.emulator.isa.program import (
-    MAX_AXES,
-    RANK_REGISTER,
-    Opcode,
-    Program,
-    RunParameter,
-    Watch,
-)
+from maiaray.emulator.isa.levels import RANK_REGISTER
+from maiaray.emulator.isa.program import MAX_AXES, Opcode, Program, RunParameter, Watch
 from maiaray.errors import InputError
 from maiaray.lang.argument_checks import caller, fixed, refuse, text, whole
 from maiaray.lang.assemble import assemble

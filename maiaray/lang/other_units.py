@@ -1,7 +1,8 @@
 """Naming a cluster or tile other than the one that runs the instruction."""
 
 from maiaray.emulator.isa.expr import Int
-from maiaray.emulator.isa.program import Level, Requirement
+from maiaray.emulator.isa.levels import Level
+from maiaray.emulator.isa.program import Requirement
 from maiaray.lang.argument_checks import refuse, require_within, whole
 from maiaray.systems.schema import ChipLayout
 

@@ -2,7 +2,8 @@
 
 from typing import Literal, TypedDict
 
-from maiaray.emulator.isa.program import Buffer, Level
+from maiaray.emulator.isa.levels import Level
+from maiaray.emulator.isa.program import Buffer
 from maiaray.lang.argument_checks import fixed, refuse, require_known
 from maiaray.systems.schema import Hbm
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from maiaray.emulator.isa.expr import Int, Variable
-from maiaray.emulator.isa.program import Instruction, Level, Queue, Signal, Wait
+from maiaray.emulator.isa.levels import Level
+from maiaray.emulator.isa.program import Instruction, Queue, Signal, Wait
 
 
 @dataclass(eq=False)

@@ -15,7 +15,8 @@ from maiaray.emulator.isa.expr import (
     product,
     same,
 )
-from maiaray.emulator.isa.program import Level, Operand, Requirement
+from maiaray.emulator.isa.levels import Level
+from maiaray.emulator.isa.program import Operand, Requirement
 from maiaray.emulator.isa.vector import Shape
 from maiaray.lang.argument_checks import fixed, refuse, require, require_within, whole
 from maiaray.lang.draft import Draft

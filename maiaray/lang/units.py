@@ -4,15 +4,8 @@ from collections.abc import Sequence
 from typing import Unpack
 
 from maiaray.emulator.isa.expr import Int, high, round_up
-from maiaray.emulator.isa.program import (
-    Buffer,
-    EngineKind,
-    Level,
-    Queue,
-    Semaphores,
-    cluster_index,
-    tile_index,
-)
+from maiaray.emulator.isa.levels import Level, cluster_index, tile_index
+from maiaray.emulator.isa.program import Buffer, EngineKind, Queue, Semaphores
 from maiaray.emulator.isa.vector import Shape
 from maiaray.emulator.isa.verify import capacity_bytes, lanes
 from maiaray.lang.argument_checks import caller, refuse, require_format, text

@@ -1,7 +1,8 @@
 """Drops a load from the levels that never use its value."""
 
 from maiaray.emulator.isa.expr import Variable, high, variables
-from maiaray.emulator.isa.program import Level, Opcode
+from maiaray.emulator.isa.levels import Level
+from maiaray.emulator.isa.program import Opcode
 from maiaray.lang.draft import Draft
 from maiaray.lang.statements import Issue, Loop, Statement, Storage, Take
 from maiaray.lang.wait_inference import disturb

@@ -11,7 +11,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from maiaray.emulator.isa.expr import VOLATILE, high, register_at, variable
-from maiaray.emulator.isa.program import Level, Queue, Semaphores, Signal, Wait
+from maiaray.emulator.isa.levels import Level
+from maiaray.emulator.isa.program import Queue, Semaphores, Signal, Wait
 from maiaray.lang.draft import Draft
 from maiaray.lang.statements import Loop, SlotBlock, Statement, Storage, Take, Use
 

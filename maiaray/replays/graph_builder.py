@@ -104,15 +104,12 @@ def _shape(chips: Sequence[int], system: System) -> tuple[int, ...]:
     wiring = Wiring(system)
     trays: dict[int, int] = {}
     racks: dict[int, int] = {}
-    return tuple(
-        each
-        for chip in chips
-        for each in (
-            chip % wiring.tray_chips,
-            trays.setdefault(chip // wiring.tray_chips, len(trays)),
-            racks.setdefault(wiring.rack_of(chip), len(racks)),
-        )
-    )
+    shape: list[int] = []
+    for chip in chips:
+        tray = trays.setdefault(chip // wiring.tray_chips, len(trays))
+        rack = racks.setdefault(wiring.rack_of(chip), len(racks))
+        shape += (chip % wiring.tray_chips, tray, rack)
+    return tuple(shape)
 
 
 def _with_priorities(workload: Workload, levels: int) -> Mapping[int, Sequence[GraphNode]]:

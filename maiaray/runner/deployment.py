@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache, partial
 from typing import Literal, NamedTuple
 
-from maiaray.emulator.isa.program import Level, Program
+from maiaray.emulator.isa.levels import Level
+from maiaray.emulator.isa.program import Program
 from maiaray.errors import CapacityError, InputError, ProgramError
 from maiaray.lang import Kernel
 from maiaray.models.layers.context import LayerContext

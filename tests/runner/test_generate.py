@@ -14,7 +14,8 @@ from safetensors.numpy import load_file, save_file
 import maiaray
 from maiaray import InputError, ProgramError
 from maiaray.emulator.fabric.packets import DATA, Packet
-from maiaray.emulator.isa.program import EngineKind, Level
+from maiaray.emulator.isa.levels import Level
+from maiaray.emulator.isa.program import EngineKind
 from maiaray.models.families.presets import PRESETS
 from maiaray.models.loading import hub
 from maiaray.runner.deployment import Deployment

@@ -91,12 +91,11 @@ def _alike(stalls: Iterable[Stall]) -> dict[tuple[str, str], list[Stall]]:
 
 
 def _rows(groups: Sequence[Sequence[Stall]]) -> list[str]:
-    lines = table(
-        [
-            (first.queue + f" (and {len(rest)} more)" * bool(rest), first.reason, str(first.source))
-            for first, *rest in groups[:_MOST_ROWS]
-        ]
-    )
+    rows = [
+        (first.queue + f" (and {len(rest)} more)" * bool(rest), first.reason, str(first.source))
+        for first, *rest in groups[:_MOST_ROWS]
+    ]
+    lines = table(rows)
     if len(groups) > _MOST_ROWS:
         lines.append(f"  ... and {len(groups) - _MOST_ROWS} more such rows")
     return lines

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from maiaray.emulator.checks.accesses import Accesses, Use
 from maiaray.emulator.checks.history import History
 from maiaray.emulator.checks.text_table import table
-from maiaray.emulator.isa.program import MAX_AXES, Buffer, Level
+from maiaray.emulator.isa.levels import Level
+from maiaray.emulator.isa.program import MAX_AXES, Buffer
 from maiaray.emulator.trace.words import WRITES, Columns
 from maiaray.errors import Finding
 from maiaray.systems.units import format_time
@@ -22,10 +23,8 @@ class MemoryReport:
             lead_ps = int(history.start_ps[second[0]] - history.end_ps[first[0]])
             timing = "In this run they overlapped."
             if lead_ps >= 0:
-                timing = (
-                    f"In this run the first happened to end {format_time(lead_ps)} before the "
-                    "second began."
-                )
+                lead = format_time(lead_ps)
+                timing = f"In this run the first happened to end {lead} before the second began."
             kinds = "two writes" if self._writes(first) and self._writes(second) else ""
             lines = [
                 f"Race on {self._name(first[1])}: no wait orders {kinds or 'a read and a write'}.",
@@ -50,10 +49,8 @@ class MemoryReport:
             source = history.source(use[0])
             if (source, self._buffer(use[1])) not in racing:
                 what = f"byte {byte:,} of {self._name(use[1])}"
-                lines = [
-                    f"Read of unwritten memory: nothing has written {what}.",
-                    *table([self._row(use, "reads")]),
-                ]
+                headline = f"Read of unwritten memory: nothing has written {what}."
+                lines = [headline, *table([self._row(use, "reads")])]
                 yield Finding("unwritten-read", "\n".join(lines), *source.own)
 
     def unwritten_outputs(self, wholes: list[int]) -> Iterator[Finding]:

@@ -5,7 +5,8 @@ from typing import NamedTuple
 from maiaray.emulator.chip.meters import Meter
 from maiaray.emulator.chip.vector_costs import vector_work
 from maiaray.emulator.isa.expr import Int, ceil_div, high, maximum, product, same
-from maiaray.emulator.isa.program import Instruction, Level, Opcode, Operand, Program
+from maiaray.emulator.isa.levels import Level
+from maiaray.emulator.isa.program import Instruction, Opcode, Operand, Program
 from maiaray.systems.schema import System
 
 _BITS_PER_BYTE = 8

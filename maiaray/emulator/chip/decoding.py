@@ -8,11 +8,11 @@ from maiaray.emulator.chip.microcode import Microcode
 from maiaray.emulator.chip.places import EVERY_CLUSTER_PLACE, NETWORK_PLACE, operand_place
 from maiaray.emulator.chip.terms import Fields
 from maiaray.emulator.isa.expr import Int, minimum, product, same
+from maiaray.emulator.isa.levels import Level
 from maiaray.emulator.isa.program import (
     MAX_AXES,
     EngineKind,
     Instruction,
-    Level,
     Opcode,
     Operand,
     Program,
@@ -174,13 +174,8 @@ class ProgramDecoder:
 
 
 def _access(operand: Operand, mode: Int) -> Iterator[Int]:
-    yield from (
-        operand.buffer,
-        mode,
-        operand.unit,
-        operand.offset_bytes,
-        operand.format.group_bytes,
-    )
+    yield from (operand.buffer, mode, operand.unit, operand.offset_bytes)
+    yield operand.format.group_bytes
     axes = [*zip(operand.stored_shape, operand.strides_bytes, strict=True), *[(1, 0)] * MAX_AXES]
     for axis in axes[:MAX_AXES]:
         yield from axis

@@ -11,7 +11,7 @@ from maiaray.emulator.chip.executable import Executable, Position
 from maiaray.emulator.chip.route_table import RouteTable
 from maiaray.emulator.chip.sequencer import Sequencer
 from maiaray.emulator.chip.slowdown import Slowdown
-from maiaray.emulator.isa.program import CLUSTER_REGISTER, RANK_REGISTER, TILE_REGISTER
+from maiaray.emulator.isa.levels import CLUSTER_REGISTER, RANK_REGISTER, TILE_REGISTER
 from maiaray.emulator.sim.clock import duration_ps
 from maiaray.emulator.sim.events import NEVER_PS, EventQueue
 from maiaray.emulator.trace.records import Recorder

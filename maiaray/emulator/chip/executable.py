@@ -11,7 +11,8 @@ from maiaray.emulator.chip.idle_units import working_units
 from maiaray.emulator.chip.packed_microcode import PackedMicrocode
 from maiaray.emulator.chip.places import clock_hz_at, place_of, unit_at
 from maiaray.emulator.isa.expr import evaluate, high
-from maiaray.emulator.isa.program import Level, Program, SourceLine
+from maiaray.emulator.isa.levels import Level
+from maiaray.emulator.isa.program import Program, SourceLine
 from maiaray.emulator.isa.verify import verify
 from maiaray.emulator.sim.clock import duration_ps
 from maiaray.errors import ProgramError

@@ -1,7 +1,8 @@
 """Which units a program can give anything to do. The others need no control processor."""
 
 from maiaray.emulator.isa.expr import Int, evaluate, variables
-from maiaray.emulator.isa.program import CLUSTER_REGISTER, TILE_REGISTER, Level, Opcode, Program
+from maiaray.emulator.isa.levels import CLUSTER_REGISTER, TILE_REGISTER, Level
+from maiaray.emulator.isa.program import Opcode, Program
 from maiaray.systems.schema import ChipLayout
 
 _PLACE_REGISTERS = {CLUSTER_REGISTER, TILE_REGISTER}

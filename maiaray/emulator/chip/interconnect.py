@@ -12,7 +12,7 @@ from maiaray.emulator.chip.places import (
     unit_at,
 )
 from maiaray.emulator.isa.expr import high
-from maiaray.emulator.isa.program import Level
+from maiaray.emulator.isa.levels import Level
 from maiaray.emulator.sim.clock import duration_ps
 from maiaray.emulator.sim.path_specs import Leg, Path, ResourceSpec
 from maiaray.systems.schema import System

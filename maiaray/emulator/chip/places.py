@@ -4,7 +4,8 @@
 """
 
 from maiaray.emulator.isa.expr import Int, ceil_div, minimum
-from maiaray.emulator.isa.program import Buffer, Level, Operand
+from maiaray.emulator.isa.levels import Level
+from maiaray.emulator.isa.program import Buffer, Operand
 from maiaray.systems.schema import ChipLayout, System
 
 NETWORK_PLACE, HOST_PLACE, EVERY_CLUSTER_PLACE = -2, -3, -4

@@ -3,35 +3,18 @@
 from collections.abc import Iterator
 
 from maiaray.emulator.isa.expr import Expr, Int, Op, high, same
-from maiaray.emulator.isa.program import (
-    CLUSTER_REGISTER,
-    RANK_REGISTER,
-    TILE_REGISTER,
-    Instruction,
-    Level,
-    Opcode,
-    Operand,
-    Program,
-    Signal,
-    Wait,
-)
+from maiaray.emulator.isa.levels import CLUSTER_REGISTER, RANK_REGISTER, TILE_REGISTER, Level
+from maiaray.emulator.isa.program import Instruction, Opcode, Operand, Program, Signal, Wait
 from maiaray.systems.schema import ChipLayout
 
+_GEOMETRY_NAMES = ("stride_y", "stride_x", "dilation_y", "dilation_x", "top", "left")
 _ARGUMENT_NAMES = {
     Opcode.PAUSE: ("cycles",),
     Opcode.COPY: ("transpose", "stochastic", "saturate"),
     Opcode.GATHER: ("first_row", "fill"),
     Opcode.SCATTER: ("first_row", "skip"),
     Opcode.MULTIPLY: ("accumulate", "transposed"),
-    Opcode.CONVOLVE: (
-        "accumulate",
-        "stride_y",
-        "stride_x",
-        "dilation_y",
-        "dilation_x",
-        "top",
-        "left",
-    ),
+    Opcode.CONVOLVE: ("accumulate", *_GEOMETRY_NAMES),
     Opcode.SEND: ("peer",),
     Opcode.RECEIVE: ("peer",),
 }

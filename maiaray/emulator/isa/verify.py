@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from maiaray.emulator.isa.levels import Level
 from maiaray.emulator.isa.program import (
     MAX_AXES,
     MAX_SIGNALS,
@@ -9,7 +10,6 @@ from maiaray.emulator.isa.program import (
     Buffer,
     EngineKind,
     Instruction,
-    Level,
     Opcode,
     Program,
     Queue,

@@ -15,14 +15,8 @@ from maiaray.emulator.chip.executable import ENDLESS_CREDIT, Executable, Positio
 from maiaray.emulator.chip.memory import Memory
 from maiaray.emulator.fabric.plan import FabricPlan
 from maiaray.emulator.isa.expr import high, linear_form, low, variable, variables
-from maiaray.emulator.isa.program import (
-    FIRST_FREE_REGISTER,
-    RANK_REGISTER,
-    Instruction,
-    Level,
-    Opcode,
-    Program,
-)
+from maiaray.emulator.isa.levels import FIRST_FREE_REGISTER, RANK_REGISTER, Level
+from maiaray.emulator.isa.program import Instruction, Opcode, Program
 from maiaray.emulator.runtime.work_limits import (
     Effort,
     Known,

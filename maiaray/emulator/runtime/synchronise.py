@@ -15,14 +15,7 @@ from maiaray.emulator.fabric.transport import Nic
 from maiaray.emulator.isa.expr import high, same
 from maiaray.emulator.isa.program import DIRECT_PATH, SWITCHED_PATH, Program
 from maiaray.emulator.runtime.channel import HUB, MOST_IN_A_MESH, Channel, peers_of
-from maiaray.emulator.runtime.wire import (
-    Fields,
-    SyncReport,
-    decode_batch,
-    decode_bundle,
-    encode_batch,
-    encode_bundle,
-)
+from maiaray.emulator.runtime.wire import Fields, SyncReport, decode_batch, decode_bundle, encode
 from maiaray.emulator.sim.events import NEVER_PS
 
 ALL_IDLE = -1
@@ -73,7 +66,7 @@ class Synchroniser:
             return self._run_until(self._through_hub(own, outgoing))
         reports = [own] * self._partitions
         batches = {
-            partition: encode_batch(own, packets)
+            partition: encode(own, packets)
             for partition, packets in enumerate(outgoing)
             if partition != self._network.own
         }
@@ -92,11 +85,9 @@ class Synchroniser:
         """All tell the hub, which answers each with its packets and its horizon."""
         assert self._channel is not None
         brief, count = own._replace(arrivals_ps=[]), self._partitions
-        sent = [
-            (to, encode_batch(brief, packets)) for to, packets in enumerate(outgoing) if packets
-        ]
+        sent = [(to, encode(brief, packets)) for to, packets in enumerate(outgoing) if packets]
         if self._network.own != HUB:
-            self._channel.exchange({HUB: encode_bundle(own, sent)})
+            self._channel.exchange({HUB: encode(own, sent)})
             answer, received = decode_bundle(self._channel.exchange({HUB: b""})[HUB], 0, count)
             horizon_ps = answer.horizon_ps
         else:
@@ -109,7 +100,7 @@ class Synchroniser:
                 for to, batch in batches:
                     inboxes[to].append((sender, batch))
             answers = [SyncReport(0, each, 0, 0, [], []) for each in horizons_ps]
-            self._channel.exchange({n: encode_bundle(answers[n], inboxes[n]) for n in others})
+            self._channel.exchange({n: encode(answers[n], inboxes[n]) for n in others})
             horizon_ps, received = horizons_ps[HUB], inboxes[HUB]
         for _, batch in received:
             decode_batch(batch, 0, self._network.admit)

@@ -30,10 +30,6 @@ class SyncReport(NamedTuple):
     open_sends: list[tuple[int, int, int, int]]
 
 
-def encode_batch(report: SyncReport, packets: Sequence[Fields]) -> bytes:
-    return _pack(report, packets)
-
-
 def decode_batch(batch: bytes, partitions: int, admit: Callable[[Fields], None]) -> SyncReport:
     """Each packet goes to `admit`, which raises ValueError or TypeError for one that is wrong."""
     try:
@@ -46,12 +42,8 @@ def decode_batch(batch: bytes, partitions: int, admit: Callable[[Fields], None])
     return report
 
 
-def encode_bundle(report: SyncReport, batches: Sequence[tuple[int, bytes]]) -> bytes:
-    """To or from the hub, which passes each batch on unread. Its number is the other partition."""
-    return _pack(report, batches)
-
-
 def decode_bundle(bundle: bytes, arrivals: int, partitions: int) -> tuple[SyncReport, list[Any]]:
+    """A bundle goes to or from the hub, which passes its batches on unread."""
     try:
         fields, batches = _unpack(bundle)
         for partition, batch in batches:
@@ -64,7 +56,8 @@ def decode_bundle(bundle: bytes, arrivals: int, partitions: int) -> tuple[SyncRe
         raise _damaged(error) from error
 
 
-def _pack(report: SyncReport, items: Sequence[Any]) -> bytes:
+def encode(report: SyncReport, items: Sequence[Any]) -> bytes:
+    """A batch if `items` are packets; a bundle if they are pairs of a partition and a batch."""
     packed: bytes = msgpack.packb((WIRE_VERSION, report, items))
     if len(packed) > MOST_BYTES:
         raise HostError(

@@ -12,15 +12,8 @@ from typing import NamedTuple
 
 from maiaray.emulator.fabric.plan import FabricPlan
 from maiaray.emulator.isa.expr import Int, evaluate, high, low, variable, variables
-from maiaray.emulator.isa.program import (
-    CLUSTER_REGISTER,
-    RANK_REGISTER,
-    TILE_REGISTER,
-    Instruction,
-    Level,
-    Opcode,
-    Program,
-)
+from maiaray.emulator.isa.levels import CLUSTER_REGISTER, RANK_REGISTER, TILE_REGISTER, Level
+from maiaray.emulator.isa.program import Instruction, Opcode, Program
 from maiaray.emulator.runtime.replay_graph import Invocation, Kind, ReplayGraph, call_key
 from maiaray.errors import InputError, ProgramError
 

@@ -8,11 +8,10 @@ import pytest
 import maiaray
 from maiaray import ProgramError
 from maiaray.emulator.isa.expr import VOLATILE, ceil_div, high, low, register_at, round_up, variable
+from maiaray.emulator.isa.levels import FIRST_FREE_REGISTER, Level
 from maiaray.emulator.isa.program import (
-    FIRST_FREE_REGISTER,
     EngineKind,
     Instruction,
-    Level,
     Opcode,
     Program,
     Queue,

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 import maiaray
-from maiaray.emulator.isa.program import Level, Opcode
+from maiaray.emulator.isa.levels import Level
+from maiaray.emulator.isa.program import Opcode
 from maiaray.emulator.runtime import audit, work_limits
 from maiaray.errors import InputError
 from maiaray.lang import Kernel, fp32, int32, minimum, uint8

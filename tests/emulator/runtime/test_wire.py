@@ -18,8 +18,7 @@ from maiaray.emulator.runtime.wire import (
     SyncReport,
     decode_batch,
     decode_bundle,
-    encode_batch,
-    encode_bundle,
+    encode,
 )
 
 SYSTEM = maiaray.load_system(overrides=["chip.clusters=1", "chip.tiles_per_cluster=1"])
@@ -31,7 +30,7 @@ PACKET = [
     [cable_key(0, 1, 0), 1, 9, 9],
     b"abc",
 ]
-BATCH = encode_batch(REPORT, [PACKET])
+BATCH = encode(REPORT, [PACKET])
 
 times = st.integers(0, 2**63 - 1)
 reports = st.builds(
@@ -82,9 +81,9 @@ def test_the_format_is_the_documented_one():
 @given(reports, st.lists(st.tuples(st.integers(0, 1), st.binary()).map(list)))
 def test_what_is_encoded_is_decoded(report, items):
     admitted = []
-    assert decode_batch(encode_batch(report, items), 2, admitted.append) == report
+    assert decode_batch(encode(report, items), 2, admitted.append) == report
     assert admitted == items
-    assert decode_bundle(encode_bundle(report, items), 2, 2) == (report, items)
+    assert decode_bundle(encode(report, items), 2, 2) == (report, items)
 
 
 def test_a_batch_cut_anywhere_or_with_more_after_it_is_refused():
@@ -134,7 +133,7 @@ def test_an_oversized_batch_is_neither_sent_nor_read(monkeypatch):
     with pytest.raises(HostError, match="damaged"):
         decode(b"\xdd\xff\xff\xff\xff")
     monkeypatch.setattr(wire, "MOST_BYTES", len(BATCH) - 1)
-    for step in (lambda: encode_batch(REPORT, [PACKET]), lambda: decode(BATCH)):
+    for step in (lambda: encode(REPORT, [PACKET]), lambda: decode(BATCH)):
         with pytest.raises(HostError, match="past the limit"):
             step()
 
