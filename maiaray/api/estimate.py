@@ -79,7 +79,8 @@ def estimate(model: File, **options: Unpack[EstimateOptions]) -> Estimate:
         output = runner.execute(inputs)
     outcome, counts = output.outcome, output.expert_counts
     shapes = [chip.shape for each in job.pools for chip in each.chips]
-    kv_bytes, use = sum(each.kv_bytes() for each in job.pools), pool.hbm_use(phase, step)
+    kv_bytes = sum(each.kv_bytes() for each in job.pools)
+    use = pool.hbm_use(phase, plan.tasks[pool])
     times_s = time_by_operation([outcome], fabric, steps.reading_of(job))
     time_s = outcome.end_ps / PS_PER_S
     exposed_s = steps.exposed_communication_s(times_s)

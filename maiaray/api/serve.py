@@ -91,7 +91,7 @@ def serve(model: File, requests: File | None = None, **options: Unpack[ServeOpti
     traffic = _paced(traffic, options, warm_up)
     costs = CostCache(service.folder)
     timing = InterpolatedExecutor(fleet, costs)
-    capacities = timing.rooms()
+    capacities = timing.kv_capacities()
     folder = None
     if values and not options["random_weights"]:
         config.generation.require_computable()
@@ -101,7 +101,7 @@ def serve(model: File, requests: File | None = None, **options: Unpack[ServeOpti
             config = stored
             fleet = service.fleet(config, setup, rules, seed)
             timing = InterpolatedExecutor(fleet, costs)
-            capacities = timing.rooms()
+            capacities = timing.kv_capacities()
     traffic = with_token_ids(traffic, model, config, values)
     texts = Texts(traffic, config.vocabulary, seed) if values else None
 

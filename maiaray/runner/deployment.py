@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, lru_cache, partial
-from typing import Literal, NamedTuple
+from functools import cache, lru_cache, partial
+from typing import NamedTuple
 
 from maiaray.emulator.isa.levels import Level
 from maiaray.emulator.isa.program import Program
@@ -13,12 +13,10 @@ from maiaray.errors import CapacityError, InputError, ProgramError
 from maiaray.lang import Kernel
 from maiaray.models.layers.context import LayerContext
 from maiaray.models.layers.decoder import write_step
-from maiaray.models.layers.kv_transfer import write_receiver, write_sender
 from maiaray.models.layers.paging import Paging
 from maiaray.models.layers.plan import Plan, Shape
 from maiaray.models.layers.resident import Resident
-from maiaray.models.layers.step import Step, Traffic
-from maiaray.models.layers.swap import Swap, write_swap
+from maiaray.models.layers.step import Step
 from maiaray.models.layers.weight_layout import shape_of
 from maiaray.models.parallel.layout import Layout, Place
 from maiaray.models.parallel.placement import Placement
@@ -32,20 +30,22 @@ from maiaray.systems import System
 from maiaray.systems.units import decimal_bytes
 
 
-class PartialStep(NamedTuple):
+class StepTask(NamedTuple):
     step: Step
-    write: Callable[[LayerContext], None]
-    rank: int | None
+    write: Callable[[LayerContext], None] = write_step
+    rank: int | None = None
     """Of the only chip that runs it, if not all do."""
 
 
-@dataclass(frozen=True)
-class Sending:
-    traffic: Traffic
+class MoveTask(NamedTuple):
+    """A program that only moves weights or KV: `write(kernel, resident, *arguments)`."""
+
+    write: Callable[..., None]
+    arguments: tuple[object, ...] = ()
 
 
-Task = Step | PartialStep | Traffic | Sending | Swap | Literal["pin", "idle"]
-"""For a launch: to run a step; to take in, send or swap KV; to copy weights into SRAM; nothing."""
+Task = StepTask | MoveTask
+IDLE, PIN = MoveTask(lambda *_: None), MoveTask(lambda _, resident: resident.pin())
 
 Tables = dict[str, Array]
 """What the host writes into a chip's buffers before a launch, by their names."""
@@ -56,7 +56,7 @@ _PROGRAMS_KEPT = 128
 
 
 @dataclass(frozen=True)
-class Options:
+class RunnerConfig:
     quantisation: Quantisation
     page_tokens: int
     pin: float
@@ -65,8 +65,11 @@ class Options:
     replacements: tuple[Replacement, ...] = ()
 
 
-class Chip(NamedTuple):
+class Worker(NamedTuple):
+    """One chip, and its share of the model."""
+
     rank: int
+    dp_rank: int
     place: Place[int]
     shard: Shard
     shape: Shape
@@ -86,7 +89,7 @@ class Deployment:
         config: ModelSpec,
         layout: Layout,
         system: System,
-        options: Options,
+        options: RunnerConfig,
         job: tuple[int, ...],
         first_rank: int,
     ) -> None:
@@ -105,23 +108,16 @@ class Deployment:
         pinned_bytes = int(system.cluster.sram_capacity_bytes * options.pin)
 
         @cache
-        def part_at(place: Place[int]) -> tuple[Shard, Shape]:
+        def shard_at(place: Place[int]) -> tuple[Shard, Shape]:
             own = Shard(config, layout, place, formats, placement)
             return own, shape_of(own, parts, pinned_bytes)
 
         self.chips = [
-            Chip(first_rank + number, place, *part_at(replace(place, replica=0)))
-            for number, place in enumerate(map(layout.place, range(layout.chips)))
+            Worker(rank, layout.group(place), place, *shard_at(replace(place, replica=0)))
+            for rank, place in enumerate(map(layout.place, range(layout.chips)), first_rank)
         ]
         self.host_blocks = 0
         self._program = lru_cache(_PROGRAMS_KEPT * len(self._fullest_first))(self._build)
-
-    @cached_property
-    def chips_by_dp_rank(self) -> dict[int, list[Chip]]:
-        found: dict[int, list[Chip]] = {}
-        for chip in self.chips:
-            found.setdefault(self.layout.group(chip.place), []).append(chip)
-        return found
 
     def reserve(self, lengths: list[int], chunk: int) -> None:
         """Size the KV cache for sequences that are dealt to the data-parallel ranks in turn.
@@ -145,7 +141,7 @@ class Deployment:
     def kv_bytes(self) -> int:
         """What the sequences take, though every rank has room for as much as the fullest."""
         plan = self.plan
-        held = Counter((self._needs[self.layout.group(c.place)], c.shape) for c in self.chips)
+        held = Counter((self._needs[c.dp_rank], c.shape) for c in self.chips)
         return sum(
             count * replace(plan, paging=replace(plan.paging, blocks=blocks)).kv_bytes(shape)
             for (blocks, shape), count in held.items()
@@ -153,9 +149,9 @@ class Deployment:
 
     def programs(self, name: str, task: Task) -> list[Program]:
         """One for each chip. Raises InputError if the model does not fit."""
-        if isinstance(task, PartialStep) and task.rank is not None:
+        if isinstance(task, StepTask) and task.rank is not None:
             shape = self.chips[task.rank - self.plan.first_rank].shape
-            tasks: list[Task] = [task if each.rank == task.rank else "idle" for each in self.chips]
+            tasks = [task if each.rank == task.rank else IDLE for each in self.chips]
             return [self._program(name, shape, each) for each in tasks]
         programs = {shape: self._program(name, shape, task) for shape in self._fullest_first}
         return [programs[chip.shape] for chip in self.chips]
@@ -171,7 +167,7 @@ class Deployment:
         return self._use(*max(needs.items(), key=lambda item: item[1]))
 
     def free_bytes(self, task: Task) -> int:
-        """The same, sooner, and negative for what does not fit. Only the last stage has logits."""
+        """On the fullest chip, and negative if it does not fit. Only the last stage has logits."""
         shapes = self._fullest_first
         likely = dict.fromkeys([shapes[0], next(each for each in shapes if each.last)])
         return min(self._write("", shape, task)[0].device.free_bytes for shape in likely)
@@ -180,25 +176,16 @@ class Deployment:
         try:
             free = {s: self._write("", s, task)[0].device.free_bytes for s in self._fullest_first}
         except ProgramError as error:
-            raise self._unsuited(error) from None
+            raise self._cannot_run(error) from None
         return [free[chip.shape] for chip in self.chips]
 
     def _write(self, name: str, shape: Shape, task: Task) -> tuple[Kernel, list[Case]]:
-        """With the uses of users' kernels in it."""
+        """Also gives the calls that it makes to users' kernels."""
         new_kernel = partial(Kernel, self.system, chips=self._job, name=name)
-        if not isinstance(task, Step | PartialStep):
-            kernel, config = new_kernel(), self.plan.config
-            resident = Resident(kernel, self.plan, shape)
-            if isinstance(task, Traffic):
-                write_receiver(kernel, resident, task, config)
-            elif isinstance(task, Sending):
-                write_sender(kernel, resident, task.traffic, config)
-            elif isinstance(task, Swap):
-                write_swap(kernel, resident, self.plan.paging, task)
-            elif task == "pin":
-                resident.pin()
+        if isinstance(task, MoveTask):
+            task.write(kernel := new_kernel(), Resident(kernel, self.plan, shape), *task.arguments)
             return kernel, []
-        step, write = task[:2] if isinstance(task, PartialStep) else (task, write_step)
+        step, write, _ = task
         # A row may be too long for what the larger blocks of weights leave.
         with suppress(ProgramError):
             if step.most.rows <= _FEW_ROWS:
@@ -213,8 +200,8 @@ class Deployment:
             program = kernel.build()
         except ProgramError as error:
             if isinstance(error, CapacityError) and error.memory == Level.DEVICE.memory_name:
-                raise self._misfit(shape, self._use(shape, error.needed_bytes)) from None
-            raise self._unsuited(error) from None
+                raise self._does_not_fit(shape, self._use(shape, error.needed_bytes)) from None
+            raise self._cannot_run(error) from None
         for case in cases:
             # Imported here because it needs Arrow, which a chip's actor is spared.
             from maiaray.models.replacing.checking import check
@@ -222,7 +209,7 @@ class Deployment:
             check(case)
         return program
 
-    def _unsuited(self, error: ProgramError) -> InputError | ProgramError:
+    def _cannot_run(self, error: ProgramError) -> InputError | ProgramError:
         if error.finding.kind == REFUSED:
             return error
         pinned = any(chip.shape.pinned_bytes for chip in self.chips)
@@ -234,7 +221,7 @@ class Deployment:
         free = self.system.hbm.capacity_bytes - needed_bytes
         return HbmUse(weights, kv, needed_bytes - weights - kv, free)
 
-    def _misfit(self, shape: Shape, use: HbmUse) -> InputError:
+    def _does_not_fit(self, shape: Shape, use: HbmUse) -> InputError:
         rank = next(chip.rank for chip in self.chips if chip.shape == shape)
         wider = "--tp, --pp or --ep" if self.plan.config.experts else "--tp or --pp"
         return InputError(

@@ -10,7 +10,7 @@ from maiaray.models.layers import moe as tables
 from maiaray.models.layers.step import Batch, Chunk
 from maiaray.models.parallel.sharding import even_part
 from maiaray.models.spec.layer import ExpertSpec
-from maiaray.runner.deployment import Chip, Deployment, Tables
+from maiaray.runner.deployment import Deployment, Tables, Worker
 from maiaray.runner.expert_routing import Integers, Routing
 
 
@@ -39,7 +39,7 @@ def sums_by_chip(counts: Integers, ep: int) -> Integers:
 
 
 def count_choices(experts: ExpertSpec, batch: Batch, routing: Routing | None) -> Integers:
-    """(groups, micro-batches, routed layers, experts). Zeros if the chips are to find them."""
+    """(DP ranks, micro-batches, routed layers, experts). Zeros if the chips are to find them."""
     runs = [run for group in batch.chunks for run in group]
     counts = np.zeros((len(runs), len(experts.layers), experts.count), np.int64)
     if routing is not None:
@@ -47,13 +47,12 @@ def count_choices(experts: ExpertSpec, batch: Batch, routing: Routing | None) ->
         owners = np.repeat(np.arange(len(runs)), [sum(c.tokens for c in run) for run in runs])
         for place, layer in enumerate(experts.layers):
             cells = owners[:, None] * experts.count + routing(layer, sequences, positions)
-            counts[:, place] = np.bincount(cells.ravel(), minlength=counts[:, 0].size).reshape(
-                len(runs), -1
-            )
+            found = np.bincount(cells.ravel(), minlength=counts[:, 0].size)
+            counts[:, place] = found.reshape(len(runs), -1)
     return counts.reshape(len(batch.chunks), -1, *counts.shape[1:])
 
 
-def expert_tables(pool: Deployment, chip: Chip, counts: Integers) -> Tables:
+def expert_tables(pool: Deployment, chip: Worker, counts: Integers) -> Tables:
     """What a chip's routers and its peers' messages leave in its control buffers."""
     layout, own, experts = pool.layout, chip.shard.physical, pool.plan.config.experts
     if not (experts and (layers := chip.shard.routed_layers)):
@@ -83,9 +82,7 @@ def recorded_choices(
             continue
         shape = (batch.step.micro_batches, len(layers), batch.step.most.rows, -1)
         written = np.frombuffer(contents[chip.rank, tables.CHOICES], np.int32).reshape(shape)
-        for chunks, chosen in zip(
-            batch.chunks[pool.layout.group(chip.place)], written, strict=True
-        ):
+        for chunks, chosen in zip(batch.chunks[chip.dp_rank], written, strict=True):
             if chunks:
                 sequences, positions = _rows_of(chunks)
                 layer, row, choice = np.indices(chosen[:, : len(sequences)].shape).reshape(3, -1)

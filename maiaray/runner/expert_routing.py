@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +26,7 @@ _ROWS_AT_ONCE = 4096
 def choose_routing(choice: str | os.PathLike[str], experts: ExpertSpec, seed: int) -> Routing:
     name, colon, given = str(choice).strip().lower().partition(":")
     if isinstance(choice, str) and name == "uniform" and not colon:
-        return _Drawn(experts, seed, 0)
+        return partial(_drawn, experts, seed, 0)
     if not (isinstance(choice, str) and name == "skewed"):
         return _Replayed(Path(os.path.expanduser(choice)), experts)  # noqa: PTH111
     try:
@@ -36,56 +37,47 @@ def choose_routing(choice: str | os.PathLike[str], experts: ExpertSpec, seed: in
         raise InputError(
             f"--routing skewed:S takes an S from 0 to {_MOST_SKEW}, not {quote(given)}."
         )
-    return _Drawn(experts, seed, skew)
+    return partial(_drawn, experts, seed, skew)
 
 
 def mark_of_routing(choice: str) -> str:
-    """Empty for one that is drawn."""
+    """A hash of a recorded routing; empty for one that is drawn."""
     file = Path(os.path.expanduser(choice), f"{TABLE}.arrow")  # noqa: PTH111
     return hashlib.sha256(file.read_bytes()).hexdigest() if os.path.isfile(file) else ""  # noqa: PTH113
 
 
-class _Drawn:
+def _drawn(
+    experts: ExpertSpec, seed: int, skew: float, layer: int, ids: Integers, positions: Integers
+) -> Integers:
     """In each layer the experts are ranked anew, and the n-th is drawn with the weight n^-skew."""
-
-    def __init__(self, experts: ExpertSpec, seed: int, skew: float) -> None:
-        self._experts, self._seed, self._skew = experts, seed, skew
-
-    def __call__(self, layer: int, sequences: Integers, positions: Integers) -> Integers:
-        count, router = self._experts.count, self._experts.router
-        random = np.random.default_rng([self._seed, layer])
-        popularity = -self._skew * np.log(random.permutation(count) + 1)
-        # In an order that no layout changes.
-        order, chosen = (
-            np.lexsort((positions, sequences)),
-            np.empty((len(sequences), router.chosen), np.int64),
-        )
-        for first in range(0, len(order), _ROWS_AT_ONCE):
-            rows = order[first : first + _ROWS_AT_ONCE]
-            # The best few after Gumbel noise are a draw without replacement.
-            scores = popularity + random.gumbel(size=(len(rows), count))
-            if router.chosen_groups < router.groups:
-                grouped = scores.reshape(len(rows), router.groups, -1)
-                merits = np.partition(grouped, -2)[..., -2:].sum(-1)
-                grouped[merits < np.sort(merits)[:, -router.chosen_groups, None]] = -np.inf
-            chosen[rows] = np.argpartition(scores, -router.chosen)[:, -router.chosen :]
-        return chosen
+    count, router, random = experts.count, experts.router, np.random.default_rng([seed, layer])
+    popularity = -skew * np.log(random.permutation(count) + 1)
+    # In an order that no layout changes.
+    order = np.lexsort((positions, ids))
+    chosen = np.empty((len(ids), router.chosen), np.int64)
+    for first in range(0, len(order), _ROWS_AT_ONCE):
+        rows = order[first : first + _ROWS_AT_ONCE]
+        # The best few after Gumbel noise are a draw without replacement.
+        scores = popularity + random.gumbel(size=(len(rows), count))
+        if router.chosen_groups < router.groups:
+            grouped = scores.reshape(len(rows), router.groups, -1)
+            merits = np.partition(grouped, -2)[..., -2:].sum(-1)
+            grouped[merits < np.sort(merits)[:, -router.chosen_groups, None]] = -np.inf
+        chosen[rows] = np.argpartition(scores, -router.chosen)[:, -router.chosen :]
+    return chosen
 
 
 class _Replayed:
     """Sequences and positions that the run did not have start over from its first."""
 
     def __init__(self, folder: Path, experts: ExpertSpec) -> None:
-        columns = _read_columns(folder)
-        sequence, position, layer, choice, expert = columns
+        sequence, position, layer, choice, expert = _read_columns(folder)
         layers, chosen = experts.layers, experts.router.chosen
         self._places = {number: place for place, number in enumerate(layers)}
         self._lengths = np.unique(sequence, return_counts=True)[1] // (len(layers) * chosen)
         self._firsts = np.cumsum(self._lengths) - self._lengths
-        order, shape = (
-            np.lexsort((choice, layer, position, sequence)),
-            (self._lengths.sum(), len(layers), chosen),
-        )
+        order = np.lexsort((choice, layer, position, sequence))
+        shape = (self._lengths.sum(), len(layers), chosen)
         if not (
             len(order) == np.prod(shape)
             and (layer[order].reshape(shape) == np.array(layers)[:, None]).all()

@@ -53,10 +53,8 @@ class Generator:
             first = [Chunk(number, length, length + 1) for number, length in enumerate(prompts)]
             self._runner.compile(self._step("decode", first))
         self.outcomes: dict[Phase, list[Outcome]] = {"prefill": [], "decode": []}
-        experts = job.config.experts
-        self.expert_tokens = np.zeros(
-            (len(job.config.layers), experts.count if experts else 0), np.int64
-        )
+        layers, experts = len(job.config.layers), job.config.experts
+        self.expert_tokens = np.zeros((layers, experts.count if experts else 0), np.int64)
 
     def run(
         self,

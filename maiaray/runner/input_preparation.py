@@ -6,17 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from maiaray.emulator.runtime.messages import HostWrite
-from maiaray.kernels.vocabulary import SamplingRow
-from maiaray.models.layers import context, embedding, lm_head
-from maiaray.models.layers.step import Batch, answered, counts_of
-from maiaray.models.spec.model import ModelSpec
-from maiaray.numerics.formats import Array
-from maiaray.runner.deployment import Chip, Tables
-from maiaray.runner.step_input import SequenceInput
+from maiaray.models.layers import context, embedding
+from maiaray.models.layers.step import Chunk, Step, counts_of
+from maiaray.runner.deployment import Tables, Worker
 from maiaray.runner.step_plan import StepPlan
-
-_LEAST_TEMPERATURE = 1e-30
-"""FP32 still holds it."""
 
 
 @dataclass(frozen=True)
@@ -28,10 +21,9 @@ class TableLoader:
             yield HostWrite(name, 0, table)
 
 
-def control_tables(batch: Batch, dp_rank: int, longest_decode: int) -> Tables:
-    """The counts and lengths that steer a program's loops, with or without values."""
-    most, runs = batch.step.most, batch.chunks[dp_rank]
-    counts = []
+def control_tables(step: Step, runs: list[list[Chunk]], longest_decode: int) -> Tables:
+    """The counts and lengths that steer a program's loops. `runs` are a rank's micro-batches."""
+    most, counts = step.most, []
     sequences = np.zeros((len(runs), most.decodes + most.prefills, 3), np.int32)
     for micro, chunks in enumerate(runs):
         longest = max((each.stop for each in chunks if each.tokens == 1), default=1)
@@ -44,10 +36,10 @@ def control_tables(batch: Batch, dp_rank: int, longest_decode: int) -> Tables:
     return {context.COUNTS: np.array(counts, np.int32), context.SEQUENCES: sequences}
 
 
-def value_tables(plan: StepPlan, chip: Chip) -> Tables:
+def value_tables(plan: StepPlan, chip: Worker) -> Tables:
     """What only a step with values needs."""
     pool, most, paging = plan.pool, plan.batch.step.most, plan.pool.plan.paging
-    runs = plan.batch.chunks[pool.layout.group(chip.place)]
+    runs = plan.batch.chunks[chip.dp_rank]
     groups = len(paging.groups)
     region_pages = [pool.plan.region_pages(chip.shape, each) for each in range(groups)]
     tokens, positions = np.zeros((2, len(runs), most.rows), np.int32)
@@ -67,43 +59,4 @@ def value_tables(plan: StepPlan, chip: Chip) -> Tables:
     tables: Tables = {context.PAGES: pages, context.SLOTS: slots, context.POSITIONS: positions}
     if chip.shape.first:
         tables[embedding.TOKENS] = tokens
-    return tables | _sampling_tables(plan, chip) if chip.shape.last and most.answers else tables
-
-
-def _sampling_tables(plan: StepPlan, chip: Chip) -> Tables:
-    """With a row for each sequence whose logits are computed."""
-    config, step, own = plan.pool.plan.config, plan.batch.step, chip.shard.vocabulary
-    shape = (step.micro_batches, step.most.answers)
-    tables: Tables = {lm_head.LAST_ROWS: np.zeros(shape, np.int32)}
-    if step.top_k > 1:
-        tables[lm_head.SAMPLING] = np.full((*shape, len(SamplingRow())), SamplingRow(), np.float32)
-    if config.generation.marks_tokens:
-        tables[lm_head.MARKS] = np.zeros((*shape, len(own)), np.uint8)
-    for micro, chunks in enumerate(plan.batch.chunks[plan.pool.layout.group(chip.place)]):
-        row_ends = np.cumsum([each.tokens for each in chunks], dtype=int)
-        for row, place in enumerate(answered(chunks)):
-            tables[lm_head.LAST_ROWS][micro, row] = row_ends[place] - 1
-            if not chunks[place].answered:
-                continue
-            sequence = plan.sequences[chunks[place].sequence]
-            if step.top_k > 1:
-                tables[lm_head.SAMPLING][micro, row] = _sampling_row(sequence)
-            if config.generation.marks_tokens:
-                tables[lm_head.MARKS][micro, row] = _marks(sequence, config)[own.start : own.stop]
     return tables
-
-
-def _sampling_row(sequence: SequenceInput) -> SamplingRow:
-    sampling = sequence.sampling
-    assert sampling
-    draw = np.random.default_rng([*sampling.seed, sequence.stop]).random(dtype=np.float32)
-    temperature = max(sampling.temperature, _LEAST_TEMPERATURE)
-    return SamplingRow(temperature, sampling.candidates, sampling.top_p, draw)
-
-
-def _marks(sequence: SequenceInput, config: ModelSpec) -> Array:
-    """They follow from the sequence's tokens alone, and the chips apply them to the logits."""
-    assert sequence.sampling
-    tokens = sequence.token_ids[: sequence.stop]
-    lengths = sequence.prompt_tokens, sequence.sampling.max_tokens
-    return config.generation.marks(tokens, *lengths, config.end_tokens, config.vocabulary)

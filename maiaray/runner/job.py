@@ -6,7 +6,7 @@ from itertools import accumulate
 from maiaray.errors import InputError
 from maiaray.models.parallel.layout import Layout
 from maiaray.models.spec.model import ModelSpec
-from maiaray.runner.deployment import Deployment, Options
+from maiaray.runner.deployment import Deployment, RunnerConfig
 from maiaray.systems import System
 from maiaray.systems.wiring import Wiring
 
@@ -17,7 +17,7 @@ class Job:
         config: ModelSpec,
         fabric: System,
         pools: Sequence[tuple[Layout, System]],
-        options: Options,
+        options: RunnerConfig,
     ) -> None:
         self.config, self.options = config, options
         self.chips = _choose_chips([layout for layout, _ in pools], fabric)
@@ -37,8 +37,7 @@ class Job:
         """For each rank, those that its rows pass through: one in each stage."""
         return {
             chip.rank: [
-                pool.plan.first_rank
-                + pool.layout.chip(pool.layout.group(chip.place), stage, chip.place.shard)
+                pool.plan.first_rank + pool.layout.chip(chip.dp_rank, stage, chip.place.shard)
                 for stage in range(pool.layout.pp)
             ]
             for pool in self.pools

@@ -1,5 +1,6 @@
 """Which KV goes from which prefilling chip to which decoding chip, in a step."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import groupby, product
@@ -10,16 +11,16 @@ import numpy as np
 from maiaray.models.layers.kv_transfer import FIRST_MESSAGES, HANDED_SLOTS, MESSAGES, Message
 from maiaray.models.layers.step import Batch, Chunk, Traffic
 from maiaray.models.spec.cache import CacheSpec
-from maiaray.runner.deployment import Chip, Deployment, Tables
+from maiaray.runner.deployment import Deployment, Tables, Worker
 from maiaray.runner.step_input import SequenceInput
 
 
-class _Parcel(NamedTuple):
+class _Send(NamedTuple):
     micro: int
     layer: int
     cache: CacheSpec
-    source: Chip
-    target: Chip
+    source: Worker
+    target: Worker
     heads: range
     chunks: list[Chunk]
 
@@ -28,7 +29,7 @@ class _Parcel(NamedTuple):
         return sum(each.tokens for each in self.chunks)
 
 
-class Transfers:
+class KvTransferPlan:
     def __init__(
         self,
         source: Deployment,
@@ -38,15 +39,15 @@ class Transfers:
     ) -> None:
         """A cache with a window sends only what the first decode will see."""
         self.source, self.target, self._batch, self._sequences = source, target, batch, sequences
-        self._parcels: dict[int, list[_Parcel]] = defaultdict(list)
-        for parcel in self._all_parcels():
-            self._parcels[parcel.source.rank].append(parcel)
-            self._parcels[parcel.target.rank].append(parcel)
+        self._sends: dict[int, list[_Send]] = defaultdict(list)
+        for send in self._all_sends():
+            self._sends[send.source.rank].append(send)
+            self._sends[send.target.rank].append(send)
         for chip in target.chips:
-            self._parcels[chip.rank].sort(key=self._when_sent)
+            self._sends[chip.rank].sort(key=self._when_sent)
         needs = [
             (len(own), sum(p.tokens for p in own), sum(p.tokens * len(p.heads) for p in own))
-            for own in self._parcels.values()
+            for own in self._sends.values()
         ]
         self.traffic = Traffic(*map(max, zip(*needs, strict=True)))
 
@@ -58,56 +59,45 @@ class Transfers:
             for chip in pool.chips
         }
 
-    def _tables(self, pool: Deployment, chip: Chip, values: bool, by_layer: bool) -> Tables:
-        sending, parcels = pool is self.source, self._parcels[chip.rank]
-        messages, slot, entry = [], 0, 0
-        for parcel in parcels:
-            peer = parcel.target if sending else parcel.source
-            head = parcel.heads.start - chip.shard.kv_heads(parcel.cache).start
-            messages.append(
-                Message(
-                    peer.rank, parcel.layer, head, len(parcel.heads), parcel.tokens, slot, entry
-                )
-            )
-            slot, entry = slot + parcel.tokens, entry + parcel.tokens * len(parcel.heads)
-        firsts = np.array([len(parcels)])
+    def _tables(self, pool: Deployment, chip: Worker, values: bool, by_layer: bool) -> Tables:
+        sending, sends = pool is self.source, self._sends[chip.rank]
+        rows, slot, entry = [], 0, 0
+        for each in sends:
+            peer, heads = each.target if sending else each.source, len(each.heads)
+            head = each.heads.start - chip.shard.kv_heads(each.cache).start
+            rows.append(Message(peer.rank, each.layer, head, heads, each.tokens, slot, entry))
+            slot, entry = slot + each.tokens, entry + each.tokens * heads
+        firsts = np.array([len(sends)], np.int32)
         if sending and by_layer:
-            layers = chip.shard.layers
-            edges = np.arange(self._batch.step.micro_batches)[:, None] * len(layers) + np.arange(
-                len(layers) + 1
-            )
-            firsts = np.searchsorted(
-                [p.micro * len(layers) + layers.index(p.layer) for p in parcels], edges
-            )
-        tables: Tables = {
-            MESSAGES: np.array(messages, np.int32),
-            FIRST_MESSAGES: firsts.astype(np.int32),
-        }
-        if values and parcels:
-            tables[HANDED_SLOTS] = np.concatenate(
-                [*self._slots(pool, chip, parcels)], dtype=np.int32
-            )
+            layers, micros = chip.shard.layers, np.arange(self._batch.step.micro_batches)[:, None]
+            order = [each.micro * len(layers) + layers.index(each.layer) for each in sends]
+            edges = micros * len(layers) + np.arange(len(layers) + 1)
+            firsts = np.searchsorted(order, edges).astype(np.int32)
+        tables: Tables = {MESSAGES: np.array(rows, np.int32), FIRST_MESSAGES: firsts}
+        if values and sends:
+            tables[HANDED_SLOTS] = np.concatenate([*self._slots(pool, chip)], dtype=np.int32)
         return tables
 
-    def entries_by_pair(self) -> Counter[tuple[int, int]]:
-        """How many tokens of a head and a layer go from each rank to each other."""
+    def elements_by_pair(self) -> Counter[tuple[int, int]]:
+        """How many of the cache's numbers go from each rank to each other."""
         counts: Counter[tuple[int, int]] = Counter()
         for chip in self.source.chips:
-            for parcel in self._parcels[chip.rank]:
-                counts[chip.rank, parcel.target.rank] += parcel.tokens * len(parcel.heads)
+            for send in self._sends[chip.rank]:
+                shape = send.tokens, len(send.heads), *send.cache.entry
+                counts[chip.rank, send.target.rank] += math.prod(shape)
         return counts
 
-    def _when_sent(self, parcel: _Parcel) -> tuple[int, ...]:
+    def _when_sent(self, send: _Send) -> tuple[int, ...]:
         """Receives are posted in this order, which every sender can keep to."""
-        turn, lane = divmod(parcel.micro, self._batch.step.lanes)
-        return turn + parcel.source.place.stage, parcel.layer, lane, parcel.source.rank
+        turn, lane = divmod(send.micro, self._batch.step.lanes)
+        return turn + send.source.place.stage, send.layer, lane, send.source.rank
 
-    def _all_parcels(self) -> Iterator[_Parcel]:
+    def _all_sends(self) -> Iterator[_Send]:
         prefill, decode, config = self.source, self.target, self.source.plan.config
         stages = [_stage_of_each_layer(pool) for pool in (prefill, decode)]
         shares = {each: list(self._head_shares(each)) for each in config.cache_groups}
         caches = [(n, each.cache) for n, each in enumerate(config.layers) if each.cache]
-        for group, runs in enumerate(self._batch.chunks):
+        for dp_rank, runs in enumerate(self._batch.chunks):
             for micro, (layer, cache) in product(range(len(runs)), caches):
                 by_target: dict[int, list[Chunk]] = defaultdict(list)
                 for chunk in runs[micro]:
@@ -116,36 +106,37 @@ class Transfers:
                     if sequence.kv_target and oldest < chunk.stop:
                         needed = chunk._replace(start=max(chunk.start, oldest))
                         by_target[sequence.kv_target.dp_rank].append(needed)
-                for (other, chunks), (giver, taker, heads) in product(
+                for (other, chunks), (sender, receiver, heads) in product(
                     sorted(by_target.items()), shares[cache]
                 ):
-                    source = prefill.chips[prefill.layout.chip(group, stages[0][layer], giver)]
-                    target = decode.chips[decode.layout.chip(other, stages[1][layer], taker)]
-                    yield _Parcel(micro, layer, cache, source, target, heads, chunks)
+                    source = prefill.chips[prefill.layout.chip(dp_rank, stages[0][layer], sender)]
+                    target = decode.chips[decode.layout.chip(other, stages[1][layer], receiver)]
+                    yield _Send(micro, layer, cache, source, target, heads, chunks)
 
     def _head_shares(self, cache: CacheSpec) -> Iterator[tuple[int, int, range]]:
-        """Places in the two attention groups, and the KV heads that pass between them."""
-        givers, takers = (
+        """Two tensor-parallel ranks, and the KV heads that go from the first to the second."""
+        senders, receivers = (
             [chip.shard.kv_heads(cache) for chip in pool.chips[: pool.layout.tp]]
             for pool in (self.source, self.target)
         )
-        for taker, wanted in enumerate(takers):
-            holders = [[n for n, held in enumerate(givers) if head in held] for head in wanted]
+        for receiver, wanted in enumerate(receivers):
+            holders = [[n for n, held in enumerate(senders) if head in held] for head in wanted]
             # Where several chips hold a head, they share the sending.
             chosen = [
-                (each[taker % len(each)], head) for each, head in zip(holders, wanted, strict=True)
+                (each[receiver % len(each)], head)
+                for each, head in zip(holders, wanted, strict=True)
             ]
-            for giver, run in groupby(chosen, key=lambda pair: pair[0]):
+            for sender, run in groupby(chosen, key=lambda pair: pair[0]):
                 heads = [head for _, head in run]
-                yield giver, taker, range(heads[0], heads[-1] + 1)
+                yield sender, receiver, range(heads[0], heads[-1] + 1)
 
-    def _slots(self, pool: Deployment, chip: Chip, parcels: list[_Parcel]) -> Iterator[np.ndarray]:
+    def _slots(self, pool: Deployment, chip: Worker) -> Iterator[np.ndarray]:
         paging, first_pages = pool.plan.paging, pool.plan.first_pages(chip.shape)
-        for parcel in parcels:
-            layer = chip.shard.layers.index(parcel.layer)
-            group = paging.groups.index(parcel.cache)
+        for send in self._sends[chip.rank]:
+            layer = chip.shard.layers.index(send.layer)
+            group = paging.groups.index(send.cache)
             region_pages = pool.plan.region_pages(chip.shape, group)
-            for number, start, stop, _ in parcel.chunks:
+            for number, start, stop, _ in send.chunks:
                 sequence = self._sequences[number]
                 assert sequence.kv_target
                 blocks = (sequence if pool is self.source else sequence.kv_target).block_ids

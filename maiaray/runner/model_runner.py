@@ -15,16 +15,17 @@ from maiaray.emulator.runtime.pod import Outcome, Pod
 from maiaray.emulator.trace.words import Columns
 from maiaray.models.layers.context import LayerContext
 from maiaray.models.layers.decoder import write_step
+from maiaray.models.layers.kv_transfer import write_receiver, write_sender
 from maiaray.models.layers.moe import CHOICES
 from maiaray.models.layers.step import Batch, Step, Traffic
-from maiaray.models.layers.swap import SWAP_COUNT, SWAPPED, Swap
+from maiaray.models.layers.swap import SWAP_COUNT, SWAPPED, Swap, write_swap
 from maiaray.numerics.formats import Array
-from maiaray.runner.deployment import Deployment, PartialStep, Sending, Tables, Task
+from maiaray.runner.deployment import IDLE, PIN, Deployment, MoveTask, StepTask, Tables, Task
 from maiaray.runner.expert_loads import count_choices, expert_tables, recorded_choices
 from maiaray.runner.expert_routing import Integers
 from maiaray.runner.input_preparation import TableLoader, control_tables, value_tables
 from maiaray.runner.job import Job
-from maiaray.runner.sampled_tokens import buffers_to_read, sampled_tokens
+from maiaray.runner.sampling import buffers_to_read, sampled_tokens, sampling_tables
 from maiaray.runner.step_input import StepInput
 from maiaray.runner.step_plan import StepPlan, plan_step, plan_transfer, require_values
 from maiaray.runner.weight_loading import WeightLoader, Weights
@@ -69,7 +70,7 @@ class ModelRunner:
         self.pod, self._has_values = pod, weights is not None
         self._unloaded: list[Loader] = [WeightLoader.of(self.job, weights)] if weights else []
         if weights and self.job.options.pin:
-            self._launch(self._programs("pin", dict.fromkeys(self.job.pools, "pin")), {})
+            self._launch(self._programs("pin", dict.fromkeys(self.job.pools, PIN)), {})
 
     def load_weights(self) -> None:
         """In a launch of their own."""
@@ -86,19 +87,18 @@ class ModelRunner:
         pool, batch, tasks = plan.pool, plan.batch, plan.tasks
         if values:
             require_values(self.job, step)
-        counts = self._count_experts(batch) if self._count_experts else None
+        counts = self._count_experts(batch) if experts and self._count_experts else None
         loads = count_choices(experts, batch, None) if experts and counts is None else counts
         tables = plan.transfers.tables(values) if plan.transfers else {}
-        for dp_rank, chips in pool.chips_by_dp_rank.items():
-            control = control_tables(batch, dp_rank, excerpt.longest_decode)
-            for chip in chips:
-                tables[chip.rank] = own = tables.get(chip.rank, {}) | control
-                if values:
-                    own |= value_tables(plan, chip)
-                if loads is not None:
-                    own |= expert_tables(pool, chip, loads)
+        control = [control_tables(batch.step, own, excerpt.longest_decode) for own in batch.chunks]
+        for chip in pool.chips:
+            tables[chip.rank] = own = tables.get(chip.rank, {}) | control[chip.dp_rank]
+            if values:
+                own |= value_tables(plan, chip) | sampling_tables(plan, chip)
+            if loads is not None:
+                own |= expert_tables(pool, chip, loads)
         if excerpt != Excerpt():
-            tasks[pool] = PartialStep(excerpt.adjust(batch.step), excerpt.write, excerpt.rank)
+            tasks[pool] = StepTask(excerpt.adjust(batch.step), excerpt.write, excerpt.rank)
             tables = tables if excerpt.rank is None else {excerpt.rank: tables[excerpt.rank]}
         programs = self._programs(step.label, tasks)
         if not values:
@@ -117,8 +117,9 @@ class ModelRunner:
         transfers = plan_transfer(self.job, step)
         if self._has_values:
             require_values(self.job, step, tokens=False)
-        room = Traffic(*map(_next_power_of_two, transfers.traffic))
-        tasks: dict[Deployment, Task] = {transfers.source: Sending(room), transfers.target: room}
+        arguments = Traffic(*map(_next_power_of_two, transfers.traffic)), self.job.config
+        ends = (transfers.source, write_sender), (transfers.target, write_receiver)
+        tasks = {pool: MoveTask(write, arguments) for pool, write in ends}
         tables = transfers.tables(self._has_values, by_layer=False)
         return self._launch(self._programs("KV transfer", tasks), tables)
 
@@ -127,14 +128,14 @@ class ModelRunner:
     ) -> StepOutput:
         """Each pair is a block in HBM and one in the host's memory, in every cache group."""
         own = self.job.pools[pool]
-        task = Swap(outward, _next_power_of_two(len(pairs)), own.host_blocks)
+        swap = Swap(outward, _next_power_of_two(len(pairs)), own.host_blocks)
+        task = MoveTask(write_swap, (own.plan.paging, swap))
         tables: dict[int, Tables] = {
             chip.rank: {
-                SWAP_COUNT: np.array([len(pairs) * (rank == dp_rank)], np.int32),
+                SWAP_COUNT: np.array([len(pairs) * (chip.dp_rank == dp_rank)], np.int32),
                 SWAPPED: np.array(pairs, np.int32),
             }
-            for rank, chips in own.chips_by_dp_rank.items()
-            for chip in chips
+            for chip in own.chips
         }
         label = "KV spill" if outward else "KV restore"
         return self._launch(self._programs(label, {own: task}), tables)
@@ -142,7 +143,7 @@ class ModelRunner:
     def _programs(self, label: str, tasks: Mapping[Deployment, Task]) -> list[Program]:
         """By rank. Pools without a task stand idle."""
         pools = self.job.pools
-        return [each for pool in pools for each in pool.programs(label, tasks.get(pool, "idle"))]
+        return [each for pool in pools for each in pool.programs(label, tasks.get(pool, IDLE))]
 
     def _launch(
         self, programs: list[Program], tables: dict[int, Tables], reads: Sequence[str] = ()

@@ -2,7 +2,7 @@
 
 from maiaray.errors import InputError, ProgramError
 from maiaray.models.layers.step import Chunk
-from maiaray.runner.deployment import HbmUse
+from maiaray.runner.deployment import IDLE, HbmUse
 from maiaray.runner.job import Job
 from maiaray.runner.static_batch import Phase, reserve, static_step
 from maiaray.runner.step_input import StepInput
@@ -26,7 +26,7 @@ def largest_batch(job: Job, phase: Phase, batch: int, context: int, use: HbmUse)
         try:
             step = even_step(job, phase, min(each * ranks, MOST_SEQUENCES), context)
             tasks = plan_step(job, step).tasks
-            return min(pool.free_bytes(tasks.get(pool, "idle")) for pool in job.pools)
+            return min(pool.free_bytes(tasks.get(pool, IDLE)) for pool in job.pools)
         except (InputError, ProgramError):
             return -1
 

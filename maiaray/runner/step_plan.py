@@ -4,10 +4,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from maiaray.errors import InputError
+from maiaray.models.layers.kv_transfer import write_receiver
 from maiaray.models.layers.step import Batch, Chunk, plan_batch
-from maiaray.runner.deployment import Deployment, Task
+from maiaray.runner.deployment import Deployment, MoveTask, StepTask, Task
 from maiaray.runner.job import Job
-from maiaray.runner.kv_transfer import Transfers
+from maiaray.runner.kv_transfer import KvTransferPlan
 from maiaray.runner.step_input import BlockIds, SamplingParams, SequenceInput, StepInput
 
 
@@ -16,13 +17,14 @@ class StepPlan(NamedTuple):
     batch: Batch
     sequences: dict[int, SequenceInput]
     """By id."""
-    transfers: Transfers | None
+    transfers: KvTransferPlan | None
 
     @property
     def tasks(self) -> dict[Deployment, Task]:
-        tasks: dict[Deployment, Task] = {self.pool: self.batch.step}
+        tasks: dict[Deployment, Task] = {self.pool: StepTask(self.batch.step)}
         if self.transfers:
-            tasks[self.transfers.target] = self.transfers.traffic
+            arguments = self.transfers.traffic, self.pool.plan.config
+            tasks[self.transfers.target] = MoveTask(write_receiver, arguments)
         return tasks
 
 
@@ -35,18 +37,16 @@ def plan_step(job: Job, step: StepInput) -> StepPlan:
     shape = replace(batch.step, top_k=max((each.candidates for each in samplings), default=1))
     transfers = None
     if any(each.kv_target for each in step.sequences):
-        transfers = Transfers(pool, job.pools[step.target_pool], batch, sequences)
-        if transfers.traffic.messages:
-            shape = replace(shape, handed=transfers.traffic)
-        else:
-            transfers = None
-    return StepPlan(pool, replace(batch, step=shape), sequences, transfers)
+        transfers = KvTransferPlan(pool, job.pools[step.target_pool], batch, sequences)
+        shape = replace(shape, handed=transfers.traffic)
+    batch = replace(batch, step=shape)
+    return StepPlan(pool, batch, sequences, transfers if shape.handed.messages else None)
 
 
-def plan_transfer(job: Job, step: StepInput) -> Transfers:
+def plan_transfer(job: Job, step: StepInput) -> KvTransferPlan:
     source, target = job.pools[step.pool], job.pools[step.target_pool]
     sequences = {each.id: each for each in step.sequences}
-    return Transfers(source, target, _micro_batches(source, step, 1), sequences)
+    return KvTransferPlan(source, target, _micro_batches(source, step, 1), sequences)
 
 
 def require_sampling(job: Job, sampling: SamplingParams) -> None:

@@ -65,7 +65,9 @@ class Arithmetic:
 
     def set_faults(self, faults):
         down = {each.chip for each in faults}
-        self._down = {n for n, part in enumerate(self._fleet.model.parts) if down & {*part.chips}}
+        self._down = {
+            n for n, part in enumerate(self._fleet.model.replicas) if down & {*part.chips}
+        }
         self._memory = {k: v for k, v in self._memory.items() if k[0].replica not in self._down}
 
     def reaches(self, source, target):

@@ -13,15 +13,15 @@ from tests.helpers.small_setups import SMALL_CHIP
 
 
 @contextmanager
-def open_runner(model, blocks, longest, system="maia200", overrides=SMALL_CHIP, **options):
-    setup = ModelSetup(options)
+def open_runner(model, blocks, longest, **options):
+    setup = ModelSetup({"overrides": SMALL_CHIP} | options)
     config = setup.config(model)
-    job, fabric = setup.job(config, system, overrides, None)
+    job = setup.job(config)
     job.pools[0].reserve_blocks(blocks, longest, host_blocks=blocks)
     runner = ModelRunner(job)
     with TemporaryDirectory() as out:
         session = Session("generate", {"actors": "none", "out": out})
-        with session.open(fabric, job.chips, True, {}, kinds=job.kinds) as pod:
+        with session.open(setup.system, job.chips, True, {}, kinds=job.kinds) as pod:
             runner.attach(pod, Checkpoint.open(model, config, job.pools[0].plan.quantisation.kv))
             yield runner
 

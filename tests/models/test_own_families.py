@@ -23,7 +23,7 @@ from maiaray.models.layers.step import Chunk
 from maiaray.models.loading.checkpoint import Checkpoint, _read_header
 from maiaray.models.loading.source import load_config
 from maiaray.serving.costs.cost_cache import CostCache
-from maiaray.serving.costs.step_shape import work_of
+from maiaray.serving.costs.step_shape import shape_of_chunks
 from tests.helpers.exact_costs import by_layers
 from tests.helpers.paths import FIXTURES, ROOT
 from tests.helpers.reference_outputs import LAYOUTS, assert_matches, forced
@@ -139,7 +139,7 @@ def test_the_cost_of_a_parallel_layer_is_that_of_emulating_it(decodes, serving_c
     config, rules = setup.config(EXAMPLES / "pythia-1.4b.json"), service.scheduler_config(32, 32)
     site = service.fleet(config, setup, rules, 0).model
     chunks = [Chunk(n, 1023, 1024) for n in range(decodes)]
-    time_ns, _ = CostCache(serving_cache).steps(site).of([work_of(chunks)])
+    time_ns, _ = CostCache(serving_cache).steps(site).of([shape_of_chunks(chunks)])
     assert time_ns == pytest.approx(by_layers(site, chunks)[0], rel=0.03)
 
 

@@ -26,6 +26,7 @@ def generated(model, prompt, tokens, overrides=SMALL_CHIP, **options):
     ("model", "options"),
     [
         ("llama-tied", {"page_tokens": 4}),
+        pytest.param("gemma4", {"tp": 2, "page_tokens": 4}, marks=pytest.mark.slow),
         pytest.param("gpt-oss", {"ep": 2, "page_tokens": 3}, marks=pytest.mark.slow),
         pytest.param(
             "deepseek-v3",

@@ -14,7 +14,7 @@ from maiaray.runner.model_runner import ModelRunner
 from maiaray.runner.static_batch import static_step
 from maiaray.serving.costs.cost_cache import CostCache
 from maiaray.serving.costs.disk_cache import DiskCache
-from maiaray.serving.costs.step_shape import work_of
+from maiaray.serving.costs.step_shape import shape_of_chunks
 from maiaray.serving.engine.event_loop import EventLoop
 from maiaray.serving.engine.executor import DpRank
 from maiaray.serving.engine.transfer_flows import Flows
@@ -52,11 +52,13 @@ def drawn_steps(count, longest, most_decodes=256, most_rows=2048):
 
 
 def errors_of(fleet, folder, steps, exact):
-    site = fleet.model.narrowed(fleet.model.parts, ())
-    costs, groups = CostCache(folder).steps(site), site.parts[0].layout.groups
+    site = fleet.model.restricted(fleet.model.replicas, ())
+    costs, groups = CostCache(folder).steps(site), site.replicas[0].layout.groups
     found = []
     for chunks in steps:
-        works = [work_of(c for c in chunks if c.sequence % groups == n) for n in range(groups)]
+        works = [
+            shape_of_chunks(c for c in chunks if c.sequence % groups == n) for n in range(groups)
+        ]
         found.append(np.abs(costs.of(works) / exact(site, chunks) - 1))
     print("Errors of time and energy at 50, 95 and 100%:", np.percentile(found, (50, 95, 100), 0).T)
     return np.percentile(found, 95, 0)
@@ -140,7 +142,7 @@ def test_transfers_are_within_5_percent_of_single_packets(case, serving_cache):
     prefill, decode, tokens, faults = TRANSFERS[case]
     fleet = fleet_of(model="llama-3.2-1b", system=MAIA200, prefill=prefill, decode=decode)
     faults, givers = parse_faults(faults, Wiring(MAIA200)), fleet.roles.count("prefill")
-    takers, parts = len(fleet.roles) - givers, fleet.model.parts
+    takers, parts = len(fleet.roles) - givers, fleet.model.replicas
     pairs = [(n, givers + n % takers) for n in range(givers)]
     flows_ns, cost = landing_ns(fleet, serving_cache, pairs, tokens, faults)
 
@@ -182,7 +184,7 @@ def test_a_spill_takes_its_bytes_over_the_host_links_rate(outward, serving_cache
 
 def test_the_kv_cache_has_all_that_the_largest_step_leaves(serving_cache):
     fleet = fleet_of(model="llama-3.1-8b", system=MAIA200)
-    room = InterpolatedExecutor(fleet, CostCache(serving_cache)).rooms()["both"]
+    room = InterpolatedExecutor(fleet, CostCache(serving_cache)).kv_capacities()["both"]
     assert room.block_bytes == 16 * 32 * 8 * 2 * 128 * 2
     assert room.host_blocks == 512 * 10**9 // room.block_bytes
     working_bytes = 216 * 10**9 - 2 * 8_030_261_248 - room.blocks * room.block_bytes
@@ -192,12 +194,12 @@ def test_the_kv_cache_has_all_that_the_largest_step_leaves(serving_cache):
 def test_replicas_share_costs_only_where_they_are_wired_and_struck_alike():
     model = fleet_of(tp=4, replicas=14).model
     faults = parse_faults(["slow-chip=9:0.5", "link-down=12:13"], Wiring(SYSTEM))
-    sites = [model.narrowed([part], faults) for part in model.parts]
+    sites = [model.restricted([part], faults) for part in model.replicas]
     assert [sites.index(each) for each in sites] == [0, 0, 2, 3] + [0] * 10
-    pairs = [model.narrowed([model.parts[0], model.parts[n]], ()) for n in (1, 11, 12, 13)]
+    pairs = [model.restricted([model.replicas[0], model.replicas[n]], ()) for n in (1, 11, 12, 13)]
     assert [pairs.index(each) for each in pairs] == [0, 0, 2, 2]
     model = fleet_of(tp=2, replicas=3, first_chip=1).model
-    assert [model.narrowed([part], ()).parts[0].chips[0] for part in model.parts] == [0, 3, 0]
+    assert [model.restricted([part], ()).parts[0].chips[0] for part in model.replicas] == [0, 3, 0]
 
 
 def test_the_cache_passes_over_damage_and_a_disk_that_refuses(tmp_path):

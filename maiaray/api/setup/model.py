@@ -16,7 +16,7 @@ from maiaray.models.parallel.layout import Layout, Pool, parse_pool
 from maiaray.models.replacing.files import replacements_in
 from maiaray.models.spec.generation_config import GenerationConfig
 from maiaray.models.spec.model import ModelSpec
-from maiaray.runner.deployment import Options
+from maiaray.runner.deployment import RunnerConfig
 from maiaray.runner.job import Job
 from maiaray.systems import System, load_system
 
@@ -83,7 +83,7 @@ class ModelSetup:
         micro, software = given["micro_batches"], fabric.software
         if micro is None and software.kernel_launch_ps and all(each.pp == 1 for each, _ in pools):
             micro = 1  # Kernels that run one after another hide no messages.
-        options = Options(
+        options = RunnerConfig(
             quantisation,
             given["page_tokens"],
             float(given["pin"]),

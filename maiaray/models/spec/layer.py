@@ -102,6 +102,10 @@ class LayerSpec:
         """Layers with equal ones take the same time, apart from reading their caches."""
         return replace(self, blocks=tuple(each.cost_key() for each in self.blocks))
 
+    def time_varies(self, rows: int) -> bool:
+        """With under 16 rows for each expert, the draw of the experts shows in a layer's time."""
+        return bool(self.experts and rows * self.experts.router.chosen < 16 * self.experts.count)
+
     def sources(self, width: int, layer: int) -> Iterator[Source]:
         """All but the routed experts."""
         for block in self.blocks:

@@ -19,53 +19,43 @@ _PRECEDING_TOKENS = (0, 512, 2048, 8192, 32768)
 _LONG_CONTEXT = 32768
 
 
-def attending(site: CostKey) -> CostKey:
+def attending(key: CostKey) -> CostKey:
     """Attention sends nothing and reads no weights. A slow chip counts wherever it is."""
-    part = site.parts[0]
+    replica = key.replicas[0]
     slow = [
-        replace(each, chip=(each.chip - part.chips[0]) % part.layout.tp)
-        for each in site.faults
+        replace(each, chip=(each.chip - replica.chips[0]) % replica.layout.tp)
+        for each in key.faults
         if each.chip is not None
     ]
-    options = replace(site.options, quantisation=Quantisation(kv=site.options.quantisation.kv))
-    return replace(site, options=options, seed=0).narrowed(
-        [part.at(0, ep=1, weights=None, activations=None)], slow
+    options = replace(key.options, quantisation=Quantisation(kv=key.options.quantisation.kv))
+    return replace(key, options=options, seed=0).restricted(
+        [replica.at(0, ep=1, weights=None, activations=None)], slow
     )
 
 
-def attention_costs(probes: Profiler, layer: LayerSpec) -> AttentionCosts:
+def attention_costs(profiler: Profiler, layer: LayerSpec) -> AttentionCosts:
     assert layer.cache
-    window, storages = (
-        layer.cache.window or MOST,
-        [n.storage for n in probes.site.config.cache_groups],
-    )
-    group = storages.index(layer.cache.storage)
-    heads = max(each.shape.kv_heads(group) for each in probes.deployment.chips)
-    brief, long = (partial(probes.attention, layer, each) for each in (True, False))
-    whole, readers = (
-        _decodes(probes, brief, heads, window, 1),
-        probes.deployment.plan.paging.readers,
-    )
-    near = _decodes(probes, long, heads, window, readers) if readers > 1 else whole
-    prefills = _prefills(probes, long, heads, window, probes.prefill_span(group))
+    window = min(layer.cache.kept(MOST) + 1, MOST)
+    group = [each.storage for each in profiler.key.config.cache_groups].index(layer.cache.storage)
+    heads = max(each.shape.kv_heads(group) for each in profiler.deployment.chips)
+    brief, long = (partial(profiler.attention, layer, each) for each in (True, False))
+    whole = _decodes(profiler, brief, heads, window, 1)
+    readers = profiler.deployment.plan.paging.readers
+    near = _decodes(profiler, long, heads, window, readers) if readers > 1 else whole
+    prefills = _prefills(profiler, long, heads, window, profiler.prefill_span(group))
     return AttentionCosts(whole, near, prefills, window)
 
 
 def _decodes(
-    probes: Profiler, measure: Callable[..., Cost], heads: int, window: int, readers: int
+    profiler: Profiler, measure: Callable[..., Cost], heads: int, window: int, readers: int
 ) -> DecodeCosts:
-    """`readers` clusters share each."""
-    chip = probes.site.parts[0].system.chip
+    """`readers` clusters share each decode."""
+    chip = profiler.key.replicas[0].system.chip
     queues = chip.clusters // heads if readers == 1 and chip.clusters % heads == 0 else 1
     ample = min(LEAST_KEYS * chip.tiles_per_cluster * readers, window)
     edges = [edge for each in SHORT_CONTEXTS for edge in (each, each + 1)]
-    knots = [
-        *powers(2, LEAST_KEYS),
-        *powers(2, 3 * _LONG_CONTEXT // 8, 3 * _LONG_CONTEXT),
-        *edges,
-        ample,
-    ]
-    contexts = [1, 2, *(min(each, window) for each in knots)]
+    long = powers(2, 3 * _LONG_CONTEXT // 8, 3 * _LONG_CONTEXT)
+    contexts = [1, 2, *(min(n, window) for n in (*powers(2, LEAST_KEYS), *long, *edges, ample))]
     counts = [*range(1, chip.clusters), *powers(2, chip.clusters)]
 
     def by_context(longest: int, count: int) -> Curve:
@@ -79,10 +69,10 @@ def _decodes(
 
 
 def _prefills(
-    probes: Profiler, measure: Callable[..., Cost], heads: int, window: int, span: int
+    profiler: Profiler, measure: Callable[..., Cost], heads: int, window: int, span: int
 ) -> PrefillCosts:
     # Without a span, all clusters work on each chunk.
-    clusters, heads = (probes.site.parts[0].system.chip.clusters, heads) if span else (1, 1)
+    clusters, heads = (profiler.key.replicas[0].system.chip.clusters, heads) if span else (1, 1)
     # So many chunks give each cluster the same number of pieces.
     count = clusters // math.gcd(clusters, heads)
     preceding = [min(each, window) for each in (*_PRECEDING_TOKENS, *[window] * (window < MOST))]

@@ -7,7 +7,7 @@ from maiaray.emulator.fabric.faults import Fault
 from maiaray.emulator.sim.events import NEVER_PS
 from maiaray.models.parallel.layout import Layout
 from maiaray.models.spec.model import ModelSpec
-from maiaray.runner.deployment import Options
+from maiaray.runner.deployment import RunnerConfig
 from maiaray.runner.job import Job
 from maiaray.systems import System
 from maiaray.systems.wiring import Wiring
@@ -16,7 +16,7 @@ AMPLE_BYTES = 1 << 54
 
 
 @dataclass(frozen=True)
-class Part:
+class ReplicaSpec:
     """One replica, or one of its stages."""
 
     layout: Layout
@@ -27,16 +27,16 @@ class Part:
         first = self.layout.first_chip or 0
         return range(first, first + self.layout.chips)
 
-    def at(self, first_chip: int, **changes: int | None) -> "Part":
+    def at(self, first_chip: int, **changes: int | None) -> "ReplicaSpec":
         return replace(self, layout=replace(self.layout, first_chip=first_chip, **changes))  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
 class CostKey:
     config: ModelSpec
-    options: Options
+    options: RunnerConfig
     fabric: System
-    parts: tuple[Part, ...]
+    replicas: tuple[ReplicaSpec, ...]
     faults: tuple[Fault, ...] = ()
     routing: str = "uniform"
     seed: int = 0
@@ -44,8 +44,8 @@ class CostKey:
     """Of a recorded routing's content, since its folder's name may be used again."""
 
     def __hash__(self) -> int:
-        # A system has hundreds of numbers, and the sites of one run seldom differ in those alone.
-        return hash((*(part.layout for part in self.parts), self.faults))
+        # A system has hundreds of numbers, and the keys of one run seldom differ in those alone.
+        return hash((*(replica.layout for replica in self.replicas), self.faults))
 
     @property
     def loses_packets(self) -> bool:
@@ -53,32 +53,34 @@ class CostKey:
         return any(each.loss and not each.down for each in self.faults)
 
     def job(self, config: ModelSpec | None = None, micro_batches: int | None = None) -> Job:
-        pools = [(part.layout, part.system) for part in self.parts]
+        pools = [(replica.layout, replica.system) for replica in self.replicas]
         options = replace(self.options, micro_batches=micro_batches or self.options.micro_batches)
         return Job(config or self.config, self.fabric, pools, options)
 
-    def narrowed(self, parts: Sequence[Part], faults: Iterable[Fault]) -> "CostKey":
-        """To these parts. What costs the same comes out equal, so it is emulated once."""
+    def restricted(self, replicas: Sequence[ReplicaSpec], faults: Iterable[Fault]) -> "CostKey":
+        """To these replicas. Keys whose costs are the same come out equal, and share them."""
         wiring = Wiring(self.fabric)
-        chips = {chip for part in parts for chip in part.chips}
+        chips = {chip for replica in replicas for chip in replica.chips}
         felt = tuple(
             replace(each, text="", start_ps=0, end_ps=NEVER_PS)
             for each in faults
             if is_felt(each, chips, wiring)
         )
         if all(each.nodes is None for each in felt):
-            parts = _moved_down(parts, wiring)
+            replicas = _moved_down(replicas, wiring)
         drawn = self.config.experts or any(each.loss for each in felt)
         return replace(
             self,
-            fabric=_roomy(self.fabric),
-            parts=tuple(replace(each, system=_roomy(each.system)) for each in parts),
+            fabric=_without_capacities(self.fabric),
+            replicas=tuple(
+                replace(each, system=_without_capacities(each.system)) for each in replicas
+            ),
             faults=felt,
             seed=self.seed if drawn else 0,
         )
 
 
-def _roomy(system: System) -> System:
+def _without_capacities(system: System) -> System:
     """No launch's time depends on a capacity, on the host, or on where a number came from."""
     return replace(
         system,
@@ -104,13 +106,13 @@ def is_felt(fault: Fault, chips: set[int], wiring: Wiring) -> bool:
     return len(chips) > 1 and all(is_used(end[0]) for end in (fault.nodes, fault.others) if end)
 
 
-def _moved_down(parts: Sequence[Part], wiring: Wiring) -> list[Part]:
+def _moved_down(replicas: Sequence[ReplicaSpec], wiring: Wiring) -> list[ReplicaSpec]:
     """To the lowest chips that are wired in the same way."""
     size, rack = wiring.tray_chips, wiring.rack_chips
-    if any(part.chips[0] // rack != part.chips[-1] // rack for part in parts):
-        below = min(part.chips[0] for part in parts) // rack * rack
-        return [part.at(part.chips[0] - below) for part in parts]
-    own_trays = [{chip // size for chip in part.chips} for part in parts]
+    if any(replica.chips[0] // rack != replica.chips[-1] // rack for replica in replicas):
+        below = min(replica.chips[0] for replica in replicas) // rack * rack
+        return [replica.at(replica.chips[0] - below) for replica in replicas]
+    own_trays = [{chip // size for chip in replica.chips} for replica in replicas]
     trays = sorted(set().union(*own_trays))
     racks = sorted({tray * size // rack for tray in trays})
 
@@ -118,11 +120,11 @@ def _moved_down(parts: Sequence[Part], wiring: Wiring) -> list[Part]:
         return [wiring.links(first + a, first + b) for a in range(count) for b in range(a)]
 
     moved = []
-    for part, own in zip(parts, own_trays, strict=True):
-        (tray, place), count = divmod(part.chips[0], size), len(part.chips)
+    for replica, own in zip(replicas, own_trays, strict=True):
+        (tray, place), count = divmod(replica.chips[0], size), len(replica.chips)
         if len(own) == 1 and sum(tray in each for each in own_trays) == 1:
             place = next(n for n in range(place + 1) if links(n, count) == links(place, count))
         home = tray * size // rack
         earlier = sum(each < tray and each * size // rack == home for each in trays)
-        moved.append(part.at(racks.index(home) * rack + earlier * size + place))
+        moved.append(replica.at(racks.index(home) * rack + earlier * size + place))
     return moved

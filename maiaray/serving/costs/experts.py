@@ -13,15 +13,15 @@ _MOST_DRAWS = 20_000_000
 _LEAST_DRAWN_LAYERS = 4
 
 
-def typical_choices(site: CostKey, batch: Batch, count: int) -> Integers:
-    """Those of `count` layers that stand for equal shares of all, from lightest to heaviest."""
-    experts = site.config.experts
+def typical_choices(key: CostKey, batch: Batch, count: int) -> Integers:
+    """The expert counts of `count` layers, each typical of one quantile of all layers' loads."""
+    experts = key.config.experts
     assert experts is not None
     rows = sum(each.tokens for group in batch.chunks for run in group for each in run)
     drawn = experts.layers[: max(_MOST_DRAWS // (rows * experts.count), _LEAST_DRAWN_LAYERS)]
-    routing = choose_routing(site.routing, experts, site.seed)
+    routing = choose_routing(key.routing, experts, key.seed)
     counts = count_choices(replace(experts, layers=drawn), batch, routing)
-    ep, unit = site.parts[0].layout.ep, site.parts[0].system.tensor.rows
+    ep, unit = key.replicas[0].layout.ep, key.replicas[0].system.tensor.rows
     # The blocks of rows that the busiest chip multiplies.
     loads = sums_by_chip(-(-counts.sum(0) // unit), ep).max(-1).sum(0)
     chosen, left = [], loads.mean() * count

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 MOST = 1 << 30
 
-_TREADS_AT_EACH_WIDTH = 12
+_SIZES_AT_EACH_PADDING = 12
 
 
 def powers(factor: int, start: int = 1, end: int = MOST) -> Iterator[int]:
@@ -13,10 +13,10 @@ def powers(factor: int, start: int = 1, end: int = MOST) -> Iterator[int]:
         start *= factor
 
 
-def treads(unit: int) -> Iterator[int]:
-    """Both ends of each run of rows that a multiply pads alike. Tilings are coarser for more."""
+def padding_edges(unit: int) -> Iterator[int]:
+    """The smallest and largest row count of each padded size. More rows pad more coarsely."""
     rows = 0
     while rows < MOST:
         yield rows + 1
-        rows += next(each for each in powers(2, unit) if rows < _TREADS_AT_EACH_WIDTH * each)
+        rows += next(each for each in powers(2, unit) if rows < _SIZES_AT_EACH_PADDING * each)
         yield rows

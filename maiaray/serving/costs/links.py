@@ -1,4 +1,4 @@
-"""Which links a transfer between two attention groups loads, and how much."""
+"""Which links a transfer between two data-parallel ranks loads, and how much."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,7 @@ from maiaray.systems.wiring import Wiring
 
 
 class Links:
-    """As for trains, all parallel links and planes between two places are one."""
+    """All parallel links and planes between two places count as one, as for packet trains."""
 
     def __init__(self, fabric: System, faults: Sequence[Fault]) -> None:
         self._wiring, self._fabric = Wiring(fabric), fabric.fabric

@@ -20,7 +20,7 @@ from maiaray.models.layers.residual import NORM
 from maiaray.models.layers.step import Batch, Chunk, Span, Step, context_bound
 from maiaray.models.replacing.files import REFUSED
 from maiaray.models.spec.layer import LayerSpec
-from maiaray.runner.deployment import Chip, Deployment
+from maiaray.runner.deployment import Deployment, Worker
 from maiaray.runner.expert_routing import Integers
 from maiaray.runner.job import Job
 from maiaray.runner.model_runner import Excerpt, ModelRunner, StepOutput
@@ -40,48 +40,48 @@ _LONGEST = 1 << 24
 _LOSSY_TRANSFERS = 4
 
 
-def _kept(
-    probe: Callable[Concatenate["Profiler", P], T],
+def _cached_on_disk(
+    method: Callable[Concatenate["Profiler", P], T],
 ) -> Callable[Concatenate["Profiler", P], T]:
-    @wraps(probe)
+    @wraps(method)
     def recalled(self: "Profiler", /, *shape: P.args, **named: P.kwargs) -> T:
         def find() -> T:
             self.on_emulation()
-            return probe(self, *shape, **named)
+            return method(self, *shape, **named)
 
-        key = hashlib.sha256(f"{shape} {named}".encode()).hexdigest()[:20]
-        return cast(T, tuple(self.memo.recall(f"{probe.__name__} {key}", find)))
+        digest = hashlib.sha256(f"{shape} {named}".encode()).hexdigest()[:20]
+        return cast(T, tuple(self._disk.recall(f"{method.__name__} {digest}", find)))
 
     return recalled
 
 
 class Profiler:
-    def __init__(self, site: CostKey, folder: Path, on_emulation: Callable[[], None]) -> None:
-        self.site, self.on_emulation = site, on_emulation
-        self.memo = DiskCache(folder / "costs", f"{emulator_version()} {site!r}")
-        self.launch_ns = site.fabric.control.launch_ps / 1000
+    def __init__(self, key: CostKey, folder: Path, on_emulation: Callable[[], None]) -> None:
+        self.key, self.on_emulation = key, on_emulation
+        self._disk = DiskCache(folder / "costs", f"{emulator_version()} {key!r}")
+        self.launch_ns = key.fabric.control.launch_ps / 1000
         self._attending = cache(self._attending_job)
-        self.dense_layer = site.config.without_experts(site.config.layers[0]).cost_key
+        self.dense_layer = key.config.without_experts(key.config.layers[0]).cost_key
         """For timing what is the same whatever the layers."""
 
-    @_kept
+    @_cached_on_disk
     def layers(
         self, count: int, layer: LayerSpec, lanes: int, rows: tuple[int, ...]
     ) -> tuple[float, float, float]:
-        """A step of that many layers, with no logits. `rows` are by attention group.
+        """A step of that many layers, with no logits. `rows` are by DP rank.
 
         Gives its cost, and the time from the middle of the first layer to that of the last.
         """
-        cut = self.site.config.cut(layer, count, max(*rows, _USUAL_CONTEXT))
-        job = self.site.job(cut, lanes)
+        cut = self.key.config.cut(layer, count, max(*rows, _USUAL_CONTEXT))
+        job = self.key.job(cut, lanes)
         step = _reserved_step(job, [*chain(*usual_chunks(rows, job.pools[0].layout.groups))])
 
         def count_experts(batch: Batch) -> Integers:
-            counts = typical_choices(self.site, batch, max(count - 1, 1))
+            counts = typical_choices(self.key, batch, max(count - 1, 1))
             # The last layer's experts lie outside what is timed.
             return counts[:, :, [*range(count - 1), 0]]
 
-        with self._running(ModelRunner(job, count_experts if layer.experts else None)) as runner:
+        with self._running(ModelRunner(job, count_experts)) as runner:
             output = runner.execute(step, Excerpt(adjust=_without_logits))
         time_ns, energy_j = cost_of(output)
         if len(layer.sums) == 1:
@@ -96,7 +96,7 @@ class Profiler:
         )
         return time_ns, energy_j, (last_ps - first_ps) / 1000
 
-    @_kept
+    @_cached_on_disk
     def attention(
         self,
         layer: LayerSpec,
@@ -108,7 +108,7 @@ class Profiler:
     ) -> Cost:
         """In one layer, for `count` chunks that end at `stops` in turn, beside a `longest` decode.
 
-        One chip stands for all of the group.
+        One chip stands for all tensor-parallel ranks.
         """
         job, chip = self._attending(layer)
         chunks = [Chunk(n, stop - tokens, stop) for n, stop in zip(range(count), cycle(stops))]
@@ -124,29 +124,29 @@ class Profiler:
         shape = max((each.shape for each in pool.chips), key=lambda each: each.heads(group))
         return prefill_span(pool.system, pool.plan, shape, group)
 
-    @_kept
+    @_cached_on_disk
     def answers(self, count: int) -> Cost:
-        """Logits and the choice of a token, for that many rows of one attention group."""
-        job = self.site.job(self.site.config.cut(self.dense_layer, 1), 1)
+        """Logits and the choice of a token, for that many rows of one data-parallel rank."""
+        job = self.key.job(self.key.config.cut(self.dense_layer, 1), 1)
         step = _reserved_step(job, [Chunk(n, 0, 1) for n in range(count)])
         return self._excerpt_cost(job, step, Excerpt(write_answers))
 
-    @_kept
+    @_cached_on_disk
     def transfer(self, tokens: int) -> Cost:
-        """A prompt's KV from the first part to the second, with the fabric to itself."""
-        job = self.site.job()
+        """A prompt's KV from the first replica to the second, with the fabric to itself."""
+        job = self.key.job()
         for pool in job.pools:
             pool.reserve([tokens], tokens)
         step = static_step(job, "prefill", [Chunk(0, 0, tokens)])
-        repeats = _LOSSY_TRANSFERS if self.site.loses_packets else 1
+        repeats = _LOSSY_TRANSFERS if self.key.loses_packets else 1
         with self._running(ModelRunner(job)) as runner:
             for _ in range(repeats):
                 runner.transfer_kv(step)
         return runner.pod.now_ps / 1000 / repeats, runner.pod.dynamic_energy_j / repeats
 
-    @_kept
+    @_cached_on_disk
     def swap(self, outward: bool, blocks: int) -> Cost:
-        job = self.site.job()
+        job = self.key.job()
         job.pools[0].reserve_blocks(blocks, 1, blocks)
         with self._running(ModelRunner(job)) as runner:
             return cost_of(runner.swap_blocks(0, 0, [(n, n) for n in range(blocks)], outward))
@@ -155,26 +155,25 @@ class Profiler:
         """Whether its chips can still reach each other."""
 
         def find() -> bool:
-            layout, layer = self.site.parts[0].layout, self.dense_layer
-            if layout.ep > 1:
-                layer = next(each for each in self.site.config.layers if each.experts).cost_key
+            layout = self.key.replicas[0].layout
             try:
-                if len(self.site.parts) > 1:
+                if len(self.key.replicas) > 1:
                     self.transfer(1)
                 else:
-                    self.layers(layout.pp, layer, 1, (2,) * layout.groups)
+                    for layer in dict.fromkeys(each.cost_key for each in self.key.config.layers):
+                        self.layers(layout.pp, layer, 1, (2,) * layout.groups)
             except ProgramError as error:
                 if error.finding.kind == REFUSED:
                     raise
                 return False
             return True
 
-        return not self.site.faults or bool(self.memo.recall("connected", find))
+        return not self.key.faults or bool(self._disk.recall("connected", find))
 
-    @_kept
+    @_cached_on_disk
     def fixed_bytes(self, rows: int, answers: int) -> tuple[int, ...]:
         """For each chip, what the weights and the largest step take beside the KV cache."""
-        job, longest = self.site.job(), self.site.config.max_context
+        job, longest = self.key.job(), self.key.config.max_context
         pool, groups = job.pools[0], job.pools[0].layout.groups
         lengths = [1] * answers + [min(rows - answers, longest)] * (rows > answers)
         chunks = [
@@ -183,26 +182,26 @@ class Profiler:
             for group in range(groups)
         ]
         pool.reserve_blocks(1, longest)
-        step = plan_step(job, static_step(job, "decode", chunks)).batch.step
+        task = plan_step(job, static_step(job, "decode", chunks)).tasks[pool]
         return tuple(
             AMPLE_BYTES - free_bytes - pool.plan.kv_bytes(chip.shape)
-            for chip, free_bytes in zip(pool.chips, pool.free_by_chip(step), strict=True)
+            for chip, free_bytes in zip(pool.chips, pool.free_by_chip(task), strict=True)
         )
 
     @cached_property
     def deployment(self) -> Deployment:
         """With one block of KV."""
-        pool = self.site.job().pools[0]
+        pool = self.key.job().pools[0]
         pool.reserve_blocks(1, 1)
         return pool
 
-    def _attending_job(self, layer: LayerSpec) -> tuple[Job, Chip]:
+    def _attending_job(self, layer: LayerSpec) -> tuple[Job, Worker]:
         """With the chip that takes longest."""
-        config = self.site.config.cut(layer, 1, _LONGEST)
-        job = self.site.job(config, 1)
+        config = self.key.config.cut(layer, 1, _LONGEST)
+        job = self.key.job(config, 1)
         pool = job.pools[0]
         pool.reserve_blocks(config.max_context, config.max_context)
-        if faults := self.site.faults:
+        if faults := self.key.faults:
             return job, pool.chips[min(faults, key=lambda each: each.pace_ppm).chip or 0]
         return job, max(pool.chips, key=lambda each: (each.shape.kv_heads(0), each.shape.heads(0)))
 
@@ -215,9 +214,9 @@ class Profiler:
     @contextmanager
     def _running(self, runner: ModelRunner) -> Iterator[ModelRunner]:
         """On chips of its own."""
-        site, job = self.site, runner.job
-        setup = Setup(site.fabric, (0,) * len(job.chips), False, "summary", site.seed)
-        setup = replace(setup, chips=job.chips, faults=site.faults, kinds=tuple(job.kinds))
+        key, job = self.key, runner.job
+        setup = Setup(key.fabric, (0,) * len(job.chips), False, "summary", key.seed)
+        setup = replace(setup, chips=job.chips, faults=key.faults, kinds=tuple(job.kinds))
         with open_backend(setup, Where()) as backend:
             runner.attach(Pod(backend, None, setup.plan()))
             yield runner
@@ -237,7 +236,7 @@ def _without_logits(step: Step) -> Step:
 
 
 def usual_chunks(rows: Sequence[int], groups: int) -> list[list[Chunk]]:
-    """For each attention group. A step of few rows mostly decodes."""
+    """For each data-parallel rank. A step of few rows mostly decodes."""
     if max(rows) > _MOST_DECODES:
         return [[Chunk(group, 0, count)] * bool(count) for group, count in enumerate(rows)]
     return [

@@ -1,4 +1,4 @@
-"""What one attention group computes in a step."""
+"""What one data-parallel rank computes in a step."""
 
 from array import array
 from collections.abc import Iterable
@@ -28,7 +28,7 @@ class StepShape:
         self.longest = max(self.longest, stop - start)
 
 
-def work_of(chunks: Iterable[Chunk]) -> StepShape:
+def shape_of_chunks(chunks: Iterable[Chunk]) -> StepShape:
     listed = list(chunks)
     work = StepShape(max(len(listed), 1))
     for each in listed:

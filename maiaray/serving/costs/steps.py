@@ -12,7 +12,7 @@ _BRIEF_CONTEXT = BRIEF_CONTEXT
 
 
 class RowCosts:
-    """Of what depends only on how many rows each attention group has."""
+    """Of what depends only on how many rows each data-parallel rank has."""
 
     def __init__(self, even: Curve, lone: Curve, groups: int) -> None:
         """By the rows in all: spread evenly over the groups, or all in one."""

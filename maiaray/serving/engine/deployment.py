@@ -1,4 +1,4 @@
-"""A deployment: its replicas, their chips, and how much KV each has room for."""
+"""A deployment: its replicas, their chips, and their KV capacity."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +9,7 @@ from maiaray.errors import InputError
 from maiaray.models.spec.model import ModelSpec
 from maiaray.runner.expert_routing import mark_of_routing
 from maiaray.runner.job import Job
-from maiaray.serving.costs.cost_key import CostKey, Part
+from maiaray.serving.costs.cost_key import CostKey, ReplicaSpec
 from maiaray.serving.costs.profiler import Profiler
 from maiaray.serving.engine.scheduler_config import Role, SchedulerConfig
 from maiaray.systems import System
@@ -18,7 +18,7 @@ from maiaray.systems.wiring import Wiring
 
 
 class KvCapacity(NamedTuple):
-    """Of one attention group."""
+    """Of one data-parallel rank."""
 
     block_tokens: int
     block_bytes: int
@@ -35,7 +35,7 @@ class KvCapacity(NamedTuple):
 @dataclass(frozen=True)
 class Fleet:
     model: CostKey
-    """Its parts are the replicas, those that prefill first."""
+    """With all replicas, those that prefill first."""
     roles: tuple[Role, ...]
     rules: SchedulerConfig
     draft: ModelSpec | None = None
@@ -50,66 +50,58 @@ class Fleet:
         seed: int,
         draft: ModelSpec | None,
     ) -> "Fleet":
-        parts, roles = [], []
+        replicas, roles = [], []
         names: Sequence[Role] = ("both",) if len(job.pools) == 1 else ("prefill", "decode")
         for pool, role in zip(job.pools, names, strict=True):
-            one, first = (
-                replace(pool.layout, replicas=1, system=None, profile=None),
-                job.chips[pool.plan.first_rank],
-            )
+            one = replace(pool.layout, replicas=1, system=None, profile=None)
+            first = job.chips[pool.plan.first_rank]
             for number in range(pool.layout.replicas):
-                parts.append(Part(one, pool.system).at(first + number * one.chips))
+                replicas.append(ReplicaSpec(one, pool.system).at(first + number * one.chips))
                 roles.append(role)
-        site = CostKey(
-            job.config,
-            job.options,
-            fabric,
-            tuple(parts),
-            (),
-            routing,
-            seed,
-            mark_of_routing(routing),
-        )
-        return cls(site, tuple(roles), rules, draft)
+        key = CostKey(job.config, job.options, fabric, tuple(replicas), routing=routing, seed=seed)
+        return cls(replace(key, routing_mark=mark_of_routing(routing)), tuple(roles), rules, draft)
 
     @cached_property
     def chips(self) -> tuple[int, ...]:
-        return tuple(chip for part in self.model.parts for chip in part.chips)
+        return tuple(chip for replica in self.model.replicas for chip in replica.chips)
 
     @property
     def kinds(self) -> list[System]:
-        return [part.system for part in self.model.parts for _ in part.chips]
+        return [replica.system for replica in self.model.replicas for _ in replica.chips]
 
     @property
     def racks(self) -> float:
         """That the chips would fill."""
-        return sum(len(part.chips) / Wiring(part.system).rack_chips for part in self.model.parts)
-
-    def draft_site(self, site: CostKey) -> CostKey:
-        """The draft model is sharded like attention, over a replica's first chips."""
-        assert self.draft is not None
-        part = site.parts[0]
-        options = replace(site.options, quantisation=self.draft.quantisation, micro_batches=None)
-        own = replace(site, config=self.draft, options=options, routing="uniform")
-        return own.narrowed(
-            [part.at(part.chips[0], pp=1, ep=1, weights=None, activations=None)], site.faults
+        return sum(
+            len(replica.chips) / Wiring(replica.system).rack_chips
+            for replica in self.model.replicas
         )
 
-    def room(self, role: Role, probes_of: Callable[[CostKey], Profiler]) -> KvCapacity:
+    def draft_key(self, key: CostKey) -> CostKey:
+        """The draft model is sharded like attention, over a replica's first chips."""
+        assert self.draft is not None
+        replica = key.replicas[0]
+        options = replace(key.options, quantisation=self.draft.quantisation, micro_batches=None)
+        own = replace(key, config=self.draft, options=options, routing="uniform")
+        return own.restricted(
+            [replica.at(replica.chips[0], pp=1, ep=1, weights=None, activations=None)], key.faults
+        )
+
+    def kv_capacity(self, role: Role, profiler_of: Callable[[CostKey], Profiler]) -> KvCapacity:
         """Raises InputError if the model does not fit."""
-        part, rules = self.model.parts[self.roles.index(role)], self.rules
-        sites = [self.model.narrowed([part], ())]
-        sites += [self.draft_site(sites[0])] if self.draft else []
+        replica, rules = self.model.replicas[self.roles.index(role)], self.rules
+        keys = [self.model.restricted([replica], ())]
+        keys += [self.draft_key(keys[0])] if self.draft else []
         answers = rules.max_batch if role == "prefill" else rules.most_answers
         rows = answers if role == "decode" else max(rules.chunk_tokens, answers)
-        fixed, block = [0] * len(part.chips), [0] * len(part.chips)
-        for probes in map(probes_of, sites):
-            pool = probes.deployment
-            used = zip(pool.chips, probes.fixed_bytes(rows, answers), strict=True)
+        fixed, block = [0] * len(replica.chips), [0] * len(replica.chips)
+        for profiler in map(profiler_of, keys):
+            pool = profiler.deployment
+            used = zip(pool.chips, profiler.fixed_bytes(rows, answers), strict=True)
             for number, (chip, size_bytes) in enumerate(used):
                 fixed[number] += size_bytes
                 block[number] += pool.plan.kv_bytes(chip.shape)
-        hbm_bytes = part.system.hbm.capacity_bytes
+        hbm_bytes = replica.system.hbm.capacity_bytes
         blocks = min((hbm_bytes - own) // each for own, each in zip(fixed, block, strict=True))
         if blocks < 1:
             wider = "--tp, --pp or --ep" if self.model.config.experts else "--tp or --pp"
@@ -123,6 +115,6 @@ class Fleet:
         if rules.kv_tokens is not None:
             blocks = min(blocks, max(rules.kv_tokens // size, 1))
         spills = rules.spill and rules.prefix_cache and role != "decode"
-        host_blocks = part.system.host.capacity_bytes // max(block) if spills else 0
-        formats = probes_of(sites[0]).deployment.plan.quantisation.names()
-        return KvCapacity(size, sum(block) // part.layout.members, blocks, host_blocks, formats)
+        host_blocks = replica.system.host.capacity_bytes // max(block) if spills else 0
+        formats = profiler_of(keys[0]).deployment.plan.quantisation.names()
+        return KvCapacity(size, sum(block) // replica.layout.members, blocks, host_blocks, formats)

@@ -135,7 +135,7 @@ class Engine:
         )
 
     def _replica(self, number: int, policy: Scheduler, sink: Any) -> Replica:
-        role, part, schedulers = self.fleet.roles[number], self.fleet.model.parts[number], []
+        role, part, schedulers = self.fleet.roles[number], self.fleet.model.replicas[number], []
         capacity, seed = self.capacities[role], self._config.seed
         for rank in (DpRank(number, member) for member in range(part.layout.members)):
             link = HostLink(self.loop, partial(self._executor.swap, rank), capacity)

@@ -1,4 +1,4 @@
-"""Hardware that runs every step and every move of KV on the chips, with a checkpoint's values.
+"""An executor that gives every step and every move of KV to the model runner, with values.
 
 Launches go one after another on the pod's own clock. Each tells the engine how long it took.
 """
@@ -32,7 +32,7 @@ class EmulatedExecutor:
     def __init__(
         self,
         fleet: Fleet,
-        rooms: Mapping[Role, KvCapacity],
+        capacities: Mapping[Role, KvCapacity],
         timing: InterpolatedExecutor,
         lengths: Integers,
     ) -> None:
@@ -47,10 +47,10 @@ class EmulatedExecutor:
         """The engine's clock, once there is an engine."""
         totals = lengths.clip(1, fleet.model.config.max_context)
         for pool, role in zip(self.job.pools, fleet.roles, strict=True):
-            room = rooms[role]
+            capacity = capacities[role]
             # Blocks are taken from the lowest, so no others are ever touched.
-            used = int((totals // room.block_tokens + 2).sum())
-            blocks, host_blocks = min(room.blocks, used), min(room.host_blocks, used)
+            used = int((totals // capacity.block_tokens + 2).sum())
+            blocks, host_blocks = min(capacity.blocks, used), min(capacity.host_blocks, used)
             pool.reserve_blocks(blocks, int(totals.max()), host_blocks)
 
     def load(self, pod: Pod, checkpoint: Weights) -> None:

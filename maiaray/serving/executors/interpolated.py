@@ -1,12 +1,12 @@
-"""Hardware that answers from emulated costs, and moves no bytes."""
+"""An executor that interpolates between emulated costs, and moves no bytes."""
 
 from collections.abc import Sequence
 from functools import cache, partial
 
 from maiaray.emulator.fabric.faults import Fault
-from maiaray.serving.costs.cost_cache import CostCache, Transfer
+from maiaray.serving.costs.cost_cache import CostCache, TransferCurve
 from maiaray.serving.costs.cost_key import CostKey
-from maiaray.serving.costs.grid import Cost, Curve, added
+from maiaray.serving.costs.grid import Cost, added
 from maiaray.serving.costs.links import Links
 from maiaray.serving.costs.step_shape import StepShape
 from maiaray.serving.costs.steps import StepCosts
@@ -21,45 +21,42 @@ from maiaray.serving.engine.transfer_flows import TransferCost
 
 
 class InterpolatedExecutor:
-    def __init__(self, fleet: Fleet, book: CostCache) -> None:
-        self._fleet, self._book = fleet, book
+    def __init__(self, fleet: Fleet, costs: CostCache) -> None:
+        self._fleet, self._costs = fleet, costs
         self.set_faults(())
 
-    def rooms(self) -> dict[Role, KvCapacity]:
+    def kv_capacities(self) -> dict[Role, KvCapacity]:
         return {
-            role: self._fleet.room(role, self._book.probes)
+            role: self._fleet.kv_capacity(role, self._costs.profiler)
             for role in self._fleet.roles[:1] + self._fleet.roles[-1:]
         }
 
     def set_faults(self, faults: Sequence[Fault]) -> None:
         self._faults, self._links = faults, Links(self._fleet.model.fabric, faults)
-        self._swaps: dict[tuple[int, bool], Curve] = {}
+        self._swaps = cache(lambda n, outward: self._costs.swaps(self._key(n), outward))
         self._routes = cache(self._route)
 
     def is_up(self, replica: int) -> bool:
-        site = self._site(replica)
-        stopped = any(each.down and each.chip is not None for each in site.faults)
-        return not stopped and self._book.probes(site).is_connected()
+        key = self._key(replica)
+        stopped = any(each.down and each.chip is not None for each in key.faults)
+        return not stopped and self._costs.profiler(key).is_connected()
 
     def stepper(self, replica: int, groups: Sequence[BatchScheduler]) -> Stepper | None:
         if not self.is_up(replica):
             return None
-        site, fleet = self._site(replica), self._fleet
+        key, fleet = self._key(replica), self._fleet
         if fleet.draft is None:
-            return self._book.steps(site).of
-        draft, work = self._book.steps(fleet.draft_site(site)), StepShape(fleet.rules.max_batch)
-        return partial(_with_drafts, self._book.steps(site), draft, groups, work)
+            return self._costs.steps(key).of
+        draft, work = self._costs.steps(fleet.draft_key(key)), StepShape(fleet.rules.max_batch)
+        return partial(_with_drafts, self._costs.steps(key), draft, groups, work)
 
     def swap(self, rank: DpRank, here: list[int], there: list[int], outward: bool) -> Cost:
-        key = rank.replica, outward
-        if key not in self._swaps:
-            self._swaps[key] = self._book.swaps(self._site(rank.replica), outward)
-        return self._swaps[key].at(len(here))
+        return self._swaps(rank.replica, outward).at(len(here))
 
     def reaches(self, source: int, target: int) -> bool:
         if not any(each.on_links for each in self._faults):
             return True
-        return self._book.probes(self._site(source, target)).is_connected()
+        return self._costs.profiler(self._key(source, target)).is_connected()
 
     def transfer(
         self, source: DpRank, target: DpRank, request: Request, lease: Lease
@@ -72,20 +69,20 @@ class InterpolatedExecutor:
         latency_ns = min(transfer.costs.at(1)[0], time_ns)
         return TransferCost(time_ns, energy_j, transfer.size_bytes(tokens), loads, latency_ns)
 
-    def _route(self, source: DpRank, target: DpRank) -> tuple[Transfer, dict[int, float]]:
+    def _route(self, source: DpRank, target: DpRank) -> tuple[TransferCurve, dict[int, float]]:
         """With each link's nanoseconds for a byte of it."""
-        transfer = self._book.transfer(self._site(source.replica, target.replica))
-        parts = self._fleet.model.parts
-        giver, taker = (
-            parts[each.replica].chips[each.member * parts[each.replica].layout.tp]
+        transfer = self._costs.transfer(self._key(source.replica, target.replica))
+        replicas = self._fleet.model.replicas
+        sender, receiver = (
+            replicas[each.replica].chips[each.member * replicas[each.replica].layout.tp]
             for each in (source, target)
         )
-        shares = {(giver + a, taker + b): share for (a, b), share in transfer.shares.items()}
+        shares = {(sender + a, receiver + b): share for (a, b), share in transfer.shares.items()}
         return transfer, self._links.ns_per_byte(shares)
 
-    def _site(self, *replicas: int) -> CostKey:
+    def _key(self, *replicas: int) -> CostKey:
         model = self._fleet.model
-        return model.narrowed([model.parts[each] for each in replicas], self._faults)
+        return model.restricted([model.replicas[each] for each in replicas], self._faults)
 
 
 def _with_drafts(

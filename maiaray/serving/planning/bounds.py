@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from maiaray.models.layers.step import Chunk
-from maiaray.serving.costs.step_shape import work_of
+from maiaray.serving.costs.step_shape import shape_of_chunks
 from maiaray.serving.costs.steps import StepCosts
 from maiaray.serving.engine.scheduler_config import SchedulerConfig
 from maiaray.serving.metrics.latencies import Targets
@@ -76,7 +76,7 @@ class Ability:
         longest: int,
     ) -> "Ability":
         def time_s(chunks: list[Chunk], busy: int = groups) -> float:
-            works = [work_of(chunks if group < busy else ()) for group in range(groups)]
+            works = [shape_of_chunks(chunks if group < busy else ()) for group in range(groups)]
             return costs.of(works)[0] / NS_PER_S
 
         size, short = rules.chunk_tokens, min(rules.chunk_tokens, longest, 256)

@@ -123,13 +123,13 @@ class Trials:
         """Or why it cannot run."""
         fleet = self.fleet_of(candidate)
         try:
-            room = fleet.room("both", self._book.probes)
+            room = fleet.kv_capacity("both", self._book.profiler)
         except UserCodeError:
             raise
         except InputError as error:
             return str(error)
-        site = fleet.model.narrowed(fleet.model.parts[:1], ())
-        groups, longest = site.parts[0].layout.members, site.config.max_context
+        site = fleet.model.restricted(fleet.model.replicas[:1], ())
+        groups, longest = site.replicas[0].layout.members, site.config.max_context
         costs = self._book.steps(site)
         return vars(Ability.of(costs, groups, self.demand, fleet.rules, room.tokens, longest))
 
@@ -184,7 +184,7 @@ class Trials:
         requests = traffic.requests(length.arrivals)
         requests = at_rate(requests, rate_of(rung), traffic.burstiness, traffic.seed, warm_up)
         timing = InterpolatedExecutor(fleet, self._book)
-        engine = partial(Engine, fleet, timing.rooms(), timing, self.config)
+        engine = partial(Engine, fleet, timing.kv_capacities(), timing, self.config)
         feeder = Feeder(engine, requests, warm_up=warm_up)
         table, share = feeder.table, (1 - warm_up / length.arrivals) * (1 - self.percentile / 100)
         allowed = _SPARE_MISSES * share * len(requests) + 1
