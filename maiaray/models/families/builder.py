@@ -3,12 +3,13 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 from maiaray.kernels.routing import Router
 from maiaray.models.families.config import (
     MOST_EXPERTS,
     MOST_HEAD_DIM,
+    MOST_HEADS,
     MOST_VOCABULARY,
     MOST_WIDTH,
     Config,
@@ -24,7 +25,15 @@ from maiaray.models.spec.quantisation import read_quantisation
 from maiaray.models.spec.rope import Rope
 from maiaray.models.spec.tensors import LAYER, Linear
 
-T = TypeVar("T")
+_TYPES: dict[str, type] = {"rope": Rope, "sinks": str, "layer_scale": str}
+_TYPES |= dict.fromkeys(("before", "after", "final_norm", "head_norms"), Norm)
+_TYPES |= dict.fromkeys(("query", "key", "value", "output", "gate", "up", "down", "router"), Linear)
+_TYPES |= dict.fromkeys(("embedding", "positions", "output_head"), Linear)
+_FUNCTIONS = ("activation", "scores", "logits")
+_FACTORS = ("scale", "embedding_gain", "residual_gain", "logit_gain")
+_MOST = {"kv_heads": MOST_HEADS, "head_dim": MOST_HEAD_DIM, "width": MOST_WIDTH, "window": 2**63}
+_MOST |= {"count": MOST_EXPERTS, "chosen": MOST_EXPERTS}
+"""What each argument of the builder must be, by its name."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,32 +109,37 @@ def decoder(
     unused: Sequence[str] = (),
 ) -> ModelSpec:
     """The plain decoder of `config`'s sizes, or the shipped family `like`, with these changes."""
-    _checked("decoder's first argument", config, Config)
+    if not isinstance(config, Config):
+        raise TypeError(f"decoder's first argument is a Config, not {config!r}.")
     if like is not None and like not in config.shipped:
         raise ValueError(f"`like` is one of {', '.join(config.shipped)}; not {like!r}.")
     base = config.shipped[like].read(replace(config, adopt=None)) if like else _plain(config)
     builder, count = _Builder(config, base), len(base.layers)
     if layers is not None and (layer is not None or len(layers) != count):
         raise ValueError(f"give `layer`, or else `layers` with one for each of the {count}.")
-    built = builder.layers(layers or [layer] * count, _checked("`layer_scale`", layer_scale, str))
-    tables = _linears(embedding=embedding, positions=positions)
-    if any(each.bias or each.transposed for each in tables.values()):
+    given = builder.checked(
+        embedding=embedding,
+        positions=positions,
+        final_norm=final_norm,
+        output_head=output_head,
+        embedding_gain=embedding_gain,
+        residual_gain=residual_gain,
+        layer_scale=layer_scale,
+        logit_gain=logit_gain,
+        logits=logits,
+    )
+    if any(each and (each.bias or each.transposed) for each in (embedding, positions)):
         raise ValueError("`embedding` and `positions` are tables, without bias or transposing.")
-    model = _changed(
+    if positions:
+        given |= {"position_table": positions, "positions": base.max_context}
+    built = builder.layers(layers or [layer] * count, given.pop("layer_scale", None))
+    model = replace(
         base,
-        family=config.fields.text("model_type", "") or like,
+        family=config.fields.text("model_type", like or ""),
         layers=built,
         has_windows=any(each.cache and each.cache.window for each in built),
-        embedding=embedding,
-        position_table=positions,
-        positions=positions and base.max_context,
-        final_norm=builder.norm("final_norm", final_norm),
-        **_linears(output_head=output_head),
-        embedding_gain=_number("embedding_gain", embedding_gain),
-        residual_gain=_number("residual_gain", residual_gain),
-        logit_gain=_number("logit_gain", logit_gain),
-        logits=builder.function("logits", logits),
         unused=(*base.unused, *([unused] if isinstance(unused, str) else unused)),
+        **given,
     )
     # Goes through every kind of tensor, and so refuses a split that does not add up.
     list(replace(model, layers=tuple(dict.fromkeys(built))).sources(experts=1))
@@ -157,18 +171,24 @@ class _Builder:
         self._config, self._base = config, base
         self._blocks: dict[tuple[int, int, bool], BlockSpec] = {}
 
-    def function(self, what: str, function: Function | None) -> Function | None:
-        # The shipped norm stays recognisable, since a user's kernel may replace it.
-        if function is None or isinstance(function, RootMeanSquare):
-            return function
-        if not callable(function):
-            raise TypeError(f"`{what}` is a function, not {function!r}.")
-        return self._config.adopt(function) if self._config.adopt else function
+    def checked(self, **arguments: Any) -> dict[str, Any]:
+        """Those that are not None, as a spec holds them."""
+        return {key: self._check(key, each) for key, each in arguments.items() if each is not None}
 
-    def norm(self, what: str, norm: Norm | None) -> Norm | None:
-        _checked(f"`{what}`", norm, Norm)
-        function = norm and self.function(what, norm.function)
-        return Norm(function, *norm.tensors) if norm and function else None
+    def _check(self, key: str, value: Any) -> Any:
+        if key in _TYPES and not isinstance(value, _TYPES[key]):
+            raise TypeError(f"`{key}` is a {_TYPES[key].__name__}, not {value!r}.")
+        if key in _FUNCTIONS and not callable(value):
+            raise TypeError(f"`{key}` is a function, not {value!r}.")
+        if key in _FACTORS and not (isinstance(value, int | float) and 1e-9 <= value <= 1e9):
+            raise ValueError(f"`{key}` is a number from 1e-09 to 1e+09, not {value!r}.")
+        if key in _MOST and not (type(value) is int and 1 <= value <= _MOST[key]):
+            raise ValueError(f"`{key}` is a whole number from 1 to {_MOST[key]:,}, not {value!r}.")
+        if isinstance(value, Norm):
+            return Norm(self._check("activation", value.function), *value.tensors)
+        # The shipped norm stays recognisable, since a user's kernel may replace it.
+        is_own = key in _FUNCTIONS and not isinstance(value, RootMeanSquare)
+        return self._config.adopt(value) if is_own and self._config.adopt else value
 
     def layers(self, forms: Sequence[Layer | None], scale: str | None) -> tuple[LayerSpec, ...]:
         built = (self._layer(each, number, scale) for number, each in enumerate(forms))
@@ -188,7 +208,7 @@ class _Builder:
     def _layer(self, layer: Layer | None, number: int, scale: str | None) -> LayerSpec:
         usual, parallel = self._base.layers[number], isinstance(layer, Parallel)
         if layer is None and usual.blocks:
-            return _changed(usual, scale=scale)
+            return replace(usual, scale=scale or usual.scale)
         forms: Any = [*vars(layer).values()] if parallel else layer
         forms = self._usual_layer if layer is None else forms
         is_list = isinstance(forms, list | tuple) and all(
@@ -215,41 +235,39 @@ class _Builder:
         key = id(form), id(usual), chosen is None or number in chosen
         if key not in self._blocks:
             if isinstance(form, Attention):
-                block = self._attention(form, usual, key[-1])
+                block = self._attention(form, usual or self._plain_attention(), key[-1])
             else:
                 block = self._feed_forward(form, usual)
-            before, after = self.norm("before", form.before), self.norm("after", form.after)
-            self._blocks[key] = replace(block, before=before, after=after)
+            norms = self.checked(before=form.before, after=form.after)
+            self._blocks[key] = replace(block, before=norms.get("before"), after=norms.get("after"))
         return self._blocks[key]
 
-    def _attention(self, form: Attention, usual: BlockSpec | None, windowed: bool) -> BlockSpec:
-        usual = usual or self._plain_attention()
+    def _attention(self, form: Attention, usual: BlockSpec, windowed: bool) -> BlockSpec:
         if not isinstance(usual, GroupedAttention):
             if form != Attention(before=form.before, after=form.after):
                 raise ValueError("latent attention takes only `before` and `after`.")
             return usual
-        if form.kv_heads is not None and usual.heads % _count(
-            "kv_heads", form.kv_heads, usual.heads
-        ):
-            raise ValueError(f"`kv_heads` divides the {usual.heads} heads; not {form.kv_heads}.")
-        if form.head_dim is not None and _count("head_dim", form.head_dim, MOST_HEAD_DIM) % 2:
-            raise ValueError("`head_dim` is even, since rotary embedding turns pairs.")
-        norms = tuple(self.norm("head_norms", each) for each in form.head_norms or ())
-        if len(norms) not in (0, 2, 3) or not all(norms):
-            raise ValueError("`head_norms` are those of the query, the key and perhaps the value.")
-        rope = _checked("`rope`", form.rope, Rope) or usual.rope
-        return _changed(
-            usual,
-            **_joined(query=form.query, key=form.key, value=form.value),
-            **_linears(output=form.output),
-            kv_heads=form.kv_heads,
-            head_dim=form.head_dim,
-            head_norms=norms or None,
-            rope=replace(rope, interleaved=rope.interleaved or bool(form.interleaved)),
-            scale=_number("scale", form.scale) or (form.head_dim and form.head_dim**-0.5),
-            scores=self.function("scores", form.scores),
-            sinks=_checked("`sinks`", form.sinks, str),
-            window=self._window(form, windowed),
+        given = self.checked(**vars(form) | {"head_norms": None, "interleaved": None})
+        _require_together(given, "query", "key", "value")
+        if form.head_norms is not None:
+            given["head_norms"] = tuple(self._check("head_norms", n) for n in form.head_norms)
+            if len(given["head_norms"]) not in (2, 3):
+                raise ValueError("`head_norms` are of the query, the key and perhaps the value.")
+        if form.head_dim:
+            given.setdefault("scale", form.head_dim**-0.5)
+        chosen, count = given.pop("windowed_layers", None), len(self._base.layers)
+        if chosen is not None and not (form.window and set(chosen) <= set(range(count))):
+            raise ValueError(f"`windowed_layers` are from 0 to {count - 1}, and need a `window`.")
+        # A window that covers the longest context hides nothing.
+        if form.window and not (windowed and form.window < self._base.max_context):
+            given["window"] = 0
+        block = replace(usual, **given)
+        if block.heads % block.kv_heads or block.head_dim % 2:
+            raise ValueError(f"`kv_heads` divides the {block.heads} heads, and `head_dim` is even.")
+        return (
+            replace(block, rope=replace(block.rope, interleaved=True))
+            if form.interleaved
+            else block
         )
 
     def _plain_attention(self) -> GroupedAttention:
@@ -267,83 +285,45 @@ class _Builder:
             output=output,
         )
 
-    def _window(self, form: Attention, applies: bool) -> int | None:
-        if form.window is None:
-            if form.windowed_layers is not None:
-                raise ValueError("`windowed_layers` needs a `window`.")
-            return None
-        if not set(form.windowed_layers or ()) <= set(range(len(self._base.layers))):
-            raise ValueError(f"`windowed_layers` are from 0 to {len(self._base.layers) - 1}.")
-        # A window that covers the longest context hides nothing.
-        hides = applies and _count("window", form.window, 2**63) < self._base.max_context
-        return form.window if hides else 0
-
     def _feed_forward(self, form: FeedForward, usual: BlockSpec | None) -> BlockSpec:
-        activation = self.function("activation", form.activation)
+        keys = ("gate", "up", "down", "activation", "width")
+        given = self.checked(**{key: vars(form)[key] for key in keys})
+        module = f"{LAYER}.mlp"
         if isinstance(form, Experts):
-            count = _count("count", form.count, MOST_EXPERTS)
-            inner, module = _count("width", form.width, MOST_WIDTH), f"{LAYER}.mlp"
-            linears = _joined(gate=form.gate, up=form.up) | _linears(down=form.down)
-            expert = Mlp.named(inner, f"{module}.experts.{{expert}}", "expert ")
+            _require_together(given, "gate", "up")
+            count, chosen, width = (
+                self._check(n, vars(form)[n]) for n in ("count", "chosen", "width")
+            )
+            if chosen > count:
+                raise ValueError(f"`chosen` is at most the {count} experts, not {chosen}.")
             return MixtureOfExperts(
                 count=count,
-                routing=Router(
-                    _count("chosen", form.chosen, count), normalised=bool(form.normalised)
+                routing=Router(chosen, normalised=bool(form.normalised)),
+                router=self._check("router", form.router or Linear(f"{module}.gate")),
+                expert=replace(
+                    Mlp.named(width, f"{module}.experts.{{expert}}", "expert "), **given
                 ),
-                router=_checked("`router`", form.router, Linear) or Linear(f"{module}.gate"),
-                expert=_changed(expert, **linears, activation=activation),
             )
-        if isinstance(usual, MixtureOfExperts) and form.width is None:
-            if form.gate or form.up or form.down:
+        if isinstance(usual, MixtureOfExperts) and not form.width:
+            if given.keys() - {"activation"}:
                 raise ValueError("this model has experts, whose tensors only Experts can name.")
-            shared = usual.shared and _changed(usual.shared, activation=activation)
-            return replace(
-                usual, expert=_changed(usual.expert, activation=activation), shared=shared
-            )
-        width = None if form.width is None else _count("width", form.width, MOST_WIDTH)
-        mlp = usual if isinstance(usual, Mlp) else Mlp.named(width or self._config.ffn_width)
-        mlp = _changed(mlp, **_linears(down=form.down), activation=activation, width=width)
+            shared = usual.shared and replace(usual.shared, **given)
+            return replace(usual, expert=replace(usual.expert, **given), shared=shared)
         if form.gate or not form.up:
-            return replace(mlp, **_joined(gate=form.gate, up=form.up))
-        if not activation:
+            _require_together(given, "gate", "up")
+        elif form.activation:
+            given["gate"] = None
+        else:
             raise ValueError("a FeedForward without a `gate` needs an `activation`.")
-        return replace(mlp, gate=None, **_linears(up=form.up))
+        mlp = usual if isinstance(usual, Mlp) else Mlp.named(form.width or self._config.ffn_width)
+        return replace(mlp, **given)
 
 
 def _attends(block: object) -> bool:
     return bool(block.cache) if isinstance(block, BlockSpec) else isinstance(block, Attention)
 
 
-def _changed(spec: T, **changes: Any) -> T:
-    """Those that are None change nothing."""
-    return replace(spec, **{k: v for k, v in changes.items() if v is not None})  # type: ignore[type-var]
-
-
-def _linears(**linears: Linear | None) -> dict[str, Any]:
-    return {key: _checked(f"`{key}`", each, Linear) for key, each in linears.items() if each}
-
-
-def _joined(**linears: Linear | None) -> dict[str, Any]:
+def _require_together(given: dict[str, Any], *keys: str) -> None:
     """They become one matrix on a chip."""
-    given = _linears(**linears)
-    if len({key in given and (given[key].bias,) for key in linears}) > 1:
-        raise ValueError(f"give {' and '.join(linears)} together, all with a bias or all without.")
-    return given
-
-
-def _checked(what: str, value: T, kind: type) -> T:
-    if value is not None and not isinstance(value, kind):
-        raise TypeError(f"{what} is a {kind.__name__}, not {value!r}.")
-    return value
-
-
-def _number(what: str, value: object) -> float | None:
-    if value is not None and not (isinstance(value, int | float) and 1e-9 <= value <= 1e9):
-        raise ValueError(f"`{what}` is a number from 1e-09 to 1e+09, not {value!r}.")
-    return value
-
-
-def _count(what: str, value: object, most: int) -> int:
-    if type(value) is not int or not 1 <= value <= most:
-        raise ValueError(f"`{what}` is a whole number from 1 to {most:,}, not {value!r}.")
-    return value
+    if len({key in given and (given[key].bias,) for key in keys}) > 1:
+        raise ValueError(f"give {' and '.join(keys)} together, all with a bias or all without.")
