@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from maiaray.analysis.breakdown import OperationRoles, labels_of
 from maiaray.emulator.runtime.pod import Outcome
-from maiaray.models.layers import embedding, kv_transfer, lm_head, moe, residual
+from maiaray.models.layers import embedding, lm_head, moe, residual
+from maiaray.models.stage import kv_transfer
 from maiaray.runner.job import Job
 
 _KV_TRANSFER = "KV transfer"

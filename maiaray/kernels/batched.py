@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 
-from maiaray.kernels.blocks import Block, stream_blocks, unravel
+from maiaray.kernels.blocks import TileBlock, stream_blocks, unravel
 from maiaray.kernels.broadcast import lengths_of, padded
 from maiaray.kernels.factor import is_scaled
-from maiaray.kernels.grid import Grid, Part, Reach
+from maiaray.kernels.grid import Grid, GridTensor, Reach
 from maiaray.kernels.multiply import Activation, finishing
 from maiaray.kernels.workspace import Workspace
 from maiaray.lang import Format, Int, Tensor, ceil_div, fp32, maximum, minimum
@@ -29,12 +29,14 @@ def batched_multiply(
     rows, columns, inner = (Reach(len(batch) + axis) for axis in range(3))
     turning = not transposed and is_scaled(formats[1])
 
-    def part(tensor: Tensor, last: list[Reach], held: Format, transpose: bool = False) -> Part:
+    def part(
+        tensor: Tensor, last: list[Reach], held: Format, transpose: bool = False
+    ) -> GridTensor:
         tensor = padded(tensor, len(batch) + 2)
         leading = [Reach(a) if tensor.shape[a] == batch[a] else None for a in range(len(batch))]
-        return Part(tensor, [*leading, *last], held, transpose)
+        return GridTensor(tensor, [*leading, *last], held, transpose)
 
-    def work(block: Block) -> None:
+    def work(block: TileBlock) -> None:
         (held_left, held_right, *held_bias), (sums,) = block.inputs, block.outputs
         for number in kernel.loop(math.prod(sums.shape[:-2])):
             index = unravel(number, [maximum(length, 1) for length in sums.shape[:-2]])
@@ -51,7 +53,7 @@ def batched_multiply(
         (*batch, height, width, lengths_of(left)[-1]),
         [part(left, [rows, inner], formats[0])],
         [part(out, [rows, columns], fp32)],
-        weights + ([] if bias is None else [Part(bias, [columns])]),
+        weights + ([] if bias is None else [GridTensor(bias, [columns])]),
         summed=True,
         multiples={
             rows.axis: unit.rows,
@@ -64,7 +66,7 @@ def batched_multiply(
 
 
 def finish(
-    space: Workspace, block: Block, bias: Sequence[Tensor], activation: Activation | None
+    space: Workspace, block: TileBlock, bias: Sequence[Tensor], activation: Activation | None
 ) -> None:
     """After a block's last step, add any bias to its sums and apply any activation."""
     if bias or activation:

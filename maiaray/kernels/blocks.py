@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from maiaray.kernels.grid import Grid, Part, Sizes, choose_cut
+from maiaray.kernels.grid import Grid, GridTensor, Sizes, choose_cut
 from maiaray.kernels.workspace import Stream, Workspace
 from maiaray.lang import Int, Tensor, ceil_div
 
 
-class Block(NamedTuple):
+class TileBlock(NamedTuple):
     """What one tile holds. A tile without work has empty outputs."""
 
     inputs: list[Tensor]
@@ -23,7 +23,7 @@ class Block(NamedTuple):
 
 
 def stream_blocks(
-    space: Workspace, grid: Grid, work: Callable[[Block], None] | None, **storing: Any
+    space: Workspace, grid: Grid, work: Callable[[TileBlock], None] | None, **storing: Any
 ) -> None:
     """Have `work` fill each block's outputs. Without it, they are the inputs as held.
 
@@ -54,7 +54,7 @@ def stream_blocks(
             held = window.load(space.activations, grid.inputs)
             held += window.load(space.weights, grid.weights)
             if work:
-                work(Block(held, results, window.mine, step == 0, step == steps - 1))
+                work(TileBlock(held, results, window.mine, step == 0, step == steps - 1))
             else:
                 results = held
         for result, piece in zip(results, pieces, strict=True):
@@ -83,7 +83,7 @@ class _Window:
             for first, place, size in zip(self._ours, places, block, strict=True)
         ]
 
-    def of_cluster(self, part: Part) -> Tensor:
+    def of_cluster(self, part: GridTensor) -> Tensor:
         index = [self._ours[each.axis] if each else 0 for each in part.reaches[: part.indexed]]
         slices = [
             each.span(self._ours[each.axis], self._span[each.axis]) if each else slice(None)
@@ -91,7 +91,7 @@ class _Window:
         ]
         return part.tensor[(*index, *slices)]
 
-    def of_tile(self, part: Part, staged: Tensor) -> Tensor:
+    def of_tile(self, part: GridTensor, staged: Tensor) -> Tensor:
         slices = []
         for reach in part.reaches[part.indexed :]:
             if reach is None:
@@ -102,7 +102,7 @@ class _Window:
             slices.append(slice(mine.start - origin, mine.stop - origin))
         return staged[tuple(slices)]
 
-    def load(self, stream: Stream, parts: Sequence[Part]) -> list[Tensor]:
+    def load(self, stream: Stream, parts: Sequence[GridTensor]) -> list[Tensor]:
         if not parts:
             return []
         pieces = list(map(self.of_tile, parts, stream.stage(*map(self.of_cluster, parts))))
@@ -112,6 +112,6 @@ class _Window:
         return held
 
 
-def _held(part: Part, piece: Tensor) -> tuple[Sequence[Int], Any]:
+def _held(part: GridTensor, piece: Tensor) -> tuple[Sequence[Int], Any]:
     shape = (*piece.shape[:-2], *piece.shape[:-3:-1]) if part.transpose else piece.shape
     return shape, part.held or piece.dtype

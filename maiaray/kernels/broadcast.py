@@ -6,8 +6,8 @@ from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 from maiaray.errors import ProgramError
-from maiaray.kernels.blocks import Block, stream_blocks
-from maiaray.kernels.grid import Grid, Part, Reach
+from maiaray.kernels.blocks import TileBlock, stream_blocks
+from maiaray.kernels.grid import Grid, GridTensor, Reach
 from maiaray.kernels.workspace import Workspace
 from maiaray.lang import Format, Tensor, ceil_div, fp32, high
 
@@ -43,16 +43,16 @@ def map_blocks(
     if pieces and kept is not None:
         lengths.append(ceil_div(shape[kept], pieces.results))
 
-    def part(tensor: Tensor, width: int) -> Part:
+    def part(tensor: Tensor, width: int) -> GridTensor:
         reaches: list[Reach | None] = [None] * len(shape)
         for number, axis in enumerate(walked):
             if tensor.shape[axis] == shape[axis]:
                 reaches[axis] = Reach(number)
         if pieces and kept is not None and (width == 1 or high(tensor.shape[kept]) > 1):
             reaches[kept] = Reach(len(walked), width, width)
-        return Part(tensor, reaches)
+        return GridTensor(tensor, reaches)
 
-    def work(block: Block) -> None:
+    def work(block: TileBlock) -> None:
         start = [block.starts[-1] * pieces.width] if pieces else []
         # Past the last piece, a result of several elements would have nowhere to go.
         with space.kernel.when(block.outputs[0].size > 0) if pieces else nullcontext():
@@ -89,7 +89,7 @@ def copy_blocks(
     turned = [*reaches[:-2], *reaches[:-3:-1]] if transpose else reaches
     # Groups cannot be turned as they are. FP32 holds all their values.
     held = fp32 if transpose and source.dtype.group > 1 else None
-    read, written = Part(source, reaches, held, transpose), Part(target, turned)
+    read, written = GridTensor(source, reaches, held, transpose), GridTensor(target, turned)
     grid = Grid("one group of elements", lengths_of(source), [read], [written])
     stream_blocks(space, grid, None, **storing)
 

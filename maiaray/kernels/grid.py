@@ -39,7 +39,7 @@ class Reach(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Part:
+class GridTensor:
     """A tensor in HBM, and what each point of the grid touches of it."""
 
     tensor: Tensor
@@ -86,9 +86,9 @@ class Grid:
     what: str
     """The least block, as an error names it."""
     lengths: Sizes
-    inputs: Sequence[Part]
-    outputs: Sequence[Part]
-    weights: Sequence[Part] = ()
+    inputs: Sequence[GridTensor]
+    outputs: Sequence[GridTensor]
+    weights: Sequence[GridTensor] = ()
     """Further inputs, which have rings of their own."""
     summed: bool = False
     """A tile walks the whole of the last axis, while it keeps its block of the outputs."""
@@ -100,7 +100,7 @@ class Grid:
     """Roughly what computing a block takes."""
 
     @property
-    def parts(self) -> list[Part]:
+    def parts(self) -> list[GridTensor]:
         return [*self.inputs, *self.weights, *self.outputs]
 
 
@@ -160,11 +160,11 @@ class _Planner:
         self._hbm_rate = hbm.bandwidth_bytes_per_s * hbm.efficiency_ppm / 10**6 / hz
         self._latency_cycles = hbm.latency_ps * hz / 10**12
 
-    def crowded(self, block: Sizes) -> list[Part]:
+    def crowded(self, block: Sizes) -> list[GridTensor]:
         """The parts in the rings that this block overflows."""
         space, grid, tiles = self._space, self._grid, self._space.kernel.tile.count
 
-        def overflows(parts: Sequence[Part], stream: Stream, held_bytes: int) -> bool:
+        def overflows(parts: Sequence[GridTensor], stream: Stream, held_bytes: int) -> bool:
             padding = PADDING_BYTES * len(parts)
             return (
                 sum(part.held_bytes(block) for part in parts) + padding > held_bytes
@@ -179,7 +179,7 @@ class _Planner:
         )
         return [part for ring in rings if overflows(*ring) for part in ring[0]]
 
-    def shrunk(self, block: Sizes, crowded: Sequence[Part]) -> Sizes | None:
+    def shrunk(self, block: Sizes, crowded: Sequence[GridTensor]) -> Sizes | None:
         axes = {reach.axis for part in crowded for reach in part.reaches if reach}
         choices = []
         before = self._work(block)

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from maiaray.kernels.batched import finish, tensor_cycles, unit_depth
-from maiaray.kernels.blocks import Block, stream_blocks
+from maiaray.kernels.blocks import TileBlock, stream_blocks
 from maiaray.kernels.broadcast import lengths_of
-from maiaray.kernels.grid import Grid, Part, Reach, Sizes
+from maiaray.kernels.grid import Grid, GridTensor, Reach, Sizes
 from maiaray.kernels.multiply import Activation
 from maiaray.kernels.workspace import Workspace
 from maiaray.lang import Format, Int, Tensor, Value, ceil_div, fp32, int32, maximum, minimum, uint32
@@ -52,7 +52,7 @@ def convolve(
     """`filters` is (outputs, rows, columns, channels)."""
     kernel, (down, across) = space.kernel, slides
 
-    def work(block: Block) -> None:
+    def work(block: TileBlock) -> None:
         (held, held_filters, *held_bias), (sums,) = block.inputs, block.outputs
         for image in kernel.loop(sums.shape[0]):
             kernel.tile.tensor.convolve(
@@ -75,9 +75,9 @@ def convolve(
     grid = Grid(
         f"one {down.extent} x {across.extent} window of a convolution",
         (*lengths_of(out), lengths_of(images)[3]),
-        [Part(images, reaches, formats[0])],
-        [Part(out, _PIXELS, fp32)],
-        [Part(filters, [_OUTPUTS, None, None, _CHANNELS], formats[1]), *_bias_parts(bias)],
+        [GridTensor(images, reaches, formats[0])],
+        [GridTensor(out, _PIXELS, fp32)],
+        [GridTensor(filters, [_OUTPUTS, None, None, _CHANNELS], formats[1]), *_bias_parts(bias)],
         summed=True,
         multiples={
             _OUTPUTS.axis: kernel.system.tensor.columns,
@@ -99,14 +99,14 @@ def convolve_depthwise(
 ) -> None:
     """Each channel by itself, on the vector processors. `taps` is (rows, columns, channels)."""
 
-    def work(block: Block) -> None:
+    def work(block: TileBlock) -> None:
         vector = space.kernel.tile.vector
         vector.run(lambda: 0.0, [], block.outputs)
         for tap, pixels, sums in _each_tap(space, block, slides):
             vector.run(lambda s, x, w: s + x * w, [sums, pixels, block.inputs[1][tap]], sums)
         finish(space, block, block.inputs[2:], activation)
 
-    weights = [Part(taps, [None, None, _OUTPUTS]), *_bias_parts(bias)]
+    weights = [GridTensor(taps, [None, None, _OUTPUTS]), *_bias_parts(bias)]
     _by_channel(space, images, out, slides, weights, work)
 
 
@@ -115,7 +115,7 @@ def max_pool(space: Workspace, images: Tensor, out: Tensor, slides: Slides) -> N
     precision = images.dtype if images.dtype in (int32, uint32) else fp32
     least = {int32: -(2**31), uint32: 0}.get(precision, -math.inf)
 
-    def work(block: Block) -> None:
+    def work(block: TileBlock) -> None:
         vector = space.kernel.tile.vector
         vector.run(lambda: least, [], block.outputs, precision=precision)
         for _, pixels, best in _each_tap(space, block, slides):
@@ -127,7 +127,7 @@ def max_pool(space: Workspace, images: Tensor, out: Tensor, slides: Slides) -> N
 def mean_pool(
     space: Workspace, images: Tensor, out: Tensor, slides: Slides, count_padding: bool
 ) -> None:
-    def work(block: Block) -> None:
+    def work(block: TileBlock) -> None:
         def mean(total: Value) -> Value:
             if count_padding:
                 return total * (1 / (slides[0].taps * slides[1].taps))
@@ -151,16 +151,16 @@ def _by_channel(
     images: Tensor,
     out: Tensor,
     slides: Slides,
-    weights: list[Part],
-    work: Callable[[Block], None],
+    weights: list[GridTensor],
+    work: Callable[[TileBlock], None],
     held: Format = fp32,
 ) -> None:
     (down, across), vector = slides, space.kernel.system.vector
     grid = Grid(
         f"one {down.extent} x {across.extent} window",
         lengths_of(out),
-        [Part(images, [_IMAGES, down.reach(_ROWS), across.reach(_COLUMNS), _OUTPUTS])],
-        [Part(out, _PIXELS, held)],
+        [GridTensor(images, [_IMAGES, down.reach(_ROWS), across.reach(_COLUMNS), _OUTPUTS])],
+        [GridTensor(out, _PIXELS, held)],
         weights,
         cycles=lambda block: (
             down.taps
@@ -172,7 +172,7 @@ def _by_channel(
 
 
 def _each_tap(
-    space: Workspace, block: Block, slides: Slides
+    space: Workspace, block: TileBlock, slides: Slides
 ) -> Iterator[tuple[tuple[Int, Int], Tensor, Tensor]]:
     """A loop over the window. Gives the pixels under a tap, and the outputs that they go to.
 
@@ -193,5 +193,5 @@ def _each_tap(
         yield tap, image[tuple(read)], sums[tuple(written)]
 
 
-def _bias_parts(bias: Tensor | None) -> list[Part]:
-    return [] if bias is None else [Part(bias, [_OUTPUTS])]
+def _bias_parts(bias: Tensor | None) -> list[GridTensor]:
+    return [] if bias is None else [GridTensor(bias, [_OUTPUTS])]

@@ -11,20 +11,20 @@ from maiaray.emulator.isa.levels import Level
 from maiaray.emulator.isa.program import Program
 from maiaray.errors import CapacityError, InputError, ProgramError
 from maiaray.lang import Kernel
-from maiaray.models.layers.context import LayerContext
-from maiaray.models.layers.decoder import write_step
-from maiaray.models.layers.paging import Paging
-from maiaray.models.layers.plan import Plan, Shape
-from maiaray.models.layers.resident import Resident
-from maiaray.models.layers.step import Step
-from maiaray.models.layers.weight_layout import shape_of
+from maiaray.models.decoder.loop import write_step
+from maiaray.models.decoder.weight_layout import shape_of
 from maiaray.models.parallel.layout import Layout, Place
-from maiaray.models.parallel.placement import Placement
+from maiaray.models.parallel.placement import ExpertPlacement
 from maiaray.models.parallel.sharding import Shard
 from maiaray.models.replacing.cases import Case
 from maiaray.models.replacing.files import REFUSED, Replacement
 from maiaray.models.spec.model import ModelSpec
 from maiaray.models.spec.quantisation import Quantisation
+from maiaray.models.stage.context import LayerContext
+from maiaray.models.stage.paging import Paging
+from maiaray.models.stage.plan import PoolPlan, Shape
+from maiaray.models.stage.resident import Resident
+from maiaray.models.stage.step import Step
 from maiaray.numerics.formats import Array
 from maiaray.systems import System
 from maiaray.systems.units import decimal_bytes
@@ -100,8 +100,8 @@ class Deployment:
         paging = Paging(options.page_tokens, groups, regions, readers, (0,) * len(groups))
         formats = options.quantisation.chosen(layout.weights, layout.activations, None)
         formats = replace(formats, kv=options.quantisation.kv)
-        placement = Placement.even(config.experts.count if config.experts else 0, layout.ep)
-        self.plan = Plan(
+        placement = ExpertPlacement.even(config.experts.count if config.experts else 0, layout.ep)
+        self.plan = PoolPlan(
             config, layout, first_rank, formats, placement, paging, options.replacements
         )
         parts = clusters if regions > 1 or options.pin else 1

@@ -7,9 +7,9 @@ import numpy as np
 
 from maiaray.emulator.trace.words import Columns
 from maiaray.models.layers import moe as tables
-from maiaray.models.layers.step import Batch, Chunk
 from maiaray.models.parallel.sharding import even_part
 from maiaray.models.spec.layer import ExpertSpec
+from maiaray.models.stage.step import Batch, Chunk
 from maiaray.runner.deployment import Deployment, Tables, Worker
 from maiaray.runner.expert_routing import Integers, Routing
 
@@ -60,7 +60,7 @@ def expert_tables(pool: Deployment, chip: Worker, counts: Integers) -> Tables:
     first = experts.layers.index(layers[0])
     members = counts[chip.place.replica :: layout.replicas, :, first : first + len(layers)]
     members = members[..., pool.plan.placement.logical]
-    sent, taken = members[chip.place.member], members[..., own.start : own.stop]
+    sent, taken = members[chip.place.dp], members[..., own.start : own.stop]
     earlier = members[..., : own.start].sum(-1, keepdims=True)
     found = {
         tables.SENT_COUNTS: sent,
@@ -78,7 +78,7 @@ def recorded_choices(
     """Rows of the trace's routing table, from what the chips' routers wrote."""
     for chip in pool.chips:
         layers = chip.shard.routed_layers
-        if chip.place.shard or not layers:
+        if chip.place.tp or not layers:
             continue
         shape = (batch.step.micro_batches, len(layers), batch.step.most.rows, -1)
         written = np.frombuffer(contents[chip.rank, tables.CHOICES], np.int32).reshape(shape)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from maiaray.emulator.runtime.pod import Outcome, Pod
-from maiaray.models.layers.step import Chunk
+from maiaray.models.stage.step import Chunk
 from maiaray.numerics.formats import Array
 from maiaray.runner import expert_routing
 from maiaray.runner.job import Job

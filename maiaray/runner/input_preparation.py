@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from maiaray.emulator.runtime.messages import HostWrite
-from maiaray.models.layers import context, embedding
-from maiaray.models.layers.step import Chunk, Step, counts_of
+from maiaray.models.layers import embedding
+from maiaray.models.stage import context
+from maiaray.models.stage.step import Chunk, Step, counts_of
 from maiaray.runner.deployment import Tables, Worker
 from maiaray.runner.step_plan import StepPlan
 

@@ -37,7 +37,7 @@ class Job:
         """For each rank, those that its rows pass through: one in each stage."""
         return {
             chip.rank: [
-                pool.plan.first_rank + pool.layout.chip(chip.dp_rank, stage, chip.place.shard)
+                pool.plan.first_rank + pool.layout.chip(chip.dp_rank, stage, chip.place.tp)
                 for stage in range(pool.layout.pp)
             ]
             for pool in self.pools

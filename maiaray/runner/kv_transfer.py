@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from maiaray.models.layers.kv_transfer import FIRST_MESSAGES, HANDED_SLOTS, MESSAGES, Message
-from maiaray.models.layers.step import Batch, Chunk, Traffic
 from maiaray.models.spec.cache import CacheSpec
+from maiaray.models.stage.kv_transfer import FIRST_MESSAGES, HANDED_SLOTS, MESSAGES, Message
+from maiaray.models.stage.step import Batch, Chunk, KvTraffic
 from maiaray.runner.deployment import Deployment, Tables, Worker
 from maiaray.runner.step_input import SequenceInput
 
@@ -49,7 +49,7 @@ class KvTransferPlan:
             (len(own), sum(p.tokens for p in own), sum(p.tokens * len(p.heads) for p in own))
             for own in self._sends.values()
         ]
-        self.traffic = Traffic(*map(max, zip(*needs, strict=True)))
+        self.traffic = KvTraffic(*map(max, zip(*needs, strict=True)))
 
     def tables(self, values: bool, by_layer: bool = True) -> dict[int, Tables]:
         """By rank. In a step, senders go `by_layer`; otherwise they send all at once."""

@@ -13,12 +13,12 @@ from maiaray.emulator.isa.program import Program
 from maiaray.emulator.runtime.messages import Loader
 from maiaray.emulator.runtime.pod import Outcome, Pod
 from maiaray.emulator.trace.words import Columns
-from maiaray.models.layers.context import LayerContext
-from maiaray.models.layers.decoder import write_step
-from maiaray.models.layers.kv_transfer import write_receiver, write_sender
+from maiaray.models.decoder.loop import write_step
 from maiaray.models.layers.moe import CHOICES
-from maiaray.models.layers.step import Batch, Step, Traffic
-from maiaray.models.layers.swap import SWAP_COUNT, SWAPPED, Swap, write_swap
+from maiaray.models.stage.context import LayerContext
+from maiaray.models.stage.kv_transfer import write_receiver, write_sender
+from maiaray.models.stage.step import Batch, KvTraffic, Step
+from maiaray.models.stage.swap import SWAP_COUNT, SWAPPED, Swap, write_swap
 from maiaray.numerics.formats import Array
 from maiaray.runner.deployment import IDLE, PIN, Deployment, MoveTask, StepTask, Tables, Task
 from maiaray.runner.expert_loads import count_choices, expert_tables, recorded_choices
@@ -117,7 +117,7 @@ class ModelRunner:
         transfers = plan_transfer(self.job, step)
         if self._has_values:
             require_values(self.job, step, tokens=False)
-        arguments = Traffic(*map(_next_power_of_two, transfers.traffic)), self.job.config
+        arguments = KvTraffic(*map(_next_power_of_two, transfers.traffic)), self.job.config
         ends = (transfers.source, write_sender), (transfers.target, write_receiver)
         tasks = {pool: MoveTask(write, arguments) for pool, write in ends}
         tables = transfers.tables(self._has_values, by_layer=False)

@@ -8,8 +8,8 @@ from numpy.typing import DTypeLike
 from maiaray.errors import ProgramError
 from maiaray.kernels.vocabulary import SamplingRow
 from maiaray.models.layers import lm_head
-from maiaray.models.layers.step import answered
 from maiaray.models.spec.model import ModelSpec
+from maiaray.models.stage.step import answered
 from maiaray.numerics.formats import Array
 from maiaray.runner.deployment import Tables, Worker
 from maiaray.runner.step_input import SequenceInput

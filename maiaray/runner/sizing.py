@@ -1,7 +1,7 @@
 """One step of equal sequences, and how many of them fit."""
 
 from maiaray.errors import InputError, ProgramError
-from maiaray.models.layers.step import Chunk
+from maiaray.models.stage.step import Chunk
 from maiaray.runner.deployment import IDLE, HbmUse
 from maiaray.runner.job import Job
 from maiaray.runner.static_batch import Phase, reserve, static_step

@@ -5,8 +5,8 @@ from typing import Literal
 
 import numpy as np
 
-from maiaray.models.layers.paging import Paging
-from maiaray.models.layers.step import Chunk
+from maiaray.models.stage.paging import Paging
+from maiaray.models.stage.step import Chunk
 from maiaray.runner.deployment import Deployment
 from maiaray.runner.job import Job
 from maiaray.runner.step_input import BlockIds, KvTarget, SamplingParams, SequenceInput, StepInput

@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from maiaray.errors import InputError
-from maiaray.models.layers.kv_transfer import write_receiver
-from maiaray.models.layers.step import Batch, Chunk, plan_batch
+from maiaray.models.stage.kv_transfer import write_receiver
+from maiaray.models.stage.step import Batch, Chunk, plan_batch
 from maiaray.runner.deployment import Deployment, MoveTask, StepTask, Task
 from maiaray.runner.job import Job
 from maiaray.runner.kv_transfer import KvTransferPlan

@@ -8,13 +8,13 @@ import numpy as np
 
 from maiaray.emulator.runtime.messages import HostWrite
 from maiaray.lang import bf16
+from maiaray.models.decoder.weight_layout import stacks
 from maiaray.models.layers.block import Piece
-from maiaray.models.layers.plan import Shape, WeightLayout
-from maiaray.models.layers.weight_layout import stacks
 from maiaray.models.loading.checkpoint import Checkpoint
 from maiaray.models.loading.random_weights import RandomWeights
 from maiaray.models.parallel.sharding import Shard
-from maiaray.models.spec.schemes import Scheme
+from maiaray.models.spec.schemes import QuantScheme
+from maiaray.models.stage.plan import Shape, WeightLayout
 from maiaray.numerics.formats import Array
 from maiaray.runner.job import Job
 
@@ -51,7 +51,7 @@ class WeightLoader:
         sources = (self.checkpoint.stamp(), shard.config, share)
         return hashlib.sha256(repr(sources).encode()).hexdigest()
 
-    def _encoded(self, piece: Piece, scheme: Scheme, layout: WeightLayout) -> list[Array]:
+    def _encoded(self, piece: Piece, scheme: QuantScheme, layout: WeightLayout) -> list[Array]:
         """Its rows in each of the layout's buffers."""
         source, rows, columns = piece
         whole = source.compute() if source.compute else self.checkpoint.read(source)

@@ -16,8 +16,8 @@ from maiaray.api.session.session import Session
 from maiaray.api.setup.model import ModelSetup
 from maiaray.inputs.json_fields import Fields
 from maiaray.models.families.presets import PRESETS
-from maiaray.models.layers.step import Chunk
 from maiaray.models.loading.config import config_from
+from maiaray.models.stage.step import Chunk
 from maiaray.runner.expert_loads import count_choices
 from maiaray.runner.expert_routing import choose_routing
 from maiaray.runner.model_runner import ModelRunner

@@ -10,9 +10,9 @@ import pytest
 import maiaray
 from maiaray.errors import InputError
 from maiaray.extending import Linear
-from maiaray.models.layers.block import Block, BlockProgram
+from maiaray.models.layers.block import BlockKind, BlockProgram
 from maiaray.models.loading.random_weights import RandomWeights
-from maiaray.models.parallel.placement import Placement
+from maiaray.models.parallel.placement import ExpertPlacement
 from maiaray.models.spec.tensors import Source
 from maiaray.runner.deployment import Deployment
 from tests.helpers.paths import FIXTURES
@@ -54,7 +54,7 @@ def describe(config):
 
 
 @dataclass(frozen=True, kw_only=True)
-class LowRank(Block):
+class LowRank(BlockKind):
     rank: int
 
     @property
@@ -191,7 +191,7 @@ def test_a_program_does_not_grow_with_depth(monkeypatch):
 
 
 def placed(monkeypatch, *table):
-    monkeypatch.setattr(Placement, "even", lambda *_: Placement(table))
+    monkeypatch.setattr(ExpertPlacement, "even", lambda *_: ExpertPlacement(table))
 
 
 @pytest.mark.parametrize("tp", [1, pytest.param(2, marks=pytest.mark.slow)])

@@ -19,9 +19,9 @@ from maiaray.api.setup.serving import ServingSetup
 from maiaray.extending import Linear
 from maiaray.inputs.user_code import UserFile
 from maiaray.models.families.shipped import FAMILIES
-from maiaray.models.layers.step import Chunk
 from maiaray.models.loading.checkpoint import Checkpoint, _read_header
 from maiaray.models.loading.source import load_config
+from maiaray.models.stage.step import Chunk
 from maiaray.serving.costs.cost_cache import CostCache
 from maiaray.serving.costs.step_shape import shape_of_chunks
 from tests.helpers.exact_costs import by_layers

@@ -35,7 +35,7 @@ def names_in(source):
     ("pattern", "owners", "offence"),
     [
         (LAYER_KINDS, {"models", "extending.py"}, "config.layers[0].cache.window"),
-        (STEP_TABLES, {"models", "runner"}, "from maiaray.models.layers.context import PAGES"),
+        (STEP_TABLES, {"models", "runner"}, "from maiaray.models.stage.context import PAGES"),
     ],
     ids=["kinds of layer", "a step's tables"],
 )

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 import maiaray
 from maiaray import InputError
 from maiaray.models.families.presets import PRESETS
-from maiaray.models.layers.paging import Paging
-from maiaray.models.layers.step import Chunk, plan_batch
 from maiaray.models.loading.source import load_preset
 from maiaray.models.parallel.layout import Layout
 from maiaray.models.spec.cache import CacheSpec
+from maiaray.models.stage.paging import Paging
+from maiaray.models.stage.step import Chunk, plan_batch
 from maiaray.runner.static_batch import deal_blocks
 from tests.helpers.paths import FIXTURES
 from tests.helpers.run_results import read_json, read_rows

@@ -8,7 +8,7 @@ import pytest
 
 import maiaray
 from maiaray.emulator.fabric.faults import parse_faults
-from maiaray.models.layers.step import Chunk
+from maiaray.models.stage.step import Chunk
 from maiaray.runner.job import Job
 from maiaray.runner.model_runner import ModelRunner
 from maiaray.runner.static_batch import static_step

@@ -22,7 +22,7 @@ class Config:
     fields: Fields
     partly_rotated: bool = False
     """Whether `partial_rotary_factor` is honoured, and not refused."""
-    shipped: Mapping[str, "Family"] = field(default_factory=dict)
+    shipped: Mapping[str, "ModelFamily"] = field(default_factory=dict)
     """Those that the model may be like."""
     adopt: Callable[[Function], Function] | None = None
     """Makes a user's function one that can be compared, hashed and pickled."""
@@ -97,7 +97,7 @@ class Config:
 
 
 @dataclass(frozen=True)
-class Family:
+class ModelFamily:
     """A shipped one."""
 
     architecture: str

@@ -11,7 +11,7 @@ from maiaray.models.families.config import (
     MOST_LAYERS,
     MOST_WIDTH,
     Config,
-    Family,
+    ModelFamily,
 )
 from maiaray.models.layers.mla import LatentAttention
 from maiaray.models.layers.mlp import Mlp
@@ -77,7 +77,7 @@ def _experts(config: Config) -> MixtureOfExperts:
     )
 
 
-DEEPSEEK_V3 = Family(
+DEEPSEEK_V3 = ModelFamily(
     "DeepseekV3ForCausalLM",
     describe,
     {"q_lora_rank": 1536, "rope_interleave": True, "norm_topk_prob": True}

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from maiaray.lang import Value
 from maiaray.models.families.builder import Attention, FeedForward, decoder
 from maiaray.models.families.common import FULL, SLIDING, gain, windowed
-from maiaray.models.families.config import Config, Family
+from maiaray.models.families.config import Config, ModelFamily
 from maiaray.models.spec.model import ModelSpec
 from maiaray.models.spec.norms import Norm, rms_norm
 from maiaray.models.spec.tensors import Linear
@@ -152,7 +152,7 @@ def _attention(config: Config, layer: str, kind: str, heads: tuple[int, int]) ->
     )
 
 
-GEMMA4_TEXT = Family(
+GEMMA4_TEXT = ModelFamily(
     "Gemma4ForCausalLM",
     describe,
     {"vocab_size": 262_144, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 30}
@@ -162,7 +162,7 @@ GEMMA4_TEXT = Family(
     end_token=1,
     reads=("final_logit_softcapping", "per_layer_config", "use_bidirectional_attention"),
 )
-GEMMA4 = Family(
+GEMMA4 = ModelFamily(
     "Gemma4ForConditionalGeneration",
     describe_wrapped,
     reads=GEMMA4_TEXT.reads,

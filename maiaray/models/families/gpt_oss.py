@@ -6,7 +6,7 @@ from maiaray.kernels.pointwise import Clamp
 from maiaray.kernels.routing import Router
 from maiaray.models.families.builder import decoder, usual_norms
 from maiaray.models.families.common import attention, expert_counts, gain, windowed
-from maiaray.models.families.config import Config, Family
+from maiaray.models.families.config import Config, ModelFamily
 from maiaray.models.layers.mlp import Mlp
 from maiaray.models.layers.moe import MixtureOfExperts
 from maiaray.models.spec.model import ModelSpec
@@ -38,7 +38,7 @@ def describe(config: Config) -> ModelSpec:
 
 
 _ROPE = {"rope_type": "yarn", "factor": 32, "original_max_position_embeddings": 4096}
-GPT_OSS = Family(
+GPT_OSS = ModelFamily(
     "GptOssForCausalLM",
     describe,
     {"num_key_value_heads": 8, "head_dim": 64, "sliding_window": 128, "attention_bias": True}

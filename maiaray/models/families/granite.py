@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from maiaray.models.families.builder import decoder
 from maiaray.models.families.common import attention, experts, gain, refuse_window
-from maiaray.models.families.config import Config, Family
+from maiaray.models.families.config import Config, ModelFamily
 from maiaray.models.spec.model import ModelSpec
 from maiaray.models.spec.tensors import LAYER, Linear
 
@@ -27,4 +27,4 @@ def describe(config: Config) -> ModelSpec:
     )
 
 
-GRANITE_MOE = Family("GraniteMoeForCausalLM", describe, end_token=2)
+GRANITE_MOE = ModelFamily("GraniteMoeForCausalLM", describe, end_token=2)

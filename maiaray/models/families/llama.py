@@ -2,7 +2,7 @@
 
 from maiaray.models.families.builder import decoder
 from maiaray.models.families.common import attention, feed_forward, refuse_window
-from maiaray.models.families.config import Config, Family
+from maiaray.models.families.config import Config, ModelFamily
 from maiaray.models.spec.model import ModelSpec
 
 
@@ -12,4 +12,4 @@ def describe(config: Config) -> ModelSpec:
     return decoder(config, [first, feed_forward(config, config.flag("mlp_bias"))])
 
 
-LLAMA = Family("LlamaForCausalLM", describe, end_token=2, reads=("mlp_bias",))
+LLAMA = ModelFamily("LlamaForCausalLM", describe, end_token=2, reads=("mlp_bias",))

@@ -8,7 +8,7 @@ from maiaray.models.families.common import (
     windowed,
     windowed_throughout,
 )
-from maiaray.models.families.config import Config, Family
+from maiaray.models.families.config import Config, ModelFamily
 from maiaray.models.spec.model import ModelSpec
 from maiaray.models.spec.tensors import LAYER, Linear
 
@@ -28,10 +28,10 @@ def describe_mixtral(config: Config) -> ModelSpec:
     return decoder(config, [windowed_throughout(config, attention(config)), second])
 
 
-MISTRAL = Family(
+MISTRAL = ModelFamily(
     "MistralForCausalLM", describe, {"sliding_window": 4096, "num_key_value_heads": 8}, end_token=2
 )
-MIXTRAL = Family(
+MIXTRAL = ModelFamily(
     "MixtralForCausalLM",
     describe_mixtral,
     {"num_key_value_heads": 8, "rope_theta": 1e6, "rms_norm_eps": 1e-5},

@@ -9,7 +9,7 @@ from maiaray.models.families.common import (
     windowed_throughout,
     with_head_norms,
 )
-from maiaray.models.families.config import MOST_LAYERS, MOST_WIDTH, Config, Family
+from maiaray.models.families.config import MOST_LAYERS, MOST_WIDTH, Config, ModelFamily
 from maiaray.models.spec.model import ModelSpec
 
 
@@ -48,8 +48,8 @@ def _windowed(config: Config, block: Attention) -> Attention:
 
 
 _DEFAULTS = {"sliding_window": 4096, "num_key_value_heads": 32}
-QWEN2 = Family("Qwen2ForCausalLM", describe_qwen2, _DEFAULTS)
-QWEN3 = Family("Qwen3ForCausalLM", describe_qwen3, _DEFAULTS | {"head_dim": 128})
-QWEN3_MOE = Family(
+QWEN2 = ModelFamily("Qwen2ForCausalLM", describe_qwen2, _DEFAULTS)
+QWEN3 = ModelFamily("Qwen3ForCausalLM", describe_qwen3, _DEFAULTS | {"head_dim": 128})
+QWEN3_MOE = ModelFamily(
     "Qwen3MoeForCausalLM", describe_qwen3_moe, _DEFAULTS | {"num_key_value_heads": 4}
 )

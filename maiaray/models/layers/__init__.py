@@ -1,1 +1,1 @@
-"""The blocks that every family's programs are made of."""
+"""A file for each kind of block, with its tensors, its share on a chip and its program."""

@@ -14,15 +14,15 @@ from maiaray.kernels.rows import Operands, holds_a_row, map_pieces, map_rows
 from maiaray.kernels.softmax import Scoring
 from maiaray.kernels.workspace import Workspace
 from maiaray.lang import Int, Kernel, Tensor, Value, bf16, high
-from maiaray.models.layers.block import Block, BlockProgram, Part, Piece, Stack, Variant
-from maiaray.models.layers.context import LayerContext, MicroBatch
-from maiaray.models.layers.plan import Plan, Shape
-from maiaray.models.layers.resident import slots_of
+from maiaray.models.layers.block import BlockKind, BlockProgram, Part, Piece, Stack, Variant
 from maiaray.models.parallel.sharding import Shard
 from maiaray.models.spec.cache import CacheSpec
 from maiaray.models.spec.norms import Function, Norm
 from maiaray.models.spec.rope import Rope
 from maiaray.models.spec.tensors import Linear, Source, spelt
+from maiaray.models.stage.context import LayerContext, MicroBatch
+from maiaray.models.stage.plan import PoolPlan, Shape
+from maiaray.models.stage.resident import slots_of
 from maiaray.systems import System
 
 FREQUENCIES, OUTPUT = "rotary frequencies", "attention output"
@@ -31,7 +31,7 @@ _LONGEST_CHUNK = 1 << 24
 
 
 @dataclass(frozen=True, kw_only=True)
-class GroupedAttention(Block):
+class GroupedAttention(BlockKind):
     heads: int
     kv_heads: int
     head_dim: int
@@ -105,7 +105,7 @@ def frequencies(rope: Rope, head_dim: int) -> dict[str, Stack]:
     return {FREQUENCIES: Stack.of(Piece.of(source))} if width else {}
 
 
-def prefill_span(system: System, plan: Plan, shape: Shape, group: int) -> int:
+def prefill_span(system: System, plan: PoolPlan, shape: Shape, group: int) -> int:
     """The most tokens of a chunk that a cluster takes at once; or 0 if all work on each chunk."""
     cache, kernel = plan.paging.groups[group], Kernel(system)
     if cache.compressed:

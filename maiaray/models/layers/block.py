@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from maiaray.kernels.multiply import Activation
 from maiaray.lang import Int, Tensor
-from maiaray.models.layers.context import LayerContext, MicroBatch
-from maiaray.models.layers.plan import WeightLayout
 from maiaray.models.parallel.sharding import Shard
 from maiaray.models.spec.layer import BlockSpec, LayerSpec
 from maiaray.models.spec.tensors import Source
+from maiaray.models.stage.context import LayerContext, MicroBatch
+from maiaray.models.stage.plan import WeightLayout
 
 Part = tuple[str, range | None, range | None]
 """The key of one of a block's tensors, and which of its rows and columns, if not all."""
@@ -48,7 +48,7 @@ class Stack(NamedTuple):
         return cls(1, lambda _: [only], multiplied)
 
 
-class Block(BlockSpec):
+class BlockKind(BlockSpec):
     """A kind of block is a frozen dataclass of this, and a `BlockProgram`."""
 
     @abstractmethod
@@ -75,17 +75,17 @@ class Variant(NamedTuple):
     """Keeps the names of its stacks apart from those of an earlier one for the same job."""
 
 
-def variant_key(block: BlockSpec) -> Block:
-    assert isinstance(block, Block)
+def variant_key(block: BlockSpec) -> BlockKind:
+    assert isinstance(block, BlockKind)
     return replace(block.cost_key(), before=None, after=None)
 
 
 @lru_cache(64)
-def variants_of(layers: tuple[LayerSpec, ...]) -> dict[Block, Variant]:
+def variants_of(layers: tuple[LayerSpec, ...]) -> dict[BlockKind, Variant]:
     """By `variant_key`: attention, then dense blocks, then experts."""
     keys = {layer: list(map(variant_key, layer.blocks)) for layer in dict.fromkeys(layers)}
     distinct = dict.fromkeys(key for each in keys.values() for key in each)
-    found: dict[Block, Variant] = {}
+    found: dict[BlockKind, Variant] = {}
     counts: Counter[tuple[bool, bool]] = Counter()
     for key in sorted(distinct, key=_job):
         job = _job(key)
@@ -95,7 +95,7 @@ def variants_of(layers: tuple[LayerSpec, ...]) -> dict[Block, Variant]:
     return found
 
 
-def _job(block: Block) -> tuple[bool, bool]:
+def _job(block: BlockKind) -> tuple[bool, bool]:
     return not block.cache, bool(block.experts)
 
 

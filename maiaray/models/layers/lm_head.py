@@ -5,11 +5,11 @@ from maiaray.kernels.vocabulary import SamplingRow, best_of_logits, choose_token
 from maiaray.kernels.workspace import Picked
 from maiaray.lang import Value, fp32, uint8
 from maiaray.models.layers.block import Piece, Stack
-from maiaray.models.layers.context import STAGE_CHANNEL, LayerContext, MicroBatch
 from maiaray.models.layers.embedding import first_token, passing_rows
 from maiaray.models.layers.residual import Residual
 from maiaray.models.parallel.sharding import Shard
 from maiaray.models.spec.model import EMBEDDING, OUTPUT_HEAD
+from maiaray.models.stage.context import STAGE_CHANNEL, LayerContext, MicroBatch
 
 LAST_ROWS, SAMPLING, MARKS = "last rows", "sampling", "token marks"
 LOGITS, BEST_LOGITS, NEXT_TOKENS = "logits", "best logits", "next tokens"
@@ -40,40 +40,40 @@ class Exit:
                 self._marks = stage.table(MARKS, answers, tokens, dtype=uint8)
 
     def leave(self, stream: Residual) -> None:
-        stage, kernel, lane = self._stage, self._stage.kernel, stream.batch
+        stage, kernel, batch = self._stage, self._stage.kernel, stream.batch
         if stage.shape.last:
             if stage.most.answers:
-                with stage.when(lane.answers > 0):
-                    self.answer(lane)
+                with stage.when(batch.answers > 0):
+                    self.answer(batch)
             return
         leaving = passing_rows(stage, "leaving rows", stream)
-        with stage.when(stream.rows > 0), kernel.operation(STAGE_SEND, lane.micro):
+        with stage.when(stream.rows > 0), kernel.operation(STAGE_SEND, batch.micro):
             map_elements(stage.space, lambda rows: rows, [stream.total], [leaving])
             network = kernel.device.network[STAGE_CHANNEL]
-            network.send(leaving, kernel.rank + stage.layout.stage_chips)
+            network.send(leaving, kernel.rank + stage.layout.stride("stage"))
 
-    def answer(self, lane: MicroBatch) -> None:
+    def answer(self, batch: MicroBatch) -> None:
         stage, space, operation = self._stage, self._stage.space, self._stage.kernel.operation
-        own, gain = (lane.micro, slice(lane.answers)), stage.config.logit_gain
-        with operation("logits", lane.micro):
-            last = lane.normed[: lane.answers]
+        own, gain = (batch.micro, slice(batch.answers)), stage.config.logit_gain
+        with operation("logits", batch.micro):
+            last = batch.normed[: batch.answers]
             if stage.most.prefills:
                 last = stage.buffer("last normed", stage.most.answers, stage.config.width)[own[1]]
-                copy_rows(space, Picked(lane.normed, self._last_rows[own]), last)
+                copy_rows(space, Picked(batch.normed, self._last_rows[own]), last)
             adjusted = None if gain == 1 and not stage.config.logits else self._adjusted
             stage.multiply(self._head, 0, last, self._logits[own], adjusted)
-        with operation("next token", lane.micro):
+        with operation("next token", batch.micro):
             operands = (self._logits[own], first_token(stage), self._best[own])
             penalty = stage.config.generation.repetition_penalty
             best_of_logits(space, *operands, self._marks and self._marks[own], penalty)
-        candidates = self._best[lane.micro, None]
+        candidates = self._best[batch.micro, None]
         if stage.group:
             shape = (stage.layout.tp, stage.most.answers, stage.step.top_k, 2)
             candidates = stage.buffer("candidates", *shape, dtype=fp32)
-            with operation(CANDIDATES, lane.micro):
-                stage.collective("all_gather", self._best[lane.micro], candidates)
-        with operation("choose token", lane.micro):
-            by_row = candidates.permute(1, 0, 2, 3)[: lane.answers]
+            with operation(CANDIDATES, batch.micro):
+                stage.collective("all_gather", self._best[batch.micro], candidates)
+        with operation("choose token", batch.micro):
+            by_row = candidates.permute(1, 0, 2, 3)[: batch.answers]
             choose_token(space, by_row, self._sampling and self._sampling[own], self._chosen[own])
 
     def _adjusted(self, logits: Value) -> Value:

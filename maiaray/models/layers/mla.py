@@ -17,12 +17,12 @@ from maiaray.kernels.softmax import Scoring
 from maiaray.kernels.workspace import Picked
 from maiaray.lang import Int, Tensor, Value, ceil_div, high, minimum
 from maiaray.models.layers.attention import OUTPUT, CachedAttention, flat, frequencies, rows_of
-from maiaray.models.layers.block import Block, BlockProgram, Part, Stack, Variant
-from maiaray.models.layers.context import LayerContext, MicroBatch
+from maiaray.models.layers.block import BlockKind, BlockProgram, Part, Stack, Variant
 from maiaray.models.parallel.sharding import Shard
 from maiaray.models.spec.cache import CacheSpec
 from maiaray.models.spec.rope import Rope
 from maiaray.models.spec.tensors import LAYER, Linear, Source, spelt
+from maiaray.models.stage.context import LayerContext, MicroBatch
 
 _KV_UP = "kv up"
 _EPSILON = 1e-6
@@ -30,7 +30,7 @@ _EPSILON = 1e-6
 
 
 @dataclass(frozen=True, kw_only=True)
-class LatentAttention(Block):
+class LatentAttention(BlockKind):
     heads: int
     query_rank: int | None
     kv_rank: int

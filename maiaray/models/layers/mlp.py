@@ -7,15 +7,15 @@ from maiaray.kernels.calls import Swiglu
 from maiaray.kernels.pointwise import Clamp, swiglu
 from maiaray.kernels.rows import map_elements
 from maiaray.lang import Int, Tensor
-from maiaray.models.layers.block import Block, BlockProgram, Part, Stack, Variant
-from maiaray.models.layers.context import LayerContext, MicroBatch
+from maiaray.models.layers.block import BlockKind, BlockProgram, Part, Stack, Variant
 from maiaray.models.parallel.sharding import Shard
 from maiaray.models.spec.norms import Function
 from maiaray.models.spec.tensors import LAYER, Linear, Source
+from maiaray.models.stage.context import LayerContext, MicroBatch
 
 
 @dataclass(frozen=True, kw_only=True)
-class Mlp(Block):
+class Mlp(BlockKind):
     width: int
     gate: Linear | None
     up: Linear

@@ -12,13 +12,13 @@ from typing import NamedTuple
 from maiaray.errors import InputError
 from maiaray.kernels.routing import Router, Routes, combine, route
 from maiaray.lang import Int, Tensor, ceil_div, fp32, high, int32, round_up
-from maiaray.models.layers.block import Block, BlockProgram, Part, Piece, Stack, Variant
-from maiaray.models.layers.context import LayerContext, MicroBatch
+from maiaray.models.layers.block import BlockKind, BlockProgram, Part, Piece, Stack, Variant
 from maiaray.models.layers.mlp import Mlp
 from maiaray.models.layers.token_dispatcher import TokenDispatcher, first_expert
 from maiaray.models.parallel.sharding import Shard
 from maiaray.models.spec.layer import ExpertSpec
 from maiaray.models.spec.tensors import Linear, Source, spelt
+from maiaray.models.stage.context import LayerContext, MicroBatch
 
 CHOICES = "expert choices"
 SENT_COUNTS, SENT_STARTS = "chosen counts", "chosen starts"
@@ -32,7 +32,7 @@ _HEADROOM = 1.5
 
 
 @dataclass(frozen=True, kw_only=True)
-class MixtureOfExperts(Block):
+class MixtureOfExperts(BlockKind):
     count: int
     routing: Router
     router: Linear
@@ -106,7 +106,7 @@ class ExpertTables(NamedTuple):
         shapes = {
             SENT_COUNTS: (experts.count,),
             SENT_STARTS: (experts.count + 1,),
-            ARRIVALS: (stage.layout.members, own + 1),
+            ARRIVALS: (stage.layout.dp, own + 1),
             TAKEN_COUNTS: (own,),
             TAKEN_STARTS: (own + 1,),
         }
@@ -135,7 +135,7 @@ class ExpertsProgram(BlockProgram):
                 spec.shared.program(stage, variant),
                 stage.buffer("shared sums", rows, width),
             )
-        self.exchanges = stage.layout.members > 1
+        self.exchanges = stage.layout.dp > 1
         self._dispatcher = TokenDispatcher(stage, self._sorted) if self.exchanges else None
 
     def begin(self, batch: MicroBatch, layer: Int) -> None:
@@ -186,7 +186,7 @@ class ExpertsProgram(BlockProgram):
             stage.buffer("experts' gate and up", room, 2 * width),
             stage.buffer("experts' gated", room, width),
         )
-        tokens = stage.most.rows * stage.layout.members
+        tokens = stage.most.rows * stage.layout.dp
         mean = ceil_div(tokens * spec.routing.chosen, spec.count)
         likely = round_up(int(mean * _HEADROOM), stage.kernel.system.tensor.rows)
 
@@ -227,14 +227,14 @@ class ExpertsProgram(BlockProgram):
         return Routes(choices, gates, slots, tokens, own.counts, own.starts)
 
     def _has_rails(self) -> bool:
-        return self.stage.layout.members < self.stage.layout.ep
+        return self.stage.layout.dp < self.stage.layout.ep
 
     def _rail(self, routes: Routes) -> tuple[Int, Int]:
         """The slots that this chip answers for."""
         stage, layout = self.stage, self.stage.layout
         if not self._has_rails():
             return 0, routes.slots.size
-        edges = (first_expert(stage, 0, further) for further in (0, layout.members))
+        edges = (first_expert(stage, 0, further) for further in (0, layout.dp))
         first, end = (
             stage.kernel.load(routes.starts[at], 0, high(routes.slots.size)) for at in edges
         )

@@ -8,11 +8,11 @@ from maiaray.kernels.calls import RmsNorm
 from maiaray.kernels.rows import map_rows
 from maiaray.lang import Int, Tensor, Value
 from maiaray.models.layers.block import Piece, Stack
-from maiaray.models.layers.context import LayerContext
 from maiaray.models.parallel.sharding import Shard
 from maiaray.models.spec.layer import LayerSpec
 from maiaray.models.spec.norms import Norm, RootMeanSquare
 from maiaray.models.spec.tensors import Source, spelt
+from maiaray.models.stage.context import LayerContext
 
 _GAINS, _SCALES = "norm gains", "layer scales"
 

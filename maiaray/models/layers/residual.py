@@ -8,8 +8,8 @@ chip has a share of the rows instead, and only plain messages go before and afte
 from collections.abc import Iterator, Sequence
 
 from maiaray.lang import Int, Tensor, fp32
-from maiaray.models.layers.context import LayerContext, MicroBatch
 from maiaray.models.layers.norm import Addition, add_and_norm, junctions_of
+from maiaray.models.stage.context import LayerContext, MicroBatch
 
 NORM = "norm"
 ALL_REDUCE, SCATTER, GATHER = "all-reduce", "scatter sums", "gather rows"
@@ -24,7 +24,7 @@ class Residual:
     def __init__(self, stage: LayerContext, batch: MicroBatch) -> None:
         self._stage, self.batch, self._shards = stage, batch, stage.row_shards
         shape = (stage.padded_rows // self._shards, stage.config.width)
-        first = stage.place.shard % self._shards * shape[0]
+        first = stage.place.tp % self._shards * shape[0]
         self.rows = batch.normed[first : first + shape[0]].shape[0]
         """This chip's."""
         self._totals = [stage.buffer("residual", *shape, dtype=fp32)[: self.rows] for _ in range(2)]

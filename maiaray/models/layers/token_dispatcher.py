@@ -4,16 +4,19 @@ from collections.abc import Iterator
 
 from maiaray.kernels.routing import count_arrivals, locate_arrivals
 from maiaray.lang import Int, Tensor, ceil_div, high, int32
-from maiaray.models.layers.context import FIRST_EXPERT_CHANNEL, LayerContext
+from maiaray.models.stage.context import FIRST_EXPERT_CHANNEL, LayerContext
 
 
 class TokenDispatcher:
-    """`starts` is a router's, and `arrivals` has each member's `starts` for this chip's experts."""
+    """`starts` is a router's, and `arrivals` has each member's `starts` for this chip's experts.
+
+    The members are the chips along the layout's `dp` axis.
+    """
 
     def __init__(self, stage: LayerContext, by_expert: Tensor) -> None:
         assert stage.config.experts
         self._stage, self._sorted = stage, by_expert
-        members, width = stage.layout.members, stage.config.width
+        members, width = stage.layout.dp, stage.config.width
         # No token is dropped, so there is room for all of them to come here.
         self._room = stage.most.rows * min(stage.config.experts.router.chosen, stage.shape.experts)
         self._landed = stage.buffer("tokens by sender", members * self._room, width)
@@ -48,15 +51,14 @@ class TokenDispatcher:
 
     def _rounds(self) -> Iterator[tuple[int, Int, Int]]:
         """Loops that give a channel, a member to receive from and one to send to."""
-        kernel, members = self._stage.kernel, self._stage.layout.members
+        kernel, members = self._stage.kernel, self._stage.layout.dp
         spare = max(kernel.system.nic.channels - FIRST_EXPERT_CHANNEL - 1, 1)
         # One channel's queue would let only so many start at once.
         each = max(kernel.system.control.queue_depth, ceil_div(members, spare))
         for channel, first in enumerate(range(0, members, each), FIRST_EXPERT_CHANNEL):
             for distance in kernel.loop(min(each, members - first)):
                 behind, ahead = (
-                    (self._stage.place.member + way * (first + distance)) % members
-                    for way in (-1, 1)
+                    (self._stage.place.dp + way * (first + distance)) % members for way in (-1, 1)
                 )
                 yield channel, behind, ahead
 
@@ -86,10 +88,10 @@ class TokenDispatcher:
 
     def _rank(self, member: Int) -> Int:
         stage = self._stage
-        return stage.kernel.rank + (member - stage.place.member) * stage.layout.stride("member")
+        return stage.kernel.rank + (member - stage.place.dp) * stage.layout.stride("dp")
 
 
 def first_expert(stage: LayerContext, member: Int, further: int = 0) -> Int:
     """The first physical one of that member's chip on this rail, or of a chip `further` on."""
-    rank = stage.layout.expert_rank(member, stage.place.shard) + further
+    rank = stage.layout.expert_rank(member, stage.place.tp) + further
     return stage.lookup(stage.plan.placement.edges, rank)

@@ -17,7 +17,7 @@ from maiaray.errors import InputError
 from maiaray.inputs.json_fields import LFS_ADVICE, LFS_POINTER
 from maiaray.models.loading.weight_files import weight_files
 from maiaray.models.spec.model import EMBEDDING, OUTPUT_HEAD, ModelSpec
-from maiaray.models.spec.schemes import DTYPES, FLOATS, Scales, Scheme, stored_scheme
+from maiaray.models.spec.schemes import DTYPES, FLOATS, QuantScheme, Scales, stored_scheme
 from maiaray.models.spec.tensors import Source
 from maiaray.numerics.formats import Array, Format, bf16, fp8
 
@@ -116,7 +116,7 @@ class Checkpoint:
     def dtype(self, name: str) -> str | None:
         return self._stored[name].dtype if name in self._stored else None
 
-    def _scheme(self, source: Source) -> Scheme:
+    def _scheme(self, source: Source) -> QuantScheme:
         return stored_scheme(source, self, self._block)
 
     def _floats(self, name: str) -> Array:

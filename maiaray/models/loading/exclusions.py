@@ -5,9 +5,9 @@ import re
 from dataclasses import replace
 
 from maiaray.errors import InputError
-from maiaray.models.layers.weight_layout import stacks
+from maiaray.models.decoder.weight_layout import stacks
 from maiaray.models.parallel.layout import Layout
-from maiaray.models.parallel.placement import Placement
+from maiaray.models.parallel.placement import ExpertPlacement
 from maiaray.models.parallel.sharding import Shard
 from maiaray.models.spec.model import ModelSpec
 from maiaray.models.spec.quantisation import Quantisation, kind_of
@@ -36,6 +36,6 @@ def with_exclusions(config: ModelSpec, origin: str) -> Quantisation:
 
 def _joined(config: ModelSpec) -> list[set[str]]:
     """The kinds that are one matrix on a chip."""
-    placement = Placement.even(config.experts.count if config.experts else 0, 1)
+    placement = ExpertPlacement.even(config.experts.count if config.experts else 0, 1)
     whole = Shard(config, Layout(), Layout().place(0), config.quantisation, placement)
     return [{kind_of(p.source.name) for p in each.pieces(0)} for each in stacks(whole).values()]

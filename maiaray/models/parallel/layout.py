@@ -31,9 +31,9 @@ _NEXT_KEY = re.compile(r"(?<![,;\s])[,;\s]++(?=[\w-]++\s*+=)")
 class Place(Generic[Number]):
     replica: Number
     stage: Number
-    member: Number
+    dp: Number
     """Its attention group, within the stage."""
-    shard: Number
+    tp: Number
     """Its place in that group."""
 
 
@@ -50,23 +50,18 @@ class Layout:
     activations: str | None = None
 
     @property
-    def members(self) -> int:
+    def dp(self) -> int:
         """Attention groups in a stage."""
         return max(self.ep // self.tp, 1)
 
     @property
     def stage_chips(self) -> int:
-        return self.members * self.tp
+        return self.dp * self.tp
 
     @property
     def axes(self) -> dict[str, int]:
         """The fields of a `Place` and their lengths. Neighbouring chips differ in the last."""
-        return {
-            "replica": self.replicas,
-            "stage": self.pp,
-            "member": self.members,
-            "shard": self.tp,
-        }
+        return {"replica": self.replicas, "stage": self.pp, "dp": self.dp, "tp": self.tp}
 
     @property
     def chips(self) -> int:
@@ -75,7 +70,7 @@ class Layout:
     @property
     def groups(self) -> int:
         """Sequences are dealt to these in turn: one attention group in each stage of a replica."""
-        return self.replicas * self.members
+        return self.replicas * self.dp
 
     def stride(self, axis: str) -> int:
         """From a chip to the next along that axis."""
@@ -86,15 +81,15 @@ class Layout:
         return Place(**{axis: chip // self.stride(axis) % n for axis, n in self.axes.items()})
 
     def group(self, place: Place[int]) -> int:
-        return place.member * self.replicas + place.replica
+        return place.dp * self.replicas + place.replica
 
     def chip(self, group: int, stage: int, shard: int) -> int:
         member, replica = divmod(group, self.replicas)
         return (replica * self.pp + stage) * self.stage_chips + member * self.tp + shard
 
     def expert_rank(self, member: Number, shard: Number) -> Number:
-        """A chip's row of the experts' `Placement`. Those of one shard are neighbours."""
-        return (shard * self.members + member) // max(self.tp // self.ep, 1)
+        """A chip's row of the `ExpertPlacement`. Those of one shard are neighbours."""
+        return (shard * self.dp + member) // max(self.tp // self.ep, 1)
 
     def checked(self, config: ModelSpec, spelt: str) -> "Layout":
         """With plain integers. `spelt` is how messages show a key and its value."""

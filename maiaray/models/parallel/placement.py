@@ -6,7 +6,7 @@ from itertools import accumulate, chain, groupby, pairwise
 
 
 @dataclass(frozen=True)
-class Placement:
+class ExpertPlacement:
     """As in vLLM, a checkpoint's experts are logical, and those on the chips physical.
 
     The physical ones are numbered through the table, and the chips route by those numbers.
@@ -16,7 +16,7 @@ class Placement:
     """The logical experts of each of the `ep` ranks."""
 
     @classmethod
-    def even(cls, experts: int, ep: int) -> "Placement":
+    def even(cls, experts: int, ep: int) -> "ExpertPlacement":
         edges = [rank * experts // ep for rank in range(ep + 1)]
         return cls(tuple(tuple(range(*each)) for each in pairwise(edges)))
 

@@ -5,7 +5,7 @@ from itertools import groupby
 
 from maiaray.kernels.attention import HeadGroups
 from maiaray.models.parallel.layout import Layout, Place
-from maiaray.models.parallel.placement import Placement
+from maiaray.models.parallel.placement import ExpertPlacement
 from maiaray.models.spec.cache import CacheSpec
 from maiaray.models.spec.model import ModelSpec
 from maiaray.models.spec.quantisation import Quantisation
@@ -19,7 +19,7 @@ class Shard:
     layout: Layout
     place: Place[int]
     quantisation: Quantisation
-    placement: Placement
+    placement: ExpertPlacement
 
     @property
     def layers(self) -> range:
@@ -36,7 +36,7 @@ class Shard:
     @property
     def physical(self) -> range:
         """Its physical experts."""
-        rank = self.layout.expert_rank(self.place.member, self.place.shard)
+        rank = self.layout.expert_rank(self.place.dp, self.place.tp)
         return range(*self.placement.edges[rank : rank + 2])
 
     @property
@@ -46,7 +46,7 @@ class Shard:
 
     def part(self, length: int) -> range:
         """Its share of what the chips of an attention group divide, such as heads."""
-        return even_part(length, self.layout.tp, self.place.shard)
+        return even_part(length, self.layout.tp, self.place.tp)
 
     def columns(self, width: int, routed: bool = False) -> range:
         """Of a feed-forward block. Those that share a scale stay together, if there are enough."""
@@ -55,7 +55,7 @@ class Shard:
         blocks = -(-width // granule)
         if blocks < parts:
             granule, blocks = 1, width
-        own = even_part(blocks, parts, self.place.shard % parts)
+        own = even_part(blocks, parts, self.place.tp % parts)
         return range(width)[own.start * granule : own.stop * granule]
 
     def kv_heads(self, cache: CacheSpec) -> range:

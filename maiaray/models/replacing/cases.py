@@ -21,7 +21,7 @@ class Room(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Form:
+class TensorForm:
     """A tensor at its largest."""
 
     shape: tuple[int, ...]
@@ -29,7 +29,7 @@ class Form:
 
 
 @dataclass(frozen=True)
-class KernelCase:
+class KernelUse:
     replacement: Replacement
     room: Room
     kind: type[Call]
@@ -38,14 +38,14 @@ class KernelCase:
     operands: tuple[tuple[str, object], ...]
 
     @classmethod
-    def of(cls, replacement: Replacement, room: Room, call: Call) -> "KernelCase":
+    def of(cls, replacement: Replacement, room: Room, call: Call) -> "KernelUse":
         operands = tuple((f.name, _plain(getattr(call, f.name))) for f in fields(call)[1:])
         rows = getattr(call, call._OUTPUTS[-1]).shape[0]
         return cls(replacement, room, type(call), (max(low(rows), 0), high(rows)), operands)
 
 
 @dataclass(frozen=True)
-class CollectiveCase:
+class CollectiveUse:
     replacement: Replacement
     system: System
     chips: tuple[int, ...]
@@ -55,7 +55,7 @@ class CollectiveCase:
     """Elements on each chip."""
 
 
-Case = KernelCase | CollectiveCase
+Case = KernelUse | CollectiveUse
 
 
 def algorithm_of(replacement: Replacement) -> Algorithm:
@@ -69,7 +69,7 @@ def algorithm_of(replacement: Replacement) -> Algorithm:
 
 def _plain(value: object) -> object:
     if isinstance(value, Tensor):
-        return Form(tuple(map(high, value.shape)), value.dtype)
+        return TensorForm(tuple(map(high, value.shape)), value.dtype)
     if isinstance(value, tuple):
         return tuple(map(_plain, value))
     return high(value) if isinstance(value, Int) else value

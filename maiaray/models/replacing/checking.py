@@ -17,8 +17,8 @@ from maiaray.emulator.runtime.pod import Pod
 from maiaray.errors import ProgramError
 from maiaray.kernels.calls import Call
 from maiaray.lang import Kernel
-from maiaray.models.replacing.cases import Case, CollectiveCase, Form, KernelCase, algorithm_of
-from maiaray.models.replacing.samples import ROWS, Repeating, Sample
+from maiaray.models.replacing.cases import Case, CollectiveUse, KernelUse, TensorForm, algorithm_of
+from maiaray.models.replacing.samples import ROWS, CheckInput, Repeating
 from maiaray.numerics.formats import Array
 
 _SMALL_ELEMENTS = 1 << 21
@@ -31,12 +31,12 @@ _STAND_INS = f"\nLines of {Path(__file__).name} stand for the kernels before and
 def check(case: Case) -> None:
     """Raises ProgramError if the function is wrong."""
     try:
-        _check_kernel(case) if isinstance(case, KernelCase) else _check_collective(case)
+        _check_kernel(case) if isinstance(case, KernelUse) else _check_collective(case)
     except ProgramError as error:
         raise case.replacement.refused(_described(case), str(error)) from error
 
 
-def _check_kernel(case: KernelCase) -> None:
+def _check_kernel(case: KernelUse) -> None:
     least, most = case.rows
     if not most:
         return
@@ -52,10 +52,12 @@ def _check_kernel(case: KernelCase) -> None:
             _compare(own, got[:count], wanted[name][:count], tolerance)
 
 
-def _written(case: KernelCase, write: Callable[[Call], object]) -> tuple[Sample, Program]:
-    sample = Sample(case)
+def _written(case: KernelUse, write: Callable[[Call], object]) -> tuple[CheckInput, Program]:
+    sample = CheckInput(case)
     kernel, dma = sample.kernel, sample.kernel.device.dma
-    elements = sum(math.prod(form.shape) for _, form in case.operands if isinstance(form, Form))
+    elements = sum(
+        math.prod(form.shape) for _, form in case.operands if isinstance(form, TensorForm)
+    )
     # A second turn stands for the next layer. It would double the cost of a large case.
     for _ in kernel.loop(2 if elements < _SMALL_ELEMENTS else 1):
         for source, target in sample.arriving:
@@ -66,7 +68,7 @@ def _written(case: KernelCase, write: Callable[[Call], object]) -> tuple[Sample,
     return sample, kernel.build()
 
 
-def _require_inputs_kept(sample: Sample, program: Program) -> None:
+def _require_inputs_kept(sample: CheckInput, program: Program) -> None:
     arrived = {target.name for _, target in sample.arriving}
     for instruction in program.instructions:
         for name in (program.buffers[each.buffer].name for each in instruction.outputs):
@@ -75,7 +77,7 @@ def _require_inputs_kept(sample: Sample, program: Program) -> None:
             arrived.discard(name)
 
 
-def _check_collective(case: CollectiveCase) -> None:
+def _check_collective(case: CollectiveUse) -> None:
     members, random = len(case.chips), np.random.default_rng(0)
     # Whole numbers whose sums are exact in any order.
     most = max(_EXACT_IN_BF16 // members, 1)
@@ -134,8 +136,8 @@ def _compare(name: str, got: Array, wanted: Array, tolerance: float) -> None:
 
 
 def _described(case: Case) -> str:
-    if isinstance(case, CollectiveCase):
+    if isinstance(case, CollectiveUse):
         return f"for {case.inputs:,} {case.dtype} values on each of {len(case.chips)} chips"
-    forms = [(name, each) for name, each in case.operands if isinstance(each, Form)]
+    forms = [(name, each) for name, each in case.operands if isinstance(each, TensorForm)]
     listed = (f"{n} {each.dtype}{list(each.shape)}" for n, each in forms if not n.startswith("_"))
     return f"for {', '.join(listed)}"

@@ -11,7 +11,7 @@ from maiaray.emulator.runtime.messages import HostWrite
 from maiaray.kernels.calls import Call, DecodeAttention, RmsNorm
 from maiaray.kernels.workspace import Workspace
 from maiaray.lang import Format, Int, Kernel, Tensor, ceil_div, high, int32, uint8
-from maiaray.models.replacing.cases import Form, KernelCase
+from maiaray.models.replacing.cases import KernelUse, TensorForm
 from maiaray.numerics.formats import Array
 
 ROWS = "rows"
@@ -35,10 +35,10 @@ class Repeating:
                 yield HostWrite(name, first * block[:1].nbytes, block[: rows - first])
 
 
-class Sample:
+class CheckInput:
     """The same case always gets the same values."""
 
-    def __init__(self, case: KernelCase) -> None:
+    def __init__(self, case: KernelUse) -> None:
         self._case, self._random = case, np.random.default_rng(0)
         system, tile_bytes, cluster_bytes, few_rows = case.room
         self.kernel = kernel = Kernel(system, name=case.replacement.name)
@@ -61,7 +61,7 @@ class Sample:
     def _operand(self, name: str, value: Any) -> Any:
         if isinstance(value, tuple):
             return tuple(self._operand(f"{name}[{n}]", each) for n, each in enumerate(value))
-        if not isinstance(value, Form):
+        if not isinstance(value, TensorForm):
             return value
         kind, kernel = self._case.kind, self.kernel
         if name in kind._OUTPUTS:
@@ -76,7 +76,7 @@ class Sample:
         self.arriving.append((self._drawn(f"given {name}", name, value)[: self._rows], tensor))
         return tensor
 
-    def _drawn(self, buffer: str, name: str, form: Form) -> Tensor:
+    def _drawn(self, buffer: str, name: str, form: TensorForm) -> Tensor:
         rows, *others = form.shape
         shape = (min(rows, _DISTINCT_ROWS), *others) if others else (rows,)
         values = self._random.standard_normal(shape, np.float32)
@@ -105,7 +105,7 @@ class Sample:
         pages = random.integers(0, _DISTINCT_ROWS, (sequences, count))
         self.inputs |= {"contexts", "pages"}
         table = kernel.input("contexts", contexts, int32, control=True)
-        form = Form((_DISTINCT_ROWS, size, *entry), operands["cache"].dtype)
+        form = TensorForm((_DISTINCT_ROWS, size, *entry), operands["cache"].dtype)
         return {
             "cache": self._operand("cache", form),
             "pages": kernel.input("pages", pages, int32)[: self._rows],

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from maiaray.errors import InputError
 from maiaray.inputs.json_fields import Fields
-from maiaray.models.spec.schemes import ScaledFp8, Scheme
+from maiaray.models.spec.schemes import QuantScheme, ScaledFp8
 from maiaray.models.spec.tensors import Source
 from maiaray.numerics.formats import Format, bf16, fp8, fp32, mxfp4, mxfp6, mxfp8
 
@@ -39,18 +39,18 @@ class Quantisation:
     """The matrices that those leave in BF16, each by its `kind_of`."""
 
     @property
-    def scheme(self) -> Scheme:
-        return ScaledFp8(block=self.block) if self.weights is fp8 else Scheme(self.weights)
+    def scheme(self) -> QuantScheme:
+        return ScaledFp8(block=self.block) if self.weights is fp8 else QuantScheme(self.weights)
 
     def covers(self, source: Source) -> bool:
         if self.excluded and kind_of(source.name) in self.excluded:
             return False
         return source.role == "expert" or (source.role == "dense" and not self.experts_only)
 
-    def scheme_of(self, source: Source) -> Scheme:
+    def scheme_of(self, source: Source) -> QuantScheme:
         if source.role == "constant":
-            return Scheme(fp32)
-        return self.scheme if self.covers(source) else Scheme()
+            return QuantScheme(fp32)
+        return self.scheme if self.covers(source) else QuantScheme()
 
     def chosen(
         self, weights: str | None, activations: str | None, kv: str | None

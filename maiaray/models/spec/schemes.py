@@ -19,7 +19,7 @@ _FP8_LARGEST = np.float32(448)
 _MOST_SCALED_ROWS = 32
 """A tile's columns are a multiple of this, so its scales begin at a block."""
 
-Block = tuple[int, int]
+ScaleBlock = tuple[int, int]
 """The outputs by inputs that share a scale."""
 Forms = dict[str, tuple[list[str], tuple[int, ...]]]
 """Tensors by name, each with its possible dtypes and its shape."""
@@ -34,7 +34,7 @@ class Tensors(Protocol):
 
 class Scales(NamedTuple):
     values: Array
-    block: Block
+    block: ScaleBlock
 
     def spread(self, rows: range, columns: range) -> Array:
         """The scale of each of those elements."""
@@ -45,7 +45,7 @@ class Scales(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Scheme:
+class QuantScheme:
     """Stored as floats, and rounded to a format that needs no scales beside it: BF16 or MX."""
 
     dtype: Format = bf16
@@ -76,7 +76,7 @@ class Scheme:
         """By which it is divided before it is rounded."""
         return None
 
-    def chip_block(self, rows: Sequence[range], columns: range) -> Block | None:
+    def chip_block(self, rows: Sequence[range], columns: range) -> ScaleBlock | None:
         """For which a chip keeps a scale, if it has those parts of matrices, one below another."""
         return None
 
@@ -86,9 +86,9 @@ class Scheme:
 
 
 @dataclass(frozen=True)
-class ScaledFp8(Scheme):
+class ScaledFp8(QuantScheme):
     dtype: Format = fp8
-    block: Block | None = None
+    block: ScaleBlock | None = None
     """By default a whole tensor has one scale."""
 
     @property
@@ -119,7 +119,7 @@ class ScaledFp8(Scheme):
             largest = np.maximum.reduceat(largest, range(0, matrix.shape[axis], size), axis)
         return Scales(np.where(largest > 0, largest / _FP8_LARGEST, np.float32(1)), (height, width))
 
-    def chip_block(self, rows: Sequence[range], columns: range) -> Block:
+    def chip_block(self, rows: Sequence[range], columns: range) -> ScaleBlock:
         down = math.gcd(_MOST_SCALED_ROWS, *map(len, rows))
         if not self.block:
             return down, len(columns)
@@ -136,7 +136,7 @@ class ScaledFp8(Scheme):
 
 
 @dataclass(frozen=True)
-class PackedMxfp4(Scheme):
+class PackedMxfp4(QuantScheme):
     """As gpt-oss stores its experts: the codes in one tensor of bytes, their scales in another."""
 
     dtype: Format = mxfp4
@@ -161,7 +161,7 @@ class PackedMxfp4(Scheme):
         return mxfp4.decode(blocks.view(mxfp4.storage)[..., 0])
 
 
-def stored_scheme(source: Source, tensors: Tensors, block: Block | None) -> Scheme:
+def stored_scheme(source: Source, tensors: Tensors, block: ScaleBlock | None) -> QuantScheme:
     """A checkpoint shows it tensor by tensor. Only the `block` comes from its config."""
-    schemes = (PackedMxfp4(), ScaledFp8(block=block), Scheme())
+    schemes = (PackedMxfp4(), ScaledFp8(block=block), QuantScheme())
     return next(each for each in schemes if each.is_stored(source, tensors))

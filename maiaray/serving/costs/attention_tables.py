@@ -6,9 +6,9 @@ from dataclasses import replace
 from functools import partial
 
 from maiaray.kernels.attention import LEAST_KEYS
-from maiaray.models.layers.step import SHORT_CONTEXTS
 from maiaray.models.spec.layer import LayerSpec
 from maiaray.models.spec.quantisation import Quantisation
+from maiaray.models.stage.step import SHORT_CONTEXTS
 from maiaray.serving.costs.attention import AttentionCosts, DecodeCosts, PrefillCosts
 from maiaray.serving.costs.cost_key import CostKey
 from maiaray.serving.costs.grid import Cost, Curve, Stairs, Surface, added

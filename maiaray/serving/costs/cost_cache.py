@@ -5,7 +5,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
-from maiaray.models.layers.step import Chunk
+from maiaray.models.stage.step import Chunk
 from maiaray.runner.static_batch import static_step
 from maiaray.runner.step_plan import plan_transfer
 from maiaray.serving.costs.cost_key import CostKey

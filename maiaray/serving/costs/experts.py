@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from maiaray.models.layers.step import Batch
+from maiaray.models.stage.step import Batch
 from maiaray.runner.expert_loads import count_choices, sums_by_chip
 from maiaray.runner.expert_routing import Integers, choose_routing
 from maiaray.serving.costs.cost_key import CostKey

@@ -14,12 +14,12 @@ from maiaray.emulator.runtime.messages import Setup
 from maiaray.emulator.runtime.pod import Pod
 from maiaray.emulator.runtime.release import emulator_version
 from maiaray.errors import ProgramError
+from maiaray.models.decoder.loop import write_answers, write_attention
 from maiaray.models.layers.attention import prefill_span
-from maiaray.models.layers.decoder import write_answers, write_attention
 from maiaray.models.layers.residual import NORM
-from maiaray.models.layers.step import Batch, Chunk, Span, Step, context_bound
 from maiaray.models.replacing.files import REFUSED
 from maiaray.models.spec.layer import LayerSpec
+from maiaray.models.stage.step import Batch, Chunk, Span, Step, context_bound
 from maiaray.runner.deployment import Deployment, Worker
 from maiaray.runner.expert_routing import Integers
 from maiaray.runner.job import Job

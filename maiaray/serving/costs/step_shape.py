@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Iterable
 
-from maiaray.models.layers.step import Chunk
+from maiaray.models.stage.step import Chunk
 
 
 class StepShape:

@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Callable
 
-from maiaray.models.layers.step import BRIEF_CONTEXT
+from maiaray.models.stage.step import BRIEF_CONTEXT
 from maiaray.serving.costs.attention import AttentionCosts
 from maiaray.serving.costs.grid import Cost, Curve, added
 from maiaray.serving.costs.step_shape import StepShape

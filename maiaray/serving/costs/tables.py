@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Callable
 from functools import cache, partial
 
-from maiaray.models.layers.step import turns_and_lanes
 from maiaray.models.parallel.sharding import even_part
 from maiaray.models.spec.layer import LayerSpec
+from maiaray.models.stage.step import turns_and_lanes
 from maiaray.serving.costs.attention import AttentionCosts
 from maiaray.serving.costs.attention_tables import attending, attention_costs
 from maiaray.serving.costs.cost_key import CostKey
@@ -71,7 +71,7 @@ class StepTables:
         self, key: CostKey, measure: Callable[[CostKey, int, Rows], Cost], lanes: int, fine: bool
     ) -> RowCosts:
         replica = key.replicas[0]
-        groups, unit = replica.layout.members, replica.system.tensor.rows * lanes
+        groups, unit = replica.layout.dp, replica.system.tensor.rows * lanes
         # Experts share out the rows of all ranks, which smooths out the steps that padding makes.
         knots = list(padding_edges(unit) if fine and groups == 1 else powers(2 if fine else 4))
         knots += [*powers(2, end=unit), unit * 3 // 4] * fine + [2048] * (lanes > 1)

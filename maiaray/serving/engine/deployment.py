@@ -117,4 +117,4 @@ class Fleet:
         spills = rules.spill and rules.prefix_cache and role != "decode"
         host_blocks = replica.system.host.capacity_bytes // max(block) if spills else 0
         formats = profiler_of(keys[0]).deployment.plan.quantisation.names()
-        return KvCapacity(size, sum(block) // replica.layout.members, blocks, host_blocks, formats)
+        return KvCapacity(size, sum(block) // replica.layout.dp, blocks, host_blocks, formats)

@@ -137,7 +137,7 @@ class Engine:
     def _replica(self, number: int, policy: Scheduler, sink: Any) -> Replica:
         role, part, schedulers = self.fleet.roles[number], self.fleet.model.replicas[number], []
         capacity, seed = self.capacities[role], self._config.seed
-        for rank in (DpRank(number, member) for member in range(part.layout.members)):
+        for rank in (DpRank(number, member) for member in range(part.layout.dp)):
             link = HostLink(self.loop, partial(self._executor.swap, rank), capacity)
             cache = KvCache(capacity.block_tokens, capacity.blocks, capacity.host_blocks, link.swap)
             scheduler = BatchScheduler(len(self.ranks), role, cache, self.fleet.rules, policy, seed)

@@ -209,7 +209,7 @@ def _per_million(
 def _pool_use(engine: Engine, role: Role, samples: Sequence[Sample]) -> PoolUse:
     numbers = [number for number, each in enumerate(engine.fleet.roles) if each == role]
     layout, count = engine.fleet.model.replicas[numbers[0]].layout, len(numbers)
-    kv_tokens = engine.capacities[role].tokens * layout.members * count
+    kv_tokens = engine.capacities[role].tokens * layout.dp * count
     seen = [(s.waiting, s.running, s.kv_used_tokens / kv_tokens) for s in samples if s.pool == role]
     busy_ns = sum(engine.replicas[each].busy_ns for each in numbers)
     waiting, running, occupancy = np.mean(seen[:-1] or seen, 0).tolist()

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from maiaray.models.layers.step import Chunk
+from maiaray.models.stage.step import Chunk
 from maiaray.serving.costs.step_shape import shape_of_chunks
 from maiaray.serving.costs.steps import StepCosts
 from maiaray.serving.engine.scheduler_config import SchedulerConfig

@@ -129,7 +129,7 @@ class Trials:
         except InputError as error:
             return str(error)
         site = fleet.model.restricted(fleet.model.replicas[:1], ())
-        groups, longest = site.replicas[0].layout.members, site.config.max_context
+        groups, longest = site.replicas[0].layout.dp, site.config.max_context
         costs = self._book.steps(site)
         return vars(Ability.of(costs, groups, self.demand, fleet.rules, room.tokens, longest))
 

@@ -3,7 +3,7 @@
 from maiaray.kernels.rows import map_elements
 from maiaray.lang import Int
 from maiaray.models.layers.block import BlockProgram
-from maiaray.models.layers.context import LayerContext, MicroBatch
+from maiaray.models.stage.context import LayerContext, MicroBatch
 
 
 class SideBySide(BlockProgram):

@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 
 from maiaray.lang import Int
+from maiaray.models.decoder.side_by_side import SideBySide
 from maiaray.models.layers.attention import CachedAttention
-from maiaray.models.layers.block import Block, BlockProgram, variant_key, variants_of
-from maiaray.models.layers.context import LayerContext
+from maiaray.models.layers.block import BlockKind, BlockProgram, variant_key, variants_of
 from maiaray.models.layers.embedding import Entrance
-from maiaray.models.layers.kv_transfer import Sender
 from maiaray.models.layers.lm_head import Exit
-from maiaray.models.layers.parallel import SideBySide
 from maiaray.models.layers.residual import Residual
+from maiaray.models.stage.context import LayerContext
+from maiaray.models.stage.kv_transfer import Sender
 
-_Choice = tuple[tuple[Block, ...], int]
+_Choice = tuple[tuple[BlockKind, ...], int]
 """The variants of the blocks of one sum, and how many normed inputs they have."""
 
 

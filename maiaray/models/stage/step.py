@@ -49,7 +49,7 @@ class Counts(NamedTuple):
     answers: int
 
 
-class Traffic(NamedTuple):
+class KvTraffic(NamedTuple):
     """The most KV that a chip hands to the other pool in a step, or takes from it."""
 
     messages: int = 0
@@ -73,7 +73,7 @@ class Step:
     """The most context that latent attention expands for a prefill."""
     brief: bool
     """The decodes are mostly too short to be worth cutting up, only to read from near memory."""
-    handed: Traffic = Traffic()  # noqa: RUF009
+    handed: KvTraffic = KvTraffic()  # noqa: RUF009
     top_k: int = 1
     """The most candidates that a sequence samples from. With 1, all are greedy."""
 
@@ -144,7 +144,7 @@ def turns_and_lanes(
         return count // lanes, lanes
     least = _LEAST_ROWS
     if experts := config.experts:
-        choices = layout.members * experts.router.chosen
+        choices = layout.dp * experts.router.chosen
         least = max(least, _LEAST_EXPERT_ROWS * experts.count // choices)
     turns = min(max(rows // least, 1), _TURNS_PER_STAGE * layout.pp) if layout.pp > 1 else 1
     lanes = 2 if communicates and rows >= turns * 4 * least else 1

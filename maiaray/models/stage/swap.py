@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from maiaray.lang import Kernel, high, int32
-from maiaray.models.layers.paging import Paging
-from maiaray.models.layers.resident import Resident
+from maiaray.models.stage.paging import Paging
+from maiaray.models.stage.resident import Resident
 
 SWAP_COUNT, SWAPPED = "swap count", "swapped blocks"
 """The host writes how many there are, and each one's place in HBM and in its own memory."""

@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 from maiaray.kernels.attention import HeadGroups
 from maiaray.lang import Format, bf16, ceil_div, fp32, round_up
-from maiaray.models.layers.paging import Paging
 from maiaray.models.parallel.layout import Layout
-from maiaray.models.parallel.placement import Placement
+from maiaray.models.parallel.placement import ExpertPlacement
 from maiaray.models.replacing.files import Replacement
 from maiaray.models.spec.layer import LayerSpec
 from maiaray.models.spec.model import ModelSpec
 from maiaray.models.spec.quantisation import Quantisation
-from maiaray.models.spec.schemes import Scheme
+from maiaray.models.spec.schemes import QuantScheme
+from maiaray.models.stage.paging import Paging
 
 Buffers = dict[str, tuple[tuple[int, ...], Format]]
 
@@ -24,7 +24,7 @@ class WeightLayout(NamedTuple):
     length: int
     rows: int
     columns: int
-    scheme: Scheme
+    scheme: QuantScheme
     parts: int = 1
     """With several, each cluster multiplies by its own run of the rows."""
     block: tuple[int, int] | None = None
@@ -94,7 +94,7 @@ class Shape:
 
 
 @dataclass(frozen=True)
-class Plan:
+class PoolPlan:
     """What a pool's chips have in common."""
 
     config: ModelSpec
@@ -102,7 +102,7 @@ class Plan:
     first_rank: int
     """Of the pool, within the job."""
     quantisation: Quantisation
-    placement: Placement
+    placement: ExpertPlacement
     paging: Paging
     replacements: tuple[Replacement, ...] = ()
 

@@ -4,13 +4,13 @@ from maiaray.kernels.factor import Factor
 from maiaray.kernels.multiply import Activation, describe, multiply_by
 from maiaray.kernels.workspace import Workspace
 from maiaray.lang import Format, Int, Kernel, Tensor, bf16, high, minimum
-from maiaray.models.layers.plan import Plan, Shape
+from maiaray.models.stage.plan import PoolPlan, Shape
 
 KV_CACHE = "KV cache"
 
 
 class Resident:
-    def __init__(self, kernel: Kernel, plan: Plan, shape: Shape) -> None:
+    def __init__(self, kernel: Kernel, plan: PoolPlan, shape: Shape) -> None:
         self._kernel, self._activations = kernel, plan.quantisation.activations
         self.layouts = dict(shape.weights)
         self._buffers: dict[str, Tensor] = {}

@@ -12,10 +12,10 @@ from maiaray.kernels.calls import Multiply
 from maiaray.kernels.multiply import Activation
 from maiaray.kernels.workspace import Workspace
 from maiaray.lang import Format, Int, Kernel, Tensor, bf16, fp32, int32, maximum, minimum, round_up
-from maiaray.models.layers.plan import Plan, Shape
-from maiaray.models.layers.resident import Resident
-from maiaray.models.layers.step import Counts, Step
 from maiaray.models.replacing.replacer import Replacer
+from maiaray.models.stage.plan import PoolPlan, Shape
+from maiaray.models.stage.resident import Resident
+from maiaray.models.stage.step import Counts, Step
 
 KV_CHANNEL, STAGE_CHANNEL, FIRST_EXPERT_CHANNEL = range(3)
 
@@ -41,7 +41,7 @@ class MicroBatch(NamedTuple):
 
 class LayerContext:
     def __init__(
-        self, kernel: Kernel, plan: Plan, shape: Shape, step: Step, few_rows: bool
+        self, kernel: Kernel, plan: PoolPlan, shape: Shape, step: Step, few_rows: bool
     ) -> None:
         self.kernel, self.plan, self.shape, self.step = kernel, plan, shape, step
         self.config, self.layout, self.most = plan.config, plan.layout, step.most

@@ -6,10 +6,10 @@ from maiaray.models.layers.block import Stack, variants_of
 from maiaray.models.layers.embedding import embedding_stacks
 from maiaray.models.layers.lm_head import head_stacks
 from maiaray.models.layers.norm import norm_stacks
-from maiaray.models.layers.plan import Shape, WeightLayout
 from maiaray.models.parallel.sharding import Shard
 from maiaray.models.spec.quantisation import Quantisation
-from maiaray.models.spec.schemes import Scheme
+from maiaray.models.spec.schemes import QuantScheme
+from maiaray.models.stage.plan import Shape, WeightLayout
 
 
 def stacks(shard: Shard) -> dict[str, Stack]:
@@ -53,6 +53,6 @@ def _layout(stack: Stack, quantisation: Quantisation, parts: int) -> WeightLayou
     if columns is None:
         return WeightLayout(stack.length, 1, rows, scheme)
     if stack.plain:
-        return WeightLayout(stack.length, rows, len(columns), Scheme())
+        return WeightLayout(stack.length, rows, len(columns), QuantScheme())
     block = scheme.chip_block([piece.rows for piece in pieces], columns)
     return WeightLayout(stack.length, rows, len(columns), scheme, parts, block, bool(source.bias))

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from maiaray.collectives.recording import lookup
 from maiaray.lang import Int, Kernel, Tensor, high, int32
-from maiaray.models.layers.context import KV_CHANNEL, LayerContext, MicroBatch, when
-from maiaray.models.layers.resident import Resident, slots_of
-from maiaray.models.layers.step import Traffic
 from maiaray.models.spec.model import ModelSpec
+from maiaray.models.stage.context import KV_CHANNEL, LayerContext, MicroBatch, when
+from maiaray.models.stage.resident import Resident, slots_of
+from maiaray.models.stage.step import KvTraffic
 
 MESSAGES, HANDED_SLOTS, FIRST_MESSAGES = "KV messages", "KV slots", "first KV messages"
 SEND, RECEIVE, STORE = "KV send", "KV receive", "KV store"
@@ -35,7 +35,7 @@ class Message(NamedTuple):
 
 class _Post:
     def __init__(
-        self, kernel: Kernel, resident: Resident, traffic: Traffic, config: ModelSpec
+        self, kernel: Kernel, resident: Resident, traffic: KvTraffic, config: ModelSpec
     ) -> None:
         device, self._kernel, self._traffic = kernel.device, kernel, traffic
         groups = map(config.cache_group, range(len(config.layers)))
@@ -105,7 +105,7 @@ class Sender:
                 post.send(first + number)
 
 
-def write_sender(kernel: Kernel, resident: Resident, traffic: Traffic, config: ModelSpec) -> None:
+def write_sender(kernel: Kernel, resident: Resident, traffic: KvTraffic, config: ModelSpec) -> None:
     """For KV that is all there already."""
     post = _Post(kernel, resident, traffic, config)
     with kernel.operation(SEND):
@@ -113,7 +113,9 @@ def write_sender(kernel: Kernel, resident: Resident, traffic: Traffic, config: M
             post.send(number)
 
 
-def write_receiver(kernel: Kernel, resident: Resident, traffic: Traffic, config: ModelSpec) -> None:
+def write_receiver(
+    kernel: Kernel, resident: Resident, traffic: KvTraffic, config: ModelSpec
+) -> None:
     post = _Post(kernel, resident, traffic, config)
     for number in post.each_message():
         for message, table, slots, place in post.open(number):

@@ -1,0 +1,1 @@
+"""What the program of a pipeline stage works with, whatever its layers."""
