@@ -1,5 +1,7 @@
 """One step of equal sequences, and how many of them fit."""
 
+import math
+
 from maiaray.errors import InputError, ProgramError
 from maiaray.models.stage.step import Chunk
 from maiaray.runner.deployment import IDLE, HbmUse
@@ -11,21 +13,24 @@ from maiaray.runner.step_plan import plan_step
 MOST_SEQUENCES = 1 << 16
 
 
-def even_step(job: Job, phase: Phase, batch: int, context: int) -> StepInput:
-    """Sizes the KV cache for it too."""
+def even_step(job: Job, phase: Phase, batch: int, context: int, listed: int = 0) -> StepInput:
+    """Sizes the KV cache for it too. With `listed`, the step names only that many sequences."""
     tokens = context if phase == "prefill" else 1
     reserve(job, [context] * batch, [context] * batch, tokens)
-    return static_step(job, phase, (Chunk(n, context - tokens, context) for n in range(batch)))
+    numbers = range(min(batch, listed or batch))
+    return static_step(job, phase, (Chunk(n, context - tokens, context) for n in numbers))
 
 
 def largest_batch(job: Job, phase: Phase, batch: int, context: int, use: HbmUse) -> int:
     """`batch` fits, with that `use`. Each try writes programs, to add up their buffers."""
     ranks = job.pools[0 if phase == "prefill" else -1].layout.groups
+    # Equal sequences differ only in their ranks, so a few stand for tens of thousands.
+    period = math.lcm(job.prefill.layout.groups, job.decode.layout.groups)
 
     def free_bytes(each: int) -> int:
         try:
-            step = even_step(job, phase, min(each * ranks, MOST_SEQUENCES), context)
-            tasks = plan_step(job, step).tasks
+            count = min(each * ranks, MOST_SEQUENCES)
+            tasks = plan_step(job, even_step(job, phase, count, context, period), count).tasks
             return min(pool.free_bytes(tasks.get(pool, IDLE)) for pool in job.pools)
         except (InputError, ProgramError):
             return -1

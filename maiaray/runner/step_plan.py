@@ -1,6 +1,7 @@
 """A `StepInput`, checked and cut into micro-batches."""
 
 from dataclasses import replace
+from itertools import cycle, islice
 from typing import NamedTuple
 
 from maiaray.errors import InputError
@@ -28,9 +29,10 @@ class StepPlan(NamedTuple):
         return tasks
 
 
-def plan_step(job: Job, step: StepInput) -> StepPlan:
+def plan_step(job: Job, step: StepInput, repeat_to: int = 0) -> StepPlan:
+    """With `repeat_to`, as if its sequences came again and again until they were that many."""
     pool, sequences = job.pools[step.pool], {each.id: each for each in step.sequences}
-    batch = _micro_batches(pool, step, job.options.micro_batches)
+    batch = _micro_batches(pool, step, job.options.micro_batches, repeat_to)
     samplings = {each.sampling for each in step.sequences if each.sampling}
     for each in samplings:
         require_sampling(job, each)
@@ -89,7 +91,9 @@ def _require_blocks(pool: Deployment, sequence: SequenceInput, block_ids: BlockI
         )
 
 
-def _micro_batches(pool: Deployment, step: StepInput, count: int | None) -> Batch:
+def _micro_batches(
+    pool: Deployment, step: StepInput, count: int | None, repeat_to: int = 0
+) -> Batch:
     ranks, longest = pool.layout.groups, pool.plan.paging.longest
     if not 0 < len(step.sequences) == len({each.id for each in step.sequences}):
         raise InputError("A step takes one or more sequences, each with an id of its own.")
@@ -102,4 +106,9 @@ def _micro_batches(pool: Deployment, step: StepInput, count: int | None) -> Batc
                 f"rank {each.dp_rank}, but the pool has {ranks} ranks for up to {longest} tokens."
             )
         chunks[each.dp_rank].append(chunk)
+    if repeat_to:
+        chunks = [
+            list(islice(cycle(own), len(range(rank, repeat_to, ranks))))
+            for rank, own in enumerate(chunks)
+        ]
     return plan_batch(pool.plan.config, pool.layout, chunks, count)
