@@ -1,5 +1,7 @@
 """The example kernels and the manual's code do what they say."""
 
+import json
+import re
 import runpy
 from pathlib import Path
 
@@ -7,9 +9,9 @@ import numpy as np
 import pytest
 
 import maiaray
-from tests.helpers.manual import PAGES, run_manual, stand_in_for_the_download
+from tests.helpers.manual import PAGES, page_named, run_manual, stand_in_for_the_download
 from tests.helpers.paths import ROOT
-from tests.helpers.small_setups import TINY
+from tests.helpers.small_setups import SMALL_CHIP, TINY
 
 EXAMPLES = ROOT / "workloads" / "kernels"
 EXPLICIT = EXAMPLES / "double_buffer_explicit.py"
@@ -32,6 +34,7 @@ PLAIN_PAGES = {
 """Those whose Python needs nothing set up, with the fewest blocks that each has."""
 OTHER_PAGES = {
     "README.md": "pytorch/test_torch_readme.py",
+    "adding-a-layer.md": "docs/test_examples.py",
     "cluster.md": "docs/test_examples.py",
     "pytorch.md": "pytorch/test_torch_compile.py",
     "analysis.md": "analysis/test_reading.py",
@@ -86,6 +89,20 @@ def test_the_example_of_a_policy_schedules(serving_cache: Path) -> None:
     served = maiaray.open_run(result).table("requests").sort_by("admitted_ns")
     lengths = served["input_tokens"].to_pylist()
     assert lengths == sorted(set(lengths), reverse=True)
+
+
+def test_the_example_of_a_layer_kind_shards() -> None:
+    text = page_named("adding-a-layer.md").read_text(encoding="utf-8")
+    (code,) = re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+    Path("low_rank.py").write_text(code)
+    config = {"model_type": "low_rank", "hidden_size": 32, "num_attention_heads": 2}
+    config |= {"num_hidden_layers": 2, "vocab_size": 9, "max_position_embeddings": 8}
+    Path("config.json").write_text(json.dumps(config))
+    options = {"family": "low_rank.py", "random_weights": True, "overrides": SMALL_CHIP}
+    options |= {"prompt_tokens": [1, 2], "max_new_tokens": 1, "top_logits": 9, "actors": "none"}
+    whole, sharded = (maiaray.generate("config.json", tp=tp, **options) for tp in (1, 2))
+    assert sharded.ttft_by_operation_s["expand"] > 0
+    assert sharded.top_logits[0] == pytest.approx(whole.top_logits[0], abs=0.05)
 
 
 @pytest.mark.slow

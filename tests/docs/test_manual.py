@@ -98,6 +98,17 @@ def test_every_link_leads_somewhere():
     assert not broken
 
 
+@pytest.mark.parametrize("page", ["architecture.md", "token-path.md", "adding-a-layer.md"])
+def test_the_internals_name_real_classes_and_files(page):
+    text, package = TEXTS[page_named(page)], ROOT / "maiaray"
+    source = "".join(each.read_text("utf-8") for each in package.rglob("*.py"))
+    classes = set(re.findall(r"`([A-Z][a-z]\w+)[`.]", text))
+    assert classes
+    assert classes <= set(re.findall(r"^class (\w+)", source, re.M))
+    for path in re.findall(r"`(?:maiaray/)?(\w+/[\w/.]*)`", text):
+        assert (package / path).exists(), path
+
+
 def section_of(module):
     return TEXTS[page_named("python.md")].split(f"\n## maiaray{module}\n")[1].split("\n## ")[0]
 
