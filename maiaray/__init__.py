@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from maiaray.api.generate import Completion, Generation, generate
     from maiaray.api.open_run import Trace, open_run
     from maiaray.api.plan import Plan, plan
-    from maiaray.api.pod import LivePod, PodStatus, pod, pod_down, pod_status, pod_up
+    from maiaray.api.pod import PodStatus, pod, pod_down, pod_status, pod_up
     from maiaray.api.replay import Replay, replay
     from maiaray.api.report import Report, report
     from maiaray.api.run import KernelRun, run
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from maiaray.api.system import SystemInfo, list_systems, system
     from maiaray.api.traffic import TrafficRun, traffic
     from maiaray.emulator.fabric.congestion_api import CongestionControl, PathChoice
+    from maiaray.emulator.runtime.ray.actor_pool import LivePod
     from maiaray.serving.engine.policies import Router, Scheduler
     from maiaray.studies.calibrate import Calibration, calibrate
     from maiaray.studies.sweep import Sweep, sweep
@@ -43,11 +44,12 @@ _MODULES = {
     "api.traffic": ("TrafficRun", "traffic"),
     "api.plan": ("Plan", "plan"),
     "api.replay": ("Replay", "replay"),
+    "emulator.runtime.ray.actor_pool": ("LivePod",),
     "emulator.fabric.congestion_api": ("CongestionControl", "PathChoice"),
     "api.report": ("Report", "report"),
     "api.serve": ("Serving", "serve"),
     "serving.engine.policies": ("Router", "Scheduler"),
-    "api.pod": ("LivePod", "PodStatus", "pod", "pod_down", "pod_status", "pod_up"),
+    "api.pod": ("PodStatus", "pod", "pod_down", "pod_status", "pod_up"),
     "api.compare": ("Comparison", "compare"),
     "studies.calibrate": ("Calibration", "calibrate"),
     "studies.validate": ("Validation", "validate"),

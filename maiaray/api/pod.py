@@ -8,9 +8,8 @@ from maiaray.api.options.option import require_count
 from maiaray.api.session.result import JsonResult
 from maiaray.emulator.runtime.placement import Actor, spread
 from maiaray.emulator.runtime.ray import named_pods
-from maiaray.emulator.runtime.ray.actor_pool import ActorPool, open_actor_pool
+from maiaray.emulator.runtime.ray.actor_pool import LivePod, open_actor_pool
 from maiaray.emulator.runtime.ray.connection import cleaned_up
-from maiaray.errors import InputError
 
 _MOST_ACTORS = 12_288
 
@@ -21,19 +20,6 @@ class PodStatus(JsonResult):
     actors: tuple[Actor, ...]
     """Those that are alive. They have chips only within a run."""
     busy: bool
-
-
-class LivePod:
-    """Give it to a command as `pod`."""
-
-    def __init__(self, pool: ActorPool) -> None:
-        self.actors = _actors(pool)
-        self._pool: ActorPool | None = pool
-
-    def _borrow(self) -> ActorPool:
-        if self._pool is None:
-            raise InputError("The pod went down at the end of its `with` block.")
-        return self._pool
 
 
 @contextmanager
@@ -51,7 +37,7 @@ def pod(actors: int = 4, *, address: str | None = None) -> Iterator[LivePod]:
 def pod_up(name: str = "default", actors: int = 4, *, address: str | None = None) -> PodStatus:
     """A pod that stays until `pod_down`. Give its name to a command as `pod`."""
     pool = named_pods.bring_up(name, require_count("--actors", actors, 1, _MOST_ACTORS), address)
-    return PodStatus(name=name, actors=_actors(pool), busy=False)
+    return PodStatus(name=name, actors=pool.actors(), busy=False)
 
 
 def pod_status(name: str | None = None, *, address: str | None = None) -> list[PodStatus]:
@@ -59,14 +45,9 @@ def pod_status(name: str | None = None, *, address: str | None = None) -> list[P
     statuses = []
     for each in named_pods.names(address) if name is None else [name]:
         pool, busy = named_pods.look_at(each, address)
-        statuses.append(PodStatus(name=each, actors=_actors(pool), busy=busy))
+        statuses.append(PodStatus(name=each, actors=pool.actors(), busy=busy))
     return statuses
 
 
 def pod_down(name: str = "default", *, address: str | None = None) -> None:
     named_pods.bring_down(name, address)
-
-
-def _actors(pool: ActorPool) -> tuple[Actor, ...]:
-    addresses = {each.node: each.address for each in pool.machines}
-    return tuple(Actor(each.pid, addresses[each.node], ()) for each in pool.members)

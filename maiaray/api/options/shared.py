@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal, TypedDict, Union
 from maiaray.api.options.option import REQUIRED, Option
 
 if TYPE_CHECKING:
-    from maiaray.api.pod import LivePod
+    from maiaray.emulator.runtime.ray.actor_pool import LivePod
     from maiaray.serving.engine.policies import Router, Scheduler
     from maiaray.systems import System
 

@@ -10,9 +10,9 @@ from maiaray.api.options.conversions import make_reusable
 from maiaray.api.options.option import values_of
 from maiaray.api.options.registry import takes_options
 from maiaray.api.options.shared import HostOptions
-from maiaray.api.pod import LivePod
 from maiaray.emulator.runtime.backends import Where
 from maiaray.emulator.runtime.placement import count_actors
+from maiaray.emulator.runtime.ray.actor_pool import LivePod
 from maiaray.emulator.runtime.ray.machines import LostError
 from maiaray.emulator.trace.folder import set_aside
 from maiaray.errors import InputError

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
 
-from maiaray.emulator.runtime.placement import Machine, this_machine
+from maiaray.emulator.runtime.placement import Actor, Machine, this_machine
 from maiaray.emulator.runtime.ray.actor import ChipActor
 from maiaray.emulator.runtime.ray.connection import connected_ray, end_actor, ray_at
 from maiaray.emulator.runtime.ray.embedded import embedded_head, embedded_ray
@@ -96,6 +96,10 @@ class ActorPool:
         }
         return [free[host.node].pop(0) for host in hosts]
 
+    def actors(self) -> tuple[Actor, ...]:
+        addresses = {each.node: each.address for each in self.machines}
+        return tuple(Actor(each.pid, addresses[each.node], ()) for each in self.members)
+
     @contextmanager
     def borrowed(self) -> Iterator[None]:
         if not self._busy.acquire(blocking=False):
@@ -107,6 +111,19 @@ class ActorPool:
             yield
         finally:
             self._busy.release()
+
+
+class LivePod:
+    """Give it to a command as `pod`."""
+
+    def __init__(self, pool: ActorPool) -> None:
+        self.actors = pool.actors()
+        self._pool: ActorPool | None = pool
+
+    def _borrow(self) -> ActorPool:
+        if self._pool is None:
+            raise InputError("The pod went down at the end of its `with` block.")
+        return self._pool
 
 
 def open_actor_pool(address: str | None, stack: ExitStack, name: str | None = None) -> ActorPool:
