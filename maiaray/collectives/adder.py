@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from maiaray.errors import ProgramError
+from maiaray.kernels.workspace import nth
 from maiaray.lang import (
     Format,
     Int,
@@ -98,15 +99,13 @@ class Adder:
         block = (each // width, width) if by_rows else (1, each)
         span = (block[0] * workers.tiles, width) if by_rows else (1, each * workers.tiles)
         across = ceil_div(width, span[1])
-        mine = _part(tile.index * by_rows, block[0]), _part(tile.index * (not by_rows), block[1])
+        mine = nth(tile.index * by_rows, block[0]), nth(tile.index * (not by_rows), block[1])
         iterations = ceil_div(ceil_div(height, span[0]) * across, workers.clusters)
         self._sums += 1
         for iteration in kernel.loop(iterations):
-            item, slot = (
-                iteration * workers.clusters + cluster.index,
-                (iteration + self._sums) % _SLOTS,
-            )
-            ours = _part(item // across, span[0]), _part(item % across, span[1])
+            item = iteration * workers.clusters + cluster.index
+            slot = (iteration + self._sums) % _SLOTS
+            ours = nth(item // across, span[0]), nth(item % across, span[1])
             staged = _view(staging[slot], count + 1, span, out[ours].shape)
             go = [bounds[0].take(iteration == 0)] if bounds else []
             self._stage(
@@ -158,10 +157,6 @@ class Adder:
         )
         storing = tile.dma[tile.dma_engines - 1]
         storing.copy(held[-1], piece[-1], wait=self._summed, signal=self._returned[tile.index])
-
-
-def _part(index: Int, length: int) -> slice:
-    return slice(index * length, (index + 1) * length)
 
 
 def _view(memory: Tensor, count: int, room: tuple[int, int], shape: Sequence[Int]) -> Tensor:

@@ -1,7 +1,7 @@
 """`Group`, which writes collectives into a kernel."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from itertools import count
 from numbers import Integral
 from typing import Any, Literal, TypedDict, Unpack
@@ -210,11 +210,9 @@ class Group:
         first = self._place - self.rank if len(self._ranks) > self.size else 0
         return lookup(self._ranks, first + member)
 
-    @contextmanager
-    def _members_only(self) -> Iterator[None]:
+    def _members_only(self) -> AbstractContextManager[None]:
         everyone = len(self._ranks) == self._kernel.chips
-        with nullcontext() if everyone else self._kernel.when(self._place >= 0):
-            yield
+        return nullcontext() if everyone else self._kernel.when(self._place >= 0)
 
 
 def _groups(ranks: Sequence[int] | Sequence[Sequence[int]], chips: int) -> list[list[int]]:

@@ -11,7 +11,7 @@ from itertools import pairwise
 from maiaray.systems import System
 from maiaray.systems.wiring import Wiring
 
-_S_PER_PS = 1e-12
+S_PER_PS = 1e-12
 
 
 class Topology:
@@ -22,7 +22,7 @@ class Topology:
         lanes = system.rack.planes * wiring.switched_link_bytes_per_s
         self.switched_bytes_per_s = lanes * system.rack.links_per_plane
         self._uplink_bytes_per_s = lanes * max(system.rack.uplinks, 1)
-        self.adding_s = 3 * system.hbm.latency_ps * _S_PER_PS
+        self.adding_s = 3 * system.hbm.latency_ps * S_PER_PS
         """The time of the smallest sum, from HBM to HBM."""
 
     def direct_bytes_per_s(self, a: int, b: int) -> int:
@@ -62,15 +62,10 @@ class Topology:
 
     def _sending_s(self, own: int, peers: list[int], size_bytes: float, crowd: int) -> float:
         system, wiring = self.system, self._wiring
-        direct = [0.0]
-        switched = far = messages = 0
-        for member in peers:
-            messages += 1
-            if rate := self.direct_bytes_per_s(own, member):
-                direct.append(rate)
-            else:
-                switched += 1
-                far += wiring.rack_of(self.chips[member]) != wiring.rack_of(self.chips[own])
+        direct = [self.direct_bytes_per_s(own, member) for member in peers]
+        switched, messages = direct.count(0), len(peers)
+        rack = wiring.rack_of(self.chips[own])
+        far = sum(wiring.rack_of(self.chips[member]) != rack for member in peers)
         carrying_s = size_bytes * max(
             messages / (sum(direct) + self.switched_bytes_per_s),
             switched / self.switched_bytes_per_s,
@@ -83,7 +78,7 @@ class Topology:
         leg_ps += bool(far) * 2 * (system.pod.cable_latency_ps + system.switch.latency_ps)
         # After the first, a step's addresses are there in time, unless its queue is full.
         legs = 1 + 3 * (messages // system.control.queue_depth)
-        return carrying_s + (legs * leg_ps + 2 * system.hbm.latency_ps) * _S_PER_PS
+        return carrying_s + (legs * leg_ps + 2 * system.hbm.latency_ps) * S_PER_PS
 
     def sum_s(self, size_bytes: float, terms: int) -> float:
         return self.adding_s + size_bytes * (terms + 1) / self.system.hbm.bandwidth_bytes_per_s

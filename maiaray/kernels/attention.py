@@ -12,7 +12,7 @@ from typing import NamedTuple
 from maiaray.kernels.caches import Cache, Entry
 from maiaray.kernels.rows import map_rows
 from maiaray.kernels.softmax import STATE_EXTRAS, RunningSoftmax, Scoring, merged, normalised
-from maiaray.kernels.workspace import Workspace
+from maiaray.kernels.workspace import Workspace, nth
 from maiaray.lang import Int, Tensor, Value, bf16, ceil_div, fp32, high, maximum, minimum, round_up
 
 _PREFILL_ROWS = 128
@@ -72,8 +72,7 @@ def prefill_attention(
     Successive numbers for `sequence` start on different clusters, which short ones need.
     """
     kernel, (groups, entry, scoring) = space.kernel, attention
-    cluster, tile = kernel.cluster, kernel.tile
-    tokens = queries.shape[0]
+    tile, tokens = kernel.tile, queries.shape[0]
     space.launch(queries)
     groups = _fitting_groups(space, groups, _most_rows(space, entry, queries))
     if _cuts_pages(space, entry, max(group.size for group in groups), 1):
@@ -82,11 +81,9 @@ def prefill_attention(
         share = prefill_share(space, entry, queries, group.size)
         step = _most_keys(space, entry, share * group.size, 1)
         span = share * tile.count
-        mine = slice(tile.index * share, (tile.index + 1) * share)
+        mine = nth(tile.index, share)
         items = ceil_div(tokens, span) * group.kv_heads
-        place = (cluster.index - sequence * items) % cluster.count
-        for turn in kernel.loop(ceil_div(items - place, cluster.count)):
-            item = turn * cluster.count + place
+        for item in space.dealt(items, first=sequence * items):
             head, first = item % group.kv_heads, item // group.kv_heads * span
             ours = (slice(first, first + span), group.queries(head))
             sinks = [scoring.sinks[ours[1], None]] if scoring.sinks else []
@@ -111,11 +108,8 @@ def prefill_attention(
 
 def prefill_share(space: Workspace, entry: Entry, queries: Tensor, group_size: int) -> int:
     """How many tokens of a KV head's queries a tile takes at once."""
-    kernel, tokens, fitting = (
-        space.kernel,
-        high(queries.shape[0]),
-        _most_rows(space, entry, queries),
-    )
+    kernel, tokens = space.kernel, high(queries.shape[0])
+    fitting = _most_rows(space, entry, queries)
     if _cuts_pages(space, entry, min(group_size, fitting), 1):
         entry = entry._replace(granule=1)
     fair = max(ceil_div(tokens, kernel.tile.count), kernel.system.tensor.rows // group_size)
@@ -159,14 +153,12 @@ def decode_attention(
     granule = math.gcd(most, math.lcm(entry.granule, kernel.system.tensor.columns))
     attended = longest - _oldest_seen(longest, scoring)
     busy = minimum(ceil_div(ceil_div(attended, parts), LEAST_KEYS), splits)
-    my_heads, split = _part(tile.index // splits, rows), tile.index % splits
+    my_heads, split = nth(tile.index // splits, rows), tile.index % splits
     states = kernel.device.buffer((high(batch), heads, splits * parts, width + STATE_EXTRAS), fp32)
     space.launch(queries)
 
     for group in groups:
-        items = batch * group.kv_heads * parts
-        for turn in kernel.loop(ceil_div(items - cluster.index, cluster.count)):
-            item = turn * cluster.count + cluster.index
+        for item in space.dealt(batch * group.kv_heads * parts):
             part, head = item % parts, item // parts % group.kv_heads
             sequence = item // (parts * group.kv_heads)
             whole, context = sequence_at(sequence)
@@ -185,7 +177,7 @@ def decode_attention(
                 mine = slice(maximum(split * step, first - start), my_stop)
                 softmax.attend(cache.fetch(space.weights, [each[mine] for each in staged_kv]))
             target = states[sequence, group.queries(head), part : busy * parts : parts]
-            space.results.store([softmax.state], [target], my_heads, _part(split, 1))
+            space.results.store([softmax.state], [target], my_heads, nth(split, 1))
 
     def merge(row: Value, partial: Value, *sinks: Value) -> Value:
         return normalised(*merged(partial, width), *(each.take(row % heads) for each in sinks))
@@ -194,10 +186,6 @@ def decode_attention(
     results = [out.reshape(batch * heads, 1, width)]
     sinks = [scoring.sinks] if scoring.sinks else []
     map_rows(space, merge, [by_query[:, : busy * parts]], results, sinks, numbered=True)
-
-
-def _part(index: Int, length: int) -> slice:
-    return slice(index * length, (index + 1) * length)
 
 
 def _oldest_seen(context: Int, scoring: Scoring) -> Int:

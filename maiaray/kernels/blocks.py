@@ -32,7 +32,6 @@ def stream_blocks(
     if not all(grid.lengths):
         return
     kernel = space.kernel
-    cluster = kernel.cluster
     block, tiles, spare_axis = choose_cut(space, grid)
     space.launch(*(part.tensor for part in grid.inputs))
     span = tuple(size * count for size, count in zip(block, tiles, strict=True))
@@ -42,8 +41,8 @@ def stream_blocks(
     if math.prod(tiles) < kernel.tile.count:
         places[spare_axis] += (kernel.tile.index >= math.prod(tiles)) * tiles[spare_axis]
 
-    for turn in kernel.loop(ceil_div(math.prod(counts) - cluster.index, cluster.count)):
-        item = unravel(turn * cluster.count + cluster.index, counts)
+    for number in space.dealt(math.prod(counts)):
+        item = unravel(number, counts)
         window = _Window(item + [0] * grid.summed, places, block, span)
         targets = [window.of_cluster(part) for part in grid.outputs]
         leaving = space.results.staged.next_parts([(each.shape, each.dtype) for each in targets])

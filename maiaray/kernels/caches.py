@@ -18,17 +18,12 @@ class Entry(NamedTuple):
     """Blocks begin at multiples of this many tokens."""
 
 
-class Stretch(NamedTuple):
-    """The tokens of `cache` from `first` up to `end`."""
-
-    cache: "Cache"
-    first: Int
-    end: Int
-
-
 class Cache(Protocol):
-    def share(self, first: Int, end: Int, part: Int, parts: int) -> Stretch:
-        """One of `parts` shares of those tokens. It begins within its cache's first granule."""
+    def share(self, first: Int, end: Int, part: Int, parts: int) -> tuple["Cache", Int, Int]:
+        """One of `parts` shares of those tokens: a cache, with the share's first and end in it.
+
+        It begins within that cache's first granule.
+        """
 
     def unaligned(self) -> "Cache":
         """The same, with blocks that begin and end at any token."""
@@ -56,12 +51,12 @@ class Contiguous:
         sizes = (width * t.dtype.group_bytes for width, t in zip(widths, tensors, strict=True))
         return Entry(sum(widths[::2]), widths[1], sum(sizes))
 
-    def share(self, first: Int, end: Int, part: Int, parts: int) -> Stretch:
+    def share(self, first: Int, end: Int, part: Int, parts: int) -> tuple[Cache, Int, Int]:
         length = ceil_div(end - first, parts)
         ours = slice(first + part * length, minimum(first + (part + 1) * length, end))
         keys = self.keys[:, ours]
         cache = Contiguous(keys, self.values[:, ours], self.common and self.common[ours])
-        return Stretch(cache, 0, keys.shape[1])
+        return cache, 0, keys.shape[1]
 
     def unaligned(self) -> "Contiguous":
         return self
@@ -103,7 +98,7 @@ class Paged:
         stored_bytes = high(pool[:1, 0, 0].size_bytes)
         return Entry(width, value_width, max(held_bytes, stored_bytes), tokens)
 
-    def share(self, first: Int, end: Int, part: Int, parts: int) -> Stretch:
+    def share(self, first: Int, end: Int, part: Int, parts: int) -> tuple[Cache, Int, Int]:
         size = high(self.pool.shape[1])
         opening, closing = first // size, ceil_div(end, size)
         own = opening + (part - opening) % parts
@@ -116,7 +111,7 @@ class Paged:
             near = self.pool[start : start + length]
             cache = replace(cache, pool=near, first_page=self.first_page - start, regions=1)
         skipped = (own == opening) * (first - opening * size)
-        return Stretch(cache, skipped, maximum(count * size - unfilled, 0))
+        return cache, skipped, maximum(count * size - unfilled, 0)
 
     def unaligned(self) -> "Paged":
         return replace(self, whole_pages=False)

@@ -1,6 +1,6 @@
 """A small matrix for each head, applied to that head's part of every row."""
 
-from maiaray.kernels.workspace import Workspace
+from maiaray.kernels.workspace import Workspace, nth
 from maiaray.lang import Tensor, ceil_div, fp32, high
 
 
@@ -20,20 +20,14 @@ def multiply_heads(
     )
     if min(columns, rows) < 1:
         raise space.too_small("one row of a head's multiply")
-    mine, across = slice(tile.index, tile.index + 1), ceil_div(width, columns)
-    items = ceil_div(heads, tiles) * across
+    mine, across = nth(tile.index, 1), ceil_div(width, columns)
     space.launch(left)
-    for turn in kernel.loop(ceil_div(items - cluster.index, cluster.count)):
-        item = turn * cluster.count + cluster.index
-        group, part = item // across, item % across
-        ours, some = (
-            slice(group * tiles, (group + 1) * tiles),
-            slice(part * columns, (part + 1) * columns),
-        )
+    for item in space.dealt(ceil_div(heads, tiles) * across):
+        ours, some = nth(item // across, tiles), nth(item % across, columns)
         (staged,) = space.weights.stage(right[ours, some] if transposed else right[ours, :, some])
         (matrix,) = space.weights.fetch(staged[mine])
         for block in kernel.loop(ceil_div(left.shape[0], rows)):
-            those = slice(block * rows, (block + 1) * rows)
+            those = nth(block, rows)
             (staged,) = space.activations.stage(left[those, ours].permute(1, 0, 2))
             (held,) = space.activations.fetch(staged[mine])
             target = out[those, ours, some].permute(1, 0, 2)

@@ -9,7 +9,7 @@ from maiaray.kernels.quantising import quantised
 from maiaray.kernels.rows import map_elements
 from maiaray.kernels.tiling import Problem, Tiling
 from maiaray.kernels.tiling_search import choose_tiling
-from maiaray.kernels.workspace import Workspace
+from maiaray.kernels.workspace import Workspace, nth
 from maiaray.lang import Format, Int, Tensor, Value, ceil_div, fp32, high
 
 Activation = Callable[[Value], Any]
@@ -77,7 +77,7 @@ def multiply_by(
     partials = space.kernel.device.buffer((tiling.ranges, *map(high, out.shape)), fp32)
     partials = partials[:, : out.shape[0], : out.shape[1]]
     part = cluster % tiling.ranges
-    ours = slice(part * tiling.range_depth, (part + 1) * tiling.range_depth)
+    ours = nth(part, tiling.range_depth)
     operands = (left[:, ours], factor.within(ours), partials[part], row_scales)
     _multiply(space, tiling, problem, cluster // tiling.ranges, *operands, bias_share=part == 0)
     terms = [partials[each] for each in range(tiling.ranges)]
@@ -132,7 +132,7 @@ def _multiply(
             sums = space.sums.next(target[my_rows, my_columns].shape, fp32)
             right = Columns(space, factor, columns, my_columns, target)
             for step in kernel.loop(ceil_div(depth, tiling.step_depth)):
-                inner = slice(step * tiling.step_depth, (step + 1) * tiling.step_depth)
+                inner = nth(step, tiling.step_depth)
                 held_right = right.fetch(inner, sums)
                 if kept:
                     held_left = if_used(kept[:, inner], sums, 1)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from maiaray.kernels.rows import map_elements, map_rows, rows_per_tile
-from maiaray.kernels.workspace import Workspace
+from maiaray.kernels.workspace import Workspace, nth
 from maiaray.lang import Tensor, Value, ceil_div, fp32, high
 
 
@@ -78,11 +78,11 @@ def _norm_in_pieces(
 
     space.launch(*inputs)
     for piece in kernel.loop(pieces):
-        part = slice(piece * width, (piece + 1) * width)
+        part = nth(piece, width)
         outputs = [total[:, part], squares[:, piece, None]]
         map_rows(space, first, [each[:, part] for each in inputs], outputs, launches=False)
     for piece in kernel.loop(pieces):
-        part = slice(piece * width, (piece + 1) * width)
+        part = nth(piece, width)
         operands = [total[:, part], squares], [normed[:, part]], [gain[part]]
         map_rows(space, second, *operands, launches=False)
 

@@ -1,7 +1,7 @@
 """Narrowing activations in a kernel of their own, as a GPU's stack does before a multiply."""
 
 from maiaray.kernels.rows import holds_a_row, map_rows, rows_per_tile
-from maiaray.kernels.workspace import Workspace
+from maiaray.kernels.workspace import Workspace, nth
 from maiaray.lang import Format, Tensor, Value, ceil_div, fp32, high
 
 LEAST_SCALE, _MOST_SCALED = 1e-30, 448
@@ -38,11 +38,11 @@ def quantised(space: Workspace, wide: Tensor, dtype: Format) -> tuple[Tensor, Te
     largest = device.buffer((high(rows), pieces), fp32)[:rows]
     space.launch(wide)
     for piece in space.kernel.loop(pieces):
-        own = [wide[:, piece * width : (piece + 1) * width]], [largest[:, piece, None]]
+        own = [wide[:, nth(piece, width)]], [largest[:, piece, None]]
         map_rows(space, lambda values: abs(values).max(), *own, launches=False)
     map_rows(space, scale_of, [largest], [scales], launches=False)
     for piece in space.kernel.loop(pieces):
-        part = slice(piece * width, (piece + 1) * width)
+        part = nth(piece, width)
         own = [wide[:, part], scales], [narrow[:, part]]
         map_rows(space, lambda values, scale: values / scale, *own, launches=False)
     return narrow, scales

@@ -10,7 +10,7 @@ from maiaray.kernels.rows import (
     piece_length,
     rows_per_tile,
 )
-from maiaray.kernels.workspace import Picked, Workspace
+from maiaray.kernels.workspace import Picked, Workspace, nth
 from maiaray.lang import Int, Tensor, Value, ceil_div, high, int32, uint8
 
 _MOST_SCORES_ON_ONE_TILE = 1 << 15
@@ -142,10 +142,10 @@ def _count_marks(space: Workspace, marks: Tensor, running: Tensor, counts: Tenso
     pieces = ceil_div(tokens, length)
     space.launch(marks)
     for piece in kernel.loop(pieces):
-        own = [marks[:, piece * length : (piece + 1) * length]], [subtotals[:, piece, None]]
+        own = [marks[:, nth(piece, length)]], [subtotals[:, piece, None]]
         map_rows(space, lambda mark: mark.sum(-2), *own, launches=False)
     for piece in kernel.loop(pieces):
-        part = slice(piece * length, (piece + 1) * length)
+        part = nth(piece, length)
         own = [marks[:, part], subtotals[:, : piece + 1]], [running[:, part]]
         map_rows(space, program, *own, launches=False)
     map_rows(space, lambda each: each.sum(-2), [subtotals[:, :pieces]], [counts], launches=False)

@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from maiaray.kernels.workspace import PADDING_BYTES, Picked, Workspace
+from maiaray.kernels.workspace import PADDING_BYTES, Picked, Workspace, nth
 from maiaray.lang import Format, Tensor, Value, ceil_div, fp32, high, maximum, minimum, round_up
 
 Operands = tuple[Sequence[Tensor | Picked], Sequence[Tensor]]
@@ -33,8 +33,7 @@ def map_rows(
     kernel that has begun. With `serial_rows`, a tile takes so many, and no more until they are
     stored.
     """
-    kernel = space.kernel
-    cluster, tile = kernel.cluster, kernel.tile
+    cluster, tile = space.kernel.cluster, space.kernel.tile
     leading = (inputs or outputs)[0]
     rows = leading.shape[0]
     # Fewer tiles take part if a cluster cannot hold a row for each.
@@ -51,10 +50,9 @@ def map_rows(
     fair = ceil_div(rows, cluster.count * tiles)
     share = minimum(round_up(serial_rows or maximum(fair, least), granule), most)
     cluster_rows = share * tiles
-    mine = slice(tile.index * share, (tile.index + 1) * share)
-    for turn in kernel.loop(ceil_div(ceil_div(rows, cluster_rows) - cluster.index, cluster.count)):
-        first = (turn * cluster.count + cluster.index) * cluster_rows
-        ours = slice(first, first + cluster_rows)
+    mine = nth(tile.index, share)
+    for item in space.dealt(ceil_div(rows, cluster_rows)):
+        ours = nth(item, cluster_rows)
         staged = space.activations.stage(*(tensor[ours] for tensor in inputs), *shared)
         pieces = [block[mine] for block in staged[: len(inputs)]]
         own_rows = leading[ours][mine].shape[0]
@@ -69,7 +67,7 @@ def map_rows(
         )
 
         def program(
-            *values: Value, first_row: Any = first + mine.start, own: Any = own_rows
+            *values: Value, first_row: Any = ours.start + mine.start, own: Any = own_rows
         ) -> Any:
             if not numbered:
                 return function(*values)
@@ -96,7 +94,7 @@ def map_elements(
     width = round_up(ceil_div(columns, pieces), group)
     space.launch(*inputs)
     for piece in space.kernel.loop(pieces):
-        part = slice(piece * width, (piece + 1) * width)
+        part = nth(piece, width)
         sides = [each[:, part] for each in inputs], [each[:, part] for each in outputs]
         map_rows(space, function, *sides, launches=False)
 
@@ -122,8 +120,7 @@ def map_pieces(
     if launches:
         space.launch(*inputs)
     for piece in space.kernel.loop(ceil_div(length, width)):
-        part = slice(piece * width, (piece + 1) * width)
-        map_rows(space, function, *operands(part), shared, launches=False)
+        map_rows(space, function, *operands(nth(piece, width)), shared, launches=False)
 
 
 def piece_length(

@@ -6,7 +6,7 @@ A candidate is a logit and its token. Among equal logits, the lowest token ranks
 from typing import NamedTuple
 
 from maiaray.kernels.rows import holds_a_row, map_rows, piece_length, rows_per_tile
-from maiaray.kernels.workspace import Picked, Workspace
+from maiaray.kernels.workspace import Picked, Workspace, nth
 from maiaray.lang import Int, Tensor, Value, ceil_div, fp32, high
 
 SEEN, BANNED = 1, 2
@@ -27,15 +27,13 @@ class SamplingRow(NamedTuple):
 
 def copy_rows(space: Workspace, rows: Picked, out: Tensor) -> None:
     """By way of the clusters, whose DMA engines share the work."""
-    kernel, count = space.kernel, out.shape[0]
-    cluster = kernel.cluster
+    count = out.shape[0]
     most = space.activations.staged.slot_bytes // high(out[:1].size_bytes)
     if most < 1:
         raise space.too_small(f"one row of {rows.name}")
-    share = min(ceil_div(high(count), cluster.count), most)
-    for turn in kernel.loop(ceil_div(ceil_div(count, share) - cluster.index, cluster.count)):
-        first = (turn * cluster.count + cluster.index) * share
-        ours = slice(first, first + share)
+    share = min(ceil_div(high(count), space.kernel.cluster.count), most)
+    for item in space.dealt(ceil_div(count, share)):
+        ours = nth(item, share)
         space.results.cluster_copy(space.activations.stage(rows[ours])[0], out[ours])
 
 
@@ -134,7 +132,7 @@ def _few_lists(space: Workspace, lists: Tensor, beside: list[Tensor]) -> Tensor:
     merged = space.kernel.device.buffer((most_rows, fewer, count, 2), fp32)[:rows]
     space.launch(lists)
     for run in space.kernel.loop(fewer):
-        _merge(space, lists[:, run * each : (run + 1) * each], merged[:, run], launches=False)
+        _merge(space, lists[:, nth(run, each)], merged[:, run], launches=False)
     return _few_lists(space, merged, beside)
 
 

@@ -1,6 +1,6 @@
 """The SRAM that the shipped kernels stream through."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
@@ -8,7 +8,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from maiaray.errors import ProgramError
-from maiaray.lang import Format, Int, Kernel, Ring, Semaphore, Tensor, fp32
+from maiaray.lang import Format, Int, Kernel, Ring, Semaphore, Tensor, ceil_div, fp32
 
 ACTIVATIONS, WEIGHTS, RESULTS = range(3)
 """DMA lanes. With their own, the next operator's weights load while this one's results are due."""
@@ -23,6 +23,11 @@ _BALANCED, _FEW_ROWS = ((3, 6, 5), (2, 3, 2, 5), 4), ((3, 16, 2), (1, 5, 1, 1), 
 """The parts of a cluster's SRAM by lane; a tile's, with its sums last; the weights' slots."""
 
 _counts: WeakKeyDictionary[Kernel, int] = WeakKeyDictionary()
+
+
+def nth(index: Int, length: Int) -> slice:
+    """One of the consecutive pieces of that length."""
+    return slice(index * length, (index + 1) * length)
 
 
 @dataclass(frozen=True)
@@ -138,28 +143,31 @@ class Workspace:
             self.row_scales = kernel.tile.ring(
                 (MOST_SCALED_ROWS, 1), fp32, f"row scales{self.suffix}"
             )
-        free_bytes = {True: kernel.tile.free_bytes, False: kernel.cluster.free_bytes}
+        units = {"cluster": kernel.cluster, "tile": kernel.tile}
+        free_bytes = {level: unit.free_bytes for level, unit in units.items()}
 
-        def ring(in_tile: bool, name: str, share: Fraction, depth: int) -> Ring:
-            unit = kernel.tile if in_tile else kernel.cluster
-            words = (
-                int(max(free_bytes[in_tile], 0) * share * Fraction(sram))
-                // depth
-                // fp32.group_bytes
-            )
-            return unit.ring(
-                words, fp32, f"{'tile' if in_tile else 'cluster'} {name}{self.suffix}", depth=depth
-            )
+        def ring(level: str, name: str, share: Fraction, depth: int) -> Ring:
+            size_bytes = int(max(free_bytes[level], 0) * share * Fraction(sram))
+            words = size_bytes // depth // fp32.group_bytes
+            return units[level].ring(words, fp32, f"{level} {name}{self.suffix}", depth=depth)
 
-        def stream(name: str, lane: int, staged: Fraction, depth: int, held: Fraction) -> Stream:
-            return Stream(kernel, ring(False, name, staged, depth), ring(True, name, held, 2), lane)
+        def stream(name: str, lane: int, depth: int) -> Stream:
+            staged = ring("cluster", name, in_cluster[lane], depth)
+            return Stream(kernel, staged, ring("tile", name, in_tile[lane], 2), lane)
 
         staged, held, depth = _FEW_ROWS if few_rows else _BALANCED
         in_cluster, in_tile = ([Fraction(n, sum(parts)) for n in parts] for parts in (staged, held))
-        self.activations = stream("activations", ACTIVATIONS, in_cluster[0], 3, in_tile[0])
-        self.weights = stream("weights", WEIGHTS, in_cluster[1], depth, in_tile[1])
-        self.results = stream("results", RESULTS, in_cluster[2], 2, in_tile[2])
-        self.sums = ring(True, "sums", in_tile[3], 2)
+        self.activations = stream("activations", ACTIVATIONS, 3)
+        self.weights = stream("weights", WEIGHTS, depth)
+        self.results = stream("results", RESULTS, 2)
+        self.sums = ring("tile", "sums", in_tile[3], 2)
+
+    def dealt(self, items: Int, first: Int = 0) -> Iterator[Int]:
+        """A loop over one cluster's items, which go round the clusters from the `first`."""
+        cluster = self.kernel.cluster
+        place = (cluster.index - first) % cluster.count
+        for turn in self.kernel.loop(ceil_div(items - place, cluster.count)):
+            yield turn * cluster.count + place
 
     def launch(self, *inputs: Tensor | Picked) -> None:
         """A kernel begins. Where kernels are launched one by one, it loads nothing until then."""

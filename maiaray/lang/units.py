@@ -83,13 +83,8 @@ class Unit:
         """A semaphore in every unit of this level, or `count` of them to index."""
         if not (isinstance(initial, int) and isinstance(count, int) and initial >= 0 < count):
             refuse(f"there cannot be {count!r} semaphores that start at {initial!r}.")
-        group = Semaphores(
-            text(name or f"semaphore at {caller()}", "a name"),
-            self._level,
-            count,
-            initial,
-            source=caller(),
-        )
+        name = text(name or f"semaphore at {caller()}", "a name")
+        group = Semaphores(name, self._level, count, initial, source=caller())
         own = self._level.own_unit(self._draft.system.chip)
         return Semaphore(self._draft, self._draft.add_semaphores(group), own)
 
@@ -98,16 +93,12 @@ class Unit:
     ) -> Buffer:
         if control and dtype is not int32:
             refuse(f"a control buffer holds int32, not {dtype}.")
-        return Buffer(
-            self._name(name, kind), self._level, size_bytes, control=control, source=caller()
-        )
-
-    def _name(self, name: str | None, kind: str) -> str:
-        if name is not None:
-            return text(name, f"a {kind}'s name, which follows its format,")
-        name = f"{kind} at {caller()}"
-        earlier = sum(buffer.name.partition(" #")[0] == name for buffer in self._draft.buffers)
-        return f"{name} #{earlier + 1}" if earlier else name
+        if name is None:
+            name = f"{kind} at {caller()}"
+            earlier = sum(buffer.name.partition(" #")[0] == name for buffer in self._draft.buffers)
+            name += f" #{earlier + 1}" if earlier else ""
+        text(name, f"a {kind}'s name, which follows its format,")
+        return Buffer(name, self._level, size_bytes, control=control, source=caller())
 
     @staticmethod
     def _size_bytes(shape: Shape, dtype: Format) -> int:

@@ -36,16 +36,13 @@ class _Survey:
                     self._known_followers.clear()
                     continue
                 levels.add(level)
-                self._need(node.instruction, level)
+                self._needed[level] |= variables(node.instruction)
         for block, uses in loop.uses.items():
             if disturb(uses, uses):
                 levels |= self._followers(block.storage)
         for level in levels:
-            self._need(loop.count, level)
+            self._needed[level] |= variables(loop.count)
         return levels
-
-    def _need(self, values: object, level: Level) -> None:
-        self._needed[level] |= variables(values)
 
     def _is_needed(self, register: int, level: Level) -> bool:
         return any(each.register == register for each in self._needed[level])

@@ -2,28 +2,12 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal, Protocol
+from typing import Literal
 
 import numpy as np
 
 from maiaray.numerics.packing import pack, unpack
 from maiaray.numerics.rounding import Array, Random, to_integers, to_whole
-
-
-class Coding(Protocol):
-    """What packed formats need of their elements."""
-
-    @property
-    def bits(self) -> int: ...
-
-    @property
-    def largest_exponent(self) -> int: ...
-
-    def to_bytes(self, floats: Array, saturate: bool, random: Random) -> Array:
-        """Rows of floats as rows of packed bytes."""
-
-    def from_bytes(self, packed: Array) -> Array:
-        """Rows of packed bytes as rows of FP32."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +59,7 @@ class FloatCoding:
         return narrowed
 
     def to_bytes(self, floats: Array, saturate: bool, random: Random) -> Array:
+        """Rows of floats as rows of packed bytes."""
         if random is not None or floats.dtype != np.float32:
             return pack(self.codes(floats, saturate, random), self.bits)
         # The upper half of an FP32, with a sticky bit for the lower, decides a code of 8 bits.
@@ -89,6 +74,7 @@ class FloatCoding:
         return pack(self._nearest[saturate].take(keys), self.bits)
 
     def from_bytes(self, packed: Array) -> Array:
+        """Rows of packed bytes as rows of FP32."""
         return self._values.take(unpack(packed, self.bits))
 
     @cached_property
@@ -116,3 +102,6 @@ class FixedCoding:
 
     def from_bytes(self, packed: Array) -> Array:
         return packed.view(np.int8) * np.float32(self._STEP)
+
+
+Coding = FloatCoding | FixedCoding

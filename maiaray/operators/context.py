@@ -19,7 +19,7 @@ class Context:
         self.space = Workspace(kernel, sram)
         self.label = ""
         """Of the operator being written."""
-        self._results: dict[str, Tensor] = {}
+        self.results: dict[str, Tensor] = {}
         self._scratch: list[Tensor] = []
         self._spare: dict[tuple[str, Shape, Format], list[Tensor]] = defaultdict(list)
         self._freed: set[Tensor] = set()
@@ -34,7 +34,7 @@ class Context:
             raise ProgramError(f"{dtype!r} is not one of the formats in maiaray.lang.")
         if out is None:
             out = self._take("result", shape, dtype or default)
-            self._results[out.name] = out
+            self.results[out.name] = out
         elif lengths_of(out) != shape:
             raise ProgramError(f"the result has shape {shape}, but `out` has {out.shape}.")
         elif dtype not in (None, out.dtype):
@@ -48,15 +48,10 @@ class Context:
                 raise ProgramError(f"{tensor.name} has been freed.")
 
     def free(self, tensor: Tensor) -> None:
-        if (whole := self._results.pop(tensor.name, None)) is None:
+        if (whole := self.results.pop(tensor.name, None)) is None:
             raise ProgramError(f"{tensor.name} is not an operator's result, or is already free.")
         self._freed.update((tensor, whole))
         self._spare["result", lengths_of(whole), whole.dtype].append(whole[...])
-
-    def free_all_but(self, kept: Sequence[Tensor]) -> None:
-        names = {each.name for each in kept}
-        for result in [each for name, each in self._results.items() if name not in names]:
-            self.free(result)
 
     def scratch(self, shape: Sequence[int], dtype: Format) -> Tensor:
         """A tensor that lasts until the operator ends."""

@@ -8,10 +8,7 @@ from collections.abc import Callable, Sequence
 
 from maiaray.kernels.broadcast import Pieces, map_blocks
 from maiaray.lang import Format, Int, Tensor, Value, ceil_div, fp32, round_up
-from maiaray.operators.context import (
-    Context,
-    shape_of,
-)
+from maiaray.operators.context import Context, shape_of
 
 _LEAST_COLUMNS = 32
 """Of a block that is reduced down its rows."""

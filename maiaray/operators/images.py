@@ -6,6 +6,7 @@ from maiaray.errors import ProgramError
 from maiaray.kernels.broadcast import copy_blocks
 from maiaray.kernels.multiply import Activation
 from maiaray.kernels.sliding import Slide, Slides, convolve, convolve_depthwise, max_pool, mean_pool
+from maiaray.kernels.workspace import nth
 from maiaray.lang import Format, Tensor, fp32
 from maiaray.operators.context import Context, common_format, float_format, shape_of
 from maiaray.operators.layout import permute
@@ -60,7 +61,7 @@ def conv2d(
         if groups > 1 and each % out.dtype.group:
             target = context.scratch(shape_of(out), fp32)
         for group in context.kernel.loop(groups):
-            read, made = (slice(group * n, (group + 1) * n) for n in (depth, each))
+            read, made = (nth(group, n) for n in (depth, each))
             operands = images[..., read], filters[made], target[..., made]
             our_bias = None if bias is None else bias[made]
             convolve(context.space, *operands, slides, formats, our_bias, activation)

@@ -8,7 +8,7 @@ from maiaray.errors import ProgramError
 from maiaray.kernels.broadcast import copy_blocks, viewed
 from maiaray.kernels.factor import is_scaled
 from maiaray.kernels.grid import OPERAND_AXES
-from maiaray.kernels.workspace import RESULTS
+from maiaray.kernels.workspace import RESULTS, nth
 from maiaray.lang import Format, Tensor, bf16, ceil_div, fp32, int32
 from maiaray.operators.context import Context, axis_of, common_format, loses_signs, shape_of
 
@@ -151,7 +151,7 @@ def gather(
     rows = direct or context.scratch((count, *row), table.dtype)
     cluster = context.kernel.cluster
     share = ceil_div(count, cluster.count)
-    ours = slice(cluster.index * share, (cluster.index + 1) * share)
+    ours = nth(cluster.index, share)
     # An engine cannot overlap loads from a buffer that it also writes, as the activations' would.
     cluster.dma[RESULTS % cluster.dma_engines].gather(table, indices[ours], rows[ours])
     if direct is None:

@@ -5,12 +5,7 @@ from collections.abc import Callable
 from maiaray.errors import ProgramError
 from maiaray.kernels.broadcast import map_blocks
 from maiaray.lang import Format, Tensor, Value, fp32
-from maiaray.operators.context import (
-    Context,
-    axis_of,
-    float_format,
-    shape_of,
-)
+from maiaray.operators.context import Context, axis_of, float_format, shape_of
 from maiaray.operators.folding import Fold, fold_along, most_at_once, turned, unchanged
 
 

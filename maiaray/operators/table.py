@@ -1,11 +1,12 @@
 """`Operators`, which gives every operator a label, safe outputs and errors at the user's line."""
 
-import inspect
-import os
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import wraps
+from pathlib import Path
+from types import FrameType
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from maiaray.errors import ProgramError
@@ -25,15 +26,13 @@ def _operator(
 ) -> Callable[Concatenate["Operators", Arguments], Result]:
     @wraps(write)
     def method(self: "Operators", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        context, frame = self._context, inspect.currentframe()
+        context = self._context
         try:
             with self.labelled(name):
                 result: Result = _apart(context, write, args, kwargs)
                 return result
         except ProgramError as error:
-            assert frame is not None
-            assert frame.f_back is not None
-            raise _at(frame.f_back.f_code.co_filename, frame.f_back.f_lineno, name, error) from None
+            raise _at(sys._getframe(1), name, error) from None
         finally:
             context.release_scratch()
 
@@ -69,10 +68,10 @@ def _tensors(arguments: Sequence[Any]) -> list[Tensor]:
     return [item for each in lists for item in each if isinstance(item, Tensor)]
 
 
-def _at(file: str, line: int, name: str, error: ProgramError) -> ProgramError:
+def _at(frame: FrameType, name: str, error: ProgramError) -> ProgramError:
     finding = error.finding
     message = finding.message.removeprefix(f"{finding.file}:{finding.line}: ")
-    file = file.removeprefix(os.getcwd() + os.sep)  # noqa: PTH109
+    file, line = frame.f_code.co_filename.removeprefix(f"{Path.cwd()}/"), frame.f_lineno
     return ProgramError(f"{file}:{line}: {name}: {message}", kind=finding.kind, source=(file, line))
 
 
@@ -116,7 +115,8 @@ class Operators:
 
     def free_all_but(self, *kept: Tensor) -> None:
         """Free every result of which no view is among these."""
-        self._context.free_all_but(kept)
+        names = {each.name for each in kept}
+        self.free(*[each for name, each in self._context.results.items() if name not in names])
 
     def free(self, *results: Tensor) -> None:
         """Let later results of the same shape and format use these results' HBM."""

@@ -39,8 +39,7 @@ def users_code(*entry: Line) -> Iterator[None]:
         raise
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
-        lines = _not_ours([(each.filename, each.lineno or 0) for each in frames])
-        lines = [*entry, *lines]
+        lines = [*entry, *_not_ours([(each.filename, each.lineno or 0) for each in frames])]
         file, line = _innermost(lines, [(_TORCH, *_INSTALLED), (_TORCH, _INSTALLED[0])])
         cause = str(error).strip().partition("\n")[0]
         if "DataDependent" in type(error).__name__:

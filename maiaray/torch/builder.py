@@ -8,6 +8,7 @@ import torch
 
 from maiaray.collectives import Group
 from maiaray.kernels.broadcast import lengths_of, viewed
+from maiaray.kernels.workspace import nth
 from maiaray.lang import Kernel, Tensor
 from maiaray.operators import Operators
 from maiaray.torch.host import Host
@@ -90,7 +91,7 @@ class Builder:
         if split not in x.axes:
             return x
         at, length = x.axes.index(split), x.shape[split] // self.chips
-        ours = slice(self.kernel.rank * length, (self.kernel.rank + 1) * length)
+        ours = nth(self.kernel.rank, length)
         part = x.tensor[(*[slice(None)] * at, ours)]
         return replace(Placed.of(part, x.shape, x.axes), split=split)
 

@@ -26,9 +26,8 @@ class Origin:
     line: int
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}: {self.operator}" + f" in {self.module}" * bool(
-            self.module
-        )
+        within = f" in {self.module}" if self.module else ""
+        return f"{self.file}:{self.line}: {self.operator}{within}"
 
 
 def origin_of(node: Node) -> Origin:

@@ -1,6 +1,6 @@
 """A PyTorch tensor as it lies on the chips."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -52,10 +52,11 @@ def shape_of(x: Operand) -> Shape:
     return tuple(x.shape) or (1,)
 
 
-def split_of(*operands: Operand) -> int | None:
-    """The axis along which the first that is split is."""
+def split_of(*operands: Operand, whole: Container[int] = ()) -> int | None:
+    """The axis along which the first that is split is, unless that axis is needed `whole`."""
     splits = (each.split for each in operands if isinstance(each, Placed))
-    return next((split for split in splits if split is not None), None)
+    split = next((split for split in splits if split is not None), None)
+    return None if split in whole else split
 
 
 def order_of(*operands: Operand) -> Shape:

@@ -81,7 +81,7 @@ def _fold(
         if node.op != "call_function":
             continue
         example = example_of(node)
-        if isinstance(example, torch.Tensor) and _is_empty(example):
+        if isinstance(example, torch.Tensor) and _is_fixed(example) and not example.numel():
             constants[node] = torch.empty(example.shape, dtype=example.dtype)
         elif node.target in _READ_ONLY_A_SHAPE and _is_fixed(example):
             filling = node.args[1] if node.args[1:] else 0
@@ -118,10 +118,6 @@ def _layout(x: torch.Tensor) -> object:
 
 def _is_fixed(example: torch.Tensor) -> bool:
     return all(type(length) is int for length in example.shape)
-
-
-def _is_empty(example: torch.Tensor) -> bool:
-    return _is_fixed(example) and not example.numel()
 
 
 def _is_foldable(node: Node) -> bool:

@@ -10,10 +10,8 @@ from maiaray.collectives.algorithms import ring
 from maiaray.collectives.meanings import Meaning
 from maiaray.collectives.parts import Parts
 from maiaray.collectives.recording import Collective
-from maiaray.collectives.topology import Topology
+from maiaray.collectives.topology import S_PER_PS, Topology
 from maiaray.lang import Int
-
-_S_PER_PS = 1e-12
 
 
 class _Channel:
@@ -24,7 +22,7 @@ class _Channel:
             flags_s = topology.exchange_s([1], c.part_bytes * messages) - topology.exchange_s(
                 [1], 0
             )
-            flagged = flags_s < setup_ps * _S_PER_PS
+            flagged = flags_s < setup_ps * S_PER_PS
         self._c, self._flags = c, c.scratch(messages) if flagged else None
         c._setup_ps += 0 if flagged else setup_ps
 

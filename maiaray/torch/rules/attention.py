@@ -67,19 +67,15 @@ def _attention(
 
 def _recognised(mask: torch.Tensor, tokens: int, length: int) -> tuple[torch.Tensor | None, bool]:
     """A constant mask that hides nothing, or only the future, needs no scores in HBM."""
-    seen = hidden = mask
     if mask.dtype == torch.bool:
-        hidden = ~mask
+        seen, hidden = mask, ~mask
     else:
         seen, hidden = mask == 0, mask <= torch.finfo(mask.dtype).min
     if seen.all():
         return None, False
     past = torch.ones(tokens, length, dtype=torch.bool).tril(length - tokens)
-    return (
-        (None, True)
-        if tokens <= length and torch.where(past, seen, hidden).all()
-        else (mask, False)
-    )
+    causal = tokens <= length and torch.where(past, seen, hidden).all()
+    return (None, True) if causal else (mask, False)
 
 
 def _additive(call: Call, mask: Tensor) -> tuple[Tensor, Tensor]:

@@ -91,8 +91,7 @@ def _copy(call: Call, old: Operand, new: Operand, *_: Any) -> Operand:
 @rule(aten.slice_scatter.default)
 def _slice_scatter(call: Call, x: Operand, new: Operand, axis: int, *span: int | None) -> Operand:
     builder, axis = call.builder, axis % len(call.shape)
-    order, split = order_of(x, new), split_of(x, new)
-    split = None if split == axis else split
+    order, split = order_of(x, new), split_of(x, new, whole=[axis])
     result = call.ops.copy(builder.fetch(x, order, split))
     if math.prod(new.shape):
         where = (*[slice(None)] * order.index(axis), slice(*slice(*span).indices(x.shape[axis])))

@@ -23,7 +23,7 @@ def _reduce(name: str, call: Call, x: Operand, dim: Axes = None, *_: Any, **__: 
     shape = shape_of(x)
     given = [dim] if isinstance(dim, int) else dim or range(len(shape))
     axes = {axis % len(shape) for axis in given}
-    order, split = order_of(x), None if split_of(x) in axes else split_of(x)
+    order, split = order_of(x), split_of(x, whole=axes)
     tensor = call.builder.fetch(x, order, split)
     along = [order.index(axis) for axis in axes]
     result = getattr(call.ops, name)(tensor, along, keepdims=True, dtype=call.dtype)
@@ -47,7 +47,7 @@ def _any(call: Call, x: Operand, *where: Any) -> Operand:
 @rule(aten._softmax.default)
 def _softmax(call: Call, x: Operand, axis: int, _: bool, log: bool = False) -> Operand:
     axis %= len(call.shape)
-    order, split = order_of(x), None if split_of(x) == axis else split_of(x)
+    order, split = order_of(x), split_of(x, whole=[axis])
     tensor = call.builder.fetch(x, order, split)
     result = call.ops.softmax(tensor, order.index(axis), log=log, dtype=call.dtype)
     return Placed.of(result, call.shape, order, split)
@@ -121,5 +121,5 @@ def _along(call: Call, x: Operand, axis: int) -> tuple[Tensor, list[int], int | 
     """`x` with that axis last and whole; the order of its axes; and which of them is split."""
     axis %= len(shape_of(x))
     order = [*(each for each in order_of(x) if each != axis), axis]
-    split = None if split_of(x) == axis else split_of(x)
+    split = split_of(x, whole=[axis])
     return call.builder.fetch(x, order, split), order, split

@@ -24,11 +24,8 @@ def permuted(x: Operand, dims: Sequence[int]) -> Operand:
     if not isinstance(x, Placed):
         return x.permute(*dims)
     dims = [each % len(x.shape) for each in dims] or [0]
-    shape, split = (
-        (x.shape[each] for each in dims),
-        None if x.split is None else dims.index(x.split),
-    )
-    return Placed(x.tensor, tuple(map(dims.index, x.axes)), tuple(shape), split)
+    split = None if x.split is None else dims.index(x.split)
+    return Placed(x.tensor, tuple(map(dims.index, x.axes)), tuple(x.shape[a] for a in dims), split)
 
 
 def reshaped(builder: Builder, x: Operand, shape: Sequence[int]) -> Operand:
@@ -57,13 +54,13 @@ def sliced(builder: Builder, x: Placed, axis: int, span: slice) -> Placed:
     return Placed.of(part, shape, x.axes, x.split)
 
 
+@rule(aten.cat.default)
 def joined(call: Call, parts: Sequence[Operand], axis: int) -> Operand:
     parts = [each for each in parts if math.prod(each.shape)]
     axis %= len(parts[0].shape)
     if len(parts) == 1 and isinstance(parts[0], Placed) and parts[0].tensor.dtype is call.dtype:
         return parts[0]
-    order, split = order_of(*parts), split_of(*parts)
-    split = None if split == axis else split
+    order, split = order_of(*parts), split_of(*parts, whole=[axis])
     tensors = [call.builder.fetch(each, order, split) for each in parts]
     shape = list(shape_of(parts[0]))
     shape[axis] = sum(each.shape[axis] for each in parts)
@@ -122,8 +119,3 @@ def _split(call: Call, x: Placed, lengths: Sequence[int], axis: int) -> list[Ope
     x = call.builder.whole(x) if x.split == axis % len(x.shape) else x
     spans = (slice(sum(lengths[:n]), sum(lengths[: n + 1])) for n in range(len(lengths)))
     return [sliced(call.builder, x, axis, span) for span in spans]
-
-
-@rule(aten.cat.default)
-def _cat(call: Call, parts: Sequence[Operand], axis: int) -> Operand:
-    return joined(call, parts, axis)
