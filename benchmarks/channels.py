@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from maiaray.emulator.runtime.channel import Channel, ZmqChannel
+from maiaray.emulator.runtime.channel import ZmqChannel
 from maiaray.emulator.runtime.ray.embedded import embedded_ray
 from maiaray.emulator.runtime.ray.scratch import scratch_folder
 
@@ -31,7 +31,7 @@ class Peer:
         self.index = index
         self.others = [other for other in range(ACTORS) if other != index]
         self.inboxes = {other: queue.SimpleQueue[bytes]() for other in self.others}
-        self.channel: Channel
+        self.channel: ZmqChannel
 
     def produce(self, size_bytes: int) -> Batches:
         return {other: bytes(size_bytes) for other in self.others}

@@ -1,5 +1,6 @@
 """Writes the findings about races and unwritten memory."""
 
+import math
 from collections.abc import Iterator
 
 from maiaray.emulator.checks.accesses import Accesses, Use
@@ -87,11 +88,9 @@ class MemoryReport:
         history, (instruction, operand) = self._history, use
         words = {name: int(column[operand]) for name, column in self._operands.items()}
         axes = [(words[f"count{axis}"], words[f"stride{axis}"]) for axis in range(MAX_AXES)]
-        first, size_bytes, span_bytes = words["offset_bytes"], words["item_bytes"], 0
-        for count, stride_bytes in axes:
-            size_bytes *= count
-            span_bytes += (count - 1) * stride_bytes
-        span_bytes += words["item_bytes"]
+        first, item_bytes = words["offset_bytes"], words["item_bytes"]
+        size_bytes = item_bytes * math.prod(count for count, _ in axes)
+        span_bytes = item_bytes + sum((count - 1) * stride for count, stride in axes)
         share = f"{size_bytes:,} of " if size_bytes < span_bytes else ""
         verb = verb or ("writes" if self._writes(use) else "reads")
         return (

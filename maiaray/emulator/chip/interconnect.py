@@ -1,6 +1,7 @@
 """The chip's shared resources, and which of them a move crosses."""
 
 from collections.abc import Iterator
+from functools import cache
 
 from maiaray.emulator.chip.places import (
     EVERY_CLUSTER_PLACE,
@@ -24,18 +25,12 @@ class Interconnect:
 
     def __init__(self, system: System) -> None:
         self.system = system
-        self._paths: dict[tuple[int, int, int, int, bool], Path] = {}
+        self.path = cache(self._build)
         self._specs: dict[str, ResourceSpec] = {}
         hbm = system.hbm
         sustained = hbm.bandwidth_bytes_per_s * hbm.efficiency_ppm * system.clock.memory_ppm
         rate = max(sustained // PPM**2 // hbm.stacks, 1)
         self.stacks = [self._spec("HBM", 0, rate, f" stack {n}") for n in range(hbm.stacks)]
-
-    def path(self, mover: int, lane: int, source: int, target: int, stacks_apart: bool) -> Path:
-        key = (mover, lane, source, target, stacks_apart)
-        if key not in self._paths:
-            self._paths[key] = self._build(*key)
-        return self._paths[key]
 
     def _build(self, mover: int, lane: int, source: int, target: int, stacks_apart: bool) -> Path:
         system = self.system
@@ -50,7 +45,8 @@ class Interconnect:
             return Path([*legs, *self._tile_legs(mover, source, target)], latency_ps)
         ends = [source, target]
         if target == EVERY_CLUSTER_PLACE:
-            ends[1:] = [self._cluster_place(cluster) for cluster in range(system.chip.clusters)]
+            layout = system.chip
+            ends[1:] = [high(place_of(Level.CLUSTER, n, layout)) for n in range(layout.clusters)]
         clusters = [end for end in ends if end > 0]
         legs += [Leg(self._sram(end)) for end in clusters]
         if not source == target == mover:
@@ -97,9 +93,6 @@ class Interconnect:
         level, _ = unit_at(place, self.system.chip)
         sram = self.system.tile if level == Level.TILE else self.system.cluster
         return self._clocked(level.memory_name, place, sram.sram_bandwidth_bytes_per_cycle)
-
-    def _cluster_place(self, cluster: int) -> int:
-        return high(place_of(Level.CLUSTER, cluster, self.system.chip))
 
     def _clocked(
         self, kind: str, place: int, bytes_per_cycle: int, which: str = ""

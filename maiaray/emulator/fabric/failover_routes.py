@@ -6,6 +6,7 @@ known from the start.
 
 from bisect import bisect_right
 from collections.abc import Sequence
+from functools import cache
 
 from maiaray.emulator.fabric.faults import Fault
 from maiaray.emulator.fabric.plan import FabricPlan, cable_ends
@@ -35,19 +36,15 @@ class _View:
     def __init__(self, plan: FabricPlan, down: Sequence[Fault]) -> None:
         self._plan = plan
         self._down = down
-        self._leading: dict[tuple[int, int, bool], list[int]] = {}
-        self._alive: dict[tuple[int, int], list[int]] = {}
+        self.leading, self._cables = cache(self._find_leading), cache(self._find_cables)
 
-    def leading(self, node: int, chip: int, switched: bool) -> list[int]:
-        key = (node, chip, switched)
-        if key not in self._leading:
-            self._leading[key] = [
-                cable
-                for other in (self._next_nodes(node, chip) if switched else [chip])
-                if other == chip or self.leading(other, chip, True)
-                for cable in self._cables(node, other)
-            ]
-        return self._leading[key]
+    def _find_leading(self, node: int, chip: int, switched: bool) -> list[int]:
+        return [
+            cable
+            for other in (self._next_nodes(node, chip) if switched else [chip])
+            if other == chip or self.leading(other, chip, True)
+            for cable in self._cables(node, other)
+        ]
 
     def _next_nodes(self, node: int, chip: int) -> Sequence[int]:
         wiring = self._plan.wiring
@@ -57,11 +54,9 @@ class _View:
             return [chip]
         return self._plan.above(node)
 
-    def _cables(self, node: int, other: int) -> list[int]:
-        if (node, other) not in self._alive:
-            self._alive[node, other] = [
-                cable
-                for cable in self._plan.cables(node, [other])
-                if not any(fault.affects(*cable_ends(cable)) for fault in self._down)
-            ]
-        return self._alive[node, other]
+    def _find_cables(self, node: int, other: int) -> list[int]:
+        return [
+            cable
+            for cable in self._plan.cables(node, [other])
+            if not any(fault.affects(*cable_ends(cable)) for fault in self._down)
+        ]

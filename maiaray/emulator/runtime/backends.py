@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from typing import Protocol
 
 from threadpoolctl import threadpool_limits
 
@@ -17,13 +16,6 @@ from maiaray.emulator.runtime.ray.backend import RayBackend
 from maiaray.emulator.runtime.ray.connection import cleaned_up
 from maiaray.emulator.runtime.ray.named_pods import leased
 from maiaray.systems.wiring import Wiring
-
-
-class PodBackend(Protocol):
-    actors: tuple[Actor, ...]
-
-    def run(self, launch: LaunchRequest) -> Iterator[Reply]:
-        """Every partition's replies to a launch, as they come."""
 
 
 @dataclass(frozen=True)
@@ -47,11 +39,15 @@ class InProcess:
         self._partition = Partition(setup, 0, None)
 
     def run(self, launch: LaunchRequest) -> Iterator[Reply]:
+        """Every partition's replies to a launch, as they come."""
         reply = self._partition.launch(launch)
         while reply.ending is None:
             yield reply
             reply = self._partition.resume()
         yield reply
+
+
+PodBackend = InProcess | RayBackend
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import hmac
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from socket import create_connection
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Self
 
 import zmq
 
@@ -18,19 +18,6 @@ _LINGER_MS = 60_000
 _RECONNECT_MS = 5
 _LOOK_UP_MS = 200
 _REACH_S = 10
-
-
-class Channel(Protocol):
-    """One actor's end of the connections to all of its peers."""
-
-    def exchange(self, outgoing: Mapping[int, bytes]) -> dict[int, bytes]:
-        """Send one batch to every peer, and return this round's batch from each, by peer index.
-
-        It waits for as long as a peer takes. Noticing a dead peer is the driver's job.
-        """
-
-    def close(self) -> None:
-        """Deliver what has been sent, and release the connections."""
 
 
 def peers_of(index: int, count: int) -> list[int]:
@@ -129,6 +116,10 @@ class ZmqChannel:
             self._sockets[peer].connect(endpoint)
 
     def exchange(self, outgoing: Mapping[int, bytes]) -> dict[int, bytes]:
+        """Send one batch to every peer, and return this round's batch from each, by peer index.
+
+        It waits for as long as a peer takes. Noticing a dead peer is the driver's job.
+        """
         if outgoing.keys() != self._sockets.keys():
             raise ValueError(
                 f"a round needs a batch for each of {list(self._sockets)}, not {sorted(outgoing)}"
@@ -150,6 +141,7 @@ class ZmqChannel:
         raise HostError("The run was abandoned.")
 
     def close(self) -> None:
+        """Deliver what has been sent, and release the connections."""
         if self._guard is not None:
             self._guard.stop()
         # After a broken round, a peer may never take its batch.

@@ -19,7 +19,7 @@ from maiaray.emulator.fabric.transport import Nic
 from maiaray.emulator.fabric.user_congestion import UserCongestion
 from maiaray.emulator.isa.program import Program
 from maiaray.emulator.runtime.audit import Auditor
-from maiaray.emulator.runtime.channel import Channel
+from maiaray.emulator.runtime.channel import ZmqChannel
 from maiaray.emulator.runtime.cores import core_for_each
 from maiaray.emulator.runtime.garbage import collect_between_launches
 from maiaray.emulator.runtime.messages import Ending, LaunchRequest, Reply, Setup
@@ -40,7 +40,7 @@ _CHUNK_WORDS = 1 << 17
 
 
 class Partition:
-    def __init__(self, setup: Setup, index: int, channel: Channel | None) -> None:
+    def __init__(self, setup: Setup, index: int, channel: ZmqChannel | None) -> None:
         self._setup, self._index = setup, index
         system = setup.system
         depth = DETAILS.index(setup.detail)
@@ -85,8 +85,8 @@ class Partition:
         """The NICs whose chips have a program."""
         self._synchroniser: Synchroniser | None = None
         if self._plays:
-            has_work = self._has_work if setup.background else None
-            self._synchroniser = Lockstep(network, self._nics, bounds, channel, has_work)
+            self._synchroniser = Lockstep(network, self._nics, bounds, channel)
+            self._synchroniser.has_work = self._has_work if setup.background else None
         elif channel is not None:
             self._synchroniser = Synchroniser(network, self._nics, bounds, channel)
         self._is_parallel = any(setup.owners) and core_for_each(max(setup.owners) + 1)

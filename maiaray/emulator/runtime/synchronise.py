@@ -14,7 +14,7 @@ from maiaray.emulator.fabric.network import PacketNetwork
 from maiaray.emulator.fabric.transport import Nic
 from maiaray.emulator.isa.expr import high, same
 from maiaray.emulator.isa.program import DIRECT_PATH, SWITCHED_PATH, Program
-from maiaray.emulator.runtime.channel import HUB, MOST_IN_A_MESH, Channel, peers_of
+from maiaray.emulator.runtime.channel import HUB, MOST_IN_A_MESH, ZmqChannel, peers_of
 from maiaray.emulator.runtime.wire import Fields, SyncReport, decode_batch, decode_bundle, encode
 from maiaray.emulator.sim.events import NEVER_PS
 
@@ -27,7 +27,7 @@ class Synchroniser:
         network: PacketNetwork,
         nics: dict[int, Nic],
         bounds: ArrivalBounds,
-        channel: Channel | None,
+        channel: ZmqChannel | None,
     ) -> None:
         self._network = network
         self._scheduler = network.scheduler

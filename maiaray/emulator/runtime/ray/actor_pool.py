@@ -57,10 +57,6 @@ class ActorPool:
             self.members.append(PooledActor(remote.options(**options).remote(), host.node))
             stack.callback(end_actor, self.ray, self.members[-1].handle)
 
-    def survey(self, stack: ExitStack) -> None:
-        if not self.local:
-            self.machines, self.sentinels = survey(self.ray, stack, self._named)
-
     def _named(self, part: int | str) -> dict[str, str]:
         if self.name is None:
             return {}
@@ -132,5 +128,6 @@ def open_actor_pool(address: str | None, stack: ExitStack, name: str | None = No
     pool = ActorPool(
         stack.enter_context(ray_at(address) if address else embedded_ray()), local, name
     )
-    pool.survey(stack)
+    if not local:
+        pool.machines, pool.sentinels = survey(pool.ray, stack, pool._named)
     return pool

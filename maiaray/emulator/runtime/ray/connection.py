@@ -146,12 +146,12 @@ def connect(stack: ExitStack, address: str) -> None:
 
     # Ray read this setting when it was imported, which may have been before the variable was set.
     # If true, Ray finds its address by aiming a socket at a public DNS server.
-    stack.enter_context(_replaced(ray_constants, "ENABLE_RAY_CLUSTER", False))
+    _replace(stack, ray_constants, "ENABLE_RAY_CLUSTER", False)
     # Ray's handlers would displace the program's, and print a native stack on SIGTERM.
-    stack.enter_context(_replaced(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True))
-    stack.enter_context(_replaced(utils, "set_sigterm_handler", lambda _: None))
+    _replace(stack, ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True)
+    _replace(stack, utils, "set_sigterm_handler", lambda _: None)
     # The raylet's warnings mean nothing to our users; failures still arrive as exceptions.
-    stack.enter_context(_replaced(worker, "_worker_logs_enabled", False))
+    _replace(stack, worker, "_worker_logs_enabled", False)
     logger = logging.getLogger("ray")
     stack.callback(logger.setLevel, logger.level)
     stack.callback(ray.shutdown)
@@ -165,11 +165,6 @@ def connect(stack: ExitStack, address: str) -> None:
     )
 
 
-@contextmanager
-def _replaced(module: ModuleType, name: str, value: object) -> Iterator[None]:
-    original = getattr(module, name)
+def _replace(stack: ExitStack, module: ModuleType, name: str, value: object) -> None:
+    stack.callback(setattr, module, name, getattr(module, name))
     setattr(module, name, value)
-    try:
-        yield
-    finally:
-        setattr(module, name, original)

@@ -7,28 +7,15 @@ however the chips are dealt out, and goes on from there under the next launch.
 
 from collections.abc import Callable, Sequence
 
-from maiaray.emulator.fabric.arrival_bounds import ArrivalBounds
-from maiaray.emulator.fabric.network import PacketNetwork
-from maiaray.emulator.fabric.transport import Nic
 from maiaray.emulator.isa.program import Program
-from maiaray.emulator.runtime.channel import Channel
 from maiaray.emulator.runtime.synchronise import ALL_IDLE, Synchroniser
 from maiaray.emulator.runtime.wire import SyncReport
 from maiaray.emulator.sim.events import NEVER_PS
 
 
 class Lockstep(Synchroniser):
-    def __init__(
-        self,
-        network: PacketNetwork,
-        nics: dict[int, Nic],
-        bounds: ArrivalBounds,
-        channel: Channel | None,
-        has_work: Callable[[], bool] | None,
-    ) -> None:
-        """Without `has_work` there is no background, and a launch lasts until all is quiet."""
-        super().__init__(network, nics, bounds, channel)
-        self._has_work = has_work
+    has_work: Callable[[], bool] | None = None
+    """Without it there is no background, and a launch lasts until all is quiet."""
 
     def begin(self, programs: Sequence[Program]) -> None:
         """No packet is awaited by itself, so the programs do not matter."""
@@ -36,14 +23,14 @@ class Lockstep(Synchroniser):
     def exchange(self) -> bool:
         if self._channel is not None:
             return super().exchange()
-        if self._has_work is None:
+        if self.has_work is None:
             return self._scheduler.next_ps() < NEVER_PS
         return self._run_until(self._horizons_ps([self._report([NEVER_PS])])[0])
 
     def _report(self, arrivals_ps: list[int]) -> SyncReport:
         """Its `horizon_ps` is 0 once it needs no more windows."""
         next_ps = self._scheduler.next_ps()
-        goes_on = self._has_work is None or self._has_work()
+        goes_on = self.has_work is None or self.has_work()
         return SyncReport(next_ps, NEVER_PS * goes_on, next_ps, next_ps, arrivals_ps, [])
 
     def _horizons_ps(self, reports: Sequence[SyncReport]) -> list[int]:
