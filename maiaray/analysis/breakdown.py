@@ -1,4 +1,4 @@
-"""Where a launch's time went."""
+"""Where a launch's time and energy went, and how busy the chips' parts were."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from maiaray.emulator.chip.usage import ENERGY_PARTS, Usage
+from maiaray.emulator.fabric.link_counters import Link
 from maiaray.emulator.runtime.pod import Outcome
 from maiaray.emulator.sim.events import NEVER_PS
 from maiaray.systems import System
@@ -70,3 +72,20 @@ def time_by_operation(
                 label = roles.tail
         spent[label] += outcome.end_ps - now_ps
     return {label: ps / len(outcomes) / PS_PER_S for label, ps in spent.most_common()}
+
+
+def energy_by_part(
+    usages: Sequence[Usage], kinds: Sequence[System], time_s: float
+) -> dict[str, float]:
+    """Joules, summed over the chips."""
+    parts = {part: sum(each.energy_j.get(part, 0.0) for each in usages) for part in ENERGY_PARTS}
+    return parts | {"static": sum(each.power.static_watts for each in kinds) * time_s}
+
+
+def utilisation(usages: Sequence[Usage], link: Link | None, time_s: float) -> dict[str, float]:
+    """The share of the run for which each sort of part's busiest member worked, highest first."""
+    kinds = sorted({kind for each in usages for kind in each.busy_s})
+    shares = {kind: max(each.busy_s.get(kind, 0.0) for each in usages) / time_s for kind in kinds}
+    if link is not None:
+        shares["link"] = link.utilisation
+    return dict(sorted(shares.items(), key=lambda item: -item[1]))

@@ -94,15 +94,9 @@ class _CoarseWalk:
             segments += transfers.control_segments(
                 message, max(now_ps - latency_ps, least_ps), now_ps
             )
-        for segment in segments:
-            link = transfers.link_names(np.array([segment.message]))[0]
-            sender = int(transfers.source[segment.message])
-            self._add(
-                segment.start_ps,
-                segment.end_ps,
-                segment.cause,
-                where | {"link": link, "chip": sender},
-            )
+        for start_ps, end_ps, cause, sent in segments:
+            sender = {"link": transfers.link_name(sent), "chip": int(transfers.source[sent])}
+            self._add(start_ps, end_ps, cause, where | sender)
         return chip, segments[-1].start_ps
 
     def _add_work(self, operation: Row, start_ps: int, end_ps: int, where: Row) -> None:

@@ -55,6 +55,14 @@ class CriticalPath:
         key_of = itemgetter(*columns)
         return {key_of(row): row["ps_sum"] for row in rows}
 
+    def named_times(self, column: str) -> dict[str, int]:
+        """The same by one column, as text. A line is named with its file."""
+        if column == "line":
+            return {
+                f"{file}:{line}": ps for (file, line), ps in self.time_by("file", "line").items()
+            }
+        return {str(key): ps for key, ps in self.time_by(column).items()}
+
 
 def launch_spans(trace: TraceReader, last_ps: int) -> list[tuple[int, int]]:
     """Each launch's start and end. One that did not finish ends at `last_ps`, or is empty."""

@@ -1,23 +1,18 @@
-"""What differs between two runs, and where their time moved."""
-
-from __future__ import annotations
+"""What differs between two runs: their settings, their answers, and where their time went."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from maiaray.analysis.critical_path import CAUSES
+from maiaray.analysis.diagnosis import Diagnosis
+from maiaray.analysis.figure_format import flattened
 from maiaray.analysis.trace_reader import TraceReader
+from maiaray.errors import InputError
 from maiaray.systems.units import PS_PER_S, format_time
-
-if TYPE_CHECKING:
-    # It loads the models and serving, which most commands that want `figures_of` do not need.
-    from maiaray.analysis.diagnosis import Diagnosis
 
 _MOST_MOVES, _SAME = 12, 0.001
 _PARTICULAR = ("slow chip", "slow link", "hot expert", "single buffer")
-_OF_THE_HOST = ("wall_s", "sync_rounds", "emulations", "resumed_tasks")
-_MOST_DEPTH = 3
 
 
 @dataclass(frozen=True)
@@ -45,23 +40,6 @@ def settings_of(trace: TraceReader) -> dict[str, Any]:
     return own | dict(flattened(trace.settings)) | numbers
 
 
-def figures_of(result: Mapping[str, Any]) -> dict[str, float]:
-    """A result's numbers, with dots in the names of nested ones."""
-    return {
-        name: each
-        for name, each in flattened(result)
-        if type(each) in (int, float) and name not in _OF_THE_HOST
-    }
-
-
-def flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, each in values.items():
-        if isinstance(each, Mapping) and prefix.count(".") < _MOST_DEPTH:
-            yield from flattened(each, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", each
-
-
 def differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> tuple[Difference, ...]:
     pairs = ((key, first.get(key), second.get(key)) for key in dict.fromkeys([*first, *second]))
     return tuple(Difference(key, _shown(a), _shown(b)) for key, a, b in pairs if a != b)
@@ -69,11 +47,11 @@ def differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> tuple[Di
 
 def moves(first: Diagnosis, second: Diagnosis) -> dict[str, tuple[TimeShift, ...]]:
     """Where the time moved, largest first. The shifts by cause add up to the whole difference."""
+    if first.path is None or second.path is None:
+        return {}
     found = {}
-    for name in (
-        ("cause", "operation", "chip", "link", "line") if first.path and second.path else ()
-    ):
-        before, after = (_times(each, name) for each in (first, second))
+    for name in ("cause", "operation", "chip", "link", "line"):
+        before, after = first.path.named_times(name), second.path.named_times(name)
         names = CAUSES if name == "cause" else dict.fromkeys([*before, *after])
         pairs = ((each, before.get(each, 0), after.get(each, 0)) for each in names)
         own = [TimeShift(each, a_ps, b_ps, b_ps - a_ps) for each, a_ps, b_ps in pairs]
@@ -106,12 +84,43 @@ def sentence_of(
     return sentence, main.name
 
 
-def _times(diagnosis: Diagnosis, name: str) -> dict[str, int]:
-    assert diagnosis.path is not None
-    if name == "line":
-        times = diagnosis.path.time_by("file", "line")
-        return {f"{file}:{line}": ps for (file, line), ps in times.items()}
-    return {str(key): ps for key, ps in diagnosis.path.time_by(name).items()}
+def agreement(first: TraceReader, second: TraceReader) -> tuple[bool | None, float | None]:
+    """Whether the tokens are the same in the steps that both took, and the largest gap of logits.
+
+    Both are None unless the runs are finished generations from the same prompts.
+    """
+    both = first, second
+    if any(each.command != "generate" or not each.result for each in both):
+        return None, None
+    if first.settings.get("prompt_tokens") != second.settings.get("prompt_tokens"):
+        return None, None
+    try:
+        pairs = list(zip(*map(_sequences, both), strict=True))
+        same = all(
+            a == b
+            for one, other in pairs
+            for a, b in zip(one["tokens"], other["tokens"], strict=False)
+        )
+        return same, max((gap for pair in pairs for gap in _gaps(*pair)), default=None)
+    except (AttributeError, LookupError, TypeError, ValueError):
+        raise InputError(
+            f"The run in {first.folder} or {second.folder} is damaged: "
+            "its sequences cannot be read."
+        ) from None
+
+
+def _sequences(trace: TraceReader) -> Iterator[dict[str, Any]]:
+    for each, forced in zip(trace.result["sequences"], trace.settings["force_tokens"], strict=True):
+        yield {**each, "fed": [*forced, *each["tokens"][len(forced) :]]}
+
+
+def _gaps(one: dict[str, Any], other: dict[str, Any]) -> Iterator[float]:
+    """Once they have been fed different tokens, their logits answer different questions."""
+    steps = zip(one["top_logits"], other["top_logits"], one["fed"], other["fed"], strict=False)
+    for ours, theirs, our_token, their_token in steps:
+        yield from (abs(ours[token] - theirs[token]) for token in ours.keys() & theirs.keys())
+        if our_token != their_token:
+            return
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from maiaray.analysis import waits as kinds
 from maiaray.analysis.columns import Integers, integers
 from maiaray.analysis.critical_path import CAUSES, LAUNCH, SCHEMA, CriticalPath, launch_spans
-from maiaray.analysis.message_times import MessageTimes, Segment
+from maiaray.analysis.message_times import MessageTimes
 from maiaray.analysis.trace_reader import TraceReader
 from maiaray.analysis.waits import Waits, take_rows
 
@@ -82,15 +82,9 @@ class _ExactWalk:
             segments += transfers.control_segments(
                 message, min(int(self._waits.start_ps[row]), now_ps), now_ps
             )
-        for segment in segments:
-            self._add_segment(segment)
+        for start_ps, end_ps, cause, sent in segments:
+            self._add(start_ps, end_ps, CAUSES.index(cause), self._sends[sent], sent)
         return int(row if row >= 0 else send), segments[-1].start_ps
-
-    def _add_segment(self, segment: Segment) -> None:
-        cause = CAUSES.index(segment.cause)
-        self._add(
-            segment.start_ps, segment.end_ps, cause, self._sends[segment.message], segment.message
-        )
 
     def _add(self, start_ps: int, end_ps: int, cause: int, row: int, message: int = -1) -> None:
         if start_ps < end_ps:
@@ -145,7 +139,7 @@ def _described(trace: TraceReader, words: dict[str, Integers], transfers: Messag
     causes, at = np.stack([causes, np.where(host_ps > 0, _LINK, _HBM)], 1).ravel()[kept], kept // 2
     links = np.where((causes == _LINK) & (host_ps[at] > 0), "host", None)  # type: ignore[call-overload]
     sent = words["message"][at] >= 0
-    links[sent] = transfers.link_names(words["message"][at][sent])
+    links[sent] = list(map(transfers.link_name, words["message"][at][sent].tolist()))
     own = own.take(pa.array(at, mask=~named[at]))
     found = {name: own[name] for name in columns[:5]} | {
         "start_ps": starts_ps[kept],

@@ -1,9 +1,30 @@
-"""A result's numbers as people read them."""
+"""A result's numbers: by name, and as people read them."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 from maiaray.systems.units import decimal_bytes, format_rate, format_seconds
+
+_OF_THE_HOST = ("wall_s", "sync_rounds", "emulations", "resumed_tasks")
+_MOST_DEPTH = 3
+
+
+def figures_of(result: Mapping[str, Any]) -> dict[str, float]:
+    """A result's numbers, with dots in the names of nested ones."""
+    return {
+        name: each
+        for name, each in flattened(result)
+        if type(each) in (int, float) and name not in _OF_THE_HOST
+    }
+
+
+def flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, each in values.items():
+        if isinstance(each, Mapping) and prefix.count(".") < _MOST_DEPTH:
+            yield from flattened(each, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", each
 
 
 def format_figure(name: str, value: float | None) -> str:
@@ -14,19 +35,19 @@ def format_figure(name: str, value: float | None) -> str:
         for suffix, show in _BY_SUFFIX.items():
             if word.endswith(suffix):
                 return show(value)
-    return _plain(value)
+    return format_number(value)
 
 
-def _plain(value: float) -> str:
+def format_number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
 
 _BY_SUFFIX: dict[str, Callable[[float], str]] = {
     "bytes_per_s": format_rate,
-    "flops_per_s": lambda value: f"{_plain(value / 1e12)} TFLOP/s",
-    "_per_s": _plain,
+    "flops_per_s": lambda value: f"{format_number(value / 1e12)} TFLOP/s",
+    "_per_s": format_number,
     "_s": format_seconds,
     "_bytes": decimal_bytes,
-    "_j": lambda value: f"{_plain(value)} J",
-    "_w": lambda value: f"{_plain(value)} W",
+    "_j": lambda value: f"{format_number(value)} J",
+    "_w": lambda value: f"{format_number(value)} W",
 }

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from maiaray.analysis.columns import Integers, integers
+from maiaray.analysis.columns import integers
 from maiaray.analysis.trace_reader import TraceReader
 from maiaray.emulator.fabric.faults import Fault, parse_faults
 from maiaray.emulator.sim.events import NEVER_PS
@@ -72,20 +72,21 @@ class MessageTimes:
 
     def delay_ps(self, message: int) -> int:
         """The delay that faults may have added to a message."""
-        ends = int(self.source[message]), int(self.target[message])
         return sum(
             each.delay_ps
             for each in self.faults
             if each.delay_ps
-            and lies_between(each, *ends, self._wiring)
+            and lies_between(each, *self._ends(message), self._wiring)
             and each.start_ps < self.end_ps[message]
             and self.start_ps[message] < each.end_ps
         )
 
-    def link_names(self, messages: Integers) -> list[str]:
+    def link_name(self, message: int) -> str:
         """By the two chips, since a message may take direct links, switches or both."""
-        ends = zip(self.source[messages].tolist(), self.target[messages].tolist(), strict=True)
-        return [f"{min(a, b)}:{max(a, b)}" for a, b in ends]
+        return "{}:{}".format(*sorted(self._ends(message)))
+
+    def _ends(self, message: int) -> tuple[int, int]:
+        return int(self.source[message]), int(self.target[message])
 
     def _latency_ps(self, message: int) -> int:
         system = self._system
@@ -96,7 +97,7 @@ class MessageTimes:
         return int(latency_ps + system.nic.startup_ps + 2 * system.hbm.latency_ps + stored_ps)
 
     def _streaming_ps(self, message: int) -> int:
-        pair, ends = self._pair[message], (int(self.source[message]), int(self.target[message]))
+        pair, ends = self._pair[message], self._ends(message)
         if pair not in self._ps_per_byte:
             loads = self._links.ns_per_byte({ends: 1}) if ends[0] != ends[1] else {}
             self._ps_per_byte[pair] = 1000 * max(loads.values(), default=0)

@@ -10,7 +10,7 @@ import pyarrow as pa
 from maiaray.analysis.coarse_path import least_times_ps
 from maiaray.analysis.columns import integers
 from maiaray.analysis.critical_path import SCHEMA, CriticalPath
-from maiaray.analysis.message_times import MessageTimes, Segment
+from maiaray.analysis.message_times import MessageTimes
 from maiaray.analysis.trace_reader import TraceReader
 
 WAITING = "its start time"
@@ -55,7 +55,8 @@ class _ReplayWalk:
             row, now_ps = self._back_through(row, now_ps)
             if own["after_rank"][row] < 0:
                 break
-            before = self._row_of(own["after_rank"][row], own["after_node"][row])
+            key = own["after_rank"][row] << 32 | own["after_node"][row]
+            before = int(np.searchsorted(self._keys, key))
             # Only a trigger's signal lies between the two.
             self._add(int(own["end_ps"][before]), now_ps, "link", row)
             row, now_ps = before, min(int(own["end_ps"][before]), now_ps)
@@ -102,16 +103,9 @@ class _ReplayWalk:
             if heard_ps <= start_ps:
                 break
             segments, first = transfers.back_from(message, heard_ps)
-            for segment in (Segment(heard_ps, now_ps, "link", message), *segments):
-                link = transfers.link_names(np.array([segment.message]))[0]
-                sender = rows.get(int(transfers.source[segment.message]), row)
-                self._add(
-                    max(segment.start_ps, start_ps),
-                    segment.end_ps,
-                    segment.cause,
-                    sender,
-                    link=link,
-                )
+            for since_ps, end_ps, cause, sent in ((heard_ps, now_ps, "link", message), *segments):
+                link, sender = transfers.link_name(sent), rows.get(int(transfers.source[sent]), row)
+                self._add(max(since_ps, start_ps), end_ps, cause, sender, link=link)
             is_late = transfers.addressed_ps[first] > transfers.start_ps[first]
             chip = int((transfers.target if is_late else transfers.source)[first])
             now_ps = max(segments[-1].start_ps, start_ps)
@@ -127,17 +121,12 @@ class _ReplayWalk:
         """A single message is split as in any run."""
         own, transfers = self._own, self._transfers
         sent = self._messages.get(int(own["chip"][row] << 32 | own["node"][row]), [])
-        link = transfers.link_names(np.array(sent[-1:]))[0] if sent else None
+        link = transfers.link_name(sent[-1]) if sent else None
         if sent and self._table["kind"][row].as_py() == "send":
-            for segment in transfers.back_from(sent[0], end_ps)[0]:
-                self._add(
-                    max(segment.start_ps, start_ps), segment.end_ps, segment.cause, row, link=link
-                )
-                end_ps = min(end_ps, max(segment.start_ps, start_ps))
+            for since_ps, until_ps, cause, _ in transfers.back_from(sent[0], end_ps)[0]:
+                self._add(max(since_ps, start_ps), until_ps, cause, row, link=link)
+                end_ps = min(end_ps, max(since_ps, start_ps))
         self._add(start_ps, end_ps, "link", row, link=link)
-
-    def _row_of(self, rank: int, node: int) -> int:
-        return int(np.searchsorted(self._keys, rank << 32 | node))
 
     def _add(self, start_ps: int, end_ps: int, cause: str, row: int, **more: Any) -> None:
         if start_ps < end_ps:

@@ -1,19 +1,23 @@
 """A run's folder, read as Arrow tables. Nothing is read before it is asked for."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from maiaray.analysis.run_json import read_description, require_format
 from maiaray.emulator.trace.folder import checksum_of
 from maiaray.emulator.trace.schemas import schemas_of
 from maiaray.errors import InputError, quote
 from maiaray.systems import System, load_system
+
+Filters = Mapping[str, object]
+"""For each column a value, or several of which any will do."""
 
 _MOST_HEAD_BYTES = 64
 """Arrow's magic word, and its padding."""
@@ -32,9 +36,6 @@ class TraceReader:
         self._unchecked: dict[str, int] = dict(self.description.get("checksums", {}))
         if self.partial and not self.description["launches"]:
             self.description["launches"] = self._launches_in_tables()
-
-    def __repr__(self) -> str:
-        return f"Trace({str(self.folder)!r})"
 
     @property
     def tables(self) -> list[str]:
@@ -63,21 +64,28 @@ class TraceReader:
         except (KeyError, TypeError, InputError) as error:
             raise InputError(f"{self.folder / 'run.json'} has a damaged system: {error}") from None
 
-    def table(self, name: str, columns: Sequence[str] | None = None) -> pa.Table:
-        batches = list(self.batches(name, columns))
-        return (
-            pa.Table.from_batches(batches) if batches else self.schema(name, columns).empty_table()
-        )
+    def table(
+        self, name: str, columns: Sequence[str] | None = None, where: Filters | None = None
+    ) -> pa.Table:
+        batches = list(self.batches(name, columns, where))
+        return pa.Table.from_batches(batches, self.schema(name, columns))
 
-    def batches(self, name: str, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
+    def batches(
+        self, name: str, columns: Sequence[str] | None = None, where: Filters | None = None
+    ) -> Iterator[pa.RecordBatch]:
         """For a table that is too large to hold. Other columns are not even unpacked."""
-        chosen, whole = self.schema(name, columns), self.schema(name, None)
-        fields = [whole.get_field_index(each) for each in dict.fromkeys(chosen.names)]
+        whole, where = self.schema(name), where or {}
+        kept = whole.names if columns is None else list(columns)
+        read = self.schema(name, list(dict.fromkeys([*kept, *where])))
+        allowed = {column: _allowed(read.field(column), each) for column, each in where.items()}
+        fields = list(map(whole.get_field_index, read.names))
         with self._opened(name, pa.ipc.IpcReadOptions(included_fields=fields)) as batches:
-            for batch in batches:
-                if batch.num_rows:
-                    batch.validate(full=True)
-                    yield batch.select(chosen.names)
+            for rows in batches:
+                rows.validate(full=True)
+                for column, values in allowed.items():
+                    rows = rows.filter(pc.is_in(rows[column], values))  # noqa: PLW2901
+                if rows.num_rows:
+                    yield rows.select(kept)
 
     def pieces(
         self, name: str, columns: Sequence[str] | None = None, least_rows: int = 1 << 18
@@ -94,9 +102,7 @@ class TraceReader:
             yield pa.Table.from_batches(held)
 
     def has_rows(self, name: str) -> bool:
-        if name not in self.tables:
-            return False
-        return any(self.batches(name, self.schema(name, None).names[:1]))
+        return name in self.tables and any(self.batches(name, self.schema(name).names[:1]))
 
     def _launches_in_tables(self) -> list[dict[str, Any]]:
         """For a killed run that has no journal of them. Each began as the last ended."""
@@ -144,6 +150,15 @@ class TraceReader:
                 yield _Batches(file, options, self.partial, self._schemas.get(name))
         except (pa.ArrowException, OSError, UnicodeError) as error:
             raise InputError(f"{path} is damaged: {error}") from None
+
+
+def _allowed(column: pa.Field, value: object) -> pa.Array:
+    values = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    try:
+        given = pa.array([each.as_py() if isinstance(each, pa.Scalar) else each for each in values])
+        return given.cast(column.type)
+    except (pa.ArrowException, OverflowError, TypeError):
+        raise InputError(f"`{column.name}` holds {column.type}, and {value!r} is none.") from None
 
 
 class _Batches:

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from maiaray.analysis import differences as found
 from maiaray.analysis.diagnosis import Diagnosis, diagnose
 from maiaray.analysis.differences import Difference, TimeShift
-from maiaray.analysis.figure_format import format_figure
-from maiaray.analysis.token_agreement import agreement
+from maiaray.analysis.figure_format import figures_of, format_figure
 from maiaray.analysis.trace_reader import TraceReader
 from maiaray.api.open_run import AnyRun, files_of
 from maiaray.api.session.result import JsonResult
@@ -47,10 +46,10 @@ def compare(first: AnyRun, second: AnyRun) -> Comparison:
     # A replay's launches are on a clock of their own.
     moved = {} if any(each.command == "serve" for each in traces) else found.moves(*both)
     finding, where = found.sentence_of(times_s, both, moved)
-    figures = [found.figures_of(each.result) for each in traces]
+    figures = [figures_of(each.result) for each in traces]
     if traces[0].command == traces[1].command:
         finding = _headline(traces[0].command, *figures) or finding
-    same_tokens, logit_difference = agreement(*traces)
+    same_tokens, logit_difference = found.agreement(*traces)
     if same_tokens is not None:
         finding += f" The tokens {'are the same' if same_tokens else 'differ'}."
     if logit_difference is not None:

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Literal, Unpack
 
 from maiaray.analysis.parquet import write_parquet
-from maiaray.analysis.perfetto.clock import ServingClock
-from maiaray.analysis.perfetto.scope import Scope
+from maiaray.analysis.perfetto.scope import Scope, ServingClock
 from maiaray.analysis.perfetto.writer import write_perfetto
 from maiaray.analysis.trace_reader import TraceReader
 from maiaray.api.open_run import AnyRun, files_of

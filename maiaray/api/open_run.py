@@ -1,17 +1,16 @@
 """A run's folder, for programs to read."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from pathlib import Path
 from typing import Any, Protocol
 
 import pyarrow as pa
 
-from maiaray.analysis import trace_reader
 from maiaray.analysis.diagnosis import diagnose
 from maiaray.analysis.joins import join
-from maiaray.analysis.selection import select, selected_batches
+from maiaray.analysis.trace_reader import Filters, TraceReader
 from maiaray.errors import InputError
 
 
@@ -23,11 +22,11 @@ class _Result(Protocol):
 class Trace:
     """Made by `open_run`. A table is read only when it is asked for, and is not kept."""
 
-    def __init__(self, files: trace_reader.TraceReader) -> None:
+    def __init__(self, files: TraceReader) -> None:
         self._files = files
 
     def __repr__(self) -> str:
-        return repr(self._files)
+        return f"Trace({str(self.folder)!r})"
 
     @property
     def folder(self) -> Path:
@@ -48,28 +47,18 @@ class Trace:
         return tuple(self._files.tables)
 
     def table(
-        self,
-        name: str,
-        columns: Sequence[str] | None = None,
-        *,
-        where: Mapping[str, object] | None = None,
+        self, name: str, columns: Sequence[str] | None = None, *, where: Filters | None = None
     ) -> pa.Table:
         """`where` keeps the rows in which each column has the value, or one of the values."""
-        return select(self._files, name, _listed(columns), where or {})
+        return self._files.table(name, _listed(columns), where)
 
     def batches(
-        self,
-        name: str,
-        columns: Sequence[str] | None = None,
-        *,
-        where: Mapping[str, object] | None = None,
+        self, name: str, columns: Sequence[str] | None = None, *, where: Filters | None = None
     ) -> Iterator[pa.RecordBatch]:
         """The same rows, for a table that is too large to hold."""
-        return selected_batches(self._files, name, _listed(columns), where or {})
+        return self._files.batches(name, _listed(columns), where)
 
-    def join(
-        self, source: str, target: str, *, where: Mapping[str, object] | None = None
-    ) -> pa.Table:
+    def join(self, source: str, target: str, *, where: Filters | None = None) -> pa.Table:
         """The rows of `target` that belong to each row of `source`, led by that row's key.
 
         The chain is requests, steps, operations, instructions, lines, messages, links, and
@@ -96,11 +85,11 @@ def open_run(run: AnyRun) -> Trace:
     return Trace(files_of(run))
 
 
-def files_of(run: AnyRun) -> trace_reader.TraceReader:
+def files_of(run: AnyRun) -> TraceReader:
     folder = run.folder if isinstance(run, Trace) else getattr(run, "run_dir", run)
     if not isinstance(folder, str | os.PathLike):
         raise InputError(f"Give a run's folder or a command's result, not {type(run).__name__}.")
-    return trace_reader.TraceReader(folder)
+    return TraceReader(folder)
 
 
 def _listed(columns: Sequence[str] | None) -> Sequence[str] | None:

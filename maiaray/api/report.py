@@ -64,9 +64,8 @@ def report(run: AnyRun, out: str | os.PathLike[str] | None = None) -> Report:
         draft.write_text(page, "utf-8", errors="replace")
     path, verdict = diagnosis.path, diagnosis.verdict
 
-    def top(*columns: str) -> dict[str, int]:
-        times = islice(path.time_by(*columns).items(), _TOP) if path else ()
-        return {":".join(map(str, key)) if columns[1:] else str(key): ps for key, ps in times}
+    def top(column: str) -> dict[str, int]:
+        return dict(islice(path.named_times(column).items(), _TOP)) if path else {}
 
     causes = dict.fromkeys(CAUSES, 0) | top("cause")
     return Report(
@@ -80,7 +79,7 @@ def report(run: AnyRun, out: str | os.PathLike[str] | None = None) -> Report:
         time_ps=sum(causes.values()),
         critical_path_ps=causes,
         by_operation_ps=top("operation"),
-        by_line_ps=top("file", "line"),
+        by_line_ps=top("line"),
         by_chip_ps=top("chip"),
         by_link_ps=top("link"),
         engines=diagnosis.engines,

@@ -11,8 +11,7 @@ from typing import Any, Unpack
 import pyarrow as pa
 
 from maiaray.analysis.diagnosis import diagnose
-from maiaray.analysis.differences import figures_of
-from maiaray.analysis.figure_format import format_figure
+from maiaray.analysis.figure_format import figures_of, format_figure
 from maiaray.analysis.trace_reader import TraceReader
 from maiaray.api.files.workload import SUFFIXES
 from maiaray.api.options.commands import Over, SweepOptions

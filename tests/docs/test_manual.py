@@ -118,7 +118,8 @@ def test_every_public_name_is_documented(module):
     # From the source, since PyTorch is optional.
     path = ROOT / f"maiaray{module}".replace(".", "/")
     source = (path / "__init__.py" if path.is_dir() else path.with_suffix(".py")).read_text("utf-8")
-    public = ast.literal_eval(re.search(r"^__all__ = (\[.*?\])", source, re.S | re.M)[1])
+    listed = re.search(r"^__all__ = (\[.*?\])", source, re.S | re.M)
+    public = ast.literal_eval(listed[1]) if module else maiaray.__all__
     assert set(public) <= set(re.findall(r"`(\w+)[`(]", section_of(module)))
 
 

@@ -28,14 +28,12 @@ class Anchor(NamedTuple):
 
 
 class Events:
-    def __init__(self, file: TextIO, scope: Scope) -> None:
+    def __init__(self, file: TextIO, scope: Scope, about: Mapping[str, object]) -> None:
         self._file, self._scope = file, scope
         self._pids: dict[str, int] = {}
         # Processes and threads share their numbers, and 0 is the kernel's idle task.
         self._last_id = 0
         self.count = self.slices = self.arrows = 0
-
-    def begin(self, about: Mapping[str, object]) -> None:
         self._file.write(f'{{"displayTimeUnit":"ns","otherData":{json.dumps(about)},')
         self._file.write('"traceEvents":[')
 

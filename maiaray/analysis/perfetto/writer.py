@@ -21,8 +21,7 @@ def write_perfetto(trace: TraceReader, path: Path, scope: Scope) -> Events:
             "command other than plan. Its tables can be exported with --format parquet."
         )
     with drafted(path) as draft, draft.open("w", encoding="utf-8") as file:
-        events = Events(file, scope)
-        events.begin({"command": trace.command, "partial": trace.partial})
+        events = Events(file, scope, {"command": trace.command, "partial": trace.partial})
         if trace.command == "serve":
             add_serving(events, trace, scope)
         add_chips(events, trace, scope)

@@ -39,7 +39,8 @@ def uncertainty_sections(trace: TraceReader) -> Iterator[Section]:
             each["key"],
             each["least"],
             each["most"],
-            *map(number, (each["at_least"], each["at_most"])),
+            number(each["at_least"]),
+            number(each["at_most"]),
         )
         for each in found["assumptions"]
     ]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from maiaray.analysis.figure_format import format_number
 from maiaray.systems.units import format_seconds
 
 Json = dict[str, Any]
@@ -32,6 +33,4 @@ def seconds(time_s: float | None) -> str:
 
 
 def number(value: float | None) -> str:
-    if value is None:
-        return ""
-    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+    return "" if value is None else format_number(value)

@@ -10,7 +10,7 @@ from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from maiaray.analysis.energy import energy_by_part, utilisation
+from maiaray.analysis.breakdown import energy_by_part, utilisation
 from maiaray.api.files.transport import load_scheme
 from maiaray.api.options.conversions import listed, plain
 from maiaray.api.options.option import values_of

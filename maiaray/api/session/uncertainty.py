@@ -10,7 +10,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 import numpy as np
 
-from maiaray.analysis.differences import figures_of
+from maiaray.analysis.figure_format import figures_of
 from maiaray.analysis.intervals import FREE_DRAWS, Influence, Uncertainty, interval, suspects
 from maiaray.analysis.trace_reader import TraceReader
 from maiaray.api.options.conversions import listed, make_reusable
