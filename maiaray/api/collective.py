@@ -144,6 +144,7 @@ def _write(
     source = kernel.device.buffer(inputs, dtype, INPUT)
     target = kernel.device.buffer(outputs, dtype, OUTPUT)
     group = Group(kernel, sram=SRAM_FOR_SUMS)
+    rooted = {"root": root} if operation == "broadcast" else {}
     try:
         if meaning is None:
             name = _write_plain(operation, group, source, target, algorithm)
@@ -151,21 +152,13 @@ def _write(
             file = Path(str(algorithm))
             write = function_from_file(file, method)
             with running_users_code(file):
-                _call(group, method, source, target, root, write)
+                getattr(group, method)(source, target, algorithm=write, **rooted)
             name = file.name
         else:
-            name = _call(group, method, source, target, root, algorithm)
+            name = getattr(group, method)(source, target, algorithm=algorithm, **rooted)
         return _Case(kernel.build(), name, inputs, outputs)
     except (UnsuitedError, CapacityError) as error:
         raise InputError(str(error).splitlines()[0]) from None
-
-
-def _call(
-    group: Group, method: str, source: Tensor, target: Tensor, root: int, algorithm: str | Algorithm
-) -> str:
-    rooted = {"root": root} if method == "broadcast" else {}
-    name: str = getattr(group, method)(source, target, algorithm=algorithm, **rooted)
-    return name
 
 
 def _write_plain(

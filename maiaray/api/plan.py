@@ -23,15 +23,8 @@ from maiaray.api.session.session import RunResult, Session, digest_of
 from maiaray.api.setup.model import ModelSetup
 from maiaray.api.setup.plan_cache_key import replay_key
 from maiaray.api.setup.requests import recipe_of, requests_of, with_token_ids
-from maiaray.api.setup.search_space import (
-    budget_chips,
-    candidates_for,
-    counts_of,
-    fleet_of,
-)
-from maiaray.api.setup.serving import (
-    ServingSetup,
-)
+from maiaray.api.setup.search_space import budget_chips, candidates_for, counts_of, fleet_of
+from maiaray.api.setup.serving import ServingSetup
 from maiaray.emulator.fabric.faults import parse_faults
 from maiaray.emulator.runtime.release import release
 from maiaray.emulator.runtime.tasks import parallel_tasks

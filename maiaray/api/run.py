@@ -96,8 +96,8 @@ def _run_kernel(
         program = kernel.build()
     except ProgramError as error:
         with session.open(hardware, 0, values, settings | {"kernel": name}) as running:
-            result_fields = _result_fields(running, hardware, None, [error.finding], {}, None)
-        return session.conclude(KernelRun, **result_fields)
+            fields = _result_fields(running, hardware, None, [error.finding], {}, None)
+        return session.conclude(KernelRun, **fields)
     settings |= {"kernel": name, "chips": kernel.chips}
     parameters = cast(dict[str, int], given)
     return run_program(session, kernel, program, parameters, settings, values, checks, stop_at_nan)
@@ -117,6 +117,7 @@ def run_program(
     check_arguments(program, arguments)
     if not values:
         _require_timing_without_values(kernel, program)
+    wanted, expected = (kernel._outputs, kernel._expectations) if values else ({}, [])
     with session.open(
         kernel.system,
         kernel.chip_numbers,
@@ -126,36 +127,22 @@ def run_program(
         stops_at_nan=stop_at_nan,
         launches=[Invocation(program, arguments)],
     ) as running:
-        result_fields = _launch(running, kernel, program, arguments, values, checks)
-    return session.conclude(KernelRun, **result_fields)
-
-
-def _launch(
-    pod: Pod,
-    kernel: Kernel,
-    program: Program,
-    arguments: dict[str, int],
-    values: bool,
-    checks: bool,
-) -> dict[str, Any]:
-    wanted = kernel._outputs if values else {}
-    checker = Checker(
-        program, kernel.system.chip, kernel.chips, kernel._inputs.stored, kernel._outputs
-    )
-    observe = checker.observe if checks else None
-    try:
-        outcome = pod.launch(
-            [program] * kernel.chips, arguments, [kernel._inputs], list(wanted), observe
+        checker = Checker(
+            program, kernel.system.chip, kernel.chips, kernel._inputs.stored, kernel._outputs
         )
-    except ProgramError as error:
-        correct = False if values and kernel._expectations else None
-        return _result_fields(pod, kernel.system, None, [error.finding], {}, correct)
-    outputs = {name: each.collect(outcome.contents, kernel.chips) for name, each in wanted.items()}
-    verdicts = [each.check(outputs[each.output.name]) for each in kernel._expectations if values]
-    findings = checker.findings() if checks else []
-    findings += [finding for finding in verdicts if finding is not None]
-    correct = not any(verdicts) if verdicts else None
-    return _result_fields(pod, kernel.system, outcome, findings, outputs, correct)
+        programs, observe = [program] * kernel.chips, checker.observe if checks else None
+        try:
+            outcome = running.launch(programs, arguments, [kernel._inputs], list(wanted), observe)
+        except ProgramError as error:
+            correct = False if expected else None
+            fields = _result_fields(running, kernel.system, None, [error.finding], {}, correct)
+        else:
+            outputs = {n: it.collect(outcome.contents, kernel.chips) for n, it in wanted.items()}
+            wrong = list(filter(None, (each.check(outputs[each.output.name]) for each in expected)))
+            findings = [*(checker.findings() if checks else ()), *wrong]
+            correct = not wrong if expected else None
+            fields = _result_fields(running, kernel.system, outcome, findings, outputs, correct)
+    return session.conclude(KernelRun, **fields)
 
 
 def _result_fields(

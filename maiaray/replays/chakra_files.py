@@ -24,6 +24,7 @@ _READ = {
         *("comm_group", "group_size", "ranks", "stream"),
     )
 }
+_WITH_INPUTS = (METADATA, SEND, RECEIVE, COLLECTIVE)
 _ID_FIRST = b"\x08"
 """How a node begins, and the metadata that comes before the nodes never does."""
 
@@ -137,6 +138,7 @@ def _written(message: Any) -> RawNode:
         if (name := _READ.get(each.name)) and (which := each.WhichOneof("value")):
             value = getattr(each, which)
             attributes[name] = list(value.values) if which.startswith("list") else value
+    keeps_inputs = message.type in _WITH_INPUTS or b"process_group:init" in message.name
     return RawNode(
         message.id,
         message.name.decode(errors="replace"),
@@ -145,12 +147,5 @@ def _written(message: Any) -> RawNode:
         tuple(message.ctrl_deps),
         message.duration_micros,
         attributes,
-        message.inputs.values.decode(errors="replace") if _has_useful_inputs(message) else "",
-    )
-
-
-def _has_useful_inputs(message: Any) -> bool:
-    return (
-        message.type in (METADATA, SEND, RECEIVE, COLLECTIVE)
-        or b"process_group:init" in message.name
+        message.inputs.values.decode(errors="replace") if keeps_inputs else "",
     )

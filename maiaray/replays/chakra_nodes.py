@@ -2,7 +2,7 @@
 
 import sys
 from dataclasses import dataclass, field
-from heapq import heapify, heappop, heappush
+from heapq import heappop, heappush
 from pathlib import Path
 from typing import NamedTuple
 
@@ -63,7 +63,6 @@ class Rank:
         for number in (each for own in self.later for each in own):
             waits[number] += 1
         ready, order = [number for number, count in enumerate(waits) if not count], []
-        heapify(ready)
         while ready:
             order.append(heappop(ready))
             for number in self.later[order[-1]]:

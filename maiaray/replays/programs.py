@@ -34,7 +34,8 @@ def computation(system: System) -> Program:
     staged = cluster.buffer(_CHUNK_BYTES, uint8, manual=True)
     share_bytes = ceil_div(size_bytes, cluster.count)
     for iteration in kernel.loop(ceil_div(share_bytes, _CHUNK_BYTES)):
-        cluster.dma.copy(*_chunks(share_bytes, iteration, stored, staged))
+        rest = slice(share_bytes - iteration * _CHUNK_BYTES)
+        cluster.dma.copy(stored[rest], staged[rest])
     return kernel.build()
 
 
@@ -43,16 +44,11 @@ def transfer(system: System, loads: bool) -> Program:
     kernel = Kernel(system, name="load" if loads else "store")
     device, size_bytes = kernel.device, kernel.parameter("bytes", 0, _MOST)
     far, near = (device.buffer(_CHUNK_BYTES, uint8, manual=True, host=h) for h in (True, False))
+    source, target = (far, near) if loads else (near, far)
     for iteration in kernel.loop(ceil_div(size_bytes, _CHUNK_BYTES)):
-        device.dma.copy(*_chunks(size_bytes, iteration, *((far, near) if loads else (near, far))))
+        rest = slice(size_bytes - iteration * _CHUNK_BYTES)
+        device.dma.copy(source[rest], target[rest])
     return kernel.build()
-
-
-def _chunks(
-    size_bytes: Int, iteration: Int, source: Tensor, target: Tensor
-) -> tuple[Tensor, Tensor]:
-    rest = slice(size_bytes - iteration * _CHUNK_BYTES)
-    return source[rest], target[rest]
 
 
 def collective(

@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Unpack
@@ -21,12 +21,7 @@ from maiaray.studies import least_squares
 from maiaray.studies.measurements.cases import Kind, Measurement
 from maiaray.studies.measurements.emulation import Emulate, emulator_of
 from maiaray.studies.measurements.reader import Files, read_measurements
-from maiaray.studies.measurements.residuals import (
-    ErrorSummary,
-    Residual,
-    error_summaries,
-    residual_of,
-)
+from maiaray.studies.measurements.residuals import ErrorSummary, Residual, residual_of, summarise
 from maiaray.studies.system_file import fitted_system_text, write_new
 from maiaray.systems import System, load_system
 from maiaray.systems.keys import find_key
@@ -48,7 +43,7 @@ _OWNERS: tuple[tuple[str, Kind], ...] = (
 """Which kind of measurement tells most of a parameter. They are fitted from the last up."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Fitted:
     key: str
     before: str
@@ -80,15 +75,14 @@ def calibrate(measurements: Files, **options: Unpack[CalibrateOptions]) -> Calib
     The share `hold_out` of each kind is left out of the fit, and any beyond `fit_rows`.
     """
     started_s, where = time.perf_counter(), choose_hosts(options)
-    start, given = (
-        load_system(options["system"], options["overrides"]),
-        read_measurements(measurements),
-    )
+    start = load_system(options["system"], options["overrides"])
+    given = read_measurements(measurements)
     if not given:
         raise InputError("A fit needs at least one file of measurements.")
     system, fit = start, options["fit"]
     stages = _stages(system, [fit] if isinstance(fit, str) else fit, given)
     target = _target(options["out"], system)
+    parameters = {each.key: each for each in start.parameters}
     fitted: list[Fitted] = []
     used: list[Measurement] = []
     with (
@@ -98,7 +92,10 @@ def calibrate(measurements: Files, **options: Unpack[CalibrateOptions]) -> Calib
         for kind, ranges in stages.items():
             rows = _chosen(given, kind, options["hold_out"], options["fit_rows"], options["seed"])
             rows, shares = _fit(emulate, system, ranges, rows)
-            fitted += _described(system, ranges, shares, rows)
+            for span, share in zip(ranges, shares, strict=True):
+                before, value = parameters[span.key], span.text_at(share)
+                ends, at_bound = before.range_text or ("", ""), bool(min(share, 1 - share) < 0.005)
+                fitted.append(Fitted(span.key, before.text, value, ends, at_bound, kind, len(rows)))
             system, used = _at(system, ranges, shares), used + rows
         (outcomes,) = emulate([system], given)
     marks = {*system.fitted_to, *(each.mark for each in used)}
@@ -106,7 +103,7 @@ def calibrate(measurements: Files, **options: Unpack[CalibrateOptions]) -> Calib
         residual_of(each, outcome, each.mark in marks)
         for each, outcome in zip(given, outcomes, strict=True)
     )
-    errors = error_summaries(results)
+    errors = summarise(results)
     values = {each.key: (each.value, each.kind) for each in fitted}
     path = write_new(
         target, fitted_system_text(options["system"], start, values, used, errors, target)
@@ -206,22 +203,3 @@ def _fit(
 def _at(system: System, ranges: Sequence[ParameterRange], shares: least_squares.Vector) -> System:
     texts = {span.key: span.text_at(share) for span, share in zip(ranges, shares, strict=True)}
     return load_system(system, texts)
-
-
-def _described(
-    system: System,
-    ranges: Sequence[ParameterRange],
-    shares: least_squares.Vector,
-    rows: Sequence[Measurement],
-) -> Iterator[Fitted]:
-    parameters = {each.key: each for each in system.parameters}
-    for span, share in zip(ranges, shares, strict=True):
-        yield Fitted(
-            key=span.key,
-            before=parameters[span.key].text,
-            value=span.text_at(share),
-            range=parameters[span.key].range_text or ("", ""),
-            at_bound=bool(min(share, 1 - share) < 0.005),
-            kind=rows[0].kind,
-            rows=len(rows),
-        )

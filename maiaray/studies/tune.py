@@ -1,7 +1,7 @@
 """A search over a kernel's parameters."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -97,7 +97,8 @@ def tune(
         while wave := climber.next_wave():
             found = tasks.in_order(wave, advance)
             attempts += found
-            session.trace.write_whole("tune", _table(attempts))
+            rows = [vars(each) | {"arguments": repr(each.arguments)} for each in attempts]
+            session.trace.write_whole("tune", pa.Table.from_pylist(rows, _COLUMNS))
             climber.learn([math.inf if each.discarded else each.time_s or 0 for each in found])
         if not (sound := [each for each in attempts if not each.discarded]):
             refused = all(each.discarded == "refused" for each in attempts)
@@ -161,11 +162,6 @@ class _TrialRunner:
                 out=Path(scratch, "run"),
             )
         return result
-
-
-def _table(attempts: Sequence[TuningTrial]) -> pa.Table:
-    rows = [vars(each) | {"arguments": repr(each.arguments)} for each in attempts]
-    return pa.Table.from_pylist(rows, _COLUMNS)
 
 
 def _finding(best: TuningTrial, first: TuningTrial) -> str:

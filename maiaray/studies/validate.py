@@ -15,12 +15,7 @@ from maiaray.api.session.session import RunResult, Session, digest_of
 from maiaray.errors import InputError
 from maiaray.studies.measurements.emulation import emulator_of
 from maiaray.studies.measurements.reader import Files, read_measurements
-from maiaray.studies.measurements.residuals import (
-    ErrorSummary,
-    Residual,
-    error_summaries,
-    residual_of,
-)
+from maiaray.studies.measurements.residuals import ErrorSummary, Residual, residual_of, summarise
 from maiaray.studies.paper.benchmarks import Benchmarks
 from maiaray.studies.paper.published import SYSTEM, published_figures
 from maiaray.systems import load_system
@@ -55,11 +50,8 @@ def validate(measurements: Files = (), **options: Unpack[ValidateOptions]) -> Va
     A measurement passes unless its error is beyond `tolerance`, such as 0.25 or "25%".
     """
     session = Session("validate", {**options, "detail": "summary"})
-    given, quick, tolerance = (
-        read_measurements(measurements),
-        options["quick"],
-        options["tolerance"],
-    )
+    given = read_measurements(measurements)
+    quick, tolerance = options["quick"], options["tolerance"]
     if (given and quick) or (not given and tolerance is not None):
         raise InputError(
             "--quick is for the published figures, and --tolerance for --measurements."
@@ -90,7 +82,7 @@ def validate(measurements: Files = (), **options: Unpack[ValidateOptions]) -> Va
         session.trace.write_whole(
             "validation", pa.Table.from_pylist(list(map(asdict, rows)), _COLUMNS)
         )
-    errors = error_summaries(rows)
+    errors = summarise(rows)
     result = session.finish(
         Validation,
         time_s=sum(each.emulated or 0 for each in rows if each.unit == "s"),

@@ -1,21 +1,24 @@
-"""From a name or file, and overrides, to a checked `System`."""
+"""From a name or file, overrides and a clock profile, to a checked `System`."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from maiaray.errors import InputError
+from maiaray.errors import InputError, quote
 from maiaray.inputs.yaml_tree import Node, parse_yaml
-from maiaray.systems import profiles, units
+from maiaray.systems import units
 from maiaray.systems.files import Description, read_description
-from maiaray.systems.keys import KEYS, SECTIONS, Key, find_key
+from maiaray.systems.keys import KEYS, SECTIONS, Key, find_key, suggest
 from maiaray.systems.limits import check_system
-from maiaray.systems.schema import System
+from maiaray.systems.schema import Parameter, System
 from maiaray.systems.settings import USER_TAG, Setting, exact_text, read_setting
 
 Overrides = Mapping[str, object] | Sequence[str]
 
 _MISSING_KEYS_SHOWN = 6
+PREFILL, DECODE = "prefill", "decode"
+"""Prefill runs everything at full speed, and decode lowers the compute clock."""
+COMPUTE_CLOCK = "clock.compute"
 
 
 def load_system(
@@ -31,12 +34,14 @@ def load_system(
     the cause.
     """
     if profile is None:
-        profile = system.profile if isinstance(system, System) else profiles.PREFILL
-    profiles.check_profile(profile)
+        profile = system.profile if isinstance(system, System) else PREFILL
+    if profile not in (PREFILL, DECODE):
+        hint = f"{suggest(str(profile), (PREFILL, DECODE))} The profiles are: {PREFILL}, {DECODE}."
+        raise InputError(f"Unknown clock profile {quote(str(profile))}. {hint.lstrip()}")
     description = _describe(system) if isinstance(system, System) else read_description(system)
     settings = dict(description.settings)
     for name, value in _pairs(overrides):
-        origin = f"override {units.quote(f'{name}={value}')}"
+        origin = f"override {quote(f'{name}={value}')}"
         key = find_key(name, origin)
         replaced = settings.get(name)
         was = f"; was {replaced.parameter.text}" if replaced else ""
@@ -46,10 +51,10 @@ def load_system(
             setting = replace(setting, parameter=parameter)
         settings[name] = setting
     prefill = _build(replace(description, settings=settings))
-    if profile == profiles.PREFILL:
+    if profile == PREFILL:
         return prefill
-    lowered = profiles.decode_clock(prefill, settings["clock.decode_compute"])
-    decode = _build(replace(description, settings={**settings, profiles.COMPUTE_CLOCK: lowered}))
+    lowered = _decode_clock(prefill, settings["clock.decode_compute"])
+    decode = _build(replace(description, settings={**settings, COMPUTE_CLOCK: lowered}))
     return replace(decode, profile=profile, prefill_clock=prefill.prefill_clock)
 
 
@@ -61,7 +66,7 @@ def _pairs(overrides: Overrides) -> Iterator[tuple[str, object]]:
         name, equals, value = str(override).partition("=")
         if not equals:
             raise InputError(
-                f"override {units.quote(name)}: expected KEY=VALUE, such as `hbm.capacity=1GB`."
+                f"override {quote(name)}: expected KEY=VALUE, such as `hbm.capacity=1GB`."
             )
         yield name.strip(), value.strip()
 
@@ -76,7 +81,7 @@ def _as_node(key: Key, value: object, origin: str) -> Node:
 
 def _describe(system: System) -> Description:
     """Take a `System` apart again. Its fields decide, since `replace` may have changed them."""
-    origin = f"system {units.quote(system.name)}"
+    origin = f"system {quote(system.name)}"
     parameters = {parameter.key: parameter for parameter in system.parameters}
     settings: dict[str, Setting] = {}
     for key in KEYS.values():
@@ -87,8 +92,7 @@ def _describe(system: System) -> Description:
         if known and known.value == setting.parameter.value:
             setting = replace(setting, parameter=known)
         settings[key.name] = setting
-    clock = profiles.COMPUTE_CLOCK
-    settings[clock] = profiles.prefill_clock(system, settings[clock])
+    settings[COMPUTE_CLOCK] = _prefill_clock(system, settings[COMPUTE_CLOCK])
     return Description(system.name, system.description, settings, origin, system.fitted_to)
 
 
@@ -109,8 +113,38 @@ def _build(description: Description) -> System:
         description=description.summary,
         parameters=tuple(settings[name].parameter for name in KEYS),
         fitted_to=description.fitted_to,
-        prefill_clock=settings[profiles.COMPUTE_CLOCK].parameter,
+        prefill_clock=settings[COMPUTE_CLOCK].parameter,
         **{section: kind(**fields[section]) for section, kind in SECTIONS.items()},
     )
     check_system(system, settings)
     return system
+
+
+def _decode_clock(prefill: System, share: Setting) -> Setting:
+    """`clock.compute` in the decode profile, where `share` is `clock.decode_compute`."""
+    clock_hz = prefill.clock.compute_hz * prefill.clock.decode_compute_ppm // units.PPM
+    full = prefill.prefill_clock
+    tags = (full.tag, share.parameter.tag)
+    # A product is as uncertain as its least certain factor.
+    tag = next((tag for tag in (USER_TAG, "A") if tag in tags), "D")
+    source = f"The decode profile: {share.parameter.text} (clock.decode_compute) of {full.text}."
+    text = units.format_quantity(clock_hz, units.FREQUENCY)
+    parameter = Parameter(COMPUTE_CLOCK, clock_hz, full.unit, text, tag, source)
+    return Setting(clock_hz, parameter, f"{share.origin}, in the decode profile")
+
+
+def _prefill_clock(system: System, current: Setting) -> Setting:
+    """Undo the profile of a loaded system, whose `clock.compute` is now `current`."""
+    clock = system.clock
+    if current.parameter in system.parameters:
+        full = system.prefill_clock
+        return replace(_clock(f"{full.value} Hz", current), parameter=full)
+    if system.profile != DECODE or not clock.decode_compute_ppm:
+        return current
+    # Edited in Python. Rounding up makes the decode profile give back exactly that clock.
+    return _clock(f"{-(-clock.compute_hz * units.PPM // clock.decode_compute_ppm)} Hz", current)
+
+
+def _clock(text: str, like: Setting) -> Setting:
+    node = Node(text, like.origin)
+    return read_setting(KEYS[COMPUTE_CLOCK], node, like.parameter.tag, like.parameter.source)

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from decimal import Context, Decimal
 from fractions import Fraction
 
-from maiaray.errors import InputError
-from maiaray.errors import quote as quote
+from maiaray.errors import InputError, quote
 
 PS_PER_S = 10**12
 FJ_PER_J = 10**15

@@ -1,5 +1,6 @@
 """One pass over the instructions, which leaves each engine's work in bins of time."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -41,7 +42,7 @@ class Activity:
     ) -> None:
         self.chip, self.bins, self.total_ps = chips[0], len(on_path), total_ps
         self.lanes: dict[Lane, int] = {}
-        self._changes: list[np.ndarray] = []
+        self._changes: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(len(on_path) + 2))
         self._wanted, path_places = np.unique(on_path, return_inverse=True)
         self._wanted_lanes = np.full(len(self._wanted), -1)
         self._spans: list[tuple[np.ndarray, ...]] = []
@@ -55,7 +56,7 @@ class Activity:
     def busy_percent(self) -> np.ndarray:
         """By lane and bin. Any work at all counts for 1, so that it stays in sight."""
         shares = np.zeros((len(self.lanes), self.bins), np.uint8)
-        for lane, changes in enumerate(self._changes):
+        for lane, changes in self._changes.items():
             shares[lane] = np.ceil(np.clip(changes.cumsum()[: self.bins], 0, 1) * 100 - 1e-6)
         return shares
 
@@ -79,7 +80,7 @@ class Activity:
             (int(chips[i]), level_names[levels[i]], int(units[i]), queue_names[queues[i]])
             for i in examples
         )
-        lanes = np.array([self._lane(each) for each in described])
+        lanes = np.array([self.lanes.setdefault(each, len(self.lanes)) for each in described])
         start, end = (
             np.clip(integers(table[name]) * (self.bins / self.total_ps), 0, self.bins)
             for name in ("start_ps", "end_ps")
@@ -97,9 +98,3 @@ class Activity:
         self._wanted_lanes[places] = lanes[own[found]]
         first = chips == self.chip
         self._spans.append((keys[first], *(each[first].astype(np.int16) for each in (start, end))))
-
-    def _lane(self, lane: Lane) -> int:
-        if lane not in self.lanes:
-            self.lanes[lane] = len(self.lanes)
-            self._changes.append(np.zeros(self.bins + 2))
-        return self.lanes[lane]

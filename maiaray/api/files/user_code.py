@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -34,12 +34,11 @@ def running_users_code(file: Path) -> AbstractContextManager[None]:
 
 
 @contextmanager
-def running_code_from(path: Path) -> Iterator[None]:
-    """Its neighbours can be imported, and what it prints stays out of a JSON result."""
-    folder = str(path.absolute().parent)
-    sys.path.insert(0, folder)
-    try:
-        with errors_explained(str(path), beside(path)):
-            yield
-    finally:
-        sys.path.remove(folder)
+def running_code_from(*paths: Path) -> Iterator[None]:
+    """Their neighbours can be imported, and what they print stays out of a JSON result."""
+    with ExitStack() as stack:
+        for path in paths:
+            sys.path.insert(0, folder := str(path.absolute().parent))
+            stack.callback(sys.path.remove, folder)
+            stack.enter_context(errors_explained(str(path), beside(path)))
+        yield

@@ -24,7 +24,7 @@ from maiaray.emulator.fabric.link_counters import Link
 from maiaray.emulator.runtime.backends import Where, open_backend
 from maiaray.emulator.runtime.interrupts import signals_deferred
 from maiaray.emulator.runtime.messages import Setup
-from maiaray.emulator.runtime.placement import Actor, count_actors
+from maiaray.emulator.runtime.placement import Actor
 from maiaray.emulator.runtime.pod import Pod
 from maiaray.emulator.runtime.ray.machines import LostError
 from maiaray.emulator.runtime.replay.recorder import ReplayRecorder
@@ -139,7 +139,10 @@ class Session:
         setup = replace(setup, kinds=tuple(kinds), scheme=self._scheme, graph=graph)
         where = replace(self.where, chip_bytes=chip_bytes) if chips else Where()
         if chips and self._background is not None:
-            setup, where = self._with_background(setup, where, self._background)
+            # Late, since it loads the kernel language and protobuf.
+            from maiaray.api.session.background import with_background
+
+            setup, where = with_background(setup, where, self._background)
         require_in_job(faults if chips else (), setup.chips, wiring)
         plan = setup.plan()
         require_feasible(plan, len(numbers), launches, graph)
@@ -162,20 +165,6 @@ class Session:
             if setup.graph or setup.background:
                 self._pod.recorder = ReplayRecorder((setup.graph, setup.background), setup.chips)
             yield self._pod
-
-    @staticmethod
-    def _with_background(
-        setup: Setup, where: Where, file: str | os.PathLike[str]
-    ) -> tuple[Setup, Where]:
-        # Late, since it loads the kernel language and protobuf.
-        from maiaray.api.session.background import with_background
-
-        own, setup = len(setup.chips), with_background(setup, file)
-        if where.actors == "auto" and where.is_unplaced:
-            # The background's chips hold no values, and so need no actors of their own.
-            where = replace(where, actors=count_actors("auto", own, setup.values) or "none")
-        spare = [0] * (len(setup.chips) - own) if where.chip_bytes else []
-        return setup, replace(where, chip_bytes=[*where.chip_bytes, *spare])
 
     @contextmanager
     def record(

@@ -43,9 +43,9 @@ def uncertain(metric: str, others: str, draws: int) -> Callable[[Callable[P, R]]
         def ranged(*arguments: P.args, **options: P.kwargs) -> R:
             given: dict[str, Any] = options
             count = draws if given.get("draws") is None else given["draws"]
-            if given.get("draws") is not None and not given.get("uncertainty"):
-                raise InputError("--draws counts the runs of --uncertainty. Give that too.")
             if not given.get("uncertainty"):
+                if given.get("draws") is not None:
+                    raise InputError("--draws counts the runs of --uncertainty. Give that too.")
                 return command(*arguments, **options)
             make_reusable(given)
             result = command(*arguments, **options)
@@ -110,27 +110,19 @@ def _explore(
         low, high = interval(np.array([each.get(name, own[name]) for each in drawn.values()]))
         seen = [each[name] for each in (own, *singles) if name in each]
         intervals[name] = min(low, *seen), max(high, *seen)
-    influences = [
-        Influence(
-            span.key,
-            span.text_at(0),
-            span.text_at(1),
-            low[metric],
-            high[metric],
-            abs(high[metric] - low[metric]) / own[metric],
-        )
-        for span, low, high in zip(chosen, singles[::2], singles[1::2], strict=True)
-    ]
+    influences = []
+    for span, first, last in zip(chosen, singles[::2], singles[1::2], strict=True):
+        low, high = first[metric], last[metric]
+        if (swing := abs(high - low) / own[metric]) > _NOTABLE:
+            influences.append(
+                Influence(span.key, span.text_at(0), span.text_at(1), low, high, swing)
+            )
     return Uncertainty(
         metric=metric,
         low=intervals[metric][0],
         high=intervals[metric][1],
         intervals=intervals,
-        assumptions=tuple(
-            sorted(
-                (each for each in influences if each.swing > _NOTABLE), key=lambda each: -each.swing
-            )
-        ),
+        assumptions=tuple(sorted(influences, key=lambda each: -each.swing)),
         draws=len(drawn),
         refused=count - len(drawn),
     )

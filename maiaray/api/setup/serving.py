@@ -1,8 +1,8 @@
 """From the options of `serve` and `plan` to a deployment, its policies, targets and prices."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from math import inf
@@ -90,7 +90,7 @@ class ServingSetup:
     def policy_guard(self) -> Callable[[], AbstractContextManager[None]]:
         """Within it, on any machine, an error in a user's file is shown with its line."""
         files = filter(_is_file, (self.options["scheduler"], self.options["router"]))
-        return partial(_running, [find_file(Path(str(each))).absolute() for each in files])
+        return partial(running_code_from, *(find_file(Path(str(n))).absolute() for n in files))
 
 
 def cache_folder(chosen: File | None) -> Path:
@@ -99,14 +99,6 @@ def cache_folder(chosen: File | None) -> Path:
 
 def _target_s(flag: str, given: float | str | None) -> float:
     return inf if given is None else require_time_ps(flag, given, 1) / PS_PER_S
-
-
-@contextmanager
-def _running(paths: Sequence[Path]) -> Iterator[None]:
-    with ExitStack() as stack:
-        for path in paths:
-            stack.enter_context(running_code_from(path))
-        yield
 
 
 def _is_file(choice: object) -> bool:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from rich.table import Table
 
 from maiaray.cli.printing.brief import counted
-from maiaray.cli.printing.text import print_facts, print_whole
+from maiaray.cli.printing.text import print_facts, print_table, print_whole
 from maiaray.systems.units import format_bytes, format_rate, format_seconds
 
 if TYPE_CHECKING:
@@ -116,30 +116,26 @@ def _limit(result: LaunchResult, launch_s: float) -> str:
 
 
 def print_summary(
-    result: LaunchResult, facts: Mapping[str, str], columns: Mapping[str, Mapping[str, float]]
+    result: LaunchResult, facts: dict[str, str], columns: Mapping[str, Mapping[str, float]]
 ) -> None:
     if result.network_bytes:
         resent = f", and {result.retransmits:,} packets retransmitted" * bool(result.retransmits)
-        facts = {**facts, "Between chips": format_bytes(result.network_bytes) + resent}
+        facts["Between chips"] = format_bytes(result.network_bytes) + resent
     if result.background_bytes is not None:
-        facts = {**facts, "Background": f"{format_bytes(result.background_bytes)} sent meanwhile"}
+        facts["Background"] = f"{format_bytes(result.background_bytes)} sent meanwhile"
     if link := result.busiest_link:
-        facts = {**facts, "Busiest link": f"{link.name}, {link.utilisation:.0%} of the time"}
+        facts["Busiest link"] = f"{link.name}, {link.utilisation:.0%} of the time"
     busy = [f"{kind} {share:.0%}" for kind, share in result.utilisation.items()]
     parts = sorted(result.energy_by_part_j.items(), key=lambda item: -item[1])
     shares = [
         f"{part.replace('_', ' ')} {each / (result.energy_j or 1):.0%}" for part, each in parts
     ]
-    facts = {
-        **facts,
-        "Busiest": ", ".join(busy[:_MOST_SHARES]),
-        "Energy": f"{result.energy_j:.3g} J at {result.power_w:.0f} W a chip: "
-        + ", ".join(shares[:_MOST_SHARES]),
-    }
+    facts["Busiest"] = ", ".join(busy[:_MOST_SHARES])
+    energy = f"{result.energy_j:.3g} J at {result.power_w:.0f} W a chip"
+    facts["Energy"] = f"{energy}: {', '.join(shares[:_MOST_SHARES])}"
     print_facts(facts)
     if columns:
-        print()
-        print_whole(_time_table(columns))
+        _print_times(columns)
     print()
     pids = ", ".join(str(actor.pid) for actor in result.actors)
     where = f"on Ray actors (pid {pids})" if pids else "in this process"
@@ -154,17 +150,11 @@ def print_summary(
     )
 
 
-def _time_table(columns: Mapping[str, Mapping[str, float]]) -> Table:
-    table = Table("Where the time went", box=None, pad_edge=False)
-    for title in columns:
-        table.add_column(title, justify="right")
-        table.add_column("", justify="right")
-    for label in dict.fromkeys(
-        name for times in reversed(list(columns.values())) for name in times
-    ):
-        cells = [label]
-        for times in columns.values():
+def _print_times(columns: Mapping[str, Mapping[str, float]]) -> None:
+    rows = {label: [label] for times in reversed(list(columns.values())) for label in times}
+    for times in columns.values():
+        for label, cells in rows.items():
             spent = times.get(label, 0.0)
-            cells += [format_seconds(spent), f"{spent / (sum(times.values()) or 1):.0%}"]
-        table.add_row(*cells)
-    return table
+            cells.extend((format_seconds(spent), f"{spent / (sum(times.values()) or 1):.0%}"))
+    titles = [cell for title in columns for cell in (title, "")]
+    print_table(["Where the time went", *titles], list(rows.values()))

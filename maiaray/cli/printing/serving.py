@@ -48,7 +48,9 @@ def print_serving(result: Serving) -> None:
         facts["Within the targets"] = (
             f"{result.attainment:.1%}, a goodput of {result.goodput_requests_per_s:,.4g} requests/s"
         )
-    print_facts(facts | _kv_facts(result) | _cost_facts(result))
+    facts |= _kv_facts(result)
+    facts["Energy"] = f"{result.energy_j:,.4g} J at {result.power_w:.0f} W a chip"
+    print_facts(facts | {"A million tokens": _per_million(result.per_million_tokens)})
     spreads = {
         "First token": result.ttft_s,
         "  in the queue": result.queue_s,
@@ -76,11 +78,9 @@ def print_serving(result: Serving) -> None:
             }
         )
     print()
-    how = (
-        "each on the chips"
-        if result.tokens is not None
-        else f"{result.emulations:,} shapes newly emulated"
-    )
+    how = f"{result.emulations:,} shapes newly emulated"
+    if result.tokens is not None:
+        how = "each on the chips"
     done = f"{result.steps:,} steps in {result.wall_s:.1f} s, {how}"
     print_facts({"Replayed": done, "Digest": result.digest, "Trace": result.run_dir})
 
@@ -126,10 +126,9 @@ def print_plan(result: Plan) -> None:
         f"fit and {result.pruned_by_bounds:,} cannot win; {counted(result.replays, 'replay')} in "
         f"{result.wall_s:.1f} s"
     )
-    resumed = f", with {counted(result.resumed_tasks, 'task')} from the cache" * bool(
-        result.resumed_tasks
-    )
-    print_facts({"Searched": searched + resumed, "Digest": result.digest, "Trace": result.run_dir})
+    if result.resumed_tasks:
+        searched += f", with {counted(result.resumed_tasks, 'task')} from the cache"
+    print_facts({"Searched": searched, "Digest": result.digest, "Trace": result.run_dir})
 
 
 def _log_facts(log: LogSummary | None) -> dict[str, str]:
@@ -160,13 +159,6 @@ def _kv_facts(result: Serving) -> dict[str, str]:
             f"{result.preemptions:,} for lack of KV, {result.restarts:,} for faults"
         )
     return facts
-
-
-def _cost_facts(result: Serving) -> dict[str, str]:
-    return {
-        "Energy": f"{result.energy_j:,.4g} J at {result.power_w:.0f} W a chip",
-        "A million tokens": _per_million(result.per_million_tokens),
-    }
 
 
 def _per_million(figures: Mapping[str, float | None]) -> str:

@@ -26,7 +26,8 @@ def print_validation(result: Validation) -> None:
     if result.errors:
         _print_errors(result.errors, result.rows)
     else:
-        cells = [[row.name, *_figures(row), _use(row), _verdict(row)] for row in result.rows]
+        uses = {True: "fit", False: "prediction"}
+        cells = [[row.name, *_figures(row), uses[row.fitted], _verdict(row)] for row in result.rows]
         print_table(["Figure", "Published", "Emulated", "Error", "Is a", "Within"], cells)
         print()
         for row in (each for each in result.rows if each.note):
@@ -102,10 +103,6 @@ def _figures(row: Residual) -> list[str]:
     bound = f"{row.relation} " * (row.relation != "=")
     error = "" if row.error is None or (bound and not row.error) else f"{row.error:+.1%}"
     return [bound + shown(row.measured), shown(row.emulated), error]
-
-
-def _use(row: Residual) -> str:
-    return "fit" if row.fitted else "prediction"
 
 
 def _verdict(row: Residual) -> str:

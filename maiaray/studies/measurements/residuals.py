@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 
@@ -30,7 +31,7 @@ class Residual:
     note: str = ""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class ErrorSummary:
     """Of the errors' sizes, for one kind of measurement."""
 
@@ -66,30 +67,15 @@ def residual_of(
     )
 
 
-def error_summaries(rows: Sequence[Residual]) -> tuple[ErrorSummary, ...]:
+def summarise(rows: Sequence[Residual]) -> tuple[ErrorSummary, ...]:
     """Predictions and fits are never mixed."""
     found = []
-    for kind, fitted in ((kind, fitted) for kind in KINDS for fitted in (False, True)):
-        own = [
-            (r.error, r.name)
-            for r in rows
-            if (r.kind, r.fitted) == (kind, fitted) and r.error is not None
-        ]
+    for kind, fitted in product(KINDS, (False, True)):
+        own = [r for r in rows if (r.kind, r.fitted) == (kind, fitted) and r.error is not None]
         if own:
-            errors = np.array([error for error, _ in own])
+            errors = np.array([each.error for each in own])
             median, p90, most = np.percentile(abs(errors), (50, 90, 100)).tolist()
-            worst = tuple(own[at][1] for at in np.argsort(-abs(errors), kind="stable")[:_WORST])
+            worst = tuple(own[at].name for at in np.argsort(-abs(errors), kind="stable")[:_WORST])
             bias = float(np.median(errors))
-            found.append(
-                ErrorSummary(
-                    kind=kind,
-                    fitted=fitted,
-                    rows=len(own),
-                    median=median,
-                    p90=p90,
-                    max=most,
-                    bias=bias,
-                    worst=worst,
-                )
-            )
+            found.append(ErrorSummary(kind, fitted, len(own), median, p90, most, bias, worst))
     return tuple(found)

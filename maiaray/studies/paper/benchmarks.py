@@ -107,36 +107,20 @@ class Benchmarks:
         ):
             self._multiply(dtype, (rows, *weights))
         sizes = [*(_LEAST_BYTES << power for power in range(0, 19, 1 + quick)), _MOST_BYTES]
-        return {
-            "rooflines": {
-                dtype: {
-                    "peak_flops_per_s": self._peaks[dtype],
-                    "hbm_bytes_per_s": self._system.hbm.bandwidth_bytes_per_s,
-                    "points": [
-                        {
-                            "shape": each.shape,
-                            "intensity": each.intensity,
-                            "flops_per_s": each.flops / each.time_s,
-                        }
-                        for each in self._multiplies[dtype].values()
-                    ],
-                }
-                for dtype in _LEAST_INTENSITY
-            },
-            "all_gather": {
-                "size_bytes": sizes,
-                "bytes_per_s": {
-                    **{
-                        name: [self._gather_rate(name, n) for n in sizes]
-                        for name in (_DIRECT, _RINGS)
-                    },
-                    "bound": [
-                        min((_CHIPS - 1) * n / _LATENCY_BOUND_S, self._link_bytes_per_s)
-                        for n in sizes
-                    ],
-                },
-            },
-        }
+        rates = {name: [self._gather_rate(name, n) for n in sizes] for name in (_DIRECT, _RINGS)}
+        rates["bound"] = [
+            min((_CHIPS - 1) * n / _LATENCY_BOUND_S, self._link_bytes_per_s) for n in sizes
+        ]
+        rooflines = {dtype: self._roofline(dtype) for dtype in _LEAST_INTENSITY}
+        return {"rooflines": rooflines, "all_gather": {"size_bytes": sizes, "bytes_per_s": rates}}
+
+    def _roofline(self, dtype: str) -> dict[str, Any]:
+        points = [
+            {"shape": p.shape, "intensity": p.intensity, "flops_per_s": p.flops / p.time_s}
+            for p in self._multiplies[dtype].values()
+        ]
+        peak, rate = self._peaks[dtype], self._system.hbm.bandwidth_bytes_per_s
+        return {"peak_flops_per_s": peak, "hbm_bytes_per_s": rate, "points": points}
 
     def _run(self, command: Callable[..., Any], *given: Any, **named: Any) -> Any:
         with quietly() as options:
