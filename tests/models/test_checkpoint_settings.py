@@ -21,6 +21,7 @@ from tests.helpers.small_setups import SMALL_CHIP
 FOLDER = FIXTURES / "checkpoints"
 SMALL = {"overrides": SMALL_CHIP, "actors": "none"}
 PLAIN, PENALISED = (43, 6, 6, 6), (43, 6, 6, 58)
+KV = "kv_cache_quant_algo"
 FP8 = {"weights": "fp8", "activations": "mxfp8", "kv": "fp8"}
 
 
@@ -157,6 +158,22 @@ class TestModelOptimizer:
         section["kv_cache_scheme"] = {"dynamic": False, "num_bits": 8, "type": "float"}
         edit_json(folder / "config.json", quantization_config=section)
         assert load_config(folder) == load_config(FOLDER / "modelopt_fp8")
+
+    @pytest.mark.parametrize("in_config", [False, True])
+    def test_either_file_may_give_the_kv_format_but_not_deny_it(self, tmp_path, in_config):
+        def written(name, **other):
+            sections = [{"quant_algo": "FP8", **kv} for kv in ({KV: "FP8"}, other)]
+            own, exported = sections if in_config else sections[::-1]
+            folder = copy("modelopt_fp8", tmp_path / name)
+            edit_json(folder / "config.json", quantization_config=own)
+            (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": exported}))
+            return folder
+
+        assert load_config(written("silent")).quantisation.names() == FP8
+        assert load_config(written("agreeing", **{KV: "FP8"})).quantisation.names() == FP8
+        denying, giving = ("hf_quant_config", "config")[:: 1 if in_config else -1]
+        with pytest.raises(InputError, match=rf"/{denying}\.json.*{KV}` is null.*/{giving}\.json"):
+            load_config(written("denying", **{KV: None}))
 
     def test_other_weights_leave_the_stored_kv_format(self):
         quantisation = load_config(FOLDER / "modelopt_fp8").quantisation.chosen("bf16", None, None)

@@ -13,7 +13,13 @@ from maiaray.models.families.user import describe_with, model_types
 from maiaray.models.loading.exclusions import with_exclusions
 from maiaray.models.spec.generation_config import read_end_tokens, read_generation_config
 from maiaray.models.spec.model import ModelSpec
-from maiaray.models.spec.quantisation import OTHER_RELEASE, Quantisation, read_modelopt
+from maiaray.models.spec.quantisation import (
+    OTHER_RELEASE,
+    Quantisation,
+    read_modelopt,
+    require_fp8_kv,
+)
+from maiaray.numerics.formats import fp8
 
 CONFIG_FILE = "config.json"
 GENERATION_FILE = "generation_config.json"
@@ -127,13 +133,18 @@ def _refuse_variants(fields: Fields, family: str) -> None:
 def _stored_formats(
     fields: Fields, beside: Mapping[str, Fields], config: ModelSpec
 ) -> Quantisation:
-    """As in vLLM, `quantization_config` comes before any other file."""
+    """As in vLLM, `quantization_config` comes before any other file. Either may give KV."""
     if config.quantisation.experts_only and not config.experts:
         raise fields.unsupported("quantization_config", "It quantises experts, and there are none.")
     modelopt = beside.get(_MODELOPT_FILE)
     # Read in any case: an exporter may leave its source's section in the config.
     exported = read_modelopt(modelopt) if modelopt else config.quantisation
     if fields.get("quantization_config"):
+        if modelopt and config.quantisation.kv is fp8:
+            require_fp8_kv(modelopt, fields.origin)
+        elif modelopt and exported.kv is fp8:
+            require_fp8_kv(fields.section("quantization_config"), modelopt.origin)
+            config = replace(config, quantisation=replace(config.quantisation, kv=fp8))
         return with_exclusions(config, fields.origin)
     for name in sorted(beside.keys() & _INTEGER_FILES):
         raise InputError(

@@ -111,8 +111,7 @@ def read_quantisation(fields: Fields) -> Quantisation:
 
 def read_modelopt(fields: Fields) -> Quantisation:
     """NVIDIA's Model Optimizer, from its own file or from `quantization_config`, as in vLLM."""
-    if fields.get("quantization") is not None:
-        fields = fields.section("quantization")
+    fields = _unwrapped(fields)
     for key in ("quant_algo", "kv_cache_quant_algo"):
         if fields.text(key, "FP8").upper() != "FP8":
             raise fields.unsupported(key, OTHER_RELEASE)
@@ -129,6 +128,21 @@ def read_modelopt(fields: Fields) -> Quantisation:
         return Quantisation(kv=kv)
     skipped = (*fields.texts("exclude_modules"), *fields.texts("ignore"))
     return Quantisation(fp8, activations=mxfp8, kv=kv, skipped=skipped)
+
+
+def require_fp8_kv(fields: Fields, other_origin: str) -> None:
+    """A file may say nothing of the KV cache. A null is how the exporter says that it is BF16."""
+    fields = _unwrapped(fields)
+    stated = [key for key in ("kv_cache_quant_algo", "kv_cache_scheme") if key in fields.values]
+    if stated and not any(map(fields.get, stated)):
+        raise InputError(
+            f"{fields.origin}: `{fields.prefix}{stated[0]}` is null, but {other_origin} says that "
+            "the KV cache is FP8. Remove the one that is wrong."
+        )
+
+
+def _unwrapped(fields: Fields) -> Fields:
+    return fields if fields.get("quantization") is None else fields.section("quantization")
 
 
 def _is_modelopt(section: Fields) -> bool:
