@@ -6,9 +6,9 @@ from typing import Any
 
 from maiaray.analysis.critical_path import CAUSES
 from maiaray.analysis.diagnosis import Diagnosis
-from maiaray.analysis.figure_format import flattened
 from maiaray.analysis.trace_reader import TraceReader
 from maiaray.errors import InputError
+from maiaray.inputs.json_fields import flattened
 from maiaray.systems.units import PS_PER_S, format_time
 
 _MOST_MOVES, _SAME = 12, 0.001

@@ -1,13 +1,13 @@
 """A result's numbers: by name, and as people read them."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from maiaray.inputs.json_fields import flattened
 from maiaray.systems.units import decimal_bytes, format_rate, format_seconds
 
 _OF_THE_HOST = ("wall_s", "sync_rounds", "emulations", "resumed_tasks")
-_MOST_DEPTH = 3
 
 
 def figures_of(result: Mapping[str, Any]) -> dict[str, float]:
@@ -17,14 +17,6 @@ def figures_of(result: Mapping[str, Any]) -> dict[str, float]:
         for name, each in flattened(result)
         if type(each) in (int, float) and name not in _OF_THE_HOST
     }
-
-
-def flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, each in values.items():
-        if isinstance(each, Mapping) and prefix.count(".") < _MOST_DEPTH:
-            yield from flattened(each, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", each
 
 
 def format_figure(name: str, value: float | None) -> str:

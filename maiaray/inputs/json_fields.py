@@ -2,11 +2,11 @@
 
 import json
 import re
-from collections.abc import Mapping, ValuesView
+from collections.abc import Iterator, Mapping, ValuesView
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from maiaray.errors import InputError, quote
 from maiaray.inputs.text import read_text
@@ -32,6 +32,15 @@ def show(value: object) -> str:
     """A value as its file spells it, cut short enough for a message."""
     text = json.dumps(value)
     return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def flattened(values: Mapping[str, Any], depth: int = 3, at: str = "") -> Iterator[tuple[str, Any]]:
+    """With dots in the names of nested values, up to `depth` of them."""
+    for name, each in values.items():
+        if isinstance(each, dict) and at.count(".") < depth:
+            yield from flattened(each, depth, f"{at}{name}.")
+        else:
+            yield f"{at}{name}", each
 
 
 def _starts(key: str, text: str) -> list[int]:

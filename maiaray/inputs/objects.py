@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.json
 
 from maiaray.errors import InputError, quote
+from maiaray.inputs.json_fields import flattened
 from maiaray.inputs.table import SAMPLE_ROWS, Cells, Form, Integers, Table
 
 _GAP = r"(?:\s++|(?:#|//|```).*+)*+"
@@ -61,7 +62,7 @@ def _read_irregular(path: str, data: bytes, form: Form) -> tuple[dict[str, Cells
     for line, record in _records(path, data.decode()):
         for row in (not lines and _transposed(record, form)) or [record]:
             form.check_rows(path, (count := len(lines)) + 1)
-            for key, value in _fields(row):
+            for key, value in flattened(row, _MOST_DEPTH):
                 if isinstance(value, list) and form.match(key)[0] == "prompt":
                     raise InputError(f"{path}, line {line}: {quote(key)} is not text.")
                 if count < SAMPLE_ROWS or form.match(key)[0]:
@@ -80,14 +81,6 @@ def _transposed(record: dict[str, Any], form: Form) -> list[dict[str, Any]]:
     sizes = [len(lists[key]) for key in lists if form.match(key)[0] == form.needed[0][-1]]
     lists = {key: value for key, value in lists.items() if [len(value)] == sizes}
     return [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
-
-
-def _fields(record: dict[str, Any], above: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in record.items():
-        if isinstance(value, dict) and above.count(".") < _MOST_DEPTH:
-            yield from _fields(value, f"{above}{key}.")
-        else:
-            yield above + key, value
 
 
 def _records(path: str, text: str) -> Iterator[tuple[int, dict[str, Any]]]:

@@ -119,12 +119,9 @@ class _TreeBuilder:
         value = node.value
         self._count(value if isinstance(value, str) else "", depth, origin)
         if isinstance(value, dict):
-            for key, child in value.items():
-                self._count(key, depth + 1, origin)
-                self._count_again(child, depth + 1, origin)
-        elif isinstance(value, list):
-            for child in value:
-                self._count_again(child, depth + 1, origin)
+            value = [each for key, child in value.items() for each in (Node(key, ""), child)]
+        for child in () if isinstance(value, str) else value:
+            self._count_again(child, depth + 1, origin)
 
 
 def duplicate_key_error(key: str, origin: str, first_origin: str) -> InputError:

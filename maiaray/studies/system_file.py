@@ -1,5 +1,6 @@
 """The system file that a fit leaves."""
 
+import json
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -82,10 +83,6 @@ def write_new(target: Path, text: str) -> Path:
 
 
 def _entry(parameter: Parameter) -> dict[str, Any]:
-    value = parameter.text if not isinstance(parameter.value, tuple) else _lists(parameter.value)
+    value = json.loads(parameter.text) if isinstance(parameter.value, tuple) else parameter.text
     ends = {"range": list(parameter.range_text)} if parameter.range_text else {}
     return {"value": value, **ends, "tag": parameter.tag, "source": parameter.source}
-
-
-def _lists(value: Any) -> Any:
-    return list(map(_lists, value)) if isinstance(value, tuple) else value

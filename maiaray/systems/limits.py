@@ -85,9 +85,7 @@ def check_system(system: System, settings: Mapping[str, Setting]) -> None:
     for key in KEYS.values():
         if key.dimension is units.CYCLE_RATE:
             _check_cycle_rate(system, key, settings)
-    _check_cluster_clocks(system, settings)
-    _check_sustained_clock(system, settings)
-    _check_memory_clock(system, settings)
+    _check_clocks(system, settings)
     _check_regions(system, settings)
     _check_links(system, settings)
     _check_ports(system, settings)
@@ -128,7 +126,7 @@ def _check_cycle_rate(system: System, key: Key, settings: Mapping[str, Setting])
         )
 
 
-def _check_cluster_clocks(system: System, settings: Mapping[str, Setting]) -> None:
+def _check_clocks(system: System, settings: Mapping[str, Setting]) -> None:
     percents = system.clock.cluster_percent
     where = f"{settings['clock.cluster_percent'].origin}: clock.cluster_percent"
     if percents and len(percents) != system.chip.clusters:
@@ -142,18 +140,12 @@ def _check_cluster_clocks(system: System, settings: Mapping[str, Setting]) -> No
             raise InputError(
                 f"{where} gives cluster {cluster} {percent}%; it must be {minimum} to {maximum}."
             )
-
-
-def _check_sustained_clock(system: System, settings: Mapping[str, Setting]) -> None:
     if min(map(system.clock.cluster_hz, range(system.chip.clusters))) < _LEAST_CLUSTER_HZ:
         setting = settings["clock.sustained"]
         raise InputError(
             f"{setting.origin}: clock.sustained of {setting.parameter.text} leaves a cluster less "
             f"than {format_quantity(_LEAST_CLUSTER_HZ, units.FREQUENCY)}."
         )
-
-
-def _check_memory_clock(system: System, settings: Mapping[str, Setting]) -> None:
     rate_bytes_per_s = system.hbm.bandwidth_bytes_per_s * system.clock.memory_ppm // units.PPM
     minimum = _RANGE_BY_DIMENSION[units.RATE][0]
     if rate_bytes_per_s < minimum:

@@ -1,5 +1,6 @@
 """One parameter's value as a file or an override gives it, with its provenance."""
 
+import json
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,15 +10,13 @@ from maiaray.systems import units
 from maiaray.systems.keys import Key
 from maiaray.systems.schema import Parameter
 
-Matrix = tuple[tuple[int, ...], ...]
-
 USER_TAG = "U"
 TAGS = {"P": "published", "R": "reported", "D": "derived", "A": "assumed", USER_TAG: "yours"}
 
 
 @dataclass(frozen=True)
 class Setting:
-    stored: int | tuple[int, ...] | Matrix
+    stored: int | tuple[int, ...] | tuple[tuple[int, ...], ...]
     """As the schema's field holds it."""
     parameter: Parameter
     origin: str
@@ -26,21 +25,13 @@ class Setting:
 
 def read_setting(key: Key, node: Node, tag: str, source: str) -> Setting:
     """Parse a value in the dimension of `key`."""
-    stored: int | tuple[int, ...] | Matrix
-    if key.rank == 2:
-        stored = _read_matrix(key, node)
-        text = str([list(row) for row in stored])
-        parameter = Parameter(key.name, stored, key.field, text, tag, source)
-    elif key.rank == 1:
-        stored = _read_list(key, node)
-        unit = key.dimension.stored_unit
-        parameter = Parameter(key.name, stored, unit, str(list(stored)), tag, source)
+    value = stored = _read(key, node, key.rank)
+    if key.rank:
+        text, unit = json.dumps(stored), key.field if key.rank == 2 else key.dimension.stored_unit
     else:
-        stored = _read_number(key, node)
         text = " ".join(str(node.value).split())
         value, unit = _in_base_unit(stored, key, text)
-        parameter = Parameter(key.name, value, unit, text, tag, source)
-    return Setting(stored, parameter, node.origin)
+    return Setting(stored, Parameter(key.name, value, unit, text, tag, source), node.origin)
 
 
 def with_range(key: Key, setting: Setting, node: Node) -> Setting:
@@ -76,24 +67,15 @@ def _read_number(key: Key, node: Node) -> int:
         raise InputError(f"{node.origin}: {key.name}: {error}") from None
 
 
-def _read_list(key: Key, node: Node) -> tuple[int, ...]:
-    if not isinstance(node.value, list) or not all(isinstance(n.value, str) for n in node.value):
-        example = key.dimension.example
-        raise InputError(
-            f"{node.origin}: {key.name} needs a list of values, such as `[{example}, {example}]`."
-        )
-    return tuple(_read_number(key, item) for item in node.value)
-
-
-def _read_matrix(key: Key, node: Node) -> Matrix:
-    def items(parent: Node) -> list[Node]:
-        if not isinstance(parent.value, list):
-            raise InputError(
-                f"{parent.origin}: {key.name} needs a list of rows, such as `[[0, 1], [1, 0]]`."
-            )
-        return parent.value
-
-    return tuple(tuple(_read_number(key, cell) for cell in items(row)) for row in items(node))
+def _read(key: Key, node: Node, rank: int) -> Any:
+    """A number, or lists of them that are nested `rank` deep."""
+    if not rank:
+        return _read_number(key, node)
+    items, example, is_flat = node.value, key.dimension.example, key.rank == 1
+    if isinstance(items, list) and not (is_flat and any(type(n.value) is not str for n in items)):
+        return tuple(_read(key, each, rank - 1) for each in items)
+    noun, like = ("values", f"{example}, {example}") if is_flat else ("rows", "[0, 1], [1, 0]")
+    raise InputError(f"{node.origin}: {key.name} needs a list of {noun}, such as `[{like}]`.")
 
 
 def _in_base_unit(stored: int, key: Key, text: str) -> tuple[int | float, str]:

@@ -135,13 +135,10 @@ def _scale(text: str, unit: str, dimension: Dimension) -> Fraction | int:
     if dimension is COUNT and _NOUN.fullmatch(unit):
         return 1
     # Case is never guessed: it is all that tells bits from bytes.
-    alike = {scale: known for known, scale in dimension.scales.items() if _alike(known, unit)}
+    meant = unit.lower(), f"{unit.lower()}b"
+    alike = {scale: known for known, scale in dimension.scales.items() if known.lower() in meant}
     hint = f" Did you mean {' or '.join(alike.values())}?" if alike else ""
     raise InputError(f"unknown unit in {quote(text)}; {_expected(dimension)}.{hint}")
-
-
-def _alike(known: str, written: str) -> bool:
-    return known.lower() in (written.lower(), written.lower() + "b")
 
 
 def _expected(dimension: Dimension) -> str:
@@ -184,10 +181,8 @@ def format_quantity(value: int, dimension: Dimension) -> str:
         return format_time(value)
     if dimension is SHARE:
         return f"{value / PPM_PER_PERCENT:g}%"
-    if dimension is ENERGY:
-        return _format_scaled(value, _ENERGIES_FJ)
-    if dimension is BYTE_ENERGY:
-        return _format_scaled(value, _ENERGIES_FJ) + "/B"
+    if dimension in (ENERGY, BYTE_ENERGY):
+        return _format_scaled(value, _ENERGIES_FJ) + dimension.stored_unit.removeprefix("fJ")
     if dimension is WHOLE_PERCENT:
         return f"{value}%"
     if dimension in (RATE, FREQUENCY):

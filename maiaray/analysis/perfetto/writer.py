@@ -27,16 +27,9 @@ def write_perfetto(trace: TraceReader, path: Path, scope: Scope) -> Events:
         add_chips(events, trace, scope)
         if "background" in trace.tables:
             add_background(events, trace, scope)
-        if on_chips:
-            _add_critical_path(events, trace, scope)
+        if on_chips and (critical := diagnose(trace).path):
+            rows, name = scope.keep(critical.segments, "start_ps", "end_ps"), "critical path"
+            causes, details = rows["cause"].to_pylist(), rows.drop_columns("cause")
+            events.add_slices(name, [name] * len(rows), causes, *period_ns(rows), details)
         events.end()
     return events
-
-
-def _add_critical_path(events: Events, trace: TraceReader, scope: Scope) -> None:
-    if path := diagnose(trace).path:
-        rows = scope.keep(path.segments, "start_ps", "end_ps")
-        tracks, names = ["critical path"] * len(rows), rows["cause"].to_pylist()
-        events.add_slices(
-            "critical path", tracks, names, *period_ns(rows), rows.drop_columns("cause")
-        )

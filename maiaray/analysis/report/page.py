@@ -48,8 +48,11 @@ def _sections(trace: TraceReader, diagnosis: Diagnosis, peaks: rates.Peaks) -> I
     yield from fidelity.uncertainty_sections(trace)
     yield from searches.sweep_sections(trace)
     yield from searches.tune_sections(trace)
-    yield from serving.serve_sections(trace)
-    yield from serving.plan_sections(trace)
+    if trace.command == "serve":
+        yield from serving.latency_sections(trace)
+        yield from serving.queue_sections(trace)
+    if trace.command == "plan":
+        yield from serving.plan_sections(trace)
     yield from rates.bandwidth_sections(trace)
     activity = None
     if diagnosis.path and diagnosis.path.total_ps:

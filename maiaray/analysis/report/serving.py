@@ -30,13 +30,7 @@ _OVER_TIME = {
 _MOST_TRIALS = 5000
 
 
-def serve_sections(trace: TraceReader) -> Iterator[Section]:
-    if trace.command == "serve":
-        yield from _latencies(trace)
-        yield from _over_time(trace)
-
-
-def _latencies(trace: TraceReader) -> Iterator[Section]:
+def latency_sections(trace: TraceReader) -> Iterator[Section]:
     names = ("arrival_ns", "admitted_ns", "first_token_ns", "end_ns", "made_tokens")
     table = trace.table("requests", (*names, "rejection"))
     table = table.filter(pc.and_(pc.is_null(table["rejection"]), pc.is_valid(table["end_ns"])))
@@ -63,7 +57,7 @@ def _latencies(trace: TraceReader) -> Iterator[Section]:
         yield Section("latency", "Latency", note, figures, tables)
 
 
-def _over_time(trace: TraceReader) -> Iterator[Section]:
+def queue_sections(trace: TraceReader) -> Iterator[Section]:
     table = trace.table("timeline").sort_by("time_ns")
     pools = {
         name: table.filter(pc.equal(table["pool"], name))
@@ -94,8 +88,6 @@ def _over_time(trace: TraceReader) -> Iterator[Section]:
 
 
 def plan_sections(trace: TraceReader) -> Iterator[Section]:
-    if trace.command != "plan":
-        return
     table = trace.table("trials")
     ended = table.filter(pc.is_valid(table["tokens_per_s_per_user"]))
     trials = ended.slice(max(ended.num_rows - _MOST_TRIALS, 0)).to_pylist()

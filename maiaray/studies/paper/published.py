@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import cast
 
-from maiaray.inputs.yaml_tree import Node, parse_yaml
+import yaml
+
 from maiaray.studies.measurements.residuals import Residual
 from maiaray.systems.files import shipped_folder
 
@@ -47,11 +47,5 @@ class Published:
 
 def published_figures() -> dict[str, Published]:
     path = shipped_folder() / "measured" / "maia200.yaml"
-    return {
-        key: Published({name: str(each.value) for name, each in _entries(node).items()})
-        for key, node in _entries(parse_yaml(path.read_text("utf-8"), str(path))).items()
-    }
-
-
-def _entries(node: Node) -> dict[str, Node]:
-    return cast(dict[str, Node], node.value)
+    figures = yaml.load(path.read_text("utf-8"), yaml.BaseLoader)
+    return {key: Published(fields) for key, fields in figures.items()}
