@@ -1,9 +1,9 @@
 """Lays a kernel's tree out as one table of instructions."""
 
 from collections.abc import Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from maiaray.emulator.isa.expr import Int, variables
+from maiaray.emulator.isa.expr import variables
 from maiaray.emulator.isa.levels import CLUSTER_REGISTER, TILE_REGISTER, Level
 from maiaray.emulator.isa.program import (
     MAX_SIGNALS,
@@ -91,7 +91,7 @@ def _rows(node: Statement) -> Iterator[Instruction]:
     for queue, given in _chained(signals, MAX_SIGNALS):
         yield _added(node, Opcode.SYNC, queue, signals=given)
     for level, register, value in node.afterwards:
-        yield _added(node, Opcode.SET, _CONTROLS[level], (register, value))
+        yield _added(node, Opcode.SET, _CONTROLS[level], arguments=(register, value))
 
 
 def _chained(
@@ -113,28 +113,14 @@ def _loop_rows(loop: Loop) -> list[Instruction]:
     levels = sorted({row.queue.level for row in body})
     arguments = (loop.register, loop.depth, loop.count)
     return [
-        *(_added(loop, Opcode.LOOP, _CONTROLS[level], arguments) for level in levels),
+        *(_added(loop, Opcode.LOOP, _CONTROLS[level], arguments=arguments) for level in levels),
         *body,
         *(_added(loop, Opcode.END, _CONTROLS[level]) for level in levels),
     ]
 
 
-def _added(
-    node: Statement,
-    opcode: Opcode,
-    queue: Queue,
-    arguments: tuple[Int, ...] = (),
-    waits: tuple[Wait, ...] = (),
-    signals: tuple[Signal, ...] = (),
-) -> Instruction:
+def _added(node: Statement, opcode: Opcode, queue: Queue, **fields: Any) -> Instruction:
     """An instruction that the author did not write, but that counts as part of `node`."""
     return Instruction(
-        opcode,
-        queue,
-        waits,
-        signals,
-        arguments=arguments,
-        label=node.label,
-        occurrence=node.occurrence,
-        source=node.source,
+        opcode, queue, label=node.label, occurrence=node.occurrence, source=node.source, **fields
     )

@@ -31,7 +31,8 @@ class _Survey:
             elif isinstance(node, Issue):
                 level, register = node.instruction.queue.level, _loaded(node)
                 before = _loaded(loop.body[position - 1]) if position else None
-                if register and register == before and not self._is_needed(register, level):
+                needed = (each.register for each in self._needed[level])
+                if register and register == before and register not in needed:
                     _remove(node, loops)
                     self._known_followers.clear()
                     continue
@@ -43,9 +44,6 @@ class _Survey:
         for level in levels:
             self._needed[level] |= variables(loop.count)
         return levels
-
-    def _is_needed(self, register: int, level: Level) -> bool:
-        return any(each.register == register for each in self._needed[level])
 
     def _followers(self, storage: Storage) -> set[Level]:
         """The levels whose control processors track a storage's current slot."""

@@ -56,9 +56,7 @@ def layer_norm(
     out: Tensor | None = None,
 ) -> Tensor:
     """`(x - mean) / sqrt(variance + epsilon) * gain + bias`, along the last axis."""
-    out = context.result(shape_of(x), float_format(x), dtype, out)
-    _normalise(context, x, gain, bias, epsilon, out, centred=True)
-    return out
+    return _normalise(context, x, gain, bias, epsilon, dtype, out, centred=True)
 
 
 def rms_norm(
@@ -71,9 +69,7 @@ def rms_norm(
     out: Tensor | None = None,
 ) -> Tensor:
     """`x / sqrt(mean(x * x) + epsilon) * gain`, along the last axis."""
-    out = context.result(shape_of(x), float_format(x), dtype, out)
-    _normalise(context, x, gain, None, epsilon, out, centred=False)
-    return out
+    return _normalise(context, x, gain, None, epsilon, dtype, out, centred=False)
 
 
 def _normalise(
@@ -82,16 +78,18 @@ def _normalise(
     gain: Tensor | None,
     bias: Tensor | None,
     epsilon: float,
-    out: Tensor,
+    dtype: Format | None,
+    out: Tensor | None,
     centred: bool,
-) -> None:
+) -> Tensor:
+    out = context.result(shape_of(x), float_format(x), dtype, out)
     length, last = shape_of(x)[-1], len(x.shape) - 1
     affine = [each for each in (gain, bias) if each is not None]
     for each in affine:
         if shape_of(each) != (length,):
             raise ProgramError(f"{each.name} has shape {each.shape}, not ({length},).")
     if not length:
-        return
+        return out
 
     def scaled(deviation: Value, squares: Value, *terms: Value) -> Value:
         normed = deviation * (squares / length + epsilon).rsqrt()
@@ -112,6 +110,7 @@ def _normalise(
     else:
         squares = _statistic(context, Value.sum, [x], last, lambda value: value**2)
         map_blocks(context.space, scaled, [x, squares, *affine], [out])
+    return out
 
 
 def _statistic(

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
 
 from maiaray.errors import ProgramError
 from maiaray.kernels.broadcast import Pieces, map_blocks, viewed
@@ -128,7 +128,5 @@ def _top_k(context: Context, x: Tensor, k: int, best: Tensor, positions: Tensor)
         )
         inputs = outputs
 
-    def last(*values: Value) -> Any:
-        return program(0, *values)
-
+    last = partial(program, 0)
     map_blocks(context.space, last, inputs, [best, positions], whole=-1, precision=precision)

@@ -102,11 +102,8 @@ def _order_streams(own: Rank, written: list[RawNode]) -> None:
     for number in own.in_order():
         values = written[number].attributes
         # It writes 0 where it knows of no stream.
-        if (
-            isinstance(stream := values.get("stream"), int)
-            and stream
-            and not values.get("is_cpu_op")
-        ):
+        stream = 0 if values.get("is_cpu_op") else values.get("stream")
+        if stream and isinstance(stream, int):
             if stream in last:
                 own.later[last[stream]].append(number)
             last[stream] = number

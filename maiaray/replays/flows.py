@@ -30,11 +30,6 @@ class FlowSpec(NamedTuple):
     """If not 0, it shares a window with the others of that number between its two ranks."""
 
 
-def require_few_enough(path: str, flows: int) -> None:
-    if flows > MOST_FLOWS:
-        raise InputError(f"{path}: has more than {MOST_FLOWS:,} flows. Use a part of it.")
-
-
 def require_few_signals(path: str, signals: int) -> None:
     if signals > _MOST_SIGNALS:
         raise InputError(f"{path}: its triggers need more than {_MOST_SIGNALS:,} signals.")

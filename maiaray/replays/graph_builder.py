@@ -51,7 +51,11 @@ def graph_of(
         for node in own:
             if node.kind == Kind.SEND:
                 messages = max(messages, node.channel + 1)
-                _require_room(workload, rank, node, system)
+                if node.size_bytes > system.hbm.capacity_bytes:
+                    raise InputError(
+                        f"{workload.place(rank, node)}: {format_bytes(node.size_bytes)} does not "
+                        f"fit in the {format_bytes(system.hbm.capacity_bytes)} of HBM."
+                    )
             elif Kind.COMPUTE <= node.kind <= Kind.COLLECTIVE and call_key(node) not in recipes:
                 recipe = _recipe(workload, node, system, chips, shapes, algorithm)
                 recipes[call_key(node)] = recipe, rank, node
@@ -122,11 +126,3 @@ def _with_priorities(workload: Workload, levels: int) -> Mapping[int, Sequence[G
         rank: [node._replace(priority=level[node.priority]) for node in nodes]
         for rank, nodes in workload.nodes.items()
     }
-
-
-def _require_room(workload: Workload, rank: int, node: GraphNode, system: System) -> None:
-    if node.size_bytes > system.hbm.capacity_bytes:
-        raise InputError(
-            f"{workload.place(rank, node)}: {format_bytes(node.size_bytes)} does not fit in the "
-            f"{format_bytes(system.hbm.capacity_bytes)} of HBM."
-        )

@@ -10,7 +10,7 @@ from functools import partial
 from maiaray.errors import InputError, quote
 from maiaray.inputs.numbers import COUNTS, parse_number, time_units
 from maiaray.inputs.table import Units
-from maiaray.replays.flows import FlowSpec, require_few_enough, workload_of
+from maiaray.replays.flows import MOST_FLOWS, FlowSpec, workload_of
 from maiaray.replays.workload import LATEST_PS, MOST_BYTES, MOST_RANKS, Workload
 from maiaray.systems.units import BYTES_PER_UNIT, PS_PER_S
 
@@ -52,7 +52,8 @@ _PS_PER_NS, _PS_PER_US = 10**3, 10**6
 
 
 def read_matrix(path: str, text: str) -> Workload:
-    require_few_enough(path, text.count("->"))
+    if text.count("->") > MOST_FLOWS:
+        raise InputError(f"{path}: has more than {MOST_FLOWS:,} flows. Use a part of it.")
     stated: dict[str, int] = {}
     triggers: dict[int, int | None] = {}
     """After how many firings each starts its flows; None if each firing starts the next."""
@@ -133,16 +134,11 @@ def _flow(line: int, words: list[str], nodes: int | None, keys: _Keys) -> FlowSp
         raise ValueError("a flow takes either a `start` or a `trigger`.")
     sent, received = ((values[key],) if values.get(key) else () for key in _FIRES)
     priority = _USUAL_PRIORITY - values.get("prio", _USUAL_PRIORITY)
-    waits = values.get("trigger", 0), int("trigger" in values)
-    start_ps = values.get("start", 0)
-    flow = FlowSpec(
-        line, source, target, values["size"], start_ps, priority, *waits, sent, received
-    )
-    if "msg" not in values:
-        return flow
-    if not values.get("id") or "trigger" in values:
+    connection = values.get("id", 0) if "msg" in values else 0
+    if "msg" in values and (not connection or "trigger" in values):
         raise ValueError("a `msg` takes the `id` of its connection and a `start`, as in htsim.")
-    return flow._replace(connection=values["id"])
+    start = values.get("start", 0), priority, values.get("trigger", 0), int("trigger" in values)
+    return FlowSpec(line, source, target, values["size"], *start, sent, received, connection)
 
 
 def _add_trigger(triggers: dict[int, int | None], values: dict[str, int]) -> None:

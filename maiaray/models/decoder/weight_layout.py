@@ -39,7 +39,7 @@ def shape_of(shard: Shard, parts: int, pinned_bytes: int) -> Shape:
         layers.start == 0,
         layers.stop == len(config.layers),
         config.layers[layers.start : layers.stop],
-        tuple(map(config.cache_group, layers)),
+        config.layer_groups[layers.start : layers.stop],
         tuple(map(shard.head_groups, config.cache_groups)),
         len(shard.physical),
         tuple(found.items()),

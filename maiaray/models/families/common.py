@@ -6,7 +6,6 @@ from typing import Any
 
 from maiaray.models.families.builder import Attention, Experts, FeedForward, usual_norms
 from maiaray.models.families.config import MOST_EXPERTS, Config
-from maiaray.models.spec.norms import rms_norm
 from maiaray.models.spec.rope import MOST_CONTEXT
 from maiaray.models.spec.tensors import LAYER, Linear
 
@@ -20,11 +19,6 @@ def attention(config: Config, bias: bool = False, output_bias: bool | None = Non
     return Attention(
         before=usual_norms(config)[0], query=query, key=key, value=value, output=output
     )
-
-
-def with_head_norms(config: Config, block: Attention) -> Attention:
-    norms = [rms_norm(f"{LAYER}.self_attn.{n}_norm", config.epsilon) for n in "qk"]
-    return replace(block, head_norms=norms)
 
 
 def feed_forward(config: Config, bias: bool = False) -> FeedForward:

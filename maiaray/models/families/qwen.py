@@ -1,5 +1,7 @@
 """Qwen2, with biases; Qwen3, with norms on queries and keys; and Qwen3 with experts."""
 
+from dataclasses import replace
+
 from maiaray.models.families.builder import Attention, decoder
 from maiaray.models.families.common import (
     attention,
@@ -7,10 +9,11 @@ from maiaray.models.families.common import (
     feed_forward,
     windowed,
     windowed_throughout,
-    with_head_norms,
 )
 from maiaray.models.families.config import MOST_LAYERS, MOST_WIDTH, Config, ModelFamily
 from maiaray.models.spec.model import ModelSpec
+from maiaray.models.spec.norms import rms_norm
+from maiaray.models.spec.tensors import LAYER
 
 
 def describe_qwen2(config: Config) -> ModelSpec:
@@ -36,7 +39,8 @@ def describe_qwen3_moe(config: Config) -> ModelSpec:
 
 
 def _qwen3_attention(config: Config) -> Attention:
-    return with_head_norms(config, attention(config, config.flag("attention_bias")))
+    norms = [rms_norm(f"{LAYER}.self_attn.{n}_norm", config.epsilon) for n in "qk"]
+    return replace(attention(config, config.flag("attention_bias")), head_norms=norms)
 
 
 def _windowed(config: Config, block: Attention) -> Attention:

@@ -112,10 +112,8 @@ def prefill_span(system: System, plan: PoolPlan, shape: Shape, group: int) -> in
         return 0
     pages = kernel.device.buffer(plan.cache_shape(shape, group), plan.quantisation.kv)
     queries = kernel.device.buffer((_LONGEST_CHUNK, shape.heads(group), cache.entry[1]), bf16)
-    entry, size = (
-        Paged.entry_of(pages, cache.entry[1]),
-        max(g.size for g in shape.head_groups[group]),
-    )
+    entry = Paged.entry_of(pages, cache.entry[1])
+    size = max(each.size for each in shape.head_groups[group])
     return kernel.tile.count * prefill_share(Workspace(kernel), entry, queries, size)
 
 
@@ -131,10 +129,8 @@ class CachedAttention(BlockProgram):
         pairs = zip(shape.cache_groups, variant.layers, strict=True)
         self._groups = [each or 0 if own else group for each, own in pairs]
         """The cache group of each layer. They differ only in their windows."""
-        self._first_pages, self._head_groups = (
-            stage.plan.first_pages(shape),
-            shape.head_groups[group],
-        )
+        self._first_pages = stage.plan.first_pages(shape)
+        self._head_groups = shape.head_groups[group]
         self.heads, self.kv_heads = shape.heads(group), shape.kv_heads(group)
         self._cache = stage.resident.caches[stage.config.cache_buffers[group]]
         entries = (stage.most.rows, *map(high, self._cache.shape[2:]))
@@ -202,10 +198,8 @@ class CachedAttention(BlockProgram):
         compressed = stage.config.cache_groups[self._groups[0]].compressed
         if compressed or scoring.sinks or scoring.adjust or len(self._head_groups) > 1:
             return False
-        pages, contexts = (
-            stage.pages[batch.micro, group, rows],
-            stage.sequences[batch.micro, rows, 2:],
-        )
+        pages = stage.pages[batch.micro, group, rows]
+        contexts = stage.sequences[batch.micro, rows, 2:]
         cache = self._cache[first_page:]
         operands = (queries[rows], cache, pages, contexts, longest, scoring.scale, out[rows])
         return stage.replacer.takes(DecodeAttention(stage.space, *operands))

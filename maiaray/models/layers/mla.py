@@ -179,10 +179,8 @@ class LatentProgram(CachedAttention):
         most, heads, rows = stage.most.decodes, self.heads, slice(batch.decodes)
         by_head = expansion.reshape(heads, plain + self._latent.value_dim, rank)
         absorbed = stage.buffer("absorbed queries", most, heads, self._entry)[rows]
-        mixed, queries = (
-            stage.buffer("attended latents", most, heads, rank)[rows],
-            self._queries[rows],
-        )
+        mixed = stage.buffer("attended latents", most, heads, rank)[rows]
+        queries = self._queries[rows]
         with stage.operation("k up", batch, layer):
             stage.kernel.device.dma.copy(queries[..., plain:], absorbed[..., rank:])
             operands = (queries[..., :plain], by_head[:, :plain], absorbed[..., :rank])
@@ -195,11 +193,7 @@ class LatentProgram(CachedAttention):
 
     def _expanded(self, cache: Paged, context: Int, expansion: Tensor) -> Contiguous:
         stage, rank, plain = self.stage, self._latent.kv_rank, self._latent.plain_dim
-        size, entry, most = (
-            stage.plan.paging.page_tokens,
-            self._entry,
-            stage.step.expanded,
-        )
+        size, entry, most = stage.plan.paging.page_tokens, self._entry, stage.step.expanded
         pages = stage.buffer("latent context", ceil_div(most, size), size, entry)
         count = minimum(ceil_div(context, size), pages.shape[0])
         own = cache.pages[:count]

@@ -135,7 +135,7 @@ class ExpertsProgram(BlockProgram):
                 spec.shared.program(stage, variant),
                 stage.buffer("shared sums", rows, width),
             )
-        self.exchanges = stage.layout.dp > 1
+        self.exchanges, self._has_rails = stage.layout.dp > 1, stage.layout.dp < stage.layout.ep
         self._dispatcher = TokenDispatcher(stage, self._sorted) if self.exchanges else None
 
     def begin(self, batch: MicroBatch, layer: Int) -> None:
@@ -173,7 +173,7 @@ class ExpertsProgram(BlockProgram):
         stage, routes = self.stage, self._routes(batch, layer)
         others = [self._shared[1][: batch.rows]] if self._shared else []
         with stage.operation("combine", batch, layer):
-            rail = self._rail(routes) if self._has_rails() else None
+            rail = self._rail(routes) if self._has_rails else None
             combine(stage.space, self._sorted, routes, rail, others, batch.partial[: batch.rows])
 
     def _run(
@@ -182,10 +182,8 @@ class ExpertsProgram(BlockProgram):
         """Replace this chip's experts' rows with their answers."""
         stage, spec, room = self.stage, self._spec, high(rows.shape[0])
         own, width = stage.shape.experts, self.layout("expert down").columns
-        both, gated = (
-            stage.buffer("experts' gate and up", room, 2 * width),
-            stage.buffer("experts' gated", room, width),
-        )
+        both = stage.buffer("experts' gate and up", room, 2 * width)
+        gated = stage.buffer("experts' gated", room, width)
         tokens = stage.most.rows * stage.layout.dp
         mean = ceil_div(tokens * spec.routing.chosen, spec.count)
         likely = round_up(int(mean * _HEADROOM), stage.kernel.system.tensor.rows)
@@ -226,13 +224,10 @@ class ExpertsProgram(BlockProgram):
         choices, gates, slots, tokens = (each[: batch.rows] for each in by_row)
         return Routes(choices, gates, slots, tokens, own.counts, own.starts)
 
-    def _has_rails(self) -> bool:
-        return self.stage.layout.dp < self.stage.layout.ep
-
     def _rail(self, routes: Routes) -> tuple[Int, Int]:
         """The slots that this chip answers for."""
         stage, layout = self.stage, self.stage.layout
-        if not self._has_rails():
+        if not self._has_rails:
             return 0, routes.slots.size
         edges = (first_expert(stage, 0, further) for further in (0, layout.dp))
         first, end = (

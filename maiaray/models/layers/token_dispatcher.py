@@ -1,6 +1,6 @@
 """The uneven all-to-all that takes tokens to their experts' chips, and their answers back."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from maiaray.kernels.routing import count_arrivals, locate_arrivals
 from maiaray.lang import Int, Tensor, ceil_div, high, int32
@@ -30,8 +30,8 @@ class TokenDispatcher:
             first, end = self._experts_of(ahead)
             network[channel].send(starts[first : end + 1], self._rank(ahead))
         for channel, behind, ahead in self._rounds():
-            self._move(channel, behind, self._from(arrivals, behind), sending=False)
-            self._move(channel, ahead, self._for(starts, ahead), sending=True)
+            self._move(network[channel].receive, behind, self._from(arrivals, behind))
+            self._move(network[channel].send, ahead, self._for(starts, ahead))
 
     def regroup(self, arrivals: Tensor, counts: Tensor, starts: Tensor) -> Tensor:
         """The rows that came, by expert. `counts` and `starts` are written to say where."""
@@ -43,11 +43,11 @@ class TokenDispatcher:
         return self._grouped
 
     def give_back(self, starts: Tensor, arrivals: Tensor, taken_starts: Tensor) -> None:
-        used = self._used(taken_starts)
+        used, network = self._used(taken_starts), self._stage.kernel.device.network
         self._stage.kernel.device.dma.scatter(self._grouped[used], self._places[used], self._landed)
         for channel, behind, ahead in self._rounds():
-            self._move(channel, behind, self._for(starts, behind), sending=False)
-            self._move(channel, ahead, self._from(arrivals, ahead), sending=True)
+            self._move(network[channel].receive, behind, self._for(starts, behind))
+            self._move(network[channel].send, ahead, self._from(arrivals, ahead))
 
     def _rounds(self) -> Iterator[tuple[int, Int, Int]]:
         """Loops that give a channel, a member to receive from and one to send to."""
@@ -62,13 +62,9 @@ class TokenDispatcher:
                 )
                 yield channel, behind, ahead
 
-    def _move(self, channel: int, member: Int, rows: Tensor, sending: bool) -> None:
-        network = self._stage.kernel.device.network[channel]
+    def _move(self, move: Callable[[Tensor, Int], None], member: Int, rows: Tensor) -> None:
         with self._stage.when(rows.shape[0] > 0):
-            if sending:
-                network.send(rows, self._rank(member))
-            else:
-                network.receive(rows, self._rank(member))
+            move(rows, self._rank(member))
 
     def _for(self, starts: Tensor, member: Int) -> Tensor:
         kernel, most = self._stage.kernel, high(self._sorted.shape[0])

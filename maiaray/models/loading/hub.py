@@ -52,12 +52,7 @@ class _UnreachableError(InputError):
 
 def fetch_config(name: str) -> Path:
     """A model's config.json in the cache, with only the files beside it that amend it."""
-    return _fetch_files(name, _CONFIG_FILES) / CONFIG_FILE
-
-
-def fetch_small_files(name: str) -> Path:
-    """The cache's folder for a model, with its config and tokenizer."""
-    return _fetch_files(name, _SMALL_FILES)
+    return fetch_small_files(name, _CONFIG_FILES) / CONFIG_FILE
 
 
 def fetch_snapshot(
@@ -83,7 +78,8 @@ def fetch_snapshot(
         raise
 
 
-def _fetch_files(name: str, files: list[str]) -> Path:
+def fetch_small_files(name: str, files: list[str] = _SMALL_FILES) -> Path:
+    """The cache's folder for a model, by default with its config and tokenizer."""
     with _hub_calls(name):
         cached = _cached_folder(name)
         if cached and _has_files(name, cached, files):
@@ -111,9 +107,8 @@ def _cached_folder(name: str) -> Path | None:
 
 
 def _cached_weights(name: str) -> Path | None:
-    if (folder := _cached_folder(name)) is None:
-        return None
-    if not (folder / SINGLE_FILE).exists() and not (folder / INDEX_FILE).exists():
+    folder = _cached_folder(name)
+    if not (folder and any((folder / each).exists() for each in (SINGLE_FILE, INDEX_FILE))):
         return None
     return folder if all((folder / part).exists() for part in weight_files(folder)) else None
 

@@ -56,21 +56,18 @@ class TextCodec:
                 f"{path} is not a usable tokenizer: {error}. Download it again."
             ) from error
 
-    def encode(self, text: str) -> list[int]:
-        """The text as it is, with any tokens that the model always adds, such as a first one."""
-        return self._encode(text, add_special_tokens=True)
-
     def encode_chat(self, text: str) -> list[int]:
         """The text as one user message in the model's chat template, ready for the reply."""
         # The template writes the first token itself; adding it here would double it.
         chat = render_chat(self._folder, self._declared, text)
-        return self._encode(chat, add_special_tokens=False)
+        return self.encode(chat, add_special_tokens=False)
 
     def decode(self, tokens: Sequence[int]) -> str:
         """The text of `tokens`, without special ones such as the end of a turn."""
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
 
-    def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """The text as it is, by default with any tokens that the model adds, such as a first."""
         if self._declared.settings.get(key := "split_special_tokens"):
             raise self._declared.settings.unsupported(key, "Give token ids with --prompt-tokens.")
         try:

@@ -149,10 +149,7 @@ def parse_pool(flag: str, pool: Pool) -> Layout:
             raise InputError(f"{flag} has no key {quote(key)}. {hint.lstrip()}")
         if name in given:
             raise InputError(f"{flag} gives {name} twice.")
-        counts = name not in ("system", "profile", "weights", "activations") and isinstance(
-            value, str
-        )
-        given[name] = (
-            int(str(value)) if counts and re.fullmatch(r"[0-9]{1,9}", str(value)) else value
-        )
+        counts = name not in ("system", "profile", "weights", "activations")
+        digits = re.fullmatch(r"[0-9]{1,9}", value) if counts and isinstance(value, str) else None
+        given[name] = int(digits[0]) if digits else value
     return Layout(**{name.replace("-", "_"): value for name, value in given.items()})  # type: ignore[arg-type]

@@ -93,10 +93,6 @@ class LayerSpec:
     def experts(self) -> ExpertSpec | None:
         return next(filter(None, (each.experts for each in self.blocks)), None)
 
-    @property
-    def router(self) -> Router | None:
-        return self.experts.router if self.experts else None
-
     @cached_property
     def cost_key(self) -> "LayerSpec":
         """Layers with equal ones take the same time, apart from reading their caches."""

@@ -55,12 +55,10 @@ class ModelSpec:
         return tuple(map(storages.index, storages))
 
     @cached_property
-    def _layer_groups(self) -> tuple[int | None, ...]:
+    def layer_groups(self) -> tuple[int | None, ...]:
+        """Each layer's cache group."""
         index = self.cache_groups.index
         return tuple(index(each.cache) if each.cache else None for each in self.layers)
-
-    def cache_group(self, layer: int) -> int | None:
-        return self._layer_groups[layer]
 
     @cached_property
     def experts(self) -> ExpertSpec | None:

@@ -89,7 +89,8 @@ def read_quantisation(fields: Fields) -> Quantisation:
     if not section.values:
         return Quantisation()
     method = section.text("quant_method", "")
-    if method.lower().startswith("modelopt") or (not method and _is_modelopt(section)):
+    has_algorithm = any(section.get(key) is not None for key in ("quant_algo", "quantization"))
+    if method.lower().startswith("modelopt") or (not method and has_algorithm):
         return read_modelopt(section)
     if method not in _KEYS:
         raise fields.unsupported(
@@ -143,10 +144,6 @@ def require_fp8_kv(fields: Fields, other_origin: str) -> None:
 
 def _unwrapped(fields: Fields) -> Fields:
     return fields if fields.get("quantization") is None else fields.section("quantization")
-
-
-def _is_modelopt(section: Fields) -> bool:
-    return any(section.get(key) is not None for key in ("quant_algo", "quantization"))
 
 
 def _named(flag: str, name: str, choices: list[str]) -> Format:

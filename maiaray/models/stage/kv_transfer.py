@@ -38,8 +38,7 @@ class _Post:
         self, kernel: Kernel, resident: Resident, traffic: KvTraffic, config: ModelSpec
     ) -> None:
         device, self._kernel, self._traffic = kernel.device, kernel, traffic
-        groups = map(config.cache_group, range(len(config.layers)))
-        self._buffer_of = [config.cache_buffers[each or 0] for each in groups]
+        self._buffer_of = [config.cache_buffers[each or 0] for each in config.layer_groups]
         self._slots = {number: slots_of(cache) for number, cache in resident.caches.items()}
         self._table = device.buffer(
             (traffic.messages, len(Message._fields)), int32, MESSAGES, control=True

@@ -81,10 +81,8 @@ class Feeder:
             if self._chains:
                 request.chain = self._chains.of(number)
             if self._texts:
-                request.prompt, request.tokens = (
-                    self._texts.prompt(number),
-                    self._texts.made[number],
-                )
+                request.prompt = self._texts.prompt(number)
+                request.tokens = self._texts.made[number]
         engine.add_request(request)
 
     def _on_finish(self, request: Request, reason: FinishReason) -> None:

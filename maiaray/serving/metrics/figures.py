@@ -153,16 +153,14 @@ def figures_of(
 ) -> Figures:
     engine, table = feeder.engine, feeder.table
     fleet, links = engine.fleet, engine.host_links
+    kv_tokens = engine.capacities[fleet.roles[-1]].tokens
     done, reasons = table["reason"] == 0, np.bincount(table["reason"]).tolist()
     return Figures(
         **vars(performance_of(feeder, targets, prices)),
         completed=reasons[0],
         rejected=sum(reasons[1:]),
         rejections={name: n for name, n in zip(REJECTIONS, reasons, strict=False) if name and n},
-        longest_tokens=min(
-            fleet.model.config.max_context, engine.capacities[fleet.roles[-1]].tokens
-        )
-        + 1,
+        longest_tokens=min(fleet.model.config.max_context, kv_tokens) + 1,
         later_turns=int((table.requests.parent >= 0).sum()),
         input_tokens=int(table.requests.input_tokens[done].sum()),
         output_tokens=int(table["made_tokens"][done].sum()),

@@ -44,10 +44,8 @@ def generate_requests(recipe: Recipe, seed: int) -> Requests:
     sessions, firsts = np.repeat(np.arange(recipe.count), turns), np.cumsum(turns) - turns
     numbers = np.arange(len(sessions))
     opens = numbers == firsts[sessions]
-    outputs, added = (
-        draw(recipe.output_tokens, len(numbers)),
-        draw(recipe.turn_tokens, len(numbers)),
-    )
+    outputs = draw(recipe.output_tokens, len(numbers))
+    added = draw(recipe.turn_tokens, len(numbers))
     added[opens] = draw(recipe.input_tokens, recipe.count)
     before = np.cumsum(added + outputs) - added - outputs
     prefixes = None
