@@ -68,14 +68,14 @@ def turned(tensors: Sequence[Tensor], axis: int) -> tuple[list[Tensor], int]:
 def most_at_once(context: Context, inputs: Sequence[Tensor], out: Tensor | None, along: int) -> int:
     """How much of an axis a tile can take at once, in any format."""
     space, tiles = context.space, context.kernel.tile.count
-    room = space.activations.tile_bytes(tiles) // len(inputs)
+    free_bytes = space.activations.tile_bytes(tiles) // len(inputs)
     if out is not None:
-        room = min(room, space.results.tile_bytes(tiles))
+        free_bytes = min(free_bytes, space.results.tile_bytes(tiles))
     each_bytes = fp32.group_bytes
     if along == -2:
         group_bytes = max(each.dtype.group_bytes for each in (*inputs, out or inputs[0]))
         each_bytes = max(min(shape_of(inputs[0])[-1], _LEAST_COLUMNS) * each_bytes, group_bytes)
-    return max((room - _PADDING_BYTES) // each_bytes, 1)
+    return max((free_bytes - _PADDING_BYTES) // each_bytes, 1)
 
 
 def piece_width(context: Context, x: Tensor, along: int, most: int, results: int) -> int:

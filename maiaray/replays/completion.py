@@ -42,11 +42,11 @@ class _DryRun:
                     ready += waiting.pop((*counter, self._counts[counter]), ())
 
     def explain(self, stuck: list[Place]) -> InputError:
-        givers: dict[Place, Place] = {}
+        signallers: dict[Place, Place] = {}
         absent: dict[int, Place] = {}
         for place in stuck:
             node = self._node(place)
-            givers |= dict.fromkeys(node.gives, place)
+            signallers |= dict.fromkeys(node.gives, place)
             if not self._has_started(place):
                 absent.setdefault(node.meeting, place)
         seen: dict[Place, int] = {}
@@ -57,8 +57,8 @@ class _DryRun:
             counter = place[0], node.counter
             if self._has_started(place):
                 place = absent[node.meeting]
-            elif counter in givers:
-                place = givers[counter]
+            elif counter in signallers:
+                place = signallers[counter]
             else:
                 return InputError(
                     f"{self._named(place)}: never starts. Its trigger must fire "

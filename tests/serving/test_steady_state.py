@@ -142,7 +142,7 @@ def test_after_a_warm_up_the_figures_are_those_of_arithmetic():
     requests = generate_requests(Recipe(50, (1, 1), (10, 10)), 0)
     feeder = finished(at_rate(requests, 1e9 / (2 * busy_ns), 0, 0, 10), warm_up=10)
     found = performance_of(feeder, Targets(), Prices())
-    static_watts = feeder.engine.fleet.kinds[0].power.static_watts
+    static_watts = feeder.engine.deployment.kinds[0].power.static_watts
     assert found.measured_s == pytest.approx(40 * 2 * busy_ns / 1e9)
     assert found.tokens_per_s == pytest.approx(10e9 / (2 * busy_ns))
     assert found.power_w == pytest.approx(found.tokens_per_s + static_watts)

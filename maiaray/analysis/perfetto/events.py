@@ -107,7 +107,7 @@ class Events:
     def _add(self, fields: str) -> None:
         self._file.write(f"{',' * bool(self.count)}\n{{{fields}}}")
         self.count += 1
-        self._scope.require_room(self.count)
+        self._scope.require_within_limit(self.count)
 
 
 def nanoseconds(times_ps: Any) -> Integers:

@@ -82,7 +82,7 @@ class Scope:
             kept &= np.isin(ends, (*self.chips, -1)).any(axis=0)
         return rows.filter(kept)
 
-    def require_room(self, events: int) -> None:
+    def require_within_limit(self, events: int) -> None:
         if events > self.max_events:
             raise InputError(
                 f"This export would have more than {self.max_events:,} events. Narrow it with "
@@ -98,4 +98,4 @@ class Scope:
                 columns = [each for each in trace.schema(name).names if each in wanted]
                 for batch in trace.batches(name, columns):
                     events += self.keep(batch, *_PERIODS[name]).num_rows
-                    self.require_room(events)
+                    self.require_within_limit(events)

@@ -14,7 +14,7 @@ from maiaray.errors import InputError, quote
 from maiaray.models.parallel.layout import Layout, Pool, parse_pool
 from maiaray.models.spec.model import ModelSpec
 from maiaray.numerics.formats import bf16
-from maiaray.serving.engine.deployment import Fleet
+from maiaray.serving.engine.deployment import ServingDeployment
 from maiaray.serving.metrics.figures import Prices
 from maiaray.serving.planning.space import FORMATS, Candidate, candidates, usual_layouts
 from maiaray.systems import System
@@ -87,7 +87,7 @@ def candidates_for(
 
 def fleet_of(
     config: ModelSpec, setup: ModelSetup, service: ServingSetup, seed: int, candidate: Candidate
-) -> Fleet:
+) -> ServingDeployment:
     rules = service.scheduler_config(candidate.max_batch, candidate.chunk_tokens)
     return service.fleet(config, setup.changed(**candidate.options()), rules, seed)
 

@@ -22,7 +22,7 @@ from maiaray.models.parallel.layout import Layout
 from maiaray.models.spec.model import ModelSpec
 from maiaray.runner.expert_routing import choose_routing
 from maiaray.serving.costs.disk_cache import default_folder
-from maiaray.serving.engine.deployment import Fleet
+from maiaray.serving.engine.deployment import ServingDeployment
 from maiaray.serving.engine.policies import ROUTERS, SCHEDULERS, Router, Scheduler
 from maiaray.serving.engine.scheduler_config import SchedulerConfig
 from maiaray.serving.metrics.figures import Prices
@@ -64,7 +64,7 @@ class ServingSetup:
 
     def fleet(
         self, config: ModelSpec, setup: ModelSetup, rules: SchedulerConfig, seed: int
-    ) -> Fleet:
+    ) -> ServingDeployment:
         if setup.options["pin"]:
             raise InputError("Serving does not take --pin: its costs need all layers to be alike.")
         job, routing = setup.job(config), str(self.options["routing"])
@@ -79,7 +79,7 @@ class ServingSetup:
             draft = replace(draft, max_context=config.max_context)
             for pool in job.pools:
                 Layout(pool.layout.tp).checked(draft, "For the draft model, {} {}")
-        return Fleet.of(job, setup.system, rules, routing, seed, draft)
+        return ServingDeployment.of(job, setup.system, rules, routing, seed, draft)
 
     def policies(self) -> tuple[Scheduler, Router]:
         return (

@@ -34,7 +34,7 @@ def write_answers(stage: LayerContext) -> None:
 
 
 class Decoder:
-    """Each half of a layer ends in a sum over the attention group, and the norm of the next half.
+    """Each half of a layer ends in a tensor-parallel sum, and the norm of the next half.
 
     One loop serves all layers, and selects among the distinct blocks, so a program does not grow
     with the model's depth. With two micro-batches, each one's sum is written into the middle of the

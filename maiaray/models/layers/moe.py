@@ -1,7 +1,7 @@
 """A mixture of experts. The routers' counts steer which weights move and which rows travel.
 
-The chips of an attention group all hold its rows. Each takes the choices that fall on its rail: the
-experts of the chips that have its place in their groups. The all-reduce then adds the rails up.
+A data-parallel rank's chips all hold its rows. Each takes the choices that fall on its rail: the
+experts of the chips that have its place in their ranks. The all-reduce then adds the rails up.
 """
 
 from collections.abc import Iterator, Sequence
@@ -180,10 +180,10 @@ class ExpertsProgram(BlockProgram):
         self, batch: MicroBatch, layer: Int, rows: Tensor, counts: Tensor, starts: Tensor
     ) -> None:
         """Replace this chip's experts' rows with their answers."""
-        stage, spec, room = self.stage, self._spec, high(rows.shape[0])
+        stage, spec, capacity = self.stage, self._spec, high(rows.shape[0])
         own, width = stage.shape.experts, self.layout("expert down").columns
-        both = stage.buffer("experts' gate and up", room, 2 * width)
-        gated = stage.buffer("experts' gated", room, width)
+        both = stage.buffer("experts' gate and up", capacity, 2 * width)
+        gated = stage.buffer("experts' gated", capacity, width)
         tokens = stage.most.rows * stage.layout.dp
         mean = ceil_div(tokens * spec.routing.chosen, spec.count)
         likely = round_up(int(mean * _HEADROOM), stage.kernel.system.tensor.rows)
@@ -198,7 +198,7 @@ class ExpertsProgram(BlockProgram):
                 expert = start + turn * stride
                 count = stage.kernel.load(counts[expert], 0, tokens)
                 with stage.when(count > 0):
-                    first = stage.kernel.load(starts[expert], 0, room)
+                    first = stage.kernel.load(starts[expert], 0, capacity)
                     index = self.index(layer) * own + expert
                     yield index, slice(first, first + count)
 
@@ -210,7 +210,7 @@ class ExpertsProgram(BlockProgram):
 
         apply("expert gate and up", rows, both)
         with stage.operation(spec.expert.gate_label, batch, layer):
-            used = slice(*(stage.kernel.load(starts[at], 0, room) for at in (0, own)))
+            used = slice(*(stage.kernel.load(starts[at], 0, capacity) for at in (0, own)))
             spec.expert.write_gate(stage, both[used], gated[used])
         apply("expert down", gated, rows)
 

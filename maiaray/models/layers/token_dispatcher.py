@@ -17,11 +17,12 @@ class TokenDispatcher:
         assert stage.config.experts
         self._stage, self._sorted = stage, by_expert
         members, width = stage.layout.dp, stage.config.width
+        chosen = stage.config.experts.router.chosen
         # No token is dropped, so there is room for all of them to come here.
-        self._room = stage.most.rows * min(stage.config.experts.router.chosen, stage.shape.experts)
-        self._landed = stage.buffer("tokens by sender", members * self._room, width)
-        self._grouped = stage.buffer("arrivals by expert", members * self._room, width)
-        self._places = stage.buffer("places of arrivals", members * self._room, dtype=int32)
+        self._capacity = stage.most.rows * min(chosen, stage.shape.experts)
+        self._landed = stage.buffer("tokens by sender", members * self._capacity, width)
+        self._grouped = stage.buffer("arrivals by expert", members * self._capacity, width)
+        self._places = stage.buffer("places of arrivals", members * self._capacity, dtype=int32)
 
     def dispatch(self, starts: Tensor, arrivals: Tensor) -> None:
         network = self._stage.kernel.device.network
@@ -38,7 +39,7 @@ class TokenDispatcher:
         stage = self._stage
         count_arrivals(stage.space, arrivals, counts, starts)
         used = self._used(starts)
-        locate_arrivals(stage.space, arrivals, self._room, self._places[used])
+        locate_arrivals(stage.space, arrivals, self._capacity, self._places[used])
         stage.kernel.device.dma.gather(self._landed, self._places[used], self._grouped[used])
         return self._grouped
 
@@ -74,7 +75,7 @@ class TokenDispatcher:
     def _from(self, arrivals: Tensor, member: Int) -> Tensor:
         kernel, most = self._stage.kernel, high(self._sorted.shape[0])
         first, end = (kernel.load(arrivals[member, at], 0, most) for at in (0, -1))
-        return self._landed[member * self._room :][: end - first]
+        return self._landed[member * self._capacity :][: end - first]
 
     def _used(self, starts: Tensor) -> slice:
         return slice(self._stage.kernel.load(starts[-1], 0, high(self._places.shape[0])))

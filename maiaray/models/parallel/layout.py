@@ -1,7 +1,7 @@
 """How a model is dealt to a pool of chips.
 
-A pool has replicas, a replica has stages, and a stage has `max(tp, ep)` chips. Those are attention
-groups of `tp` chips, each with sequences of its own, and the experts are dealt over all of them.
+A pool has replicas, a replica has stages, and a stage has `max(tp, ep)` chips. Those form
+data-parallel ranks of `tp` chips, each with its own sequences. Experts are dealt over all of them.
 """
 
 import math
@@ -32,9 +32,9 @@ class Place(Generic[Number]):
     replica: Number
     stage: Number
     dp: Number
-    """Its attention group, within the stage."""
+    """Its data-parallel rank, within the stage."""
     tp: Number
-    """Its place in that group."""
+    """Its place among that rank's chips."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Layout:
 
     @property
     def dp(self) -> int:
-        """Attention groups in a stage."""
+        """Data-parallel ranks in a stage."""
         return max(self.ep // self.tp, 1)
 
     @property
@@ -69,7 +69,7 @@ class Layout:
 
     @property
     def groups(self) -> int:
-        """Sequences are dealt to these in turn: one attention group in each stage of a replica."""
+        """The data-parallel ranks of all replicas, to which sequences are dealt in turn."""
         return self.replicas * self.dp
 
     def stride(self, axis: str) -> int:

@@ -45,7 +45,7 @@ class Shard:
         return self.placement.logical[self.physical.start : self.physical.stop]
 
     def part(self, length: int) -> range:
-        """Its share of what the chips of an attention group divide, such as heads."""
+        """Its share of what the chips of a data-parallel rank divide, such as heads."""
         return even_part(length, self.layout.tp, self.place.tp)
 
     def columns(self, width: int, routed: bool = False) -> range:

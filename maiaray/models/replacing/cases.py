@@ -11,7 +11,7 @@ from maiaray.models.replacing.files import Replacement
 from maiaray.systems import System
 
 
-class Room(NamedTuple):
+class SramBudget(NamedTuple):
     """What a workspace's rings follow from."""
 
     system: System
@@ -31,17 +31,17 @@ class TensorForm:
 @dataclass(frozen=True)
 class KernelUse:
     replacement: Replacement
-    room: Room
+    budget: SramBudget
     kind: type[Call]
     rows: tuple[int, int]
     """The least and the most."""
     operands: tuple[tuple[str, object], ...]
 
     @classmethod
-    def of(cls, replacement: Replacement, room: Room, call: Call) -> "KernelUse":
+    def of(cls, replacement: Replacement, budget: SramBudget, call: Call) -> "KernelUse":
         operands = tuple((f.name, _plain(getattr(call, f.name))) for f in fields(call)[1:])
         rows = getattr(call, call._OUTPUTS[-1]).shape[0]
-        return cls(replacement, room, type(call), (max(low(rows), 0), high(rows)), operands)
+        return cls(replacement, budget, type(call), (max(low(rows), 0), high(rows)), operands)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from maiaray.collectives.recording import UnsuitedError
 from maiaray.errors import ProgramError, UserCodeError
 from maiaray.kernels.calls import Call
 from maiaray.lang import Kernel, Tensor, high
-from maiaray.models.replacing.cases import Case, CollectiveUse, KernelUse, Room, algorithm_of
+from maiaray.models.replacing.cases import Case, CollectiveUse, KernelUse, SramBudget, algorithm_of
 from maiaray.models.replacing.files import Replacement
 
 
@@ -15,9 +15,9 @@ class Replacer:
     def __init__(
         self, kernel: Kernel, replacements: Sequence[Replacement], ranks: range, few_rows: bool
     ) -> None:
-        """`ranks` are one attention group's. The workspace must be the next to take SRAM."""
+        """`ranks` are one tensor-parallel group's. The workspace must be the next to take SRAM."""
         self._own = {each.name: each for each in replacements}
-        self._room = Room(
+        self._budget = SramBudget(
             kernel.system, kernel.tile.free_bytes, kernel.cluster.free_bytes, few_rows
         )
         self._chips = tuple(kernel.chip_numbers[rank] for rank in ranks)
@@ -47,7 +47,7 @@ class Replacer:
             # It pays for its launch at its end, since only now is it known to have written any.
             call._space.launch(*(getattr(call, name) for name in call._OUTPUTS))
         if own.checked:
-            self.cases.append(KernelUse.of(own, self._room, call))
+            self.cases.append(KernelUse.of(own, self._budget, call))
         return True
 
     def collective(self, group: Group, name: str, source: Tensor, target: Tensor) -> None:
@@ -67,5 +67,5 @@ class Replacer:
         if own.checked:
             sizes = (high(source.size), high(target.size))
             self.cases.append(
-                CollectiveUse(own, self._room.system, self._chips, source.dtype, *sizes)
+                CollectiveUse(own, self._budget.system, self._chips, source.dtype, *sizes)
             )

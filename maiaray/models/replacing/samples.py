@@ -40,7 +40,7 @@ class CheckInput:
 
     def __init__(self, case: KernelUse) -> None:
         self._case, self._random = case, np.random.default_rng(0)
-        system, tile_bytes, cluster_bytes, few_rows = case.room
+        system, tile_bytes, cluster_bytes, few_rows = case.budget
         self.kernel = kernel = Kernel(system, name=case.replacement.name)
         # These stand for what else the model keeps in SRAM.
         for unit, free_bytes in ((kernel.tile, tile_bytes), (kernel.cluster, cluster_bytes)):

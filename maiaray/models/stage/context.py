@@ -136,7 +136,7 @@ class LayerContext:
         self.resident.apply(self.space, name, index, left, out, activation=activation)
 
     def collective(self, name: str, source: Tensor, target: Tensor) -> None:
-        """Within the attention group."""
+        """Within the tensor-parallel group."""
         assert self.group
         self.replacer.collective(self.group, name, source, target)
 

@@ -155,17 +155,17 @@ def _cut(chunks: list[Chunk], count: int) -> list[list[Chunk]]:
     """Into that many runs of equal numbers of tokens. A sequence's tokens keep their order."""
     total, taken = sum(each.tokens for each in chunks), 0
     runs: list[list[Chunk]] = [[] for _ in range(count)]
-    run = room = 0
+    run = free = 0
     for chunk in chunks:
         rest = chunk
         while tokens := rest.tokens:
-            if not room:
+            if not free:
                 run = taken * count // total
-                room = ceil_div((run + 1) * total, count) - taken
-            if tokens <= room:
+                free = ceil_div((run + 1) * total, count) - taken
+            if tokens <= free:
                 runs[run].append(rest)
-                taken, room = taken + tokens, room - tokens
+                taken, free = taken + tokens, free - tokens
                 break
-            runs[run].append(rest._replace(stop=rest.start + room, answered=False))
-            rest, taken, room = rest._replace(start=rest.start + room), taken + room, 0
+            runs[run].append(rest._replace(stop=rest.start + free, answered=False))
+            rest, taken, free = rest._replace(start=rest.start + free), taken + free, 0
     return [sorted(run, key=lambda each: each.tokens > 1) for run in runs]

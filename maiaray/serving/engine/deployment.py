@@ -33,11 +33,11 @@ class KvCapacity(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Fleet:
+class ServingDeployment:
     model: CostKey
     """With all replicas, those that prefill first."""
     roles: tuple[Role, ...]
-    rules: SchedulerConfig
+    scheduling: SchedulerConfig
     draft: ModelSpec | None = None
 
     @classmethod
@@ -45,11 +45,11 @@ class Fleet:
         cls,
         job: Job,
         fabric: System,
-        rules: SchedulerConfig,
+        scheduling: SchedulerConfig,
         routing: str,
         seed: int,
         draft: ModelSpec | None,
-    ) -> "Fleet":
+    ) -> "ServingDeployment":
         replicas, roles = [], []
         names: Sequence[Role] = ("both",) if len(job.pools) == 1 else ("prefill", "decode")
         for pool, role in zip(job.pools, names, strict=True):
@@ -59,7 +59,8 @@ class Fleet:
                 replicas.append(ReplicaSpec(one, pool.system).at(first + number * one.chips))
                 roles.append(role)
         key = CostKey(job.config, job.options, fabric, tuple(replicas), routing=routing, seed=seed)
-        return cls(replace(key, routing_mark=mark_of_routing(routing)), tuple(roles), rules, draft)
+        key = replace(key, routing_mark=mark_of_routing(routing))
+        return cls(key, tuple(roles), scheduling, draft)
 
     @cached_property
     def chips(self) -> tuple[int, ...]:
@@ -89,11 +90,11 @@ class Fleet:
 
     def kv_capacity(self, role: Role, profiler_of: Callable[[CostKey], Profiler]) -> KvCapacity:
         """Raises InputError if the model does not fit."""
-        replica, rules = self.model.replicas[self.roles.index(role)], self.rules
+        replica, scheduling = self.model.replicas[self.roles.index(role)], self.scheduling
         keys = [self.model.restricted([replica], ())]
         keys += [self.draft_key(keys[0])] if self.draft else []
-        answers = rules.max_batch if role == "prefill" else rules.most_answers
-        rows = answers if role == "decode" else max(rules.chunk_tokens, answers)
+        answers = scheduling.max_batch if role == "prefill" else scheduling.most_answers
+        rows = answers if role == "decode" else max(scheduling.chunk_tokens, answers)
         fixed, block = [0] * len(replica.chips), [0] * len(replica.chips)
         for profiler in map(profiler_of, keys):
             pool = profiler.deployment
@@ -112,9 +113,9 @@ class Fleet:
                 "--chunk-tokens, or --set hbm.capacity."
             )
         size = pool.plan.paging.block_tokens
-        if rules.kv_tokens is not None:
-            blocks = min(blocks, max(rules.kv_tokens // size, 1))
-        spills = rules.spill and rules.prefix_cache and role != "decode"
+        if scheduling.kv_tokens is not None:
+            blocks = min(blocks, max(scheduling.kv_tokens // size, 1))
+        spills = scheduling.spill and scheduling.prefix_cache and role != "decode"
         host_blocks = replica.system.host.capacity_bytes // max(block) if spills else 0
         formats = profiler_of(keys[0]).deployment.plan.quantisation.names()
         return KvCapacity(size, sum(block) // replica.layout.dp, blocks, host_blocks, formats)

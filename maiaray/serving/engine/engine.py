@@ -14,7 +14,7 @@ from maiaray.emulator.fabric.faults import Fault
 from maiaray.emulator.sim.events import NEVER_PS
 from maiaray.errors import InputError
 from maiaray.serving.engine.batch_scheduler import BatchScheduler
-from maiaray.serving.engine.deployment import Fleet, KvCapacity
+from maiaray.serving.engine.deployment import KvCapacity, ServingDeployment
 from maiaray.serving.engine.event_loop import EventLoop
 from maiaray.serving.engine.executor import DpRank, Executor
 from maiaray.serving.engine.finish_reason import FinishReason
@@ -54,7 +54,7 @@ class TokenEvent(NamedTuple):
 class Engine:
     def __init__(
         self,
-        fleet: Fleet,
+        deployment: ServingDeployment,
         capacities: Mapping[Role, KvCapacity],
         executor: Executor,
         config: EngineConfig,
@@ -62,7 +62,7 @@ class Engine:
         on_finish: Callable[[Request, FinishReason], None] | None = None,
     ) -> None:
         """A caller that needs only each request's end gives `on_finish`, and gets no events."""
-        self.fleet, self.capacities, self._executor = fleet, capacities, executor
+        self.deployment, self.capacities, self._executor = deployment, capacities, executor
         self.loop, self._config, self._on_finish = EventLoop(), config, on_finish
         self._routers = deepcopy(config.router), deepcopy(config.router)
         self._unfinished: dict[int, Request] = {}
@@ -70,7 +70,7 @@ class Engine:
         self.ranks: dict[BatchScheduler, DpRank] = {}
         self.host_links: list[HostLink] = []
         policy = deepcopy(config.scheduler)
-        self.replicas = [self._replica(n, policy, step_sink) for n in range(len(fleet.roles))]
+        self.replicas = [self._replica(n, policy, step_sink) for n in range(len(deployment.roles))]
         self._schedulers = list(self.ranks)
         self.transfers = KvTransfer(self.loop, executor, self.ranks, self._on_landed)
         self._prefill_targets: list[BatchScheduler] = []
@@ -92,11 +92,11 @@ class Engine:
         context = request.input_tokens + request.output_tokens - 1
         if not (request.input_tokens and request.output_tokens):
             self._finish(request, FinishReason.EMPTY)
-        elif context > self.fleet.model.config.max_context:
+        elif context > self.deployment.model.config.max_context:
             self._finish(request, FinishReason.BEYOND_CONTEXT)
-        elif context > self.capacities[self.fleet.roles[-1]].tokens:
+        elif context > self.capacities[self.deployment.roles[-1]].tokens:
             self._finish(request, FinishReason.BEYOND_KV)
-        elif delay_ns := self.fleet.model.fabric.software.request_ps // 1000:
+        elif delay_ns := self.deployment.model.fabric.software.request_ps // 1000:
             self.loop.at(self.loop.now_ns + delay_ns, partial(self._route, request))
         else:
             self._route(request)
@@ -126,7 +126,7 @@ class Engine:
 
     def energy_j(self) -> float:
         """Of the chips so far, idle time included."""
-        static_watts = sum(each.power.static_watts for each in self.fleet.kinds)
+        static_watts = sum(each.power.static_watts for each in self.deployment.kinds)
         return (
             sum(each.energy_j for each in self.replicas)
             + sum(each.energy_j for each in self.host_links)
@@ -135,12 +135,15 @@ class Engine:
         )
 
     def _replica(self, number: int, policy: Scheduler, sink: Any) -> Replica:
-        role, part, schedulers = self.fleet.roles[number], self.fleet.model.replicas[number], []
+        deployment, schedulers = self.deployment, []
+        role, part = deployment.roles[number], deployment.model.replicas[number]
         capacity, seed = self.capacities[role], self._config.seed
         for rank in (DpRank(number, member) for member in range(part.layout.dp)):
             link = HostLink(self.loop, partial(self._executor.swap, rank), capacity)
             cache = KvCache(capacity.block_tokens, capacity.blocks, capacity.host_blocks, link.swap)
-            scheduler = BatchScheduler(len(self.ranks), role, cache, self.fleet.rules, policy, seed)
+            scheduler = BatchScheduler(
+                len(self.ranks), role, cache, deployment.scheduling, policy, seed
+            )
             schedulers.append(scheduler)
             self.ranks[scheduler] = rank
             self.host_links.append(link)
@@ -156,7 +159,8 @@ class Engine:
         """To be prefilled: at its arrival, and again whenever it has lost its KV."""
         if self._unfinished.get(request.number) is not request:
             return
-        if request.input_tokens + request.made_tokens > self.capacities[self.fleet.roles[0]].tokens:
+        capacity = self.capacities[self.deployment.roles[0]]
+        if request.input_tokens + request.made_tokens > capacity.tokens:
             self._finish(request, FinishReason.BEYOND_KV)
         elif self._prefill_targets:
             scheduler = self._choose(0, request, self._prefill_targets)
@@ -221,7 +225,7 @@ class Engine:
             self._on_finish(request, reason)
 
     def _change_faults(self) -> None:
-        now_ns, executor, roles = self.loop.now_ns, self._executor, self.fleet.roles
+        now_ns, executor, roles = self.loop.now_ns, self._executor, self.deployment.roles
         executor.set_faults([each for each in self._config.faults if _holds(each, now_ns)])
         lost: list[Request] = []
         for replica in self.replicas:

@@ -12,7 +12,7 @@ from maiaray.serving.engine.transfer_flows import TransferCost
 
 
 class DpRank(NamedTuple):
-    """An attention group."""
+    """A data-parallel rank."""
 
     replica: int
     member: int

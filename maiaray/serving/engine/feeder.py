@@ -35,7 +35,7 @@ class Feeder:
         self.engine = engine = make_engine(on_finish=self._on_finish)
         self.table, self._requests, self._texts = RequestTable(requests), requests, texts
         self._loop, self._concurrency = engine.loop, concurrency
-        self._chains = Chains(requests) if engine.fleet.rules.prefix_cache else None
+        self._chains = Chains(requests) if engine.deployment.scheduling.prefix_cache else None
         self._lengths = requests.input_tokens.data, requests.output_tokens.data
         self._times_ns, self._pauses_ns = requests.arrival_ns.data, requests.pause_ns.data
         by_parent = np.argsort(requests.parent, kind="stable")
@@ -77,7 +77,7 @@ class Feeder:
             state = engine.energy_j(), number, queued, tuple(self.table.misses)
             self.snapshots.append(Snapshot(self._loop.now_ns, *state))
         request = Request(number, *lengths, self._requests.session[number])
-        if all(lengths) and sum(lengths) - 1 <= engine.fleet.model.config.max_context:
+        if all(lengths) and sum(lengths) - 1 <= engine.deployment.model.config.max_context:
             if self._chains:
                 request.chain = self._chains.of(number)
             if self._texts:

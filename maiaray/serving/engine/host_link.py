@@ -1,4 +1,4 @@
-"""An attention group's links to its host. Each way carries one move at a time."""
+"""A data-parallel rank's links to its host. Each way carries one move at a time."""
 
 from collections.abc import Callable
 
@@ -11,9 +11,9 @@ class HostLink:
         self,
         loop: EventLoop,
         move: Callable[[list[int], list[int], bool], tuple[float, float]],
-        room: KvCapacity,
+        capacity: KvCapacity,
     ) -> None:
-        self._loop, self._move, self._block_bytes = loop, move, room.block_bytes
+        self._loop, self._move, self._block_bytes = loop, move, capacity.block_bytes
         self._out_free_ns = self._in_free_ns = 0
         self.spilled_bytes = self.restored_bytes = 0
         self.energy_j = 0.0

@@ -41,7 +41,7 @@ class KvTransfer:
         """The latter counts requests that found no room at once."""
         self._transfers: dict[Request, _Transfer] = {}
         self._outboxes: dict[BatchScheduler, deque[_Transfer]] = defaultdict(deque)
-        """A group's chips send one request's KV after another."""
+        """A rank's chips send one request's KV after another."""
 
     def begin(self, request: Request, source: BatchScheduler, target: BatchScheduler) -> None:
         self._transfers[request] = _Transfer(request, source, target)

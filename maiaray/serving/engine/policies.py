@@ -8,7 +8,7 @@ from maiaray.serving.engine.request import Request
 
 
 class ReplicaView(Protocol):
-    """A replica or, with data-parallel attention, one of its groups."""
+    """A replica or, with data-parallel attention, one of its ranks."""
 
     number: int
     requests: int

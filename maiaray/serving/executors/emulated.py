@@ -17,7 +17,7 @@ from maiaray.serving.costs.grid import Cost
 from maiaray.serving.costs.profiler import cost_of
 from maiaray.serving.costs.step_shape import StepShape
 from maiaray.serving.engine.batch_scheduler import BatchScheduler
-from maiaray.serving.engine.deployment import Fleet, KvCapacity
+from maiaray.serving.engine.deployment import KvCapacity, ServingDeployment
 from maiaray.serving.engine.executor import DpRank
 from maiaray.serving.engine.kv_cache import Lease
 from maiaray.serving.engine.replica import Stepper
@@ -31,7 +31,7 @@ from maiaray.serving.workload.requests import Integers
 class EmulatedExecutor:
     def __init__(
         self,
-        fleet: Fleet,
+        deployment: ServingDeployment,
         capacities: Mapping[Role, KvCapacity],
         timing: InterpolatedExecutor,
         lengths: Integers,
@@ -40,13 +40,13 @@ class EmulatedExecutor:
 
         `lengths` are those of the requests that may come, in and out.
         """
-        self.job = fleet.model.job()
+        self.job = deployment.model.job()
         self._runner = ModelRunner(self.job)
         self._timing = timing
         self.now_ns: Callable[[], int] = lambda: 0
         """The engine's clock, once there is an engine."""
-        totals = lengths.clip(1, fleet.model.config.max_context)
-        for pool, role in zip(self.job.pools, fleet.roles, strict=True):
+        totals = lengths.clip(1, deployment.model.config.max_context)
+        for pool, role in zip(self.job.pools, deployment.roles, strict=True):
             capacity = capacities[role]
             # Blocks are taken from the lowest, so no others are ever touched.
             used = int((totals // capacity.block_tokens + 2).sum())

@@ -11,7 +11,7 @@ from maiaray.serving.costs.links import Links
 from maiaray.serving.costs.step_shape import StepShape
 from maiaray.serving.costs.steps import StepCosts
 from maiaray.serving.engine.batch_scheduler import BatchScheduler
-from maiaray.serving.engine.deployment import Fleet, KvCapacity
+from maiaray.serving.engine.deployment import KvCapacity, ServingDeployment
 from maiaray.serving.engine.executor import DpRank
 from maiaray.serving.engine.kv_cache import Lease
 from maiaray.serving.engine.replica import Stepper
@@ -21,18 +21,18 @@ from maiaray.serving.engine.transfer_flows import TransferCost
 
 
 class InterpolatedExecutor:
-    def __init__(self, fleet: Fleet, costs: CostCache) -> None:
-        self._fleet, self._costs = fleet, costs
+    def __init__(self, deployment: ServingDeployment, costs: CostCache) -> None:
+        self._deployment, self._costs = deployment, costs
         self.set_faults(())
 
     def kv_capacities(self) -> dict[Role, KvCapacity]:
         return {
-            role: self._fleet.kv_capacity(role, self._costs.profiler)
-            for role in self._fleet.roles[:1] + self._fleet.roles[-1:]
+            role: self._deployment.kv_capacity(role, self._costs.profiler)
+            for role in self._deployment.roles[:1] + self._deployment.roles[-1:]
         }
 
     def set_faults(self, faults: Sequence[Fault]) -> None:
-        self._faults, self._links = faults, Links(self._fleet.model.fabric, faults)
+        self._faults, self._links = faults, Links(self._deployment.model.fabric, faults)
         self._swaps = cache(lambda n, outward: self._costs.swaps(self._key(n), outward))
         self._routes = cache(self._route)
 
@@ -44,10 +44,11 @@ class InterpolatedExecutor:
     def stepper(self, replica: int, groups: Sequence[BatchScheduler]) -> Stepper | None:
         if not self.is_up(replica):
             return None
-        key, fleet = self._key(replica), self._fleet
-        if fleet.draft is None:
+        key, deployment = self._key(replica), self._deployment
+        if deployment.draft is None:
             return self._costs.steps(key).of
-        draft, work = self._costs.steps(fleet.draft_key(key)), StepShape(fleet.rules.max_batch)
+        draft = self._costs.steps(deployment.draft_key(key))
+        work = StepShape(deployment.scheduling.max_batch)
         return partial(_with_drafts, self._costs.steps(key), draft, groups, work)
 
     def swap(self, rank: DpRank, here: list[int], there: list[int], outward: bool) -> Cost:
@@ -72,7 +73,7 @@ class InterpolatedExecutor:
     def _route(self, source: DpRank, target: DpRank) -> tuple[TransferCurve, dict[int, float]]:
         """With each link's nanoseconds for a byte of it."""
         transfer = self._costs.transfer(self._key(source.replica, target.replica))
-        replicas = self._fleet.model.replicas
+        replicas = self._deployment.model.replicas
         sender, receiver = (
             replicas[each.replica].chips[each.member * replicas[each.replica].layout.tp]
             for each in (source, target)
@@ -81,7 +82,7 @@ class InterpolatedExecutor:
         return transfer, self._links.ns_per_byte(shares)
 
     def _key(self, *replicas: int) -> CostKey:
-        model = self._fleet.model
+        model = self._deployment.model
         return model.restricted([model.replicas[each] for each in replicas], self._faults)
 
 

@@ -113,15 +113,16 @@ def counted_requests(feeder: Feeder) -> tuple[NDArray[np.bool_], NDArray[np.bool
 
 
 def performance_of(feeder: Feeder, targets: Targets, prices: Prices) -> Performance:
-    engine, table, fleet = feeder.engine, feeder.table, feeder.engine.fleet
+    engine, table, deployment = feeder.engine, feeder.table, feeder.engine.deployment
     time_s, energy_j, growth = engine.loop.now_ns / NS_PER_S, engine.energy_j(), None
     if feeder.snapshots:
         start, end = feeder.snapshots
         time_s, energy_j = (end.time_ns - start.time_ns) / NS_PER_S, end.energy_j - start.energy_j
-        growth = drift_of(table, start, end, fleet.model.config.max_context).backlog
+        growth = drift_of(table, start, end, deployment.model.config.max_context).backlog
     ended, counted = counted_requests(feeder)
     delivered, latencies = Latencies(table, ended), Latencies(table, counted)
-    within, chips, tpot_s = delivered.within(targets), len(fleet.chips), summary(latencies.tpot_s)
+    within, chips = delivered.within(targets), len(deployment.chips)
+    tpot_s = summary(latencies.tpot_s)
     tokens, per_s = int(delivered.output_tokens.sum()), 1 / time_s if time_s else 0.0
     drawn_j = (energy_j + prices.overhead_watts * chips * time_s) * prices.pue
     transfers_ns = table.transfer_ns[counted & (table.transfer_bytes > 0)]
@@ -140,7 +141,7 @@ def performance_of(feeder: Feeder, targets: Targets, prices: Prices) -> Performa
         goodput_tokens_per_s=int(delivered.output_tokens[within].sum()) * per_s,
         tokens_per_s=tokens * per_s,
         tokens_per_s_per_chip=tokens * per_s / chips,
-        tokens_per_s_per_rack=tokens * per_s / fleet.racks,
+        tokens_per_s_per_rack=tokens * per_s / deployment.racks,
         tokens_per_s_per_watt=tokens / drawn_j if drawn_j else 0.0,
         tokens_per_s_per_user=1 / tpot_s["mean"] if tpot_s else None,
         power_w=energy_j * per_s / chips,
@@ -152,20 +153,20 @@ def figures_of(
     feeder: Feeder, samples: Sequence[Sample], targets: Targets, prices: Prices
 ) -> Figures:
     engine, table = feeder.engine, feeder.table
-    fleet, links = engine.fleet, engine.host_links
-    kv_tokens = engine.capacities[fleet.roles[-1]].tokens
+    deployment, links = engine.deployment, engine.host_links
+    kv_tokens = engine.capacities[deployment.roles[-1]].tokens
     done, reasons = table["reason"] == 0, np.bincount(table["reason"]).tolist()
     return Figures(
         **vars(performance_of(feeder, targets, prices)),
         completed=reasons[0],
         rejected=sum(reasons[1:]),
         rejections={name: n for name, n in zip(REJECTIONS, reasons, strict=False) if name and n},
-        longest_tokens=min(fleet.model.config.max_context, kv_tokens) + 1,
+        longest_tokens=min(deployment.model.config.max_context, kv_tokens) + 1,
         later_turns=int((table.requests.parent >= 0).sum()),
         input_tokens=int(table.requests.input_tokens[done].sum()),
         output_tokens=int(table["made_tokens"][done].sum()),
         targets_s={name[:-2]: each for name, each in vars(targets).items() if each < np.inf},
-        chips=len(fleet.chips),
+        chips=len(deployment.chips),
         pools=tuple(_pool_use(engine, role, samples) for role in engine.capacities),
         steps=sum(each.steps for each in engine.replicas),
         preemptions=int(table["preemptions"].sum()),
@@ -205,8 +206,8 @@ def _per_million(
 
 
 def _pool_use(engine: Engine, role: Role, samples: Sequence[Sample]) -> PoolUse:
-    numbers = [number for number, each in enumerate(engine.fleet.roles) if each == role]
-    layout, count = engine.fleet.model.replicas[numbers[0]].layout, len(numbers)
+    numbers = [number for number, each in enumerate(engine.deployment.roles) if each == role]
+    layout, count = engine.deployment.model.replicas[numbers[0]].layout, len(numbers)
     kv_tokens = engine.capacities[role].tokens * layout.dp * count
     seen = [(s.waiting, s.running, s.kv_used_tokens / kv_tokens) for s in samples if s.pool == role]
     busy_ns = sum(engine.replicas[each].busy_ns for each in numbers)

@@ -44,9 +44,9 @@ def run_to_end(feeder: Feeder, goes_on: Callable[[], bool], sampled: bool = True
 
 
 def _look(engine: Engine, time_ns: int) -> list[Sample]:
-    samples = []
-    for role, room in engine.capacities.items():
-        groups = [g for g, rank in engine.ranks.items() if engine.fleet.roles[rank.replica] == role]
+    samples, roles = [], engine.deployment.roles
+    for role, capacity in engine.capacities.items():
+        groups = [g for g, rank in engine.ranks.items() if roles[rank.replica] == role]
         samples.append(
             Sample(
                 time_ns,
@@ -54,8 +54,8 @@ def _look(engine: Engine, time_ns: int) -> list[Sample]:
                 sum(each.waiting for each in groups),
                 sum(each.running + each.expected for each in groups),
                 sum(each.used_tokens() for each in groups),
-                sum(each.cache.idle_blocks for each in groups) * room.block_tokens,
-                sum(g.cache.host.count - g.cache.host.free for g in groups) * room.block_tokens,
+                sum(each.cache.idle_blocks for each in groups) * capacity.block_tokens,
+                sum(g.cache.host.count - g.cache.host.free for g in groups) * capacity.block_tokens,
                 sum(each.hit_tokens for each in groups),
             )
         )

@@ -13,7 +13,7 @@ import numpy as np
 
 from maiaray.errors import InputError, UserCodeError
 from maiaray.serving.costs.cost_cache import CostCache
-from maiaray.serving.engine.deployment import Fleet
+from maiaray.serving.engine.deployment import ServingDeployment
 from maiaray.serving.engine.engine import Engine, EngineConfig
 from maiaray.serving.engine.feeder import Feeder
 from maiaray.serving.engine.steady_state import STEADY_DRIFT, Drift, drift_of
@@ -97,7 +97,7 @@ class Look(NamedTuple):
 
 @dataclass
 class Trials:
-    fleet_of: Callable[[Candidate], Fleet]
+    fleet_of: Callable[[Candidate], ServingDeployment]
     config: EngineConfig
     traffic: Traffic
     demand: Demand
@@ -131,7 +131,7 @@ class Trials:
         site = fleet.model.restricted(fleet.model.replicas[:1], ())
         groups, longest = site.replicas[0].layout.dp, site.config.max_context
         costs = self._book.steps(site)
-        return vars(Ability.of(costs, groups, self.demand, fleet.rules, room.tokens, longest))
+        return vars(Ability.of(costs, groups, self.demand, fleet.scheduling, room.tokens, longest))
 
     def _climb(self, climb: Climb) -> list[Trial]:
         trials: list[Trial] = []
@@ -250,7 +250,7 @@ def highest_rung(passes: Callable[[int], bool], lowest: int, guess: int, highest
 def _short_pool(feeder: Feeder, overloaded: bool) -> int:
     """Or -1 where that is not plain. A first token may also wait for room to decode."""
     late_firsts, late_others = feeder.table.misses
-    if feeder.engine.fleet.roles[0] == "both" or feeder.table.unserved:
+    if feeder.engine.deployment.roles[0] == "both" or feeder.table.unserved:
         return -1
     if late_others > late_firsts:
         return 1
