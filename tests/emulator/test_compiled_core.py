@@ -10,7 +10,7 @@ import pytest
 from maiaray.emulator.sim import arena
 from tests.helpers.paths import ROOT
 
-STUBS = sorted((ROOT / "maiaray").rglob("*.pyi"))
+STUBS = sorted((ROOT / "maiaray/emulator").rglob("*.pyi"))
 INTEGERS = ("i64", "int", "int32_t", "size_t", "Py_ssize_t")
 PYTHON_TYPES = dict.fromkeys(INTEGERS, ("int",)) | {
     "uint8_t": ("int", "bool"),

@@ -257,7 +257,7 @@ def test_what_counts_is_at_most_the_real_work_and_a_good_part_of_it(monkeypatch,
     launch = FabricPlan(kernel.system, [0]), 1, [Invocation(kernel.build(), {})]
     # A turn is an instruction and the loop's end, and each of four tiles starts each loop.
     monkeypatch.setattr(work_limits, "MOST_INSTRUCTIONS", 2 * turns + 4 * (1 + 2 * 100))
-    work_limits.require_bearable(*launch)
+    work_limits.require_feasible(*launch)
     monkeypatch.setattr(work_limits, "MOST_INSTRUCTIONS", turns // 4)
     with pytest.raises(InputError, match="would issue more than"):
-        work_limits.require_bearable(*launch)
+        work_limits.require_feasible(*launch)

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 import maiaray
+from maiaray.runner.model_runner import ModelRunner
 from maiaray.serving.engine.feeder import Feeder
 from maiaray.serving.engine.request import Request
-from maiaray.serving.executors import emulated
 from tests.helpers.paths import FIXTURES
 from tests.helpers.run_results import read_json, read_rows
 from tests.helpers.small_setups import SMALL_CHIP, TINY
@@ -93,11 +93,12 @@ def test_tokens_depend_on_the_bytes_that_are_sent(serve, monkeypatch):
     assert timed.kv_transfer_bytes == sent
     assert timed.time_s == pytest.approx(whole.time_s, rel=0.03)
 
-    def first_half(job, source, target, prompts, *rest):
-        return hand_over(job, source, target, {n: each // 2 for n, each in prompts.items()}, *rest)
+    def first_half(runner, step):
+        halves = [each._replace(new_tokens=each.new_tokens // 2) for each in step.sequences]
+        return transfer_kv(runner, step._replace(sequences=halves))
 
-    hand_over = emulated.hand_over
-    monkeypatch.setattr(emulated, "hand_over", first_half)
+    transfer_kv = ModelRunner.transfer_kv
+    monkeypatch.setattr(ModelRunner, "transfer_kv", first_half)
     assert serve(TINY, **options).tokens != whole.tokens
 
 
