@@ -199,7 +199,11 @@ def test_replicas_share_costs_only_where_they_are_wired_and_struck_alike():
     pairs = [model.restricted([model.replicas[0], model.replicas[n]], ()) for n in (1, 11, 12, 13)]
     assert [pairs.index(each) for each in pairs] == [0, 0, 2, 2]
     model = fleet_of(tp=2, replicas=3, first_chip=1).model
-    assert [model.restricted([part], ()).replicas[0].chips[0] for part in model.replicas] == [0, 3, 0]
+    assert [model.restricted([part], ()).replicas[0].chips[0] for part in model.replicas] == [
+        0,
+        3,
+        0,
+    ]
 
 
 def test_the_cache_passes_over_damage_and_a_disk_that_refuses(tmp_path):
