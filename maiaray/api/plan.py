@@ -23,7 +23,7 @@ from maiaray.api.session.session import RunResult, Session, digest_of
 from maiaray.api.setup.model import ModelSetup
 from maiaray.api.setup.plan_cache_key import replay_key
 from maiaray.api.setup.requests import recipe_of, requests_of, with_token_ids
-from maiaray.api.setup.search_space import budget_chips, candidates_for, counts_of, fleet_of
+from maiaray.api.setup.search_space import budget_chips, candidates_for, counts_of, deployment_of
 from maiaray.api.setup.serving import ServingSetup
 from maiaray.emulator.fabric.faults import parse_faults
 from maiaray.emulator.runtime.release import release
@@ -91,7 +91,7 @@ def plan(model: File, requests: File | None = None, **options: Unpack[PlanOption
     percentile, burstiness = options["percentile"], options["burstiness"]
     batches = counts_of("--max-batch", options["max_batch"], MOST_BATCH)
     chunks = counts_of("--chunk-tokens", options["chunk_tokens"], MOST_CHUNK_TOKENS)
-    rules = service.scheduler_config(max(batches), max(chunks))
+    scheduling = service.scheduler_config(max(batches), max(chunks))
     config = setup.config(model, options["draft"])
     fabric, seed = setup.system, session.seed
     # Loaded here, since the machines that run the trials may not have its file.
@@ -102,7 +102,7 @@ def plan(model: File, requests: File | None = None, **options: Unpack[PlanOption
     lasting = [each.text.partition("@")[0] for each in timed]
     parsed = parse_faults(lasting, Wiring(fabric))
     space = candidates_for(config, setup, budget, options, batches, chunks)
-    build = partial(fleet_of, config, setup, service, seed)
+    build = partial(deployment_of, config, setup, service, seed)
     build(space[0])
     if requests is None:
         # The count is only the least length of a run, so it may be left out.
@@ -112,7 +112,7 @@ def plan(model: File, requests: File | None = None, **options: Unpack[PlanOption
     else:
         log = with_token_ids(requests_of(requests, options, seed), model, config, False)
         traffic = Traffic(log, burstiness, seed)
-    demand = Demand.of(traffic.sample, config.max_context, percentile, rules.prefix_cache)
+    demand = Demand.of(traffic.sample, config.max_context, percentile, scheduling.prefix_cache)
     if not demand.fresh_tokens:
         raise InputError(
             f"Every request is empty, or beyond the model's {config.max_context:,} tokens."
@@ -128,13 +128,13 @@ def plan(model: File, requests: File | None = None, **options: Unpack[PlanOption
     synthetic = values_of(SyntheticOptions, options | {"count": None})
     lengths = traffic.least_measured(percentile), synthetic
     replays = replay_key(traffic.sample, engine)
-    memo = DiskCache(service.folder / "plans", f"{subject} {rules} {lengths} {replays}")
+    memo = DiskCache(service.folder / "plans", f"{subject} {scheduling} {lengths} {replays}")
     with (
         session.record(fabric, range(budget), False, settings),
         status_line(options["progress"]) as show,
         parallel_tasks(trials, session.where) as tasks,
     ):
-        search = Search(space, rules, demand, tasks.map, memo, show)
+        search = Search(space, scheduling, demand, tasks.map, memo, show)
         if not search.pools:
             raise InputError(f"No layout on --chips {budget} will do. {search.misfits[-1]}")
         front = search.frontier(targets, options["tightenings"])

@@ -65,9 +65,9 @@ def serve(model: File, requests: File | None = None, **options: Unpack[ServeOpti
     if not values and not session.where.is_unplaced:
         raise InputError("Without --values, serve runs in this process: no --address or --pod.")
     setup, service = ModelSetup(options), ServingSetup(options)
-    rules = service.scheduler_config(options["max_batch"], options["chunk_tokens"])
+    scheduling = service.scheduler_config(options["max_batch"], options["chunk_tokens"])
     scheduler, router = service.policies()
-    if values and (rules.speculate or options["routing"] != "uniform"):
+    if values and (scheduling.speculate or options["routing"] != "uniform"):
         raise InputError(
             "--speculate and --routing draw what --values would compute. Leave one out."
         )
@@ -76,10 +76,10 @@ def serve(model: File, requests: File | None = None, **options: Unpack[ServeOpti
     if options["random_weights"] and not values:
         raise InputError("--random-weights needs --values. Without, no weights are read at all.")
     config = setup.config(model, options["draft"])
-    fleet = service.fleet(config, setup, rules, seed)
-    wiring = Wiring(fleet.model.fabric)
+    deployment = service.deployment(config, setup, scheduling, seed)
+    wiring = Wiring(deployment.model.fabric)
     parsed = parse_faults(session.faults, wiring, LATEST_FAULT_PS)
-    require_in_job(parsed, fleet.chips, wiring)
+    require_in_job(parsed, deployment.chips, wiring)
     on_chips = _faults_on_chips(parsed) if values else ()
     paces = options["rate"], options["rate_scale"], concurrency
     traffic = requests_of(requests, options, seed, is_paced=paces != (None, None, None))
@@ -90,8 +90,8 @@ def serve(model: File, requests: File | None = None, **options: Unpack[ServeOpti
     warm_up = require_count("--warm-up", warm_up, 0, int((traffic.parent < 0).sum()) - 1)
     traffic = _paced(traffic, options, warm_up)
     costs = CostCache(service.folder)
-    timing = InterpolatedExecutor(fleet, costs)
-    capacities = timing.kv_capacities()
+    interpolated = InterpolatedExecutor(deployment, costs)
+    capacities = interpolated.kv_capacities()
     folder = None
     if values and not options["random_weights"]:
         config.generation.require_computable()
@@ -99,17 +99,19 @@ def serve(model: File, requests: File | None = None, **options: Unpack[ServeOpti
         # Only the weights show whether the head is really tied.
         if (stored := setup.config(folder, options["draft"])) != config:
             config = stored
-            fleet = service.fleet(config, setup, rules, seed)
-            timing = InterpolatedExecutor(fleet, costs)
-            capacities = timing.kv_capacities()
+            deployment = service.deployment(config, setup, scheduling, seed)
+            interpolated = InterpolatedExecutor(deployment, costs)
+            capacities = interpolated.kv_capacities()
     traffic = with_token_ids(traffic, model, config, values)
     texts = Texts(traffic, config.vocabulary, seed) if values else None
 
     settings = {"model": model, "requests": requests} | setup.settings(setup.job(config))
-    opening = fleet.model.fabric, fleet.chips, values, settings
+    opening = deployment.model.fabric, deployment.chips, values, settings
     with ExitStack() as stack:
         lengths = traffic.input_tokens + traffic.output_tokens
-        emulated = EmulatedExecutor(fleet, capacities, timing, lengths) if values else None
+        emulated = (
+            EmulatedExecutor(deployment, capacities, interpolated, lengths) if values else None
+        )
         if emulated:
             checkpoint = (
                 Checkpoint.open(folder, config, emulated.job.options.quantisation.kv)
@@ -117,16 +119,20 @@ def serve(model: File, requests: File | None = None, **options: Unpack[ServeOpti
                 else random_weights_for(emulated.job, session.where, seed)
             )
             sizes = emulated.job.weight_bytes()
-            running = session.open(*opening, kinds=fleet.kinds, chip_bytes=sizes, faults=on_chips)
+            running = session.open(
+                *opening, kinds=deployment.kinds, chip_bytes=sizes, faults=on_chips
+            )
             emulated.load(stack.enter_context(running), checkpoint)
         else:
-            stack.enter_context(session.record(*opening, kinds=fleet.kinds))
+            stack.enter_context(session.record(*opening, kinds=deployment.kinds))
         tables = ServingTables(session.trace)
         sink = None if options["detail"] == "summary" else tables.write_steps
         show = stack.enter_context(status_line(progress))
         with service.policy_guard()():
             policies = EngineConfig(scheduler, router, parsed, seed)
-            engine = partial(Engine, fleet, capacities, emulated or timing, policies, sink)
+            engine = partial(
+                Engine, deployment, capacities, emulated or interpolated, policies, sink
+            )
             feeder = Feeder(engine, traffic, concurrency, warm_up, texts)
             if emulated:
                 emulated.now_ns = lambda: feeder.engine.loop.now_ns

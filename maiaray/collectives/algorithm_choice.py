@@ -101,7 +101,7 @@ def _find(
     write = getattr(ALGORITHMS[algorithm], meaning.name.replace("-", "_"), None)
     if write is None:
         raise UnsuitedError(
-            f"{algorithm} has no {meaning.name}: every part has one taker, so there is nothing to "
+            f"{algorithm} has no {meaning.name}: every part has one receiver, so there is nothing to "
             "gain by passing it on. Use direct or ring."
         )
     return algorithm, write

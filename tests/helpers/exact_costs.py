@@ -27,18 +27,18 @@ def emulated(runner, fabric, launch, faults=(), seed=0):
     return np.array([pod.now_ps / 1000, pod.dynamic_energy_j])
 
 
-def exact_step(site, chunks, layers=None):
-    config = replace(site.config, layers=site.config.layers[: layers or None])
-    job, experts = site.job(config), config.experts
+def exact_step(key, chunks, layers=None):
+    config = replace(key.config, layers=key.config.layers[: layers or None])
+    job, experts = key.job(config), config.experts
     (pool,) = job.pools
     pool.reserve([each.stop for each in chunks], max(each.tokens for each in chunks))
     routing = experts and choose_routing("uniform", experts, 0)
     runner = ModelRunner(job, experts and partial(count_choices, experts, routing=routing))
     step = static_step(job, "decode", chunks)
-    return emulated(runner, site.fabric, partial(runner.execute, step), site.faults)
+    return emulated(runner, key.fabric, partial(runner.execute, step), key.faults)
 
 
-def by_layers(site, chunks):
+def by_layers(key, chunks):
     """Much quicker for a deep dense model, and as exact."""
-    one, two = (exact_step(site, chunks, layers) for layers in (1, 2))
-    return one + (two - one) * (len(site.config.layers) - 1)
+    one, two = (exact_step(key, chunks, layers) for layers in (1, 2))
+    return one + (two - one) * (len(key.config.layers) - 1)

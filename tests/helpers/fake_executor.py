@@ -43,17 +43,19 @@ def requests_of(*rows, blocks=None, block_tokens=8):
     )
 
 
-def fleet_of(rules=SchedulerConfig(), model=TINY, system=SYSTEM, longest=None, **layout):  # noqa: B008
+def deployment_of(scheduling=SchedulerConfig(), model=TINY, system=SYSTEM, longest=None, **layout):  # noqa: B008
     config = load_config(model)
     config = replace(config, max_context=longest or config.max_context)
-    return ServingSetup({}).fleet(config, ModelSetup(layout | {"system": system}), rules, 0)
+    return ServingSetup({}).deployment(
+        config, ModelSetup(layout | {"system": system}), scheduling, 0
+    )
 
 
 class Arithmetic:
     """A token's KV is a hash of all tokens up to it. A step finds each where its blocks say."""
 
-    def __init__(self, fleet, requests, block_tokens, checked):
-        self._fleet, self._size, self._checked = fleet, block_tokens, checked
+    def __init__(self, deployment, requests, block_tokens, checked):
+        self._fleet, self._size, self._checked = deployment, block_tokens, checked
         self._memory, self._down, self._kv = {}, set(), []
         self.largest_batch = self.most_rows = 0
         texts = Texts(requests, 1000, 0)
@@ -115,7 +117,7 @@ class Arithmetic:
 def engine_maker(
     requests,
     *,
-    rules=SchedulerConfig(),  # noqa: B008
+    scheduling=SchedulerConfig(),  # noqa: B008
     layout=(),
     blocks=1000,
     decode_blocks=None,
@@ -125,13 +127,17 @@ def engine_maker(
     checked=True,
     **config,
 ):
-    fleet = fleet_of(rules, **dict(layout))
-    rooms = {role: KvCapacity(block_tokens, 1, blocks, host_blocks) for role in fleet.roles}
-    if "decode" in rooms:
-        rooms["decode"] = KvCapacity(block_tokens, 1, decode_blocks or blocks, 0)
-    executor = Arithmetic(fleet, requests, block_tokens, checked)
+    deployment = deployment_of(scheduling, **dict(layout))
+    capacities = {
+        role: KvCapacity(block_tokens, 1, blocks, host_blocks) for role in deployment.roles
+    }
+    if "decode" in capacities:
+        capacities["decode"] = KvCapacity(block_tokens, 1, decode_blocks or blocks, 0)
+    executor = Arithmetic(deployment, requests, block_tokens, checked)
     parsed = parse_faults(faults, Wiring(SYSTEM), LATEST_FAULT_PS)
-    return partial(Engine, fleet, rooms, executor, EngineConfig(faults=parsed, **config)), executor
+    return partial(
+        Engine, deployment, capacities, executor, EngineConfig(faults=parsed, **config)
+    ), executor
 
 
 def feeder_for(requests, concurrency=None, warm_up=0, **options):

@@ -136,11 +136,14 @@ def test_servings_costs_agree_with_steps_on_the_chips(model, serving_cache):
 @pytest.mark.parametrize("decodes", [1, 32])
 def test_the_cost_of_a_parallel_layer_is_that_of_emulating_it(decodes, serving_cache):
     setup, service = ModelSetup({"family": NEOX, "tp": 2}), ServingSetup({})
-    config, rules = setup.config(EXAMPLES / "pythia-1.4b.json"), service.scheduler_config(32, 32)
-    site = service.fleet(config, setup, rules, 0).model
+    config, scheduling = (
+        setup.config(EXAMPLES / "pythia-1.4b.json"),
+        service.scheduler_config(32, 32),
+    )
+    key = service.deployment(config, setup, scheduling, 0).model
     chunks = [Chunk(n, 1023, 1024) for n in range(decodes)]
-    time_ns, _ = CostCache(serving_cache).steps(site).of([shape_of_chunks(chunks)])
-    assert time_ns == pytest.approx(by_layers(site, chunks)[0], rel=0.03)
+    time_ns, _ = CostCache(serving_cache).steps(key).of([shape_of_chunks(chunks)])
+    assert time_ns == pytest.approx(by_layers(key, chunks)[0], rel=0.03)
 
 
 @pytest.mark.slow

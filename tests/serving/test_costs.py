@@ -21,7 +21,7 @@ from maiaray.serving.engine.transfer_flows import Flows
 from maiaray.serving.executors.interpolated import InterpolatedExecutor
 from maiaray.systems.wiring import Wiring
 from tests.helpers.exact_costs import by_layers, emulated, exact_step
-from tests.helpers.fake_executor import SYSTEM, fleet_of
+from tests.helpers.fake_executor import SYSTEM, deployment_of
 from tests.helpers.paths import FIXTURES
 from tests.helpers.small_setups import TINY
 
@@ -40,26 +40,26 @@ def drawn_steps(count, longest, most_decodes=256, most_rows=2048):
         decodes = min(between(1, most_decodes), 4 * longest // scale) * (kind != 2)
         contexts = random.lognormal(np.log(scale), 0.8 * (kind > 0), decodes).clip(2, longest)
         chunks = [Chunk(n, int(each) - 1, int(each)) for n, each in enumerate(contexts)]
-        room, start = (
+        budget, start = (
             (most_rows - decodes) * (kind > 1),
             between(1, longest / 4) * random.integers(2),
         )
-        while room > 1 and (len(chunks) == decodes or random.random() < 0.6):
-            tokens = min(between(20, 2 * most_rows), room)
-            chunks.append(Chunk(len(chunks), int(start), int(start + tokens), tokens < room))
-            room, start = room - tokens, 0
+        while budget > 1 and (len(chunks) == decodes or random.random() < 0.6):
+            tokens = min(between(20, 2 * most_rows), budget)
+            chunks.append(Chunk(len(chunks), int(start), int(start + tokens), tokens < budget))
+            budget, start = budget - tokens, 0
         yield chunks
 
 
-def errors_of(fleet, folder, steps, exact):
-    site = fleet.model.restricted(fleet.model.replicas, ())
-    costs, groups = CostCache(folder).steps(site), site.replicas[0].layout.groups
+def errors_of(deployment, folder, steps, exact):
+    key = deployment.model.restricted(deployment.model.replicas, ())
+    costs, groups = CostCache(folder).steps(key), key.replicas[0].layout.groups
     found = []
     for chunks in steps:
         works = [
             shape_of_chunks(c for c in chunks if c.sequence % groups == n) for n in range(groups)
         ]
-        found.append(np.abs(costs.of(works) / exact(site, chunks) - 1))
+        found.append(np.abs(costs.of(works) / exact(key, chunks) - 1))
     print("Errors of time and energy at 50, 95 and 100%:", np.percentile(found, (50, 95, 100), 0).T)
     return np.percentile(found, 95, 0)
 
@@ -69,18 +69,18 @@ def errors_of(fleet, folder, steps, exact):
     ("model", "tp", "count"), [("llama-3.1-70b", 4, 80), ("qwen2.5-7b", 1, 40)]
 )
 def test_steps_off_the_grid_are_within_3_percent(model, tp, count, tmp_path):
-    fleet = fleet_of(model=model, system=MAIA200, tp=tp)
-    steps = drawn_steps(count, fleet.model.config.max_context)
-    time_error, energy_error = errors_of(fleet, tmp_path, steps, by_layers)
+    deployment = deployment_of(model=model, system=MAIA200, tp=tp)
+    steps = drawn_steps(count, deployment.model.config.max_context)
+    time_error, energy_error = errors_of(deployment, tmp_path, steps, by_layers)
     assert time_error <= 0.03
     assert energy_error <= 0.1
 
 
 def test_each_layer_of_a_dense_model_takes_exactly_the_same():
-    site = fleet_of(tp=2).model
-    site = replace(site, config=replace(site.config, layers=site.config.layers[:1] * 7))
+    key = deployment_of(tp=2).model
+    key = replace(key, config=replace(key.config, layers=key.config.layers[:1] * 7))
     chunks = [Chunk(0, 99, 100), Chunk(1, 30, 77)]
-    assert by_layers(site, chunks) == pytest.approx(exact_step(site, chunks), rel=1e-9)
+    assert by_layers(key, chunks) == pytest.approx(exact_step(key, chunks), rel=1e-9)
 
 
 @pytest.mark.parametrize(
@@ -94,9 +94,9 @@ def test_each_layer_of_a_dense_model_takes_exactly_the_same():
 )
 @pytest.mark.slow
 def test_every_kind_of_layer_and_layout_is_near_its_whole_step(model, layout, serving_cache):
-    fleet = fleet_of(model=FIXTURES / model, **layout)
-    steps = drawn_steps(4, fleet.model.config.max_context, 12, 100)
-    assert (errors_of(fleet, serving_cache, steps, exact_step) < (0.06, 0.15)).all()
+    deployment = deployment_of(model=FIXTURES / model, **layout)
+    steps = drawn_steps(4, deployment.model.config.max_context, 12, 100)
+    assert (errors_of(deployment, serving_cache, steps, exact_step) < (0.06, 0.15)).all()
 
 
 def test_a_replay_takes_the_time_that_estimate_gives(serving_cache):
@@ -113,13 +113,13 @@ def test_a_replay_takes_the_time_that_estimate_gives(serving_cache):
     assert served.energy_j == pytest.approx(sum(each.energy_j for each in steps), rel=0.03)
 
 
-def landing_ns(fleet, folder, pairs, tokens, faults=()):
+def landing_ns(deployment, folder, pairs, tokens, faults=()):
     """Of the last of equal transfers that begin together."""
-    timing, loop = InterpolatedExecutor(fleet, CostCache(folder)), EventLoop()
-    timing.set_faults(faults)
+    interpolated, loop = InterpolatedExecutor(deployment, CostCache(folder)), EventLoop()
+    interpolated.set_faults(faults)
     flows, landed_ns = Flows(loop), []
     for source, target in pairs:
-        cost = timing.transfer_cost(DpRank(source, 0), DpRank(target, 0), tokens)
+        cost = interpolated.transfer_cost(DpRank(source, 0), DpRank(target, 0), tokens)
         flows.start(cost, lambda: landed_ns.append(loop.now_ns))
     loop.run(1 << 62, 1000)
     return landed_ns[-1], cost
@@ -140,21 +140,26 @@ TRANSFERS = {
 @pytest.mark.parametrize("case", TRANSFERS)
 def test_transfers_are_within_5_percent_of_single_packets(case, serving_cache):
     prefill, decode, tokens, faults = TRANSFERS[case]
-    fleet = fleet_of(model="llama-3.2-1b", system=MAIA200, prefill=prefill, decode=decode)
-    faults, givers = parse_faults(faults, Wiring(MAIA200)), fleet.roles.count("prefill")
-    takers, parts = len(fleet.roles) - givers, fleet.model.replicas
-    pairs = [(n, givers + n % takers) for n in range(givers)]
-    flows_ns, cost = landing_ns(fleet, serving_cache, pairs, tokens, faults)
+    deployment = deployment_of(model="llama-3.2-1b", system=MAIA200, prefill=prefill, decode=decode)
+    faults, prefillers = parse_faults(faults, Wiring(MAIA200)), deployment.roles.count("prefill")
+    decoders, parts = len(deployment.roles) - prefillers, deployment.model.replicas
+    pairs = [(n, prefillers + n % decoders) for n in range(prefillers)]
+    flows_ns, cost = landing_ns(deployment, serving_cache, pairs, tokens, faults)
 
     singly = maiaray.load_system(overrides=["fabric.train_packets=1"])
     layouts = (
-        replace(parts[0].layout, replicas=givers),
-        replace(parts[givers].layout, replicas=takers),
+        replace(parts[0].layout, replicas=prefillers),
+        replace(parts[prefillers].layout, replicas=decoders),
     )
-    job = Job(fleet.model.config, singly, [(each, singly) for each in layouts], fleet.model.options)
+    job = Job(
+        deployment.model.config,
+        singly,
+        [(each, singly) for each in layouts],
+        deployment.model.options,
+    )
     for pool in job.pools:
-        pool.reserve([tokens] * givers, tokens)
-    runner, prompts = ModelRunner(job), [Chunk(n, 0, tokens) for n in range(givers)]
+        pool.reserve([tokens] * prefillers, tokens)
+    runner, prompts = ModelRunner(job), [Chunk(n, 0, tokens) for n in range(prefillers)]
     move = partial(runner.transfer_kv, static_step(job, "prefill", prompts))
     seeds = range(1, 7 if case == "loss" else 2)
     packets_ns = np.mean([emulated(runner, singly, move, faults, seed)[0] for seed in seeds])
@@ -165,8 +170,10 @@ def test_transfers_are_within_5_percent_of_single_packets(case, serving_cache):
 
 def test_contending_transfers_take_their_bytes_over_the_links_rate(serving_cache):
     """A chip has 8 links of 400 Gb/s to the switches."""
-    fleet = fleet_of(model="llama-3.2-1b", system=MAIA200, prefill="replicas=4", decode="tp=1")
-    time_ns, cost = landing_ns(fleet, serving_cache, [(n, 4) for n in range(4)], 1000)
+    deployment = deployment_of(
+        model="llama-3.2-1b", system=MAIA200, prefill="replicas=4", decode="tp=1"
+    )
+    time_ns, cost = landing_ns(deployment, serving_cache, [(n, 4) for n in range(4)], 1000)
     framed = 1 + MAIA200.fabric.header_bytes / MAIA200.fabric.payload_bytes
     streaming_ns = 4 * cost.size_bytes * framed / (8 * 50)
     assert time_ns == pytest.approx(cost.latency_ns + streaming_ns, abs=2)
@@ -174,31 +181,31 @@ def test_contending_transfers_take_their_bytes_over_the_links_rate(serving_cache
 
 @pytest.mark.parametrize("outward", [True, False])
 def test_a_spill_takes_its_bytes_over_the_host_links_rate(outward, serving_cache):
-    timing = InterpolatedExecutor(
-        fleet_of(model="llama-3.1-8b", system=MAIA200, tp=2), CostCache(serving_cache)
+    interpolated = InterpolatedExecutor(
+        deployment_of(model="llama-3.1-8b", system=MAIA200, tp=2), CostCache(serving_cache)
     )
-    time_ns, _ = timing.swap(DpRank(0, 0), [0] * 500, [0] * 500, outward)
+    time_ns, _ = interpolated.swap(DpRank(0, 0), [0] * 500, [0] * 500, outward)
     chip_bytes = 500 * 16 * 32 * 4 * 2 * 128 * 2
     assert time_ns == pytest.approx(chip_bytes / 64, rel=0.01)
 
 
 def test_the_kv_cache_has_all_that_the_largest_step_leaves(serving_cache):
-    fleet = fleet_of(model="llama-3.1-8b", system=MAIA200)
-    room = InterpolatedExecutor(fleet, CostCache(serving_cache)).kv_capacities()["both"]
-    assert room.block_bytes == 16 * 32 * 8 * 2 * 128 * 2
-    assert room.host_blocks == 512 * 10**9 // room.block_bytes
-    working_bytes = 216 * 10**9 - 2 * 8_030_261_248 - room.blocks * room.block_bytes
+    deployment = deployment_of(model="llama-3.1-8b", system=MAIA200)
+    capacity = InterpolatedExecutor(deployment, CostCache(serving_cache)).kv_capacities()["both"]
+    assert capacity.block_bytes == 16 * 32 * 8 * 2 * 128 * 2
+    assert capacity.host_blocks == 512 * 10**9 // capacity.block_bytes
+    working_bytes = 216 * 10**9 - 2 * 8_030_261_248 - capacity.blocks * capacity.block_bytes
     assert 2048 * 14336 * 2 < working_bytes < 10**9
 
 
 def test_replicas_share_costs_only_where_they_are_wired_and_struck_alike():
-    model = fleet_of(tp=4, replicas=14).model
+    model = deployment_of(tp=4, replicas=14).model
     faults = parse_faults(["slow-chip=9:0.5", "link-down=12:13"], Wiring(SYSTEM))
     sites = [model.restricted([part], faults) for part in model.replicas]
     assert [sites.index(each) for each in sites] == [0, 0, 2, 3] + [0] * 10
     pairs = [model.restricted([model.replicas[0], model.replicas[n]], ()) for n in (1, 11, 12, 13)]
     assert [pairs.index(each) for each in pairs] == [0, 0, 2, 2]
-    model = fleet_of(tp=2, replicas=3, first_chip=1).model
+    model = deployment_of(tp=2, replicas=3, first_chip=1).model
     assert [model.restricted([part], ()).replicas[0].chips[0] for part in model.replicas] == [
         0,
         3,

@@ -76,7 +76,7 @@ def drawn_case(seed):
     starts = random.integers(1, 200, random.integers(3))
     return requests_of(*rows, blocks=blocks), {
         "layout": layout,
-        "rules": SchedulerConfig(
+        "scheduling": SchedulerConfig(
             one_of((1, 3, 16)),
             one_of((1, 7, 64)),
             random.random() < 0.9,
@@ -150,7 +150,7 @@ def add_and_abort(seed):
     requests, events, places, aborted_ns = [], [], set(), {}
     for number, lengths in enumerate(zip(table.input_tokens, table.output_tokens, strict=True)):
         requests.append(Request(number, *lengths))
-        requests[-1].chain = chains.of(number) if options["rules"].prefix_cache else []
+        requests[-1].chain = chains.of(number) if options["scheduling"].prefix_cache else []
         engine.add_request(requests[-1])
         until_ns = engine.loop.now_ns + random.randrange(3000)
         events += advance_checked(engine, until_ns)
@@ -182,7 +182,9 @@ def test_requests_are_added_and_aborted_in_mid_run_and_the_others_read_their_own
 
 
 def test_tokens_come_a_step_apart_and_an_abort_lets_the_next_request_in():
-    make_engine, _ = engine_maker(requests_of((0, 1, 1)), rules=SchedulerConfig(1), checked=False)
+    make_engine, _ = engine_maker(
+        requests_of((0, 1, 1)), scheduling=SchedulerConfig(1), checked=False
+    )
     engine, step = make_engine(), STEP_NS + ROW_NS
     engine.add_request(Request(7, 1, 100))
     engine.add_request(Request(8, 1, 1))
@@ -199,7 +201,7 @@ def test_tokens_come_a_step_apart_and_an_abort_lets_the_next_request_in():
 def run_checked(seed):
     requests, options = drawn_case(seed)
     feeder, executor = feeder_for(requests, **options)
-    engine, table, rules = feeder.engine, feeder.table, options["rules"]
+    engine, table, scheduling = feeder.engine, feeder.table, options["scheduling"]
     advance_checked(engine, 1 << 61)
     assert table.ended == len(requests)
     done = table["reason"] == 0
@@ -211,8 +213,8 @@ def run_checked(seed):
     assert (table["arrival_ns"] == due_ns)[turns].all()
     assert options["faults"] or FinishReason.NO_REPLICA not in table["reason"]
     assert not any(group.used_tokens() for group in engine.ranks)
-    assert executor.largest_batch <= rules.max_batch
-    assert executor.most_rows <= rules.chunk_tokens
+    assert executor.largest_batch <= scheduling.max_batch
+    assert executor.most_rows <= scheduling.chunk_tokens
     return table
 
 
@@ -231,7 +233,9 @@ def test_those_cases_reach_every_rare_branch():
 
 
 def test_a_long_prompt_is_prefilled_in_chunks_beside_the_decodes():
-    table = replayed(requests_of((0, 4, 9), (1, 25, 2)), rules=SchedulerConfig(chunk_tokens=11))
+    table = replayed(
+        requests_of((0, 4, 9), (1, 25, 2)), scheduling=SchedulerConfig(chunk_tokens=11)
+    )
     assert table["first_token_ns"].tolist() == [step_ns(4), step_ns(4, 11, 11, 6)]
     assert table["end_ns"].tolist() == [
         step_ns(4, 11, 11, 6, 2, 1, 1, 1, 1),
@@ -246,7 +250,7 @@ def test_one_server_waits_as_pollaczek_and_khinchine_say(load, answers):
     service_ns = step_ns(10) + (np.arange(answers[0], answers[1] + 1) - 1) * step_ns(1)
     per_ns = load / service_ns.mean()
     requests = at_rate(requests, per_ns * 1e9, None, 1)
-    table = replayed(requests, rules=SchedulerConfig(max_batch=1), checked=False)
+    table = replayed(requests, scheduling=SchedulerConfig(max_batch=1), checked=False)
     expected_ns = per_ns * (service_ns**2).mean() / (2 * (1 - load))
     assert Latencies(table).queue_s().mean() * 1e9 == pytest.approx(expected_ns, rel=0.06)
 
@@ -254,7 +258,7 @@ def test_one_server_waits_as_pollaczek_and_khinchine_say(load, answers):
 def test_overload_is_a_queue_that_grows_steadily():
     gap_ns, service_ns = 1500, step_ns(10, 1)
     requests = requests_of(*((n * gap_ns, 10, 2) for n in range(200)))
-    table = replayed(requests, rules=SchedulerConfig(max_batch=1), checked=False)
+    table = replayed(requests, scheduling=SchedulerConfig(max_batch=1), checked=False)
     waits_ns = table["admitted_ns"] - table["arrival_ns"]
     assert waits_ns.tolist() == [n * (service_ns - gap_ns) for n in range(200)]
 
@@ -273,7 +277,7 @@ def test_an_agents_next_turn_prefills_only_what_is_new():
     assert (table["first_token_ns"] - table["arrival_ns"]).tolist() == list(
         map(step_ns, (40, 12, 6))
     )
-    forgetful = replayed(turns, rules=SchedulerConfig(prefix_cache=False))
+    forgetful = replayed(turns, scheduling=SchedulerConfig(prefix_cache=False))
     assert forgetful["end_ns"][2] - table["end_ns"][2] == ROW_NS * (48 + 64)
 
 
@@ -281,7 +285,7 @@ def test_an_agents_next_turn_prefills_only_what_is_new():
 def test_a_paused_agents_kv_goes_to_the_host_and_back(host_blocks, hits):
     """The other request needs all 12 blocks, and the agent has 10."""
     requests = requests_of((0, 40, 1), (5000, 48, 1), (5000, 44, 1, 0, 10**5))
-    table = replayed(requests, blocks=12, host_blocks=host_blocks, rules=SchedulerConfig())
+    table = replayed(requests, blocks=12, host_blocks=host_blocks, scheduling=SchedulerConfig())
     waits_ns = table["first_token_ns"] - table["arrival_ns"]
     moved_ns = SWAP_NS * hits // 4
     assert table["restored_tokens"].tolist() == table["hit_tokens"].tolist() == [0, 0, hits]
@@ -307,9 +311,9 @@ def test_the_last_admitted_is_preempted_and_prefills_its_answer_again():
 
 @pytest.mark.parametrize("acceptance", [0, 0.5, 0.8, 1])
 def test_speculation_makes_the_tokens_of_a_geometric_series(acceptance):
-    rules, tokens = SchedulerConfig(speculate=3, acceptance=acceptance), 40_001
+    scheduling, tokens = SchedulerConfig(speculate=3, acceptance=acceptance), 40_001
     options = {"layout": {"longest": 10**5}, "blocks": 10**5, "checked": False}
-    table = replayed(requests_of((0, 1, tokens)), rules=rules, **options)
+    table = replayed(requests_of((0, 1, tokens)), scheduling=scheduling, **options)
     made = 1 + acceptance + acceptance**2 + acceptance**3
     assert Latencies(table).tpot_s[0] * 1e9 == pytest.approx(step_ns(4) / made, rel=0.01)
 
@@ -393,6 +397,6 @@ def test_routers(router, replicas):
 def test_schedulers(scheduler, order):
     requests = requests_of((0, 30, 2), (0, 10, 2), (0, 20, 2))
     table = replayed(
-        requests, rules=SchedulerConfig(max_batch=1), scheduler=SCHEDULERS[scheduler]()
+        requests, scheduling=SchedulerConfig(max_batch=1), scheduler=SCHEDULERS[scheduler]()
     )
     assert np.argsort(table["end_ns"]).tolist() == order

@@ -154,7 +154,7 @@ def test_the_queue_grows_by_the_overload(load):
     rate = load * 1e9 / (10 * (STEP_NS + ROW_NS))
     feeder = finished(
         at_rate(requests, rate, 0, 0, 1000),
-        rules=SchedulerConfig(max_batch=1),
+        scheduling=SchedulerConfig(max_batch=1),
         checked=False,
         warm_up=1000,
     )
@@ -166,7 +166,9 @@ def test_a_queue_that_grows_is_not_hidden_by_a_warm_up(call, serving_cache):
     """At twice the rate that is served, request n waits for n halves of a request's time."""
     busy_s = 10 * (STEP_NS + ROW_NS) / 1e9
     requests = at_rate(generate_requests(Recipe(3000, (1, 1), (10, 10)), 0), 2 / busy_s, 0, 0, 1000)
-    feeder = finished(requests, rules=SchedulerConfig(max_batch=1), checked=False, warm_up=1000)
+    feeder = finished(
+        requests, scheduling=SchedulerConfig(max_batch=1), checked=False, warm_up=1000
+    )
     found = performance_of(feeder, Targets(ttft_s=750 * busy_s), Prices())
     assert found.ttft_s["max"] == pytest.approx(1500 * busy_s, rel=0.001)
     assert found.attainment == pytest.approx(1000 / 2500, rel=0.01)

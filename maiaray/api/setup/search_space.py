@@ -85,11 +85,11 @@ def candidates_for(
     raise InputError(f"Two pools do not fit on --chips {chips}. Give more --chips, or --pools 1.")
 
 
-def fleet_of(
+def deployment_of(
     config: ModelSpec, setup: ModelSetup, service: ServingSetup, seed: int, candidate: Candidate
 ) -> ServingDeployment:
-    rules = service.scheduler_config(candidate.max_batch, candidate.chunk_tokens)
-    return service.fleet(config, setup.changed(**candidate.options()), rules, seed)
+    scheduling = service.scheduler_config(candidate.max_batch, candidate.chunk_tokens)
+    return service.deployment(config, setup.changed(**candidate.options()), scheduling, seed)
 
 
 def _layout(given: Pool, config: ModelSpec, chips: int) -> Layout:

@@ -62,8 +62,8 @@ class ServingSetup:
             given["kv_tokens"],
         )
 
-    def fleet(
-        self, config: ModelSpec, setup: ModelSetup, rules: SchedulerConfig, seed: int
+    def deployment(
+        self, config: ModelSpec, setup: ModelSetup, scheduling: SchedulerConfig, seed: int
     ) -> ServingDeployment:
         if setup.options["pin"]:
             raise InputError("Serving does not take --pin: its costs need all layers to be alike.")
@@ -79,7 +79,7 @@ class ServingSetup:
             draft = replace(draft, max_context=config.max_context)
             for pool in job.pools:
                 Layout(pool.layout.tp).checked(draft, "For the draft model, {} {}")
-        return ServingDeployment.of(job, setup.system, rules, routing, seed, draft)
+        return ServingDeployment.of(job, setup.system, scheduling, routing, seed, draft)
 
     def policies(self) -> tuple[Scheduler, Router]:
         return (

@@ -72,10 +72,10 @@ def scatter_down(c: Collective, levels: Sequence[RadixLevel], out: Parts) -> Non
     for level in levels:
         mine, above = level.cut(held, level.digit), level.stride * level.radix
         landing = out if level is levels[-1] else c.scratch(1, level.room).at(0, mine)
-        giver = c.root // level.stride % level.radix
+        sender = c.root // level.stride % level.radix
         with c.when(c.rank // above == c.root // above), c.step():
-            c.receive(landing, level.peer(giver))
-            for digit in c.loop(level.radix * (level.digit == giver)):
+            c.receive(landing, level.peer(sender))
+            for digit in c.loop(level.radix * (level.digit == sender)):
                 c.send(level.cut(held, digit), level.peer(digit))
         held = landing
 

@@ -159,17 +159,17 @@ def _share_out(
     free, load = [each.memory_bytes for each in machines], [0] * len(machines)
     shares: dict[Machine, list[int]] = defaultdict(list)
     for (need_bytes, count), members in sorted(alike.items(), reverse=True):
-        takers = []
+        hosts = []
         for _ in members:
             roomy = [n for n in range(len(machines)) if free[n] >= need_bytes]
             if not roomy:
                 return None
-            takers.append(min(roomy, key=lambda n: (load[n] + count) / machines[n].cores))
-            free[takers[-1]] -= need_bytes
-            load[takers[-1]] += count
+            hosts.append(min(roomy, key=lambda n: (load[n] + count) / machines[n].cores))
+            free[hosts[-1]] -= need_bytes
+            load[hosts[-1]] += count
         # Sorted, so that each machine's groups are neighbours.
-        for taker, chips in zip(sorted(takers), members, strict=True):
-            shares[machines[taker]] += chips
+        for host, chips in zip(sorted(hosts), members, strict=True):
+            shares[machines[host]] += chips
     return shares
 
 

@@ -1,4 +1,4 @@
-"""Continuous batching on one attention group. It knows no device."""
+"""Continuous batching on one data-parallel rank. It knows no device."""
 
 from heapq import heapify, heappop, heappush
 from typing import Any
@@ -17,16 +17,16 @@ class BatchScheduler:
         number: int,
         role: Role,
         cache: KvCache,
-        rules: SchedulerConfig,
+        scheduling: SchedulerConfig,
         scheduler: Any,
         seed: int,
     ) -> None:
         self.number, self.cache, self._scheduler, self._seed = number, cache, scheduler, seed
         self._prefills, self._decodes = role != "decode", role != "prefill"
-        self._max_batch, self._chunk_tokens = rules.max_batch, rules.chunk_tokens
-        self._speculate = rules.speculate * self._decodes
-        self._acceptance = int(rules.acceptance * (1 << 62))
-        self.work = StepShape(rules.most_answers)
+        self._max_batch, self._chunk_tokens = scheduling.max_batch, scheduling.chunk_tokens
+        self._speculate = scheduling.speculate * self._decodes
+        self._acceptance = int(scheduling.acceptance * (1 << 62))
+        self.work = StepShape(scheduling.most_answers)
         self.queue: list[tuple[Any, int, Request]] = []
         self.batch: list[Request] = []
         """In the order of their admission."""

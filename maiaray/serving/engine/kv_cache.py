@@ -1,4 +1,4 @@
-"""One attention group's KV: who holds which blocks, and the prefixes that are kept for others.
+"""One data-parallel rank's KV: who holds which blocks, and the prefixes that are kept for others.
 
 A run of tokens that nobody holds stays until its blocks are wanted. The least recently used then
 goes to the host's memory, or is forgotten. Runs are let go from the last, so a prefix outlasts

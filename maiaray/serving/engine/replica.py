@@ -1,4 +1,4 @@
-"""A copy of the model, whose attention groups take their steps together."""
+"""A copy of the model, whose data-parallel ranks take their steps together."""
 
 from collections.abc import Callable
 

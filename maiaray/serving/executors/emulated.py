@@ -33,16 +33,16 @@ class EmulatedExecutor:
         self,
         deployment: ServingDeployment,
         capacities: Mapping[Role, KvCapacity],
-        timing: InterpolatedExecutor,
+        interpolated: InterpolatedExecutor,
         lengths: Integers,
     ) -> None:
-        """`timing` says what is reachable, and which links a transfer shares.
+        """`interpolated` says what is reachable, and which links a transfer shares.
 
         `lengths` are those of the requests that may come, in and out.
         """
         self.job = deployment.model.job()
         self._runner = ModelRunner(self.job)
-        self._timing = timing
+        self._interpolated = interpolated
         self.now_ns: Callable[[], int] = lambda: 0
         """The engine's clock, once there is an engine."""
         totals = lengths.clip(1, deployment.model.config.max_context)
@@ -59,13 +59,13 @@ class EmulatedExecutor:
         self._runner.load_weights()
 
     def set_faults(self, faults: Sequence[Fault]) -> None:
-        self._timing.set_faults(faults)
+        self._interpolated.set_faults(faults)
 
     def reaches(self, source: int, target: int) -> bool:
-        return self._timing.reaches(source, target)
+        return self._interpolated.reaches(source, target)
 
     def stepper(self, replica: int, groups: Sequence[BatchScheduler]) -> Stepper | None:
-        return partial(self._step, replica, groups) if self._timing.is_up(replica) else None
+        return partial(self._step, replica, groups) if self._interpolated.is_up(replica) else None
 
     def swap(self, rank: DpRank, here: list[int], there: list[int], outward: bool) -> Cost:
         pairs = list(zip(here, there, strict=True))
@@ -87,7 +87,7 @@ class EmulatedExecutor:
         step = StepInput([sequence], pool=source.replica, target_pool=target.replica)
         time_ns, energy_j = cost_of(self._runner.transfer_kv(step))
         self._record("KV transfer", source.replica, self.now_ns(), [(request, 0, request.computed)])
-        usual = self._timing.transfer_cost(source, target, request.computed)
+        usual = self._interpolated.transfer_cost(source, target, request.computed)
         sent_bytes = self._pod.network_bytes - before
         return TransferCost(
             time_ns, energy_j, sent_bytes, usual.ns_per_byte, min(usual.latency_ns, time_ns)

@@ -62,7 +62,7 @@ class Ability:
     first_token_s: float
     """For the long prompt, alone."""
     decodes: Sequence[Sequence[float]]
-    """Batches of each attention group, and the time of their steps."""
+    """Batches of each data-parallel rank, and the time of their steps."""
     groups: int
 
     @classmethod
@@ -71,7 +71,7 @@ class Ability:
         costs: StepCosts,
         groups: int,
         demand: Demand,
-        rules: SchedulerConfig,
+        scheduling: SchedulerConfig,
         kv_tokens: int,
         longest: int,
     ) -> "Ability":
@@ -79,10 +79,10 @@ class Ability:
             works = [shape_of_chunks(chunks if group < busy else ()) for group in range(groups)]
             return costs.of(works)[0] / NS_PER_S
 
-        size, short = rules.chunk_tokens, min(rules.chunk_tokens, longest, 256)
+        size, short = scheduling.chunk_tokens, min(scheduling.chunk_tokens, longest, 256)
         full = [Chunk(0, 0, min(short, size - row), False) for row in range(0, size, short)]
         prompt, context = demand.long_prompt, demand.context
-        batch, batches = min(rules.max_batch, max(2 * kv_tokens // context, 1)), [1]
+        batch, batches = min(scheduling.max_batch, max(2 * kv_tokens // context, 1)), [1]
         while batches[-1] < batch:
             batches.append(min(2 * batches[-1], batch))
         long_s, brief_s = (time_s([Chunk(0, each - 1, each)] * batch) for each in (context, 1))
@@ -105,24 +105,27 @@ class Ability:
 
 
 def least_latencies(
-    pools: Sequence[tuple[int, Ability]], rules: SchedulerConfig, demand: Demand
+    pools: Sequence[tuple[int, Ability]], scheduling: SchedulerConfig, demand: Demand
 ) -> Targets:
     """`pools` have their replicas, the first those that prefill and the last those that decode."""
-    step_s = pools[-1][1].decodes[0][1] / (1 + rules.speculate) * bool(demand.decodes)
+    step_s = pools[-1][1].decodes[0][1] / (1 + scheduling.speculate) * bool(demand.decodes)
     return Targets(pools[0][1].first_token_s / _LEEWAY, step_s / _LEEWAY)
 
 
 def most_rate(
-    pools: Sequence[tuple[int, Ability]], rules: SchedulerConfig, demand: Demand, targets: Targets
+    pools: Sequence[tuple[int, Ability]],
+    scheduling: SchedulerConfig,
+    demand: Demand,
+    targets: Targets,
 ) -> float:
     """Of arrivals: that which keeps the busiest pool always full."""
-    (givers, giver), (takers, taker) = pools[0], pools[-1]
-    made = sum(rules.acceptance**guess for guess in range(rules.speculate + 1))
+    (prefillers, prefill), (decoders, decode) = pools[0], pools[-1]
+    made = sum(scheduling.acceptance**guess for guess in range(scheduling.speculate + 1))
     steps = demand.decodes / made
-    batch, step_s = taker.fullest_step(rules.max_batch, targets.tpot_s * made * _LEEWAY)
+    batch, step_s = decode.fullest_step(scheduling.max_batch, targets.tpot_s * made * _LEEWAY)
     if steps and not batch:
         return 0
-    beside_s = steps * (giver.row_s + giver.attention_s) * (len(pools) == 1)
-    rows_s = (demand.fresh_tokens * giver.row_s + beside_s) / givers
-    decode_s = steps and steps * step_s / (takers * batch)
+    beside_s = steps * (prefill.row_s + prefill.attention_s) * (len(pools) == 1)
+    rows_s = (demand.fresh_tokens * prefill.row_s + beside_s) / prefillers
+    decode_s = steps and steps * step_s / (decoders * batch)
     return _LEEWAY / max(rows_s, decode_s)

@@ -36,14 +36,14 @@ class Search:
     def __init__(
         self,
         candidates: Sequence[Candidate],
-        rules: SchedulerConfig,
+        scheduling: SchedulerConfig,
         demand: Demand,
         run: Callable[[Sequence[Any]], Iterator[tuple[int, Any]]],
         memo: DiskCache,
         show: Callable[[str], None],
     ) -> None:
         """What `run` has answered is kept in the `memo`, from which a search resumes."""
-        self._rules, self._demand, self._run, self._memo = rules, demand, run, memo
+        self._rules, self._demand, self._run, self._memo = scheduling, demand, run, memo
         self._show, self._stage = show, "Sizing up layouts"
         self.tried: list[Point] = []
         self._own: dict[Candidate, list[Trial]] = defaultdict(list)
@@ -135,9 +135,12 @@ class Search:
 
     def _top(self, candidate: Candidate, targets: Targets) -> int | None:
         """The highest rung that is not ruled out by its bounds."""
-        pools, rules = self.pools[candidate], replace(self._rules, max_batch=candidate.max_batch)
-        least = least_latencies(pools, rules, self._demand)
-        rate = most_rate(pools, rules, self._demand, targets)
+        pools, scheduling = (
+            self.pools[candidate],
+            replace(self._rules, max_batch=candidate.max_batch),
+        )
+        least = least_latencies(pools, scheduling, self._demand)
+        rate = most_rate(pools, scheduling, self._demand, targets)
         if miss_of(least.ttft_s, least.tpot_s, targets) > 1 or rate <= 0:
             return None
         return rung_of(rate)

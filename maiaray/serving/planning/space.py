@@ -40,11 +40,11 @@ class Candidate:
         ]
         if len(keys) == 1:
             return {**keys[0], **dict(self.formats)}
-        giver, taker = (
+        prefill, decode = (
             ",".join(f"{key}={n}" for key, n in (*own.items(), ("first-chip", pool.first_chip)))
             for own, pool in zip(keys, self.pools, strict=True)
         )
-        return {"prefill": giver, "decode": taker, **dict(self.formats)}
+        return {"prefill": prefill, "decode": decode, **dict(self.formats)}
 
     def flags(self) -> list[str]:
         options = self.options() | {"max_batch": self.max_batch, "chunk_tokens": self.chunk_tokens}
@@ -82,17 +82,20 @@ def candidates(
         for layout, batch, chunk in product(own if 1 in pools else (), batches, chunks):
             whole = replace(layout, replicas=chips // layout.chips, first_chip=0)
             yield Candidate(formats, (whole,), batch, chunk)
-        for giver, taker in product(own if 2 in pools else (), own):
-            for split, batch in product(_splits(giver, taker, chips), batches):
+        for prefill, decode in product(own if 2 in pools else (), own):
+            for split, batch in product(_splits(prefill, decode, chips), batches):
                 # Short chunks are for the sake of decodes, and that pool has none.
                 yield Candidate(formats, split, batch, max(chunks))
 
 
-def _splits(giver: Layout, taker: Layout, chips: int) -> Iterator[tuple[Layout, Layout]]:
-    for givers in range(1, (chips - taker.chips) // giver.chips + 1):
-        takers, spare = divmod(chips - givers * giver.chips, taker.chips)
-        if spare < giver.chips:
-            first, second = replace(giver, replicas=givers), replace(taker, replicas=takers)
+def _splits(prefill: Layout, decode: Layout, chips: int) -> Iterator[tuple[Layout, Layout]]:
+    for prefillers in range(1, (chips - decode.chips) // prefill.chips + 1):
+        decoders, spare = divmod(chips - prefillers * prefill.chips, decode.chips)
+        if spare < prefill.chips:
+            first, second = (
+                replace(prefill, replicas=prefillers),
+                replace(decode, replicas=decoders),
+            )
             # The larger replicas come first, so that none lies across more trays than it must.
-            firsts = (0, first.chips) if giver.chips >= taker.chips else (second.chips, 0)
+            firsts = (0, first.chips) if prefill.chips >= decode.chips else (second.chips, 0)
             yield replace(first, first_chip=firsts[0]), replace(second, first_chip=firsts[1])

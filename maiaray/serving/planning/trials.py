@@ -97,7 +97,7 @@ class Look(NamedTuple):
 
 @dataclass
 class Trials:
-    fleet_of: Callable[[Candidate], ServingDeployment]
+    deployment_of: Callable[[Candidate], ServingDeployment]
     config: EngineConfig
     traffic: Traffic
     demand: Demand
@@ -108,7 +108,7 @@ class Trials:
     """For users' policies."""
 
     @cached_property
-    def _book(self) -> CostCache:
+    def _cost_cache(self) -> CostCache:
         return CostCache(self.folder)
 
     def __call__(self, task: Candidate | Climb | Look) -> Any:
@@ -121,17 +121,19 @@ class Trials:
 
     def _ability(self, candidate: Candidate) -> dict[str, Any] | str:
         """Or why it cannot run."""
-        fleet = self.fleet_of(candidate)
+        deployment = self.deployment_of(candidate)
         try:
-            room = fleet.kv_capacity("both", self._book.profiler)
+            capacity = deployment.kv_capacity("both", self._cost_cache.profiler)
         except UserCodeError:
             raise
         except InputError as error:
             return str(error)
-        site = fleet.model.restricted(fleet.model.replicas[:1], ())
-        groups, longest = site.replicas[0].layout.dp, site.config.max_context
-        costs = self._book.steps(site)
-        return vars(Ability.of(costs, groups, self.demand, fleet.scheduling, room.tokens, longest))
+        key = deployment.model.restricted(deployment.model.replicas[:1], ())
+        groups, longest = key.replicas[0].layout.dp, key.config.max_context
+        costs = self._cost_cache.steps(key)
+        return vars(
+            Ability.of(costs, groups, self.demand, deployment.scheduling, capacity.tokens, longest)
+        )
 
     def _climb(self, climb: Climb) -> list[Trial]:
         trials: list[Trial] = []
@@ -180,11 +182,13 @@ class Trials:
         self, candidate: Candidate, rung: int, length: RunLength, targets: Targets, most: float
     ) -> tuple[Trial, Drift | None]:
         """A queue that grows by over half the `most` drift is overload."""
-        fleet, traffic, warm_up = self.fleet_of(candidate), self.traffic, length.warm_up
+        deployment, traffic, warm_up = self.deployment_of(candidate), self.traffic, length.warm_up
         requests = traffic.requests(length.arrivals)
         requests = at_rate(requests, rate_of(rung), traffic.burstiness, traffic.seed, warm_up)
-        timing = InterpolatedExecutor(fleet, self._book)
-        engine = partial(Engine, fleet, timing.kv_capacities(), timing, self.config)
+        interpolated = InterpolatedExecutor(deployment, self._cost_cache)
+        engine = partial(
+            Engine, deployment, interpolated.kv_capacities(), interpolated, self.config
+        )
         feeder = Feeder(engine, requests, warm_up=warm_up)
         table, share = feeder.table, (1 - warm_up / length.arrivals) * (1 - self.percentile / 100)
         allowed = _SPARE_MISSES * share * len(requests) + 1
@@ -202,7 +206,7 @@ class Trials:
         outline = rung, feeder.engine.loop.now_ns / NS_PER_S, *length
         if len(feeder.snapshots) < 2:
             return Trial(*outline, _short_pool(feeder, False)), None
-        (start, end), longest = feeder.snapshots, fleet.model.config.max_context
+        (start, end), longest = feeder.snapshots, deployment.model.config.max_context
         drift = drift_of(table, start, end, longest)
         steady = drift.backlog <= STEADY_DRIFT and drift.queue <= STEADY_DRIFT / 2
         confirmed = steady and self._is_long(warm_up)
