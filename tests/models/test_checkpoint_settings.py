@@ -205,10 +205,13 @@ class TestModelOptimizer:
         with pytest.raises(InputError, match=rf"{file}\.json.*{message}"):
             load_config(copy("modelopt_fp8", tmp_path, **{file: {"quantization": section}}))
 
-    def test_a_config_of_another_name_is_not_guessed_to_share_them(self, tmp_path):
+    @pytest.mark.parametrize("own", [None, {"quant_method": "fp8"}])
+    def test_a_config_of_another_name_is_not_guessed_to_share_them(self, tmp_path, own):
         folder = copy("modelopt_fp8", tmp_path)
+        config = json.loads((folder / "config.json").read_text()) | {"quantization_config": own}
+        (folder / "mine.json").write_text(json.dumps(config))
         with pytest.raises(InputError, match=r"beside hf_quant_config\.json"):
-            load_config(shutil.copy(folder / "config.json", folder / "mine.json"))
+            load_config(folder / "mine.json")
 
     def test_values_come_from_the_stored_scales(self, tmp_path):
         section = {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8", "ignore": ["down_proj"]}

@@ -43,7 +43,10 @@ def read_config(path: Path, origin: str | None = None, family: UserFile | None =
         }
         return config_from(fields, family, beside)
     config = config_from(fields, family)
-    if (formats := set(present) - {GENERATION_FILE}) and not fields.get("quantization_config"):
+    formats = set(present) - {GENERATION_FILE}
+    if fields.get("quantization_config"):
+        formats &= {_MODELOPT_FILE}  # It overrules the others, but this one may add FP8 KV.
+    if formats:
         raise InputError(
             f"{path} lies beside {min(formats)}, which may or may not give its formats. Name it "
             f"{CONFIG_FILE} if it does, and otherwise move it to another folder."
