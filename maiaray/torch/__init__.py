@@ -12,7 +12,7 @@ if find_spec("torch") is None:
 from maiaray.torch.backend import Backend
 from maiaray.torch.compiled import Compiled, compile  # noqa: A004
 from maiaray.torch.graph import Origin
-from maiaray.torch.rules.users import register
+from maiaray.torch.rules.table import register
 from maiaray.torch.support import UnsupportedError
 
 __all__ = ["Backend", "Compiled", "Origin", "UnsupportedError", "compile", "register"]

@@ -1,18 +1,28 @@
 """Gives each operator its operands in the order, and on the chips, that it needs."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
 from maiaray.collectives import Group
 from maiaray.kernels.broadcast import lengths_of, viewed
 from maiaray.kernels.workspace import nth
-from maiaray.lang import Kernel, Tensor
+from maiaray.lang import Format, Kernel, Tensor
 from maiaray.operators import Operators
 from maiaray.torch.host import Host
-from maiaray.torch.placed import Operand, Placed, Shape, shape_of
+from maiaray.torch.placed import (
+    Operand,
+    Placed,
+    Shape,
+    expanded,
+    format_of,
+    order_of,
+    shape_of,
+    split_of,
+)
 
 
 class Builder:
@@ -57,6 +67,21 @@ class Builder:
         filled = self.ops.empty(full, tensor.dtype)
         self.ops.map(lambda same: same, tensor, out=filled)
         return filled
+
+    def map(
+        self,
+        function: Callable[..., Any],
+        operands: Sequence[Operand],
+        dtype: torch.dtype,
+        precision: Format | None = None,
+    ) -> Placed:
+        """A vector program over operands that broadcast, in whatever order and parts they lie."""
+        shape = tuple(torch.broadcast_shapes(*map(shape_of, operands)))
+        operands = [expanded(each, shape) for each in operands]
+        order, split = order_of(*operands), split_of(*operands)
+        tensors = [self.fetch(each, order, split, stretches=True) for each in operands]
+        result = self.ops.map(function, *tensors, dtype=format_of(dtype), precision=precision)
+        return Placed.of(result, shape, order, split)
 
     def whole(self, x: Placed) -> Placed:
         """With all parts on every chip."""

@@ -13,9 +13,9 @@ from torch.export.graph_signature import InputKind, OutputKind
 from maiaray.errors import InputError
 from maiaray.torch.blame import users_code
 from maiaray.torch.decompositions import decompositions
-from maiaray.torch.formats import bytes_of
 from maiaray.torch.graph import Node
 from maiaray.torch.host import identity
+from maiaray.torch.placed import bytes_of
 from maiaray.torch.rules.table import USERS
 from maiaray.torch.state import State, apply
 from maiaray.torch.structure import Structure

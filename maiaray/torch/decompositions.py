@@ -22,7 +22,7 @@ _BEYOND_CORE = [
 def decompositions() -> dict[Any, Any]:
     table = torch.export.default_decompositions().materialize()
     table |= get_decompositions(_BEYOND_CORE) | {
-        aten.var.correction: _variance,
+        aten.var.correction: lambda *args, **kwargs: _variance_and_mean(*args, **kwargs)[0],
         aten.var_mean.correction: _variance_and_mean,
         aten._native_batch_norm_legit_no_training.default: _batch_norm,
         aten.group_norm.default: _group_norm,
@@ -50,10 +50,6 @@ def _variance_and_mean(
     squares = ((wide - mean) ** 2).sum(dim, keepdim=keepdim)
     count = x.numel() // squares.numel() - (1 if correction is None else correction)
     return (squares / max(count, 0)).to(x.dtype), mean.reshape(squares.shape).to(x.dtype)
-
-
-def _variance(*args: Any, **kwargs: Any) -> torch.Tensor:
-    return _variance_and_mean(*args, **kwargs)[0]
 
 
 def _batch_norm(

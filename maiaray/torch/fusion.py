@@ -8,8 +8,8 @@ import torch
 
 from maiaray.lang import Value, fp32
 from maiaray.torch import pointwise
-from maiaray.torch.formats import FORMATS
 from maiaray.torch.graph import Node, aten, example_of, is_integer
+from maiaray.torch.placed import FORMATS
 from maiaray.torch.rules.table import is_users
 
 

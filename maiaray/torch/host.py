@@ -12,9 +12,8 @@ from maiaray.kernels.broadcast import lengths_of
 from maiaray.lang import Kernel, Tensor
 from maiaray.lang.host import Output
 from maiaray.numerics.formats import Array
-from maiaray.torch.formats import format_of, stored
 from maiaray.torch.graph import Origin
-from maiaray.torch.placed import Placed, shape_of
+from maiaray.torch.placed import Placed, format_of, shape_of, stored
 
 
 class Host:

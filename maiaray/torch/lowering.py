@@ -14,16 +14,14 @@ from maiaray.errors import InputError, ProgramError
 from maiaray.torch.audit import Audit
 from maiaray.torch.builder import Builder
 from maiaray.torch.capture import Capture
-from maiaray.torch.formats import FORMATS
 from maiaray.torch.fusion import Step, steps_of
 from maiaray.torch.graph import Node, Origin, arguments_of, example_of, module_of, origin_of
-from maiaray.torch.placed import Operand, Placed, shape_of
+from maiaray.torch.placed import FORMATS, Operand, Placed, shape_of
 from maiaray.torch.plan import styles_for
 from maiaray.torch.pointwise import precision_of
-from maiaray.torch.rules.elementwise import map_elements
 from maiaray.torch.rules.images import CONVOLUTIONS
 from maiaray.torch.rules.products import LINEAR_LAYERS
-from maiaray.torch.rules.table import Call, is_users, rule_for
+from maiaray.torch.rules.table import SHIPPED, USERS, Call, is_users
 from maiaray.torch.simplify import simplify
 from maiaray.torch.support import UnsupportedError, problem_of, require_fixed_shapes
 
@@ -109,12 +107,12 @@ class Lowering:
             operands = [self._values[each] for each in step.inputs]
             with builder.ops.named("+".join(dict.fromkeys(names))):
                 precision = precision_of(step.chain[-1])
-                return map_elements(builder, step.program, operands, example.dtype, precision)
+                return builder.map(step.program, operands, example.dtype, precision)
         args, kwargs = map_arg(arguments_of(step.head), self._values.__getitem__)
         activation = step.program if step.chain else None
         style = self._styles.get(step.head)
         call = Call(builder, example, origin_of(step.head), activation, style)
-        return rule_for(step.head.target)(call, *args, **kwargs)
+        return (USERS.get(step.head.target) or SHIPPED[step.head.target])(call, *args, **kwargs)
 
     def _stand_in(self, example: torch.Tensor) -> Placed:
         dtype = FORMATS.get(example.dtype, FORMATS[torch.float32])

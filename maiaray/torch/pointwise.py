@@ -9,8 +9,8 @@ import torch
 
 from maiaray.lang import Format, Value, fp32, int32
 from maiaray.operators import gelu, gelu_tanh, relu, silu
-from maiaray.torch.formats import format_of
 from maiaray.torch.graph import Node, arguments_of, aten, example_of
+from maiaray.torch.placed import format_of
 
 NARROW_FLOATS = (torch.bfloat16, torch.float16)
 
@@ -22,14 +22,6 @@ def _truncated(x: Value) -> Value:
 def _nearest_even(x: Value) -> Value:
     below = x.floor()
     return below + (x - below == 0.5).choose(below % 2, x - below > 0.5)
-
-
-def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
-    return a / b if rounding_mode is None else a // b
-
-
-def _divide_integers(a: Any, b: Any, rounding_mode: str) -> Any:
-    return a // b + _rounds_away(a, b) if rounding_mode == "trunc" else a // b
 
 
 def _rounds_away(a: Any, b: Any) -> Any:
@@ -88,7 +80,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "add": lambda a, b, alpha=1: a + _times(b, alpha),
     "sub": lambda a, b, alpha=1: a - _times(b, alpha),
     "mul": operator.mul,
-    "div": _divide,
+    "div": lambda a, b, rounding_mode=None: a / b if rounding_mode is None else a // b,
     "remainder": operator.mod,
     "fmod": lambda a, b: (a < 0).choose(-(abs(a) % abs(b)), abs(a) % abs(b)),
     "pow": _power,
@@ -116,7 +108,9 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 _FOR_INTEGERS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("round", "trunc", "ceil"), lambda x: x),
-    "div": _divide_integers,
+    "div": lambda a, b, rounding_mode: (
+        a // b + _rounds_away(a, b) if rounding_mode == "trunc" else a // b
+    ),
     "fmod": lambda a, b: a % b - b * _rounds_away(a, b),
     "isinf": lambda x: x != x,
 }

@@ -7,8 +7,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from maiaray.errors import InputError
-from maiaray.torch.formats import FORMATS
 from maiaray.torch.graph import Node, Origin, example_of, origin_of
+from maiaray.torch.placed import FORMATS
 from maiaray.torch.pointwise import POINTWISE, common_type
 from maiaray.torch.rules.images import CONVOLUTIONS
 from maiaray.torch.rules.products import PRODUCTS

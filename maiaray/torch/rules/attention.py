@@ -8,10 +8,9 @@ import torch
 from maiaray.errors import ProgramError
 from maiaray.lang import Tensor, Value, fp32
 from maiaray.torch.graph import aten
-from maiaray.torch.placed import Operand, Placed, split_of
-from maiaray.torch.rules.elementwise import map_elements
+from maiaray.torch.placed import Operand, Placed, expanded, split_of
 from maiaray.torch.rules.table import Call, rule
-from maiaray.torch.rules.views import expanded, reshaped
+from maiaray.torch.rules.views import reshaped
 
 _HEADS, _BY_TOKEN = 1, (0, 2, 1, 3)
 _LOWEST = float(torch.finfo(torch.float32).min)
@@ -61,7 +60,7 @@ def _attention(
     added, sees_any = _additive(call, added)
     call.ops.attention(*operands, mask=added, **options)
     seeing = Placed.of(sees_any, (*shape[:3], 1), split=split)
-    result = map_elements(builder, _unless_blind, [result, seeing], call.example.dtype)
+    result = builder.map(_unless_blind, [result, seeing], call.example.dtype)
     return reshaped(builder, result, call.shape)
 
 

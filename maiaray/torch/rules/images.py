@@ -6,9 +6,9 @@ from typing import Any
 from maiaray.errors import ProgramError
 from maiaray.lang import Tensor
 from maiaray.torch.graph import aten
-from maiaray.torch.placed import Operand, Placed
+from maiaray.torch.placed import Operand, Placed, expanded
 from maiaray.torch.rules.table import Call, rule
-from maiaray.torch.rules.views import expanded, reshaped
+from maiaray.torch.rules.views import reshaped
 
 CONVOLUTIONS = (aten.convolution.default,)
 

@@ -8,12 +8,19 @@ import torch
 
 from maiaray.errors import ProgramError
 from maiaray.lang import Value, int32, uint8
-from maiaray.torch.formats import format_of
 from maiaray.torch.graph import aten
-from maiaray.torch.placed import Operand, Placed, order_of, shape_of, split_of
-from maiaray.torch.rules.elementwise import map_elements
+from maiaray.torch.placed import (
+    Operand,
+    Placed,
+    expanded,
+    format_of,
+    order_of,
+    permuted,
+    shape_of,
+    split_of,
+)
 from maiaray.torch.rules.table import Call, rule
-from maiaray.torch.rules.views import expanded, joined, permuted, reshaped, sliced
+from maiaray.torch.rules.views import joined, reshaped, sliced
 
 
 @rule(aten.embedding.default)
@@ -84,7 +91,7 @@ def _copy(call: Call, old: Operand, new: Operand, *_: Any) -> Operand:
         new = new.to(call.example.dtype)
         new = Placed.of(call.builder.fetch(new), shape_of(new))
     if new.tensor.dtype is not call.dtype:
-        new = map_elements(call.builder, lambda same: same, [new], call.example.dtype)
+        new = call.builder.map(lambda same: same, [new], call.example.dtype)
     return expanded(new, call.shape)
 
 
@@ -147,7 +154,7 @@ def _as_rows(
             inside = inside * (index >= -length * from_end) * (index < length)
         return inside.choose(total, -1)  # type: ignore[no-any-return]
 
-    positions = map_elements(call.builder, position, [*given.values()], torch.int32, int32)
+    positions = call.builder.map(position, [*given.values()], torch.int32, int32)
     return table, positions, [*given, *others]
 
 

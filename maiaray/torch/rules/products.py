@@ -5,13 +5,11 @@ from typing import Any
 import torch
 
 from maiaray.errors import InputError
-from maiaray.kernels.multiply import Activation
 from maiaray.lang import fp32
 from maiaray.torch.graph import aten
-from maiaray.torch.placed import Operand, Placed, shape_of, split_of
-from maiaray.torch.rules.elementwise import map_elements
+from maiaray.torch.placed import Operand, Placed, expanded, permuted, shape_of, split_of
 from maiaray.torch.rules.table import Call, rule
-from maiaray.torch.rules.views import expanded, permuted, reshaped
+from maiaray.torch.rules.views import reshaped
 
 LINEAR_LAYERS = {aten.linear.default: 1, aten.addmm.default: 2}
 """And which argument holds the weights."""
@@ -41,7 +39,7 @@ def _matmul(call: Call, left: Operand, right: Operand) -> Operand:
     left, right = (expanded(x, (*batch, *(1, *x.shape)[-2:])) for x in (left, right))
     if left.shape[-1] == 1:
         # Rotary angles are such a product, and the tensor unit would round the positions to BF16.
-        outer = map_elements(builder, lambda a, b: a * b, [left, right], call.example.dtype)
+        outer = builder.map(lambda a, b: a * b, [left, right], call.example.dtype)
         return reshaped(builder, outer, call.shape)
     split = split_of(left, right)
     split = split if split is not None and split < len(batch) else None
@@ -93,18 +91,14 @@ def _layer(
     result = Placed.of(product, shape, split=last if cut == 1 else None)
     if not plain:
         terms = [result] if bias is None else [result, bias]
-        finish = _scaling(alpha, beta, call.activation)
-        result = map_elements(builder, finish, terms, call.example.dtype)
+
+        def finish(product: Any, *bias: Any) -> Any:
+            total = sum((each * beta for each in bias), product * alpha)
+            return call.activation(total) if call.activation else total
+
+        result = builder.map(finish, terms, call.example.dtype)
     result = builder.whole(result) if style == "colwise_gather_output" else result
     return reshaped(builder, result, call.shape)
-
-
-def _scaling(alpha: float, beta: float, activation: Activation | None) -> Any:
-    def finish(product: Any, *bias: Any) -> Any:
-        total = sum((each * beta for each in bias), product * alpha)
-        return activation(total) if activation else total
-
-    return finish
 
 
 def _as_it_lies(right: Operand) -> tuple[list[int], bool]:

@@ -11,7 +11,6 @@ import torch
 from maiaray.lang import Tensor
 from maiaray.torch.graph import aten
 from maiaray.torch.placed import Operand, Placed, Shape, order_of, shape_of, split_of
-from maiaray.torch.rules.elementwise import map_elements
 from maiaray.torch.rules.table import Call, rule
 from maiaray.torch.rules.views import reshaped
 
@@ -39,7 +38,7 @@ rule(aten.amin.default, aten.min.default)(partial(_reduce, "min"))
 
 @rule(aten.any.default, aten.any.dim, aten.any.dims)
 def _any(call: Call, x: Operand, *where: Any) -> Operand:
-    truths = map_elements(call.builder, lambda v: v != 0, [x], torch.bool)
+    truths = call.builder.map(lambda v: v != 0, [x], torch.bool)
     # Unlike a sum, it takes an empty list of axes to mean none.
     return truths if where[:1] == ([],) else _reduce("max", call, truths, *where)
 
@@ -102,17 +101,13 @@ def _top_k(call: Call, x: Operand, k: int, axis: int, largest: bool, *_: Any) ->
     return [reshaped(call.builder, each, call.shape) for each in results]
 
 
-def _extreme(largest: bool, call: Call, x: Operand, axis: int, _: bool) -> list[Operand]:
-    return _top_k(call, x, 1, axis, largest)
-
-
 def _position(largest: bool, call: Call, x: Operand, axis: int | None, _: bool) -> Operand:
     x = reshaped(call.builder, x, [math.prod(x.shape)]) if axis is None else x
     return _top_k(call, x, 1, axis or 0, largest)[1]
 
 
-rule(aten.max.dim)(partial(_extreme, True))
-rule(aten.min.dim)(partial(_extreme, False))
+rule(aten.max.dim)(lambda call, x, axis, _: _top_k(call, x, 1, axis, largest=True))
+rule(aten.min.dim)(lambda call, x, axis, _: _top_k(call, x, 1, axis, largest=False))
 rule(aten.argmax.default)(partial(_position, True))
 rule(aten.argmin.default)(partial(_position, False))
 

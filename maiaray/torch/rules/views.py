@@ -8,24 +8,17 @@ from typing import Any
 from maiaray.kernels.broadcast import viewed
 from maiaray.torch.builder import Builder
 from maiaray.torch.graph import aten
-from maiaray.torch.placed import Operand, Placed, Shape, order_of, shape_of, split_of
+from maiaray.torch.placed import (
+    Operand,
+    Placed,
+    Shape,
+    expanded,
+    order_of,
+    permuted,
+    shape_of,
+    split_of,
+)
 from maiaray.torch.rules.table import Call, rule
-
-
-def expanded(x: Operand, shape: Sequence[int]) -> Operand:
-    if not isinstance(x, Placed):
-        return x.expand(*shape)
-    added = len(shape) - len(x.shape)
-    split = None if x.split is None else x.split + added
-    return Placed(x.tensor, tuple(axis + added for axis in x.axes), tuple(shape), split)
-
-
-def permuted(x: Operand, dims: Sequence[int]) -> Operand:
-    if not isinstance(x, Placed):
-        return x.permute(*dims)
-    dims = [each % len(x.shape) for each in dims] or [0]
-    split = None if x.split is None else dims.index(x.split)
-    return Placed(x.tensor, tuple(map(dims.index, x.axes)), tuple(x.shape[a] for a in dims), split)
 
 
 def reshaped(builder: Builder, x: Operand, shape: Sequence[int]) -> Operand:
