@@ -5,7 +5,6 @@ meanings.py, recording.py with algorithms/, and schedule.py.
 """
 
 from maiaray.collectives.group import Group
-from maiaray.collectives.parts import Parts, Scratch
-from maiaray.collectives.recording import Collective
+from maiaray.collectives.recording import Collective, Parts, Scratch
 
 __all__ = ["Collective", "Group", "Parts", "Scratch"]

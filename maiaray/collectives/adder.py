@@ -10,19 +10,7 @@ from typing import Any, NamedTuple
 
 from maiaray.errors import ProgramError
 from maiaray.kernels.workspace import nth
-from maiaray.lang import (
-    Format,
-    Int,
-    Kernel,
-    Semaphore,
-    Tensor,
-    Value,
-    ceil_div,
-    fp32,
-    high,
-    int32,
-    uint32,
-)
+from maiaray.lang import Int, Kernel, Semaphore, Tensor, Value, ceil_div, fp32, high, int32, uint32
 
 Fold = Callable[[Value, int], Value]
 
@@ -86,9 +74,12 @@ class Adder:
         `bounds` are as in `between`, which costs two more instructions.
         """
         kernel = self._kernel
-        cluster, tile = kernel.cluster, kernel.tile
+        cluster, tile, dtype = kernel.cluster, kernel.tile, out.dtype
         count = sum(high(term.shape[0]) for term in terms)
-        staging, holding = self._slots(out.dtype)
+        staging, holding = (
+            ring.next((_SLOTS, ring.slot_bytes // _SLOTS // dtype.group_bytes), dtype).manual()
+            for ring in (self._staging, self._holding)
+        )
         most = min(high(holding.shape[1]), high(staging.shape[1]) // workers.tiles) // (count + 1)
         if most < 1:
             raise ProgramError(f"The group's `sram` cannot hold {count} terms.", kind="overflow")
@@ -120,12 +111,6 @@ class Adder:
             self._storing.copy(
                 staged[count], out[ours], wait=self._returned[0], signal=[self._free[slot], *done]
             )
-
-    def _slots(self, dtype: Format) -> list[Tensor]:
-        return [
-            ring.next((_SLOTS, ring.slot_bytes // _SLOTS // dtype.group_bytes), dtype).manual()
-            for ring in (self._staging, self._holding)
-        ]
 
     def _stage(
         self, terms: Sequence[Tensor], staged: Tensor, workers: Workers, waits: list[Any]

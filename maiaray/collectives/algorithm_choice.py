@@ -92,6 +92,7 @@ def _find(
         estimates = {
             name: each.estimate_s(topology, meaning, part_bytes) if topology.size > 1 else 0
             for name, each in ALGORITHMS.items()
+            if hasattr(each, "estimate_s")
         }
         algorithm = min(estimates, key=estimates.__getitem__)
     if not isinstance(algorithm, str) or algorithm not in ALGORITHMS:
@@ -101,8 +102,8 @@ def _find(
     write = getattr(ALGORITHMS[algorithm], meaning.name.replace("-", "_"), None)
     if write is None:
         raise UnsuitedError(
-            f"{algorithm} has no {meaning.name}: every part has one receiver, so there is nothing to "
-            "gain by passing it on. Use direct or ring."
+            f"{algorithm} has no {meaning.name}: every part has one receiver, so there is nothing "
+            "to gain by passing it on. Use direct or ring."
         )
     return algorithm, write
 

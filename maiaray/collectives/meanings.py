@@ -23,19 +23,15 @@ class Meaning(NamedTuple):
     reduces: bool = False
 
 
-def _all(size: int) -> int:
-    return (1 << size) - 1
-
-
 ALL_REDUCE = Meaning(
     "all-reduce",
-    lambda rank, part, size, root: PartialSum(part, _all(size)),
+    lambda rank, part, size, root: PartialSum(part, 2**size - 1),
     flat=True,
     reduces=True,
 )
 REDUCE_SCATTER = Meaning(
     "reduce-scatter",
-    lambda rank, part, size, root: PartialSum(rank, _all(size)),
+    lambda rank, part, size, root: PartialSum(rank, 2**size - 1),
     gives_own_part=True,
     reduces=True,
 )

@@ -12,8 +12,7 @@ from functools import cached_property
 from typing import Any
 
 from maiaray.collectives.adder import Adder, Fold
-from maiaray.collectives.parts import Parts, Store
-from maiaray.collectives.recording import RANK, Action, ActionBlock, Collective
+from maiaray.collectives.recording import RANK, Action, ActionBlock, Collective, Parts, Store
 from maiaray.emulator.isa.expr import evaluate
 from maiaray.lang import Int, Kernel, Semaphore, Tensor, ceil_div, high
 

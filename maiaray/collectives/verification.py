@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from maiaray.collectives.meanings import PartialSum
-from maiaray.collectives.parts import Parts, Store
-from maiaray.collectives.recording import RANK, Action, ActionBlock, Collective
+from maiaray.collectives.recording import RANK, Action, ActionBlock, Collective, Parts, Store
 from maiaray.emulator.isa.expr import evaluate
 from maiaray.errors import ProgramError
 

@@ -59,7 +59,7 @@ def stream_blocks(
         for result, piece in zip(results, pieces, strict=True):
             space.results.tile_copy(result, piece, **storing)
         for staged, target in zip(leaving, targets, strict=True):
-            space.results.cluster_copy(staged, target)
+            space.results.cluster_dma.copy(staged, target)
 
 
 def unravel(number: Int, lengths: Sequence[Int]) -> list[Int]:

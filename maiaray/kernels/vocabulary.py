@@ -34,7 +34,7 @@ def copy_rows(space: Workspace, rows: Picked, out: Tensor) -> None:
     share = min(ceil_div(high(count), space.kernel.cluster.count), most)
     for item in space.dealt(ceil_div(count, share)):
         ours = nth(item, share)
-        space.results.cluster_copy(space.activations.stage(rows[ours])[0], out[ours])
+        space.results.cluster_dma.copy(space.activations.stage(rows[ours])[0], out[ours])
 
 
 def best_of_logits(

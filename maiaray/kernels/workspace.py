@@ -72,7 +72,7 @@ class Stream:
         blocks = self.staged.next_parts([(source.shape, source.dtype) for source in sources])
         for source, block in zip(sources, blocks, strict=True):
             if isinstance(source, Tensor):
-                self.cluster_copy(source, block)
+                self.cluster_dma.copy(source, block)
                 continue
             indices, rows = source.indices, block
             if len(indices.shape) > 1:
@@ -102,7 +102,7 @@ class Stream:
         for piece, block in zip(pieces, blocks, strict=True):
             self.tile_copy(piece, block[where])
         for block, target in zip(blocks, targets, strict=True):
-            self.cluster_copy(block, target)
+            self.cluster_dma.copy(block, target)
 
     def tile_bytes(self, sharing_tiles: int) -> int:
         """The most that a tile can take when a cluster's block is divided among that many."""
@@ -112,9 +112,6 @@ class Stream:
     def cluster_dma(self) -> Any:
         cluster = self.kernel.cluster
         return cluster.dma[self.lane % cluster.dma_engines]
-
-    def cluster_copy(self, source: Tensor, target: Tensor) -> None:
-        self.cluster_dma.copy(source, target)
 
     def tile_copy(self, source: Tensor, target: Tensor, **reshaping: Any) -> None:
         tile = self.kernel.tile

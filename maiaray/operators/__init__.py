@@ -3,7 +3,7 @@
 docs/reference/operators.md is their manual.
 """
 
-from maiaray.operators.activations import gelu, gelu_tanh, relu, silu
+from maiaray.operators.elementwise import gelu, gelu_tanh, relu, silu
 from maiaray.operators.table import Operators
 
 __all__ = ["Operators", "gelu", "gelu_tanh", "relu", "silu"]

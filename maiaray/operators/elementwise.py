@@ -1,5 +1,6 @@
-"""The user's own vector programs, fused into one pass over HBM."""
+"""Vector programs, fused into one pass over HBM, and the usual activations."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -162,3 +163,20 @@ def _each(given: Any, count: int, name: str) -> Sequence[Any]:
     if len(each) != count or not count:
         raise ProgramError(f"the function gives {count} results, and `{name}` has {len(each)}.")
     return each
+
+
+def relu(x: Value) -> Value:
+    return x.maximum(0)
+
+
+def silu(x: Value) -> Value:
+    return x * x.sigmoid()
+
+
+def gelu(x: Value) -> Value:
+    return x * ((x * math.sqrt(0.5)).erf() * 0.5 + 0.5)
+
+
+def gelu_tanh(x: Value) -> Value:
+    """The approximation that GPT-2 was trained with."""
+    return x * ((math.sqrt(2 / math.pi) * x * (x * x * 0.044715 + 1)).tanh() * 0.5 + 0.5)

@@ -1,24 +1,13 @@
 """The shipped algorithms. Each module has a function for each collective that it serves.
 
-Its `estimate_s` is a rough time, or infinite where it would refuse.
+Its `estimate_s` is a rough time, or infinite where it would refuse. One that never beats the others
+has none, and so `auto` does not consider it.
 """
 
-from maiaray.collectives.algorithms import (
-    direct,
-    halving_doubling,
-    hierarchical,
-    multi_ring,
-    ring,
-    staged_rings,
-    stepped_rings,
-)
+from importlib import import_module
 
-ALGORITHMS = {
-    "direct": direct,
-    "ring": ring,
-    "multi-ring": multi_ring,
-    "halving-doubling": halving_doubling,
-    "hierarchical": hierarchical,
-    "stepped-rings": stepped_rings,
-    "staged-rings": staged_rings,
-}
+_NAMES = (
+    *("direct", "ring", "multi-ring", "halving-doubling", "hierarchical"),
+    *("stepped-rings", "staged-rings"),
+)
+ALGORITHMS = {name: import_module(f"{__name__}.{name.replace('-', '_')}") for name in _NAMES}

@@ -16,7 +16,8 @@ def reduce_scatter(c: Collective) -> None:
 
 def all_reduce(c: Collective) -> None:
     """Small data goes whole to everyone. All add it in one order, and so get the same bits."""
-    if _in_two_steps_s(c._topology, c.part_bytes) < _in_one_step_s(c._topology, c.part_bytes):
+    topology = c._topology
+    if estimate_s(topology, ALL_REDUCE, c.part_bytes) < _in_one_step_s(topology, c.part_bytes):
         levels.all_reduce(c, [c.size], c.input)
         return
     inbox = c.scratch(c.size, c.size)
@@ -44,19 +45,12 @@ def broadcast(c: Collective) -> None:
 
 
 def estimate_s(topology: Topology, meaning: Meaning, part_bytes: int) -> float:
-    if meaning is ALL_REDUCE:
-        return min(_in_one_step_s(topology, part_bytes), _in_two_steps_s(topology, part_bytes))
     if meaning is BROADCAST:
         return topology.exchange_s(range(1, topology.size), part_bytes * topology.size, crowd=1)
-    return levels.estimate_s(topology, meaning, part_bytes, [topology.size])
+    time_s = levels.estimate_s(topology, meaning, part_bytes, [topology.size])
+    return min(_in_one_step_s(topology, part_bytes), time_s) if meaning is ALL_REDUCE else time_s
 
 
 def _in_one_step_s(topology: Topology, part_bytes: int) -> float:
-    size_bytes = part_bytes * topology.size
-    return topology.exchange_s(range(1, topology.size), size_bytes) + topology.sum_s(
-        size_bytes, topology.size
-    )
-
-
-def _in_two_steps_s(topology: Topology, part_bytes: int) -> float:
-    return levels.estimate_s(topology, ALL_REDUCE, part_bytes, [topology.size])
+    size, size_bytes = topology.size, part_bytes * topology.size
+    return topology.exchange_s(range(1, size), size_bytes) + topology.sum_s(size_bytes, size)

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from maiaray.collectives.meanings import Meaning
-from maiaray.collectives.parts import Parts
-from maiaray.collectives.recording import Collective
+from maiaray.collectives.recording import Collective, Parts
 from maiaray.collectives.topology import Topology
 from maiaray.lang import Int, ceil_div
 

@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from maiaray.collectives.meanings import ALL_TO_ALL, BROADCAST, Meaning
-from maiaray.collectives.parts import Parts
-from maiaray.collectives.recording import Collective
+from maiaray.collectives.recording import Collective, Parts
 from maiaray.collectives.topology import Topology
 from maiaray.lang import Int
 
@@ -20,9 +19,6 @@ class RingRoute(NamedTuple):
     switched: Int | None = None
     """Whether this member's hop goes through the switches."""
 
-    def send(self, c: Collective, parts: Parts) -> None:
-        c.send(parts, self.behind(-1), switched=self.switched)
-
     def of(self, parts: Parts, places: Int) -> Parts:
         """This ring's share of the part of a member behind."""
         return parts[self.behind(places)].share(*self.share)
@@ -35,7 +31,7 @@ def gather(c: Collective, rings: Sequence[RingRoute], source: Parts | None = Non
         for ring in rings:
             c.receive(ring.of(c.output, step + 1), ring.behind(1))
             outgoing = source.share(*ring.share) if source else ring.of(c.output, step)
-            ring.send(c, outgoing)
+            c.send(outgoing, ring.behind(-1), switched=ring.switched)
 
     with c.step():
         forward(0, source)
@@ -54,7 +50,8 @@ def reduce(c: Collective, rings: Sequence[RingRoute], out: Parts) -> None:
             for ring in rings:
                 outgoing, own = ring.of(c.input, step + 1), ring.of(c.input, step + 2)
                 c.receive(inbox.at(step, own), ring.behind(1))
-                ring.send(c, outgoing if first else partial.at(step - 1, outgoing))
+                outgoing = outgoing if first else partial.at(step - 1, outgoing)
+                c.send(outgoing, ring.behind(-1), switched=ring.switched)
                 total = out.share(*ring.share) if last else partial.at(step, own)
                 c.add(own, inbox.at(step, own), out=total)
 

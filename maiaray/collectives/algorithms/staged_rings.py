@@ -4,13 +4,9 @@ Small messages carry as many bytes of flags as of data, so that the receiver nee
 ones pay `software.bulk_setup` instead. All-to-all goes straight to each peer.
 """
 
-import math
-
 from maiaray.collectives.algorithms import ring
-from maiaray.collectives.meanings import Meaning
-from maiaray.collectives.parts import Parts
-from maiaray.collectives.recording import Collective
-from maiaray.collectives.topology import S_PER_PS, Topology
+from maiaray.collectives.recording import Collective, Parts
+from maiaray.collectives.topology import S_PER_PS
 from maiaray.lang import Int
 
 
@@ -19,10 +15,8 @@ class _Channel:
         """`messages` is the count from each member. By default, flags are used if quicker."""
         setup_ps, topology = c._topology.system.software.bulk_setup_ps, c._topology
         if flagged is None:
-            flags_s = topology.exchange_s([1], c.part_bytes * messages) - topology.exchange_s(
-                [1], 0
-            )
-            flagged = flags_s < setup_ps * S_PER_PS
+            full_s, empty_s = (topology.exchange_s([1], n) for n in (c.part_bytes * messages, 0))
+            flagged = full_s - empty_s < setup_ps * S_PER_PS
         self._c, self._flags = c, c.scratch(messages) if flagged else None
         c._setup_ps += 0 if flagged else setup_ps
 
@@ -68,11 +62,6 @@ def all_to_all(c: Collective) -> None:
 
 
 broadcast = ring.broadcast
-
-
-def estimate_s(topology: Topology, meaning: Meaning, part_bytes: int) -> float:
-    """It never beats a ring that writes in place."""
-    return math.inf
 
 
 def _gather(c: Collective, channel: _Channel, first_message: int, own: Parts) -> None:

@@ -3,13 +3,10 @@
 So each pays the whole handshake, which is how the Maia 200 paper describes its first ring.
 """
 
-import math
 from collections.abc import Callable
 
 from maiaray.collectives.algorithms import multi_ring
-from maiaray.collectives.meanings import Meaning
 from maiaray.collectives.recording import Collective
-from maiaray.collectives.topology import Topology
 
 
 def _stepped(write: Callable[[Collective], None]) -> Callable[[Collective], None]:
@@ -24,8 +21,3 @@ all_gather = _stepped(multi_ring.all_gather)
 reduce_scatter = _stepped(multi_ring.reduce_scatter)
 all_reduce = _stepped(multi_ring.all_reduce)
 broadcast = _stepped(multi_ring.broadcast)
-
-
-def estimate_s(topology: Topology, meaning: Meaning, part_bytes: int) -> float:
-    """It never beats the rings that run ahead."""
-    return math.inf

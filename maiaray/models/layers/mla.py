@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from maiaray.kernels.attention import Attention, HeadGroups, prefill_attention
+from maiaray.kernels.batched import multiply_heads
 from maiaray.kernels.caches import Contiguous, Paged
-from maiaray.kernels.heads import multiply_heads
 from maiaray.kernels.multiply import multiply
 from maiaray.kernels.pointwise import Rotation, rms_normed
 from maiaray.kernels.rows import Operands, map_pieces, map_rows
