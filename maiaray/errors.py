@@ -1,5 +1,6 @@
 """The failures that users see. Each names its cause and maps to an exit status."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 
@@ -69,3 +70,8 @@ def quote(text: str) -> str:
     """The user's words for a message: on one line, printable and short."""
     shown = "".join(char if char.isprintable() else " " for char in text[:60])
     return f"`{shown}...`" if len(text) > 60 else f"`{shown}`"
+
+
+def text_table(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  " + "   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

@@ -5,12 +5,11 @@ from collections.abc import Collection
 import numpy as np
 
 from maiaray.emulator.checks.accesses import Accesses
+from maiaray.emulator.checks.findings import MemoryReport, unbalanced
 from maiaray.emulator.checks.happens_before import order_accesses
 from maiaray.emulator.checks.history import History, Integers
 from maiaray.emulator.checks.limits import require_checkable
-from maiaray.emulator.checks.memory_findings import MemoryReport
 from maiaray.emulator.checks.operand_index import OperandIndex
-from maiaray.emulator.checks.semaphore_balance import unbalanced
 from maiaray.emulator.isa.program import MAX_AXES, Program
 from maiaray.emulator.trace.words import (
     INSTRUCTION_WORDS,

@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from maiaray.emulator.checks.stalls import Need, Stall
-from maiaray.emulator.checks.text_table import table
-from maiaray.errors import ProgramError
+from maiaray.errors import ProgramError, text_table
 from maiaray.systems.units import format_time
 
 _MOST_ROWS = 12
@@ -95,7 +94,7 @@ def _rows(groups: Sequence[Sequence[Stall]]) -> list[str]:
         (first.queue + f" (and {len(rest)} more)" * bool(rest), first.reason, str(first.source))
         for first, *rest in groups[:_MOST_ROWS]
     ]
-    lines = table(rows)
+    lines = text_table(rows)
     if len(groups) > _MOST_ROWS:
         lines.append(f"  ... and {len(groups) - _MOST_ROWS} more such rows")
     return lines

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from itertools import groupby
 
 from maiaray.emulator.fabric.plan import FabricPlan, cable_ends
 from maiaray.emulator.sim.events import NEVER_PS
@@ -60,12 +61,8 @@ def _broken_links(plan: FabricPlan, chip: int) -> int:
 
 
 def _chips(numbers: Sequence[int]) -> str:
-    runs: list[list[int]] = []
-    for number in numbers:
-        if runs and runs[-1][-1] == number - 1:
-            runs[-1].append(number)
-        else:
-            runs.append([number])
+    neighbours = groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
+    runs = [[number for _, number in pairs] for _, pairs in neighbours]
     names = [
         name for run in runs for name in ([f"{run[0]} to {run[-1]}"] if run[2:] else map(str, run))
     ]

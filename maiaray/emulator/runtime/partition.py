@@ -24,8 +24,7 @@ from maiaray.emulator.runtime.cores import core_for_each
 from maiaray.emulator.runtime.garbage import collect_between_launches
 from maiaray.emulator.runtime.messages import Ending, LaunchRequest, Reply, Setup
 from maiaray.emulator.runtime.replay.lockstep import Lockstep
-from maiaray.emulator.runtime.replay.player import Player
-from maiaray.emulator.runtime.replay.ranks import ReplayRanks
+from maiaray.emulator.runtime.replay.player import Player, ReplayRanks
 from maiaray.emulator.runtime.synchronise import Synchroniser
 from maiaray.emulator.runtime.work_limits import Effort
 from maiaray.emulator.sim.node_queues import NodeQueues

@@ -1,5 +1,6 @@
 """Which process each chip runs in, and on which machine."""
 
+from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -96,10 +97,7 @@ def place(
         )
     if placement := _pack(needs, actors, machines, wiring):
         return placement
-    fits, fails = 0, actors
-    while fails - fits > 1:
-        middle = (fits + fails + 1) // 2
-        fits, fails = (middle, fails) if _pack(needs, middle, machines, wiring) else (fits, middle)
+    fits = bisect_left(range(1, actors), True, key=lambda n: not _pack(needs, n, machines, wiring))
     rooms = ", ".join(f"{each.address} has {format_bytes(each.memory_bytes)}" for each in machines)
     advice = "No packing fits: add memory or machines, or run without values."
     if fits:

@@ -38,14 +38,15 @@ class RowDecoder:
         return self.messages(words) | {"computing_ps": began}
 
     def messages(self, words: Columns) -> dict[str, Any]:
-        return words | self._operation(words["operation"])
+        labels = np.searchsorted(self._firsts, words["operation"], side="right") - 1
+        occurrences = words["operation"] - self._firsts[labels]
+        return words | {"operation": self._labels.take(labels), "occurrence": occurrences}
 
     def instructions(self, words: Columns) -> dict[str, Any]:
         rows, work = words["row"], words["work"]
         in_cycles = self._counts_cycles[rows]
         return (
-            words
-            | self._operation(words["operation"])
+            self.messages(words)
             | {name: column.take(rows) for name, column in self._by_row.items()}
             | {
                 "unit": self._unit_by_place[words["instruction"] % (1 << PLACE_BITS)],
@@ -72,13 +73,6 @@ class RowDecoder:
             "size_bytes": counts.prod(axis=0) * words["item_bytes"],
         }
 
-    def _operation(self, numbers: np.ndarray) -> dict[str, Any]:
-        labels = np.searchsorted(self._firsts, numbers, side="right") - 1
-        return {
-            "operation": self._labels.take(labels),
-            "occurrence": numbers - self._firsts[labels],
-        }
-
 
 def buffer_columns(program: Program, rank: int) -> dict[str, Any]:
     buffers = program.buffers
@@ -89,10 +83,6 @@ def buffer_columns(program: Program, rank: int) -> dict[str, Any]:
         "size_bytes": [each.size_bytes for each in buffers],
         "persistent": [each.persistent for each in buffers],
     }
-
-
-def flow_columns(words: Columns) -> dict[str, Any]:
-    return words | {name: or_null(words[name]) for name in ("window_bytes", "in_flight_bytes")}
 
 
 def packet_columns(

@@ -18,13 +18,7 @@ from maiaray.emulator.isa.program import Program
 from maiaray.emulator.trace import words
 from maiaray.emulator.trace.folder import JOURNAL, RESERVE, checksum_of, claim_folder
 from maiaray.emulator.trace.schemas import FORMAT_VERSION, schemas_of
-from maiaray.emulator.trace.tables import (
-    RowDecoder,
-    buffer_columns,
-    flow_columns,
-    or_null,
-    packet_columns,
-)
+from maiaray.emulator.trace.tables import RowDecoder, buffer_columns, or_null, packet_columns
 from maiaray.emulator.trace.words import Columns, Detail, RecordChunk
 from maiaray.errors import HostError
 from maiaray.systems.schema import System
@@ -118,7 +112,9 @@ class TraceWriter:
             self._append("operands", words.columns(chunk.operands, words.OPERAND_WORDS))
         self._append("messages", words.columns(chunk.messages, words.MESSAGE_WORDS))
         if chunk.flows:
-            self.write_launch("flows", flow_columns(words.columns(chunk.flows, words.FLOW_WORDS)))
+            records = words.columns(chunk.flows, words.FLOW_WORDS)
+            sizes = {name: or_null(records[name]) for name in ("window_bytes", "in_flight_bytes")}
+            self.write_launch("flows", records | sizes)
         if chunk.packets:
             records = words.columns(chunk.packets, words.PACKET_WORDS)
             self.write_launch("packets", packet_columns(records, self.channels, self._link_name))

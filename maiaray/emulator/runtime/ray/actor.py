@@ -93,16 +93,14 @@ class ChipActor:
             if self._channel is not None:
                 self._channel.close()
             if self._partition is not None:
-                self._held |= self._contents(self._partition)
+                for shard, names in self._loaded.items():
+                    self._held[shard] = [
+                        HostWrite(name, 0, self._partition.content(shard[0], name))
+                        for name in names
+                    ]
                 self._partition = self._channel = channel = None
                 gc.collect()
             self._channel, self._loaded, self._arriving = None, {}, {}
-
-    def _contents(self, partition: Partition) -> dict[Shard, list[HostWrite]]:
-        return {
-            shard: [HostWrite(name, 0, partition.content(shard[0], name)) for name in buffers]
-            for shard, buffers in self._loaded.items()
-        }
 
     def _writes(
         self, loader: Loader | None, identities: Mapping[int, str], rank: int

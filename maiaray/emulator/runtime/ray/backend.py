@@ -114,7 +114,13 @@ class RayBackend:
         while not ready:
             self.before_waiting()
             if lost := self._heartbeat.lost():
-                raise self._machines_lost(lost)
+                gone = [n for n, host in enumerate(self._hosts) if host.node in lost]
+                addresses = ", ".join(dict.fromkeys(self._hosts[n].address for n in gone))
+                chips = _listed([chip for n in gone for chip in self._chips[n]])
+                raise LostError(
+                    f"The machine {addresses} stopped answering, and with it chip {chips}. "
+                    "--retries runs again on the others."
+                )
             ready, _ = self._ray.wait(list(calls), timeout=1)
         index = calls.pop(ready[0])
         try:
@@ -134,15 +140,6 @@ class RayBackend:
         if isinstance(result, MaiarayError):
             raise result
         return index, result
-
-    def _machines_lost(self, nodes: Sequence[str]) -> LostError:
-        gone = [n for n, host in enumerate(self._hosts) if host.node in nodes]
-        addresses = ", ".join(dict.fromkeys(self._hosts[n].address for n in gone))
-        chips = _listed([chip for n in gone for chip in self._chips[n]])
-        return LostError(
-            f"The machine {addresses} stopped answering, and with it chip {chips}. "
-            "--retries runs again on the others."
-        )
 
     def _close(self) -> None:
         calls = [each.close.remote() for each in self._handles]

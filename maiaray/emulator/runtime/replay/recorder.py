@@ -54,13 +54,12 @@ class ReplayRecorder:
             if with_operations and not number:
                 kept = np.array([each.kind != Kind.MARKER for each in nodes], bool)
                 named: dict[str, Any] = {name: each[kept] for name, each in words.items()}
+                began_ps = named["computing_ps"]
                 named |= {
                     "chip": ranks[named["rank"]],
                     "operation": [each.name for each in nodes if each.kind != Kind.MARKER],
                     "occurrence": named["node"],
-                    "computing_ps": pa.array(
-                        named["computing_ps"], mask=named["computing_ps"] == 0
-                    ),
+                    "computing_ps": pa.array(began_ps, mask=began_ps == 0),
                 }
                 trace.write_launch("operations", named)
 

@@ -1,15 +1,16 @@
-"""Writes the findings about races and unwritten memory."""
+"""Writes the findings about races, unwritten memory and unbalanced semaphores."""
 
 import math
 from collections.abc import Iterator
 
+import numpy as np
+
 from maiaray.emulator.checks.accesses import Accesses, Use
-from maiaray.emulator.checks.history import History
-from maiaray.emulator.checks.text_table import table
+from maiaray.emulator.checks.history import History, totals_by
 from maiaray.emulator.isa.levels import Level
 from maiaray.emulator.isa.program import MAX_AXES, Buffer
 from maiaray.emulator.trace.words import WRITES, Columns
-from maiaray.errors import Finding
+from maiaray.errors import Finding, text_table
 from maiaray.systems.units import format_time
 
 
@@ -29,7 +30,7 @@ class MemoryReport:
             kinds = "two writes" if self._writes(first) and self._writes(second) else ""
             lines = [
                 f"Race on {self._name(first[1])}: no wait orders {kinds or 'a read and a write'}.",
-                *table([self._row(first), self._row(second)]),
+                *text_table([self._row(first), self._row(second)]),
                 timing,
             ]
             if history.row[first[0]] == history.row[second[0]]:
@@ -51,7 +52,7 @@ class MemoryReport:
             if (source, self._buffer(use[1])) not in racing:
                 what = f"byte {byte:,} of {self._name(use[1])}"
                 headline = f"Read of unwritten memory: nothing has written {what}."
-                lines = [headline, *table([self._row(use, "reads")])]
+                lines = [headline, *text_table([self._row(use, "reads")])]
                 yield Finding("unwritten-read", "\n".join(lines), *source.own)
 
     def unwritten_outputs(self, wholes: list[int]) -> Iterator[Finding]:
@@ -99,3 +100,34 @@ class MemoryReport:
             f"at {format_time(int(history.start_ps[instruction]))}",
             str(history.source(instruction)),
         )
+
+
+def unbalanced(history: History) -> Iterator[Finding]:
+    """Explicit ones that end changed. One that waits only `reach` is a counter, and may."""
+    waits, signals, count = history.waits, history.signals, len(history.group)
+    if history.inferred.all():
+        return
+    given = totals_by(signals.semaphore, signals.amount, count)
+    taken = totals_by(waits.semaphore, waits.amount, count)
+    awaited = np.bincount(waits.semaphore, minlength=count) > 0
+    wrong = np.flatnonzero((given != taken) & ((taken > 0) | ~awaited) & ~history.inferred)
+    _, firsts, repeats = np.unique(history.group[wrong], return_index=True, return_counts=True)
+    for semaphore, alike in zip(wrong[firsts].tolist(), repeats.tolist(), strict=True):
+        group, name, place = history.describe_semaphore(semaphore)
+        rows, last = [], []
+        for verb, conditions in (("given", signals), ("taken", waits)):
+            own = conditions.select((conditions.semaphore == semaphore) & (conditions.amount > 0))
+            amounts: dict[str, int] = {}
+            program_rows = history.row[own.instruction]
+            for row, first in zip(*np.unique(program_rows, return_index=True), strict=True):
+                line = str(history.source(own.instruction[first]))
+                amounts[line] = amounts.get(line, 0) + own.amount[program_rows == row].sum()
+            rows += [(f"{amount:,} {verb}", line) for line, amount in amounts.items()]
+            last.append(own.instruction[-1:])
+        surplus = int(given[semaphore] - taken[semaphore])
+        fate = f"starts at {group.initial} and ends at {group.initial + surplus}"
+        if not awaited[semaphore]:
+            fate = "is signalled and never awaited"
+        more = f" (and {alike - 1} more)" if alike > 1 else ""
+        lines = [f"Unbalanced semaphore: `{name}` of {place}{more} {fate}.", *text_table(rows)]
+        yield Finding("unbalanced", "\n".join(lines), *history.source(last[surplus < 0][0]).own)
