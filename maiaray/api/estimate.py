@@ -17,10 +17,9 @@ from maiaray.api.session.uncertainty import uncertain
 from maiaray.api.setup.model import ModelSetup
 from maiaray.errors import InputError
 from maiaray.runner.deployment import HbmUse
-from maiaray.runner.expert_loads import ExpertLoad, count_choices, expert_load
-from maiaray.runner.expert_routing import choose_routing
+from maiaray.runner.expert_routing import ExpertLoad, choose_routing, count_choices, expert_load
 from maiaray.runner.model_runner import ModelRunner
-from maiaray.runner.sizing import MOST_SEQUENCES, even_step, largest_batch
+from maiaray.runner.static_batch import MOST_SEQUENCES, even_step, largest_batch
 from maiaray.systems.units import PS_PER_S
 
 _USUAL_CONTEXT = 1024

@@ -2,23 +2,27 @@
 
 import os
 from collections.abc import Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Unpack
 
-from maiaray.analysis.parquet import write_parquet
+import pyarrow.parquet as pq
+
+from maiaray.analysis.atomic_files import drafted
 from maiaray.analysis.perfetto.scope import Scope, ServingClock
 from maiaray.analysis.perfetto.writer import write_perfetto
 from maiaray.analysis.trace_reader import TraceReader
 from maiaray.api.open_run import AnyRun, files_of
 from maiaray.api.options.commands import ExportOptions
-from maiaray.api.options.quantities import chips_in, require_time_ps
+from maiaray.api.options.conversions import chips_in, require_time_ps
 from maiaray.api.options.registry import takes_options
 from maiaray.api.session.result import JsonResult
 from maiaray.errors import InputError
 
 _NAMES = {"perfetto": "trace.perfetto.json", "parquet": "parquet"}
 _MAX_EVENTS = 2_000_000
+_GROUP_ROWS = 1 << 17
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +56,7 @@ def export(
             raise InputError(
                 "--chips, --start, --end and --max-events are for Perfetto. Parquet has every row."
             )
-        counts = write_parquet(trace, path)
+        counts = _write_parquet(trace, path)
         files = [path / f"{name}.parquet" for name in counts]
     else:
         if path.name == "run.json" or path.suffix == ".arrow":
@@ -96,3 +100,16 @@ def _chosen(trace: TraceReader, chips: Iterable[int]) -> tuple[int, ...]:
     if not chosen:
         raise InputError("--chips names no chip.")
     return tuple(chosen)
+
+
+def _write_parquet(trace: TraceReader, folder: Path) -> dict[str, int]:
+    """Gives each table's rows. No file appears unless all were written."""
+    rows = dict.fromkeys(trace.tables, 0)
+    with ExitStack() as stack:
+        for name in rows:
+            draft = stack.enter_context(drafted(folder / f"{name}.parquet"))
+            with pq.ParquetWriter(str(draft), trace.schema(name), compression="zstd") as writer:
+                for group in trace.pieces(name, least_rows=_GROUP_ROWS):
+                    writer.write_table(group)
+                    rows[name] += group.num_rows
+    return rows

@@ -17,16 +17,14 @@ from maiaray.api.session.hosts import emulating
 from maiaray.api.session.progress import progress_bar
 from maiaray.api.session.replacement_gain import WithGain, measures_gain
 from maiaray.api.session.session import LaunchResult, Session, quietly
-from maiaray.api.setup.model import ModelSetup
+from maiaray.api.setup.model import ModelSetup, random_weights_for
 from maiaray.api.setup.prompts import PromptSetup, Texts
-from maiaray.api.setup.random_weights import random_weights_for
 from maiaray.errors import InputError
 from maiaray.models.loading.checkpoint import Checkpoint
 from maiaray.models.loading.source import fetch_model, fetch_tokenizer
 from maiaray.models.loading.tokenizer import TextCodec
-from maiaray.models.spec.model import ModelSpec
 from maiaray.numerics.formats import Array
-from maiaray.runner.expert_loads import ExpertLoad, expert_load
+from maiaray.runner.expert_routing import ExpertLoad, expert_load
 from maiaray.runner.generator import Continuation, Generator
 from maiaray.runner.job import Job
 from maiaray.runner.step_input import SamplingParams
@@ -142,6 +140,7 @@ def generate(
     completions = [_completion(each, codec, prefills[0].start_ps) for each in sequences]
     first_s = time_by_operation(prefills, fabric, steps.reading_of(job))
     decoding_ps = sum(each.end_ps - each.start_ps for each in decodes)
+    routed, ep = sorted(config.experts.layers) if config.experts else [], job.decode.layout.ep
     return session.conclude(
         Generation,
         **vars(completions[0]) | {"ttft_s": max(each.ttft_s for each in completions)},
@@ -151,7 +150,7 @@ def generate(
         kv_transfer_bytes=steps.kv_transfer_bytes(prefills),
         ttft_by_operation_s={label: mean_s * len(prefills) for label, mean_s in first_s.items()},
         tpot_by_operation_s=time_by_operation(decodes, fabric, steps.reading_of(job)),
-        experts=_expert_load(config, generator, job),
+        experts=expert_load(generator.expert_tokens[routed], ep) if routed else None,
         logit_drift=drift,
     )
 
@@ -183,9 +182,3 @@ def _completion(sequence: Continuation, codec: TextCodec | None, start_ps: int) 
         prompt_tokens=tuple(sequence.prompt),
         ttft_s=(sequence.first_token_ps - start_ps) / PS_PER_S,
     )
-
-
-def _expert_load(config: ModelSpec, generator: Generator, job: Job) -> ExpertLoad | None:
-    if config.experts is None:
-        return None
-    return expert_load(generator.expert_tokens[sorted(config.experts.layers)], job.decode.layout.ep)

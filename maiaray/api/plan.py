@@ -1,9 +1,15 @@
 """The best deployment for some traffic under a service target."""
 
+import hashlib
+import inspect
+import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, is_dataclass
 from functools import partial
+from pathlib import Path
 from typing import Unpack
+
+import numpy as np
 
 from maiaray.api.options.commands import PlanOptions
 from maiaray.api.options.conversions import as_flags
@@ -21,7 +27,6 @@ from maiaray.api.session.progress import status_line
 from maiaray.api.session.replacement_gain import WithGain, measures_gain
 from maiaray.api.session.session import RunResult, Session, digest_of
 from maiaray.api.setup.model import ModelSetup
-from maiaray.api.setup.plan_cache_key import replay_key
 from maiaray.api.setup.requests import recipe_of, requests_of, with_token_ids
 from maiaray.api.setup.search_space import budget_chips, candidates_for, counts_of, deployment_of
 from maiaray.api.setup.serving import ServingSetup
@@ -39,6 +44,11 @@ from maiaray.serving.planning.traffic import Traffic
 from maiaray.serving.planning.trials import Trial, Trials, rate_of
 from maiaray.serving.workload.requests import LogSummary, Requests
 from maiaray.systems.wiring import Wiring
+
+_UNFIT = (
+    "{:.3g}% of the requests are empty or beyond the model's context. "
+    "They count in the rate, and are rejected."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,7 +137,7 @@ def plan(model: File, requests: File | None = None, **options: Unpack[PlanOption
     subject = (release(), build(space[0]), setup, parsed, burstiness, percentile, prices)
     synthetic = values_of(SyntheticOptions, options | {"count": None})
     lengths = traffic.least_measured(percentile), synthetic
-    replays = replay_key(traffic.sample, engine)
+    replays = _replay_key(traffic.sample, engine)
     memo = DiskCache(service.folder / "plans", f"{subject} {scheduling} {lengths} {replays}")
     with (
         session.record(fabric, range(budget), False, settings),
@@ -143,6 +153,7 @@ def plan(model: File, requests: File | None = None, **options: Unpack[PlanOption
         digest = _record(session.trace, search.tried, targets)
     common = [str(model), *_serve_flags({"requests": requests, **options, "faults": lasting})]
     choice = partial(_choice, common, "--count" if requests is None else "--repeat-to")
+    unfit = 1 - traffic.sample.fit(config.max_context).mean()
     return session.finish(
         Plan,
         time_s=sum(each.trial.time_s for each in search.tried),
@@ -152,7 +163,7 @@ def plan(model: File, requests: File | None = None, **options: Unpack[PlanOption
         nearest=None if best or not nearest else choice(nearest),
         rate_counts="sessions" if (traffic.sample.parent >= 0).any() else "requests",
         log=traffic.sample.log,
-        caveats=tuple(_caveats(traffic.sample, config.max_context)),
+        caveats=(_UNFIT.format(100 * unfit),) if unfit else (),
         chips=budget,
         candidates=len(space),
         pruned_by_memory=len(space) - len(search.pools),
@@ -168,14 +179,6 @@ def _serve_flags(values: Mapping[str, object]) -> list[str]:
     left_out = {*options_in(HostOptions), "model", "out", "count"}
     shared = [name for name in plan if plan[name] == serve.get(name) and name not in left_out]
     return as_flags({name: values[name] for name in shared}, serve)
-
-
-def _caveats(requests: Requests, longest: int) -> Iterator[str]:
-    if share := 1 - requests.fit(longest).mean():
-        yield (
-            f"{100 * share:.3g}% of the requests are empty or beyond the model's context. "
-            "They count in the rate, and are rejected."
-        )
 
 
 def _choice(common: Sequence[str], count_flag: str, point: Point) -> Choice:
@@ -204,3 +207,34 @@ def _record(trace: TraceWriter, tried: Sequence[Point], targets: Targets) -> str
     )
     trace.write_table("trials", columns | own)
     return digest_of([own, columns["time_s"]])
+
+
+def _replay_key(requests: Requests, config: EngineConfig) -> str:
+    """Equal only for the same requests and policies."""
+    digest = hashlib.sha256()
+    for piece in _pieces(requests):
+        digest.update(piece)
+    for policy in (config.scheduler, config.router):
+        digest.update(_policy_text(policy).encode())
+    return f"{digest.hexdigest()} {config.seed}"
+
+
+def _pieces(value: object) -> Iterator[bytes]:
+    if is_dataclass(value):
+        for each in vars(value).values():
+            yield from _pieces(each)
+    elif isinstance(value, np.ndarray):
+        yield from (f"{value.shape}".encode(), value.tobytes())
+    else:
+        yield repr(value).encode(errors="replace")
+
+
+def _policy_text(policy: object) -> str:
+    """With all of the files that its methods are in. Without those, it equals nothing."""
+    parts: list[object] = [type(policy).__qualname__, vars(policy)]
+    for _, method in inspect.getmembers(type(policy), inspect.isfunction):
+        try:
+            parts.append(Path(method.__code__.co_filename).read_bytes())
+        except OSError:
+            parts.append(os.urandom(16))
+    return repr(parts)

@@ -74,9 +74,8 @@ def _run_kernel(
     kernel: Kernel | File, arguments: Arguments, **options: Unpack[RunOptions]
 ) -> KernelRun:
     if options["actors"] is None:
-        options["actors"] = (
-            "none" if options["address"] is None and options["pod"] is None else "auto"
-        )
+        is_placed = options["address"] is not None or options["pod"] is not None
+        options["actors"] = "auto" if is_placed else "none"
     session = Session("run", options)
     system, overrides, profile = options["system"], options["overrides"], options["profile"]
     values, checks, stop_at_nan = options["values"], options["checks"], options["stop_at_nan"]

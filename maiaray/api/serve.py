@@ -1,6 +1,6 @@
 """Requests against a deployment."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,8 +16,7 @@ from maiaray.api.session.replacement_gain import WithGain, measures_gain
 from maiaray.api.session.serving_tables import ServingTables
 from maiaray.api.session.session import RunResult, Session
 from maiaray.api.session.uncertainty import uncertain
-from maiaray.api.setup.model import ModelSetup
-from maiaray.api.setup.random_weights import random_weights_for
+from maiaray.api.setup.model import ModelSetup, random_weights_for
 from maiaray.api.setup.requests import requests_of, with_token_ids
 from maiaray.api.setup.serving import ServingSetup
 from maiaray.emulator.fabric.faults import Fault, parse_faults, require_in_job
@@ -90,8 +89,8 @@ def serve(model: File, requests: File | None = None, **options: Unpack[ServeOpti
     warm_up = require_count("--warm-up", warm_up, 0, int((traffic.parent < 0).sum()) - 1)
     traffic = _paced(traffic, options, warm_up)
     costs = CostCache(service.folder)
-    interpolated = InterpolatedExecutor(deployment, costs)
-    capacities = interpolated.kv_capacities()
+    executor = InterpolatedExecutor(deployment, costs)
+    capacities = executor.kv_capacities()
     folder = None
     if values and not options["random_weights"]:
         config.generation.require_computable()
@@ -100,18 +99,16 @@ def serve(model: File, requests: File | None = None, **options: Unpack[ServeOpti
         if (stored := setup.config(folder, options["draft"])) != config:
             config = stored
             deployment = service.deployment(config, setup, scheduling, seed)
-            interpolated = InterpolatedExecutor(deployment, costs)
-            capacities = interpolated.kv_capacities()
+            executor = InterpolatedExecutor(deployment, costs)
+            capacities = executor.kv_capacities()
     traffic = with_token_ids(traffic, model, config, values)
     texts = Texts(traffic, config.vocabulary, seed) if values else None
 
     settings = {"model": model, "requests": requests} | setup.settings(setup.job(config))
-    opening = deployment.model.fabric, deployment.chips, values, settings
+    opening, kinds = (setup.system, deployment.chips, values, settings), deployment.kinds
     with ExitStack() as stack:
         lengths = traffic.input_tokens + traffic.output_tokens
-        emulated = (
-            EmulatedExecutor(deployment, capacities, interpolated, lengths) if values else None
-        )
+        emulated = EmulatedExecutor(deployment, costs, lengths) if values else None
         if emulated:
             checkpoint = (
                 Checkpoint.open(folder, config, emulated.job.options.quantisation.kv)
@@ -119,24 +116,27 @@ def serve(model: File, requests: File | None = None, **options: Unpack[ServeOpti
                 else random_weights_for(emulated.job, session.where, seed)
             )
             sizes = emulated.job.weight_bytes()
-            running = session.open(
-                *opening, kinds=deployment.kinds, chip_bytes=sizes, faults=on_chips
-            )
+            running = session.open(*opening, kinds=kinds, chip_bytes=sizes, faults=on_chips)
             emulated.load(stack.enter_context(running), checkpoint)
         else:
-            stack.enter_context(session.record(*opening, kinds=deployment.kinds))
+            stack.enter_context(session.record(*opening, kinds=kinds))
         tables = ServingTables(session.trace)
         sink = None if options["detail"] == "summary" else tables.write_steps
         show = stack.enter_context(status_line(progress))
+
+        def report() -> bool:
+            session.trace.now_and_then(partial(tables.write_ended, feeder))
+            shapes = f", {costs.emulations:,} shapes emulated" * bool(costs.emulations)
+            show(f"{feeder.table.ended:,} of {len(feeder.table.requests):,} requests{shapes}")
+            return True
+
         with service.policy_guard()():
             policies = EngineConfig(scheduler, router, parsed, seed)
-            engine = partial(
-                Engine, deployment, capacities, emulated or interpolated, policies, sink
-            )
+            engine = partial(Engine, deployment, capacities, emulated or executor, policies, sink)
             feeder = Feeder(engine, traffic, concurrency, warm_up, texts)
             if emulated:
                 emulated.now_ns = lambda: feeder.engine.loop.now_ns
-            costs.on_emulation = report = partial(_report, show, feeder, costs, tables)
+            costs.on_emulation = report
             with tables.kept_on_failure(feeder):
                 samples = run_to_end(feeder, report)
         tables.finish(feeder, samples)
@@ -185,12 +185,3 @@ def _faults_on_chips(faults: Sequence[Fault]) -> tuple[Fault, ...]:
                 "The chips run the replicas' steps one after another, on a clock of their own."
             )
     return others
-
-
-def _report(
-    show: Callable[[str], None], feeder: Feeder, costs: CostCache, tables: ServingTables
-) -> bool:
-    tables.keep_up(feeder)
-    emulated = f", {costs.emulations:,} shapes emulated" * bool(costs.emulations)
-    show(f"{feeder.table.ended:,} of {len(feeder.table.requests):,} requests{emulated}")
-    return True

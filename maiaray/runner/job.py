@@ -19,7 +19,7 @@ class Job:
         pools: Sequence[tuple[Layout, System]],
         options: RunnerConfig,
     ) -> None:
-        self.config, self.options = config, options
+        self.config, self.fabric, self.options = config, fabric, options
         self.chips = _choose_chips([layout for layout, _ in pools], fabric)
         firsts = accumulate((layout.chips for layout, _ in pools), initial=0)
         self.pools = [

@@ -21,11 +21,16 @@ from maiaray.models.stage.step import Batch, KvTraffic, Step
 from maiaray.models.stage.swap import SWAP_COUNT, SWAPPED, Swap, write_swap
 from maiaray.numerics.formats import Array
 from maiaray.runner.deployment import IDLE, PIN, Deployment, MoveTask, StepTask, Tables, Task
-from maiaray.runner.expert_loads import count_choices, expert_tables, recorded_choices
-from maiaray.runner.expert_routing import Integers
-from maiaray.runner.input_preparation import TableLoader, control_tables, value_tables
+from maiaray.runner.expert_routing import Integers, count_choices, expert_tables, recorded_choices
+from maiaray.runner.input_preparation import (
+    TableLoader,
+    buffers_to_read,
+    control_tables,
+    sampled_tokens,
+    sampling_tables,
+    value_tables,
+)
 from maiaray.runner.job import Job
-from maiaray.runner.sampling import buffers_to_read, sampled_tokens, sampling_tables
 from maiaray.runner.step_input import StepInput
 from maiaray.runner.step_plan import StepPlan, plan_step, plan_transfer, require_values
 from maiaray.runner.weight_loading import WeightLoader, Weights
@@ -68,7 +73,7 @@ class ModelRunner:
     def attach(self, pod: Pod, weights: Weights | None = None) -> None:
         """The steps have values if there are `weights`, which go in with the next launch."""
         self.pod, self._has_values = pod, weights is not None
-        self._unloaded: list[Loader] = [WeightLoader.of(self.job, weights)] if weights else []
+        self._unloaded: list[Loader] = [WeightLoader(self.job, weights)] if weights else []
         if weights and self.job.options.pin:
             self._launch(self._programs("pin", dict.fromkeys(self.job.pools, PIN)), {})
 

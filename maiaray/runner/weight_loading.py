@@ -1,8 +1,7 @@
 """How the host reads a chip's weights, quantises them, and puts them in its HBM."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -12,27 +11,20 @@ from maiaray.models.decoder.weight_layout import stacks
 from maiaray.models.layers.block import Piece
 from maiaray.models.loading.checkpoint import Checkpoint
 from maiaray.models.loading.random_weights import RandomWeights
-from maiaray.models.parallel.sharding import Shard
 from maiaray.models.spec.schemes import QuantScheme
-from maiaray.models.stage.plan import Shape, WeightLayout
+from maiaray.models.stage.plan import WeightLayout
 from maiaray.numerics.formats import Array
 from maiaray.runner.job import Job
 
 Weights = Checkpoint | RandomWeights
 
 
-@dataclass(frozen=True)
 class WeightLoader:
     """Reads only one chip's shard at a time."""
 
-    checkpoint: Weights
-    chips: Mapping[int, tuple[Shard, Shape]]
-    """By rank."""
-
-    @classmethod
-    def of(cls, job: Job, checkpoint: Weights) -> "WeightLoader":
-        chips = (chip for pool in job.pools for chip in pool.chips)
-        return cls(checkpoint, {each.rank: (each.shard, each.shape) for each in chips})
+    def __init__(self, job: Job, checkpoint: Weights) -> None:
+        self.checkpoint = checkpoint
+        self.chips = {c.rank: (c.shard, c.shape) for pool in job.pools for c in pool.chips}
 
     def __call__(self, rank: int) -> Iterator[HostWrite]:
         shard, shape = self.chips[rank]

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from maiaray.api.options.commands import Over
-from maiaray.api.options.quantities import require_quantity
+from maiaray.api.options.conversions import require_quantity
 from maiaray.errors import InputError, quote
 from maiaray.systems.keys import find_key
 from maiaray.systems.units import format_quantity, parse_quantity

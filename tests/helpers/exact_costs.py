@@ -8,8 +8,7 @@ import numpy as np
 from maiaray.emulator.runtime.backends import Where, open_backend
 from maiaray.emulator.runtime.messages import Setup
 from maiaray.emulator.runtime.pod import Pod
-from maiaray.runner.expert_loads import count_choices
-from maiaray.runner.expert_routing import choose_routing
+from maiaray.runner.expert_routing import choose_routing, count_choices
 from maiaray.runner.model_runner import ModelRunner
 from maiaray.runner.static_batch import static_step
 

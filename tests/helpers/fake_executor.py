@@ -13,7 +13,7 @@ from maiaray.serving.engine.deployment import KvCapacity
 from maiaray.serving.engine.engine import LATEST_FAULT_PS, Engine, EngineConfig
 from maiaray.serving.engine.executor import DpRank
 from maiaray.serving.engine.feeder import Feeder
-from maiaray.serving.engine.scheduler_config import SchedulerConfig
+from maiaray.serving.engine.policies import SchedulerConfig
 from maiaray.serving.engine.transfer_flows import TransferCost
 from maiaray.serving.workload.prompts import Texts
 from maiaray.serving.workload.requests import NONE, Prefixes, Requests

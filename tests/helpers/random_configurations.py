@@ -18,8 +18,7 @@ from maiaray.inputs.json_fields import Fields
 from maiaray.models.families.presets import PRESETS
 from maiaray.models.loading.config import config_from
 from maiaray.models.stage.step import Chunk
-from maiaray.runner.expert_loads import count_choices
-from maiaray.runner.expert_routing import choose_routing
+from maiaray.runner.expert_routing import choose_routing, count_choices
 from maiaray.runner.model_runner import ModelRunner
 from maiaray.runner.static_batch import reserve, static_step
 from maiaray.runner.step_input import SamplingParams

@@ -9,10 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import maiaray
-from maiaray.serving.engine.finish_reason import REJECTIONS, FinishReason
-from maiaray.serving.engine.policies import ROUTERS, SCHEDULERS
-from maiaray.serving.engine.request import Request
-from maiaray.serving.engine.scheduler_config import SchedulerConfig
+from maiaray.serving.engine.policies import ROUTERS, SCHEDULERS, SchedulerConfig
+from maiaray.serving.engine.request import REJECTIONS, FinishReason, Request
 from maiaray.serving.metrics.latencies import Latencies
 from maiaray.serving.workload.prefixes import Chains
 from maiaray.serving.workload.synthetic import Recipe, at_rate, generate_requests

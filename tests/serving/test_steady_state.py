@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import maiaray
 from maiaray import InputError
-from maiaray.serving.engine.scheduler_config import SchedulerConfig
+from maiaray.serving.engine.policies import SchedulerConfig
 from maiaray.serving.engine.steady_state import drift_of
 from maiaray.serving.metrics.figures import Prices, performance_of
 from maiaray.serving.metrics.latencies import Targets

@@ -4,11 +4,11 @@ import sys
 from collections.abc import Callable, Mapping
 from functools import wraps
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 from maiaray.api.options.conversions import make_reusable
 from maiaray.api.options.option import values_of
-from maiaray.api.options.registry import takes_options
+from maiaray.api.options.registry import P, R, takes_options
 from maiaray.api.options.shared import HostOptions
 from maiaray.emulator.runtime.backends import Where
 from maiaray.emulator.runtime.placement import count_actors
@@ -16,9 +16,6 @@ from maiaray.emulator.runtime.ray.actor_pool import LivePod
 from maiaray.emulator.runtime.ray.machines import LostError
 from maiaray.emulator.trace.folder import set_aside
 from maiaray.errors import InputError
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 
 def choose_hosts(options: Mapping[str, Any]) -> Where:
@@ -39,13 +36,11 @@ def choose_hosts(options: Mapping[str, Any]) -> Where:
 
 
 def emulating(name: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """For a command that runs on hosts: takes its options, and acts on `retries`."""
+    """Takes a command's options, and starts it again, up to `retries` times, if a host is lost."""
     return lambda function: _retried(takes_options(name)(function))
 
 
 def _retried(command: Callable[P, R]) -> Callable[P, R]:
-    """Run again from the start, `retries` times at most, when an actor or a machine is lost."""
-
     @wraps(command)
     def attempts(*arguments: P.args, **options: P.kwargs) -> R:
         make_reusable(options)

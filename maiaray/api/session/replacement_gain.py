@@ -4,13 +4,11 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import wraps
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 from maiaray.api.options.conversions import make_reusable
+from maiaray.api.options.registry import P, R
 from maiaray.emulator.trace.writer import amend_result
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 _FOLDER = "shipped"
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -28,16 +27,13 @@ class ServingTables:
         named = dict(zip(step_log.COLUMNS, columns, strict=True))
         self._trace.write_table("steps", named | {"energy_j": named["energy_nj"] / 1e9})
 
-    def keep_up(self, feeder: Feeder) -> None:
-        self._trace.now_and_then(partial(self._write_ended, feeder))
-
     @contextmanager
     def kept_on_failure(self, feeder: Feeder) -> Iterator[None]:
         try:
             yield
         except BaseException:
             with suppress(HostError):
-                self._write_ended(feeder)
+                self.write_ended(feeder)
             raise
 
     def finish(self, feeder: Feeder, samples: Sequence[Sample]) -> None:
@@ -48,7 +44,7 @@ class ServingTables:
         columns = zip(*samples, strict=True)
         self._trace.write_table("timeline", dict(zip(Sample._fields, columns, strict=True)))
 
-    def _write_ended(self, feeder: Feeder) -> None:
+    def write_ended(self, feeder: Feeder) -> None:
         """Requests up to the first that has not ended, so that each keeps its place."""
         for replica in feeder.engine.replicas:
             if replica.log:

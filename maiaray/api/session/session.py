@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from maiaray.analysis.breakdown import energy_by_part, utilisation
-from maiaray.api.files.transport import load_scheme
+from maiaray.api.files.user_code import load_scheme
 from maiaray.api.options.conversions import listed, plain
 from maiaray.api.options.option import values_of
 from maiaray.api.options.registry import COMMANDS

@@ -8,9 +8,12 @@ from typing import Any
 from maiaray.api.options.conversions import system_of
 from maiaray.api.options.option import values_of
 from maiaray.api.options.shared import DeploymentOptions, File
+from maiaray.emulator.runtime.backends import Where
+from maiaray.emulator.runtime.placement import this_machine
 from maiaray.errors import InputError
 from maiaray.inputs.user_code import UserFile
 from maiaray.models.families.user import model_types
+from maiaray.models.loading.random_weights import RandomWeights
 from maiaray.models.loading.source import load_config
 from maiaray.models.parallel.layout import Layout, Pool, parse_pool
 from maiaray.models.replacing.files import replacements_in
@@ -19,6 +22,7 @@ from maiaray.models.spec.model import ModelSpec
 from maiaray.runner.deployment import RunnerConfig
 from maiaray.runner.job import Job
 from maiaray.systems import System, load_system
+from maiaray.systems.units import format_bytes
 
 _FABRIC = ("nic", "fabric", "tray", "rack", "pod", "switch")
 
@@ -74,11 +78,9 @@ class ModelSetup:
         for layout in self._layouts(config):
             own = fabric
             if layout.system is not None or layout.profile is not None:
-                system, profile = (
-                    layout.system or given["system"],
-                    layout.profile or given["profile"],
-                )
-                own = _on_fabric(load_system(system, given["overrides"], profile), fabric)
+                system = layout.system or given["system"]
+                own = load_system(system, given["overrides"], layout.profile or given["profile"])
+                own = _on_fabric(own, fabric)
             pools.append((layout, own))
         micro, software = given["micro_batches"], fabric.software
         if micro is None and software.kernel_launch_ps and all(each.pp == 1 for each, _ in pools):
@@ -148,3 +150,15 @@ def _on_fabric(chip: System, fabric: System) -> System:
         parameters=tuple(pod if own.key.startswith(shared) else own for own, pod in parameters),
         **{section: getattr(fabric, section) for section in _FABRIC},
     )
+
+
+def random_weights_for(job: Job, where: Where, seed: int) -> RandomWeights:
+    """No download stands between a preset's name and its hundreds of gigabytes."""
+    needed_bytes, memory_bytes = sum(job.weight_bytes()), this_machine().memory_bytes
+    if where.is_unplaced and needed_bytes > memory_bytes:
+        raise InputError(
+            f"The random weights would take {format_bytes(needed_bytes)}, and this machine has "
+            f"{format_bytes(memory_bytes)}. Give a config with fewer layers, narrower --weights, "
+            "or a cluster's --address."
+        )
+    return RandomWeights(seed)

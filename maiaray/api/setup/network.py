@@ -8,7 +8,7 @@ from numbers import Integral
 import numpy as np
 from numpy.typing import NDArray
 
-from maiaray.api.options.quantities import chips_in, require_quantity
+from maiaray.api.options.conversions import chips_in, require_quantity
 from maiaray.api.options.shared import Chips, CommonOptions
 from maiaray.emulator.runtime.messages import HostWrite
 from maiaray.errors import InputError

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from numbers import Integral
 from typing import Any
 
+from maiaray.api.options.conversions import require_time_ps
 from maiaray.api.options.option import flag_name, require_count, values_of
-from maiaray.api.options.quantities import require_time_ps
 from maiaray.api.options.shared import CountRange, File, ServiceOptions, SyntheticOptions, TimeRange
 from maiaray.errors import InputError, quote
 from maiaray.models.loading.source import fetch_tokenizer

@@ -6,8 +6,8 @@ from numbers import Integral
 from typing import Any
 
 from maiaray.api.options.commands import PlanOptions
+from maiaray.api.options.conversions import require_quantity
 from maiaray.api.options.option import require_count, require_number
-from maiaray.api.options.quantities import require_quantity
 from maiaray.api.setup.model import ModelSetup
 from maiaray.api.setup.serving import ServingSetup
 from maiaray.errors import InputError, quote

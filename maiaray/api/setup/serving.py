@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from maiaray.api.files.user_code import classes_from_file, running_code_from, running_users_code
+from maiaray.api.options.conversions import require_time_ps
 from maiaray.api.options.option import values_of
-from maiaray.api.options.quantities import require_time_ps
 from maiaray.api.options.shared import File, PriceOptions, ServingOptions
 from maiaray.api.setup.model import ModelSetup
 from maiaray.errors import InputError, quote
@@ -21,10 +21,8 @@ from maiaray.models.loading.source import load_config
 from maiaray.models.parallel.layout import Layout
 from maiaray.models.spec.model import ModelSpec
 from maiaray.runner.expert_routing import choose_routing
-from maiaray.serving.costs.disk_cache import default_folder
 from maiaray.serving.engine.deployment import ServingDeployment
-from maiaray.serving.engine.policies import ROUTERS, SCHEDULERS, Router, Scheduler
-from maiaray.serving.engine.scheduler_config import SchedulerConfig
+from maiaray.serving.engine.policies import ROUTERS, SCHEDULERS, Router, Scheduler, SchedulerConfig
 from maiaray.serving.metrics.figures import Prices
 from maiaray.serving.metrics.latencies import Targets
 from maiaray.systems.units import PS_PER_S
@@ -79,7 +77,7 @@ class ServingSetup:
             draft = replace(draft, max_context=config.max_context)
             for pool in job.pools:
                 Layout(pool.layout.tp).checked(draft, "For the draft model, {} {}")
-        return ServingDeployment.of(job, setup.system, scheduling, routing, seed, draft)
+        return ServingDeployment.of(job, scheduling, routing, seed, draft)
 
     def policies(self) -> tuple[Scheduler, Router]:
         return (
@@ -94,7 +92,8 @@ class ServingSetup:
 
 
 def cache_folder(chosen: File | None) -> Path:
-    return Path(os.path.expanduser(chosen or default_folder())).absolute()  # noqa: PTH111
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "maiaray")
+    return Path(os.path.expanduser(chosen or default)).absolute()  # noqa: PTH111
 
 
 def _target_s(flag: str, given: float | str | None) -> float:

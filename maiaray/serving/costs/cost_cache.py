@@ -10,9 +10,8 @@ from maiaray.runner.static_batch import static_step
 from maiaray.runner.step_plan import plan_transfer
 from maiaray.serving.costs.cost_key import CostKey
 from maiaray.serving.costs.grid import Curve
-from maiaray.serving.costs.knots import MOST
 from maiaray.serving.costs.profiler import Profiler
-from maiaray.serving.costs.tables import StepTables
+from maiaray.serving.costs.tables import MOST, StepTables
 
 _TOKENS = [1 << power for power in range(13)]
 """A transfer of more takes the same for each further token."""
@@ -28,9 +27,9 @@ class TransferCurve(NamedTuple):
 
 
 class CostCache:
-    def __init__(self, folder: Path, on_emulation: Callable[[], object] = lambda: None) -> None:
+    def __init__(self, folder: Path) -> None:
         self.emulations = 0
-        self.on_emulation = on_emulation
+        self.on_emulation: Callable[[], object] = lambda: None
         self.profiler = cache(partial(Profiler, folder=folder, on_emulation=self._count))
         self.steps = StepTables(self.profiler).steps
         self.swaps, self.transfer = cache(self._swaps), cache(self._transfer)

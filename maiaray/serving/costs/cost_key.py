@@ -57,6 +57,11 @@ class CostKey:
         options = replace(self.options, micro_batches=micro_batches or self.options.micro_batches)
         return Job(config or self.config, self.fabric, pools, options)
 
+    def narrowed(self, **changes: int | None) -> "CostKey":
+        """To the first chips of its first replica, by these changes to the layout."""
+        replica = self.replicas[0]
+        return self.restricted([replica.at(replica.chips[0], **changes)], self.faults)
+
     def restricted(self, replicas: Sequence[ReplicaSpec], faults: Iterable[Fault]) -> "CostKey":
         """To these replicas. Keys whose costs are the same come out equal, and share them."""
         wiring = Wiring(self.fabric)

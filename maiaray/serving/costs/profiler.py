@@ -9,6 +9,8 @@ from itertools import chain, cycle
 from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar, cast
 
+import numpy as np
+
 from maiaray.emulator.runtime.backends import Where, open_backend
 from maiaray.emulator.runtime.messages import Setup
 from maiaray.emulator.runtime.pod import Pod
@@ -21,7 +23,7 @@ from maiaray.models.replacing.files import REFUSED
 from maiaray.models.spec.layer import LayerSpec
 from maiaray.models.stage.step import Batch, Chunk, Span, Step, context_bound
 from maiaray.runner.deployment import Deployment, Worker
-from maiaray.runner.expert_routing import Integers
+from maiaray.runner.expert_routing import Integers, choose_routing, count_choices, sums_by_chip
 from maiaray.runner.job import Job
 from maiaray.runner.model_runner import Excerpt, ModelRunner, StepOutput
 from maiaray.runner.static_batch import static_step
@@ -29,7 +31,6 @@ from maiaray.runner.step_input import StepInput
 from maiaray.runner.step_plan import plan_step
 from maiaray.serving.costs.cost_key import AMPLE_BYTES, CostKey
 from maiaray.serving.costs.disk_cache import DiskCache
-from maiaray.serving.costs.experts import typical_choices
 from maiaray.serving.costs.grid import Cost
 
 P = ParamSpec("P")
@@ -38,6 +39,8 @@ T = TypeVar("T", bound=tuple[float, ...])
 _MOST_DECODES, _USUAL_CONTEXT = 128, 1024
 _LONGEST = 1 << 24
 _LOSSY_TRANSFERS = 4
+_MOST_DRAWS = 20_000_000
+_LEAST_DRAWN_LAYERS = 4
 
 
 def _cached_on_disk(
@@ -77,7 +80,7 @@ class Profiler:
         step = _reserved_step(job, [*chain(*usual_chunks(rows, job.pools[0].layout.groups))])
 
         def count_experts(batch: Batch) -> Integers:
-            counts = typical_choices(self.key, batch, max(count - 1, 1))
+            counts = _typical_choices(self.key, batch, max(count - 1, 1))
             # The last layer's experts lie outside what is timed.
             return counts[:, :, [*range(count - 1), 0]]
 
@@ -243,3 +246,21 @@ def usual_chunks(rows: Sequence[int], groups: int) -> list[list[Chunk]]:
         [Chunk(n * groups + group, _USUAL_CONTEXT - 1, _USUAL_CONTEXT) for n in range(count)]
         for group, count in enumerate(rows)
     ]
+
+
+def _typical_choices(key: CostKey, batch: Batch, count: int) -> Integers:
+    """The expert counts of `count` layers, each typical of one quantile of all layers' loads."""
+    experts = key.config.experts
+    assert experts is not None
+    rows = sum(each.tokens for group in batch.chunks for run in group for each in run)
+    drawn = experts.layers[: max(_MOST_DRAWS // (rows * experts.count), _LEAST_DRAWN_LAYERS)]
+    routing = choose_routing(key.routing, experts, key.seed)
+    counts = count_choices(replace(experts, layers=drawn), batch, routing)
+    ep, unit = key.replicas[0].layout.ep, key.replicas[0].system.tensor.rows
+    # The blocks of rows that the busiest chip multiplies.
+    loads = sums_by_chip(-(-counts.sum(0) // unit), ep).max(-1).sum(0)
+    chosen, left = [], loads.mean() * count
+    for share in np.array_split(np.resize(np.sort(loads), max(count, len(loads))), count)[:-1]:
+        chosen.append(np.abs(loads - share.mean()).argmin())
+        left -= loads[chosen[-1]]
+    return counts[:, :, [*chosen, np.abs(loads - left).argmin()]]

@@ -1,17 +1,19 @@
 """Which shapes are emulated for a step's costs, and what is read from each."""
 
+import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cache, partial
 
+from maiaray.kernels.attention import LEAST_KEYS
 from maiaray.models.parallel.sharding import even_part
 from maiaray.models.spec.layer import LayerSpec
-from maiaray.models.stage.step import turns_and_lanes
-from maiaray.serving.costs.attention import AttentionCosts
-from maiaray.serving.costs.attention_tables import attending, attention_costs
+from maiaray.models.spec.quantisation import Quantisation
+from maiaray.models.stage.step import SHORT_CONTEXTS, turns_and_lanes
+from maiaray.serving.costs.attention import AttentionCosts, DecodeCosts, PrefillCosts
 from maiaray.serving.costs.cost_key import CostKey
-from maiaray.serving.costs.grid import Cost, Curve, added
-from maiaray.serving.costs.knots import padding_edges, powers
+from maiaray.serving.costs.grid import Cost, Curve, Stairs, Surface, added
 from maiaray.serving.costs.profiler import Profiler, usual_chunks
 from maiaray.serving.costs.step_shape import shape_of_chunks
 from maiaray.serving.costs.steps import RowCosts, StageCosts, StepCosts, edge
@@ -23,6 +25,11 @@ _NOISY_LAYERS = 4
 _LOSSY_ROWS, _LOSSY_LAYERS = 512, 16
 """A small step loses a packet only now and then, so its mean takes more layers."""
 _NOTABLE_SHARE = 0.05
+_PRECEDING_TOKENS = (0, 512, 2048, 8192, 32768)
+_LONG_CONTEXT = 32768
+MOST = 1 << 30
+
+_SIZES_AT_EACH_PADDING = 12
 
 
 class StepTables:
@@ -31,9 +38,9 @@ class StepTables:
     def __init__(self, profiler_of: Callable[[CostKey], Profiler]) -> None:
         self._profiler_of = profiler_of
         self.steps = cache(self._steps)
-        self._rows, self._attention = cache(self._row_costs), cache(self._attention_costs)
-        self._answers = cache(self._answer_costs)
-        self._attending = cache(lambda key, layer: self._attention(attending(key), layer))
+        self._rows, self._answers = cache(self._row_costs), cache(self._answer_costs)
+        self._attention = cache(lambda key, layer: _attention_costs(profiler_of(key), layer))
+        self._attending = cache(lambda key, layer: self._attention(_attention_key(key), layer))
         self._layer_measure = cache(lambda layer: partial(self._layer, layer))
 
     def _steps(self, key: CostKey) -> StepCosts:
@@ -64,7 +71,7 @@ class StepTables:
                 for kind, count in Counter(map(config.without_experts, layers)).items()
             ],
             [self._rows(entered, entrance, lanes, False) for lanes in (1, 2)],
-            self._answers(_one_group(stage)) if number == layout.pp - 1 else None,
+            self._answers(stage.narrowed(ep=1)) if number == layout.pp - 1 else None,
         )
 
     def _row_costs(
@@ -93,11 +100,9 @@ class StepTables:
 
     def _handoff(self, key: CostKey, lanes: int, rows: Rows) -> Cost:
         """What two layers take more in two stages than in one."""
-        replica = key.replicas[0]
-        one = key.restricted([replica.at(replica.chips[0], pp=1)], key.faults)
         # With two stages, a pair of micro-batches would be two turns.
         rows = tuple(-(-each // lanes) for each in rows)
-        both = map(self._profiler_of, (key, one))
+        both = map(self._profiler_of, (key, key.narrowed(pp=1)))
         apart, together = (each.layers(2, each.dense_layer, 1, rows)[:2] for each in both)
         return added(apart, together, -1)
 
@@ -119,9 +124,6 @@ class StepTables:
             layer = added(layer, (max(ns for ns, _ in groups), sum(j for _, j in groups)), -1)
         return layer
 
-    def _attention_costs(self, key: CostKey, layer: LayerSpec) -> AttentionCosts:
-        return attention_costs(self._profiler_of(key), layer)
-
     def _answer_costs(self, key: CostKey) -> Curve:
         profiler, config = self._profiler_of(key), key.config
         knots = [*powers(2, start=key.replicas[0].system.tensor.rows), 1]
@@ -130,6 +132,86 @@ class StepTables:
         return Curve(knots, profiler.answers)
 
 
-def _one_group(key: CostKey) -> CostKey:
+def _attention_key(key: CostKey) -> CostKey:
+    """Attention sends nothing and reads no weights. A slow chip counts wherever it is."""
     replica = key.replicas[0]
-    return key.restricted([replica.at(replica.chips[0], ep=1)], key.faults)
+    slow = [
+        replace(each, chip=(each.chip - replica.chips[0]) % replica.layout.tp)
+        for each in key.faults
+        if each.chip is not None
+    ]
+    options = replace(key.options, quantisation=Quantisation(kv=key.options.quantisation.kv))
+    return replace(key, options=options, seed=0).restricted(
+        [replica.at(0, ep=1, weights=None, activations=None)], slow
+    )
+
+
+def _attention_costs(profiler: Profiler, layer: LayerSpec) -> AttentionCosts:
+    assert layer.cache
+    window = min(layer.cache.kept(MOST) + 1, MOST)
+    group = [each.storage for each in profiler.key.config.cache_groups].index(layer.cache.storage)
+    heads = max(each.shape.kv_heads(group) for each in profiler.deployment.chips)
+    brief, long = (partial(profiler.attention, layer, each) for each in (True, False))
+    whole = _decodes(profiler, brief, heads, window, 1)
+    readers = profiler.deployment.plan.paging.readers
+    near = _decodes(profiler, long, heads, window, readers) if readers > 1 else whole
+    prefills = _prefills(profiler, long, heads, window, profiler.prefill_span(group))
+    return AttentionCosts(whole, near, prefills, window)
+
+
+def _decodes(
+    profiler: Profiler, measure: Callable[..., Cost], heads: int, window: int, readers: int
+) -> DecodeCosts:
+    """`readers` clusters share each decode."""
+    chip = profiler.key.replicas[0].system.chip
+    queues = chip.clusters // heads if readers == 1 and chip.clusters % heads == 0 else 1
+    ample = min(LEAST_KEYS * chip.tiles_per_cluster * readers, window)
+    edges = [edge for each in SHORT_CONTEXTS for edge in (each, each + 1)]
+    long = powers(2, 3 * _LONG_CONTEXT // 8, 3 * _LONG_CONTEXT)
+    contexts = [1, 2, *(min(n, window) for n in (*powers(2, LEAST_KEYS), *long, *edges, ample))]
+    counts = [*range(1, chip.clusters), *powers(2, chip.clusters)]
+
+    def by_context(longest: int, count: int) -> Curve:
+        return Curve(contexts, lambda context: measure(count, 1, (context,), max(longest, context)))
+
+    def pace(busy: int) -> Cost:
+        return measure(queues, 1, (_LONG_CONTEXT,) * busy + (1,) * (queues - busy), _LONG_CONTEXT)
+
+    even, spread = (Surface(counts, partial(by_context, longest)) for longest in (0, ample))
+    return DecodeCosts(even, spread, Curve(range(1, queues + 1), pace), queues, ample)
+
+
+def _prefills(
+    profiler: Profiler, measure: Callable[..., Cost], heads: int, window: int, span: int
+) -> PrefillCosts:
+    # Without a span, all clusters work on each chunk.
+    clusters, heads = (profiler.key.replicas[0].system.chip.clusters, heads) if span else (1, 1)
+    # So many chunks give each cluster the same number of pieces.
+    count = clusters // math.gcd(clusters, heads)
+    preceding = [min(each, window) for each in (*_PRECEDING_TOKENS, *[window] * (window < MOST))]
+
+    def start(_: int) -> Cost:
+        once, twice = (measure(n * count, span or 2, (span or 2,), 1) for n in (1, 2))
+        return 2 * once[0] - twice[0], 0
+
+    def piece(tokens: int, before: int) -> Cost:
+        time_ns, energy_j = added(measure(count, tokens, (before + tokens,), 1), start(0), -1)
+        return time_ns * clusters / (count * heads), energy_j / (count * heads)
+
+    pieces = Stairs(lambda tokens: Curve(preceding, partial(piece, tokens)), span or MOST)
+    return PrefillCosts(pieces, Curve((0, 1), start), clusters, heads, span)
+
+
+def powers(factor: int, start: int = 1, end: int = MOST) -> Iterator[int]:
+    while start <= end:
+        yield start
+        start *= factor
+
+
+def padding_edges(unit: int) -> Iterator[int]:
+    """The smallest and largest row count of each padded size. More rows pad more coarsely."""
+    rows = 0
+    while rows < MOST:
+        yield rows + 1
+        rows += next(each for each in powers(2, unit) if rows < _SIZES_AT_EACH_PADDING * each)
+        yield rows

@@ -7,8 +7,8 @@ from maiaray.emulator.sim.random_hash import scramble
 from maiaray.errors import InputError
 from maiaray.serving.costs.step_shape import StepShape
 from maiaray.serving.engine.kv_cache import KvCache
+from maiaray.serving.engine.policies import Role, SchedulerConfig
 from maiaray.serving.engine.request import Request
-from maiaray.serving.engine.scheduler_config import Role, SchedulerConfig
 
 
 class BatchScheduler:

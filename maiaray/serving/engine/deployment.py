@@ -11,7 +11,7 @@ from maiaray.runner.expert_routing import mark_of_routing
 from maiaray.runner.job import Job
 from maiaray.serving.costs.cost_key import CostKey, ReplicaSpec
 from maiaray.serving.costs.profiler import Profiler
-from maiaray.serving.engine.scheduler_config import Role, SchedulerConfig
+from maiaray.serving.engine.policies import Role, SchedulerConfig
 from maiaray.systems import System
 from maiaray.systems.units import format_bytes
 from maiaray.systems.wiring import Wiring
@@ -42,13 +42,7 @@ class ServingDeployment:
 
     @classmethod
     def of(
-        cls,
-        job: Job,
-        fabric: System,
-        scheduling: SchedulerConfig,
-        routing: str,
-        seed: int,
-        draft: ModelSpec | None,
+        cls, job: Job, config: SchedulerConfig, routing: str, seed: int, draft: ModelSpec | None
     ) -> "ServingDeployment":
         replicas, roles = [], []
         names: Sequence[Role] = ("both",) if len(job.pools) == 1 else ("prefill", "decode")
@@ -58,9 +52,9 @@ class ServingDeployment:
             for number in range(pool.layout.replicas):
                 replicas.append(ReplicaSpec(one, pool.system).at(first + number * one.chips))
                 roles.append(role)
-        key = CostKey(job.config, job.options, fabric, tuple(replicas), routing=routing, seed=seed)
+        key = CostKey(job.config, job.options, job.fabric, tuple(replicas), (), routing, seed)
         key = replace(key, routing_mark=mark_of_routing(routing))
-        return cls(key, tuple(roles), scheduling, draft)
+        return cls(key, tuple(roles), config, draft)
 
     @cached_property
     def chips(self) -> tuple[int, ...]:
@@ -81,12 +75,9 @@ class ServingDeployment:
     def draft_key(self, key: CostKey) -> CostKey:
         """The draft model is sharded like attention, over a replica's first chips."""
         assert self.draft is not None
-        replica = key.replicas[0]
         options = replace(key.options, quantisation=self.draft.quantisation, micro_batches=None)
         own = replace(key, config=self.draft, options=options, routing="uniform")
-        return own.restricted(
-            [replica.at(replica.chips[0], pp=1, ep=1, weights=None, activations=None)], key.faults
-        )
+        return own.narrowed(pp=1, ep=1, weights=None, activations=None)
 
     def kv_capacity(self, role: Role, profiler_of: Callable[[CostKey], Profiler]) -> KvCapacity:
         """Raises InputError if the model does not fit."""

@@ -17,15 +17,13 @@ from maiaray.serving.engine.batch_scheduler import BatchScheduler
 from maiaray.serving.engine.deployment import KvCapacity, ServingDeployment
 from maiaray.serving.engine.event_loop import EventLoop
 from maiaray.serving.engine.executor import DpRank, Executor
-from maiaray.serving.engine.finish_reason import FinishReason
-from maiaray.serving.engine.host_link import HostLink
 from maiaray.serving.engine.kv_cache import KvCache
 from maiaray.serving.engine.kv_transfer import KvTransfer
-from maiaray.serving.engine.policies import ByCache, Router, Scheduler
+from maiaray.serving.engine.policies import ByCache, Role, Router, Scheduler
 from maiaray.serving.engine.replica import Replica
-from maiaray.serving.engine.request import Request
-from maiaray.serving.engine.scheduler_config import Role
+from maiaray.serving.engine.request import FinishReason, Request
 from maiaray.serving.engine.step_log import StepLog
+from maiaray.serving.engine.transfer_flows import HostLink
 from maiaray.serving.workload.requests import NS_PER_S
 
 LATEST_FAULT_PS = 4 * 10**18
@@ -139,7 +137,7 @@ class Engine:
         role, part = deployment.roles[number], deployment.model.replicas[number]
         capacity, seed = self.capacities[role], self._config.seed
         for rank in (DpRank(number, member) for member in range(part.layout.dp)):
-            link = HostLink(self.loop, partial(self._executor.swap, rank), capacity)
+            link = HostLink(self.loop, partial(self._executor.swap, rank), capacity.block_bytes)
             cache = KvCache(capacity.block_tokens, capacity.blocks, capacity.host_blocks, link.swap)
             scheduler = BatchScheduler(
                 len(self.ranks), role, cache, deployment.scheduling, policy, seed

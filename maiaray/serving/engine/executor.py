@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from maiaray.emulator.fabric.faults import Fault
+from maiaray.serving.costs.grid import Cost
 from maiaray.serving.engine.batch_scheduler import BatchScheduler
 from maiaray.serving.engine.kv_cache import Lease
 from maiaray.serving.engine.replica import Stepper
@@ -25,10 +26,8 @@ class Executor(Protocol):
     def stepper(self, replica: int, groups: Sequence[BatchScheduler]) -> Stepper | None:
         """None if it cannot run."""
 
-    def swap(
-        self, rank: DpRank, here: list[int], there: list[int], outward: bool
-    ) -> tuple[float, float]:
-        """Blocks between HBM and the host. Gives nanoseconds and joules."""
+    def swap(self, rank: DpRank, here: list[int], there: list[int], outward: bool) -> Cost:
+        """Blocks between HBM and the host."""
 
     def reaches(self, source: int, target: int) -> bool:
         """Of two replicas that can run."""

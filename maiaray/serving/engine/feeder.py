@@ -9,8 +9,7 @@ from functools import partial
 import numpy as np
 
 from maiaray.serving.engine.engine import Engine
-from maiaray.serving.engine.finish_reason import FinishReason
-from maiaray.serving.engine.request import Request
+from maiaray.serving.engine.request import FinishReason, Request
 from maiaray.serving.engine.request_table import RequestTable
 from maiaray.serving.engine.steady_state import Snapshot, cached_run_tokens
 from maiaray.serving.workload.prefixes import Chains

@@ -1,10 +1,13 @@
 """Who goes first, and where. Users' classes take the place of these."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from maiaray.serving.engine.request import Request
+
+Role = Literal["both", "prefill", "decode"]
 
 
 class ReplicaView(Protocol):
@@ -78,3 +81,19 @@ class ByCache(Router):
 
 SCHEDULERS = {"arrival": Scheduler, "shortest": ShortestFirst}
 ROUTERS = {"cache": ByCache, "load": Router, "turn": InTurn}
+
+
+@dataclass(frozen=True)
+class SchedulerConfig:
+    max_batch: int = 256
+    chunk_tokens: int = 2048
+    """The most rows in a step that prefills."""
+    prefix_cache: bool = True
+    spill: bool = True
+    speculate: int = 0
+    acceptance: float = 0
+    kv_tokens: int | None = None
+
+    @property
+    def most_answers(self) -> int:
+        return self.max_batch * (1 + self.speculate)

@@ -1,5 +1,7 @@
 """A request, from its arrival to its end."""
 
+from enum import IntEnum
+
 from maiaray.serving.engine.kv_cache import Lease
 from maiaray.serving.workload.prefixes import Chain
 
@@ -32,3 +34,18 @@ class Request:
 
 
 NO_LEASE = Lease([])
+
+
+class FinishReason(IntEnum):
+    COMPLETED, EMPTY, BEYOND_CONTEXT, BEYOND_KV, NO_REPLICA, ABORTED = range(6)
+
+
+REJECTIONS = (
+    None,
+    "no tokens",
+    "beyond the context",
+    "beyond the KV capacity",
+    "no replica left",
+    "aborted",
+)
+"""As results name them, by the reason's number."""

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from maiaray.serving.engine.finish_reason import REJECTIONS, FinishReason
-from maiaray.serving.engine.request import Request
+from maiaray.serving.engine.request import REJECTIONS, FinishReason, Request
 from maiaray.serving.workload.requests import NONE, Integers, Requests
 
 _UNSERVED = (FinishReason.BEYOND_KV, FinishReason.NO_REPLICA)
@@ -23,11 +22,8 @@ class RequestTable:
         """Rejected by this deployment, where another might have taken them."""
         self.rows = np.full((len(requests), len(_COLUMNS)), NONE, np.int64)
         self.transfer_ns, self.transfer_bytes = np.zeros((2, len(requests)), np.int64)
-        self.misses, self._targets_ns = [0, 0], (inf, inf)
+        self.misses, self.targets_ns = [0, 0], (inf, inf)
         """Of the targets for the first token, and for later ones."""
-
-    def count_misses(self, ttft_ns: float, tpot_ns: float) -> None:
-        self._targets_ns = ttft_ns, tpot_ns
 
     def __getitem__(self, column: str) -> Integers:
         return self.rows[:, _COLUMNS.index(column)]
@@ -39,8 +35,8 @@ class RequestTable:
         self.unserved += reason in _UNSERVED
         if not reason:
             first_ns, later = request.first_token_ns, max(request.made_tokens - 1, 1)
-            self.misses[0] += first_ns - request.arrival_ns > self._targets_ns[0]
-            self.misses[1] += (end_ns - first_ns) / later > self._targets_ns[1]
+            self.misses[0] += first_ns - request.arrival_ns > self.targets_ns[0]
+            self.misses[1] += (end_ns - first_ns) / later > self.targets_ns[1]
         self.transfer_ns[request.number] = request.transfer_ns
         self.transfer_bytes[request.number] = request.transfer_bytes
         self.rows[request.number] = (

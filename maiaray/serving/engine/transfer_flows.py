@@ -1,4 +1,4 @@
-"""KV transfers as flows that share the fabric's links fairly."""
+"""The links that KV crosses: the fabric's, which transfers share fairly, and the hosts'."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
+from maiaray.serving.costs.grid import Cost
 from maiaray.serving.engine.event_loop import EventLoop
 
 
@@ -98,3 +99,28 @@ class Flows:
             self._share()
             due_ns = self._loop.now_ns + round(flow.cost.latency_ns)
             self._loop.at(due_ns, lambda: flow.lost or flow.on_landing())
+
+
+class HostLink:
+    """A data-parallel rank's. Each way carries one move at a time."""
+
+    def __init__(
+        self, loop: EventLoop, move: Callable[[list[int], list[int], bool], Cost], block_bytes: int
+    ) -> None:
+        self._loop, self._move, self._block_bytes = loop, move, block_bytes
+        self._out_free_ns = self._in_free_ns = 0
+        self.spilled_bytes = self.restored_bytes = 0
+        self.energy_j = 0.0
+
+    def swap(self, here: list[int], there: list[int], outward: bool) -> int:
+        """Gives the time of its end. What comes in waits for what leaves, whose place it takes."""
+        time_ns, energy_j = self._move(here, there, outward)
+        self.energy_j += energy_j
+        start_ns = max(self._loop.now_ns, self._out_free_ns)
+        if outward:
+            self.spilled_bytes += len(here) * self._block_bytes
+            self._out_free_ns = start_ns + round(time_ns)
+            return self._out_free_ns
+        self.restored_bytes += len(here) * self._block_bytes
+        self._in_free_ns = max(start_ns, self._in_free_ns) + round(time_ns)
+        return self._in_free_ns

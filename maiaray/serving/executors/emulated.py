@@ -3,46 +3,38 @@
 Launches go one after another on the pod's own clock. Each tells the engine how long it took.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
 
-from maiaray.emulator.fabric.faults import Fault
 from maiaray.emulator.runtime.pod import Pod
 from maiaray.runner.model_runner import ModelRunner
 from maiaray.runner.step_input import BlockIds, KvTarget, SamplingParams, SequenceInput, StepInput
 from maiaray.runner.weight_loading import Weights
+from maiaray.serving.costs.cost_cache import CostCache
 from maiaray.serving.costs.grid import Cost
 from maiaray.serving.costs.profiler import cost_of
 from maiaray.serving.costs.step_shape import StepShape
 from maiaray.serving.engine.batch_scheduler import BatchScheduler
-from maiaray.serving.engine.deployment import KvCapacity, ServingDeployment
+from maiaray.serving.engine.deployment import ServingDeployment
 from maiaray.serving.engine.executor import DpRank
 from maiaray.serving.engine.kv_cache import Lease
 from maiaray.serving.engine.replica import Stepper
 from maiaray.serving.engine.request import Request
-from maiaray.serving.engine.scheduler_config import Role
 from maiaray.serving.engine.transfer_flows import TransferCost
 from maiaray.serving.executors.interpolated import InterpolatedExecutor
 from maiaray.serving.workload.requests import Integers
 
 
-class EmulatedExecutor:
-    def __init__(
-        self,
-        deployment: ServingDeployment,
-        capacities: Mapping[Role, KvCapacity],
-        interpolated: InterpolatedExecutor,
-        lengths: Integers,
-    ) -> None:
-        """`interpolated` says what is reachable, and which links a transfer shares.
+class EmulatedExecutor(InterpolatedExecutor):
+    """The `costs` still say what is reachable, and which links a transfer shares."""
 
-        `lengths` are those of the requests that may come, in and out.
-        """
-        self.job = deployment.model.job()
+    def __init__(self, deployment: ServingDeployment, costs: CostCache, lengths: Integers) -> None:
+        """`lengths` are those of the requests that may come, in and out."""
+        super().__init__(deployment, costs)
+        self.job, capacities = deployment.model.job(), self.kv_capacities()
         self._runner = ModelRunner(self.job)
-        self._interpolated = interpolated
         self.now_ns: Callable[[], int] = lambda: 0
         """The engine's clock, once there is an engine."""
         totals = lengths.clip(1, deployment.model.config.max_context)
@@ -58,14 +50,8 @@ class EmulatedExecutor:
         self._runner.attach(pod, checkpoint)
         self._runner.load_weights()
 
-    def set_faults(self, faults: Sequence[Fault]) -> None:
-        self._interpolated.set_faults(faults)
-
-    def reaches(self, source: int, target: int) -> bool:
-        return self._interpolated.reaches(source, target)
-
     def stepper(self, replica: int, groups: Sequence[BatchScheduler]) -> Stepper | None:
-        return partial(self._step, replica, groups) if self._interpolated.is_up(replica) else None
+        return partial(self._step, replica, groups) if self.is_up(replica) else None
 
     def swap(self, rank: DpRank, here: list[int], there: list[int], outward: bool) -> Cost:
         pairs = list(zip(here, there, strict=True))
@@ -87,7 +73,7 @@ class EmulatedExecutor:
         step = StepInput([sequence], pool=source.replica, target_pool=target.replica)
         time_ns, energy_j = cost_of(self._runner.transfer_kv(step))
         self._record("KV transfer", source.replica, self.now_ns(), [(request, 0, request.computed)])
-        usual = self._interpolated.transfer_cost(source, target, request.computed)
+        usual = self.transfer_cost(source, target, request.computed)
         sent_bytes = self._pod.network_bytes - before
         return TransferCost(
             time_ns, energy_j, sent_bytes, usual.ns_per_byte, min(usual.latency_ns, time_ns)

@@ -14,9 +14,9 @@ from maiaray.serving.engine.batch_scheduler import BatchScheduler
 from maiaray.serving.engine.deployment import KvCapacity, ServingDeployment
 from maiaray.serving.engine.executor import DpRank
 from maiaray.serving.engine.kv_cache import Lease
+from maiaray.serving.engine.policies import Role
 from maiaray.serving.engine.replica import Stepper
 from maiaray.serving.engine.request import Request
-from maiaray.serving.engine.scheduler_config import Role
 from maiaray.serving.engine.transfer_flows import TransferCost
 
 

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from maiaray.serving.engine.engine import Engine
 from maiaray.serving.engine.feeder import Feeder
-from maiaray.serving.engine.finish_reason import REJECTIONS
-from maiaray.serving.engine.scheduler_config import Role
+from maiaray.serving.engine.policies import Role
+from maiaray.serving.engine.request import REJECTIONS
 from maiaray.serving.engine.steady_state import drift_of
 from maiaray.serving.metrics.latencies import Latencies, Targets, summary
 from maiaray.serving.metrics.timeline import Sample

@@ -53,8 +53,7 @@ class Latencies:
         whole[sessions[within & self.done]] = True
         whole &= last <= table["end_ns"][self.done].max(initial=NONE)
         whole[sessions[within & (table["reason"] != 0)]] = False
-        spans_s: Seconds = (last - first)[whole] / NS_PER_S
-        return spans_s
+        return np.asarray((last - first)[whole] / NS_PER_S)
 
     def within(self, targets: Targets) -> NDArray[np.bool_]:
         return (self.ttft_s <= targets.ttft_s) & (self._each_tpot_s <= targets.tpot_s)

@@ -11,7 +11,7 @@ import numpy as np
 from maiaray.models.stage.step import Chunk
 from maiaray.serving.costs.step_shape import shape_of_chunks
 from maiaray.serving.costs.steps import StepCosts
-from maiaray.serving.engine.scheduler_config import SchedulerConfig
+from maiaray.serving.engine.policies import SchedulerConfig
 from maiaray.serving.metrics.latencies import Targets
 from maiaray.serving.workload.prefixes import Chains
 from maiaray.serving.workload.requests import NS_PER_S, Requests
@@ -71,7 +71,7 @@ class Ability:
         costs: StepCosts,
         groups: int,
         demand: Demand,
-        scheduling: SchedulerConfig,
+        config: SchedulerConfig,
         kv_tokens: int,
         longest: int,
     ) -> "Ability":
@@ -79,10 +79,10 @@ class Ability:
             works = [shape_of_chunks(chunks if group < busy else ()) for group in range(groups)]
             return costs.of(works)[0] / NS_PER_S
 
-        size, short = scheduling.chunk_tokens, min(scheduling.chunk_tokens, longest, 256)
+        size, short = config.chunk_tokens, min(config.chunk_tokens, longest, 256)
         full = [Chunk(0, 0, min(short, size - row), False) for row in range(0, size, short)]
         prompt, context = demand.long_prompt, demand.context
-        batch, batches = min(scheduling.max_batch, max(2 * kv_tokens // context, 1)), [1]
+        batch, batches = min(config.max_batch, max(2 * kv_tokens // context, 1)), [1]
         while batches[-1] < batch:
             batches.append(min(2 * batches[-1], batch))
         long_s, brief_s = (time_s([Chunk(0, each - 1, each)] * batch) for each in (context, 1))
@@ -104,25 +104,21 @@ class Ability:
         return float(self.groups * batch), float(np.interp(batch, batches, times_s))
 
 
-def least_latencies(
-    pools: Sequence[tuple[int, Ability]], scheduling: SchedulerConfig, demand: Demand
-) -> Targets:
-    """`pools` have their replicas, the first those that prefill and the last those that decode."""
-    step_s = pools[-1][1].decodes[0][1] / (1 + scheduling.speculate) * bool(demand.decodes)
+Pools = Sequence[tuple[int, Ability]]
+"""With their replicas: first those that prefill, and last those that decode."""
+
+
+def least_latencies(pools: Pools, config: SchedulerConfig, demand: Demand) -> Targets:
+    step_s = pools[-1][1].decodes[0][1] / (1 + config.speculate) * bool(demand.decodes)
     return Targets(pools[0][1].first_token_s / _LEEWAY, step_s / _LEEWAY)
 
 
-def most_rate(
-    pools: Sequence[tuple[int, Ability]],
-    scheduling: SchedulerConfig,
-    demand: Demand,
-    targets: Targets,
-) -> float:
+def most_rate(pools: Pools, config: SchedulerConfig, demand: Demand, targets: Targets) -> float:
     """Of arrivals: that which keeps the busiest pool always full."""
     (prefillers, prefill), (decoders, decode) = pools[0], pools[-1]
-    made = sum(scheduling.acceptance**guess for guess in range(scheduling.speculate + 1))
+    made = sum(config.acceptance**guess for guess in range(config.speculate + 1))
     steps = demand.decodes / made
-    batch, step_s = decode.fullest_step(scheduling.max_batch, targets.tpot_s * made * _LEEWAY)
+    batch, step_s = decode.fullest_step(config.max_batch, targets.tpot_s * made * _LEEWAY)
     if steps and not batch:
         return 0
     beside_s = steps * (prefill.row_s + prefill.attention_s) * (len(pools) == 1)

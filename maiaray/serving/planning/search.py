@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from maiaray.serving.costs.disk_cache import DiskCache
-from maiaray.serving.engine.scheduler_config import SchedulerConfig
+from maiaray.serving.engine.policies import SchedulerConfig
 from maiaray.serving.metrics.latencies import Targets
 from maiaray.serving.planning.bounds import Ability, Demand, least_latencies, most_rate
 from maiaray.serving.planning.space import Candidate
@@ -36,14 +36,14 @@ class Search:
     def __init__(
         self,
         candidates: Sequence[Candidate],
-        scheduling: SchedulerConfig,
+        config: SchedulerConfig,
         demand: Demand,
         run: Callable[[Sequence[Any]], Iterator[tuple[int, Any]]],
         memo: DiskCache,
         show: Callable[[str], None],
     ) -> None:
         """What `run` has answered is kept in the `memo`, from which a search resumes."""
-        self._rules, self._demand, self._run, self._memo = scheduling, demand, run, memo
+        self._config, self._demand, self._run, self._memo = config, demand, run, memo
         self._show, self._stage = show, "Sizing up layouts"
         self.tried: list[Point] = []
         self._own: dict[Candidate, list[Trial]] = defaultdict(list)
@@ -103,7 +103,7 @@ class Search:
         """For when nothing holds them: the least miss, with next to no load."""
 
         def least_miss(candidate: Candidate) -> float:
-            least = least_latencies(self.pools[candidate], self._rules, self._demand)
+            least = least_latencies(self.pools[candidate], self._config, self._demand)
             return miss_of(least.ttft_s, least.tpot_s, targets)
 
         self._stage = "Looking for the nearest miss"
@@ -135,12 +135,10 @@ class Search:
 
     def _top(self, candidate: Candidate, targets: Targets) -> int | None:
         """The highest rung that is not ruled out by its bounds."""
-        pools, scheduling = (
-            self.pools[candidate],
-            replace(self._rules, max_batch=candidate.max_batch),
-        )
-        least = least_latencies(pools, scheduling, self._demand)
-        rate = most_rate(pools, scheduling, self._demand, targets)
+        pools = self.pools[candidate]
+        config = replace(self._config, max_batch=candidate.max_batch)
+        least = least_latencies(pools, config, self._demand)
+        rate = most_rate(pools, config, self._demand, targets)
         if miss_of(least.ttft_s, least.tpot_s, targets) > 1 or rate <= 0:
             return None
         return rung_of(rate)
@@ -151,14 +149,8 @@ class Search:
         return max(points, key=lambda p: (p.trial.rung, _merits(p)), default=None)
 
     def _singles(self, candidate: Candidate) -> list[Candidate]:
-        return [
-            replace(
-                candidate,
-                pools=(replace(pool, replicas=1, first_chip=0),),
-                max_batch=self._rules.max_batch,
-            )
-            for pool in candidate.pools
-        ]
+        singles = map(candidate.single, range(len(candidate.pools)))
+        return [replace(each, max_batch=self._config.max_batch) for each in singles]
 
     def _try(self, tasks: Sequence[Climb | Look]) -> None:
         for task, trials in zip(tasks, self._answers(tasks), strict=True):
@@ -186,8 +178,7 @@ class Search:
 
 
 def _kind(candidate: Candidate, place: int) -> object:
-    layout = replace(candidate.pools[place], replicas=1, first_chip=0)
-    return len(candidate.pools), place, replace(candidate, pools=(layout,))
+    return len(candidate.pools), place, candidate.single(place)
 
 
 def _merits(point: Point) -> tuple[float, float]:

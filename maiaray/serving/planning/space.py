@@ -32,6 +32,10 @@ class Candidate:
     def chips(self) -> int:
         return sum(each.chips for each in self.pools)
 
+    def single(self, place: int) -> "Candidate":
+        """With one replica of one of its pools."""
+        return replace(self, pools=(replace(self.pools[place], replicas=1, first_chip=0),))
+
     def options(self) -> dict[str, int | str]:
         """Those of `serve` for its layout and formats."""
         keys = [
@@ -89,13 +93,11 @@ def candidates(
 
 
 def _splits(prefill: Layout, decode: Layout, chips: int) -> Iterator[tuple[Layout, Layout]]:
-    for prefillers in range(1, (chips - decode.chips) // prefill.chips + 1):
-        decoders, spare = divmod(chips - prefillers * prefill.chips, decode.chips)
+    for senders in range(1, (chips - decode.chips) // prefill.chips + 1):
+        receivers, spare = divmod(chips - senders * prefill.chips, decode.chips)
         if spare < prefill.chips:
-            first, second = (
-                replace(prefill, replicas=prefillers),
-                replace(decode, replicas=decoders),
-            )
+            first = replace(prefill, replicas=senders)
+            second = replace(decode, replicas=receivers)
             # The larger replicas come first, so that none lies across more trays than it must.
             firsts = (0, first.chips) if prefill.chips >= decode.chips else (second.chips, 0)
             yield replace(first, first_chip=firsts[0]), replace(second, first_chip=firsts[1])

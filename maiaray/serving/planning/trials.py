@@ -130,10 +130,8 @@ class Trials:
             return str(error)
         key = deployment.model.restricted(deployment.model.replicas[:1], ())
         groups, longest = key.replicas[0].layout.dp, key.config.max_context
-        costs = self._cost_cache.steps(key)
-        return vars(
-            Ability.of(costs, groups, self.demand, deployment.scheduling, capacity.tokens, longest)
-        )
+        costs, config = self._cost_cache.steps(key), deployment.scheduling
+        return vars(Ability.of(costs, groups, self.demand, config, capacity.tokens, longest))
 
     def _climb(self, climb: Climb) -> list[Trial]:
         trials: list[Trial] = []
@@ -185,14 +183,12 @@ class Trials:
         deployment, traffic, warm_up = self.deployment_of(candidate), self.traffic, length.warm_up
         requests = traffic.requests(length.arrivals)
         requests = at_rate(requests, rate_of(rung), traffic.burstiness, traffic.seed, warm_up)
-        interpolated = InterpolatedExecutor(deployment, self._cost_cache)
-        engine = partial(
-            Engine, deployment, interpolated.kv_capacities(), interpolated, self.config
-        )
+        executor = InterpolatedExecutor(deployment, self._cost_cache)
+        engine = partial(Engine, deployment, executor.kv_capacities(), executor, self.config)
         feeder = Feeder(engine, requests, warm_up=warm_up)
         table, share = feeder.table, (1 - warm_up / length.arrivals) * (1 - self.percentile / 100)
         allowed = _SPARE_MISSES * share * len(requests) + 1
-        table.count_misses(targets.ttft_s * NS_PER_S, targets.tpot_s * NS_PER_S)
+        table.targets_ns = targets.ttft_s * NS_PER_S, targets.tpot_s * NS_PER_S
 
         def may_hold() -> bool:
             # The warm-up is the shorter part, and starts empty: what fails there fails later too.

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import maiaray
 from maiaray import InputError
-from maiaray.api.files.transport import load_scheme
+from maiaray.api.files.user_code import load_scheme
 from tests.helpers.paths import FIXTURES, ROOT
 
 EXAMPLES = ROOT / "workloads" / "transports"
