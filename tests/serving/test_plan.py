@@ -41,10 +41,10 @@ def plan(serving_cache, monkeypatch):
 def test_it_finds_what_trying_everything_finds(plan, serving_cache):
     result = plan()
     layouts = [{"tp": 1, "replicas": 4}, {"tp": 2, "replicas": 2}]
-    for giver, taker, chips in product((1, 2), (1, 2), (1, 2, 3)):
-        if chips % giver == (4 - chips) % taker == 0:
-            first = (0, chips) if giver >= taker else (4 - chips, 0)
-            pools = zip((giver, taker), (chips, 4 - chips), first, strict=True)
+    for prefill, decode, chips in product((1, 2), (1, 2), (1, 2, 3)):
+        if chips % prefill == (4 - chips) % decode == 0:
+            first = (0, chips) if prefill >= decode else (4 - chips, 0)
+            pools = zip((prefill, decode), (chips, 4 - chips), first, strict=True)
             texts = [f"tp={tp},replicas={n // tp},first-chip={at}" for tp, n, at in pools]
             layouts.append({"prefill": texts[0], "decode": texts[1]})
     assert result.candidates == 2 * len(layouts)
