@@ -11,7 +11,7 @@ import pytest
 
 import maiaray
 from maiaray import InputError, ProgramError
-from maiaray.replays import flow_table, flows
+from maiaray.replays import flow_table, htsim
 from maiaray.replays.reader import read_workload
 from tests.helpers.paths import FIXTURES, ROOT
 
@@ -176,7 +176,7 @@ def test_what_is_wrong_is_named_with_its_line(content, message):
 
 @pytest.mark.parametrize("content", [CLEAN, f"{FLOW}start 0\n" * 2])
 def test_too_many_flows_are_refused(content, monkeypatch):
-    monkeypatch.setattr(flows, "MOST_FLOWS", 1)
+    monkeypatch.setattr(htsim, "MOST_FLOWS", 1)
     monkeypatch.setattr(flow_table, "_FORM", replace(flow_table._FORM, most_rows=1))
     with pytest.raises(InputError, match="has more than 1 flows"):
         maiaray.replay(saved(content))
