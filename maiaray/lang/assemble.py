@@ -49,6 +49,7 @@ def assemble(draft: Draft) -> Program:
         draft.register_count,
         tuple(draft.labels),
         tuple(draft.sources),
+        tuple(draft.rings),
     )
     _require_own_integers(draft, program)
     verify(program, draft.system)

@@ -10,6 +10,7 @@ from maiaray.emulator.isa.program import (
     Buffer,
     Instruction,
     Requirement,
+    RingRegisters,
     RunParameter,
     Semaphores,
     SourceLine,
@@ -32,6 +33,7 @@ class Draft:
         self.buffers: list[Buffer] = []
         self.storages: list[Storage] = []
         self.semaphores: list[Semaphores] = []
+        self.rings: list[RingRegisters] = []
         self.parameters: list[RunParameter] = []
         self.vector_programs: dict[VectorProgram, int] = {}
         self.labels = {name: 0}

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from maiaray.emulator.isa.expr import VOLATILE, high, register_at, variable
 from maiaray.emulator.isa.levels import Level
-from maiaray.emulator.isa.program import Queue, Semaphores, Signal, Wait
+from maiaray.emulator.isa.program import Queue, RingRegisters, Semaphores, Signal, Wait
 from maiaray.lang.draft import Draft
 from maiaray.lang.statements import Loop, SlotBlock, Statement, Storage, Take, Use
 
@@ -24,7 +24,9 @@ def infer_waits(draft: Draft) -> None:
             continue
         scope = min((use.scope for use in uses), default=storage.level)
         levels = sorted({use.queue.level for use in uses})
-        _advance_ring(draft, storage, scope, sorted({*levels, *storage.watchers}))
+        cursor = _advance_ring(draft, storage, scope, sorted({*levels, *storage.watchers}))
+        slots = tuple(block.register for block in storage.blocks if block.register is not None)
+        ring = RingRegisters(storage.depth, cursor, slots, -1, -1)
         if not storage.manual and disturb(uses, uses):
             counter = Semaphores(storage.name, scope, storage.depth, inferred=True)
             tickets = _Tickets(
@@ -32,10 +34,13 @@ def infer_waits(draft: Draft) -> None:
             )
             for block in storage.blocks:
                 tickets.order(block, block.home)
+            ring = ring._replace(semaphores=tickets.semaphores, tickets=tickets.first_register)
+        draft.rings.append(ring)
 
 
-def _advance_ring(draft: Draft, storage: Storage, scope: Level, levels: Sequence[Level]) -> None:
-    cursor = draft.registers(1) if storage.depth > 1 else 0
+def _advance_ring(draft: Draft, storage: Storage, scope: Level, levels: Sequence[Level]) -> int:
+    """Gives the cursor's register."""
+    cursor = draft.registers(1) if storage.depth > 1 else -1
     for block in storage.blocks:
         if block.taken is None:
             continue
@@ -46,6 +51,7 @@ def _advance_ring(draft: Draft, storage: Storage, scope: Level, levels: Sequence
             for level in levels:
                 block.taken.afterwards.append((level, block.register, current))
                 block.taken.afterwards.append((level, cursor, (current + 1) % storage.depth))
+    return cursor
 
 
 def disturb(earlier: Iterable[Use], later: Sequence[Use]) -> bool:

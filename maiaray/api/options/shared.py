@@ -89,6 +89,15 @@ class HostOptions(TypedDict, total=False):
     retries: Annotated[
         int, Option(0, "N", "Start again if an actor or machine is lost.", (0, 100), recorded=False)
     ]
+    fast_forward: Annotated[
+        bool,
+        Option(
+            True,
+            "",
+            "Without values, skip what provably repeats. Results are the same.",
+            recorded=False,
+        ),
+    ]
     progress: Annotated[bool, Option(False, "", "Show progress.", recorded=False, is_flag=False)]
 
 

@@ -58,6 +58,8 @@ class LaunchResult(RunResult):
     """Of launches on one pod."""
 
     instructions: int
+    skipped_instructions: int
+    """Those of them that were fast-forwarded."""
     network_bytes: int
     """Payload that crossed links."""
     background_bytes: int | None
@@ -97,7 +99,7 @@ class Session:
         """Without `shows_clock`, the command shows progress in its own way."""
         shared: LaunchOptions = values_of(LaunchOptions, options)
         self.where, self.seed = choose_hosts(shared), shared["seed"]
-        self.faults = listed(shared["faults"])
+        self.faults, self.fast_forward = listed(shared["faults"]), shared["fast_forward"]
         self._progress = shared["progress"] and shows_clock
         self._pod: Pod | None = None
         self._started = time.perf_counter()
@@ -137,6 +139,7 @@ class Session:
             system, owners, values, self._detail, self.seed, checked, stops_at_nan, numbers, faults
         )
         setup = replace(setup, kinds=tuple(kinds), scheme=self._scheme, graph=graph)
+        setup = replace(setup, fast_forward=self.fast_forward)
         where = replace(self.where, chip_bytes=chip_bytes) if chips else Where()
         if chips and self._background is not None:
             # Late, since it loads the kernel language and protobuf.
@@ -223,6 +226,7 @@ class Session:
             time_s=time_s,
             digest=pod.digest,
             instructions=pod.instructions,
+            skipped_instructions=pod.skipped_instructions,
             network_bytes=pod.network_bytes,
             background_bytes=None if self._background is None else pod.background_bytes,
             retransmits=pod.retransmits,

@@ -41,8 +41,12 @@ def reach_row(processor: Processor) -> bool:
             if words[step.target] + 1 < words[step.target + 1]:
                 words[step.target] += 1
                 jump = step.jump
+                if processor.watches:
+                    _note_turn(processor, step.target)
         elif code == ops.LOOP:
             if a > 0:
+                if processor.watches:
+                    processor.watches[step.target].decoded = processor.decoded
                 words[step.target], words[step.target + 1] = 0, a
                 words[processor.word_count - 1] -= a
                 if words[processor.word_count - 1] < 0:
@@ -69,3 +73,11 @@ def reach_row(processor: Processor) -> bool:
         elif code == ops.EQUAL:
             words[step.target] = a == b
         step += jump
+
+
+def _note_turn(processor: Processor, loop: int) -> None:
+    watch, index = processor.watches + loop, processor.words[loop]
+    watch.weight, watch.decoded = processor.decoded - watch.decoded, processor.decoded
+    left = processor.words[loop + 1] - index
+    if not index & watch.mask and 1.0 * left * watch.weight > watch.least:
+        processor.turned = min(processor.turned, loop) if processor.turned else loop

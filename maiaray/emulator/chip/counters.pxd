@@ -4,6 +4,7 @@ from maiaray.emulator.chip.microcode_structs cimport COMPUTE, Numbers, value_of
 from maiaray.emulator.chip.state_structs cimport Processor, QueueEntry
 from maiaray.emulator.sim.clock cimport i64
 from maiaray.emulator.sim.events cimport EventQueue
+from maiaray.emulator.trace.records cimport WordBuffer
 
 cdef i64 _METERS, _ISSUES, _OPERAND_BYTES, _TENSOR_CYCLES, _VECTOR_CYCLES, _OPERATION_WIDTH
 
@@ -13,6 +14,8 @@ cdef class Counters:
     cdef i64 _operation_count, _room, _places
     cdef EventQueue _events
 
+    cdef object take_operations(self, i64 chip, WordBuffer words)
+    cdef object add_operation(self, i64 operation, i64[::1] other)
     cpdef object share_meters(self, Counters other)
     cdef object begin(self, i64 operations)
     cdef int note_compute(self, QueueEntry entry, Processor processor) except -1

@@ -1,11 +1,13 @@
 """A chip's performance counters: for each unit, and for each operation of a launch."""
 
 from array import array
+from collections.abc import Sequence
 
 import cython
 
 from maiaray.emulator.chip.meters import Meter
 from maiaray.emulator.sim.events import EventQueue
+from maiaray.emulator.trace.records import WordBuffer
 from maiaray.emulator.trace.words import OPERATION_WORDS
 
 if not cython.compiled:
@@ -35,6 +37,30 @@ class Counters:
     def operations(self) -> "array[int]":
         words = _OPERATION_WIDTH * self._operation_count
         return array("q", [self._operations[at] for at in range(words)])
+
+    def take_operations(self, chip: int, words: WordBuffer) -> None:
+        """Move the records that are not blank to `words`, each after its chip and operation."""
+        for operation in range(self._operation_count):
+            own = self._words_of(operation)
+            if own[0] or own[8]:
+                words.put(chip)
+                words.put(operation)
+                for at in range(_OPERATION_WIDTH):
+                    words.put(own[at])
+                    own[at] = 0
+
+    def add_operation(self, operation: int, other: Sequence[int]) -> None:
+        """Merge in a record of more of an operation's instructions, as `note_end` would."""
+        words = self._words_of(operation)
+        if other[0]:
+            words[1] = min(words[1], other[1]) if words[0] else other[1]
+            words[2] = max(words[2], other[2])
+        if other[7] and (not words[7] or (other[3] and not words[3])):
+            words[7] = other[7]
+        elif other[7] and bool(other[3]) == bool(words[3]):
+            words[7] = min(words[7], other[7])
+        for at in (0, 3, 4, 5, 6, 8):
+            words[at] += other[at]
 
     def share_meters(self, other: "Counters") -> None:
         self._meters = other._meters

@@ -40,6 +40,10 @@ class ProgramDecoder:
         self._values, self._recorded = values, recorded
         self.queues: list[list[Queue]] = [[] for _ in Level]
         """Each level's queues, in order of first use."""
+        self.timing: dict[int, list[Int]] = {}
+        """By instruction: all that its time and its counts depend on, beside its semaphores."""
+        self.binding: set[int] = set()
+        """The instructions that move values even in a timing-only run."""
         self._written: dict[Queue, set[int]] = {}
         self._sole_waiter: dict[int, Queue | None] = {}
         for instruction in program.instructions:
@@ -64,9 +68,16 @@ class ProgramDecoder:
                 code.control(instruction)
             else:
                 # In this order, since each part is read only if the one before lets it be.
+                self._timed = self.timing[index] = []
                 row = self._conditions(code, instruction) | self._work(code, instruction)
+                if row["control_only"]:
+                    self.binding.add(index)
                 code.issue(row | {"index": index}, instruction)
         return code
+
+    def _timing(self, value: Int) -> Int:
+        self._timed.append(value)
+        return value
 
     def _conditions(self, code: Microcode, instruction: Instruction) -> Fields:
         queue, waits, signals = instruction.queue, instruction.waits, instruction.signals
@@ -77,9 +88,11 @@ class ProgramDecoder:
         def pair(values: list[Int]) -> list[Fields]:
             return [code.formula(each) for each in [*values, 0, 0][:2]]
 
+        valid = product(each.holds for each in instruction.requirements)
+        peer = instruction.arguments[0] if instruction.opcode in _MESSAGES else 0
         first_operation = self._program.first_operations[instruction.label]
         return {
-            "valid": code.condition(product(each.holds for each in instruction.requirements)),
+            "valid": code.condition(self._timing(valid)),
             "opcode": instruction.opcode,
             "queue": queues.index(queue),
             "halts": queue.engine == EngineKind.CONTROL,
@@ -93,9 +106,7 @@ class ProgramDecoder:
             "signal_increment": pair([signal.increment for signal in signals]),
             "signal_remote": _two([not self._is_local(signal, queue) for signal in signals]),
             "operation": code.formula(first_operation + instruction.occurrence),
-            "peer": code.formula(
-                instruction.arguments[0] if instruction.opcode in _MESSAGES else 0
-            ),
+            "peer": code.formula(self._timing(peer)),
         }
 
     def _work(self, code: Microcode, instruction: Instruction) -> Fields:
@@ -106,16 +117,15 @@ class ProgramDecoder:
             for length in dict.fromkeys(length for each in operands for length in each.shape):
                 active = minimum(active, length)
         cost = costs.cost(instruction, self._program, self._system)
-        control_only = opcode not in _MESSAGES and all(
-            self._program.buffers[each.buffer].control for each in operands
-        )
+        controls = {self._program.buffers[each.buffer].control for each in operands}
+        control_only = opcode not in _MESSAGES and controls == {True}
         return {
-            "active": code.condition(active),
-            "work": code.formula(cost.work),
-            "local_bytes": code.formula(cost.local_bytes),
-            "effort": code.formula(cost.effort),
+            "active": code.condition(self._timing(active)),
+            "work": code.formula(self._timing(cost.work)),
+            "local_bytes": code.formula(self._timing(cost.local_bytes)),
+            "effort": code.formula(self._timing(cost.effort)),
             "meter": cost.meter,
-            "path": code.formula(arguments[-1] if opcode == Opcode.SEND else 0),
+            "path": code.formula(self._timing(arguments[-1] if opcode == Opcode.SEND else 0)),
             "on_tensor_unit": instruction.queue.engine == EngineKind.TENSOR,
             "drains": any(each.buffer in self._written[instruction.queue] for each in inputs),
             "loaded_register": arguments[0] if opcode == Opcode.LOAD else 0,
@@ -138,8 +148,8 @@ class ProgramDecoder:
         if len(instruction.outputs) > 1:
             places[1] = EVERY_CLUSTER_PLACE
         return {
-            "source_place": code.formula(places[0]),
-            "target_place": code.formula(places[1]),
+            "source_place": code.formula(self._timing(places[0])),
+            "target_place": code.formula(self._timing(places[1])),
             "reads_hbm": in_hbm[0],
             "writes_hbm": in_hbm[1],
             "priority": instruction.priority * moves,

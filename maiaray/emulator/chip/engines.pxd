@@ -7,7 +7,7 @@ from maiaray.emulator.chip.route_table cimport RouteTable
 from maiaray.emulator.chip.microcode_structs cimport COMPUTE, LOAD, MOVE, RECEIVE, SEND, Numbers, value_of
 from maiaray.emulator.chip.bound_operands cimport BoundOperands
 from maiaray.emulator.chip.sequencer cimport Sequencer
-from maiaray.emulator.chip.state_structs cimport BURST, FINISH, QueueState, Processor, QueueEntry, EntryFields, prefetch_entry
+from maiaray.emulator.chip.state_structs cimport BURST, FINISH, LoopWatch, QueueState, Processor, QueueEntry, EntryFields, prefetch_entry
 from maiaray.emulator.chip.counters cimport Counters
 from maiaray.emulator.sim.bandwidth cimport book_route, contend, yield_until_ps
 from maiaray.emulator.sim.clock cimport duration_ps, i64
@@ -30,6 +30,7 @@ cdef class Chip(Sequencer):
     cdef bint prioritised, has_values
     cdef readonly bint stopped
     cdef public bint signalled
+    cdef public object on_turn
     cdef dict _runnings, _indexed
 
     @cython.locals(code=PackedMicrocode, at=i64, register=i64, counts=i64[::1])
@@ -42,6 +43,7 @@ cdef class Chip(Sequencer):
     cdef object take_signal(self, i64 semaphore, i64 amount)
     cdef object export_signal(self, i64 peer, i64 semaphore, i64 amount)
     cdef object refuse(self, Processor processor)
+    cdef object report_turn(self, Processor processor)
     cdef int prepare(self, QueueEntry entry, Processor processor) except -1
     cdef int launch(self, QueueState queue, QueueEntry entry) except -1
     cdef int burst(self, QueueState queue, QueueEntry entry) except -1

@@ -1,6 +1,6 @@
 """The chip: each instruction takes its modelled time and, with values, does its work."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import cython
 
@@ -25,6 +25,7 @@ if not cython.compiled:
         BURST,
         FINISH,
         EntryFields,
+        LoopWatch,
         Processor,
         QueueEntry,
         QueueState,
@@ -70,6 +71,8 @@ class Chip(Sequencer):
         """A fault has stopped it permanently, with work left."""
         self.signalled = False
         """Another chip has changed a semaphore, which no prediction could know."""
+        self.on_turn: Callable[[int, int, int], None] | None = None
+        """Takes a watched loop's index register, its index, and the weight of its last turn."""
         self._runnings: dict[int, BoundOperands] = {}
         self._indexed: dict[int, list[int]] = {}
         """Both are keyed by instruction id."""
@@ -95,6 +98,7 @@ class Chip(Sequencer):
             code = executable.codes[processor.level]
             processor.step, processor.time_ps = code.steps, at_ps
             processor.decoded, processor.issued, processor.resumed_by = 0, 0, -1
+            processor.watches = cython.cast(LoopWatch, 0)
             words = processor.words
             memset(cython.cast(Address, words), 0, 8 * processor.word_count)
             words[processor.word_count - 1] = executable.credits[processor.level]
@@ -150,6 +154,11 @@ class Chip(Sequencer):
         registers = [processor.words[at] for at in range(self.executable.program.registers)]
         position = Position(self.chip, number, instruction, registers, processor.decoded)
         processor.words[processor.word_count - 1] = self.executable.audit(position)
+
+    def report_turn(self, processor: Processor) -> None:
+        loop, processor.turned = processor.turned, 0
+        assert self.on_turn is not None
+        self.on_turn(loop, processor.words[loop], processor.watches[loop].weight)
 
     def prepare(self, entry: QueueEntry, processor: Processor) -> None:
         row, words = entry.row, processor.words
@@ -210,7 +219,7 @@ class Chip(Sequencer):
             if row.action == LOAD:
                 queue.processor.words[row.loaded_register] = loaded
         self.recorder.digest.add(
-            self.chip, entry.identity, row.index, entry.work, entry.start_ps, self.end_ps
+            self.chip, queue.processor.place, row.index, entry.work, entry.start_ps, self.end_ps
         )
         if entry.active:
             self.counters.note_end(entry, self.end_ps)

@@ -57,10 +57,10 @@ class Executable:
         self.names_stacks = any(each.stacks or each.split for each in program.buffers)
         self.operations = program.first_operations[-1]
         self._number_semaphores()
-        decoder = ProgramDecoder(program, system, self._first_semaphore, values, recorded)
+        decoder = ProgramDecoder(program, system, self.first_semaphores, values, recorded)
         microcodes = [decoder.microcode(level) for level in Level]
         self.codes = [PackedMicrocode(each) for each in microcodes]
-        self.queues = decoder.queues
+        self.queues, self.timing, self.binding = decoder.queues, decoder.timing, decoder.binding
         self.places = [
             _place(level, unit, system)
             for level in Level
@@ -78,10 +78,10 @@ class Executable:
 
     def semaphore_name(self, semaphore: int) -> str:
         group = self.semaphore_group(semaphore)
-        return self.program.semaphores[group].name_of(semaphore - self._first_semaphore[group])
+        return self.program.semaphores[group].name_of(semaphore - self.first_semaphores[group])
 
     def semaphore_group(self, semaphore: int) -> int:
-        return bisect_right(self._first_semaphore, semaphore) - 1
+        return bisect_right(self.first_semaphores, semaphore) - 1
 
     def unit_name(self, chip: int, place: int) -> str:
         level, unit = unit_at(place, self.system.chip)
@@ -108,7 +108,7 @@ class Executable:
     def _number_semaphores(self) -> None:
         groups = self.program.semaphores
         sizes = [each.count_per_unit * each.level.units(self.system.chip) for each in groups]
-        self._first_semaphore = [0, *accumulate(sizes)]
+        self.first_semaphores = [0, *accumulate(sizes)]
         self.initial_counts = array("q")
         for group, size in zip(groups, sizes, strict=True):
             self.initial_counts.extend([group.initial] * size)

@@ -53,6 +53,7 @@ cdef class Sequencer(UnitStorage):
     cdef object export_signal(self, i64 peer, i64 semaphore, i64 amount)
     cdef int copy_next(self, QueueState queue, QueueEntry entry) except -1
     cdef object refuse(self, Processor processor)
+    cdef object report_turn(self, Processor processor)
     cdef int prepare(self, QueueEntry entry, Processor processor) except -1
     cdef int launch(self, QueueState queue, QueueEntry entry) except -1
     cdef int burst(self, QueueState queue, QueueEntry entry) except -1

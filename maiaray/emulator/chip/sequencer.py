@@ -106,6 +106,8 @@ class Sequencer(UnitStorage):
         except ArithmeticError as error:
             message = f"{error} while working out an operand."
             raise self.executable.failure(self.chip, *self.locate(processor), message) from None
+        if processor.turned:
+            self.report_turn(processor)
 
     def fill_queues(self, processor: Processor) -> None:
         while not processor.halted and reach_row(processor):
@@ -287,6 +289,9 @@ class Sequencer(UnitStorage):
 
     def renew_credit(self, place: int) -> None:
         """Its processor has just begun a loop or ended a load. Give it more credit, or raise."""
+
+    def report_turn(self, processor: Processor) -> None:
+        """A watched loop has begun a turn."""
 
     def prepare(self, entry: QueueEntry, processor: Processor) -> None:
         """An entry is being issued."""

@@ -48,6 +48,11 @@ cdef struct QueueFields:
     int32_t route_source, route_target, index, lane
     QueueEntry uncopied
 
+cdef struct WatchFields:
+    i64 decoded, weight, mask, least
+
+ctypedef WatchFields* LoopWatch
+
 cdef struct ProcessorFields:
     MicroStep step
     Numbers words
@@ -60,6 +65,8 @@ cdef struct ProcessorFields:
     Formulas formulas
     int32_t place, level
     bint halted
+    int32_t turned
+    LoopWatch watches
 
 cdef struct SemaphoreFields:
     i64 count, least_threshold

@@ -77,6 +77,18 @@ class QueueState(Pointer):
     uncopied: QueueEntry
     """In a lookahead: the real chip's entry that follows `unstarted`, if it has no copy yet."""
 
+class LoopWatch(Pointer):
+    """Which of a loop's turns the fast-forward wants to hear of."""
+
+    decoded: int
+    """The processor's count when the turn began."""
+    weight: int
+    """How many instructions it decoded in the turn before."""
+    mask: int
+    """Only indices without these bits."""
+    least: int
+    """Only while the turns that remain hold so many instructions."""
+
 class Processor(Pointer):
     """A control processor, which walks its steps ahead of the engines."""
 
@@ -102,6 +114,10 @@ class Processor(Pointer):
     place: int
     level: int
     halted: bool
+    turned: int
+    """The index register of the outermost watched loop that has just begun a turn, or 0."""
+    watches: LoopWatch
+    """By index register. Null for all but a few processors."""
 
 class SemaphoreState(Pointer):
     count: int
@@ -112,6 +128,7 @@ class SemaphoreState(Pointer):
 Entries: TypeAlias = list[QueueEntry]
 EntryFields: TypeAlias = QueueEntry
 QueueFields: TypeAlias = QueueState
+WatchFields: TypeAlias = LoopWatch
 ProcessorFields: TypeAlias = Processor
 SemaphoreFields: TypeAlias = SemaphoreState
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from maiaray.emulator.fabric.network import PacketNetwork
 from maiaray.emulator.fabric.plan import FabricPlan, cable_ends
+from maiaray.emulator.fabric.switch import KIB_NS
 from maiaray.emulator.trace.words import columns
 from maiaray.systems.units import PS_PER_S
 
@@ -17,8 +18,6 @@ _WORDS = (
     *("received_bytes", "drops"),
 )
 """A port's record. The last two words count incoming traffic."""
-
-_KIB_NS = 1024 * 1000
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,8 @@ def port_records(network: PacketNetwork) -> bytes:
         sent = (port.packets, port.sent_bytes, port.lost_packets, port.lost_bytes)
         queued, drops = (0, 0, 0), 0
         if queue := port.queue:
-            queued = (queue.most_bytes, queue.waited_byte_ps // _KIB_NS, queue.marks)
+            waited_kib_ns = queue.waited_kib_ns + queue.waited_byte_ps // KIB_NS
+            queued = (queue.most_bytes, waited_kib_ns, queue.marks)
             drops = queue.drops
         rows.append(
             (*link, *sent, port.pauses, port.paused_ps, *queued, port.received_bytes, drops)
@@ -61,7 +61,7 @@ class LinkCounters:
             links[name] = ports[name][far] * (ports["cable"][far] == links["far_cable"])
         time_ps = max(time_ps, 1)
         links["utilisation"] = links["sent_bytes"] / links["bytes_per_s"] * (PS_PER_S / time_ps)
-        links["mean_queued_bytes"] = links["queued_kib_ns"] * (_KIB_NS / time_ps)
+        links["mean_queued_bytes"] = links["queued_kib_ns"] * (KIB_NS / time_ps)
 
     def busiest(self) -> Link | None:
         links = self._links

@@ -10,7 +10,7 @@ def record_message(
 ) -> None:
     entry = send.entry
     recorder.digest.add(
-        rank, entry.identity, entry.peer, entry.work, send.addressed_ps, send.delivered_ps
+        rank, ~entry.peer, entry.row.index, entry.work, send.addressed_ps, send.delivered_ps
     )
     if recorder.keeps_messages:
         words = recorder.messages

@@ -6,13 +6,13 @@ from maiaray.emulator.sim.random_hash cimport scramble
 from maiaray.emulator.sim.clock cimport i64
 from maiaray.emulator.sim.pointers cimport Address, prefetch
 
-cdef i64 _DATA, _PAUSE, _RESUME, _WAKE
+cdef i64 _DATA, _PAUSE, _RESUME, _WAKE, _KIB_NS
 
 @cython.final
 cdef class PortQueue:
     cdef Port port
     cdef readonly i64 waiting, index, pausing, total_bytes, most_bytes, marks, drops
-    cdef readonly double waited_byte_ps
+    cdef readonly i64 waited_kib_ns, waited_byte_ps
     cdef bint waking
     cdef LaneFields[8] _lanes
 

@@ -12,6 +12,9 @@ if not cython.compiled:
     from maiaray.emulator.sim.pointers import Address, prefetch
 
 _DATA, _PAUSE, _RESUME, _WAKE = packets.DATA, packets.PAUSE, packets.RESUME, WAKE
+KIB_NS = 1024 * 1000
+"""In byte-picoseconds."""
+_KIB_NS = KIB_NS
 
 
 class PortQueue:
@@ -28,7 +31,8 @@ class PortQueue:
         self.pausing = 0
         self.total_bytes = 0
         self.most_bytes = 0
-        self.waited_byte_ps = 0.0
+        self.waited_kib_ns = self.waited_byte_ps = 0
+        """The two add up. One integer would overflow, and a float's sum depends on its order."""
         self.marks = 0
         self.drops = 0
 
@@ -173,7 +177,9 @@ class Switch(FabricNode):
             queue.marks += packet.count
         queue.lane(priority).queued_bytes -= size_bytes
         queue.total_bytes -= size_bytes
-        queue.waited_byte_ps += 1.0 * size_bytes * (self.events.now_ps - packet.queued_ps)
+        waited_ps = self.events.now_ps - packet.queued_ps
+        queue.waited_kib_ns += size_bytes * (waited_ps // _KIB_NS)
+        queue.waited_byte_ps += size_bytes * (waited_ps % _KIB_NS)
         inlet.lane(priority).held_bytes -= size_bytes
         drained = 2 * inlet.lane(priority).held_bytes <= self.pause_bytes * inlet.port.width
         if drained and inlet.pausing >> priority & 1:

@@ -323,7 +323,7 @@ class Nic(Signals):
             and not direct.windowed
             and send.peer != self.rank
         ):
-            direct.round_trip_ps = send.round_trip_ps
+            direct.round_trip_ps, direct.heard_ps = send.round_trip_ps, self.events.now_ps
             self._sample(direct)
         record_message(send.owner.recorder, self.rank, send, self.channels, self.events.now_ps)
         self._contend(send.entry, -1)

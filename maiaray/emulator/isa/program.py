@@ -136,6 +136,22 @@ class Semaphores(NamedTuple):
         return self.name if count == 1 else f"{self.name}[{offset % count}]"
 
 
+class RingRegisters(NamedTuple):
+    """Where control processors keep track of a ring, or of a buffer as a ring of one slot.
+
+    Its slots are interchangeable, and a ticket is only ever compared with its slot's semaphore.
+    """
+
+    depth: int
+    cursor: int
+    """The slot to take next. This and the two after `slots` are -1 where there is none."""
+    slots: tuple[int, ...]
+    """One for each block that is taken."""
+    semaphores: int
+    tickets: int
+    """The first of a run: for each slot, the count that its next user waits for."""
+
+
 class Wait(NamedTuple):
     semaphores: int
     unit: Int
@@ -238,6 +254,7 @@ class Program:
     registers: int
     labels: tuple[str, ...]
     sources: tuple[SourceLine, ...]
+    rings: tuple[RingRegisters, ...] = ()
 
     @cached_property
     def first_operations(self) -> list[int]:

@@ -63,6 +63,13 @@ class Setup:
     """A workload that the run replays."""
     background: ReplayGraph | None = None
     """One that goes on beside the run, and need not end."""
+    fast_forward: bool = True
+
+    @property
+    def may_skip(self) -> bool:
+        """Values, a replay's order, a user's transport and other partitions are state unseen."""
+        unseen = self.values or self.stops_at_nan or self.graph or self.background or self.scheme
+        return self.fast_forward and not (unseen or any(self.owners))
 
     def plan(self) -> FabricPlan:
         chips = self.chips or range(len(self.owners))
@@ -106,6 +113,8 @@ class Ending:
     """Pairs of chips of which the first has given up on the second."""
     stopped: tuple[int, ...]
     instructions: int
+    skipped: int
+    """Those of the instructions that were fast-forwarded."""
     stalls: tuple[Stall, ...]
     contents: Mapping[tuple[int, str], bytes]
     snapshots: tuple[Snapshot, ...]

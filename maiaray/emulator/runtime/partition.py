@@ -17,6 +17,8 @@ from maiaray.emulator.fabric.network import PacketNetwork
 from maiaray.emulator.fabric.switch import Switch
 from maiaray.emulator.fabric.transport import Nic
 from maiaray.emulator.fabric.user_congestion import UserCongestion
+from maiaray.emulator.fast_forward.controller import FastForward
+from maiaray.emulator.fast_forward.outline import Outline
 from maiaray.emulator.isa.program import Program
 from maiaray.emulator.runtime.audit import Auditor
 from maiaray.emulator.runtime.channel import ZmqChannel
@@ -89,6 +91,10 @@ class Partition:
         elif channel is not None:
             self._synchroniser = Synchroniser(network, self._nics, bounds, channel)
         self._is_parallel = any(setup.owners) and core_for_each(max(setup.owners) + 1)
+        self._may_skip = setup.may_skip and not (plan.lossy or self._recorder.keeps_instructions)
+        self._fast_forward: FastForward | None = None
+        self._skipped = 0
+        self._outlines: dict[int, Outline] = {}
         self._programs: dict[int, Program] = {}
         self._executables: dict[int, Executable] = {}
         self._replies: Iterator[Reply] = iter(())
@@ -115,13 +121,24 @@ class Partition:
         # then on the two would alternate. That is worth more rounds only if each has a core.
         prompt = self._is_parallel and self._network.awaits and self._setup.values
         events = _EVENTS_BEFORE_DELIVERY if prompt else _EVENTS_BETWEEN_PAUSES
+        forward = self._fast_forward
         while more:
             if self._scheduler.run(events) or (prompt and any(self._network.outboxes)):
-                more = synchroniser is not None and synchroniser.exchange()
-            full = sum(each.size for each in tables) > _CHUNK_WORDS
+                more = (
+                    forward.resume() if forward else bool(synchroniser and synchroniser.exchange())
+                )
+            elif forward:
+                forward.follow_work()
+            words = sum(each.size for each in tables) + (
+                forward.undelivered_words if forward else 0
+            )
+            full = words > _CHUNK_WORDS
             if full or time.monotonic() > replied_s + _PROGRESS_S:
                 yield Reply(self._drain({}), None, self._scheduler.now_ps, self._efforts())
                 replied_s = time.monotonic()
+        if forward:
+            forward.end()
+            self._skipped += forward.skipped
         operations = {
             number: bytes(nic.chip.counters.operations()) for number, nic in self._running.items()
         }
@@ -136,6 +153,7 @@ class Partition:
         for number in launch.dropped_programs:
             del self._programs[number]
             self._executables.pop(number, None)
+            self._outlines.pop(number, None)
         self._programs |= launch.new_programs
         self._running = {n: nic for n, nic in self._nics.items() if n < len(launch.programs)}
         for chip in self._running:
@@ -154,8 +172,9 @@ class Partition:
         programs = [self._programs[number] for number in set(launch.programs)]
         if self._synchroniser is not None:
             self._synchroniser.begin(programs)
+        is_quiet = not any(each.signals_other_chips for each in programs)
         if self._is_free and isinstance(self._scheduler, NodeQueues):
-            self._scheduler.runs_ahead = not any(each.signals_other_chips for each in programs)
+            self._scheduler.runs_ahead = is_quiet and not self._may_skip
         for number, nic in self._running.items():
             executable = self._executables[launch.programs[number]]
             nic.chip.datapath.admit(executable.program)
@@ -165,6 +184,14 @@ class Partition:
             nic.chip.begin(executable, number, launch.arguments, running_ps)
         if self._plays:
             self._scheduler.refresh()
+        self._fast_forward = self._forward(launch) if self._may_skip and is_quiet else None
+
+    def _forward(self, launch: LaunchRequest) -> FastForward:
+        for number in set(launch.programs) - self._outlines.keys():
+            self._outlines[number] = Outline(self._executables[number])
+        chips = {rank: nic.chip for rank, nic in self._running.items()}
+        outlines = {rank: self._outlines[launch.programs[rank]] for rank in chips}
+        return FastForward(self._network, chips, outlines)
 
     def _has_work(self) -> bool:
         return any(each.left for each in self._replay.foreground.values()) or any(
@@ -172,9 +199,11 @@ class Partition:
         )
 
     def _drain(self, operations: dict[int, bytes]) -> RecordChunk:
+        held = self._fast_forward.deliver() if self._fast_forward else None
         instructions, operands, messages, flows, packets = (
             each.drain() for each in self._recorder.tables()
         )
+        messages, flows = held or (messages, flows)
         played = self._replay.records.drain(), self._replay.recorder.messages.drain()
         return RecordChunk(instructions, operands, messages, flows, packets, operations, *played)
 
@@ -199,6 +228,7 @@ class Partition:
                 *(rank for rank, each in players.items() if each.stopped),
             ),
             instructions=sum(each.retired for each in workers),
+            skipped=self._skipped,
             stalls=tuple(stall for chip in chips if not chip.stopped for stall in stalls(chip)),
             snapshots=tuple(each for nic in nics for each in nic.chip.datapath.probes.drain()),
             usages={

@@ -158,6 +158,10 @@ class Pod:
         return sum(ending.instructions for ending in self._endings)
 
     @property
+    def skipped_instructions(self) -> int:
+        return sum(ending.skipped for ending in self._endings)
+
+    @property
     def rounds(self) -> int:
         return max((ending.rounds for ending in self._endings), default=0)
 

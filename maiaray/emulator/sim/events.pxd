@@ -3,7 +3,7 @@ from libc.string cimport memmove
 from maiaray.emulator.sim.arena cimport Arena
 from maiaray.emulator.sim.clock cimport i64
 from maiaray.emulator.sim.cache_footprint cimport Footprint
-from maiaray.emulator.sim.event_struct cimport Event, EventFields, earlier, fill, precedes
+from maiaray.emulator.sim.event_struct cimport Event, EventFields, earlier, fill, precedes, sort
 from maiaray.emulator.sim.pointers cimport Address
 
 cdef i64 _NEVER_PS, _SOURCE_LIMIT, _COUNTER_LIMIT, _MOST_SOON
@@ -39,6 +39,7 @@ cdef class EventQueue:
     cdef int warm(self, i64 end_ps) except -1
     cdef i64 count(self) noexcept
     cdef Event event(self, i64 number) noexcept
+    cdef Event in_order(self) except NULL
     cdef inline bint _fire_before(self, i64 time_ps, i64 order) except -1
     cdef object _refuse(self, i64 time_ps)
     cdef object _grow(self, i64 capacity)

@@ -15,7 +15,7 @@ from maiaray.errors import ProgramError
 if not cython.compiled:
     from ctypes import memmove
 
-    from maiaray.emulator.sim.event_struct import Event, EventFields, earlier, fill, precedes
+    from maiaray.emulator.sim.event_struct import Event, EventFields, earlier, fill, precedes, sort
     from maiaray.emulator.sim.pointers import Address
 
 NEVER_PS = 1 << 62
@@ -166,6 +166,18 @@ class EventQueue:
         if number < self._size:
             return self._heap + number
         return self._soon + (self._head + number - self._size)
+
+    def in_order(self) -> Event:
+        """The `count()` pending events, sorted. Their times may change if their order stays."""
+        for at in range(self._head, self._tail):
+            event = self._soon + at
+            handler = cython.cast(Handler, event.handler)
+            self.schedule(event.time_ps, event.order, handler, event.argument)
+        self._head = self._tail = 0
+        self._soon.time_ps = _NEVER_PS
+        self._fill_root()
+        sort(self._heap, self._size)
+        return self._heap
 
     def _fire_before(self, time_ps: int, order: int) -> bool:
         self._fill_root()

@@ -20,6 +20,7 @@ cdef class Inboxes:
 
     cdef int post(self, i64 node, i64 time_ps, i64 order, Address handler, i64 argument) except -1
     cdef void clear(self, i64 node) noexcept
+    cdef object empty_into(self, i64 node, EventQueue queue)
     cdef void fetch(self, i64 node) noexcept
     cdef void preview(self, i64 node, i64 end_ps, bint deeply) noexcept
     @cython.locals(fired=i64, at=i64)

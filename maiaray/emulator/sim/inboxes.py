@@ -50,6 +50,13 @@ class Inboxes:
         self._counts[node] = 0
         self.first_ps[node] = _NEVER_PS
 
+    def empty_into(self, node: int, queue: EventQueue) -> None:
+        for at in range(self._counts[node]):
+            event = self._events[node] + at
+            handler = cython.cast(Handler, event.handler)
+            queue.schedule(event.time_ps, event.order, handler, event.argument)
+        self.clear(node)
+
     def fetch(self, node: int) -> None:
         prefetch(self._events[node], min(self._counts[node], 64) * cython.sizeof(EventFields))
 

@@ -1,0 +1,251 @@
+"""When to look for a period, and skipping the periods that are proved.
+
+One chip's loops give the moments: the partition stops a fixed time after a turn begins, so two
+stops find a state that recurs at the same point of its period. All that is decided here changes
+only how long a run takes.
+"""
+
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from heapq import heappop, heappush
+from typing import NamedTuple
+
+import numpy as np
+
+from maiaray.emulator.chip.engines import Chip
+from maiaray.emulator.fabric.network import PacketNetwork
+from maiaray.emulator.fast_forward import watching
+from maiaray.emulator.fast_forward.journal import Period, Rows
+from maiaray.emulator.fast_forward.outline import Outline
+from maiaray.emulator.fast_forward.pod_state import PodWalk
+from maiaray.emulator.fast_forward.proof import prove
+from maiaray.emulator.fast_forward.walk import Snapshot, StateDiffersError, StateWalk
+from maiaray.emulator.isa.levels import Level
+from maiaray.emulator.sim.events import NEVER_PS
+
+
+class Costs(NamedTuple):
+    """Of looking, in instructions that could be emulated meanwhile."""
+
+    stop: float = 150
+    field: float = 0.03
+    proof: float = 10_000
+    share: float = 0.03
+    """Of a loop's own work, what may go on looking in vain."""
+
+
+COSTS = Costs()
+
+_MASK, _LEAST = map(watching.WATCH_WORDS.index, ("mask", "least"))
+_SNAPSHOTS_KEPT, _MOST_SNAPSHOT_BYTES, _MOST_JOURNAL_BYTES = 6, 1 << 27, 1 << 26
+_FIELDS_PER_QUEUE = 150
+
+
+class _Mark(NamedTuple):
+    """A snapshot, with the totals of its time."""
+
+    snapshot: Snapshot
+    journal_length: int
+    moments: list[int]
+
+
+@dataclass
+class _Search:
+    """In one run of one loop. Work counts the instructions that were emulated."""
+
+    index: int
+    first_work: int
+    recorded_work: int = 0
+    records: int = 0
+    spent: float = 0
+    has_gained: bool = False
+    marks: deque[_Mark] = field(default_factory=lambda: deque(maxlen=_SNAPSHOTS_KEPT))
+
+
+class FastForward:
+    """For one launch, on a partition that has all the chips."""
+
+    def __init__(
+        self, network: PacketNetwork, chips: Mapping[int, Chip], outlines: Mapping[int, Outline]
+    ) -> None:
+        self._network, self._scheduler, plan = network, network.scheduler, network.plan
+        self._chips, self._listed, self._outlines = dict(chips), [*chips.values()], dict(outlines)
+        # No node is further than this ahead of another.
+        self._lead_ps = (
+            2 * (plan.direct_ps + plan.rack_ps + plan.pod_ps) * (len(plan.chips) > 1) + 1
+        )
+        self._edges_ps = sorted(
+            edge for each in plan.faults for edge in (each.start_ps, each.end_ps)
+        )
+        self._record_cost = (
+            COSTS.field * _FIELDS_PER_QUEUE * sum(c.queue_count for c in self._listed)
+        )
+        self._stops: list[tuple[int, int, int]] = []
+        self._searches: dict[int, _Search] = {}
+        self._journal: list[Rows] = []
+        self._journal_bytes = self._delivered = self._forgotten = 0
+        self.undelivered_words = self.skipped = 0
+        """The second counts instructions."""
+        self._retired = [chip.retired for chip in self._listed]
+        self._leader = 0
+        self._lead(0)
+
+    def resume(self) -> bool:
+        """The scheduler has reached its horizon. False if the launch is over."""
+        scheduler = self._scheduler
+        if scheduler.next_ps() == NEVER_PS:
+            return False
+        now_ps, loop, index = heappop(self._stops)
+        if watching.latest_clock_ps(scheduler) < now_ps:
+            self._look(now_ps, loop, index)
+            scheduler.refresh()
+        scheduler.lift_horizon()
+        scheduler.stop_before(self._stops[0][0] if self._stops else NEVER_PS)
+        return True
+
+    def follow_work(self) -> None:
+        """Watch another chip's loops if this one has had nothing to do for a while."""
+        if self._listed[self._leader].retired == self._retired[self._leader]:
+            retired = [chip.retired for chip in self._listed]
+            busiest = int(np.argmax(np.subtract(retired, self._retired)))
+            self._retired = retired
+            self._lead(busiest)
+        self._retired[self._leader] = self._listed[self._leader].retired
+
+    def deliver(self) -> tuple[bytes, bytes]:
+        """The rows of messages and of flows since the last call."""
+        self._note(b"")
+        fresh, self._delivered = self._journal[self._delivered :], len(self._journal)
+        self.undelivered_words = 0
+        if self._journal_bytes > _MOST_JOURNAL_BYTES:
+            self._searches.clear()
+        if not self._searches:
+            for at in range(self._forgotten, len(self._journal)):
+                self._journal[at] = Rows(self._journal[at].operations, b"", b"")
+            self._forgotten, self._journal_bytes = len(self._journal), 0
+        return b"".join(each.messages for each in fresh), b"".join(each.flows for each in fresh)
+
+    def end(self) -> None:
+        watching.watch_loops(self._listed[self._leader], None)
+        self._listed[self._leader].on_turn = None
+        rows = b"".join(each.operations for each in self._journal)
+        watching.return_operations(self._chips, rows)
+
+    def _lead(self, place: int) -> None:
+        watching.watch_loops(self._listed[self._leader], None)
+        self._leader, chip = place, self._listed[place]
+        self._searches.clear()
+        self._outline = outline = self._outlines[chip.chip]
+        shape = len(Level), outline.program.registers, len(watching.WATCH_WORDS)
+        self._watches = np.zeros(shape, np.int64)
+        self._watches[..., _LEAST] = NEVER_PS
+        levels = [each.level for each in outline.executable.places]
+        self._units = [len(self._listed) * levels.count(level) for level in Level]
+        worth = COSTS.proof + 6 * self._record_cost
+        for loop, level in outline.finest.items():
+            self._watches[level, loop, _LEAST] = worth / max(self._units[level], 1)
+        chip.on_turn = self._on_turn
+        watching.watch_loops(chip, self._watches)
+
+    def _on_turn(self, loop: int, index: int, weight: int) -> None:
+        level = self._outline.finest[loop]
+        watch = self._watches[level, loop]
+        if (watch[_MASK] + 1) * weight * self._units[level] * COSTS.share < COSTS.stop:
+            watch[_MASK] = 2 * watch[_MASK] + 1
+            return
+        time_ps = self._listed[self._leader].events.now_ps + self._lead_ps
+        heappush(self._stops, (time_ps, loop, index))
+        self._scheduler.stop_before(time_ps)
+
+    def _look(self, now_ps: int, loop: int, index: int) -> None:
+        if loop not in self._outline.finest:
+            return
+        work = watching.total_retired(self._listed) - self.skipped
+        search = self._search(loop, index, work)
+        for mark in reversed(search.marks):
+            if self._skip(now_ps, mark, search):
+                search.marks.clear()
+                search.has_gained, search.records, search.first_work = True, 0, work
+                return
+        done = work - search.first_work
+        # Snapshots grow rarer, so that even a long period comes to fit between two of them.
+        gap = max(4 * self._record_cost, done / 3 * (search.records >= _SNAPSHOTS_KEPT))
+        if not search.records or work - search.recorded_work >= gap:
+            self._record(now_ps, search)
+            search.recorded_work = work
+        if search.spent > COSTS.proof + 3 * self._record_cost + COSTS.share * done:
+            watch = self._watches[self._outline.finest[loop], loop]
+            watch[_MASK] = min(2 * watch[_MASK] + 1, index)
+
+    def _search(self, loop: int, index: int, work: int) -> _Search:
+        """Ends those of the loops that have ended."""
+        for other, search in list(self._searches.items()):
+            if other not in self._outline.around[loop] and not (
+                other == loop and index > search.index
+            ):
+                del self._searches[other]
+                watch = self._watches[self._outline.finest[other], other]
+                watch[_MASK] = 0
+                if not search.has_gained:
+                    watch[_LEAST] = min(2 * int(watch[_LEAST]), NEVER_PS)
+        search = self._searches.setdefault(loop, _Search(index, work))
+        search.index = index
+        search.spent += COSTS.stop
+        return search
+
+    def _record(self, now_ps: int, search: _Search) -> None:
+        walk = StateWalk(now_ps)
+        PodWalk(walk, self._network).visit(self._listed, self._outlines)
+        self._note(watching.take_operations(self._listed))
+        moments = self._network.recorder.digest.moments()
+        snapshot = Snapshot(now_ps, walk.recorded.drain())
+        search.marks.append(_Mark(snapshot, len(self._journal), moments))
+        while len(search.marks) > 1 and len(search.marks) * 8 * walk.visited > _MOST_SNAPSHOT_BYTES:
+            search.marks.popleft()
+        self._record_cost = COSTS.field * walk.visited
+        search.records += 1
+        search.spent += self._record_cost
+
+    def _skip(self, now_ps: int, mark: _Mark, search: _Search) -> bool:
+        walk = StateWalk(now_ps, mark.snapshot)
+        seen = PodWalk(walk, self._network)
+        try:
+            if not walk.period_ps:
+                return False
+            seen.visit(self._listed, self._outlines)
+        except StateDiffersError:
+            return False
+        finally:
+            search.spent += COSTS.field * walk.visited
+        # Whatever moves must stay short of the first thing that does not.
+        edge_ps = next((each for each in self._edges_ps if each > mark.snapshot.now_ps), NEVER_PS)
+        room = (min(edge_ps, walk.still_ps) - 1 - walk.latest_ps) // walk.period_ps
+        self._note(watching.take_operations(self._listed))
+        rows = Rows(*map(b"".join, zip(*self._journal[mark.journal_length :], strict=True)))
+        copies = max(_MOST_JOURNAL_BYTES // (len(rows.messages) + len(rows.flows) + 1), 1)
+        most = min(walk.most_periods, room, copies) if seen.chips.progress else 0
+        if most < 1:
+            return False
+        search.spent += COSTS.proof
+        if not (periods := prove(seen.chips, self._chips, self._outlines, most)):
+            return False
+        steps = seen.chips.operation_steps, seen.chips.identity_steps
+        period = Period(rows, walk.period_ps, self._outlines, *steps)
+        self._append(period.repeated(periods))
+        self._network.recorder.digest.repeat(mark.moments, periods, walk.period_ps)
+        self.skipped -= watching.total_retired(self._listed)
+        advancing = PodWalk(StateWalk(now_ps, mark.snapshot, periods), self._network)
+        advancing.visit(self._listed, self._outlines)
+        self.skipped += watching.total_retired(self._listed)
+        self._stops.clear()
+        return True
+
+    def _note(self, operations: bytes) -> None:
+        recorder = self._network.recorder
+        self._append(Rows(operations, recorder.messages.drain(), recorder.flows.drain()))
+
+    def _append(self, rows: Rows) -> None:
+        self._journal.append(rows)
+        self.undelivered_words += (len(rows.messages) + len(rows.flows)) // 8
+        self._journal_bytes += len(rows.messages) + len(rows.flows)

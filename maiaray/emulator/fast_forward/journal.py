@@ -1,0 +1,91 @@
+"""The trace rows of one period, and their copies for the periods that are skipped."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from maiaray.emulator.fast_forward.outline import Outline
+from maiaray.emulator.trace.words import FLOW_WORDS, MESSAGE_WORDS, OPERATION_WORDS, columns
+
+Table = NDArray[np.int64]
+
+OPERATION_ROW = ("chip", "operation", *OPERATION_WORDS)
+
+
+class Rows(NamedTuple):
+    operations: bytes
+    """Each is some of an operation's instructions."""
+    messages: bytes
+    flows: bytes
+
+
+class Period:
+    """The rows of the period that was seen."""
+
+    def __init__(
+        self,
+        rows: Rows,
+        period_ps: int,
+        outlines: Mapping[int, Outline],
+        operation_steps: Mapping[tuple[int, int], int],
+        identity_steps: Mapping[int, int],
+    ) -> None:
+        self._rows, self._period_ps = rows, period_ps
+        self._outlines, self._operation_steps = outlines, operation_steps
+        self._identity_steps = identity_steps
+
+    def repeated(self, periods: int) -> Rows:
+        return Rows(self._operations(periods), self._messages(periods), self._flows(periods))
+
+    def _operations(self, periods: int) -> bytes:
+        own = columns(self._rows.operations, OPERATION_ROW)
+        steps = self._time_steps(own) | {"operation": self._steps_of(own)}
+        stays = steps["operation"] == 0
+        # Where the operation stays the same, one row holds all the periods.
+        whole = {
+            name: column[stays] + steps[name][stays] * (periods if name == "end_ps" else 1)
+            if name in steps
+            else column[stays] * (1 if name == "chip" else periods)
+            for name, column in own.items()
+        }
+        moving, steps = ({n: column[~stays] for n, column in each.items()} for each in (own, steps))
+        return np.stack(list(whole.values()), 1).tobytes() + _copies(moving, steps, periods)
+
+    def _messages(self, periods: int) -> bytes:
+        own = columns(self._rows.messages, MESSAGE_WORDS)
+        streams = (own["chip"] << 40) + (own["target"] << 20) + own["channel"]
+        _, stream, messages = np.unique(streams, return_inverse=True, return_counts=True)
+        chips, chip = np.unique(own["chip"], return_inverse=True)
+        identities = np.array([self._identity_steps[each] for each in chips.tolist()], np.int64)
+        steps = self._time_steps(own) | {
+            "sequence": messages[stream],
+            "instruction": identities[chip],
+            "operation": self._steps_of(own),
+        }
+        return _copies(own, steps, periods)
+
+    def _flows(self, periods: int) -> bytes:
+        own = columns(self._rows.flows, FLOW_WORDS)
+        return _copies(own, {"time_ps": np.full_like(own["time_ps"], self._period_ps)}, periods)
+
+    def _time_steps(self, own: Mapping[str, Table]) -> dict[str, Table]:
+        return {n: self._period_ps * (each > 0) for n, each in own.items() if n.endswith("_ps")}
+
+    def _steps_of(self, own: Mapping[str, Table]) -> Table:
+        """How far each row's operation goes up in a period."""
+        pairs, place = np.unique(own["chip"] << 32 | own["operation"], return_inverse=True)
+        steps = [
+            self._operation_steps[chip, self._outlines[chip].label_of(operation)]
+            for chip, operation in (divmod(each, 1 << 32) for each in pairs.tolist())
+        ]
+        return np.array(steps, np.int64)[place]
+
+
+def _copies(own: Mapping[str, Table], steps: Mapping[str, Any], periods: int) -> bytes:
+    first = np.stack(list(own.values()), 1)
+    if not len(first):
+        return b""
+    step = np.stack([steps.get(name, 0 * column) for name, column in own.items()], 1)
+    return bytes((first + np.arange(1, periods + 1)[:, None, None] * step).data)
