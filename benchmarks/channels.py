@@ -57,7 +57,10 @@ class Peer:
 
     def channel_rounds(self, rounds: int, size_bytes: int) -> None:
         for _ in range(rounds):
-            self.channel.exchange(self.produce(size_bytes))
+            for other, batch in self.produce(size_bytes).items():
+                self.channel.send(other, batch)
+            for _ in self.others:
+                self.channel.receive()
 
 
 @contextmanager

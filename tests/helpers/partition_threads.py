@@ -21,22 +21,21 @@ class MemoryChannel:
     def __init__(self, index, queues, tamper, turn):
         self.index, self.queues, self.tamper, self.turn = index, queues, tamper, turn
 
-    def exchange(self, outgoing):
-        for peer, batch in outgoing.items():
-            self.queues[self.index][peer].put(self.tamper(self.index, peer, batch))
+    def send(self, peer, batch):
+        self.queues[peer].put(self.tamper(self.index, peer, batch))
+
+    def receive(self):
         self.turn.release()
         try:
-            incoming = {
-                each: self.queues[each][self.index].get(timeout=HANG_S) for each in outgoing
-            }
+            batch = self.queues[self.index].get(timeout=HANG_S)
         finally:
             self.turn.acquire()
-        if None in incoming.values():
+        if batch is None:
             raise PeerFailedError
-        return incoming
+        return batch
 
     def close(self):
-        for queue in self.queues[self.index]:
+        for queue in self.queues:
             queue.put(None)
 
 
@@ -47,7 +46,7 @@ class Threads:
 
     def __init__(self, setup, tamper=lambda sender, receiver, batch: batch):
         indices = range(max(setup.owners) + 1)
-        queues = [[SimpleQueue() for _ in indices] for _ in indices]
+        queues = [SimpleQueue() for _ in indices]
         # One runs at a time, since they share module state that actors would each have a copy of.
         self.turn = Lock()
         self.channels = [MemoryChannel(index, queues, tamper, self.turn) for index in indices]

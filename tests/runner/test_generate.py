@@ -6,19 +6,18 @@ import shutil
 from dataclasses import replace
 from functools import cache
 
-import msgpack
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 import maiaray
 from maiaray import InputError, ProgramError
-from maiaray.emulator.fabric.packets import DATA, Packet
 from maiaray.emulator.isa.levels import Level
 from maiaray.emulator.isa.program import EngineKind
 from maiaray.models.families.presets import PRESETS
 from maiaray.models.loading import hub
 from maiaray.runner.deployment import Deployment
+from tests.helpers.batches import replaced, unpacked
 from tests.helpers.partition_threads import on_threads
 from tests.helpers.paths import FIXTURES
 from tests.helpers.run_results import TABLES, picoseconds, read_json, sorted_table
@@ -82,14 +81,11 @@ def corrupter(source):
     corrupted = []
 
     def corrupt(sender, receiver, batch):
-        version, report, fields = msgpack.unpackb(batch)
-        packets = [Packet() for _ in fields]
-        for packet, each in zip(packets, fields, strict=True):
-            packet.load(each)
-            if packet.kind == DATA and sender == source and not corrupted:
-                packet.payload = bytes(byte ^ 0x80 for byte in packet.payload)
-                corrupted.append(packet)
-        return msgpack.packb((version, report, [packet.fields() for packet in packets]))
+        payloads = unpacked(batch)["payloads"]
+        if payloads and sender == source and not corrupted:
+            payloads[0] = bytes(byte ^ 0x80 for byte in payloads[0])
+            corrupted.append(payloads[0])
+        return replaced(batch, payloads=payloads)
 
     return corrupt, corrupted
 

@@ -1,4 +1,6 @@
 cimport cython
+from maiaray.emulator.fabric.outbox cimport Outbox, load
+from maiaray.emulator.fabric.packet_struct cimport PacketRecord, RecordFields, first_record
 from maiaray.emulator.fabric.packets cimport Packet
 from maiaray.emulator.fabric.transfers cimport NicTransfer
 from maiaray.emulator.sim.event_scheduler cimport EventScheduler
@@ -33,8 +35,7 @@ cdef class PacketNetwork:
     cdef list[NicTransfer] transfers
     cdef list[NicTransfer] spare_transfers
     cdef readonly list timers_ps
-    cdef readonly list outboxes
-    cdef list first_arrivals_ps
+    cdef readonly dict outboxes
     cdef dict _interconnects
 
     cpdef Port port(self, cable)
@@ -44,7 +45,11 @@ cdef class PacketNetwork:
     cdef NicTransfer new_transfer(self)
     cdef int release(self, NicTransfer transfer) except -1
     cdef inline i64 wire_bytes(self, Packet packet) except -1
-    cdef object export(self, i64 partition, Packet packet)
+    @cython.locals(outbox=Outbox)
+    cdef int export(self, i64 partition, Packet packet) except -1
+    @cython.locals(at=size_t)
+    cpdef object admit(self, bytes records, list payloads)
+    cdef int _admit(self, Packet packet) except -1
 
 cdef class FabricNode(Handler):
     cdef readonly PacketNetwork network

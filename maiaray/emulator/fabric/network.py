@@ -10,6 +10,7 @@ import cython
 from maiaray.emulator.chip.interconnect import Interconnect
 from maiaray.emulator.fabric import packets
 from maiaray.emulator.fabric.failover_routes import FailoverRoutes
+from maiaray.emulator.fabric.outbox import Outbox
 from maiaray.emulator.fabric.packets import Packet
 from maiaray.emulator.fabric.plan import FabricPlan, cable_ends, cable_key
 from maiaray.emulator.fabric.transfers import NicTransfer
@@ -29,6 +30,8 @@ from maiaray.emulator.sim.random_hash import scramble
 from maiaray.emulator.trace.records import Recorder
 
 if not cython.compiled:
+    from maiaray.emulator.fabric.outbox import load
+    from maiaray.emulator.fabric.packet_struct import RecordFields, first_record
     from maiaray.emulator.sim.pointers import Address, prefetch
     from maiaray.emulator.sim.resource_structs import Resource, ResourceFields, book
 
@@ -85,8 +88,8 @@ class PacketNetwork:
         self.timers_ps: list[int] = []
         self.awaits = False
         """Whether only awaited packets can arrive, in which case the NICs set the horizon."""
-        self.outboxes: list[list[tuple[Any, ...]]] = [[] for _ in range(max(owners) + 1)]
-        self.first_arrivals_ps = [_NEVER_PS] * len(self.outboxes)
+        self.outboxes: dict[int, Outbox] = {}
+        """For the partitions that it has packets for."""
 
     def port(self, cable: int) -> "Port":
         """Ports are created on first use."""
@@ -136,31 +139,38 @@ class PacketNetwork:
         return packet.count * self.header_bytes + (packet.size_bytes if packet.kind == _DATA else 0)
 
     def export(self, partition: int, packet: Packet) -> None:
-        self.outboxes[partition].append(packet.fields())
-        if packet.arrival_ps < self.first_arrivals_ps[partition]:
-            self.first_arrivals_ps[partition] = packet.arrival_ps
-        if not self.awaits:
+        outbox = self.outboxes.get(partition)
+        if outbox is None:
+            outbox = self.outboxes[partition] = Outbox()
+        outbox.add(packet)
+        if not self.awaits and packet.arrival_ps + self.link_latency_ps < self.scheduler.horizon_ps:
             self.scheduler.stop_before(packet.arrival_ps + self.link_latency_ps)
         self.recycle(packet)
 
-    def collect(self) -> tuple[list[list[tuple[Any, ...]]], list[int]]:
-        """Take out each partition's packets, and the first of their arrivals."""
-        collected = self.outboxes, self.first_arrivals_ps
-        self.outboxes = [[] for _ in self.outboxes]
-        self.first_arrivals_ps = [_NEVER_PS] * len(self.outboxes)
+    def collect(self) -> dict[int, Outbox]:
+        collected, self.outboxes = self.outboxes, {}
         return collected
 
-    def admit(self, fields: Sequence[Any]) -> None:
-        """Take a packet from another partition."""
-        packet = self.take()
-        packet.load(fields)
-        ranks, payload = len(self.chips), packet.payload
-        if not (_DATA <= packet.kind <= _RESUME and packet.count > 0 and packet.arrival_ps >= 0):
-            raise ValueError("a packet has no such kind, count or time")
+    def admit(self, records: bytes, payloads: list[bytes]) -> None:
+        """Take the packets of another partition's outbox."""
+        if len(records) % cython.sizeof(RecordFields):
+            raise ValueError("a packet is cut short")
+        unused = iter(payloads)
+        for at in range(len(records) // cython.sizeof(RecordFields)):
+            packet = self.take()
+            load(packet, first_record(records) + at, unused)
+            self._admit(packet)
+        if list(unused):
+            raise ValueError("a payload has no packet")
+
+    def _admit(self, packet: Packet) -> None:
+        ranks = len(self.chips)
+        if not (packet.kind <= _RESUME and packet.priority < 8 and packet.count > 0):
+            raise ValueError("a packet has no such kind, priority or count")
+        if not 0 <= packet.arrival_ps < _NEVER_PS:
+            raise ValueError("a packet has no such time")
         if packet.kind < _PAUSE and not (0 <= packet.source < ranks and 0 <= packet.target < ranks):
             raise ValueError("a packet names a chip that the run does not have")
-        if payload is not None and len(payload) != packet.size_bytes:
-            raise ValueError("a packet's payload is not as long as it says")
         port = self.port(packet.cable)
         if self.inboxes is None:
             port.receive(packet)

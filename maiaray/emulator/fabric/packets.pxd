@@ -16,6 +16,4 @@ cdef class Packet:
     cdef readonly i64 message, first, sent_ps, landed_ps, received
     cdef public bytes payload
 
-    cpdef object address(self, i64 kind, i64 source, i64 target, i64 message)
-    cpdef tuple fields(self)
-    cpdef object load(self, fields)
+    cdef int address(self, i64 kind, i64 source, i64 target, i64 message) except -1

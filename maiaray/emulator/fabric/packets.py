@@ -1,8 +1,5 @@
 """Packets, the only thing that passes from chip to chip."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import cython
 
 if not cython.compiled:
@@ -58,20 +55,3 @@ class Packet:
         self.received = 0
         """In an acknowledgement, bit n says that packet `first - n` is there; -1, that all are."""
         self.payload: bytes | None = None
-
-    def fields(self) -> tuple[Any, ...]:
-        """As they cross between processes."""
-        return (
-            (self.kind, self.source, self.target, self.message, self.sender, self.receiver),
-            (self.first, self.count, self.size_bytes, self.priority, self.switched),
-            (self.entropy, self.echo, self.marked, self.sent_ps, self.landed_ps, self.received),
-            (self.cable, self.order, self.arrival_ps, self.tail_ps),
-            self.payload,
-        )
-
-    def load(self, fields: Sequence[Any]) -> None:
-        ends, part, feedback, hop, self.payload = fields
-        self.kind, self.source, self.target, self.message, self.sender, self.receiver = ends
-        self.first, self.count, self.size_bytes, self.priority, self.switched = part
-        self.entropy, self.echo, self.marked, self.sent_ps, self.landed_ps, self.received = feedback
-        self.cable, self.order, self.arrival_ps, self.tail_ps = hop

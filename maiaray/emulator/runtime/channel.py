@@ -1,4 +1,4 @@
-"""How actors exchange a batch with their peers, once per round, without the driver."""
+"""How actors send each other batches, without the driver."""
 
 import hmac
 from collections.abc import Callable, Mapping
@@ -10,20 +10,12 @@ import zmq
 
 from maiaray.errors import HostError
 
-HUB, MOST_IN_A_MESH = 0, 8
-"""A mesh takes one hop, but its batches grow as the square of the actors."""
-
 # The longest that closing waits for a live peer to take the last batch.
 _LINGER_MS = 60_000
 _RECONNECT_MS = 5
 _LOOK_UP_MS = 200
 _REACH_S = 10
-
-
-def peers_of(index: int, count: int) -> list[int]:
-    """All others; or among many, only the hub, whose peers are all."""
-    others = [peer for peer in range(count) if peer != index]
-    return others if count <= MOST_IN_A_MESH or index == HUB else [HUB]
+_OWN_SOCKETS = 16
 
 
 class RunKey(NamedTuple):
@@ -51,61 +43,44 @@ class Wire(NamedTuple):
 class ZmqChannel:
     """One end of a channel between `count` processes: through a folder's sockets, or by wire.
 
-    Each pair has a connection of its own, so the batch of a peer that is a round ahead simply waits
-    there; no more than two ever do. ZeroMQ's thread moves the bytes in the background, so two
-    peers that send each other large batches do not block each other.
+    It listens on one socket, and connects to a peer when it first sends it something. ZeroMQ's
+    thread moves the bytes in the background, so two peers that send each other large batches do not
+    block each other.
 
-    Of a pair, the lower index listens. In a folder, the ends may be created in any order. By wire,
-    each must then `join` the `endpoints` that its lower peers have for it.
+    In a folder, the ends may be created in any order. By wire, each must first `join` the
+    `endpoint` of the others.
     """
 
     def __init__(self, index: int, count: int, route: Path | str | Wire) -> None:
         if not 0 <= index < count:
             raise ValueError(f"index {index} is not one of {count} actors")
+        self._index, self._route = index, route
         self._context = zmq.Context()
-        self._sockets: dict[int, zmq.Socket[bytes]] = {}
+        self._context.set(zmq.MAX_SOCKETS, count + _OWN_SOCKETS)
+        self._outlets: dict[int, zmq.Socket[bytes]] = {}
+        self._endpoints: Mapping[int, str] = {}
         self._guard: Any = None
-        self._mid_round = False
         self.abandoned = False
-        """Another thread may set this, to end a wait."""
-        self.endpoints: dict[int, str] = {}
+        """Another thread may set this, to end a wait. What is unsent is then dropped."""
+        self.endpoint = ""
         try:
-            for peer in peers_of(index, count):
-                self._sockets[peer] = socket = self._context.socket(zmq.DEALER)
-                socket.reconnect_ivl = _RECONNECT_MS
-                socket.rcvtimeo = socket.sndtimeo = _LOOK_UP_MS
-                if isinstance(route, Wire):
-                    self._secure(socket, route, peer, listens=index < peer)
-                elif index < peer:
-                    socket.bind(f"ipc://{route}/{index}-{peer}")
-                else:
-                    socket.connect(f"ipc://{route}/{peer}-{index}")
+            self._inlet = self._socket(zmq.PULL)
+            if isinstance(route, Wire):
+                self._listen(route)
+            else:
+                self._inlet.bind(f"ipc://{route}/{index}")
         except zmq.ZMQError as error:
-            self.abandoned = True
             self.close()
-            place = f"at {route.host}" if isinstance(route, Wire) else f"in {route}"
-            raise HostError(f"Actor {index} cannot open its sockets {place}: {error}") from error
-
-    def _secure(self, socket: zmq.Socket[bytes], wire: Wire, peer: int, listens: bool) -> None:
-        socket.curve_publickey, socket.curve_secretkey = wire.key
-        socket.ipv6 = ":" in wire.host
-        if not listens:
-            socket.curve_serverkey = wire.key.public
-            return
-        if self._guard is None:
-            from zmq.auth.thread import ThreadAuthenticator
-
-            self._guard = ThreadAuthenticator(self._context)
-            self._guard.start()
-            self._guard.configure_curve_callback(credentials_provider=wire.key)
-        socket.curve_server = True
-        socket.bind(f"tcp://[{wire.host}]:*" if socket.ipv6 else f"tcp://{wire.host}:*")
-        self.endpoints[peer] = socket.getsockopt_string(zmq.LAST_ENDPOINT)
+            raise self._cannot_open(error) from error
 
     def join(self, endpoints: Mapping[int, str]) -> None:
-        """Fails if a peer cannot be reached, for which a round would wait for ever."""
-        for peer, endpoint in endpoints.items():
-            host, _, port = endpoint.removeprefix("tcp://").rpartition(":")
+        """Fails if a peer's machine cannot be reached, for which a round would wait for ever.
+
+        That is tried now, since later a peer that has died would look the same.
+        """
+        self._endpoints = endpoints
+        places = (each.removeprefix("tcp://").rpartition(":") for each in endpoints.values())
+        for host, port in {host: port for host, _, port in places}.items():
             try:
                 create_connection((host.strip("[]"), int(port)), _REACH_S).close()
             except OSError as error:
@@ -113,24 +88,52 @@ class ZmqChannel:
                     f"An actor cannot reach its peer at {host}:{port}: {error}. The machines "
                     "must be open to each other on all ephemeral TCP ports."
                 ) from None
-            self._sockets[peer].connect(endpoint)
 
-    def exchange(self, outgoing: Mapping[int, bytes]) -> dict[int, bytes]:
-        """Send one batch to every peer, and return this round's batch from each, by peer index.
+    def send(self, peer: int, batch: bytes) -> None:
+        """One peer's batches arrive in order."""
+        if peer not in self._outlets:
+            self._connect(peer)
+        self._patiently(self._outlets[peer].send, batch, 0, len(batch) < zmq.COPY_THRESHOLD)
 
-        It waits for as long as a peer takes. Noticing a dead peer is the driver's job.
-        """
-        if outgoing.keys() != self._sockets.keys():
-            raise ValueError(
-                f"a round needs a batch for each of {list(self._sockets)}, not {sorted(outgoing)}"
-            )
-        self._mid_round = True
-        for peer, socket in self._sockets.items():
-            batch = outgoing[peer]
-            self._patiently(socket.send, batch, 0, len(batch) < zmq.COPY_THRESHOLD)
-        incoming = {peer: self._patiently(socket.recv) for peer, socket in self._sockets.items()}
-        self._mid_round = False
-        return incoming
+    def receive(self) -> bytes:
+        """The next batch from any peer, however long it takes. The driver notices dead peers."""
+        batch: bytes = self._patiently(self._inlet.recv)
+        return batch
+
+    def _socket(self, kind: int) -> zmq.Socket[bytes]:
+        socket: zmq.Socket[bytes] = self._context.socket(kind)
+        socket.reconnect_ivl = _RECONNECT_MS
+        socket.rcvtimeo = socket.sndtimeo = _LOOK_UP_MS
+        if isinstance(self._route, Wire):
+            socket.curve_publickey, socket.curve_secretkey = self._route.key
+        return socket
+
+    def _listen(self, wire: Wire) -> None:
+        from zmq.auth.thread import ThreadAuthenticator
+
+        self._guard = ThreadAuthenticator(self._context)
+        self._guard.start()
+        self._guard.configure_curve_callback(credentials_provider=wire.key)
+        inlet = self._inlet
+        inlet.curve_server, inlet.ipv6 = True, ":" in wire.host
+        inlet.bind(f"tcp://[{wire.host}]:*" if inlet.ipv6 else f"tcp://{wire.host}:*")
+        self.endpoint = inlet.getsockopt_string(zmq.LAST_ENDPOINT)
+
+    def _connect(self, peer: int) -> None:
+        try:
+            outlet = self._outlets[peer] = self._socket(zmq.PUSH)
+            if isinstance(self._route, Wire):
+                outlet.curve_serverkey = self._route.key.public
+                outlet.ipv6 = "[" in self._endpoints[peer]
+                outlet.connect(self._endpoints[peer])
+            else:
+                outlet.connect(f"ipc://{self._route}/{peer}")
+        except zmq.ZMQError as error:
+            raise self._cannot_open(error) from error
+
+    def _cannot_open(self, error: zmq.ZMQError) -> HostError:
+        place = f"at {self._route.host}" if isinstance(self._route, Wire) else f"in {self._route}"
+        return HostError(f"Actor {self._index} cannot open its sockets {place}: {error}")
 
     def _patiently(self, call: Callable[..., Any], *arguments: object) -> Any:
         while not self.abandoned:
@@ -144,5 +147,4 @@ class ZmqChannel:
         """Deliver what has been sent, and release the connections."""
         if self._guard is not None:
             self._guard.stop()
-        # After a broken round, a peer may never take its batch.
-        self._context.destroy(linger=0 if self._mid_round or self.abandoned else _LINGER_MS)
+        self._context.destroy(linger=0 if self.abandoned else _LINGER_MS)

@@ -123,7 +123,7 @@ class Partition:
         events = _EVENTS_BEFORE_DELIVERY if prompt else _EVENTS_BETWEEN_PAUSES
         forward = self._fast_forward
         while more:
-            if self._scheduler.run(events) or (prompt and any(self._network.outboxes)):
+            if self._scheduler.run(events) or (prompt and self._network.outboxes):
                 more = (
                     forward.resume() if forward else bool(synchroniser and synchroniser.exchange())
                 )

@@ -1,12 +1,12 @@
 """Conservative synchronisation: rounds that follow communication, not time.
 
-In a round all partitions trade packets and reports, from which each works out the same bounds on
+In a round the partitions trade packets and reports, from which each works out the same bounds on
 all the others. If every packet of a launch takes one lossless direct link, a partition then runs
 until the earliest arrival of a packet that it awaits. Otherwise it runs until one link latency
 after the earliest time at which any other could send.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from maiaray.emulator.chip.lookahead import Lookahead
 from maiaray.emulator.fabric.arrival_bounds import ArrivalBounds
@@ -14,8 +14,9 @@ from maiaray.emulator.fabric.network import PacketNetwork
 from maiaray.emulator.fabric.transport import Nic
 from maiaray.emulator.isa.expr import high, same
 from maiaray.emulator.isa.program import DIRECT_PATH, SWITCHED_PATH, Program
-from maiaray.emulator.runtime.channel import HUB, MOST_IN_A_MESH, ZmqChannel, peers_of
-from maiaray.emulator.runtime.wire import Fields, SyncReport, decode_batch, decode_bundle, encode
+from maiaray.emulator.runtime.channel import ZmqChannel
+from maiaray.emulator.runtime.rounds import MOST_IN_A_MESH, Rounds
+from maiaray.emulator.runtime.wire import Summary, SyncReport
 from maiaray.emulator.sim.events import NEVER_PS
 
 ALL_IDLE = -1
@@ -33,13 +34,18 @@ class Synchroniser:
         self._scheduler = network.scheduler
         self._nics = nics
         self._bounds = bounds
-        self._channel = channel
         self._partitions = max(bounds.owners) + 1
+        self._rounds: Rounds | None = None
+        if channel is not None:
+            self._rounds = Rounds(channel, network.own, self._partitions, network.admit)
         self._lookaheads: dict[int, Lookahead] = {}
         self._predicted: set[int] = set()
-        self.rounds = 0
         self.reached_ps = 0
         """The last horizon that all partitions agreed on."""
+
+    @property
+    def rounds(self) -> int:
+        return self._rounds.count if self._rounds else 0
 
     def begin(self, programs: Sequence[Program]) -> None:
         self._predicted.clear()
@@ -56,24 +62,19 @@ class Synchroniser:
 
     def exchange(self) -> bool:
         """Take part in one round and set the new horizon. False once every partition is idle."""
-        assert self._channel is not None
-        self.rounds += 1
-        outgoing, arrivals_ps = self._network.collect()
+        assert self._rounds is not None
+        outboxes, arrivals_ps = self._network.collect(), [NEVER_PS] * self._partitions
+        for partition, outbox in outboxes.items():
+            arrivals_ps[partition] = outbox.first_arrival_ps
         own = (
             self._report_awaited(arrivals_ps) if self._network.awaits else self._report(arrivals_ps)
         )
         if self._partitions > MOST_IN_A_MESH:
-            return self._run_until(self._through_hub(own, outgoing))
-        reports = [own] * self._partitions
-        batches = {
-            partition: encode(own, packets)
-            for partition, packets in enumerate(outgoing)
-            if partition != self._network.own
-        }
-        for partition, batch in self._channel.exchange(batches).items():
-            reports[partition] = decode_batch(batch, self._partitions, self._network.admit)
+            summary = self._rounds.over_tree(summarise({self._network.own: own}), outboxes)
+            return self._run_until(self._horizon_ps(summary))
+        reports = self._rounds.over_mesh(own, outboxes)
         if not self._network.awaits:
-            return self._run_until(self._horizons_ps(reports)[self._network.own])
+            return self._run_until(self._horizon_ps(summarise(dict(enumerate(reports)))))
         firsts_ps = _first_arrivals_ps(reports)
         due_ps = [min(each.next_ps, first) for each, first in zip(reports, firsts_ps, strict=True)]
         if min(due_ps) < NEVER_PS:
@@ -81,40 +82,12 @@ class Synchroniser:
             self._await(reports, due_ps)
         return min(due_ps) < NEVER_PS
 
-    def _through_hub(self, own: SyncReport, outgoing: Sequence[Sequence[Fields]]) -> int:
-        """All tell the hub, which answers each with its packets and its horizon."""
-        assert self._channel is not None
-        brief, count = own._replace(arrivals_ps=[]), self._partitions
-        sent = [(to, encode(brief, packets)) for to, packets in enumerate(outgoing) if packets]
-        if self._network.own != HUB:
-            self._channel.exchange({HUB: encode(own, sent)})
-            answer, received = decode_bundle(self._channel.exchange({HUB: b""})[HUB], 0, count)
-            horizon_ps = answer.horizon_ps
-        else:
-            others = peers_of(HUB, self._partitions)
-            bundles = self._channel.exchange(dict.fromkeys(others, b""))
-            told = [(own, sent), *(decode_bundle(bundles[each], count, count) for each in others)]
-            horizons_ps = self._horizons_ps([each for each, _ in told])
-            inboxes: list[list[tuple[int, bytes]]] = [[] for _ in told]
-            for sender, (_, batches) in enumerate(told):
-                for to, batch in batches:
-                    inboxes[to].append((sender, batch))
-            answers = [SyncReport(0, each, 0, 0, [], []) for each in horizons_ps]
-            self._channel.exchange({n: encode(answers[n], inboxes[n]) for n in others})
-            horizon_ps, received = horizons_ps[HUB], inboxes[HUB]
-        for _, batch in received:
-            decode_batch(batch, 0, self._network.admit)
-        return horizon_ps
-
-    def _horizons_ps(self, reports: Sequence[SyncReport]) -> list[int]:
-        """For each partition, one link latency after the earliest send of any other."""
-        firsts_ps = _first_arrivals_ps(reports)
-        if min(*firsts_ps, *(each.next_ps for each in reports)) == NEVER_PS:
-            return [ALL_IDLE] * len(reports)
-        sends_ps = list(map(min, (each.send_ps for each in reports), firsts_ps))
-        soonest, second = sorted(sends_ps)[:2]
-        link_latency_ps = self._network.link_latency_ps
-        return [(second if each == soonest else soonest) + link_latency_ps for each in sends_ps]
+    def _horizon_ps(self, summary: Summary) -> int:
+        """One link latency after the earliest send of any other partition."""
+        if summary.next_ps == NEVER_PS:
+            return ALL_IDLE
+        send_ps = summary.other_send_ps if summary.sender == self._network.own else summary.send_ps
+        return send_ps + self._network.link_latency_ps
 
     def _run_until(self, horizon_ps: int) -> bool:
         if horizon_ps != ALL_IDLE:
@@ -178,5 +151,17 @@ class Synchroniser:
             nic.await_all()
 
 
-def _first_arrivals_ps(reports: Sequence[SyncReport]) -> list[int]:
+def summarise(reports: Mapping[int, SyncReport]) -> Summary:
+    """Of some partitions' reports. A partition could send as soon as a packet reaches it."""
+    sends_ps = _first_arrivals_ps(reports.values())
+    next_ps = min(*sends_ps, *(each.next_ps for each in reports.values()))
+    for partition, report in reports.items():
+        sends_ps[partition] = min(sends_ps[partition], report.send_ps)
+    sender = sends_ps.index(min(sends_ps))
+    send_ps = sends_ps.pop(sender)
+    horizon_ps = max(each.horizon_ps for each in reports.values())
+    return Summary(next_ps, horizon_ps, send_ps, sender, min(sends_ps, default=NEVER_PS))
+
+
+def _first_arrivals_ps(reports: Iterable[SyncReport]) -> list[int]:
     return list(map(min, zip(*(each.arrivals_ps for each in reports), strict=True)))

@@ -1,24 +1,25 @@
-"""The msgpack batch that one partition sends another each round. See docs/internals/wire.md."""
+"""The msgpack batches that partitions send each other. See docs/internals/wire.md."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import msgpack
 
 from maiaray.errors import HostError
 
-WIRE_VERSION = 1
+WIRE_VERSION = 2
 MOST_BYTES = 2**31
 
-Fields = Sequence[Any]
-"""One packet's fields."""
+MESH, UP, DOWN, OPENING, RECEIPT, FOLLOWING = range(6)
+"""The kinds of batch. The first has a `SyncReport`, and the next two a `Summary`."""
 
 _DAMAGE = (ValueError, TypeError, OverflowError, LookupError, msgpack.UnpackException)
 _INTEGER = {int}
 
 
 class SyncReport(NamedTuple):
-    """Lower bounds on what a partition does next. Every other partition gets the same report."""
+    """Lower bounds on what a partition does next."""
 
     next_ps: int
     horizon_ps: int
@@ -30,35 +31,43 @@ class SyncReport(NamedTuple):
     open_sends: list[tuple[int, int, int, int]]
 
 
-def decode_batch(batch: bytes, partitions: int, admit: Callable[[Fields], None]) -> SyncReport:
-    """Each packet goes to `admit`, which raises ValueError or TypeError for one that is wrong."""
-    try:
-        fields, packets = _unpack(batch)
-        report = _report(fields, partitions)
-        for packet in packets:
-            admit(packet)
-    except _DAMAGE as error:
-        raise _damaged(error) from error
-    return report
+class Summary(NamedTuple):
+    """What any number of reports come to, in a fixed size."""
+
+    next_ps: int
+    """The first event or arrival."""
+    horizon_ps: int
+    """The latest."""
+    send_ps: int
+    sender: int
+    """The partition that could send first."""
+    other_send_ps: int
+    """The earliest that any other could."""
+
+    def merged(self, other: "Summary") -> "Summary":
+        first, last = (self, other) if self.send_ps <= other.send_ps else (other, self)
+        rival_ps = last.other_send_ps if last.sender == first.sender else last.send_ps
+        return Summary(
+            min(self.next_ps, other.next_ps),
+            max(self.horizon_ps, other.horizon_ps),
+            first.send_ps,
+            first.sender,
+            min(first.other_send_ps, rival_ps),
+        )
 
 
-def decode_bundle(bundle: bytes, arrivals: int, partitions: int) -> tuple[SyncReport, list[Any]]:
-    """A bundle goes to or from the hub, which passes its batches on unread."""
-    try:
-        fields, batches = _unpack(bundle)
-        for partition, batch in batches:
-            if type(partition) is not int or not 0 <= partition < partitions:
-                raise ValueError("it names a partition that the run does not have")
-            if type(batch) is not bytes:
-                raise ValueError("it holds something other than batches")
-        return _report(fields, arrivals), batches
-    except _DAMAGE as error:
-        raise _damaged(error) from error
+class Batch(NamedTuple):
+    kind: int
+    sender: int
+    round: int
+    bounds: Any
+    records: bytes | bytearray
+    """Its packets, as in fabric/packet_struct.pxd."""
+    payloads: list[bytes]
 
 
-def encode(report: SyncReport, items: Sequence[Any]) -> bytes:
-    """A batch if `items` are packets; a bundle if they are pairs of a partition and a batch."""
-    packed: bytes = msgpack.packb((WIRE_VERSION, report, items))
+def encode(batch: Batch) -> bytes:
+    packed: bytes = msgpack.packb((WIRE_VERSION, *batch))
     if len(packed) > MOST_BYTES:
         raise HostError(
             f"One round's packets for an actor come to {len(packed):,} bytes, past the limit of "
@@ -67,31 +76,48 @@ def encode(report: SyncReport, items: Sequence[Any]) -> bytes:
     return packed
 
 
-def _unpack(packed: bytes) -> tuple[Any, list[Any]]:
+def decode(packed: bytes, partitions: int) -> Batch:
+    """Call it within `refusing_damage`. The packets are checked as they are admitted."""
     if len(packed) > MOST_BYTES:
         raise ValueError(f"it has {len(packed):,} bytes, past the limit of {MOST_BYTES:,}")
-    version, *rest = msgpack.unpackb(packed, max_map_len=0, max_ext_len=0)
+    version, *fields = msgpack.unpackb(packed, max_map_len=0, max_ext_len=0)
     if type(version) is not int or version != WIRE_VERSION:
         raise ValueError(f"its version is {version!r:.40}, not {WIRE_VERSION}")
-    report, items = rest
-    if type(items) is not list:
-        raise ValueError("its packets are not a list")
-    return report, items
+    kind, sender, number, bounds, records, payloads = fields
+    _require_integers([kind, sender, number], "its heading holds something other than numbers")
+    if not (MESH <= kind <= FOLLOWING and 0 <= sender < partitions):
+        raise ValueError("it names a kind or a partition that the run does not have")
+    if type(records) is not bytes or type(payloads) is not list:
+        raise ValueError("it holds something other than packets")
+    if kind == MESH:
+        bounds = _report(bounds, partitions)
+    elif kind <= DOWN:
+        bounds = Summary(*bounds)
+        _require_integers(list(bounds), "its summary holds something other than times")
+    return Batch(kind, sender, number, bounds, records, payloads)
 
 
-def _report(fields: Any, arrivals: int) -> SyncReport:
+@contextmanager
+def refusing_damage() -> Iterator[None]:
+    try:
+        yield
+    except _DAMAGE as error:
+        cause = str(error)[:200] or type(error).__name__
+        raise HostError(f"A batch of packets from another actor is damaged: {cause}") from error
+
+
+def _report(fields: Any, partitions: int) -> SyncReport:
     report = SyncReport(*fields)
     lists = [report.arrivals_ps, report.open_sends, *report.open_sends]
-    if any(type(each) is not list for each in lists) or len(report.arrivals_ps) != arrivals:
+    if any(type(each) is not list for each in lists) or len(report.arrivals_ps) != partitions:
         raise ValueError("its report does not suit this run")
     numbers = [*report[:4], *report.arrivals_ps]
     for source, target, message, time_ps in report.open_sends:
         numbers += (source, target, message, time_ps)
-    if set(map(type, numbers)) != _INTEGER or max(numbers) >= 2**63:
-        raise ValueError("its report holds something other than times")
+    _require_integers(numbers, "its report holds something other than times")
     return report
 
 
-def _damaged(error: Exception) -> HostError:
-    cause = str(error)[:200] or type(error).__name__
-    return HostError(f"A batch of packets from another actor is damaged: {cause}")
+def _require_integers(numbers: list[Any], complaint: str) -> None:
+    if set(map(type, numbers)) != _INTEGER or max(numbers) >= 2**63:
+        raise ValueError(complaint)

@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from contextlib import closing
 from pathlib import Path
 
+import psutil
 import pytest
 import zmq
 from zmq.utils.monitor import recv_monitor_message
@@ -39,16 +40,22 @@ def batch(source: int, target: int, turn: int, repeats: int) -> bytes:
 
 def converse(channel: ZmqChannel, index: int, count: int, sizes: list[int]) -> None:
     peers = [peer for peer in range(count) if peer != index]
+    got: dict[int, list[bytes]] = {peer: [] for peer in peers}
     with closing(channel):
         for turn, size in enumerate(sizes):
-            incoming = channel.exchange({peer: batch(index, peer, turn, size) for peer in peers})
-            intact = incoming == {peer: batch(peer, index, turn, size) for peer in peers}
-            assert intact, f"actor {index}, round {turn}"
+            for peer in peers:
+                channel.send(peer, batch(index, peer, turn, size))
+            for _ in peers:
+                incoming = channel.receive()
+                got[int(incoming[:1])].append(incoming)
+    for peer in peers:
+        intact = got[peer] == [batch(peer, index, turn, size) for turn, size in enumerate(sizes)]
+        assert intact, f"from actor {peer} to {index}"
 
 
 @pytest.mark.parametrize("order", [(0,), (0, 1, 2, 3), (3, 2, 1, 0), (1, 2, 0)])
-def test_each_batch_reaches_its_peer_in_its_round(order: tuple[int, ...]) -> None:
-    count, sizes = len(order), [0, 1, 3, 20_000] * 100
+def test_each_batch_reaches_its_peer_in_order(order: tuple[int, ...]) -> None:
+    count, sizes = len(order), [1, 2, 3, 20_000] * 50
     with scratch_folder() as folder:
         actors = [
             start(converse, ZmqChannel(index, count, folder), index, count, sizes)
@@ -73,7 +80,8 @@ def test_closing_at_once_still_delivers_the_last_batch(sender: int) -> None:
 
     def last_round(index: int, payload: bytes) -> int:
         with closing(ZmqChannel(index, 2, folder)) as channel:
-            return len(channel.exchange({1 - index: payload})[1 - index])
+            channel.send(1 - index, payload)
+            return len(channel.receive())
 
     with scratch_folder() as folder:
         receiving = start(last_round, 1 - sender, b"")
@@ -81,13 +89,16 @@ def test_closing_at_once_still_delivers_the_last_batch(sender: int) -> None:
         assert (sending.result(HANG_S), receiving.result(HANG_S)) == (0, len(large))
 
 
-def test_a_round_that_leaves_out_a_peer_is_refused() -> None:
+def test_an_actor_connects_only_to_those_that_it_sends_to() -> None:
+    before = psutil.Process().num_fds()
     with (
         scratch_folder() as folder,
-        closing(ZmqChannel(1, 3, folder)) as channel,
-        pytest.raises(ValueError, match=r"each of \[0, 2\], not \[0\]"),
+        closing(ZmqChannel(0, 500, folder)) as first,
+        closing(ZmqChannel(499, 500, folder)) as last,
     ):
-        channel.exchange({0: b""})
+        first.send(499, b"far")
+        assert last.receive() == b"far"
+        assert psutil.Process().num_fds() - before < 30
 
 
 def test_a_missing_folder_is_a_host_error() -> None:
@@ -111,28 +122,27 @@ def test_by_wire_only_a_peer_with_the_runs_key_is_heard() -> None:
     wire = Wire("127.0.0.1", RunKey.new())
     with closing(ZmqChannel(0, 2, wire)) as first, zmq.Context() as context:
         # One has no key; the other even knows the run's public key.
-        strangers = [context.socket(zmq.DEALER) for _ in range(2)]
+        strangers = [context.socket(zmq.PUSH) for _ in range(2)]
         strangers[1].curve_publickey, strangers[1].curve_secretkey = RunKey.new()
         strangers[1].curve_serverkey = wire.key.public
         outcomes = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
         for stranger in strangers:
             stranger.linger = 0
             with stranger, stranger.get_monitor_socket(outcomes) as monitor:
-                stranger.connect(first.endpoints[1])
+                stranger.connect(first.endpoint)
                 stranger.send(b"forged")
                 assert monitor.poll(HANG_S * 1000)
                 assert recv_monitor_message(monitor)["event"] == zmq.EVENT_DISCONNECTED
                 stranger.disable_monitor()
         with closing(ZmqChannel(1, 2, wire)) as second:
-            second.join({0: first.endpoints[1]})
-            answer = start(second.exchange, {0: b"true"})
-            assert first.exchange({1: b"reply"}) == {1: b"true"}
-            assert answer.result(HANG_S) == {0: b"reply"}
+            second.join({0: first.endpoint})
+            second.send(0, b"true")
+            assert start(first.receive).result(HANG_S) == b"true"
 
 
 def test_a_peer_that_cannot_be_reached_is_named() -> None:
     wire = Wire("127.0.0.1", RunKey.new())
     with closing(ZmqChannel(0, 2, wire)) as gone:
-        endpoint = gone.endpoints[1]
+        endpoint = gone.endpoint
     with closing(ZmqChannel(1, 2, wire)) as channel, pytest.raises(HostError, match="cannot reach"):
         channel.join({0: endpoint})

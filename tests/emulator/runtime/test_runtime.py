@@ -8,7 +8,6 @@ from itertools import product
 from tempfile import mkdtemp
 from typing import NamedTuple
 
-import msgpack
 import numpy as np
 import psutil
 import pytest
@@ -24,6 +23,7 @@ from maiaray.emulator.sim.events import NEVER_PS
 from maiaray.emulator.trace.writer import TraceWriter
 from maiaray.lang import Kernel, fp32, int32
 from maiaray.systems.wiring import Wiring
+from tests.helpers.batches import replaced, unpacked
 from tests.helpers.partition_threads import Threads, on_threads
 from tests.helpers.run_results import fatal_finding, read_json, sorted_table
 from tests.helpers.small_setups import SMALL_CHIP
@@ -239,10 +239,9 @@ def test_more_random_kernels_under_every_partitioning(seed):
 @pytest.mark.parametrize("bound", ["send_ps", "receive_ps", "horizon_ps"])
 def test_the_random_kernels_notice_a_bound_that_is_slightly_too_bold(bound):
     def boast(sender, receiver, batch):
-        version, fields, packets = msgpack.unpackb(batch)
-        report = SyncReport(*fields)
+        report = SyncReport(*unpacked(batch)["bounds"])
         later = min(getattr(report, bound) + 100_000, NEVER_PS)
-        return msgpack.packb((version, report._replace(**{bound: later}), packets))
+        return replaced(batch, bounds=report._replace(**{bound: later}))
 
     def compare_all():
         for scenario in map(Scenario, range(48)):
@@ -298,7 +297,7 @@ def test_a_killed_actor_is_a_host_error_and_its_peer_is_ended(shared_ray, monkey
 
 @pytest.mark.parametrize(
     "damage",
-    [lambda batch: batch[:-1], lambda batch: msgpack.packb([99, *msgpack.unpackb(batch)[1:]])],
+    [lambda batch: batch[:-1], lambda batch: replaced(batch, version=99)],
     ids=["cut short", "another version"],
 )
 def test_a_damaged_batch_is_a_host_error(damage):
@@ -362,15 +361,3 @@ def test_actors_agree_across_racks_and_under_faults(shared_ray, faults):
     assert [actor.chips for actor in results[1].actors] == [(46, 47, 48, 49), (96,)]
     for table in ("links", "flows", "messages"):
         assert sorted_table(results[0].run_dir, table) == sorted_table(results[2].run_dir, table)
-
-
-@pytest.mark.parametrize("faults", [(), ("loss=0.05",)])
-def test_many_partitions_agree_through_a_hub(faults):
-    def run():
-        return maiaray.collective(
-            "all-to-all", chips="42-53", size="200KB", values=True, faults=faults, actors="none"
-        )
-
-    with on_threads(tuple(range(12))):
-        apart = run()
-    assert (apart.digest, apart.correct) == (run().digest, True)

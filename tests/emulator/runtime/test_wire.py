@@ -2,8 +2,10 @@
 
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import msgpack
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -14,23 +16,24 @@ from maiaray.emulator.fabric.plan import cable_key
 from maiaray.emulator.runtime import wire
 from maiaray.emulator.runtime.messages import Setup
 from maiaray.emulator.runtime.partition import Partition
-from maiaray.emulator.runtime.wire import (
-    SyncReport,
-    decode_batch,
-    decode_bundle,
-    encode,
-)
+from maiaray.emulator.runtime.rounds import Rounds
+from maiaray.emulator.runtime.wire import MESH, UP, Batch, Summary, SyncReport, encode
+from tests.helpers.batches import RECORD, replaced, unpacked
+from tests.helpers.partition_threads import on_threads
 
 SYSTEM = maiaray.load_system(overrides=["chip.clusters=1", "chip.tiles_per_cluster=1"])
 REPORT = SyncReport(5, 6, 7, 8, [9, 10], [[0, 1, 2, 3]])
-PACKET = [
-    [0, 1, 0, 0, 0, 0],
-    [0, 1, 3, 0, False],
-    [0, 0, False, 0, 0, 0],
-    [cable_key(0, 1, 0), 1, 9, 9],
-    b"abc",
-]
-BATCH = encode(REPORT, [PACKET])
+
+
+def record(**fields):
+    packet = np.zeros(1, RECORD)
+    usual = {"cable": cable_key(0, 1, 0), "arrival_ps": 9, "source": 1, "count": 1}
+    for name, value in (usual | {"size_bytes": 3, "flags": 4} | fields).items():
+        packet[name] = value
+    return packet.tobytes()
+
+
+BATCH = encode(Batch(MESH, 1, 1, REPORT, record(), [b"abc"]))
 
 times = st.integers(0, 2**63 - 1)
 reports = st.builds(
@@ -56,7 +59,9 @@ anything = st.recursive(
 
 def decode(batch):
     network = Partition(Setup(SYSTEM, (0, 1), True, "summary"), 0, None)._network
-    return decode_batch(batch, 2, network.admit)
+    # A batch that is sound but not the awaited one is followed by that.
+    channel = SimpleNamespace(send=lambda *_: None, receive=[BATCH, batch].pop)
+    return Rounds(channel, 0, 2, network.admit).over_mesh(REPORT, {})[1]
 
 
 def edited(path, value):
@@ -74,16 +79,31 @@ def paths(node, path=()):
 
 
 def test_the_format_is_the_documented_one():
-    assert BATCH.hex().startswith("9301960506070892090a9194000102039195")
+    assert BATCH.hex().startswith("9702000101960506070892090a919400010203c470")
     assert decode(BATCH) == REPORT
 
 
-@given(reports, st.lists(st.tuples(st.integers(0, 1), st.binary()).map(list)))
-def test_what_is_encoded_is_decoded(report, items):
-    admitted = []
-    assert decode_batch(encode(report, items), 2, admitted.append) == report
-    assert admitted == items
-    assert decode_bundle(encode(report, items), 2, 2) == (report, items)
+def test_the_records_are_the_documented_ones():
+    sent = []
+
+    def note(sender, receiver, batch):
+        sent.extend(np.frombuffer(unpacked(batch)["records"], RECORD) if sender else ())
+        return batch
+
+    with on_threads((0, 1), tamper=note):
+        maiaray.collective("send-receive", chips=2, size=100, dtype="int8", values=True)
+    named = ("kind", "source", "target", "count", "size_bytes", "flags")
+    assert [[each[name] for name in named] for each in sent] == [
+        [kind, 1, 0, 1, 100, flags] for kind, flags in ((2, 0), (0, 4), (1, 0))
+    ]
+    assert {each["cable"] for each in sent} == {cable_key(0, 1, 0)}
+
+
+@given(reports, st.builds(Summary, *[times] * 5), st.binary(), st.lists(st.binary()))
+def test_what_is_encoded_is_decoded(report, summary, records, payloads):
+    for kind, bounds in ((MESH, report), (UP, summary)):
+        batch = Batch(kind, 1, 7, bounds, records, payloads)
+        assert wire.decode(encode(batch), 2) == batch
 
 
 def test_a_batch_cut_anywhere_or_with_more_after_it_is_refused():
@@ -103,37 +123,49 @@ def test_a_batch_cut_anywhere_or_with_more_after_it_is_refused():
     )
 )
 def test_any_damage_gives_a_sound_report_or_a_host_error(batch):
-    for read in (decode, lambda bundle: decode_bundle(bundle, 2, 2)[0]):
-        try:
-            report = read(batch)
-        except HostError as error:
-            assert len(str(error)) < 300  # noqa: PT017
-        else:
-            assert [type(each) for each in (*report[:4], *report.arrivals_ps)] == [int] * 6
+    try:
+        report = decode(batch)
+    except HostError as error:
+        assert len(str(error)) < 300  # noqa: PT017
+    else:
+        assert [type(each) for each in (*report[:4], *report.arrivals_ps)] == [int] * 6
 
 
 @pytest.mark.parametrize(
-    ("path", "value", "message"),
+    ("parts", "message"),
     [
-        ((0,), 2, "version is 2, not 1"),
-        ((1, 0), "soon", "other than times"),
-        ((1, 4), [1], "does not suit this run"),
-        ((2, 0, 0, 0), 7, "no such kind"),
-        ((2, 0, 0, 2), 2, "a chip that the run does not have"),
-        ((2, 0, 4), b"ab", "not as long as it says"),
-        ((2, 0, 4), msgpack.ExtType(1, b"x"), "max_ext_len"),
+        ({"version": 1}, "version is 1, not 2"),
+        ({"sender": 2}, "a partition that the run does not have"),
+        ({"round": 3}, "out of turn"),
+        ({"bounds": REPORT._replace(next_ps="soon")}, "other than times"),
+        ({"bounds": REPORT._replace(arrivals_ps=[1])}, "does not suit this run"),
+        ({"kind": UP, "bounds": [1, 2, 3, 4, None]}, "other than times"),
+        ({"records": record(kind=7)}, "no such kind"),
+        ({"records": record(priority=8)}, "no such kind, priority"),
+        ({"records": record(arrival_ps=-1)}, "no such time"),
+        ({"records": record(target=2)}, "a chip that the run does not have"),
+        ({"records": record(cable=cable_key(1, 0, 0))}, "damaged"),
+        ({"records": record()[:-1]}, "cut short"),
+        ({"records": record(flags=0)}, "has no packet"),
+        ({"payloads": [b"ab"]}, "not as long as it says"),
+        ({"payloads": []}, "not as long as it says"),
+        ({"payloads": ["abc"]}, "bytes"),
+        ({"payloads": [msgpack.ExtType(1, b"x")]}, "max_ext_len"),
     ],
 )
-def test_the_error_names_the_damage(path, value, message):
+def test_the_error_names_the_damage(parts, message):
     with pytest.raises(HostError, match=message):
-        decode(edited(path, value))
+        decode(replaced(BATCH, **parts))
 
 
 def test_an_oversized_batch_is_neither_sent_nor_read(monkeypatch):
     with pytest.raises(HostError, match="damaged"):
         decode(b"\xdd\xff\xff\xff\xff")
     monkeypatch.setattr(wire, "MOST_BYTES", len(BATCH) - 1)
-    for step in (lambda: encode(REPORT, [PACKET]), lambda: decode(BATCH)):
+    for step in (
+        lambda: encode(Batch(MESH, 1, 1, REPORT, record(), [b"abc"])),
+        lambda: decode(BATCH),
+    ):
         with pytest.raises(HostError, match="past the limit"):
             step()
 

@@ -39,8 +39,8 @@ class ChipActor:
     def pid(self) -> int:
         return os.getpid()
 
-    def open(self, setup: Setup, index: int, route: Path | Wire) -> dict[int, str] | MaiarayError:
-        """Gives its endpoint for each peer that must join it."""
+    def open(self, setup: Setup, index: int, route: Path | Wire) -> str | MaiarayError:
+        """Gives its endpoint, if its peers must join it."""
         self.close()
         count = max(setup.owners) + 1
         self._crowded = isinstance(route, Path) and not core_for_each(count)
@@ -50,7 +50,7 @@ class ChipActor:
                 self._partition = Partition(setup, index, self._channel)
             except MaiarayError as error:
                 return error
-            return self._channel.endpoints if self._channel else {}
+            return self._channel.endpoint if self._channel else ""
 
     def join(self, endpoints: Mapping[int, str]) -> MaiarayError | None:
         try:

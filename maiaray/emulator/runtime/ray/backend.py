@@ -51,12 +51,9 @@ class RayBackend:
             calls = [
                 each.open.remote(setup.share(n), n, routes[n]) for n, each in enumerate(handles)
             ]
-        offered = self._all(calls)
-        if any(offered):
-            self._all(
-                each.join.remote({peer: own[n] for peer, own in enumerate(offered) if n in own})
-                for n, each in enumerate(handles)
-            )
+        endpoints = dict(enumerate(self._all(calls)))
+        if any(endpoints.values()):
+            self._all(each.join.remote(endpoints) for each in handles)
 
     def run(self, launch: LaunchRequest) -> Iterator[Reply]:
         stored = [each for each in launch.loaders if isinstance(each, FileLoader)]

@@ -8,8 +8,8 @@ however the chips are dealt out, and goes on from there under the next launch.
 from collections.abc import Callable, Sequence
 
 from maiaray.emulator.isa.program import Program
-from maiaray.emulator.runtime.synchronise import ALL_IDLE, Synchroniser
-from maiaray.emulator.runtime.wire import SyncReport
+from maiaray.emulator.runtime.synchronise import ALL_IDLE, Synchroniser, summarise
+from maiaray.emulator.runtime.wire import Summary, SyncReport
 from maiaray.emulator.sim.events import NEVER_PS
 
 
@@ -21,11 +21,11 @@ class Lockstep(Synchroniser):
         """No packet is awaited by itself, so the programs do not matter."""
 
     def exchange(self) -> bool:
-        if self._channel is not None:
+        if self._rounds is not None:
             return super().exchange()
         if self.has_work is None:
             return self._scheduler.next_ps() < NEVER_PS
-        return self._run_until(self._horizons_ps([self._report([NEVER_PS])])[0])
+        return self._run_until(self._horizon_ps(summarise({0: self._report([NEVER_PS])})))
 
     def _report(self, arrivals_ps: list[int]) -> SyncReport:
         """Its `horizon_ps` is 0 once it needs no more windows."""
@@ -33,9 +33,8 @@ class Lockstep(Synchroniser):
         goes_on = self.has_work is None or self.has_work()
         return SyncReport(next_ps, NEVER_PS * goes_on, next_ps, next_ps, arrivals_ps, [])
 
-    def _horizons_ps(self, reports: Sequence[SyncReport]) -> list[int]:
-        next_ps = min(min(each.next_ps, *each.arrivals_ps) for each in reports)
-        if next_ps == NEVER_PS or not any(each.horizon_ps for each in reports):
-            return [ALL_IDLE] * len(reports)
+    def _horizon_ps(self, summary: Summary) -> int:
+        if summary.next_ps == NEVER_PS or not summary.horizon_ps:
+            return ALL_IDLE
         link_latency_ps = self._network.link_latency_ps
-        return [(next_ps // link_latency_ps + 1) * link_latency_ps] * len(reports)
+        return (summary.next_ps // link_latency_ps + 1) * link_latency_ps
