@@ -11,7 +11,7 @@ from maiaray.emulator.sim import arena
 from tests.helpers.paths import ROOT
 
 STUBS = sorted((ROOT / "maiaray/emulator").rglob("*.pyi"))
-INTEGERS = ("i64", "int", "int32_t", "size_t", "Py_ssize_t")
+INTEGERS = ("i64", "int", "int16_t", "int32_t", "size_t", "Py_ssize_t")
 PYTHON_TYPES = dict.fromkeys(INTEGERS, ("int",)) | {
     "uint8_t": ("int", "bool"),
     "bint": ("bool",),

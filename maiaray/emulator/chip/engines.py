@@ -119,7 +119,7 @@ class Chip(Sequencer):
             prefetch(self.queues[at].unstarted, cython.sizeof(EntryFields))
             prefetch(self.queues[at].oldest, cython.sizeof(EntryFields))
             prefetch(self.queues[at].newest, 1)
-            if self.queues[at].unstarted:
+            if self.queues[at].unstarted and not self.defers:
                 prefetch_entry(self.queues + at, 1)
         prefetch(self.spare, cython.sizeof(EntryFields))
 

@@ -46,6 +46,7 @@ class Lookahead(Sequencer):
         """Set `send_ps` and `receive_ps`, given that nothing happens before `from_ps`."""
         if self.executable is not self.real.executable:
             self.install(self.real.executable)
+        self.real.catch_up()
         self.send_ps = self.receive_ps = NEVER_PS
         self.events.restart(from_ps)
         try:

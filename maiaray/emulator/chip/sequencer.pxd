@@ -4,7 +4,8 @@ from maiaray.emulator.chip.route_table cimport RouteTable
 from maiaray.emulator.chip.microcode_structs cimport MOVE, RECEIVE, Numbers, CodeRow, value_of
 from maiaray.emulator.chip.state_structs cimport (
     BURST, FINISH, FIRST_SIGNAL, PREFETCH_RING, WAKE,
-    QueueState, Processor, SemaphoreState, QueueEntry, EntryFields, prefetch_entry,
+    QueueState, Processor, SemaphoreState, QueueEntry, EntryFields,
+    note_retirement, prefetch_entry, retirement_ps,
 )
 from maiaray.emulator.chip.unit_storage cimport UnitStorage
 from maiaray.emulator.sim.clock cimport i64
@@ -17,6 +18,7 @@ cdef class Sequencer(UnitStorage):
     cdef readonly i64 chip, outstanding
     cdef i64 order
     cdef bint takes_contested
+    cdef readonly bint defers
     cdef readonly RouteTable route_table
 
     cdef object clear(self)
@@ -26,6 +28,9 @@ cdef class Sequencer(UnitStorage):
     cdef int fire(self, i64 argument) except -1
     @cython.final
     cdef int issue(self, Processor processor) except -1
+    cpdef object catch_up(self)
+    @cython.final
+    cdef int decode(self, Processor processor) except -1
     @cython.final
     cdef inline int fill_queues(self, Processor processor) except -1
     @cython.final

@@ -24,7 +24,9 @@ if not cython.compiled:
         QueueEntry,
         QueueState,
         SemaphoreState,
+        note_retirement,
         prefetch_entry,
+        retirement_ps,
     )
     from maiaray.emulator.sim.pointers import Address, prefetch
 
@@ -39,10 +41,28 @@ class Sequencer(UnitStorage):
         self.route_table = route_table
         self.order = event_order(CHIP_PHASE, chip, 0)
         self.takes_contested = True
+        self.defers = False
         self.outstanding = 0
         """Instructions that are in a queue, or have signals on their way."""
 
+    def defer(self, queue_depth: int) -> None:
+        """From now on, decode an instruction only when a queue would otherwise run out.
+
+        Full queues are most of a chip's memory. An instruction that joins a queue behind an
+        unstarted one has no effect yet, and its time of issue follows from when its slot came free,
+        so all times and the order of events stay. `resumed_by` does not.
+        """
+        self.defers = queue_depth <= PREFETCH_RING
+
+    def catch_up(self) -> None:
+        """Decode all that has been deferred. Whoever reads queues or processors calls it first."""
+        for at in range(self.processor_count):
+            while self.processors[at].deferred:
+                self.decode(self.processors + at)
+
     def clear(self) -> None:
+        for at in range(self.processor_count):
+            self.processors[at].starved, self.processors[at].deferred = 0, False
         for at in range(self.semaphore_count):
             self.semaphores[at].first_waiter = cython.cast(QueueState, 0)
             self.semaphores[at].least_threshold = _NO_THRESHOLD
@@ -54,6 +74,7 @@ class Sequencer(UnitStorage):
             queue.length = queue.free_ps = queue.appended = queue.started = 0
             queue.busy = queue.parked = False
             queue.last_retired = -1
+            queue.processor.starved += 1
         if self.outstanding:
             self.outstanding = 0
             self.free_entries()
@@ -96,6 +117,10 @@ class Sequencer(UnitStorage):
         processor.stalled_on = -1
         processor.halted = False
         processor.time_ps = max(processor.time_ps, self.events.now_ps)
+        self.decode(processor)
+
+    def decode(self, processor: Processor) -> None:
+        processor.deferred = False
         try:
             while True:
                 if processor.words[processor.word_count - 1] < 0:
@@ -116,6 +141,9 @@ class Sequencer(UnitStorage):
             if queue.length >= self.queue_depth:
                 processor.stalled_on = queue.index
                 break
+            if self.defers:
+                freed_ps = retirement_ps(queue, self.queue_depth - queue.length)
+                processor.time_ps = max(processor.time_ps, freed_ps)
             processor.time_ps += processor.issue_ps
             processor.decoded += 1
             if not value_of(processor.words, row.valid):
@@ -129,6 +157,9 @@ class Sequencer(UnitStorage):
                 processor.halted = True
                 # A load may settle the work of a loop that has already begun.
                 processor.words[processor.word_count - 1] -= 1
+            elif self.defers and not (processor.starved or processor.watches):
+                processor.deferred = True
+                break
 
     def enqueue(self, processor: Processor, row: CodeRow, queue: QueueState, active: bool) -> None:
         words, entry = processor.words, self.take(row)
@@ -158,8 +189,12 @@ class Sequencer(UnitStorage):
             entry.route = queue.route
         self.prepare(entry, processor)
         append(queue, entry)
+        if not self.defers:
+            queue.upcoming[queue.appended] = entry
+            queue.appended = (queue.appended + 1) % PREFETCH_RING
         if not queue.unstarted:
             queue.unstarted = entry
+            processor.starved -= 1
             self.advance(queue)
 
     def advance(self, queue: QueueState) -> None:
@@ -171,11 +206,16 @@ class Sequencer(UnitStorage):
                     self.semaphores[entry.wait_semaphore[each]].count -= entry.wait_decrement[each]
             if queue.uncopied:
                 self.copy_next(queue, entry)
+            while not entry.later and queue.processor.deferred:
+                self.decode(queue.processor)
             queue.unstarted = entry.later
-            queue.started = (queue.started + 1) % PREFETCH_RING
+            if not entry.later:
+                queue.processor.starved += 1
             # A chip's full queues are larger than a core's cache.
             prefetch(entry.later, cython.sizeof(EntryFields))
-            prefetch_entry(queue, 3)
+            if not self.defers:
+                queue.started = (queue.started + 1) % PREFETCH_RING
+                prefetch_entry(queue, 3)
             entry.start_ps = entry.due_ps = self.events.now_ps
             if entry.active:
                 self.launch(queue, entry)
@@ -219,6 +259,8 @@ class Sequencer(UnitStorage):
             if not entry.later:
                 queue.newest = entry.later
             queue.length -= 1
+            if self.defers:
+                note_retirement(queue, self.events.now_ps)
             self.retire(queue, entry)
             queue.last_retired = entry.identity
             entry.signals_due = entry.row.signals
@@ -315,5 +357,3 @@ def append(queue: QueueState, entry: QueueEntry) -> None:
         queue.oldest = entry
     queue.newest = entry
     queue.length += 1
-    queue.upcoming[queue.appended] = entry
-    queue.appended = (queue.appended + 1) % PREFETCH_RING

@@ -1,4 +1,4 @@
-from libc.stdint cimport int32_t, uint8_t
+from libc.stdint cimport int16_t, int32_t, uint8_t
 from maiaray.emulator.chip.microcode_structs cimport Formulas, Numbers, CodeRow, MicroStep
 from maiaray.emulator.sim.clock cimport i64
 from maiaray.emulator.sim.pointers cimport prefetch
@@ -64,7 +64,8 @@ cdef struct ProcessorFields:
     i64[2] signal_ps
     Formulas formulas
     int32_t place, level
-    bint halted
+    uint8_t halted, deferred
+    int16_t starved
     int32_t turned
     LoopWatch watches
 
@@ -73,6 +74,13 @@ cdef struct SemaphoreFields:
     QueueState first_waiter, last_waiter
 
 ctypedef SemaphoreFields* SemaphoreState
+
+cdef inline void note_retirement(QueueState queue, i64 time_ps) noexcept:
+    (<i64*>queue.upcoming)[queue.appended] = time_ps
+    queue.appended = (queue.appended + 1) % PREFETCH_RING
+
+cdef inline i64 retirement_ps(QueueState queue, i64 ago) noexcept:
+    return (<i64*>queue.upcoming)[<size_t>(queue.appended - ago) % PREFETCH_RING]
 
 cdef inline void prefetch_entry(QueueState queue, i64 ahead) noexcept:
     prefetch(queue.upcoming[<size_t>(queue.started + ahead) % PREFETCH_RING], sizeof(EntryFields))

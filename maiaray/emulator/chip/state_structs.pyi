@@ -67,7 +67,10 @@ class QueueState(Pointer):
     appended: int
     started: int
     upcoming: Entries
-    """A ring of its latest entries, indexed by those two counts. Only for prefetching."""
+    """A ring of its latest entries, indexed by those two counts. Only for prefetching.
+
+    On a chip that defers, it holds the times of the latest retirements instead.
+    """
     route: Route
     route_source: int
     route_target: int
@@ -114,6 +117,10 @@ class Processor(Pointer):
     place: int
     level: int
     halted: bool
+    deferred: bool
+    """It could decode more, but no queue needs that yet."""
+    starved: int
+    """How many of its queues have no unstarted entry."""
     turned: int
     """The index register of the outermost watched loop that has just begun a turn, or 0."""
     watches: LoopWatch
@@ -131,6 +138,10 @@ QueueFields: TypeAlias = QueueState
 WatchFields: TypeAlias = LoopWatch
 ProcessorFields: TypeAlias = Processor
 SemaphoreFields: TypeAlias = SemaphoreState
+
+def note_retirement(queue: QueueState, time_ps: int) -> None: ...
+def retirement_ps(queue: QueueState, ago: int) -> int:
+    """The latest is 1 ago, and the ring holds no more than `PREFETCH_RING`."""
 
 def prefetch_entry(queue: QueueState, ahead: int) -> None:
     """Prefetch the entry `ahead` places after `unstarted`. Following the links would stall."""

@@ -45,6 +45,7 @@ class PodWalk:
         """The `chips` that have a program, and their `outlines` by rank."""
         walk, network = self.walk, self.network
         for chip in chips:
+            chip.catch_up()
             self.chips.glance(chip)
         walk.same(network.pending)
         walk.same(len(network.ports))

@@ -34,6 +34,9 @@ from maiaray.emulator.trace.records import Recorder
 from maiaray.emulator.trace.words import DETAILS, RecordChunk
 from maiaray.numerics.formats import Array
 
+LEAST_CHIPS_TO_DEFER = 16
+"""The full queues of fewer fit in the CPU's cache."""
+
 _PROGRESS_S = 0.5
 _EVENTS_BETWEEN_PAUSES, _EVENTS_BEFORE_DELIVERY = 10_000, 20
 _CHUNK_WORDS = 1 << 17
@@ -72,6 +75,10 @@ class Partition:
                 probes = Probes(rank, plan.kinds[rank].chip, setup.stops_at_nan)
                 datapath = Datapath(plan.kinds[rank], setup.values, (setup.seed, rank), probes)
                 self._nics[rank] = Nic(network, rank, datapath, bounds)
+        sees_issues = setup.values or self._plays or self._recorder.keeps_instructions
+        if len(setup.owners) >= LEAST_CHIPS_TO_DEFER and not sees_issues:
+            for rank, nic in self._nics.items():
+                nic.chip.defer(plan.kinds[rank].control.queue_depth)
         if setup.scheme is not None:
             user_congestion = UserCongestion(setup.scheme, plan, setup.seed)
             for nic in self._nics.values():
@@ -139,6 +146,8 @@ class Partition:
         if forward:
             forward.end()
             self._skipped += forward.skipped
+        for nic in self._running.values():
+            nic.chip.catch_up()
         operations = {
             number: bytes(nic.chip.counters.operations()) for number, nic in self._running.items()
         }
