@@ -62,7 +62,7 @@ def test_a_deadlock_reads_the_same_though_less_had_been_decoded(monkeypatch):
 
     monkeypatch.setattr(partition.Partition, "_efforts", note_queues)
     monkeypatch.setattr(partition, "_PROGRESS_S", -1)
-    options = {"values": False, "fast_forward": False, "check": False}
+    options = {"values": False, "fast_forward": False, "checks": False, "detail": "ops"}
     eager, deferred = both(monkeypatch, lambda: fatal_finding(kernel, **options).message)
     assert deferred == eager
     assert longest == [32, 32, 1, 32]
