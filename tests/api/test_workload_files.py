@@ -141,5 +141,7 @@ def test_the_shipped_serving_workloads_run_on_a_few_short_requests(name, serving
         assert maiaray.run(f"workloads/serving/{name}.yaml", few).completed == 8
         return
     few |= {"chips": 2, "layout": "tp=1", "max-batch": 8}
-    few |= {"prefix-tokens": 16, "turn-tokens": 8} if name == "agents" else {}
+    if name == "agents":
+        # Beside such short turns, pauses of seconds would keep a million sessions open.
+        few |= {"prefix-tokens": 16, "turn-tokens": 8, "pause": "1ms:5ms"}
     assert maiaray.run(f"workloads/serving/{name}.yaml", few).best.rate > 0

@@ -78,6 +78,7 @@ def reach_row(processor: Processor) -> bool:
 def _note_turn(processor: Processor, loop: int) -> None:
     watch, index = processor.watches + loop, processor.words[loop]
     watch.weight, watch.decoded = processor.decoded - watch.decoded, processor.decoded
-    left = processor.words[loop + 1] - index
+    # This turn is to be compared with the next, and the last is never skipped.
+    left = processor.words[loop + 1] - index - 2
     if not index & watch.mask and 1.0 * left * watch.weight > watch.least:
         processor.turned = min(processor.turned, loop) if processor.turned else loop

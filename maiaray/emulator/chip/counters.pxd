@@ -16,6 +16,7 @@ cdef class Counters:
 
     cdef object take_operations(self, i64 chip, WordBuffer words)
     cdef object add_operation(self, i64 operation, i64[::1] other)
+    cdef object copy(self, Counters other)
     cpdef object share_meters(self, Counters other)
     cdef object begin(self, i64 operations)
     cdef int note_compute(self, QueueEntry entry, Processor processor) except -1

@@ -62,6 +62,13 @@ class Counters:
         for at in (0, 3, 4, 5, 6, 8):
             words[at] += other[at]
 
+    def copy(self, other: "Counters") -> None:
+        self.begin(other._operation_count)
+        for at in range(_OPERATION_WIDTH * self._operation_count):
+            self._operations[at] = other._operations[at]
+        for at in range(_METERS * self._places):
+            self._meters[at] = other._meters[at]
+
     def share_meters(self, other: "Counters") -> None:
         self._meters = other._meters
 

@@ -27,6 +27,7 @@ cdef class Chip(Sequencer):
     cdef public NetworkPort port
     cdef readonly object slowdown
     cdef readonly i64 burst_bytes, end_ps, retired
+    cdef unsigned long long weight
     cdef bint prioritised, has_values
     cdef readonly bint stopped
     cdef public bint signalled
@@ -38,7 +39,8 @@ cdef class Chip(Sequencer):
     cpdef object end(self)
     cdef void warm(self) noexcept
     cdef BoundOperands running(self, QueueEntry entry)
-    @cython.final
+    cdef i64 carry(self, QueueEntry entry, i64 size_bytes) except -1
+    cdef int contend(self, QueueEntry entry, i64 change) except -1
     cdef int complete(self, QueueEntry entry, i64 at_ps) except -1
     cdef object take_signal(self, i64 semaphore, i64 amount)
     cdef object export_signal(self, i64 peer, i64 semaphore, i64 amount)

@@ -14,6 +14,7 @@ from maiaray.emulator.chip.slowdown import Slowdown
 from maiaray.emulator.isa.levels import CLUSTER_REGISTER, RANK_REGISTER, TILE_REGISTER
 from maiaray.emulator.sim.clock import duration_ps
 from maiaray.emulator.sim.events import NEVER_PS, EventQueue
+from maiaray.emulator.trace.digest import chip_weight
 from maiaray.emulator.trace.records import Recorder
 
 if not cython.compiled:
@@ -66,13 +67,15 @@ class Chip(Sequencer):
         self.port = NetworkPort()
         self.burst_bytes = system.noc.burst_bytes
         self.retired = 0
+        self.weight = chip_weight(chip)
+        """In the digest."""
         self.slowdown = slowdown
         self.stopped = False
         """A fault has stopped it permanently, with work left."""
         self.signalled = False
         """Another chip has changed a semaphore, which no prediction could know."""
-        self.on_turn: Callable[[int, int, int], None] | None = None
-        """Takes a watched loop's index register, its index, and the weight of its last turn."""
+        self.on_turn: Callable[[int, int, int, int], None] | None = None
+        """Takes a watched loop's index register, index, count and weight."""
         self._runnings: dict[int, BoundOperands] = {}
         self._indexed: dict[int, list[int]] = {}
         """Both are keyed by instruction id."""
@@ -127,6 +130,14 @@ class Chip(Sequencer):
         """The operands of an entry that has values and has started."""
         return self._runnings[entry.identity]
 
+    def carry(self, entry: QueueEntry, size_bytes: int) -> int:
+        """Book memory for some of a message, and return when that is through."""
+        return book_route(entry.route, self.events.now_ps, size_bytes, 0)
+
+    def contend(self, entry: QueueEntry, change: int) -> None:
+        """A message begins or ceases to come before moves of lower priority."""
+        contend(entry.route, entry.row.priority, change)
+
     def complete(self, entry: QueueEntry, at_ps: int) -> None:
         entry.due_ps = at_ps
         self.at(at_ps, entry, FINISH)
@@ -158,7 +169,8 @@ class Chip(Sequencer):
     def report_turn(self, processor: Processor) -> None:
         loop, processor.turned = processor.turned, 0
         assert self.on_turn is not None
-        self.on_turn(loop, processor.words[loop], processor.watches[loop].weight)
+        words = processor.words
+        self.on_turn(loop, words[loop], words[loop + 1], processor.watches[loop].weight)
 
     def prepare(self, entry: QueueEntry, processor: Processor) -> None:
         row, words = entry.row, processor.words
@@ -219,7 +231,7 @@ class Chip(Sequencer):
             if row.action == LOAD:
                 queue.processor.words[row.loaded_register] = loaded
         self.recorder.digest.add(
-            self.chip, queue.processor.place, row.index, entry.work, entry.start_ps, self.end_ps
+            self.weight, queue.processor.place, row.index, entry.work, entry.start_ps, self.end_ps
         )
         if entry.active:
             self.counters.note_end(entry, self.end_ps)
@@ -253,7 +265,7 @@ class Chip(Sequencer):
                 # The engine is free for its next move while this one's last bytes are on their way.
                 queue.busy = False
                 queue.free_ps = entry.due_ps
-                self.complete(entry, entry.due_ps + route.latency_ps)
+                Chip.complete(self, entry, entry.due_ps + route.latency_ps)
 
     def _slow(self, entry: QueueEntry) -> bool:
         """Delay an entry's `due_ps` by the chip's slowdown. False if it will never end."""

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from maiaray.emulator.chip.decoding import ProgramDecoder
 from maiaray.emulator.chip.idle_units import working_units
-from maiaray.emulator.chip.packed_microcode import PackedMicrocode
 from maiaray.emulator.chip.places import clock_hz_at, place_of, unit_at
 from maiaray.emulator.isa.expr import evaluate, high
 from maiaray.emulator.isa.levels import Level
@@ -58,8 +57,7 @@ class Executable:
         self.operations = program.first_operations[-1]
         self._number_semaphores()
         decoder = ProgramDecoder(program, system, self.first_semaphores, values, recorded)
-        microcodes = [decoder.microcode(level) for level in Level]
-        self.codes = [PackedMicrocode(each) for each in microcodes]
+        self.codes = [decoder.microcode(level) for level in Level]
         self.queues, self.timing, self.binding = decoder.queues, decoder.timing, decoder.binding
         self.places = [
             _place(level, unit, system)
@@ -67,7 +65,7 @@ class Executable:
             for unit in working_units(program, level, system.chip)
         ]
         self.queue_count = sum(len(self.queues[each.level]) for each in self.places)
-        self.word_count = sum(microcodes[each.level].word_count for each in self.places)
+        self.word_count = sum(self.codes[each.level].word_count for each in self.places)
         self.credits = [ENDLESS_CREDIT] * len(Level)
         """By level: how many loop iterations a control processor may begin before an audit."""
         self.audit: Callable[[Position], int] = lambda _: ENDLESS_CREDIT

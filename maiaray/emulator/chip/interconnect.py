@@ -1,7 +1,7 @@
 """The chip's shared resources, and which of them a move crosses."""
 
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, lru_cache
 
 from maiaray.emulator.chip.places import (
     EVERY_CLUSTER_PLACE,
@@ -106,3 +106,7 @@ class Interconnect:
             outer = kind in ("HBM", "far HBM path", "host link")
             self._specs[name] = ResourceSpec(name, bytes_per_s, kind, place, outer)
         return self._specs[name]
+
+
+interconnect_of = lru_cache(4)(Interconnect)
+"""The cost profiler starts hundreds of runs on one system."""

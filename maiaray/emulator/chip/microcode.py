@@ -9,12 +9,21 @@ instruction that uses it, and each time.
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from maiaray.emulator.chip.terms import Fields, Term, Terms, TermSum
+import cython
+
+from maiaray.emulator.chip.packed_microcode import PackedMicrocode
+from maiaray.emulator.chip.terms import Step, Term, Terms, TermSum
 from maiaray.emulator.isa.expr import Int, high, low
 from maiaray.emulator.isa.program import Instruction, Opcode
 
-Sourced = tuple[Fields, int]
+if not cython.compiled:
+    import maiaray.emulator.chip.microcode_structs as ops
+    from maiaray.emulator.chip.microcode_structs import Formula, FormulaSpan
+
+Sourced = tuple[Step, int]
 """A step, and the instruction that it serves."""
+
+_SET, _LOAD, _LOOP, _END = Opcode.SET, Opcode.LOAD, Opcode.LOOP, Opcode.END
 
 
 class _Loop:
@@ -29,83 +38,90 @@ class _Loop:
 class Microcode:
     """Give it each instruction by `begin`, and then `control`, or formulas and `issue`."""
 
+    _span: "FormulaSpan"
+
     def __init__(self, registers: int, instructions: Iterable[Instruction]) -> None:
         self._terms = Terms(registers)
         self._written_in_loops = iter(_written_in_loops(instructions))
-        self._loops = [_Loop(set())]
+        self._loop = _Loop(set())
+        self._loops = [self._loop]
         self._clock = 0
         self._written_at = [0] * registers
         self._known: dict[Term, tuple[_Loop, int]] = {}
-        self._constants: dict[int, Fields] = {}
-        self.formulas: list[Fields] = []
-        self.rows: list[Fields] = []
+        self._formulas: list[TermSum] = []
         self.begin(0)
 
-    @property
-    def word_count(self) -> int:
-        """The last is the processor's credit."""
-        return self._terms.word_count + 1
-
-    def steps(self) -> list[Sourced]:
-        return [*self._loops[0].body, (self._terms.step("STOP"), self._instruction)]
+    def pack(self, packed: PackedMicrocode) -> None:
+        steps = [
+            *self._loop.body,
+            (self._terms.step(ops.STOP, 0, self._terms.nothing), self._instruction),
+        ]
+        # The last word is the processor's credit.
+        packed.reserve([each[1] for each in steps], len(self._formulas), self._terms.word_count + 1)
+        for at in range(len(steps)):
+            step = steps[at][0]
+            packed.steps[at] = step.fields
+        for at in range(len(self._formulas)):
+            packed.formulas[at] = self._formulas[at].fields
 
     def begin(self, instruction: int) -> None:
         self._instruction = instruction
-        self._risky: list[Fields] = []
+        self._risky: list[Step] = []
         self._risked: set[Term] = set()
 
-    def formula(self, value: Int) -> Fields:
-        if isinstance(value, int):
-            if value not in self._constants:
-                self._constants[value] = self._terms.formula(value).fields()
-            return self._constants[value]
-        return self._needed(value).fields()
+    def formula(self, value: Int) -> "Formula":
+        return self._needed(value).fields
 
-    def span(self, values: Iterable[Int]) -> Fields:
-        first = len(self.formulas)
-        self.formulas += map(self.formula, values)
-        return {"first": first, "count": len(self.formulas) - first}
+    def span(self, values: Iterable[Int]) -> "FormulaSpan":
+        self._span.first = len(self._formulas)
+        for value in values:
+            self._formulas.append(self._needed(value))
+        self._span.count = len(self._formulas) - self._span.first
+        return self._span
 
-    def condition(self, value: Int) -> Fields:
+    def condition(self, value: Int) -> "Formula":
         """The instruction's later formulas are read only if this is not 0."""
         if low(value) <= 0:
-            self._risky.append(self._terms.step("SKIP", a=self._needed(value)))
+            self._risky.append(self._terms.step(ops.SKIP, 0, self._needed(value)))
         return self.formula(value)
 
-    def issue(self, row: Fields, instruction: Instruction) -> None:
-        self._emit(self._terms.step("ISSUE", len(self.rows)))
-        self.rows.append(row)
+    def issue(self, row: int, instruction: Instruction) -> None:
+        self._emit(self._terms.step(ops.ISSUE, row, self._terms.nothing))
         self._write(_written(instruction))
 
     def control(self, instruction: Instruction) -> None:
         arguments: Sequence[Any] = instruction.arguments
-        if instruction.opcode == Opcode.SET:
+        if instruction.opcode is _SET:
             step, terms = self._terms.assignment(self._terms.address(arguments[0]), arguments[1])
             for term in terms:
                 self._need(term)
             self._emit(step)
             self._write(_written(instruction))
-        elif instruction.opcode == Opcode.LOOP:
-            self._emit(self._terms.step("LOOP", arguments[0], self._needed(arguments[2])))
-            self._loops.append(_Loop(next(self._written_in_loops)))
-            self._write(self._loops[-1].written)
+        elif instruction.opcode is _LOOP:
+            self._emit(self._terms.step(ops.LOOP, arguments[0], self._needed(arguments[2])))
+            self._loop = _Loop(next(self._written_in_loops))
+            self._loops.append(self._loop)
+            self._write(self._loop.written)
         else:
             loop = self._loops.pop()
             loop.is_open = False
-            outer = self._loops[-1].body
-            start = outer[-1][0]
-            start["jump"] = len(loop.entry) + len(loop.body) + 2
-            outer += loop.entry + loop.body
-            self._emit(self._terms.step("END", start["target"]) | {"jump": -len(loop.body)})
+            self._loop = self._loops[len(self._loops) - 1]
+            start = self._loop.body[len(self._loop.body) - 1][0]
+            start.fields.jump = len(loop.entry) + len(loop.body) + 2
+            self._loop.body += loop.entry + loop.body
+            step = self._terms.step(ops.END, start.fields.target, self._terms.nothing)
+            step.fields.jump = -len(loop.body)
+            self._emit(step)
 
-    def _emit(self, step: Fields) -> None:
-        risky = self._risky
-        while risky and risky[-1]["code"] == "SKIP":
-            risky.pop()
-        for at, each in enumerate(risky):
-            if each["code"] == "SKIP":
-                each["jump"] = len(risky) - at
-        self._loops[-1].body += [(each, self._instruction) for each in (*risky, step)]
+    def _emit(self, step: Step) -> None:
+        risky, count = self._risky, len(self._risky)
+        while count and risky[count - 1].fields.code == ops.SKIP:
+            count -= 1
+        for at in range(count):
+            if risky[at].fields.code == ops.SKIP:
+                risky[at].fields.jump = count - at
+            self._loop.body.append((risky[at], self._instruction))
+        self._loop.body.append((step, self._instruction))
 
     def _write(self, registers: Iterable[int]) -> None:
         self._clock += 1
@@ -127,38 +143,46 @@ class Microcode:
             self._risked.add(term)
             self._risky.append(term.step)
             return
-        loop, steps = self._loops[-1], self._loops[-1].body
-        for outer in self._loops[1:]:
-            if outer.written.isdisjoint(term.inputs):
-                loop, steps = outer, outer.entry
+        loop, steps = self._loop, self._loop.body
+        for depth in range(1, len(self._loops)):
+            if self._loops[depth].written.isdisjoint(term.inputs):
+                loop = self._loops[depth]
+                steps = loop.entry
                 break
         steps.append((term.step, self._instruction))
         self._known[term] = loop, self._clock
 
     def _is_known(self, term: Term) -> bool:
-        if term not in self._known:
+        known = self._known.get(term)
+        if known is None:
             return False
-        loop, known_at = self._known[term]
-        return loop.is_open and max(map(self._written_at.__getitem__, term.inputs)) <= known_at
+        loop, known_at = known
+        for register in term.inputs:
+            if self._written_at[register] > known_at:
+                return False
+        return loop.is_open
 
 
 def _written(instruction: Instruction) -> range:
-    if instruction.opcode not in (Opcode.SET, Opcode.LOAD, Opcode.LOOP):
+    opcode = instruction.opcode
+    if opcode is not _SET and opcode is not _LOAD and opcode is not _LOOP:
         return range(0)
     register = instruction.arguments[0]
-    return range(low(register), high(register) + 1 + (instruction.opcode == Opcode.LOOP))
+    return range(low(register), high(register) + 1 + (opcode is _LOOP))
 
 
 def _written_in_loops(instructions: Iterable[Instruction]) -> list[set[int]]:
     """For each loop, in the order of their starts."""
     every: list[set[int]] = []
-    nest: list[set[int]] = [set()]
+    written: set[int] = set()
+    outer: list[set[int]] = []
     for instruction in instructions:
-        if instruction.opcode == Opcode.LOOP:
-            every.append(set())
-            nest.append(every[-1])
-        elif instruction.opcode == Opcode.END:
-            inner = nest.pop()
-            nest[-1] |= inner
-        nest[-1].update(_written(instruction))
+        if instruction.opcode is _LOOP:
+            outer.append(written)
+            written = set()
+            every.append(written)
+        elif instruction.opcode is _END:
+            inner, written = written, outer.pop()
+            written |= inner
+        written.update(_written(instruction))
     return every

@@ -1,5 +1,4 @@
 cimport cython
-cimport maiaray.emulator.chip.microcode_structs as ops
 from maiaray.emulator.chip.microcode_structs cimport Formula, Formulas, CodeRow, RowFields, MicroStep, MicroStepFields
 from maiaray.emulator.sim.arena cimport Arena
 from maiaray.emulator.sim.clock cimport i64
@@ -10,7 +9,8 @@ cdef class PackedMicrocode:
     cdef MicroStep steps
     cdef CodeRow rows
     cdef Formulas formulas
-    cdef i64 word_count
+    cdef readonly i64 word_count
     cdef list _instructions
 
+    cdef object reserve(self, list instructions, i64 formulas, i64 word_count)
     cdef i64 instruction(self, MicroStep step) except -1

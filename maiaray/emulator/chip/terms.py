@@ -1,173 +1,184 @@
 """Expressions broken into the steps that a control processor takes. Equal parts are shared."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import cython
 
 from maiaray.emulator.isa.expr import VOLATILE, Expr, Int, Op, high, linear_form, low
 
-Fields = dict[str, Any]
-"""The fields of a struct in chip/microcode_structs.pxd."""
+if not cython.compiled:
+    import maiaray.emulator.chip.microcode_structs as ops
+    from maiaray.emulator.chip.microcode_structs import Formula, MicroStepFields
 
 _LIMIT = 1 << 63
+_CODES = {
+    Op.MULTIPLY: ops.MULTIPLY,
+    Op.DIVIDE: ops.DIVIDE,
+    Op.MODULO: ops.MODULO,
+    Op.MINIMUM: ops.MINIMUM,
+    Op.MAXIMUM: ops.MAXIMUM,
+    Op.LESS: ops.LESS,
+    Op.EQUAL: ops.EQUAL,
+}
+# Looking up an enum's member takes longer than all else that is done for a term.
+_SUM, _VARIABLE, _REGISTER_AT = Op.SUM, Op.VARIABLE, Op.REGISTER_AT
+
+
+class Step:
+    fields: "MicroStepFields"
 
 
 class Term:
     """One of a processor's words, and the step that works it out unless it is a register."""
 
-    __slots__ = ("inputs", "operands", "risky", "step", "word")
-
-    def __init__(
-        self, word: int, step: Fields | None, operands: Sequence["Term"] = (), risky: bool = False
-    ) -> None:
-        self.word = word
-        self.step = step
-        self.operands = [each for each in operands if each.step is not None]
-        self.inputs: frozenset[int] = frozenset().union(*[each.inputs for each in operands])
-        """The registers that it depends on."""
-        self.risky: bool = risky or any(each.risky for each in operands)
+    def __init__(self, word: int, inputs: frozenset[int]) -> None:
+        self.word, self.inputs = word, inputs
+        """`inputs` are the registers that it depends on."""
+        self.step: Step | None = None
+        self.operands: list[Term] = []
+        self.risky = False
         """Its bounds do not rule out a division by zero or an overflow."""
 
 
-class TermSum(NamedTuple):
-    constant: int
+class TermSum:
     first: Term
     second: Term
-
-    def fields(self) -> Fields:
-        return {"constant": self.constant, "first": self.first.word, "second": self.second.word}
+    fields: "Formula"
 
 
-class Address(NamedTuple):
+def _term_sum(constant: int, first: Term, second: Term) -> TermSum:
+    total = TermSum.__new__(TermSum)
+    total.first, total.second, total.fields.constant = first, second, constant
+    total.fields.first, total.fields.second = first.word, second.word
+    return total
+
+
+class Address:
     """One of a run of registers."""
 
-    first: int
-    offset: Term
-    candidates: range
+    def __init__(self, first: int, offset: Term, candidates: range) -> None:
+        self.first, self.offset, self.candidates = first, offset, candidates
 
 
 class Terms:
     def __init__(self, registers: int) -> None:
-        self._registers = [Term(register, None) for register in range(registers)]
-        for term in self._registers:
-            term.inputs = frozenset([term.word])
-        self._zero = Term(registers, None)
-        self._nothing = TermSum(0, self._zero, self._zero)
+        self._registers = [Term(register, frozenset([register])) for register in range(registers)]
+        self._zero = Term(registers, frozenset())
+        self.nothing = _term_sum(0, self._zero, self._zero)
         self._nowhere = Address(registers, self._zero, range(0))
         self._formulas: dict[Expr, TermSum] = {}
         self._terms: dict[tuple[object, ...], Term] = {}
-
-    @property
-    def word_count(self) -> int:
-        return len(self._registers) + 1 + len(self._terms)
+        self.word_count = registers + 1
 
     def formula(self, value: Int) -> TermSum:
         if not isinstance(value, Expr):
-            return TermSum(int(value), self._zero, self._zero)
-        if value not in self._formulas:
-            self._formulas[value] = self._lower(value)
-        return self._formulas[value]
+            return _term_sum(value, self._zero, self._zero) if value else self.nothing
+        found = self._formulas.get(value)
+        if found is None:
+            found = self._formulas[value] = self._lower(value)
+        return found
 
     def address(self, register: Int) -> Address:
+        if not isinstance(register, Expr):
+            return Address(register, self._zero, range(register, register + 1))
         first = linear_form(register)[0]
         candidates = range(max(low(register), 0), min(high(register) + 1, len(self._registers)))
         return Address(first, self._word(self.formula(register - first)), candidates)
 
-    def assignment(self, target: Address, value: Int) -> tuple[Fields, list[Term]]:
+    def assignment(self, target: Address, value: Int) -> tuple[Step, list[Term]]:
         """One step for most of a ring's bookkeeping, and the terms that it needs."""
         modulus, source = 0, self._nowhere
-        if isinstance(value, Expr) and value.op == Op.MODULO and isinstance(value.args[1], int):
+        if isinstance(value, Expr) and value.op is Op.MODULO and isinstance(value.args[1], int):
             value, modulus = value.args if value.args[1] > 0 else (value, 0)
         for term, by in linear_form(value)[1].items():
-            if term.op == Op.REGISTER_AT and by == 1:
+            if term.op is _REGISTER_AT and by == 1:
                 value, source = value - term, self.address(sum(term.args))
                 break
         a = self.formula(value)
-        step = self.step("ASSIGN", target.first, a, factor=modulus, source=source)
-        step["target_index"] = target.offset.word
+        step = self._step(ops.ASSIGN, target.first, a, self.nothing, modulus, source)
+        step.fields.target_index = target.offset.word
         return step, [a.first, a.second, source.offset, target.offset]
 
-    def step(
-        self,
-        code: str,
-        target: int = 0,
-        a: TermSum | None = None,
-        b: TermSum | None = None,
-        factor: int = 0,
-        source: Address | None = None,
-    ) -> Fields:
-        source = source or self._nowhere
-        return {
-            "code": code,
-            "target": target,
-            "target_index": self._zero.word,
-            "source": source.first,
-            "source_index": source.offset.word,
-            "jump": 0,
-            "factor": factor,
-            "a": (a or self._nothing).fields(),
-            "b": (b or self._nothing).fields(),
-        }
+    def step(self, code: int, target: int, a: TermSum) -> Step:
+        return self._step(code, target, a, self.nothing, 0, self._nowhere)
+
+    def _step(
+        self, code: int, target: int, a: TermSum, b: TermSum, factor: int, source: Address
+    ) -> Step:
+        step = Step.__new__(Step)
+        step.fields.code, step.fields.factor = code, factor
+        step.fields.target, step.fields.target_index = target, self._zero.word
+        step.fields.source, step.fields.source_index = source.first, source.offset.word
+        step.fields.a, step.fields.b = a.fields, b.fields
+        return step
 
     def _lower(self, value: Expr) -> TermSum:
-        if value.op == Op.SUM:
+        op, nothing = value.op, self.nothing
+        if op is _SUM:
             constant, terms = linear_form(value)
             # Slow terms first, so that their partial sums are kept while inner loops run.
-            return self._sum(
-                constant, sorted(terms.items(), key=lambda each: _change_rate(each[0]))
+            ordered = (
+                sorted(terms.items(), key=_change_rate) if len(terms) > 1 else [*terms.items()]
             )
-        if value.op == Op.VARIABLE:
+            return self._sum(constant, ordered)
+        if op is _VARIABLE:
             term = self._registers[value.args[0].register]
-        elif value.op == Op.REGISTER_AT:
-            term = self._term("ASSIGN", self._nothing, source=self.address(sum(value.args)))
+        elif op is _REGISTER_AT:
+            term = self._term(ops.ASSIGN, nothing, nothing, 0, self.address(sum(value.args)), False)
         else:
-            a, b = value.args
-            risky = value.op == Op.MULTIPLY and _reach(value) >= _LIMIT
-            if value.op in (Op.DIVIDE, Op.MODULO):
+            code, (a, b) = _CODES[op], value.args
+            risky = code == ops.MULTIPLY and _reach(value) >= _LIMIT
+            if code in (ops.DIVIDE, ops.MODULO):
                 risky = low(b) <= 0 <= high(b) or (high(b) < 0 and _reach(a) >= _LIMIT)
-            term = self._term(value.op.name, self.formula(a), self.formula(b), risky=risky)
-        return TermSum(0, term, self._zero)
+            term = self._term(code, self.formula(a), self.formula(b), 0, self._nowhere, risky)
+        return _term_sum(0, term, self._zero)
 
     def _sum(self, constant: int, terms: list[tuple[Expr, int]]) -> TermSum:
         if not terms:
-            return TermSum(constant, self._zero, self._zero)
+            return self.formula(constant)
         *rest, (last, by) = terms
-        addend = self.formula(last)
-        if abs(constant) + sum([abs(times) * _reach(term) for term, times in terms]) >= _LIMIT:
-            checked = self._term("SUM", self._sum(constant, rest), addend, by, risky=True)
-            return TermSum(0, checked, self._zero)
+        addend, reach = self.formula(last), abs(constant)
+        for term, times in terms:
+            reach += abs(times) * _reach(term)
+        if reach >= _LIMIT:
+            checked = self._term(
+                ops.SUM, self._sum(constant, rest), addend, by, self._nowhere, True
+            )
+            return _term_sum(0, checked, self._zero)
         if by == 1:
-            return TermSum(constant, addend.first, self._word(self._sum(0, rest)))
-        return TermSum(constant, self._term("SUM", self._sum(0, rest), addend, by), self._zero)
+            return _term_sum(constant, addend.first, self._word(self._sum(0, rest)))
+        total = self._term(ops.SUM, self._sum(0, rest), addend, by, self._nowhere, False)
+        return _term_sum(constant, total, self._zero)
 
     def _word(self, formula: TermSum) -> Term:
-        is_one = formula.constant == 0 and formula.second is self._zero
-        return formula.first if is_one else self._term("ASSIGN", formula)
+        if formula.fields.constant == 0 and formula.second is self._zero:
+            return formula.first
+        return self._term(ops.ASSIGN, formula, self.nothing, 0, self._nowhere, False)
 
     def _term(
-        self,
-        code: str,
-        a: TermSum,
-        b: TermSum | None = None,
-        factor: int = 0,
-        source: Address | None = None,
-        risky: bool = False,
+        self, code: int, a: TermSum, b: TermSum, factor: int, source: Address, risky: bool
     ) -> Term:
-        key = (code, a, b, factor, source, risky)
-        if key not in self._terms:
-            operands = [a.first, a.second, *(b[1:] if b else ())]
-            if source:
-                operands += [source.offset, *[self._registers[n] for n in source.candidates]]
-            word = self.word_count
-            step = self.step(code, word, a, b, factor, source)
-            self._terms[key] = Term(word, step, operands, risky)
-        return self._terms[key]
+        operands = (a.first, a.second, b.first, b.second, source.offset)
+        constants = (a.fields.constant, b.fields.constant, factor, source.first, source.candidates)
+        key = (code, operands, constants, risky)
+        term = self._terms.get(key)
+        if term is None:
+            term = self._terms[key] = Term(self.word_count, frozenset(source.candidates))
+            term.step, term.risky = self._step(code, term.word, a, b, factor, source), risky
+            self.word_count += 1
+            for operand in operands:
+                if operand.inputs:
+                    term.inputs = term.inputs | operand.inputs if term.inputs else operand.inputs
+                if operand.step is not None:
+                    term.operands.append(operand)
+                    term.risky = term.risky or operand.risky
+        return term
 
 
 def _reach(value: Int) -> int:
     return max(-low(value), high(value))
 
 
-def _change_rate(term: Expr) -> tuple[int, int]:
-    if term.op == Op.REGISTER_AT:
+def _change_rate(summand: tuple[Expr, int]) -> tuple[int, int]:
+    term = summand[0]
+    if term.op is _REGISTER_AT:
         return VOLATILE, 0
     return max([(each.depth, each.register) for each in term.variables])

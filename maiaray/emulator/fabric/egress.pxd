@@ -4,7 +4,6 @@ from maiaray.emulator.fabric.flows cimport Connection, Flow, PortGroup
 from maiaray.emulator.fabric.transfers cimport NicTransfer
 from maiaray.emulator.fabric.network cimport PacketNetwork, FabricNode, Port
 from maiaray.emulator.fabric.packets cimport Packet
-from maiaray.emulator.sim.bandwidth cimport book_route
 from maiaray.emulator.sim.clock cimport i64
 from maiaray.emulator.sim.pointers cimport Address
 from maiaray.emulator.sim.resource_structs cimport carry_ps

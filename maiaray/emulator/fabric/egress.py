@@ -19,7 +19,6 @@ from maiaray.emulator.isa.program import ANY_PATH, SWITCHED_PATH
 from maiaray.emulator.sim.events import NEVER_PS
 
 if not cython.compiled:
-    from maiaray.emulator.sim.bandwidth import book_route
     from maiaray.emulator.sim.pointers import Address
     from maiaray.emulator.sim.resource_structs import carry_ps
 
@@ -176,7 +175,7 @@ class Egress(FabricNode):
             packet.payload = send.content[offset : offset + size_bytes]
         if flow.windowed:
             flow.in_flight_bytes += size_bytes
-        read_ps = book_route(route, now_ps, size_bytes, 0)
+        read_ps = send.owner.carry(entry, size_bytes)
         if self.slowdown is not None:
             took_ps = carry_ps(port.line, self.network.wire_bytes(packet))
             start_ps = max(port.line.free_ps, now_ps)

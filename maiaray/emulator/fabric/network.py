@@ -7,7 +7,7 @@ from typing import Any
 
 import cython
 
-from maiaray.emulator.chip.interconnect import Interconnect
+from maiaray.emulator.chip.interconnect import Interconnect, interconnect_of
 from maiaray.emulator.fabric import packets
 from maiaray.emulator.fabric.failover_routes import FailoverRoutes
 from maiaray.emulator.fabric.outbox import Outbox
@@ -100,7 +100,7 @@ class PacketNetwork:
     def interconnect(self, rank: int) -> Interconnect:
         system = self.plan.kinds[rank]
         if id(system) not in self._interconnects:
-            self._interconnects[id(system)] = Interconnect(system)
+            self._interconnects[id(system)] = interconnect_of(system)
         return self._interconnects[id(system)]
 
     def take(self) -> Packet:

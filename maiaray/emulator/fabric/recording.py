@@ -2,6 +2,7 @@
 
 from maiaray.emulator.fabric.flows import Flow
 from maiaray.emulator.fabric.transfers import NicTransfer
+from maiaray.emulator.trace.digest import chip_weight
 from maiaray.emulator.trace.records import Recorder, WordBuffer
 
 
@@ -10,7 +11,12 @@ def record_message(
 ) -> None:
     entry = send.entry
     recorder.digest.add(
-        rank, ~entry.peer, entry.row.index, entry.work, send.addressed_ps, send.delivered_ps
+        chip_weight(rank),
+        ~entry.peer,
+        entry.row.index,
+        entry.work,
+        send.addressed_ps,
+        send.delivered_ps,
     )
     if recorder.keeps_messages:
         words = recorder.messages

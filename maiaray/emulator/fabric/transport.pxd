@@ -8,7 +8,6 @@ from maiaray.emulator.fabric.arrival_bounds cimport ArrivalBounds
 from maiaray.emulator.fabric.packets cimport Packet
 from maiaray.emulator.fabric.recording cimport record_flow, record_message
 from maiaray.emulator.fabric.remote_signals cimport Signals
-from maiaray.emulator.sim.bandwidth cimport book_route, contend
 from maiaray.emulator.sim.clock cimport i64
 from maiaray.emulator.sim.pointers cimport Address, prefetch_item
 
@@ -55,7 +54,7 @@ cdef class Nic(Signals):
     cdef object _finish(self, NicTransfer send)
     cdef int _release(self, NicTransfer transfer) except -1
     cdef object _sample(self, Flow flow)
-    cdef object _contend(self, QueueEntry entry, i64 change)
+    cdef object _contend(self, NicTransfer transfer, i64 change)
     cdef object _await(self, NicTransfer transfer)
     cdef object _transfer_at(self, NicTransfer transfer, i64 time_ps, i64 kind)
     cdef i64 _timer(self, i64 sender, i64 message) except -1

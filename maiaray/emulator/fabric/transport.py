@@ -21,7 +21,6 @@ from maiaray.emulator.sim.events import NEVER_PS
 
 if not cython.compiled:
     from maiaray.emulator.chip.state_structs import QueueEntry
-    from maiaray.emulator.sim.bandwidth import book_route, contend
     from maiaray.emulator.sim.pointers import Address, prefetch_item
 
 _DATA, _ACKNOWLEDGEMENT, _ADDRESS = packets.DATA, packets.ACKNOWLEDGEMENT, packets.ADDRESS
@@ -233,7 +232,7 @@ class Nic(Signals):
         entry = send.entry
         if entry.bound:
             send.content = send.owner.running(entry).outgoing()
-        self._contend(entry, 1)
+        self._contend(send, 1)
         connection = send.connection
         connection.append(send)
         self.send_ready(connection)
@@ -249,7 +248,7 @@ class Nic(Signals):
             if receive.bitmap is not None:
                 packet.received = self.bitmap_word(receive, packet.first)
             if receive.arrived == receive.packets:
-                self._contend(receive.entry, -1)
+                self._contend(receive, -1)
                 receive.owner.complete(receive.entry, receive.delivered_ps)
                 self._release(receive)
         packet.kind = _ACKNOWLEDGEMENT
@@ -263,8 +262,8 @@ class Nic(Signals):
         entry = receive.entry
         route = entry.route
         if receive.arrived == 0:
-            self._contend(entry, 1)
-        through_ps = book_route(route, self.events.now_ps, packet.size_bytes, 0)
+            self._contend(receive, 1)
+        through_ps = receive.owner.carry(entry, packet.size_bytes)
         packet.landed_ps = max(through_ps, packet.tail_ps) + route.latency_ps
         receive.delivered_ps = max(receive.delivered_ps, packet.landed_ps)
         if packet.payload is not None:
@@ -326,7 +325,7 @@ class Nic(Signals):
             direct.round_trip_ps, direct.heard_ps = send.round_trip_ps, self.events.now_ps
             self._sample(direct)
         record_message(send.owner.recorder, self.rank, send, self.channels, self.events.now_ps)
-        self._contend(send.entry, -1)
+        self._contend(send, -1)
         send.owner.complete(send.entry, self.events.now_ps)
         self._release(send)
 
@@ -343,9 +342,9 @@ class Nic(Signals):
             flow.sampled_ps = now_ps
             record_flow(self.network.recorder.flows, self.rank, flow, now_ps)
 
-    def _contend(self, entry: QueueEntry, change: int) -> None:
-        if entry.row.priority:
-            contend(entry.route, entry.row.priority, change)
+    def _contend(self, transfer: NicTransfer, change: int) -> None:
+        if transfer.entry.row.priority:
+            transfer.owner.contend(transfer.entry, change)
 
     def _await(self, transfer: NicTransfer) -> None:
         peer = transfer.entry.peer

@@ -29,17 +29,17 @@ class Costs(NamedTuple):
     """Of looking, in instructions that could be emulated meanwhile."""
 
     stop: float = 150
-    field: float = 0.03
+    field: float = 0.05
     proof: float = 10_000
-    share: float = 0.03
-    """Of a loop's own work, what may go on looking in vain."""
+    share: float = 0.04
+    """Of a loop's work, what may go on snapshots in vain, and as much on comparing."""
 
 
 COSTS = Costs()
 
 _MASK, _LEAST = map(watching.WATCH_WORDS.index, ("mask", "least"))
 _SNAPSHOTS_KEPT, _MOST_SNAPSHOT_BYTES, _MOST_JOURNAL_BYTES = 6, 1 << 27, 1 << 26
-_FIELDS_PER_QUEUE = 150
+_FIELDS_PER_QUEUE = 250
 
 
 class _Mark(NamedTuple):
@@ -54,10 +54,10 @@ class _Mark(NamedTuple):
 class _Search:
     """In one run of one loop. Work counts the instructions that were emulated."""
 
-    index: int
+    first_index: int
     first_work: int
+    index: int = 0
     recorded_work: int = 0
-    records: int = 0
     spent: float = 0
     has_gained: bool = False
     marks: deque[_Mark] = field(default_factory=lambda: deque(maxlen=_SNAPSHOTS_KEPT))
@@ -67,57 +67,66 @@ class FastForward:
     """For one launch, on a partition that has all the chips."""
 
     def __init__(
-        self, network: PacketNetwork, chips: Mapping[int, Chip], outlines: Mapping[int, Outline]
+        self,
+        network: PacketNetwork,
+        chips: Mapping[int, Chip],
+        outlines: Mapping[int, Outline],
+        leader_of: Mapping[int, int],
     ) -> None:
+        """`chips` are those that are emulated. `leader_of` names one for each of the rest."""
+        self._leader_of = leader_of
         self._network, self._scheduler, plan = network, network.scheduler, network.plan
         self._chips, self._listed, self._outlines = dict(chips), [*chips.values()], dict(outlines)
         # No node is further than this ahead of another.
-        self._lead_ps = (
+        self._skew_ps = (
             2 * (plan.direct_ps + plan.rack_ps + plan.pod_ps) * (len(plan.chips) > 1) + 1
         )
         self._edges_ps = sorted(
             edge for each in plan.faults for edge in (each.start_ps, each.end_ps)
         )
-        self._record_cost = (
-            COSTS.field * _FIELDS_PER_QUEUE * sum(c.queue_count for c in self._listed)
-        )
-        self._stops: list[tuple[int, int, int]] = []
+        self._fields = _FIELDS_PER_QUEUE * sum(chip.queue_count for chip in self._listed)
+        """Of the state. This is a guess until it has been recorded."""
+        self._stops: list[tuple[int, int, int, int]] = []
+        """Each has a time, and a loop with its index and count."""
         self._searches: dict[int, _Search] = {}
         self._journal: list[Rows] = []
         self._journal_bytes = self._delivered = self._forgotten = 0
-        self.undelivered_words = self.skipped = 0
+        self.held_words = self.skipped = 0
         """The second counts instructions."""
         self._retired = [chip.retired for chip in self._listed]
-        self._leader = 0
-        self._lead(0)
+        self._watched = self._pauses = 0
+        self._watch(0)
 
-    def resume(self) -> bool:
-        """The scheduler has reached its horizon. False if the launch is over."""
+    def resume(self, at_horizon: bool) -> bool:
+        """The scheduler has paused. False if the launch is over."""
         scheduler = self._scheduler
+        if not at_horizon:
+            self._follow_work()
+            return True
         if scheduler.next_ps() == NEVER_PS:
             return False
-        now_ps, loop, index = heappop(self._stops)
+        now_ps, loop, index, count = heappop(self._stops)
         if watching.latest_clock_ps(scheduler) < now_ps:
-            self._look(now_ps, loop, index)
+            self._look(now_ps, loop, index, count)
             scheduler.refresh()
         scheduler.lift_horizon()
         scheduler.stop_before(self._stops[0][0] if self._stops else NEVER_PS)
         return True
 
-    def follow_work(self) -> None:
+    def _follow_work(self) -> None:
         """Watch another chip's loops if this one has had nothing to do for a while."""
-        if self._listed[self._leader].retired == self._retired[self._leader]:
+        self._pauses += 1
+        if self._pauses % len(self._listed) == 0:
             retired = [chip.retired for chip in self._listed]
-            busiest = int(np.argmax(np.subtract(retired, self._retired)))
-            self._retired = retired
-            self._lead(busiest)
-        self._retired[self._leader] = self._listed[self._leader].retired
+            done, self._retired = np.subtract(retired, self._retired), retired
+            if not done[self._watched]:
+                self._watch(int(done.argmax()))
 
     def deliver(self) -> tuple[bytes, bytes]:
         """The rows of messages and of flows since the last call."""
         self._note(b"")
         fresh, self._delivered = self._journal[self._delivered :], len(self._journal)
-        self.undelivered_words = 0
+        self.held_words = 0
         if self._journal_bytes > _MOST_JOURNAL_BYTES:
             self._searches.clear()
         if not self._searches:
@@ -127,61 +136,64 @@ class FastForward:
         return b"".join(each.messages for each in fresh), b"".join(each.flows for each in fresh)
 
     def end(self) -> None:
-        watching.watch_loops(self._listed[self._leader], None)
-        self._listed[self._leader].on_turn = None
+        watching.watch_loops(self._listed[self._watched], None)
+        self._listed[self._watched].on_turn = None
         rows = b"".join(each.operations for each in self._journal)
         watching.return_operations(self._chips, rows)
 
-    def _lead(self, place: int) -> None:
-        watching.watch_loops(self._listed[self._leader], None)
-        self._leader, chip = place, self._listed[place]
+    def _watch(self, place: int) -> None:
+        watching.watch_loops(self._listed[self._watched], None)
+        self._watched, chip = place, self._listed[place]
         self._searches.clear()
+        self._stops.clear()
+        self._scheduler.lift_horizon()
         self._outline = outline = self._outlines[chip.chip]
         shape = len(Level), outline.program.registers, len(watching.WATCH_WORDS)
         self._watches = np.zeros(shape, np.int64)
         self._watches[..., _LEAST] = NEVER_PS
         levels = [each.level for each in outline.executable.places]
         self._units = [len(self._listed) * levels.count(level) for level in Level]
-        worth = COSTS.proof + 6 * self._record_cost
+        worth = COSTS.proof + 10 * COSTS.field * self._fields
         for loop, level in outline.finest.items():
             self._watches[level, loop, _LEAST] = worth / max(self._units[level], 1)
         chip.on_turn = self._on_turn
         watching.watch_loops(chip, self._watches)
 
-    def _on_turn(self, loop: int, index: int, weight: int) -> None:
+    def _on_turn(self, loop: int, index: int, count: int, weight: int) -> None:
         level = self._outline.finest[loop]
         watch = self._watches[level, loop]
-        if (watch[_MASK] + 1) * weight * self._units[level] * COSTS.share < COSTS.stop:
+        work = weight * self._units[level]
+        if (watch[_MASK] + 1) * work * COSTS.share < COSTS.stop:
             watch[_MASK] = 2 * watch[_MASK] + 1
             return
-        time_ps = self._listed[self._leader].events.now_ps + self._lead_ps
-        heappush(self._stops, (time_ps, loop, index))
+        time_ps = self._listed[self._watched].events.now_ps + self._skew_ps
+        heappush(self._stops, (time_ps, loop, index, count))
         self._scheduler.stop_before(time_ps)
 
-    def _look(self, now_ps: int, loop: int, index: int) -> None:
-        if loop not in self._outline.finest:
-            return
+    def _look(self, now_ps: int, loop: int, index: int, count: int) -> None:
         work = watching.total_retired(self._listed) - self.skipped
         search = self._search(loop, index, work)
         for mark in reversed(search.marks):
             if self._skip(now_ps, mark, search):
-                search.marks.clear()
-                search.has_gained, search.records, search.first_work = True, 0, work
+                self._searches[loop] = _Search(index, work, index, has_gained=True)
                 return
-        done = work - search.first_work
-        # Snapshots grow rarer, so that even a long period comes to fit between two of them.
-        gap = max(4 * self._record_cost, done / 3 * (search.records >= _SNAPSHOTS_KEPT))
-        if not search.records or work - search.recorded_work >= gap:
+        record_cost, done = COSTS.field * self._fields, work - search.first_work
+        whole = done * count / max(index - search.first_index, 1)
+        allowed = max(COSTS.share * whole, 4 * record_cost + 8 * COSTS.stop)
+        affordable = (allowed - search.spent) / (record_cost + 1)
+        # Snapshots grow rarer, to last for half the loop, and so that long periods come to fit.
+        growth = max((whole / 2 / (done + 1)) ** (1 / max(affordable, 1)) - 1, 0.25)
+        gap = max(2 * record_cost, done * growth / (1 + growth) * (len(search.marks) > 1))
+        if not search.marks or (affordable >= 1 and work - search.recorded_work >= gap):
             self._record(now_ps, search)
             search.recorded_work = work
-        if search.spent > COSTS.proof + 3 * self._record_cost + COSTS.share * done:
-            watch = self._watches[self._outline.finest[loop], loop]
-            watch[_MASK] = min(2 * watch[_MASK] + 1, index)
+        elif search.spent > 2 * allowed:
+            self._watches[self._outline.finest[loop], loop, _MASK] = -1
 
     def _search(self, loop: int, index: int, work: int) -> _Search:
         """Ends those of the loops that have ended."""
         for other, search in list(self._searches.items()):
-            if other not in self._outline.around[loop] and not (
+            if other not in self._outline.loops[loop].loops and not (
                 other == loop and index > search.index
             ):
                 del self._searches[other]
@@ -195,17 +207,15 @@ class FastForward:
         return search
 
     def _record(self, now_ps: int, search: _Search) -> None:
-        walk = StateWalk(now_ps)
+        walk = StateWalk(now_ps, self._fields + self._fields // 8)
         PodWalk(walk, self._network).visit(self._listed, self._outlines)
         self._note(watching.take_operations(self._listed))
         moments = self._network.recorder.digest.moments()
-        snapshot = Snapshot(now_ps, walk.recorded.drain())
-        search.marks.append(_Mark(snapshot, len(self._journal), moments))
+        search.marks.append(_Mark(walk.snapshot(), len(self._journal), moments))
         while len(search.marks) > 1 and len(search.marks) * 8 * walk.visited > _MOST_SNAPSHOT_BYTES:
             search.marks.popleft()
-        self._record_cost = COSTS.field * walk.visited
-        search.records += 1
-        search.spent += self._record_cost
+        self._fields = walk.visited
+        search.spent += COSTS.field * walk.visited
 
     def _skip(self, now_ps: int, mark: _Mark, search: _Search) -> bool:
         walk = StateWalk(now_ps, mark.snapshot)
@@ -228,10 +238,10 @@ class FastForward:
         if most < 1:
             return False
         search.spent += COSTS.proof
-        if not (periods := prove(seen.chips, self._chips, self._outlines, most)):
+        if not (periods := prove(seen.chips, self._chips, self._outlines, self._leader_of, most)):
             return False
         steps = seen.chips.operation_steps, seen.chips.identity_steps
-        period = Period(rows, walk.period_ps, self._outlines, *steps)
+        period = Period(rows, walk.period_ps, self._outlines, self._leader_of, *steps)
         self._append(period.repeated(periods))
         self._network.recorder.digest.repeat(mark.moments, periods, walk.period_ps)
         self.skipped -= watching.total_retired(self._listed)
@@ -247,5 +257,5 @@ class FastForward:
 
     def _append(self, rows: Rows) -> None:
         self._journal.append(rows)
-        self.undelivered_words += (len(rows.messages) + len(rows.flows)) // 8
+        self.held_words += (len(rows.messages) + len(rows.flows)) // 8
         self._journal_bytes += len(rows.messages) + len(rows.flows)

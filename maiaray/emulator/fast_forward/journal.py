@@ -29,19 +29,20 @@ class Period:
         rows: Rows,
         period_ps: int,
         outlines: Mapping[int, Outline],
+        leader_of: Mapping[int, int],
         operation_steps: Mapping[tuple[int, int], int],
         identity_steps: Mapping[int, int],
     ) -> None:
         self._rows, self._period_ps = rows, period_ps
         self._outlines, self._operation_steps = outlines, operation_steps
-        self._identity_steps = identity_steps
+        self._leader_of, self._identity_steps = leader_of, identity_steps
 
     def repeated(self, periods: int) -> Rows:
         return Rows(self._operations(periods), self._messages(periods), self._flows(periods))
 
     def _operations(self, periods: int) -> bytes:
         own = columns(self._rows.operations, OPERATION_ROW)
-        steps = self._time_steps(own) | {"operation": self._steps_of(own)}
+        steps = self._time_steps(own) | {"operation": self._steps_of(own["chip"], own["operation"])}
         stays = steps["operation"] == 0
         # Where the operation stays the same, one row holds all the periods.
         whole = {
@@ -58,11 +59,12 @@ class Period:
         streams = (own["chip"] << 40) + (own["target"] << 20) + own["channel"]
         _, stream, messages = np.unique(streams, return_inverse=True, return_counts=True)
         chips, chip = np.unique(own["chip"], return_inverse=True)
-        identities = np.array([self._identity_steps[each] for each in chips.tolist()], np.int64)
+        leaders = [self._leader_of.get(each, each) for each in chips.tolist()]
+        identities = np.array([self._identity_steps[each] for each in leaders], np.int64)
         steps = self._time_steps(own) | {
             "sequence": messages[stream],
             "instruction": identities[chip],
-            "operation": self._steps_of(own),
+            "operation": self._steps_of(np.array(leaders, np.int64)[chip], own["operation"]),
         }
         return _copies(own, steps, periods)
 
@@ -73,9 +75,9 @@ class Period:
     def _time_steps(self, own: Mapping[str, Table]) -> dict[str, Table]:
         return {n: self._period_ps * (each > 0) for n, each in own.items() if n.endswith("_ps")}
 
-    def _steps_of(self, own: Mapping[str, Table]) -> Table:
+    def _steps_of(self, chips: Table, operations: Table) -> Table:
         """How far each row's operation goes up in a period."""
-        pairs, place = np.unique(own["chip"] << 32 | own["operation"], return_inverse=True)
+        pairs, place = np.unique(chips << 32 | operations, return_inverse=True)
         steps = [
             self._operation_steps[chip, self._outlines[chip].label_of(operation)]
             for chip, operation in (divmod(each, 1 << 32) for each in pairs.tolist())

@@ -2,12 +2,15 @@
 
 from bisect import bisect_right
 from functools import cache, cached_property
+from itertools import chain
 from typing import NamedTuple
 
 from maiaray.emulator.chip.executable import Executable
-from maiaray.emulator.isa.expr import Int, high, low, variables
-from maiaray.emulator.isa.levels import Level
+from maiaray.emulator.isa.expr import Expr, Int, high, low, variables
+from maiaray.emulator.isa.levels import RANK_REGISTER, Level
 from maiaray.emulator.isa.program import Instruction, Opcode, Signal, Wait
+
+_MESSAGES, _LOOP, _END = (Opcode.SEND, Opcode.RECEIVE), Opcode.LOOP, Opcode.END
 
 
 class Row(NamedTuple):
@@ -56,33 +59,65 @@ class Body(NamedTuple):
 class Outline:
     def __init__(self, executable: Executable) -> None:
         self.executable, self.program = executable, executable.program
-        self.rows: list[dict[int, Row]] = [{} for _ in Level]
-        """By level, and then by number."""
-        self.counts: dict[int, Int] = {}
-        self.around: dict[int, tuple[int, ...]] = {}
-        self.finest: dict[int, Level] = {}
-        """These three by a loop's index register. The last is the finest level that works in it."""
-        nests: list[tuple[int, ...]] = [() for _ in Level]
-        for number, instruction in enumerate(self.program.instructions):
-            level, opcode = instruction.queue.level, instruction.opcode
-            self.rows[level][number] = Row(number, instruction, nests[level])
-            if opcode == Opcode.LOOP:
-                loop = high(instruction.arguments[0])
-                self.counts[loop], self.around[loop] = instruction.arguments[2], nests[level]
-                nests[level] += (loop,)
-            elif opcode == Opcode.END:
-                nests[level] = nests[level][:-1]
-            elif opcode not in (Opcode.SET, Opcode.LOAD):
-                for loop in nests[level]:
-                    self.finest[loop] = max(self.finest.get(loop, level), level)
         self.live, self.body = cache(self._live), cache(self._body)
 
     def label_of(self, operation: int) -> int:
         return bisect_right(self.program.first_operations, operation) - 1
 
     @cached_property
+    def rows(self) -> list[dict[int, Row]]:
+        """By level, and then by number."""
+        found: list[dict[int, Row]] = [{} for _ in Level]
+        nests: list[tuple[int, ...]] = [() for _ in Level]
+        for number, instruction in enumerate(self.program.instructions):
+            level, opcode = instruction.queue.level, instruction.opcode
+            found[level][number] = Row(number, instruction, nests[level])
+            if opcode is _LOOP:
+                nests[level] += (high(instruction.arguments[0]),)
+            elif opcode is _END:
+                nests[level] = nests[level][:-1]
+        return found
+
+    @cached_property
+    def loops(self) -> dict[int, Row]:
+        """Their starts, by index register."""
+        starts = (
+            row for rows in self.rows for row in rows.values() if row.instruction.opcode is _LOOP
+        )
+        return {high(row.instruction.arguments[0]): row for row in starts}
+
+    @cached_property
+    def finest(self) -> dict[int, Level]:
+        """By index register: the finest level that does any work in a loop."""
+        nests = (
+            {self.rows[level][n].loops for n in self.executable.timing if n in self.rows[level]}
+            for level in Level
+        )
+        return {
+            loop: level for level, own in zip(Level, nests, strict=True) for loop in chain(*own)
+        }
+
+    @cached_property
     def labels(self) -> list[int]:
         return [each.label for each in self.program.instructions]
+
+    @cached_property
+    def peers(self) -> dict[int, Int]:
+        """Of the sends and receives, by their numbers."""
+        rows = self.rows[Level.DEVICE].values()
+        return {n: each.arguments[0] for n, each, _ in rows if each.opcode in _MESSAGES}
+
+    @cached_property
+    def by_rank(self) -> list[Expr]:
+        """All that decides times or trace rows, other than peers, and reads the chip's rank."""
+        values: list[Int] = [*chain(*self.executable.timing.values())]
+        values += [row.instruction.arguments[2] for row in self.loops.values()]
+        for each in self.program.instructions:
+            values += [each.occurrence, *chain(*each.waits), *chain(*each.signals)]
+            if each.opcode == Opcode.LOAD:
+                values += [each.inputs[0].unit, each.inputs[0].offset_bytes]
+        distinct = {id(value): value for value in values if isinstance(value, Expr)}.values()
+        return [v for v in distinct if any(n.register == RANK_REGISTER for n in v.variables)]
 
     @cached_property
     def ring_registers(self) -> frozenset[int]:
@@ -167,7 +202,7 @@ class Outline:
 
         for row in (each for each in self.rows[level].values() if loop in each.loops):
             instruction, opcode = row.instruction, row.instruction.opcode
-            timing = list(self.executable.timing.get(row.number, ()))
+            timing: list[Int] = [*self.executable.timing.get(row.number, ())]
             if opcode == Opcode.LOOP:
                 body.counts[high(instruction.arguments[0])] = instruction.arguments[2]
                 timing.append(instruction.arguments[2])
@@ -175,6 +210,8 @@ class Outline:
                 body.loads[high(instruction.arguments[0])] = instruction
                 if varies(instruction.inputs[0].offset_bytes) or varies(instruction.inputs[0].unit):
                     body.varied_loads.append(row)
+            elif opcode in _MESSAGES:
+                timing.append(instruction.arguments[0])
             elif row.number in self.executable.binding:
                 body.binding.append(row)
             if instruction.inputs or instruction.outputs or opcode == Opcode.PAUSE:

@@ -7,6 +7,7 @@ from maiaray.emulator.fabric.switch cimport PortQueue, Switch
 from maiaray.emulator.fabric.transfers cimport MessageStream, NicTransfer
 from maiaray.emulator.fabric.transport cimport Nic
 from maiaray.emulator.fast_forward.chip_state cimport ChipWalk
+from maiaray.emulator.fast_forward.stand_ins cimport Follower
 from maiaray.emulator.fast_forward.walk cimport StateWalk
 from maiaray.emulator.sim.clock cimport i64
 from maiaray.emulator.sim.event_struct cimport Event
@@ -43,6 +44,7 @@ cdef class PodWalk:
     cdef i64 _visit_name(self, NicTransfer transfer) except -1
     @cython.locals(transfer=NicTransfer, channels=i64, moves=bint)
     cdef object _visit_transfers(self)
+    cdef object _visit_entry(self, NicTransfer transfer, bint moves)
     cdef object _visit_packet(self, Packet packet)
     cdef object _visit_port(self, Port port)
     @cython.locals(packet=Packet)

@@ -20,6 +20,7 @@ from maiaray.emulator.fabric.transfers import NicTransfer
 from maiaray.emulator.fabric.transport import Nic
 from maiaray.emulator.fast_forward.chip_state import ChipWalk
 from maiaray.emulator.fast_forward.outline import Outline
+from maiaray.emulator.fast_forward.stand_ins import Follower
 from maiaray.emulator.fast_forward.walk import StateWalk
 from maiaray.emulator.sim.events import NEVER_PS, event_order
 
@@ -200,7 +201,7 @@ class PodWalk:
             transfer.addressed_ps = walk.time(transfer.addressed_ps, moves)
             if not transfer.packets:
                 continue
-            self.chips.visit_reference(transfer.entry)
+            self._visit_entry(transfer, moves)
             transfer.order = self._order(transfer.order, moves)
             walk.same(transfer.written)
             walk.same(transfer.arrived)
@@ -208,6 +209,15 @@ class PodWalk:
             transfer.ready_ps = walk.time(transfer.ready_ps, moves)
             transfer.delivered_ps = walk.time(transfer.delivered_ps, moves)
             transfer.acknowledged_ps = walk.time(transfer.acknowledged_ps, moves)
+
+    def _visit_entry(self, transfer: NicTransfer, moves: bool) -> None:
+        walk, entry = self.walk, transfer.entry
+        if not isinstance(transfer.owner, Follower):
+            self.chips.visit_reference(entry)
+            return
+        # A copy of the leader's, which is visited with its queue.
+        entry.identity, entry.operation = walk.count(entry.identity), walk.count(entry.operation)
+        entry.start_ps = walk.time(entry.start_ps, moves)
 
     def _visit_packet(self, packet: Packet) -> None:
         walk = self.walk

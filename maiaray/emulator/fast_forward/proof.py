@@ -13,7 +13,7 @@ from maiaray.emulator.fast_forward.chip_state import ChipWalk, Progress
 from maiaray.emulator.fast_forward.growth import Periods, Scope, UnprovedError
 from maiaray.emulator.fast_forward.outline import Body, Outline, Row
 from maiaray.emulator.isa.expr import Int
-from maiaray.emulator.isa.levels import Level
+from maiaray.emulator.isa.levels import RANK_REGISTER, Level
 from maiaray.emulator.isa.program import Instruction, Wait
 
 Condition = tuple[Row, Callable[[Periods], bool]]
@@ -21,14 +21,20 @@ Condition = tuple[Row, Callable[[Periods], bool]]
 
 
 def prove(
-    seen: ChipWalk, chips: Mapping[int, Chip], outlines: Mapping[int, Outline], most: int
+    seen: ChipWalk,
+    chips: Mapping[int, Chip],
+    outlines: Mapping[int, Outline],
+    leader_of: Mapping[int, int],
+    most: int,
 ) -> int:
     """Up to `most` periods. Adds the operations of the loops' bodies to `seen.operation_steps`."""
     alike: dict[tuple[object, ...], list[Progress]] = defaultdict(list)
     for each in seen.progress:
         index_and_count = each.registers[8 * each.loop : 8 * each.loop + 16]
         alike[outlines[each.chip], each.level, each.loop, each.turns, index_and_count].append(each)
-    proofs = [_LoopProof(own, outlines[own[0].chip], chips, seen) for own in alike.values()]
+    proofs = [
+        _LoopProof(own, outlines[own[0].chip], chips, leader_of, seen) for own in alike.values()
+    ]
     for proof in proofs:
         most = most and proof.most_periods(most)
     for proof in proofs * bool(most):
@@ -46,6 +52,7 @@ class _LoopProof:
         progress: Sequence[Progress],
         outline: Outline,
         chips: Mapping[int, Chip],
+        leader_of: Mapping[int, int],
         seen: ChipWalk,
     ) -> None:
         _, level, loop, turns, _ = progress[0]
@@ -56,6 +63,9 @@ class _LoopProof:
         registers = np.frombuffer(b"".join(each.registers for each in progress), np.int64)
         registers = registers.reshape(len(progress), -1)
         lows, highs = registers.min(0).tolist(), registers.max(0).tolist()
+        # A follower's peers must not change either.
+        ranks = self.ranks + [rank for rank, leader in leader_of.items() if leader in self.ranks]
+        lows[RANK_REGISTER], highs[RANK_REGISTER] = min(ranks), max(ranks)
         inside = self._body.counts, self._body.loads, outline.ring_registers
         scope = Scope(loop, lows[loop] - turns, turns, lows, highs, *inside, self._tables)
         self._periods = cache(partial(Periods, scope))

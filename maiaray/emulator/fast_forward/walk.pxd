@@ -1,16 +1,15 @@
 cimport cython
 from maiaray.emulator.sim.clock cimport i64
-from maiaray.emulator.trace.records cimport WordBuffer
 
 cdef i64 _NEVER_PS
 
 @cython.final
 cdef class StateWalk:
     cdef readonly i64 now_ps, latest_ps, still_ps, period_ps, periods, most_periods, visited
-    cdef readonly WordBuffer recorded
     cdef bint records, compares
-    cdef const i64[::1] _earlier
+    cdef i64[::1] _words
 
+    @cython.locals(earlier=i64)
     cdef i64 change(self, i64 value) except? -1
     cdef i64 open_list(self) except -1
     cdef int close_list(self, i64 opened) except -1

@@ -3,10 +3,11 @@
 The same code visits every field in all three, and says how the field may differ after a period.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from maiaray.emulator.sim.events import NEVER_PS
-from maiaray.emulator.trace.records import WordBuffer
 
 _NEVER_PS = NEVER_PS
 
@@ -17,31 +18,36 @@ class StateDiffersError(Exception):
 
 class Snapshot(NamedTuple):
     now_ps: int
-    words: bytes
+    words: Any
 
 
 class StateWalk:
-    def __init__(self, now_ps: int, earlier: Snapshot | None = None, periods: int = 0) -> None:
-        """Without an `earlier` state it records. With `periods` it advances, and checks nothing."""
+    def __init__(self, now_ps: int, earlier: Snapshot | int, periods: int = 0) -> None:
+        """Given a guess at the count of fields, it records. With `periods` it advances."""
         self.now_ps = self.latest_ps = now_ps
         self.periods = periods
-        self.records = earlier is None
+        self.records = not isinstance(earlier, Snapshot)
         self.compares = not (self.records or periods)
-        self.period_ps = 0 if earlier is None else now_ps - earlier.now_ps
-        self.recorded = WordBuffer()
+        if isinstance(earlier, Snapshot):
+            self.period_ps, self._words = now_ps - earlier.now_ps, earlier.words
+        else:
+            self.period_ps, self._words = 0, np.empty(earlier + 1, np.int64)
         self.visited = 0
         self.still_ps = self.most_periods = _NEVER_PS
         """The first event that does not move with the period; and what the loops have left."""
-        if earlier is not None:
-            self._earlier = memoryview(earlier.words).cast("q")
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self.now_ps, self._words)
 
     def change(self, value: int) -> int:
         """Visit a field, and give its growth since the earlier state."""
-        self.visited += 1
         if self.records:
-            self.recorded.put(value)
-            return 0
-        return value - self._earlier[self.visited - 1]
+            if self.visited == len(self._words):
+                self._words = np.resize(self._words, 2 * self.visited)
+            self._words[self.visited] = value
+        self.visited += 1
+        earlier: int = self._words[self.visited - 1]
+        return value - earlier
 
     def open_list(self) -> int:
         """What follows may be longer in the earlier state. Give the result to `close_list`."""
@@ -50,7 +56,7 @@ class StateWalk:
 
     def close_list(self, opened: int) -> None:
         if self.records:
-            self.recorded._words[opened] = self.visited
+            self._words[opened] = self.visited
         else:
             self.visited = opened
 

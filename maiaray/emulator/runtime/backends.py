@@ -1,11 +1,13 @@
 """The two places where partitions run: the calling process, and Ray actors."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from itertools import count
 
 from threadpoolctl import threadpool_limits
 
+from maiaray.emulator.fast_forward.sharing import MOST_CHIPS, ChipsDifferError
 from maiaray.emulator.runtime.garbage import collector_paused
 from maiaray.emulator.runtime.interrupts import interrupts_noted
 from maiaray.emulator.runtime.messages import LaunchRequest, Reply, Setup
@@ -16,6 +18,8 @@ from maiaray.emulator.runtime.ray.backend import RayBackend
 from maiaray.emulator.runtime.ray.connection import cleaned_up
 from maiaray.emulator.runtime.ray.named_pods import leased
 from maiaray.systems.wiring import Wiring
+
+_MOST_GUESSES = 4
 
 
 @dataclass(frozen=True)
@@ -36,10 +40,20 @@ class Where:
 class InProcess:
     def __init__(self, setup: Setup) -> None:
         self.actors: tuple[Actor, ...] = ()
-        self._partition = Partition(setup, 0, None)
+        self._setup, chips = setup, len(setup.owners)
+        self._partition = Partition(setup, 0, None, [range(chips)] * (1 < chips <= MOST_CHIPS))
 
     def run(self, launch: LaunchRequest) -> Iterator[Reply]:
         """Every partition's replies to a launch, as they come."""
+        for guesses in count(1):
+            try:
+                yield from self._replies(launch)
+                return
+            except ChipsDifferError as error:
+                guess = error.guess if guesses < _MOST_GUESSES else ()
+                self._partition = Partition(self._setup, 0, None, guess)
+
+    def _replies(self, launch: LaunchRequest) -> Iterator[Reply]:
         reply = self._partition.launch(launch)
         while reply.ending is None:
             yield reply
@@ -55,7 +69,7 @@ def open_backend(setup: Setup, where: Where) -> Iterator[PodBackend]:
     """`setup` has all chips in one partition."""
     if where.is_unplaced and not count_actors(where.actors, len(setup.owners), setup.values):
         # One thread, as in an actor, so that sums are taken in the same order.
-        with threadpool_limits(1), collector_paused():
+        with threadpool_limits(1) if setup.values else nullcontext(), collector_paused():
             yield InProcess(setup)
     else:
         with interrupts_noted() as check_interrupt, cleaned_up() as stack:

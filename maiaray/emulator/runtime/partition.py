@@ -2,6 +2,8 @@
 
 import time
 from collections.abc import Iterator
+from copy import copy
+from functools import lru_cache
 
 import numpy as np
 
@@ -19,6 +21,7 @@ from maiaray.emulator.fabric.transport import Nic
 from maiaray.emulator.fabric.user_congestion import UserCongestion
 from maiaray.emulator.fast_forward.controller import FastForward
 from maiaray.emulator.fast_forward.outline import Outline
+from maiaray.emulator.fast_forward.sharing import ChipsDifferError, Guess, Sharing
 from maiaray.emulator.isa.program import Program
 from maiaray.emulator.runtime.audit import Auditor
 from maiaray.emulator.runtime.channel import ZmqChannel
@@ -32,7 +35,9 @@ from maiaray.emulator.runtime.work_limits import Effort
 from maiaray.emulator.sim.node_queues import NodeQueues
 from maiaray.emulator.trace.records import Recorder
 from maiaray.emulator.trace.words import DETAILS, RecordChunk
+from maiaray.errors import MaiarayError
 from maiaray.numerics.formats import Array
+from maiaray.systems.schema import System
 
 LEAST_CHIPS_TO_DEFER = 16
 """The full queues of fewer fit in the CPU's cache."""
@@ -41,11 +46,17 @@ _PROGRESS_S = 0.5
 _EVENTS_BETWEEN_PAUSES, _EVENTS_BEFORE_DELIVERY = 10_000, 20
 _CHUNK_WORDS = 1 << 17
 """Small enough to stay in the cache, and in memory that is already mapped."""
+_MOST_HELD_WORDS = 1 << 23
+"""While chips share, their rows are held back, since the launch may start again."""
+_DECODED_KEPT = 32
 
 
 class Partition:
-    def __init__(self, setup: Setup, index: int, channel: ZmqChannel | None) -> None:
-        self._setup, self._index = setup, index
+    def __init__(
+        self, setup: Setup, index: int, channel: ZmqChannel | None, alike: Guess = ()
+    ) -> None:
+        """Its first launch takes chips to be `alike`, and raises ChipsDifferError if wrongly."""
+        self._setup, self._index, self._alike = setup, index, alike
         system = setup.system
         depth = DETAILS.index(setup.detail)
         self._recorder = Recorder(
@@ -101,6 +112,7 @@ class Partition:
         self._may_skip = setup.may_skip and not (plan.lossy or self._recorder.keeps_instructions)
         self._fast_forward: FastForward | None = None
         self._skipped = 0
+        self._sharing: Sharing | None = None
         self._outlines: dict[int, Outline] = {}
         self._programs: dict[int, Program] = {}
         self._executables: dict[int, Executable] = {}
@@ -113,7 +125,13 @@ class Partition:
     def resume(self) -> Reply:
         # Hardware neither warns nor stops at an infinity or a NaN.
         with np.errstate(all="ignore"):
-            return next(self._replies)
+            try:
+                return next(self._replies)
+            except MaiarayError:
+                if self._sharing:
+                    # So that it is found, and told, as without sharing.
+                    raise ChipsDifferError(()) from None
+                raise
 
     def content(self, chip: int, buffer: str) -> Array:
         return self._nics[chip].chip.datapath.memory.content(buffer)
@@ -128,30 +146,42 @@ class Partition:
         # then on the two would alternate. That is worth more rounds only if each has a core.
         prompt = self._is_parallel and self._network.awaits and self._setup.values
         events = _EVENTS_BEFORE_DELIVERY if prompt else _EVENTS_BETWEEN_PAUSES
-        forward = self._fast_forward
+        forward, sharing = self._fast_forward, self._sharing
         while more:
-            if self._scheduler.run(events) or (prompt and self._network.outboxes):
-                more = (
-                    forward.resume() if forward else bool(synchroniser and synchroniser.exchange())
-                )
-            elif forward:
-                forward.follow_work()
-            words = sum(each.size for each in tables) + (
-                forward.undelivered_words if forward else 0
-            )
-            full = words > _CHUNK_WORDS
-            if full or time.monotonic() > replied_s + _PROGRESS_S:
-                yield Reply(self._drain({}), None, self._scheduler.now_ps, self._efforts())
+            is_level = self._scheduler.run(events)
+            if sharing:
+                sharing.require_alike(is_level)
+            if forward:
+                more = forward.resume(is_level)
+            elif is_level or (prompt and self._network.outboxes):
+                more = synchroniser is not None and synchroniser.exchange()
+            words = sum(each.size for each in tables) + (forward.held_words if forward else 0)
+            if sharing and words > _MOST_HELD_WORDS:
+                raise ChipsDifferError(())
+            if (words > _CHUNK_WORDS and not sharing) or time.monotonic() > replied_s + _PROGRESS_S:
+                chunk = RecordChunk() if sharing else self._drain({})
+                yield Reply(chunk, None, self._scheduler.now_ps, self._efforts())
                 replied_s = time.monotonic()
-        if forward:
-            forward.end()
-            self._skipped += forward.skipped
-        for nic in self._running.values():
-            nic.chip.catch_up()
+        self._end_chips()
         operations = {
             number: bytes(nic.chip.counters.operations()) for number, nic in self._running.items()
         }
         yield Reply(self._drain(operations), self._ending(launch), efforts=self._efforts())
+
+    def _end_chips(self) -> None:
+        chips = [nic.chip for nic in self._running.values()]
+        for chip in chips:
+            chip.catch_up()
+            chip.end()
+        if self._fast_forward:
+            self._fast_forward.end()
+            self._skipped += self._fast_forward.skipped
+        if self._sharing:
+            if any(stalls(chip) for chip in chips):
+                raise ChipsDifferError(())
+            self._sharing.hand_back()
+            self._skipped += sum(self._nics[rank].chip.retired for rank in self._sharing.leader_of)
+            self._sharing = None
 
     def _efforts(self) -> dict[int, Effort]:
         return {self._index: self._auditor.total} if any(self._auditor.total) else {}
@@ -165,14 +195,13 @@ class Partition:
             self._outlines.pop(number, None)
         self._programs |= launch.new_programs
         self._running = {n: nic for n, nic in self._nics.items() if n < len(launch.programs)}
-        for chip in self._running:
-            if (number := launch.programs[chip]) not in self._executables:
-                self._executables[number] = Executable(
-                    self._programs[number],
-                    self._kinds[chip],
-                    self._setup.values,
-                    self._recorder.keeps_instructions,
+        for rank in self._running:
+            if (number := launch.programs[rank]) not in self._executables:
+                values, recorded = self._setup.values, self._recorder.keeps_instructions
+                shared, outline = _decoded(
+                    self._programs[number], self._kinds[rank], values, recorded
                 )
+                self._executables[number], self._outlines[number] = copy(shared), outline
                 self._auditor.watch(self._executables[number])
         self._auditor.begin()
         running_ps = launch.start_ps + system.control.launch_ps
@@ -184,23 +213,25 @@ class Partition:
         is_quiet = not any(each.signals_other_chips for each in programs)
         if self._is_free and isinstance(self._scheduler, NodeQueues):
             self._scheduler.runs_ahead = is_quiet and not self._may_skip
-        for number, nic in self._running.items():
-            executable = self._executables[launch.programs[number]]
-            nic.chip.datapath.admit(executable.program)
+        executables = {rank: self._executables[launch.programs[rank]] for rank in self._running}
+        for rank, nic in self._running.items():
+            nic.chip.datapath.admit(executables[rank].program)
             for loader in launch.loaders:
-                for write in loader(number):
+                for write in loader(rank):
                     nic.chip.datapath.write(*write)
-            nic.chip.begin(executable, number, launch.arguments, running_ps)
+        skips, alike, self._alike = self._may_skip and is_quiet, self._alike, ()
+        outlines = {rank: self._outlines[launch.programs[rank]] for rank in self._running}
+        sharing = Sharing(alike if skips else (), self._running, executables, outlines)
+        self._sharing = sharing if sharing.leader_of else None
+        chips = {n: nic.chip for n, nic in self._running.items() if n not in sharing.leader_of}
+        for rank, chip in chips.items():
+            chip.begin(executables[rank], rank, launch.arguments, running_ps)
         if self._plays:
             self._scheduler.refresh()
-        self._fast_forward = self._forward(launch) if self._may_skip and is_quiet else None
-
-    def _forward(self, launch: LaunchRequest) -> FastForward:
-        for number in set(launch.programs) - self._outlines.keys():
-            self._outlines[number] = Outline(self._executables[number])
-        chips = {rank: nic.chip for rank, nic in self._running.items()}
-        outlines = {rank: self._outlines[launch.programs[rank]] for rank in chips}
-        return FastForward(self._network, chips, outlines)
+        self._fast_forward = None
+        if skips and chips:
+            outlines = {rank: outlines[rank] for rank in chips}
+            self._fast_forward = FastForward(self._network, chips, outlines, sharing.leader_of)
 
     def _has_work(self) -> bool:
         return any(each.left for each in self._replay.foreground.values()) or any(
@@ -219,8 +250,6 @@ class Partition:
     def _ending(self, launch: LaunchRequest) -> Ending:
         nics = self._nics.values()
         chips, players = [nic.chip for nic in self._running.values()], self._replay.foreground
-        for chip in chips:
-            chip.end()
         workers: list[Chip | Player] = [*chips, *players.values()]
         unreached = tuple((nic.rank, peer) for nic in nics for peer in nic.unreached)
         return Ending(
@@ -255,6 +284,15 @@ class Partition:
                 if name in nic.chip.datapath.memory
             },
         )
+
+
+@lru_cache(_DECODED_KEPT)
+def _decoded(
+    program: Program, system: System, values: bool, recorded: bool
+) -> tuple[Executable, Outline]:
+    """The cost profiler runs one program on many partitions."""
+    executable = Executable(program, system, values, recorded)
+    return executable, Outline(executable)
 
 
 def _links_bytes(nic: Nic) -> list[int]:

@@ -19,6 +19,11 @@ def _mix(state: int, word: int) -> int:
     return state ^ (state >> 29)
 
 
+def chip_weight(chip: int) -> int:
+    """A factor of its terms, so that one chip's records can count for several."""
+    return _mix(_ODD, chip) | 1
+
+
 class Digest:
     _moments: list[int]
     """The sums of each hash times its record's end to the powers 0 to 3."""
@@ -30,10 +35,10 @@ class Digest:
             total = (total + self._moments[power] * (_mix(_ODD, power) | 1)) & _MASK
         return total
 
-    def add(self, chip: int, unit: int, what: int, size: int, start: int, end: int) -> None:
+    def add(self, weight: int, unit: int, what: int, size: int, start: int, end: int) -> None:
         # Two independent hash chains, which the CPU can run in parallel.
-        who, task = _mix(chip * _ODD & _MASK, unit), _mix(what * _ODD & _MASK, size)
-        term = _mix(who, (task * _ODD + end - start) & _MASK) | 1
+        who, task = _mix(what * _ODD & _MASK, unit), _mix(size * _ODD & _MASK, end - start)
+        term = (weight * (_mix(who, task) | 1)) & _MASK
         for power in range(4):
             self._moments[power] = (self._moments[power] + term) & _MASK
             term = (term * end) & _MASK

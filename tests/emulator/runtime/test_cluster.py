@@ -149,7 +149,7 @@ def test_a_pod_serves_two_runs_with_the_same_actors(cluster: Cluster, expected: 
 
 def test_a_host_with_other_source_is_named(cluster: Cluster) -> None:
     same, other = cluster.workers
-    source = other.path("/opt/checkout/maiaray/chip/costs.py")
+    source = other.path("/opt/checkout/maiaray/emulator/chip/costs.py")
     original = source.read_text()
     source.write_text(f"{original}\nALTERED = True\n")
     try:

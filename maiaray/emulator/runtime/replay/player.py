@@ -13,6 +13,7 @@ from maiaray.emulator.isa.program import Program
 from maiaray.emulator.runtime.messages import Setup
 from maiaray.emulator.runtime.replay_graph import GraphNode, Kind, ReplayGraph, call_key
 from maiaray.emulator.sim.events import NEVER_PS
+from maiaray.emulator.trace.digest import chip_weight
 from maiaray.emulator.trace.records import Recorder, WordBuffer
 from maiaray.emulator.trace.words import OPERATION_WORDS
 
@@ -185,7 +186,9 @@ class Player:
             shared.records.put(word)
         for place in range(len(OPERATION_WORDS)):
             shared.records.put(work[place])
-        shared.recorder.digest.add(self._rank, number, node.kind, shared.number, start_ps, end_ps)
+        shared.recorder.digest.add(
+            chip_weight(self._rank), number, node.kind, shared.number, start_ps, end_ps
+        )
         self.left -= 1
         self.end_ps = end_ps
 
