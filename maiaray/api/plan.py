@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from functools import partial
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -67,6 +67,8 @@ class Choice:
     per_million_tokens: dict[str, float | None]
     unserved: int
     rejected: int
+    confirmed: bool
+    """In the steady state. Otherwise only a shorter replay has passed."""
     serve_args: tuple[str, ...]
     """All that follows `maiaray serve`."""
 
@@ -77,6 +79,8 @@ class Plan(RunResult, WithGain):
     frontier: tuple[Choice, ...]
     nearest: Choice | None
     """Only if nothing holds the targets."""
+    interrupted: bool
+    """Then it is the `plan` of a KeyboardInterrupt or SystemExit, with the best so far."""
     rate_counts: str
     """`requests`, or `sessions` if some requests follow others."""
     log: LogSummary | None
@@ -139,38 +143,50 @@ def plan(model: File, requests: File | None = None, **options: Unpack[PlanOption
     lengths = traffic.least_measured(percentile), synthetic
     replays = _replay_key(traffic.sample, engine)
     memo = DiskCache(service.folder / "plans", f"{subject} {scheduling} {lengths} {replays}")
-    with (
-        session.record(fabric, range(budget), False, settings),
-        status_line(options["progress"]) as show,
-        parallel_tasks(trials, session.where) as tasks,
-    ):
-        search = Search(space, scheduling, demand, tasks.map, memo, show)
-        if not search.pools:
-            raise InputError(f"No layout on --chips {budget} will do. {search.misfits[-1]}")
-        front = search.frontier(targets, options["tightenings"])
-        nearest = None if front else search.nearest(targets)
-        best = search.incumbent(targets)
-        digest = _record(session.trace, search.tried, targets)
     common = [str(model), *_serve_flags({"requests": requests, **options, "faults": lasting})]
     choice = partial(_choice, common, "--count" if requests is None else "--repeat-to")
     unfit = 1 - traffic.sample.fit(config.max_context).mean()
-    return session.finish(
-        Plan,
-        time_s=sum(each.trial.time_s for each in search.tried),
-        digest=digest,
-        best=best and choice(best),
-        frontier=tuple(map(choice, front or filter(None, [best]))),
-        nearest=None if best or not nearest else choice(nearest),
-        rate_counts="sessions" if (traffic.sample.parent >= 0).any() else "requests",
-        log=traffic.sample.log,
-        caveats=(_UNFIT.format(100 * unfit),) if unfit else (),
-        chips=budget,
-        candidates=len(space),
-        pruned_by_memory=len(space) - len(search.pools),
-        pruned_by_bounds=len(search.pools) - len({each.candidate for each in search.tried}),
-        replays=len(search.tried),
-        resumed_tasks=search.resumed,
-    )
+
+    def findings(best: Point | None, nearest: Point | None) -> dict[str, Any]:
+        replayed = {each.candidate for each in search.tried}
+        return {
+            "time_s": sum(each.trial.time_s for each in search.tried),
+            "digest": _record(session.trace, search.tried, targets),
+            "best": best and choice(best),
+            "frontier": tuple(map(choice, search.front(targets))),
+            "nearest": None if best or not nearest else choice(nearest),
+            "rate_counts": "sessions" if (traffic.sample.parent >= 0).any() else "requests",
+            "log": traffic.sample.log,
+            "caveats": (_UNFIT.format(100 * unfit),) if unfit else (),
+            "chips": budget,
+            "candidates": len(space),
+            "pruned_by_memory": len(search.misfits),
+            "pruned_by_bounds": len(space) - len(search.misfits) - len(replayed),
+            "replays": len(search.tried),
+            "resumed_tasks": search.resumed,
+        }
+
+    search = Search(space, scheduling, demand, memo)
+    with session.record(fabric, range(budget), False, settings):
+        try:
+            with (
+                status_line(options["progress"]) as show,
+                parallel_tasks(trials, session.where) as tasks,
+            ):
+                search.begin(tasks.map, show)
+                if len(search.misfits) == len(space):
+                    why = search.misfits[space[-1]]
+                    raise InputError(f"No layout on --chips {budget} will do. {why}")
+                search.explore(targets, options["tightenings"])
+                nearest = None if search.incumbent(targets) else search.nearest(targets)
+        except (KeyboardInterrupt, SystemExit) as interrupt:
+            best = search.incumbent(targets) or search.incumbent(targets, False)
+            # What was not replayed might still have won.
+            found = findings(best, None) | {"pruned_by_bounds": 0}
+            vars(interrupt)["plan"] = session.result(Plan, interrupted=True, **found)
+            raise
+        found = findings(search.incumbent(targets), nearest)
+    return session.finish(Plan, interrupted=False, **found)
 
 
 def _serve_flags(values: Mapping[str, object]) -> list[str]:
@@ -202,9 +218,7 @@ def _record(trace: TraceWriter, tried: Sequence[Point], targets: Targets) -> str
         "rate": [rate_of(trial.rung) for _, trial in tried],
         "holds": [trial.holds(targets) for _, trial in tried],
     }
-    columns = dict(
-        zip(Trial._fields, zip(*(trial for _, trial in tried), strict=True), strict=True)
-    )
+    columns = {name: [getattr(trial, name) for _, trial in tried] for name in Trial._fields}
     trace.write_table("trials", columns | own)
     return digest_of([own, columns["time_s"]])
 

@@ -70,6 +70,15 @@ def _validate(given: dict[str, Any], as_json: bool) -> None:
     _call("validate", given, as_json)
 
 
+def _plan(given: dict[str, Any], as_json: bool) -> None:
+    try:
+        _call("plan", given, as_json)
+    except (KeyboardInterrupt, SystemExit) as interrupt:
+        if "plan" in vars(interrupt):
+            show_result(vars(interrupt)["plan"], as_json)
+        raise
+
+
 def _system(given: dict[str, Any], as_json: bool) -> None:
     from maiaray.cli.printing.systems import print_systems
 
@@ -101,6 +110,7 @@ _SPECIAL: dict[str, Handler] = {
     "run": _run,
     "collective": _collective,
     "validate": _validate,
+    "plan": _plan,
     "system": _system,
     "pod up": _pod_up,
     "pod status": _pod_status,

@@ -58,6 +58,7 @@ class Arithmetic:
         self._fleet, self._size, self._checked = deployment, block_tokens, checked
         self._memory, self._down, self._kv = {}, set(), []
         self.largest_batch = self.most_rows = 0
+        self.reads_blocks = checked
         texts = Texts(requests, 1000, 0)
         for number in range(len(requests) * checked):
             prompt = texts.prompt(number)

@@ -14,7 +14,7 @@ from maiaray.runner.model_runner import ModelRunner
 from maiaray.runner.static_batch import static_step
 from maiaray.serving.costs.cost_cache import CostCache
 from maiaray.serving.costs.disk_cache import DiskCache
-from maiaray.serving.costs.step_shape import shape_of_chunks
+from maiaray.serving.costs.step_shape import StepShape, shape_of_chunks
 from maiaray.serving.engine.event_loop import EventLoop
 from maiaray.serving.engine.executor import DpRank
 from maiaray.serving.engine.transfer_flows import Flows
@@ -74,6 +74,31 @@ def test_steps_off_the_grid_are_within_3_percent(model, tp, count, tmp_path):
     time_error, energy_error = errors_of(deployment, tmp_path, steps, by_layers)
     assert time_error <= 0.03
     assert energy_error <= 0.1
+
+
+@pytest.mark.parametrize(
+    ("model", "layout"), [("llama-tied", {"pp": 2, "micro_batches": 3}), ("gpt-oss", {"tp": 2})]
+)
+def test_steady_decodes_cost_exactly_what_listed_ones_do(model, layout, serving_cache):
+    deployment = deployment_of(model=FIXTURES / model, **layout)
+    costs = CostCache(serving_cache).steps(
+        deployment.model.restricted(deployment.model.replicas, ())
+    )
+    random = np.random.default_rng(3)
+    for steady, others in random.integers(1, 5, (6, 2)).tolist():
+        stops = random.integers(
+            2, deployment.model.config.max_context - 9, steady + others
+        ).tolist()
+        work = StepShape(len(stops) + 1)
+        for stop in (77, *stops[:steady]):
+            work.add_steady(stop)
+        work.remove_steady(0)
+        work.ahead += 5
+        work.clear()
+        for stop in stops[steady:]:
+            work.add(stop + 4, stop + 5, True)
+        listed = shape_of_chunks(Chunk(0, stop + 4, stop + 5) for stop in stops)
+        assert costs.of([work]) == costs.of([listed])
 
 
 def test_each_layer_of_a_dense_model_takes_exactly_the_same():

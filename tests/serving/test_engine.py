@@ -1,6 +1,7 @@
 """Batching, the KV cache and the two pools, against arithmetic and invariants."""
 
 from collections import Counter
+from functools import partial
 from random import Random
 
 import numpy as np
@@ -9,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import maiaray
+from maiaray.serving.engine.event_loop import EventLoop
 from maiaray.serving.engine.policies import ROUTERS, SCHEDULERS, SchedulerConfig
 from maiaray.serving.engine.request import REJECTIONS, FinishReason, Request
 from maiaray.serving.metrics.latencies import Latencies
@@ -109,7 +111,7 @@ def assert_blocks_are_conserved(engine):
         for on_host, memory, own in ((False, cache.hbm, owned), (True, cache.host, [])):
             kept = [b for run in cache.runs.values() if run.on_host == on_host for b in run.blocks]
             touched = memory.count - memory.free + len(memory.returned)
-            assert sorted(own + kept + memory.returned) == list(range(touched))
+            assert sorted([*own, *kept, *memory.returned]) == list(range(touched))
             assert touched <= memory.count
         holders = Counter(run.key for lease in leases for run in lease.runs)
         assert holders == {key: run.holders for key, run in cache.runs.items() if run.holders}
@@ -220,6 +222,30 @@ def run_checked(seed):
 @given(st.integers(0, 10**9))
 def test_blocks_are_conserved_every_read_is_right_and_every_request_ends_once(seed):
     run_checked(seed)
+
+
+@given(st.integers(0, 10**9))
+def test_blocks_that_are_only_counted_give_the_same_run(seed):
+    requests, options = drawn_case(seed)
+    numbered, counted = (feeder_for(requests, **options, checked=each)[0] for each in (True, False))
+    while (due_ns := numbered.engine.loop.next_due_ns()) is not None:
+        seen = []
+        for engine in (numbered.engine, counted.engine):
+            engine.advance(due_ns)
+            seen.append([(each.used_tokens(), each.cache.idle_blocks) for each in engine.ranks])
+        assert seen[0] == seen[1]
+    assert numbered.table.rows.tolist() == counted.table.rows.tolist()
+
+
+@given(st.lists(st.integers(0, 20), max_size=80))
+def test_what_is_due_together_goes_in_the_order_of_booking(times_ns):
+    loop, done = EventLoop(), []
+    for half in (0, 1):
+        for number in range(half, len(times_ns), 2):
+            loop.at(max(times_ns[number], loop.now_ns), partial(done.append, number))
+        loop.run(10 + 10 * half, 100)
+    expected = sorted((max(ns, 10 * (n % 2)), n % 2, n) for n, ns in enumerate(times_ns))
+    assert done == [number for *_, number in expected]
 
 
 def test_those_cases_reach_every_rare_branch():

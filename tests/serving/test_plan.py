@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import signal
 from itertools import pairwise, product
 from pathlib import Path
 from random import Random
@@ -89,25 +90,84 @@ def test_the_front_is_every_replay_that_none_beats_and_each_can_be_repeated(plan
         assert served["tokens_per_s_per_chip"] == choice.tokens_per_s_per_chip
 
 
-def test_it_resumes_after_an_interruption(plan, monkeypatch):
-    climbs, climb = [], Trials._climb
+def interrupt_climb(monkeypatch, when, number=signal.SIGINT):
+    """Once, by a real signal. Gives the climbs that are begun."""
+    climbs, cut, climb = [], [], Trials._climb
 
-    def counted(self, task):
+    def counted(self, task, executor):
         climbs.append(task)
-        if len(climbs) == 4:
-            raise KeyboardInterrupt
-        return climb(self, task)
+        if not cut and when(climbs):
+            cut.append(task)
+            signal.raise_signal(number)
+        return climb(self, task, executor)
 
     monkeypatch.setattr(Trials, "_climb", counted)
-    with pytest.raises(KeyboardInterrupt):
+    return climbs
+
+
+def test_it_resumes_after_an_interruption(plan, monkeypatch):
+    climbs = interrupt_climb(monkeypatch, lambda climbs: len(climbs) == 4)
+    with pytest.raises(KeyboardInterrupt) as caught:
         plan(seed=1, out="cut")
+    so_far = caught.value.plan
+    assert (so_far.interrupted, so_far.best.confirmed) == (True, True)
     assert read_json("cut/run.json")["status"] == "partial"
+    assert len(read_rows("cut", "trials")) == so_far.replays
     resumed = plan(seed=1)
     assert climbs[3] == climbs[4]
-    assert len(set(climbs)) == len(climbs) - 1
+    assert len(set(map(repr, climbs))) == len(climbs) - 1
+    assert (resumed.interrupted, resumed.best.rate >= so_far.best.rate) == (False, True)
     # A price changes no time, but nothing is resumed across it.
     fresh = plan(seed=1, lifetime_years=4)
-    assert (fresh.digest, fresh.resumed_tasks, resumed.resumed_tasks) == (resumed.digest, 0, 2 + 3)
+    assert (fresh.digest, fresh.resumed_tasks) == (resumed.digest, 0)
+    assert resumed.resumed_tasks >= 2 + 3
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+@pytest.mark.parametrize(
+    ("when", "confirmed", "words"),
+    [
+        (lambda climbs: True, None, "No deployment has held the targets yet"),
+        (lambda climbs: climbs[-1].confirms, False, "That rate is not yet confirmed"),
+        (lambda climbs: climbs[-1].targets.tpot_s < 1e-3, True, "That rate is confirmed"),
+    ],
+)
+def test_an_interrupted_plan_prints_the_best_so_far(
+    when, confirmed, words, number, status, plan, call, monkeypatch, serving_cache
+):
+    flags = "--input-tokens 16 --output-tokens 4 --chips 1 --formats own --actors none --tpot 1ms"
+    flags += (
+        f" --max-batch 8 --chunk-tokens 32 --cache {serving_cache} --set {' --set '.join(SLOW)}"
+    )
+    # So that no case resumes another.
+    flags += f" --lifetime-years {status + len(words) / 100}"
+    outputs = []
+    for form in ([], ["--json"]):
+        with monkeypatch.context() as patch:
+            interrupt_climb(patch, when, number)
+            found, out, _ = call("plan", str(TINY), *flags.split(), *form)
+        assert found == status
+        outputs.append(out)
+    assert ("cut short" in outputs[0], words in outputs[0]) == (True, True)
+    data = json.loads(outputs[1])
+    assert (data["interrupted"], data["best"] and data["best"]["confirmed"]) == (True, confirmed)
+    assert confirmed is None or f"takes {data['best']['rate']:g} requests" in outputs[0]
+
+
+def test_no_replay_is_made_twice_nor_for_a_batch_limit_that_was_never_reached(plan, monkeypatch):
+    made, replay = [], Trials._replay
+
+    def noted(self, executor, rung, length, targets):
+        deployment = executor.deployment
+        made.append((deployment.scheduling.max_batch, deployment.model.replicas, rung, length))
+        return replay(self, executor, rung, length, targets)
+
+    monkeypatch.setattr(Trials, "_replay", noted)
+    roomy = {"max_batch": "64,128", "tightenings": 0, "pools": 1, "ttft": "300us", "seed": 2}
+    result = plan(**roomy)
+    assert len(set(made)) == len(made) > 2
+    assert {batch for batch, *_ in made} == {128}
+    assert plan(**roomy | {"max_batch": 64}).best.rate == result.best.rate
 
 
 def test_ray_tasks_give_the_same_plan(plan, shared_ray, monkeypatch):

@@ -43,7 +43,13 @@ def measures_gain(command: Callable[P, R]) -> Callable[P, R]:
             options.pop("uncertainty", None)
             options.pop("draws", None)
             options.update(replacements=(), out=Path(result.run_dir, _FOLDER))
-            gain = _gain(result, command(*arguments, **options), checked)
+            try:
+                gain = _gain(result, command(*arguments, **options), checked)
+            except (KeyboardInterrupt, SystemExit) as interrupt:
+                if "plan" in vars(interrupt):
+                    # The plan that was asked for is the first, not the one without replacements.
+                    vars(interrupt)["plan"] = replace(result, interrupted=True)
+                raise
             amend_result(result.run_dir, {"gain": asdict(gain)})
             result = replace(result, gain=gain)
         return result  # type: ignore[no-any-return]

@@ -246,11 +246,14 @@ class Session:
             except HostError:
                 self.trace.close(None)
                 raise
-        result = kind(
+        result = self.result(kind, **own_fields)
+        self.trace.close(result.to_json())
+        return result
+
+    def result(self, kind: type[R], **own_fields: Any) -> R:
+        return kind(
             wall_s=time.perf_counter() - self._started,
             run_dir=str(self.trace.folder),
             actors=self._pod.actors if self._pod else (),
             **own_fields,
         )
-        self.trace.close(result.to_json())
-        return result

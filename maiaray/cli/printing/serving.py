@@ -87,8 +87,18 @@ def print_serving(result: Serving) -> None:
 
 def print_plan(result: Plan) -> None:
     choice, chips = result.best or result.nearest, counted(result.chips, "chip")
-    assert choice is not None
-    if result.best:
+    if result.interrupted:
+        print("The search was cut short. Repeat the command to resume it.")
+    if choice is None:
+        print("No deployment has held the targets yet.")
+        return
+    if result.interrupted:
+        state = "confirmed" if choice.confirmed else "not yet confirmed"
+        print(
+            f"The best so far on {chips} takes {choice.rate:g} {result.rate_counts} a second. "
+            f"That rate is {state} in the steady state."
+        )
+    elif result.best:
         print(f"On {chips}, the targets hold up to {choice.rate:g} {result.rate_counts} a second.")
     else:
         refused = f", and must reject {choice.unserved:,} requests" * bool(choice.unserved)
@@ -121,10 +131,10 @@ def print_plan(result: Plan) -> None:
             speeds = f"{each.tokens_per_s_per_chip:15,.0f} {each.tokens_per_s_per_user or 0:7,.0f}"
             print(f"{each.rate:8g}  {speeds}  {each.deployment}")
     print()
+    beaten = "" if result.interrupted else f" and {result.pruned_by_bounds:,} cannot win"
     searched = (
         f"{counted(result.candidates, 'deployment')}, of which {result.pruned_by_memory:,} do not "
-        f"fit and {result.pruned_by_bounds:,} cannot win; {counted(result.replays, 'replay')} in "
-        f"{result.wall_s:.1f} s"
+        f"fit{beaten}; {counted(result.replays, 'replay')} in {result.wall_s:.1f} s"
     )
     if result.resumed_tasks:
         searched += f", with {counted(result.resumed_tasks, 'task')} from the cache"

@@ -14,6 +14,9 @@ cdef class DecodeCosts:
 
     cdef object clear(self)
     cdef object add(self, i64 context)
+    @cython.locals(tokens=i64, longest=i64, shorts=i64, short_tokens=i64, capped_tokens=i64,
+                   ahead=i64, ample=i64, place=i64, context=i64, queues=i64, queue=i64, own=i64)
+    cdef object add_steady(self, StepShape work, i64 first, i64 end, i64 window)
     @cython.locals(queues=i64, done=i64, busy=i64, shortest=i64, place=i64, turns=i64,
                    paced=double, mean=pair)
     cdef pair _queued_total(self)

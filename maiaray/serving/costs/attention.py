@@ -1,3 +1,6 @@
+# cython: boundscheck=False, overflowcheck=False
+# The checks would double the time for each decode. Indices are below a count that StepShape has
+# checked, or are taken modulo a length, and a step's tokens are far below 2**63.
 """What attention costs in one layer, for any mix of decodes and prefills.
 
 Each piece was emulated. Here the pieces are only dealt to the clusters as the kernels deal them.
@@ -41,6 +44,27 @@ class DecodeCosts:
             self._shorts, self._short_tokens = self._shorts + 1, self._short_tokens + context
         else:
             self._other_tokens += min(context, 4 * self._ample)
+
+    def add_steady(self, work: StepShape, first: int, end: int, window: int) -> None:
+        """As `add` for each of those steady decodes, which come before any other."""
+        tokens = longest = shorts = short_tokens = capped_tokens = 0
+        ahead, ample = work.ahead, self._ample
+        for place in range(first, end):
+            context = min(work.steady_stops[place] + ahead, window)
+            tokens, longest = tokens + context, max(longest, context)
+            capped_tokens += min(context, 4 * ample)
+            if context < ample:
+                shorts, short_tokens = shorts + 1, short_tokens + context
+        queues = len(self._queued)
+        for queue in range(queues if queues > 1 else 0):
+            own, place = 0, first + queue
+            while place < end:
+                own, place = own + min(work.steady_stops[place] + ahead, window), place + queues
+            self._queued[queue] = own
+        self.count, self._tokens, self._longest = end - first, tokens, longest
+        self._next = self.count % queues if queues > 1 else 0
+        self._shorts, self._short_tokens = shorts, short_tokens
+        self._other_tokens = capped_tokens - short_tokens
 
     def total(self) -> Cost:
         """Short ones take some time whatever their length, which a mean context would hide."""
@@ -97,15 +121,15 @@ class PrefillCosts:
         """The tiles' shares suit the step's `longest` chunk, so a shorter piece takes as long."""
         span = min(longest, self._span) if self._span else tokens
         parts = (tokens + span - 1) // span
-        turn = self.count * parts * self._heads
+        turn = self.count * parts * self._heads % len(self._busy_ns)
         for part in range(parts):
             own = min(span, tokens - part * span)
             earlier = min(max(before + part * span + own - span, 0), window)
             piece = self._pieces.at(span, earlier, _BRACKET, beside_ns)
             self._energy_j += piece[1] * self._heads * own / span
             for _ in range(self._heads):
-                self._busy_ns[turn % len(self._busy_ns)] += piece[0]
-                turn += 1
+                self._busy_ns[turn] += piece[0]
+                turn = turn + 1 if turn + 1 < len(self._busy_ns) else 0
         self.count += 1
 
     def total(self) -> Cost:
@@ -139,7 +163,8 @@ class AttentionCosts:
         decodes, prefills, total = self._brief if brief else self._long, self._prefills, (0.0, 0.0)
         decodes.clear()
         prefills.clear()
-        answers = row = 0
+        answers, row = 0, work.steady
+        decodes.add_steady(work, min(first_row, row), min(end_row, row), self._window)
         for place in range(work.count):
             start, stop = work.starts[place], work.stops[place]
             ends_at = row + stop - start

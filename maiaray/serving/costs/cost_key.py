@@ -74,19 +74,22 @@ class CostKey:
         if all(each.nodes is None for each in felt):
             replicas = _moved_down(replicas, wiring)
         drawn = self.config.experts or any(each.loss for each in felt)
-        return replace(
-            self,
-            fabric=_without_capacities(self.fabric),
-            replicas=tuple(
-                replace(each, system=_without_capacities(each.system)) for each in replicas
-            ),
-            faults=felt,
-            seed=self.seed if drawn else 0,
-        )
+        own = replace(self, replicas=tuple(replicas), faults=felt, seed=self.seed if drawn else 0)
+        return own.without_capacities()
+
+    def without_capacities(self) -> "CostKey":
+        """Quicker to restrict many times. Replicas that shared a system still do."""
+        systems = {id(each.system): each.system for each in self.replicas}
+        bare = {key: _without_capacities(each) for key, each in systems.items()}
+        replicas = tuple(ReplicaSpec(each.layout, bare[id(each.system)]) for each in self.replicas)
+        return replace(self, fabric=_without_capacities(self.fabric), replicas=replicas)
 
 
 def _without_capacities(system: System) -> System:
     """No launch's time depends on a capacity, on the host, or on where a number came from."""
+    sizes = system.hbm.capacity_bytes, system.host.capacity_bytes
+    if sizes == (AMPLE_BYTES, AMPLE_BYTES) and not system.parameters:
+        return system
     return replace(
         system,
         description="",

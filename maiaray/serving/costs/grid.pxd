@@ -28,7 +28,7 @@ cdef class Curve:
 
     @cython.locals(low=i64, high=i64, share=double, first=pair)
     cpdef pair at(self, double x)
-    cdef inline object _know(self, i64 place)
+    cdef object _learn(self, i64 place)
 
 @cython.final
 cdef class Surface:
@@ -43,6 +43,7 @@ cdef class Stairs:
     cdef object _curve_at
     cdef i64 _most
     cdef dict _curves
+    cdef Curve _widest
 
     @cython.locals(low=i64, high=i64, middle=i64, lower=pair, upper=pair, between=pair)
     cpdef pair at(self, i64 x, double y, double share, double beside_ns)

@@ -1,3 +1,5 @@
+# cython: boundscheck=False, overflowcheck=False
+# Every step reads a dozen curves. An index is that of a knot, from a search among the knots.
 """Costs between the shapes that were emulated. A point is emulated when it is first needed."""
 
 from array import array
@@ -11,6 +13,8 @@ Cost = tuple[float, float]
 class Axis:
     def __init__(self, knots: Iterable[int]) -> None:
         self.knots = array("q", sorted(set(knots)))
+        if len(self.knots) < 2:
+            raise AssertionError("An axis needs two knots.")
         self._latest = 0
 
     def below(self, x: float) -> int:
@@ -48,14 +52,15 @@ class Curve:
         if share <= 0 or share == 1:
             low = high = low + (share == 1)
             share = 0
-        self._know(low)
-        self._know(high)
+        if self._times[low] != self._times[low]:
+            self._learn(low)
+        if self._times[high] != self._times[high]:
+            self._learn(high)
         first = self._times[low], self._energies[low]
         return blend(first, (self._times[high], self._energies[high]), share)
 
-    def _know(self, place: int) -> None:
-        if self._times[place] != self._times[place]:
-            self._times[place], self._energies[place] = self._measure(self._axis.knots[place])
+    def _learn(self, place: int) -> None:
+        self._times[place], self._energies[place] = self._measure(self._axis.knots[place])
 
 
 class Surface:
@@ -79,13 +84,19 @@ class Stairs:
     def __init__(self, curve_at: Callable[[int], Curve], most: int) -> None:
         self._curve_at, self._most = curve_at, most
         self._curves: dict[int, Curve] = {}
+        self._widest: Curve | None = None
+        """The curve at `most`, which serves most calls."""
 
     def at(self, x: int, y: float, share: float, beside_ns: float) -> Cost:
         """Halves the span round `x` until its ends are within `share` of the whole time."""
+        if x == self._most and self._widest is not None:
+            return self._widest.at(y)
         high = self._most
         while (high + 1) // 2 >= x and high > 2:
             high = (high + 1) // 2
         low, upper = max((high + 1) // 2, 2), self._curve(high).at(y)
+        if high == self._most:
+            self._widest = self._curve(high)
         if high == x:
             return upper
         lower = self._curve(low).at(y)
@@ -101,9 +112,10 @@ class Stairs:
         return blend(lower, upper, (x - low) / (high - low))
 
     def _curve(self, x: int) -> Curve:
-        if x not in self._curves:
-            self._curves[x] = self._curve_at(x)
-        return self._curves[x]
+        curve = self._curves.get(x)
+        if curve is None:
+            curve = self._curves[x] = self._curve_at(x)
+        return curve
 
 
 def blend(first: Cost, second: Cost, share: float) -> Cost:

@@ -7,16 +7,39 @@ from maiaray.models.stage.step import Chunk
 
 
 class StepShape:
-    """Chunks of tokens, as columns that are used again in every step."""
+    """Its steady decodes and then its other chunks, as columns that are used again in every step.
+
+    A steady decode stays from step to step, and all move on a token when `ahead` is raised.
+    """
 
     def __init__(self, most_chunks: int) -> None:
         self.starts = array("q", bytes(8 * most_chunks))
         self.stops = array("q", bytes(8 * most_chunks))
         self.answered = array("b", bytes(most_chunks))
-        self.count = self.rows = self.longest = self.decodes = self.decoded_tokens = 0
+        self.steady_stops = array("q", bytes(8 * most_chunks))
+        """Less `ahead`."""
+        self.steady = self.ahead = self._steady_tokens = 0
+        self.clear()
 
     def clear(self) -> None:
-        self.count = self.rows = self.longest = self.decodes = self.decoded_tokens = 0
+        """Of all but the steady decodes."""
+        self.count, self.rows, self.decodes = 0, self.steady, self.steady
+        self.longest = min(self.steady, 1)
+        self.decoded_tokens = self._steady_tokens + self.steady * self.ahead
+
+    def add_steady(self, stop: int) -> None:
+        """Before any other chunk of this step."""
+        self.steady_stops[self.steady] = stop - self.ahead
+        self._steady_tokens += stop - self.ahead
+        self.steady += 1
+        self.clear()
+
+    def remove_steady(self, place: int) -> None:
+        """From the next step on."""
+        self._steady_tokens -= self.steady_stops[place]
+        self.steady -= 1
+        for later in range(place, self.steady):
+            self.steady_stops[later] = self.steady_stops[later + 1]
 
     def add(self, start: int, stop: int, answered: bool) -> None:
         self.starts[self.count], self.stops[self.count] = start, stop

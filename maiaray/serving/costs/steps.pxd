@@ -10,6 +10,7 @@ cdef i64 _BRIEF_CONTEXT
 cdef class RowCosts:
     cdef Curve _even, _lone
     cdef i64 _groups
+    cdef double[::1] _known
 
     @cython.locals(cost=pair, fair=i64, share=double)
     cpdef pair of(self, i64 rows, i64 most)

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Callable
+from math import nan
 
 from maiaray.models.stage.step import BRIEF_CONTEXT
 from maiaray.serving.costs.attention import AttentionCosts
@@ -9,6 +10,7 @@ from maiaray.serving.costs.grid import Cost, Curve, added
 from maiaray.serving.costs.step_shape import StepShape
 
 _BRIEF_CONTEXT = BRIEF_CONTEXT
+_REMEMBERED_ROWS = 2049
 
 
 class RowCosts:
@@ -17,8 +19,14 @@ class RowCosts:
     def __init__(self, even: Curve, lone: Curve, groups: int) -> None:
         """By the rows in all: spread evenly over the groups, or all in one."""
         self._even, self._lone, self._groups = even, lone, groups
+        self._known = array("d", [nan]) * (2 * _REMEMBERED_ROWS * (groups == 1))
+        """By the rows, since a search among hundreds of knots would take a fifth of a step."""
 
     def of(self, rows: int, most: int) -> Cost:
+        if 2 * rows < len(self._known):
+            if self._known[2 * rows] != self._known[2 * rows]:
+                self._known[2 * rows], self._known[2 * rows + 1] = self._even.at(rows)
+            return self._known[2 * rows], self._known[2 * rows + 1]
         cost, fair = self._even.at(rows), (rows + self._groups - 1) // self._groups
         if most <= fair:
             return cost
@@ -100,9 +108,10 @@ class StepCosts:
         most = 0
         for work in works:
             most = max(most, work.rows)
-        if most not in self._cuts:
-            self._cuts[most] = self._cut(most)
-        turns, lanes = self._cuts[most]
+        cut = self._cuts.get(most)
+        if cut is None:
+            cut = self._cuts[most] = self._cut(most)
+        turns, lanes = cut
         now_ns = energy_j = 0.0
         for turn in range(turns):
             now_ns = 0.0

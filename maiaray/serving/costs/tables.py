@@ -178,7 +178,7 @@ def _decodes(
         return measure(queues, 1, (_LONG_CONTEXT,) * busy + (1,) * (queues - busy), _LONG_CONTEXT)
 
     even, spread = (Surface(counts, partial(by_context, longest)) for longest in (0, ample))
-    return DecodeCosts(even, spread, Curve(range(1, queues + 1), pace), queues, ample)
+    return DecodeCosts(even, spread, Curve(range(queues + 1), pace), queues, ample)
 
 
 def _prefills(

@@ -1,5 +1,10 @@
-"""Continuous batching on one data-parallel rank. It knows no device."""
+"""Continuous batching on one data-parallel rank. It knows no device.
 
+The requests at the head of a batch that only decode are steady: a step does not visit them, unless
+one ends or KV is short.
+"""
+
+from array import array
 from heapq import heapify, heappop, heappush
 from typing import Any
 
@@ -9,6 +14,8 @@ from maiaray.serving.costs.step_shape import StepShape
 from maiaray.serving.engine.kv_cache import KvCache
 from maiaray.serving.engine.policies import Role, SchedulerConfig
 from maiaray.serving.engine.request import Request
+
+_NEVER = 1 << 62
 
 
 class BatchScheduler:
@@ -30,7 +37,15 @@ class BatchScheduler:
         self.queue: list[tuple[Any, int, Request]] = []
         self.batch: list[Request] = []
         """In the order of their admission."""
-        self.stepping: list[Request] = []
+        self.others: list[Request] = []
+        """In the step under way, beside the steady ones."""
+        self._ends = array("q", bytes(8 * scheduling.max_batch))
+        """For each steady request, the work's `ahead` at which it is done."""
+        self._growing = array("q", bytes(8 * cache.block_tokens))
+        """How many of them need a block, by `ahead` modulo a block's tokens."""
+        self._next_end, self._grown_ahead = _NEVER, -1
+        self.most_present = 0
+        """That ever counted against the batch limit."""
         self.expected = 0
         """Requests whose KV is on its way here."""
         self.requests = 0
@@ -46,6 +61,11 @@ class BatchScheduler:
     @property
     def running(self) -> int:
         return len(self.batch)
+
+    @property
+    def stepping(self) -> list[Request]:
+        """While a step is under way, in the order of its rows."""
+        return self.batch[: self.work.steady] + self.others
 
     @property
     def free_tokens(self) -> int:
@@ -71,15 +91,18 @@ class BatchScheduler:
         self.queue = [each for each in self.queue if each[2] is not request]
         heapify(self.queue)
         if request in self.batch:
+            self._remove(self.batch.index(request))
             self.cache.release(request.lease)
-        for held in (self.batch, self.stepping, self.evicted):
+        for held in (self.others, self.evicted):
             if request in held:
                 held.remove(request)
         self.requests -= count - len(self.queue) - len(self.batch)
 
     def drain(self) -> list[Request]:
         """Give up all that run or wait to prefill."""
-        lost, self.batch, self.stepping = self.batch, [], []
+        lost, self.others = self.batch[:], []
+        while self.batch:
+            self._remove(len(self.batch) - 1)
         for request in lost:
             self.cache.release(request.lease)
         while self.queue and self._prefills:
@@ -92,7 +115,7 @@ class BatchScheduler:
         present = len(self.batch) + self.expected
         if not self.queue or present >= self._max_batch:
             return None
-        request = self.queue[0][2]
+        request, self.most_present = self.queue[0][2], max(self.most_present, present + 1)
         chain, tokens = request.chain if self._prefills else [], _known(request)
         # Without a block left for each that decodes, this one would soon be preempted.
         lease = self.cache.lease(chain, tokens, present * self._decodes)
@@ -100,65 +123,124 @@ class BatchScheduler:
 
     def begin_step(self, now_ns: int) -> None:
         """Decodes come first. Prefills share what is left of the step's tokens."""
+        self.wake_ns = self.prefill_tokens = 0
+        roomy, prefilling = True, False
+        while not self._find_room_for_decodes(roomy):
+            self._preempt()
+            roomy = False
         self.work.clear()
-        self.stepping, self.wake_ns, self.prefill_tokens = [], 0, 0
-        roomy = self._find_room_for_decodes()
-        prefilling = False
-        for request in self.batch:
-            if request.lease.ready_ns > now_ns or _known(request) - request.computed > 1:
+        for place in range(self.work.steady, len(self.batch)):
+            request = self.batch[place]
+            computed = request.computed_base
+            if request.lease.ready_ns > now_ns or _known(request) - computed > 1:
                 prefilling = True
                 continue
             request.chunk = 1
-            self.stepping.append(request)
-            for position in range(request.computed, request.computed + 1 + request.drafts):
-                self.work.add(position, position + 1, True)
-        self.decodes = len(self.stepping)
+            if place != self.work.steady or not self._make_steady(request):
+                self.others.append(request)
+                for position in range(computed, computed + 1 + request.drafts):
+                    self.work.add(position, position + 1, True)
+        self.decodes = self.work.steady + len(self.others)
         if self._prefills and (prefilling or self.queue):
             self._add_prefills(now_ns, roomy or not self.batch)
 
     def end_step(self, now_ns: int) -> list[Request]:
         """Gives the requests that leave: those that are done, or are to decode elsewhere."""
-        leaving, self.made_tokens = [], 0
-        for request in self.stepping:
-            request.computed += request.chunk
-            made = request.computed == _known(request)
+        leaving: list[Request] = []
+        self.made_tokens = self.work.steady
+        self.work.ahead += 1
+        if self.work.ahead >= self._next_end:
+            self._end_steady(leaving)
+        for request in self.others:
+            request.computed_base += request.chunk
+            made = request.computed_base == _known(request)
             if made:
                 accepted = self._accepted(request) if request.drafts else 0
-                request.computed += accepted
-                request.made_tokens += 1 + accepted
+                request.computed_base += accepted
+                request.made_base += 1 + accepted
                 self.made_tokens += 1 + accepted
                 if request.first_token_ns < 0 and self._decodes:
                     request.first_token_ns = now_ns
-            if request.computed >= request.lease.next_end:
-                self.cache.share(request.lease, request.computed)
-            if made and (request.made_tokens == request.output_tokens or not self._decodes):
+            if request.computed_base >= request.lease.next_end:
+                self.cache.share(request.lease, request.computed_base)
+            if made and (request.made_base == request.output_tokens or not self._decodes):
                 self.batch.remove(request)
                 leaving.append(request)
-        self.stepping = []
+        if self.others:
+            self.others = []
         self.requests -= len(leaving)
         return leaving
 
-    def _find_room_for_decodes(self) -> bool:
-        """Whether none had to be preempted."""
-        place, count = 0, len(self.batch)
-        while place < len(self.batch):
+    def _make_steady(self, request: Request) -> bool:
+        """Unless more than a token a step could happen to it before its end."""
+        if self._speculate or not self._decodes or request.first_token_ns < 0:
+            return False
+        last, place = request.input_tokens + request.output_tokens - 1, self.work.steady
+        if request.lease.next_end < last:
+            return False
+        self.work.add_steady(_known(request))
+        request.steady_in = self.work
+        request.computed_base -= self.work.ahead
+        request.made_base -= self.work.ahead
+        self._growing[-request.computed_base % self.cache.block_tokens] += 1
+        self._ends[place] = last - request.computed_base
+        self._next_end = min(self._next_end, self._ends[place])
+        return True
+
+    def _end_steady(self, leaving: list[Request]) -> None:
+        place, soonest = 0, _NEVER
+        while place < self.work.steady:
+            if self._ends[place] > self.work.ahead:
+                place, soonest = place + 1, min(soonest, self._ends[place])
+                continue
             request = self.batch[place]
-            place += 1
-            request.drafts = 0
-            if self._speculate and request.made_tokens and _known(request) - request.computed == 1:
-                left = request.output_tokens - request.made_tokens - 1
-                request.drafts = min(self._speculate, left)
-            tokens = _known(request) + request.drafts
+            self._remove(place)
+            self.cache.share(request.lease, request.computed_base)
+            leaving.append(request)
+        self._next_end = soonest
+
+    def _remove(self, place: int) -> None:
+        """From the batch."""
+        request = self.batch.pop(place)
+        if place < self.work.steady:
+            self.cache.catch_up(request.lease, _known(request) + self._grown_ahead)
+            self._growing[-request.computed_base % self.cache.block_tokens] -= 1
+            request.steady_in = None
+            request.computed_base += self.work.ahead
+            request.made_base += self.work.ahead
+            self.work.remove_steady(place)
+            for later in range(place, self.work.steady):
+                self._ends[later] = self._ends[later + 1]
+
+    def _find_room_for_decodes(self, first: bool) -> bool:
+        """In the batch's order, until one finds none. After the `first` try, some have theirs."""
+        ahead = self.work.ahead
+        count = self._growing[ahead % self.cache.block_tokens] * (ahead > self._grown_ahead)
+        if count and not (first and self.cache.grow_together(count)):
+            for place in range(self.work.steady):
+                request = self.batch[place]
+                self.cache.catch_up(request.lease, _known(request) + self._grown_ahead)
+                tokens = _known(request) + ahead
+                if tokens > request.lease.room_tokens and not self.cache.grow(
+                    request.lease, tokens
+                ):
+                    return False
+        self._grown_ahead = ahead
+        for place in range(self.work.steady, len(self.batch)):
+            request = self.batch[place]
+            request.drafts, tokens = 0, _known(request)
+            if self._speculate and request.made_base and tokens - request.computed_base == 1:
+                request.drafts = min(self._speculate, request.output_tokens - request.made_base - 1)
+            tokens += request.drafts
             if tokens > request.lease.room_tokens and not self.cache.grow(request.lease, tokens):
-                self._preempt()
-                place = 0
-        return len(self.batch) == count
+                return False
+        return True
 
     def _preempt(self) -> None:
         victim = self._scheduler.victim(list(self.batch))
         if not any([each is victim for each in self.batch]):  # noqa: C419
             raise InputError(f"A scheduler's victim() must give a running request, not {victim!r}.")
-        self.batch.remove(victim)
+        self._remove(self.batch.index(victim))
         self.cache.release(victim.lease)
         self.requests -= 1
         victim.preemptions += 1
@@ -168,19 +250,20 @@ class BatchScheduler:
             self.evicted.append(victim)
 
     def _add_prefills(self, now_ns: int, admitting: bool) -> None:
-        budget, place = self._chunk_tokens - self.work.rows, 0
+        budget, place = self._chunk_tokens - self.work.rows, self.work.steady
         if self.decodes and budget > 0:
             budget = min(int(self._scheduler.prefill_tokens(self, budget)), budget)
         while place < len(self.batch) or (admitting and budget > 0 and self._take_next(now_ns)):
             request = self.batch[place]
             place += 1
-            left, ready_ns = _known(request) - request.computed, request.lease.ready_ns
+            computed, ready_ns = request.computed_base, request.lease.ready_ns
+            left = _known(request) - computed
             if ready_ns > now_ns:
                 self.wake_ns = min(self.wake_ns, ready_ns) if self.wake_ns else ready_ns
             elif budget > 0 and (left > 1 or request.chunk == 0):
                 request.chunk = min(left, budget)
-                self.work.add(request.computed, request.computed + request.chunk, left <= budget)
-                self.stepping.append(request)
+                self.work.add(computed, computed + request.chunk, left <= budget)
+                self.others.append(request)
                 self.prefill_tokens += request.chunk
                 budget -= request.chunk
 
@@ -189,7 +272,7 @@ class BatchScheduler:
         if admitted is None:
             return False
         request, request.lease = admitted
-        request.computed, request.chunk, request.drafts = request.lease.hit_tokens, 0, 0
+        request.computed_base, request.chunk, request.drafts = request.lease.hit_tokens, 0, 0
         if request.admitted_ns < 0:
             request.admitted_ns, request.hit_tokens = now_ns, request.lease.hit_tokens
             request.restored_tokens = request.lease.restored_tokens
@@ -201,11 +284,12 @@ class BatchScheduler:
         """Each guess is right by the same chance, and counts if all before it were."""
         stream, count = scramble(self._seed, request.number), 0
         while count < request.drafts:
-            if scramble(stream, request.made_tokens + count) >= self._acceptance:
+            if scramble(stream, request.made_base + count) >= self._acceptance:
                 break
             count += 1
         return count
 
 
 def _known(request: Request) -> int:
-    return request.input_tokens + request.made_tokens
+    """Its prompt and its answer so far; for a steady one, less the work's `ahead`."""
+    return request.input_tokens + request.made_base

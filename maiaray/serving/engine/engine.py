@@ -63,13 +63,20 @@ class Engine:
         self.deployment, self.capacities, self._executor = deployment, capacities, executor
         self.loop, self._config, self._on_finish = EventLoop(), config, on_finish
         self._routers = deepcopy(config.router), deepcopy(config.router)
+        self.max_context: int = deployment.model.config.max_context
+        roles = deployment.roles
+        self._prefill_tokens = capacities[roles[0]].tokens
+        self._decode_tokens = capacities[roles[len(roles) - 1]].tokens
+        self._delay_ns = deployment.model.fabric.software.request_ps // 1000
         self._unfinished: dict[int, Request] = {}
         self._events: list[TokenEvent] = []
         self.ranks: dict[BatchScheduler, DpRank] = {}
         self.host_links: list[HostLink] = []
         policy = deepcopy(config.scheduler)
-        self.replicas = [self._replica(n, policy, step_sink) for n in range(len(deployment.roles))]
+        self.replicas = [self._replica(n, policy, step_sink) for n in range(len(roles))]
         self._schedulers = list(self.ranks)
+        self._owners = [self.replicas[each.replica] for each in self.ranks.values()]
+        """By a scheduler's number."""
         self.transfers = KvTransfer(self.loop, executor, self.ranks, self._on_landed)
         self._prefill_targets: list[BatchScheduler] = []
         self._decode_targets: dict[int, list[BatchScheduler]] = {}
@@ -90,12 +97,12 @@ class Engine:
         context = request.input_tokens + request.output_tokens - 1
         if not (request.input_tokens and request.output_tokens):
             self._finish(request, FinishReason.EMPTY)
-        elif context > self.deployment.model.config.max_context:
+        elif context > self.max_context:
             self._finish(request, FinishReason.BEYOND_CONTEXT)
-        elif context > self.capacities[self.deployment.roles[-1]].tokens:
+        elif context > self._decode_tokens:
             self._finish(request, FinishReason.BEYOND_KV)
-        elif delay_ns := self.deployment.model.fabric.software.request_ps // 1000:
-            self.loop.at(self.loop.now_ns + delay_ns, partial(self._route, request))
+        elif self._delay_ns:
+            self.loop.at(self.loop.now_ns + self._delay_ns, partial(self._route, request))
         else:
             self._route(request)
 
@@ -138,7 +145,8 @@ class Engine:
         capacity, seed = self.capacities[role], self._config.seed
         for rank in (DpRank(number, member) for member in range(part.layout.dp)):
             link = HostLink(self.loop, partial(self._executor.swap, rank), capacity.block_bytes)
-            cache = KvCache(capacity.block_tokens, capacity.blocks, capacity.host_blocks, link.swap)
+            sizes = capacity.block_tokens, capacity.blocks, capacity.host_blocks
+            cache = KvCache(*sizes, link.swap, self._executor.reads_blocks)
             scheduler = BatchScheduler(
                 len(self.ranks), role, cache, deployment.scheduling, policy, seed
             )
@@ -157,27 +165,29 @@ class Engine:
         """To be prefilled: at its arrival, and again whenever it has lost its KV."""
         if self._unfinished.get(request.number) is not request:
             return
-        capacity = self.capacities[self.deployment.roles[0]]
-        if request.input_tokens + request.made_tokens > capacity.tokens:
+        if request.input_tokens + request.made_tokens > self._prefill_tokens:
             self._finish(request, FinishReason.BEYOND_KV)
         elif self._prefill_targets:
             scheduler = self._choose(0, request, self._prefill_targets)
-            request.prefill_replica = self.ranks[scheduler].replica
+            request.prefill_replica = self._owners[scheduler.number].number
             scheduler.enqueue(request)
             self._wake(scheduler)
-        elif self.loop.now_ns < self._changes_ns[-1]:
+        elif self.loop.now_ns < max(self._changes_ns):
             self._parked.append(request)
         else:
             self._finish(request, FinishReason.NO_REPLICA)
 
     def _choose(self, pool: int, request: Request, among: list[BatchScheduler]) -> BatchScheduler:
-        chosen = self._routers[pool].choose(request, among[:])
+        router = self._routers[pool]
+        if type(router) is Router or (type(router) is ByCache and not request.chain):
+            return _least_loaded(among)
+        chosen = router.choose(request, among[:])
         if not isinstance(chosen, BatchScheduler) or chosen not in among:
             raise InputError(f"A router's choose() must give one of the replicas, not {chosen!r}.")
         return chosen
 
     def _on_leaving(self, scheduler: BatchScheduler, request: Request) -> None:
-        replica = self.ranks[scheduler].replica
+        replica = self._owners[scheduler.number].number
         if request.made_tokens == request.output_tokens:
             scheduler.cache.release(request.lease)
             request.decode_replica = replica
@@ -206,12 +216,14 @@ class Engine:
             request.first_token_ns = self.loop.now_ns
 
     def _wake(self, scheduler: BatchScheduler) -> None:
-        self.replicas[self.ranks[scheduler].replica].wake()
+        self._owners[scheduler.number].wake()
 
     def _stream(self, request: Request, reason: FinishReason | None = None) -> None:
         """With two pools, the first token is held back until the KV has landed."""
+        if self._on_finish:
+            return
         start, stop = request.streamed, request.made_tokens * (request.first_token_ns >= 0)
-        if not self._on_finish and (stop > start or reason is not None):
+        if stop > start or reason is not None:
             tokens, request.streamed = request.tokens[start:stop], stop
             event = TokenEvent(request.number, self.loop.now_ns, stop - start, tokens, reason)
             self._events.append(event)
@@ -259,6 +271,15 @@ class Engine:
         lost, self._parked = lost + self._parked, []
         for request in sorted(lost, key=lambda each: (each.arrival_ns, each.number)):
             self._route(request)
+
+
+def _least_loaded(among: list[BatchScheduler]) -> BatchScheduler:
+    """What `Router.choose` gives, without a Python call for each replica."""
+    least = among[0]
+    for each in among:
+        if each.requests < least.requests:
+            least = each
+    return least
 
 
 def _holds(fault: Fault, now_ns: int) -> bool:

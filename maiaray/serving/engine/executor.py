@@ -20,6 +20,9 @@ class DpRank(NamedTuple):
 
 
 class Executor(Protocol):
+    reads_blocks: bool
+    """Otherwise blocks are only counted, which is quicker, and all have the number 0."""
+
     def set_faults(self, faults: Sequence[Fault]) -> None:
         """These are in force from now on."""
 

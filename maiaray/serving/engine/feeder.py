@@ -35,7 +35,8 @@ class Feeder:
         self.table, self._requests, self._texts = RequestTable(requests), requests, texts
         self._loop, self._concurrency = engine.loop, concurrency
         self._chains = Chains(requests) if engine.deployment.scheduling.prefix_cache else None
-        self._lengths = requests.input_tokens.data, requests.output_tokens.data
+        self._inputs, self._outputs = requests.input_tokens.data, requests.output_tokens.data
+        self._sessions, self._count = requests.session.data, len(requests)
         self._times_ns, self._pauses_ns = requests.arrival_ns.data, requests.pause_ns.data
         by_parent = np.argsort(requests.parent, kind="stable")
         self._children, edges = by_parent.data, np.arange(len(requests) + 1)
@@ -43,11 +44,12 @@ class Feeder:
         self._roots, self._next = by_parent[: self._firsts[0]].data, 0
         roots = requests.roots()
         self._root_of, self._unfinished = roots.data, np.bincount(roots).data
-        self.least_ns = 0 if concurrency else self._times_ns[self._roots[-1]]
+        last = self._roots[len(self._roots) - 1]
+        self.least_ns = 0 if concurrency else self._times_ns[last]
         """For which the run is sure to last."""
         self.snapshots: list[Snapshot] = []
         """At the two ends of the measured span."""
-        self._span_ends = [self._roots[warm_up - 1], self._roots[-1]] if warm_up else []
+        self._span_ends = [self._roots[warm_up - 1], last] if warm_up else []
         if warm_up and self._chains and (run_tokens := cached_run_tokens(requests)):
             for scheduler in engine.ranks:
                 scheduler.cache.fill_with_stale_runs(run_tokens)
@@ -70,13 +72,13 @@ class Feeder:
             self._add(number)
 
     def _add(self, number: int) -> None:
-        engine, lengths = self.engine, (self._lengths[0][number], self._lengths[1][number])
+        engine, inputs, outputs = self.engine, self._inputs[number], self._outputs[number]
         if number in self._span_ends:
             queued = [each[2].number for scheduler in engine.ranks for each in scheduler.queue]
             state = engine.energy_j(), number, queued, tuple(self.table.misses)
             self.snapshots.append(Snapshot(self._loop.now_ns, *state))
-        request = Request(number, *lengths, self._requests.session[number])
-        if all(lengths) and sum(lengths) - 1 <= engine.deployment.model.config.max_context:
+        request = Request(number, inputs, outputs, self._sessions[number])
+        if inputs and outputs and inputs + outputs - 1 <= engine.max_context:
             if self._chains:
                 request.chain = self._chains.of(number)
             if self._texts:
@@ -87,12 +89,13 @@ class Feeder:
     def _on_finish(self, request: Request, reason: FinishReason) -> None:
         number, now_ns = request.number, self._loop.now_ns
         self.table.close(request, now_ns, reason)
-        start_ns = request.arrival_ns if self._requests.pauses_from_arrival else now_ns
-        for child in self._children[self._firsts[number] : self._firsts[number + 1]]:
+        for place in range(self._firsts[number], self._firsts[number + 1]):
+            child = self._children[place]
+            start_ns = request.arrival_ns if self._requests.pauses_from_arrival else now_ns
             self._loop.at(max(start_ns + self._pauses_ns[child], now_ns), partial(self._add, child))
         if self._concurrency:
             self._unfinished[self._root_of[number]] -= 1
             if not self._unfinished[self._root_of[number]] and self._next < len(self._roots):
                 self._take_place()
-        if self.table.ended == len(self._requests):
+        if self.table.ended == self._count:
             self._loop.stop()

@@ -6,7 +6,6 @@ landed. So a full decode pool fills the prefill pool, which then admits no more.
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import partial
 
 from maiaray.serving.engine.batch_scheduler import BatchScheduler
@@ -17,14 +16,12 @@ from maiaray.serving.engine.request import Request
 from maiaray.serving.engine.transfer_flows import Flow, Flows, TransferCost
 
 
-@dataclass(eq=False)
 class _Transfer:
-    request: Request
-    source: BatchScheduler
-    target: BatchScheduler
-    lease: Lease | None = None
-    flow: Flow | None = None
-    left_ns: int = 0
+    def __init__(self, request: Request, source: BatchScheduler, target: BatchScheduler) -> None:
+        self.request, self.source, self.target = request, source, target
+        self.lease: Lease | None = None
+        self.flow: Flow | None = None
+        self.left_ns = 0
 
 
 class KvTransfer:
@@ -44,10 +41,10 @@ class KvTransfer:
         """A rank's chips send one request's KV after another."""
 
     def begin(self, request: Request, source: BatchScheduler, target: BatchScheduler) -> None:
-        self._transfers[request] = _Transfer(request, source, target)
+        transfer = self._transfers[request] = _Transfer(request, source, target)
         target.enqueue(request)
         self.admit(target)
-        self.held_back += self._transfers[request].lease is None
+        self.held_back += transfer.lease is None
 
     def admit(self, target: BatchScheduler) -> None:
         while admitted := target.admit():

@@ -1,4 +1,5 @@
 cimport cython
+from maiaray.serving.costs.steps cimport StepCosts
 from maiaray.serving.engine.batch_scheduler cimport BatchScheduler
 from maiaray.serving.engine.event_loop cimport EventLoop
 from maiaray.serving.engine.step_log cimport StepLog
@@ -20,7 +21,8 @@ cdef class Replica:
     cdef bint _woken
 
     cpdef object wake(self)
-    @cython.locals(now_ns=i64, rows=i64, sequences=i64, group=BatchScheduler, time_ns=double)
+    @cython.locals(now_ns=i64, rows=i64, sequences=i64, group=BatchScheduler, time_ns=double,
+                   costs=StepCosts)
     cpdef object begin_step(self)
     @cython.locals(now_ns=i64, group=BatchScheduler, decodes=i64, prefill_tokens=i64, made=i64,
                    waiting=i64, running=i64, used=i64, left=i64)

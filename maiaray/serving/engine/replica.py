@@ -3,12 +3,13 @@
 from collections.abc import Callable
 
 from maiaray.serving.costs.step_shape import StepShape
+from maiaray.serving.costs.steps import StepCosts
 from maiaray.serving.engine.batch_scheduler import BatchScheduler
 from maiaray.serving.engine.event_loop import EventLoop
 from maiaray.serving.engine.request import Request
 from maiaray.serving.engine.step_log import StepLog
 
-Stepper = Callable[[list[StepShape]], tuple[float, float]]
+Stepper = StepCosts | Callable[[list[StepShape]], tuple[float, float]]
 """Runs or looks up a step. Gives its nanoseconds and joules."""
 
 
@@ -55,10 +56,15 @@ class Replica:
         rows = sequences = 0
         for group in self.groups:
             group.begin_step(now_ns)
-            rows, sequences = rows + group.work.rows, sequences + len(group.stepping)
+            rows += group.work.rows
+            sequences += group.work.steady + len(group.others)
             self._start_ns = max(self._start_ns, group.cache.clear_ns)
         if rows:
-            time_ns, self._step_j = self.stepper(self._works)
+            if isinstance(self.stepper, StepCosts):
+                costs = self.stepper
+                time_ns, self._step_j = costs.of(self._works)
+            else:
+                time_ns, self._step_j = self.stepper(self._works)
             time_ns += self.host_ns + self.sequence_ns * sequences
             self._end_ns = self._start_ns + max(int(time_ns + 0.5), 1)
             self._loop.at(self._end_ns, self._end)
@@ -78,12 +84,12 @@ class Replica:
         for group in self.groups:
             waiting, running = waiting + len(group.queue), running + len(group.batch)
             used += group.used_tokens()
-            stepped = group.stepping
+            stepped = None if self.on_stepped is None else group.stepping
             for request in group.end_step(now_ns):
                 self._on_leaving(group, request)
                 left += 1
             if self.on_stepped is not None:
-                for request in stepped:
+                for request in stepped or ():
                     self.on_stepped(request)
             decodes, made = decodes + group.decodes, made + group.made_tokens
             prefill_tokens += group.prefill_tokens

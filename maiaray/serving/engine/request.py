@@ -2,6 +2,7 @@
 
 from enum import IntEnum
 
+from maiaray.serving.costs.step_shape import StepShape
 from maiaray.serving.engine.kv_cache import Lease
 from maiaray.serving.workload.prefixes import Chain
 
@@ -13,7 +14,7 @@ class Request:
         self, number: int, input_tokens: int, output_tokens: int, session: int = -1
     ) -> None:
         self.number, self.session, self.arrival_ns = number, session, -1
-        self.input_tokens, self.output_tokens, self.made_tokens = input_tokens, output_tokens, 0
+        self.input_tokens, self.output_tokens = input_tokens, output_tokens
         self.prompt: list[int] = []
         self.tokens: list[int] = []
         """With values, the ids of its prompt and of its answer so far."""
@@ -23,8 +24,9 @@ class Request:
         """The number of the last one in whose queue it stood."""
         self.chain: Chain = []
         self.lease = NO_LEASE
-        self.computed = 0
-        """Tokens whose KV is there."""
+        self.steady_in: StepShape | None = None
+        self.made_base = self.computed_base = 0
+        """While it is a steady decode, these lack that shape's `ahead`."""
         self.chunk = self.drafts = 0
         """What the step under way computes, and how many guessed tokens it also checks."""
         self.admitted_ns = self.first_token_ns = -1
@@ -32,8 +34,17 @@ class Request:
         self.prefill_replica = self.decode_replica = -1
         self.transfer_ns = self.transfer_bytes = 0
 
+    @property
+    def made_tokens(self) -> int:
+        return self.made_base + (0 if self.steady_in is None else self.steady_in.ahead)
 
-NO_LEASE = Lease([])
+    @property
+    def computed(self) -> int:
+        """Tokens whose KV is there."""
+        return self.computed_base + (0 if self.steady_in is None else self.steady_in.ahead)
+
+
+NO_LEASE = Lease([], False)
 
 
 class FinishReason(IntEnum):

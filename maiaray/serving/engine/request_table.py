@@ -22,6 +22,8 @@ class RequestTable:
         """Rejected by this deployment, where another might have taken them."""
         self.rows = np.full((len(requests), len(_COLUMNS)), NONE, np.int64)
         self.transfer_ns, self.transfer_bytes = np.zeros((2, len(requests)), np.int64)
+        self._cells, self._sent_ns = self.rows, self.transfer_ns
+        self._sent_bytes = self.transfer_bytes
         self.misses, self.targets_ns = [0, 0], (inf, inf)
         """Of the targets for the first token, and for later ones."""
 
@@ -29,22 +31,23 @@ class RequestTable:
         return self.rows[:, _COLUMNS.index(column)]
 
     def close(self, request: Request, end_ns: int, reason: FinishReason) -> None:
-        if self.rows[request.number, 0] != NONE:
-            raise AssertionError(f"Request {request.number} ended twice.")
+        row, cells = request.number, self._cells
+        if cells[row, 0] != NONE:
+            raise AssertionError(f"Request {row} ended twice.")
         self.ended += 1
-        self.unserved += reason in _UNSERVED
-        if not reason:
-            first_ns, later = request.first_token_ns, max(request.made_tokens - 1, 1)
+        first_ns, made = request.first_token_ns, request.made_tokens
+        if reason:
+            self.unserved += reason in _UNSERVED
+        else:
             self.misses[0] += first_ns - request.arrival_ns > self.targets_ns[0]
-            self.misses[1] += (end_ns - first_ns) / later > self.targets_ns[1]
-        self.transfer_ns[request.number] = request.transfer_ns
-        self.transfer_bytes[request.number] = request.transfer_bytes
-        self.rows[request.number] = (
-            *(request.arrival_ns, request.admitted_ns, request.first_token_ns, end_ns),
-            *(request.made_tokens, request.hit_tokens, request.restored_tokens),
-            *(request.preemptions, request.restarts),
-            *(request.prefill_replica, request.decode_replica, reason),
-        )
+            self.misses[1] += (end_ns - first_ns) / max(made - 1, 1) > self.targets_ns[1]
+        self._sent_ns[row], self._sent_bytes[row] = request.transfer_ns, request.transfer_bytes
+        cells[row, 0], cells[row, 1] = request.arrival_ns, request.admitted_ns
+        cells[row, 2], cells[row, 3], cells[row, 4] = first_ns, end_ns, made
+        cells[row, 5], cells[row, 6] = request.hit_tokens, request.restored_tokens
+        cells[row, 7], cells[row, 8] = request.preemptions, request.restarts
+        cells[row, 9], cells[row, 10] = request.prefill_replica, request.decode_replica
+        cells[row, 11] = reason
 
     def table(self, rows: slice) -> dict[str, Any]:
         """With NONE for what never happened."""

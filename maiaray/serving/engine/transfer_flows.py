@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 from maiaray.serving.costs.grid import Cost
@@ -26,13 +26,15 @@ class TransferCost(NamedTuple):
         return self.size_bytes / max(self.alone_ns - self.latency_ns, 1)
 
 
-@dataclass(eq=False)
 class Flow:
-    cost: TransferCost
-    on_landing: Callable[[], object]
-    left_bytes: float
-    bytes_per_ns: float = 0
-    lost: bool = False
+    def __init__(self, cost: TransferCost, on_landing: Callable[[], object]) -> None:
+        self.cost, self._on_landing = cost, on_landing
+        self.left_bytes: float = cost.size_bytes
+        self.bytes_per_ns, self.lost = 0.0, False
+
+    def land(self) -> None:
+        if not self.lost:
+            self._on_landing()
 
 
 class Flows:
@@ -43,7 +45,7 @@ class Flows:
 
     def start(self, cost: TransferCost, on_landing: Callable[[], object]) -> Flow:
         self._advance()
-        self._flows.append(flow := Flow(cost, on_landing, cost.size_bytes))
+        self._flows.append(flow := Flow(cost, on_landing))
         self._share()
         return flow
 
@@ -69,7 +71,9 @@ class Flows:
             first.bytes_per_ns = min(first.cost.bytes_per_ns, 1 / busiest)
         else:
             self._fill_links()
-            first = min(self._flows, key=lambda flow: flow.left_bytes / flow.bytes_per_ns)
+            for flow in self._flows:
+                if flow.left_bytes / flow.bytes_per_ns < first.left_bytes / first.bytes_per_ns:
+                    first = flow
         wait_ns = max(round(first.left_bytes / first.bytes_per_ns), 0)
         self._loop.at(self._since_ns + wait_ns, partial(self._drain, first, self._edition))
 
@@ -83,7 +87,7 @@ class Flows:
                 for link, each in flow.cost.ns_per_byte.items():
                     wanted[link] += each
             limits = {link: (1 - taken[link]) / each for link, each in wanted.items()}
-            level = min([*limits.values(), *rising.values()])
+            level = min(chain(limits.values(), rising.values()))
             full = {link for link, limit in limits.items() if limit == level}
             for flow, most in list(rising.items()):
                 if most == level or not full.isdisjoint(flow.cost.ns_per_byte):
@@ -98,7 +102,7 @@ class Flows:
             self._flows.remove(flow)
             self._share()
             due_ns = self._loop.now_ns + round(flow.cost.latency_ns)
-            self._loop.at(due_ns, lambda: flow.lost or flow.on_landing())
+            self._loop.at(due_ns, flow.land)
 
 
 class HostLink:

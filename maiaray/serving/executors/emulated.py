@@ -30,6 +30,8 @@ from maiaray.serving.workload.requests import Integers
 class EmulatedExecutor(InterpolatedExecutor):
     """The `costs` still say what is reachable, and which links a transfer shares."""
 
+    reads_blocks = True
+
     def __init__(self, deployment: ServingDeployment, costs: CostCache, lengths: Integers) -> None:
         """`lengths` are those of the requests that may come, in and out."""
         super().__init__(deployment, costs)
@@ -81,9 +83,10 @@ class EmulatedExecutor(InterpolatedExecutor):
 
     def _step(self, replica: int, groups: Sequence[BatchScheduler], works: list[StepShape]) -> Cost:
         sequences, carried = [], []
-        for dp_rank, (group, work) in enumerate(zip(groups, works, strict=True)):
-            for place, request in enumerate(group.stepping):
-                start, stop = work.starts[place], work.stops[place]
+        for dp_rank, group in enumerate(groups):
+            for request in group.stepping:
+                start, stop = request.computed, request.computed + request.chunk
+                answered = stop == request.input_tokens + request.made_tokens
                 carried.append((request, start, stop))
                 # A step that a fault cut short may have left a token.
                 del request.tokens[request.made_tokens :]
@@ -97,7 +100,7 @@ class EmulatedExecutor(InterpolatedExecutor):
                         request.input_tokens,
                         request.prompt + request.tokens,
                         self._block_ids(request.lease),
-                        sampling if work.answered[place] else None,
+                        sampling if answered else None,
                     )
                 )
         output = self._runner.execute(StepInput(sequences, pool=replica))

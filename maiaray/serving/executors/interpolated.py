@@ -1,7 +1,7 @@
 """An executor that interpolates between emulated costs, and moves no bytes."""
 
-from collections.abc import Sequence
-from functools import cache, partial
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache, partial
 
 from maiaray.emulator.fabric.faults import Fault
 from maiaray.serving.costs.cost_cache import CostCache, TransferCurve
@@ -19,20 +19,26 @@ from maiaray.serving.engine.replica import Stepper
 from maiaray.serving.engine.request import Request
 from maiaray.serving.engine.transfer_flows import TransferCost
 
+_Alone = Callable[[int], tuple[float, float, int, float]]
+"""By a transfer's tokens: its nanoseconds, joules, bytes and latency."""
+
 
 class InterpolatedExecutor:
+    reads_blocks = False
+
     def __init__(self, deployment: ServingDeployment, costs: CostCache) -> None:
-        self._deployment, self._costs = deployment, costs
+        self.deployment, self._costs = deployment, costs
+        self._model, self._transfers = deployment.model.without_capacities(), cache(self._transfer)
         self.set_faults(())
 
     def kv_capacities(self) -> dict[Role, KvCapacity]:
         return {
-            role: self._deployment.kv_capacity(role, self._costs.profiler)
-            for role in self._deployment.roles[:1] + self._deployment.roles[-1:]
+            role: self.deployment.kv_capacity(role, self._costs.profiler)
+            for role in self.deployment.roles[:1] + self.deployment.roles[-1:]
         }
 
     def set_faults(self, faults: Sequence[Fault]) -> None:
-        self._faults, self._links = faults, Links(self._deployment.model.fabric, faults)
+        self._faults, self._links = faults, Links(self.deployment.model.fabric, faults)
         self._swaps = cache(lambda n, outward: self._costs.swaps(self._key(n), outward))
         self._routes = cache(self._route)
 
@@ -44,9 +50,9 @@ class InterpolatedExecutor:
     def stepper(self, replica: int, groups: Sequence[BatchScheduler]) -> Stepper | None:
         if not self.is_up(replica):
             return None
-        key, deployment = self._key(replica), self._deployment
+        key, deployment = self._key(replica), self.deployment
         if deployment.draft is None:
-            return self._costs.steps(key).of
+            return self._costs.steps(key)
         draft = self._costs.steps(deployment.draft_key(key))
         work = StepShape(deployment.scheduling.max_batch)
         return partial(_with_drafts, self._costs.steps(key), draft, groups, work)
@@ -65,24 +71,34 @@ class InterpolatedExecutor:
         return self.transfer_cost(source, target, request.computed)
 
     def transfer_cost(self, source: DpRank, target: DpRank, tokens: int) -> TransferCost:
-        transfer, loads = self._routes(source, target)
-        time_ns, energy_j = transfer.costs.at(tokens)
-        latency_ns = min(transfer.costs.at(1)[0], time_ns)
-        return TransferCost(time_ns, energy_j, transfer.size_bytes(tokens), loads, latency_ns)
+        alone, loads = self._routes(source, target)
+        time_ns, energy_j, size_bytes, latency_ns = alone(tokens)
+        return TransferCost(time_ns, energy_j, size_bytes, loads, latency_ns)
 
-    def _route(self, source: DpRank, target: DpRank) -> tuple[TransferCurve, dict[int, float]]:
+    def _route(self, source: DpRank, target: DpRank) -> tuple[_Alone, dict[int, float]]:
         """With each link's nanoseconds for a byte of it."""
-        transfer = self._costs.transfer(self._key(source.replica, target.replica))
-        replicas = self._deployment.model.replicas
+        transfer, alone = self._transfers(self._key(source.replica, target.replica))
+        replicas = self.deployment.model.replicas
         sender, receiver = (
             replicas[each.replica].chips[each.member * replicas[each.replica].layout.tp]
             for each in (source, target)
         )
         shares = {(sender + a, receiver + b): share for (a, b), share in transfer.shares.items()}
-        return transfer, self._links.ns_per_byte(shares)
+        return alone, self._links.ns_per_byte(shares)
+
+    def _transfer(self, key: CostKey) -> tuple[TransferCurve, _Alone]:
+        transfer = self._costs.transfer(key)
+
+        @lru_cache(1 << 12)
+        def alone(tokens: int) -> tuple[float, float, int, float]:
+            time_ns, energy_j = transfer.costs.at(tokens)
+            latency_ns = min(transfer.costs.at(1)[0], time_ns)
+            return time_ns, energy_j, transfer.size_bytes(tokens), latency_ns
+
+        return transfer, alone
 
     def _key(self, *replicas: int) -> CostKey:
-        model = self._deployment.model
+        model = self._model
         return model.restricted([model.replicas[each] for each in replicas], self._faults)
 
 

@@ -8,7 +8,7 @@ from maiaray.serving.engine.feeder import Feeder
 
 _FIRST_GAP_NS = 1000
 _MOST_TIMES = 512
-_ACTIONS_AT_ONCE = 20_000
+_ACTIONS_AT_ONCE = 4000
 
 
 class Sample(NamedTuple):

@@ -7,20 +7,29 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from maiaray.serving.costs.disk_cache import DiskCache
 from maiaray.serving.engine.policies import SchedulerConfig
 from maiaray.serving.metrics.latencies import Targets
-from maiaray.serving.planning.bounds import Ability, Demand, least_latencies, most_rate
+from maiaray.serving.planning.bounds import (
+    Ability,
+    Demand,
+    Pools,
+    least_latencies,
+    likely_rate,
+    most_rate,
+)
 from maiaray.serving.planning.space import Candidate
-from maiaray.serving.planning.trials import Climb, Look, Trial, miss_of, rung_of
+from maiaray.serving.planning.trials import Climb, Look, SizeUp, Trial, miss_of, rung_of
 
 _RUNGS_DOWN = 200
 """Below its bound, a deployment is as good as idle."""
 _RUNGS_UP = 28
 """One that holds at its bound may show that to be too low, by up to half."""
-_FIRST_GUESS_RUNGS = 8
+_UNEVEN_RUNGS = 4
+"""About what uneven arrivals take from a likely rate."""
 _FRONT_RUNGS = 3
 """For a point of the front, a smaller gain is not worth the search."""
 _TIGHTER = 0.65
@@ -38,60 +47,79 @@ class Search:
         candidates: Sequence[Candidate],
         config: SchedulerConfig,
         demand: Demand,
-        run: Callable[[Sequence[Any]], Iterator[tuple[int, Any]]],
         memo: DiskCache,
-        show: Callable[[str], None],
     ) -> None:
-        """What `run` has answered is kept in the `memo`, from which a search resumes."""
-        self._config, self._demand, self._run, self._memo = config, demand, run, memo
-        self._show, self._stage = show, "Sizing up layouts"
+        """What a task has answered is kept in the `memo`, from which a search resumes."""
+        self._config, self._demand, self._memo = config, demand, memo
         self.tried: list[Point] = []
-        self._own: dict[Candidate, list[Trial]] = defaultdict(list)
-        self._too_small: dict[object, list[tuple[int, int]]] = defaultdict(list)
-        """For each kind of pool: how many replicas failed, and at which rung."""
         self.resumed = 0
-        singles = list(dict.fromkeys(one for each in candidates for one in self._singles(each)))
-        found = dict(zip(singles, self._answers(singles), strict=True))
-        self.misfits = [each for each in found.values() if isinstance(each, str)]
-        self.pools = {
-            candidate: [
-                (pool.replicas, Ability(**found[one]))
-                for pool, one in zip(candidate.pools, self._singles(candidate), strict=True)
-            ]
-            for candidate in candidates
-            if not any(isinstance(found[one], str) for one in self._singles(candidate))
-        }
+        self.misfits: dict[Candidate, str] = {}
+        """Those that cannot run, and why."""
+        self._singles = {each: self._singles_of(each) for each in candidates}
+        self._abilities: dict[Candidate, Ability] = {}
+        self._rough: set[Candidate] = set()
+        self._own: dict[Candidate, list[Trial]] = defaultdict(list)
+        self._failures: dict[object, list[Point]] = defaultdict(list)
+        """By the kinds of deployment that they may rule out."""
+
+    def begin(
+        self, run: Callable[[Sequence[Any]], Iterator[tuple[int, Any]]], show: Callable[[str], None]
+    ) -> None:
+        """Sizes up every layout roughly, which is enough to rule many out."""
+        self._run, self._show, self._stage = run, show, "Sizing up layouts"
+        singles = list(dict.fromkeys(one for own in self._singles.values() for one in own))
+        misfits = self._size_up(singles, True)
+        for candidate, own in list(self._singles.items()):
+            if reasons := [misfits[one] for one in own if one in misfits]:
+                self.misfits[candidate] = reasons[-1]
+                del self._singles[candidate]
 
     def best(self, targets: Targets, confirms: bool) -> Point | None:
         """At the highest rate that holds them, or without `confirms` that passes."""
-        tops = {each: top for each in self.pools if (top := self._top(each, targets)) is not None}
-        waiting, size, gain = list(tops), 2, 1 if confirms else _FRONT_RUNGS
+        outlooks = {each: self._outlook(each, targets) for each in self._singles}
+        size, gain = 1, 1 if confirms else _FRONT_RUNGS
         while True:
-            ceilings = {each: self._ceiling(each, targets) for each in waiting}
-            waiting.sort(key=lambda each: -min(tops[each], ceilings[each]))
             best, climbs = self.incumbent(targets, confirms), []
-            for each in waiting:
-                top, highest = tops[each], min(tops[each] + _RUNGS_UP, ceilings[each])
-                lowest = best.trial.rung + gain if best else top - _RUNGS_DOWN
-                guess = lowest if best else min(top - _FIRST_GUESS_RUNGS, highest)
-                if lowest <= min(top, highest):
-                    climbs.append(Climb(each, targets, lowest, guess, highest, True, confirms))
+            for each, (top, likely) in outlooks.items():
+                if (
+                    top is None
+                    or (lowest := best.trial.rung + gain if best else top - _RUNGS_DOWN) > top
+                ):
+                    continue
+                if lowest <= (highest := min(top + _RUNGS_UP, self._ceiling(each, targets))):
+                    guess = max(min(likely, top, highest), lowest)
+                    climbs.append(Climb(each, targets, lowest, guess, highest, False))
             if not climbs:
                 return best
             self._stage = (
                 f"Up to {len(climbs):,} deployments left for {targets.tpot_s * 1e3:.3g} ms a token"
             )
-            self._try(climbs[:size])
-            waiting, size = [each.candidate for each in climbs[size:]], min(2 * size, _LARGEST_WAVE)
+            outlooks = {each.candidate: outlooks[each.candidate] for each in climbs}
+            climbs.sort(key=lambda c: (-c.guess, -c.candidate.max_batch, -outlooks[c.candidate][1]))
+            wave = _unlike(climbs, size)
+            singles = dict.fromkeys(one for each in wave for one in self._singles[each.candidate])
+            if rough := [each for each in singles if each in self._rough]:
+                self._size_up(rough, False)
+                for each in outlooks:
+                    if any(one in rough for one in self._singles[each]):
+                        outlooks[each] = self._outlook(each, targets)
+                continue
+            self._screen(wave, confirms)
+            for climb in wave:
+                del outlooks[climb.candidate]
+            size = min(2 * size, _LARGEST_WAVE)
 
-    def frontier(self, targets: Targets, tightenings: int) -> list[Point]:
-        """Of tokens per chip against tokens per user, among all replays that held the targets."""
+    def explore(self, targets: Targets, tightenings: int) -> None:
+        """Finds the best, and points for the front."""
         best = self.best(targets, True)
         quicker: list[Point] = []
         while best and best.trial.tpot_s and len(quicker) < tightenings:
             best = self.best(replace(targets, tpot_s=best.trial.tpot_s * _TIGHTER), False)
             quicker += [best] if best else []
         self._confirm(quicker, targets)
+
+    def front(self, targets: Targets) -> list[Point]:
+        """Of tokens per chip against tokens per user, among all replays that held the targets."""
         holding = [each for each in self.tried if each.trial.holds(targets)]
         front: list[Point] = []
         for point in sorted(holding, key=_merits, reverse=True):
@@ -103,12 +131,13 @@ class Search:
         """For when nothing holds them: the least miss, with next to no load."""
 
         def least_miss(candidate: Candidate) -> float:
-            least = least_latencies(self.pools[candidate], self._config, self._demand)
+            least = least_latencies(self._pools(candidate), self._config, self._demand)
             return miss_of(least.ttft_s, least.tpot_s, targets)
 
         self._stage = "Looking for the nearest miss"
-        chosen = sorted(self.pools, key=least_miss)[:_NEAR_MISSES]
-        self._try([Look(each, (self._top(each, Targets()) or 0) - _RUNGS_DOWN) for each in chosen])
+        self._size_up([each for each in self._abilities if each in self._rough], False)
+        chosen = sorted(self._singles, key=least_miss)[:_NEAR_MISSES]
+        self._try([Look(c, (self._outlook(c, Targets())[0] or 0) - _RUNGS_DOWN) for c in chosen])
         nearest = min(
             (each for each in self.tried if each.trial.ttft_s is not None),
             key=lambda p: (p.trial.unserved, miss_of(p.trial.ttft_s, p.trial.tpot_s, targets)),
@@ -116,55 +145,117 @@ class Search:
         self._confirm([nearest] * nearest.trial.passes(targets), targets)
         return nearest
 
+    def incumbent(self, targets: Targets, confirmed: bool = True) -> Point | None:
+        points = (
+            Point(each, trial)
+            for each, trial in self.tried
+            if trial.holds(targets)
+            or (
+                not confirmed
+                and trial.passes(targets)
+                and not self._is_refuted(each, trial, targets)
+            )
+        )
+        return max(points, key=lambda p: (p.trial.rung, _merits(p)), default=None)
+
+    def _is_refuted(self, candidate: Candidate, trial: Trial, targets: Targets) -> bool:
+        return any(t.rung <= trial.rung and not t.passes(targets) for t in self._own[candidate])
+
+    def _screen(self, wave: Sequence[Climb], confirms: bool) -> None:
+        """The leader is confirmed first, and then only those that could still beat it."""
+        leaders = []
+        for climb, trials in zip(wave, self._try(wave), strict=True):
+            if confirms and (rungs := [t.rung for t in trials if t.passes(climb.targets)]):
+                leaders.append(climb._replace(guess=max(rungs), confirms=True, earlier=trials))
+        for climb in sorted(leaders, key=lambda each: -each.guess):
+            best = self.incumbent(climb.targets)
+            # One that its screening has already confirmed may yet hold a higher rate.
+            gain = best is not None and best.candidate != climb.candidate
+            lowest = max(best.trial.rung + gain, climb.lowest) if best else climb.lowest
+            if lowest <= climb.guess:
+                self._try([climb._replace(lowest=lowest)])
+
     def _confirm(self, points: Sequence[Point], targets: Targets) -> None:
         """Each at its rate, or else at the highest below that holds."""
         self._stage = "Confirming the front"
-        rungs = [(each, trial.rung) for each, trial in points if not trial.confirmed]
-        self._try([Climb(each, targets, n - _RUNGS_DOWN, n, n, False, True) for each, n in rungs])
+        self._try(
+            [
+                Climb(each, targets, t.rung - _RUNGS_DOWN, t.rung, t.rung, True, (t,))
+                for each, t in points
+                if not t.confirmed
+            ]
+        )
 
     def _ceiling(self, candidate: Candidate, targets: Targets) -> int:
-        """Below its failures, and those of a pool like one of its own but no smaller.
+        """Below its failures, and those of others that it would have shared.
 
         The targets only ever tighten, so a failure stands.
         """
         rungs = [trial.rung for trial in self._own.get(candidate, ()) if not trial.passes(targets)]
         for place, pool in enumerate(candidate.pools):
-            failures = self._too_small.get(_kind(candidate, place), ())
-            rungs += [rung for replicas, rung in failures if replicas >= pool.replicas]
+            failures = self._failures.get(_kind(candidate, place), ())
+            rungs += [t.rung for each, t in failures if each.pools[place].replicas >= pool.replicas]
+        for each, trial in self._failures.get(_kind(candidate, None), ()):
+            if (trial.most_batch or 0) <= candidate.max_batch < each.max_batch:
+                rungs.append(trial.rung)
         return min(rungs, default=sys.maxsize) - 1
 
-    def _top(self, candidate: Candidate, targets: Targets) -> int | None:
-        """The highest rung that is not ruled out by its bounds."""
-        pools = self.pools[candidate]
-        config = replace(self._config, max_batch=candidate.max_batch)
-        least = least_latencies(pools, config, self._demand)
-        rate = most_rate(pools, config, self._demand, targets)
+    def _outlook(self, candidate: Candidate, targets: Targets) -> tuple[int | None, int]:
+        """The highest rung that is not ruled out by its bounds, and its likely one."""
+        pools, demand = self._pools(candidate), self._demand
+        config = replace(
+            self._config, max_batch=candidate.max_batch, chunk_tokens=candidate.chunk_tokens
+        )
+        least = least_latencies(pools, config, demand)
+        rate = most_rate(pools, config, demand, targets)
         if miss_of(least.ttft_s, least.tpot_s, targets) > 1 or rate <= 0:
-            return None
-        return rung_of(rate)
+            return None, 0
+        return rung_of(rate), rung_of(likely_rate(pools, config, demand, targets)) - _UNEVEN_RUNGS
 
-    def incumbent(self, targets: Targets, confirmed: bool = True) -> Point | None:
-        meets = Trial.holds if confirmed else Trial.passes
-        points = (each for each in self.tried if meets(each.trial, targets))
-        return max(points, key=lambda p: (p.trial.rung, _merits(p)), default=None)
+    def _pools(self, candidate: Candidate) -> Pools:
+        pairs = zip(candidate.pools, self._singles[candidate], strict=True)
+        return [(pool.replicas, self._abilities[one]) for pool, one in pairs]
 
-    def _singles(self, candidate: Candidate) -> list[Candidate]:
+    def _singles_of(self, candidate: Candidate) -> list[Candidate]:
         singles = map(candidate.single, range(len(candidate.pools)))
         return [replace(each, max_batch=self._config.max_batch) for each in singles]
 
-    def _try(self, tasks: Sequence[Climb | Look]) -> None:
-        for task, trials in zip(tasks, self._answers(tasks), strict=True):
-            candidate = task.candidate
-            for trial in (Trial(*each) for each in trials):
-                self.tried.append(Point(candidate, trial))
-                self._own[candidate].append(trial)
-                if (
-                    isinstance(task, Climb)
-                    and trial.short_pool >= 0
-                    and not trial.passes(task.targets)
-                ):
-                    failure = candidate.pools[trial.short_pool].replicas, trial.rung
-                    self._too_small[_kind(candidate, trial.short_pool)].append(failure)
+    def _size_up(self, singles: Sequence[Candidate], rough: bool) -> dict[Candidate, str]:
+        """Gives those that cannot run, and why."""
+        tasks = [SizeUp(each, rough) for each in singles]
+        found = dict(zip(singles, self._answers(tasks), strict=True))
+        self._abilities |= {one: Ability(**a) for one, a in found.items() if not isinstance(a, str)}
+        self._rough = self._rough | {*singles} if rough else self._rough - {*singles}
+        return {one: each for one, each in found.items() if isinstance(each, str)}
+
+    def _try(self, tasks: Sequence[Climb | Look]) -> list[tuple[Trial, ...]]:
+        try:
+            self._answers(tasks)
+        finally:
+            # After an interrupt too, for what has been found so far.
+            found = [self._note(each) for each in tasks if repr(each) in self._memo]
+        return found
+
+    def _note(self, task: Climb | Look) -> tuple[Trial, ...]:
+        candidate, trials = task.candidate, tuple(Trial(*each) for each in self._memo[repr(task)])
+        self.tried += [Point(candidate, each) for each in trials]
+        self._own[candidate] += trials
+        if isinstance(task, Look):
+            return trials
+        # A short replay may have failed by chance below a rate that a long one then held.
+        held = max((t.rung for t in trials if t.holds(task.targets)), default=-sys.maxsize)
+        for trial in (*task.earlier, *trials):
+            point = Point(candidate, trial)
+            if trial.passes(task.targets):
+                continue
+            kinds = [_kind(candidate, trial.short_pool)] * (trial.short_pool >= 0)
+            kinds += [_kind(candidate, None)] * (trial.most_batch is not None)
+            for kind in kinds:
+                others = [each for each in self._failures[kind] if each != point]
+                self._failures[kind] = others + [point] * (trial.rung > held)
+            if trial.rung <= held:
+                self._own[candidate].remove(trial)
+        return trials
 
     def _answers(self, tasks: Sequence[object]) -> list[Any]:
         fresh = [each for each in tasks if repr(each) not in self._memo]
@@ -177,7 +268,21 @@ class Search:
         return [self._memo[repr(each)] for each in tasks]
 
 
-def _kind(candidate: Candidate, place: int) -> object:
+def _unlike(climbs: Sequence[Climb], most: int) -> list[Climb]:
+    """The first of each family, since its failure may rule out the others."""
+    firsts: dict[object, Climb] = {}
+    for climb in climbs:
+        each = climb.candidate
+        layouts = [(pool.tp, pool.pp, pool.ep) for pool in each.pools]
+        firsts.setdefault((each.formats, each.chunk_tokens, *layouts), climb)
+    return list(firsts.values())[:most]
+
+
+@lru_cache(1 << 14)
+def _kind(candidate: Candidate, place: int | None) -> object:
+    """Of that pool with any number of replicas, or without a `place` of all but the batch limit."""
+    if place is None:
+        return replace(candidate, max_batch=0)
     return len(candidate.pools), place, candidate.single(place)
 
 

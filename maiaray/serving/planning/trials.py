@@ -4,13 +4,15 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from math import ceil, floor, inf, log
+from itertools import chain, count
+from math import ceil, floor, inf, log, sqrt
 from operator import sub
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from maiaray.emulator.runtime.garbage import collector_paused
 from maiaray.errors import InputError, UserCodeError
 from maiaray.serving.costs.cost_cache import CostCache
 from maiaray.serving.engine.deployment import ServingDeployment
@@ -29,7 +31,8 @@ from maiaray.serving.workload.synthetic import at_rate
 
 _RUNG = 1.025
 _SCREENING_DRIFT = 5 * STEADY_DRIFT
-_SCREENING_SHARE = 0.1
+_SCREENING_SHARES = (0.1, 0.2, 0.4)
+"""Of the least length that confirms. A longer screening would cost nearly as much as that."""
 _SPARE_MISSES = 1.05
 """For the requests that end in the measured span, which are not quite those that arrive in it."""
 
@@ -65,6 +68,8 @@ class Trial(NamedTuple):
     overloaded: bool = False
     confirmed: bool = False
     """Long and steady enough to rely on. Other replays only guide the search."""
+    most_batch: int | None = None
+    """Any lower batch limit down to this would have given the same. None if KV ran out."""
 
     def passes(self, targets: Targets) -> bool:
         met = miss_of(self.ttft_s, self.tpot_s, targets) <= 1
@@ -72,6 +77,13 @@ class Trial(NamedTuple):
 
     def holds(self, targets: Targets) -> bool:
         return self.confirmed and self.passes(targets)
+
+
+class SizeUp(NamedTuple):
+    """One replica's `Ability`."""
+
+    candidate: Candidate
+    rough: bool
 
 
 class Climb(NamedTuple):
@@ -82,10 +94,10 @@ class Climb(NamedTuple):
     lowest: int
     guess: int
     highest: int
-    screens: bool
-    """With short replays."""
     confirms: bool
-    """With long ones, from where the short ones ended."""
+    """With long replays, and not the shortest that settle."""
+    earlier: tuple[Trial, ...] = ()
+    """Its replays so far, none of which is made again."""
 
 
 class Look(NamedTuple):
@@ -111,15 +123,16 @@ class Trials:
     def _cost_cache(self) -> CostCache:
         return CostCache(self.folder)
 
-    def __call__(self, task: Candidate | Climb | Look) -> Any:
-        if isinstance(task, Candidate):
-            return self._ability(task)
+    def __call__(self, task: SizeUp | Climb | Look) -> Any:
+        if isinstance(task, SizeUp):
+            return self._ability(*task)
         with self.guard():
+            executor = InterpolatedExecutor(self.deployment_of(task.candidate), self._cost_cache)
             if isinstance(task, Look):
-                return [self._settle(task.candidate, task.rung, Targets(), False, ())]
-            return self._climb(task)
+                return [self._settle(executor, task.rung, Targets(), False, ())]
+            return self._climb(task, executor)
 
-    def _ability(self, candidate: Candidate) -> dict[str, Any] | str:
+    def _ability(self, candidate: Candidate, rough: bool) -> dict[str, Any] | str:
         """Or why it cannot run."""
         deployment = self.deployment_of(candidate)
         try:
@@ -131,32 +144,28 @@ class Trials:
         key = deployment.model.restricted(deployment.model.replicas[:1], ())
         groups, longest = key.replicas[0].layout.dp, key.config.max_context
         costs, config = self._cost_cache.steps(key), deployment.scheduling
-        return vars(Ability.of(costs, groups, self.demand, config, capacity.tokens, longest))
+        return vars(Ability.of(costs, groups, self.demand, config, capacity.tokens, longest, rough))
 
-    def _climb(self, climb: Climb) -> list[Trial]:
-        trials: list[Trial] = []
+    def _climb(self, climb: Climb, executor: InterpolatedExecutor) -> list[Trial]:
+        """Gives the new trials."""
+        trials, targets = list(climb.earlier), climb.targets
 
-        def passes(confirming: bool, rung: int) -> bool:
+        def passes(rung: int) -> bool:
             for each in (each for each in trials if each.rung == rung):
-                passed = each.passes(climb.targets)
-                if each.confirmed or (self._is_long(each.warm_up) and not passed):
-                    return passed
-            trials.append(self._settle(climb.candidate, rung, climb.targets, confirming, trials))
-            return trials[-1].passes(climb.targets)
+                if each.confirmed or (self._is_long(each.warm_up) and not each.passes(targets)):
+                    return each.passes(targets)
+            trials.append(self._settle(executor, rung, targets, climb.confirms, trials))
+            return trials[-1].passes(targets)
 
-        rung = climb.guess
-        for confirming in [False] * climb.screens + [True] * climb.confirms:
-            if rung >= climb.lowest:
-                rung = highest_rung(partial(passes, confirming), climb.lowest, rung, climb.highest)
-        # A short replay may have failed by chance below a rate that a long one then held.
-        return [each for each in trials if each.rung > rung or each.passes(climb.targets)]
+        highest_rung(passes, climb.lowest, climb.guess, climb.highest)
+        return trials[len(climb.earlier) :]
 
     def _is_long(self, warm_up: int) -> bool:
         return 2 * warm_up >= self.traffic.least_measured(self.percentile)
 
     def _settle(
         self,
-        candidate: Candidate,
+        executor: InterpolatedExecutor,
         rung: int,
         targets: Targets,
         confirming: bool,
@@ -164,26 +173,33 @@ class Trials:
     ) -> Trial:
         """Replay ever longer runs, until one fails or is in a steady state."""
         least = self.traffic.least_measured(self.percentile)
-        first = least if confirming else ceil(least * _SCREENING_SHARE)
-        needed = (2 * each.warm_up * min(_RUNG ** (rung - each.rung), 1) for each in earlier)
-        measured = round(max([first, *needed]))
-        most_drift = STEADY_DRIFT if confirming else _SCREENING_DRIFT
+        shares = chain(() if confirming else _SCREENING_SHARES, (2**n for n in count()))
+        needed = max(
+            (2 * each.warm_up * min(_RUNG ** (rung - each.rung), 1) for each in earlier), default=0
+        )
+        # The nearest length to that, and beyond one that was too short at this very rate.
+        short = [each.warm_up for each in earlier if each.rung == rung]
+        lengths = (self.traffic.run_length(ceil(least * share)) for share in shares)
+        lengths = (each for each in lengths if 2 * each.warm_up * sqrt(2) > needed)
+        lengths = (each for each in lengths if each.warm_up > max(short, default=0))
         while True:
-            length = self.traffic.run_length(measured)
-            trial, drift = self._replay(candidate, rung, length, targets, most_drift)
+            length = next(lengths)
+            # It also frees the last engine, which lies in cycles.
+            with collector_paused():
+                trial, drift = self._replay(executor, rung, length, targets)
             missed = trial.ttft_s is not None and not trial.passes(targets)
+            most_drift = STEADY_DRIFT if confirming else _SCREENING_DRIFT
             if drift is None or missed or drift.backlog <= most_drift:
                 return trial
-            measured *= 4 if drift.backlog > 4 * _SCREENING_DRIFT else 2
+            if drift.backlog > 4 * _SCREENING_DRIFT:
+                short.append(2 * length.warm_up + 1)
 
     def _replay(
-        self, candidate: Candidate, rung: int, length: RunLength, targets: Targets, most: float
+        self, executor: InterpolatedExecutor, rung: int, length: RunLength, targets: Targets
     ) -> tuple[Trial, Drift | None]:
-        """A queue that grows by over half the `most` drift is overload."""
-        deployment, traffic, warm_up = self.deployment_of(candidate), self.traffic, length.warm_up
+        deployment, traffic, warm_up = executor.deployment, self.traffic, length.warm_up
         requests = traffic.requests(length.arrivals)
         requests = at_rate(requests, rate_of(rung), traffic.burstiness, traffic.seed, warm_up)
-        executor = InterpolatedExecutor(deployment, self._cost_cache)
         engine = partial(Engine, deployment, executor.kv_capacities(), executor, self.config)
         feeder = Feeder(engine, requests, warm_up=warm_up)
         table, share = feeder.table, (1 - warm_up / length.arrivals) * (1 - self.percentile / 100)
@@ -201,7 +217,7 @@ class Trials:
         run_to_end(feeder, goes_on, sampled=False)
         outline = rung, feeder.engine.loop.now_ns / NS_PER_S, *length
         if len(feeder.snapshots) < 2:
-            return Trial(*outline, _short_pool(feeder, False)), None
+            return Trial(*outline, _short_pool(feeder, False), most_batch=_most_batch(feeder)), None
         (start, end), longest = feeder.snapshots, deployment.model.config.max_context
         drift = drift_of(table, start, end, longest)
         steady = drift.backlog <= STEADY_DRIFT and drift.queue <= STEADY_DRIFT / 2
@@ -215,7 +231,9 @@ class Trials:
             float(np.percentile(each, self.percentile)) if len(each) else 0.0
             for each in (latencies.ttft_s, latencies.tpot_s)
         )
-        overloaded = drift.queue > most / 2
+        overloaded = (
+            drift.queue > (STEADY_DRIFT if self._is_long(warm_up) else _SCREENING_DRIFT) / 2
+        )
         return Trial(
             *outline,
             _short_pool(feeder, overloaded),
@@ -229,6 +247,7 @@ class Trials:
             int((~requests.fit(longest)).sum()) + table.unserved,
             overloaded,
             confirmed,
+            _most_batch(feeder),
         ), drift
 
 
@@ -245,6 +264,11 @@ def highest_rung(passes: Callable[[int], bool], lowest: int, guess: int, highest
             fails, rung = rung, max(rung - stride, (holds + rung) // 2)
         stride *= 2
     return holds
+
+
+def _most_batch(feeder: Feeder) -> int | None:
+    ranks = feeder.engine.ranks
+    return None if any(r.cache.was_full for r in ranks) else max(r.most_present for r in ranks)
 
 
 def _short_pool(feeder: Feeder, overloaded: bool) -> int:

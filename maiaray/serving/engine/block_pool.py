@@ -1,0 +1,48 @@
+"""KV blocks. A request takes hundreds, so they are only counted unless their numbers are read."""
+
+from collections.abc import Iterator
+
+
+class BlockList:
+    def __init__(self, numbered: bool) -> None:
+        self.count = 0
+        self.numbers: list[int] | None = [] if numbered else None
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __iter__(self) -> Iterator[int]:
+        return iter([0] * self.count if self.numbers is None else self.numbers)
+
+    def move(self, start: int, stop: int, target: "BlockList") -> None:
+        """Those between the two places, to the end of the `target`."""
+        if not 0 <= start <= stop <= self.count:
+            raise AssertionError(f"Blocks {start} to {stop} were moved, of {self.count}.")
+        self.count, target.count = self.count - (stop - start), target.count + stop - start
+        if self.numbers is not None and target.numbers is not None:
+            target.numbers.extend(self.numbers[start:stop])
+            del self.numbers[start:stop]
+
+
+class BlockPool:
+    """One memory's, from 0. Only those that were ever taken are listed, so it may be very large."""
+
+    def __init__(self, count: int, numbered: bool) -> None:
+        self.count = self.free = count
+        self.returned = BlockList(numbered)
+
+    def take(self, count: int, taker: BlockList) -> None:
+        if count > self.free:
+            raise AssertionError(f"{count} blocks were taken, of {self.free}.")
+        reused = min(self.returned.count, count)
+        touched = self.count - self.free + self.returned.count
+        self.returned.move(self.returned.count - reused, self.returned.count, taker)
+        taker.count += count - reused
+        if taker.numbers is not None:
+            taker.numbers.extend(range(touched, touched + count - reused))
+        self.free -= count
+
+    def give(self, giver: BlockList, count: int) -> None:
+        """The first so many."""
+        giver.move(0, count, self.returned)
+        self.free += count
