@@ -147,7 +147,7 @@ def test_an_open_engine_streams_the_references_tokens_around_an_abort(serve, mon
             for event in engine.advance(engine.loop.next_due_ns()):
                 streamed[event.request] += event.token_ids
 
-    def drive_first(feeder, make_engine, *arguments, usual=Feeder.__init__):
+    def drive_first(make_engine, *arguments):
         engine = make_engine()
         add(engine, 0, cases[0])
         add(engine, 1, cases[1])
@@ -155,9 +155,9 @@ def test_an_open_engine_streams_the_references_tokens_around_an_abort(serve, mon
         engine.abort(0)
         add(engine, 2, cases[0])
         advance_until(engine, 2, 4)
-        usual(feeder, make_engine, *arguments)
+        return Feeder(make_engine, *arguments)
 
-    monkeypatch.setattr(Feeder, "__init__", drive_first)
+    monkeypatch.setattr("maiaray.api.serve.Feeder", drive_first)
     serve(TINY, count=3, input_tokens=200, output_tokens=1)
     first, second = (case["tokens"][:4] for case in cases)
     assert streamed == {0: first[:2], 1: second, 2: first}
