@@ -5,6 +5,7 @@
 
 import json
 import random
+import re
 import sys
 from collections import Counter
 from functools import partial
@@ -38,9 +39,10 @@ def outcome(command, **options):
         except maiaray.MaiarayError as error:
             return 0, {"error": str(error)}
         found = {n: each for n, each in result.to_json().items() if n not in _UNMODELLED}
-        # A run that an error stops keeps the rows that it had handed over by then.
-        stopped = any(each["kind"] != "deadlock" for each in found.get("findings", ()))
-        for path in [] if stopped else Path(out).glob("*.arrow"):
+        if any(each["kind"] != "deadlock" for each in found.get("findings", ())):
+            # Where several chips would fail, any may be the first to be emulated that far.
+            return 0, {"error": re.sub(r"chip \d+", "a chip", str(found["findings"]))}
+        for path in Path(out).glob("*.arrow"):
             table = read_table(out, path.stem)
             plain = [c.cast(pa.string()) if pa.types.is_dictionary(c.type) else c for c in table]
             table = pa.table(plain, table.column_names)

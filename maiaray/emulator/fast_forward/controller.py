@@ -28,7 +28,8 @@ from maiaray.emulator.sim.events import NEVER_PS
 class Costs(NamedTuple):
     """Of looking, in instructions that could be emulated meanwhile."""
 
-    stop: float = 150
+    stop: float = 60
+    """For each chip."""
     field: float = 0.05
     proof: float = 10_000
     share: float = 0.04
@@ -86,6 +87,7 @@ class FastForward:
         )
         self._fields = _FIELDS_PER_QUEUE * sum(chip.queue_count for chip in self._listed)
         """Of the state. This is a guess until it has been recorded."""
+        self._stop_cost = COSTS.stop * (2 + len(self._listed))
         self._stops: list[tuple[int, int, int, int]] = []
         """Each has a time, and a loop with its index and count."""
         self._searches: dict[int, _Search] = {}
@@ -163,7 +165,7 @@ class FastForward:
         level = self._outline.finest[loop]
         watch = self._watches[level, loop]
         work = weight * self._units[level]
-        if (watch[_MASK] + 1) * work * COSTS.share < COSTS.stop:
+        if (watch[_MASK] + 1) * work * COSTS.share < self._stop_cost:
             watch[_MASK] = 2 * watch[_MASK] + 1
             return
         time_ps = self._listed[self._watched].events.now_ps + self._skew_ps
@@ -179,7 +181,7 @@ class FastForward:
                 return
         record_cost, done = COSTS.field * self._fields, work - search.first_work
         whole = done * count / max(index - search.first_index, 1)
-        allowed = max(COSTS.share * whole, 4 * record_cost + 8 * COSTS.stop)
+        allowed = max(COSTS.share * whole, 4 * record_cost + 8 * self._stop_cost)
         affordable = (allowed - search.spent) / (record_cost + 1)
         # Snapshots grow rarer, to last for half the loop, and so that long periods come to fit.
         growth = max((whole / 2 / (done + 1)) ** (1 / max(affordable, 1)) - 1, 0.25)
@@ -203,7 +205,7 @@ class FastForward:
                     watch[_LEAST] = min(2 * int(watch[_LEAST]), NEVER_PS)
         search = self._searches.setdefault(loop, _Search(index, work))
         search.index = index
-        search.spent += COSTS.stop
+        search.spent += self._stop_cost
         return search
 
     def _record(self, now_ps: int, search: _Search) -> None:
