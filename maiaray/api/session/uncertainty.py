@@ -12,7 +12,6 @@ import numpy as np
 
 from maiaray.analysis.figure_format import figures_of
 from maiaray.analysis.intervals import FREE_DRAWS, Influence, Uncertainty, interval, suspects
-from maiaray.analysis.trace_reader import TraceReader
 from maiaray.api.options.conversions import listed, make_reusable
 from maiaray.api.session.hosts import choose_hosts
 from maiaray.api.session.progress import progress_bar
@@ -130,6 +129,9 @@ def _explore(
 
 def _ranges(result: RunResult) -> list[ParameterRange]:
     """Of the system as it ran, in which whatever was set has no range."""
+    # Late, since it loads Arrow's compute functions.
+    from maiaray.analysis.trace_reader import TraceReader
+
     description = TraceReader(result.run_dir).description
     if any(each["name"] != description["system"]["name"] for each in description["other_systems"]):
         raise InputError(

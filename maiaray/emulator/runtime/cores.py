@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-import psutil
-
 _MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
@@ -24,6 +22,8 @@ def usable_cores() -> int:
 
 def usable_memory_bytes(free: bool) -> int:
     """Within its container's limit: all of it, or only what is `free`."""
+    import psutil
+
     memory = psutil.virtual_memory()
     limits = (*_cgroup_values("", "memory.max"), *_cgroup_values("memory", "memory.limit_in_bytes"))
     return min([memory.available if free else memory.total, *(each for (each,) in limits)])
