@@ -26,7 +26,7 @@ help:
 	@echo 'make demo       generate text with a real model on four emulated chips'
 	@echo 'make test       run the tests'
 	@echo 'make test-slow  run the tests that take minutes'
-	@echo 'make test-sweeps try models on many more systems, formats and layouts'
+	@echo 'make test-sweeps try many more systems, formats, layouts and fast-forwarded runs'
 	@echo 'make test-torch install PyTorch and transformers, and test maiaray.torch'
 	@echo 'make test-wheel build a wheel, and use it from a new environment'
 	@echo 'make test-asan  test the compiled core under AddressSanitizer (Linux and GCC)'
@@ -52,6 +52,7 @@ SEEDS ?= 0 1000
 test-sweeps: build
 	$(BIN)/python -m tests.helpers.random_configurations $(SEEDS)
 	$(BIN)/python -m tests.helpers.varied_steps 10000
+	$(BIN)/python -m tests.helpers.skipping 0 10000
 
 # The wheel is made from the source archive, so a file that either lacks shows.
 test-wheel: build
@@ -66,7 +67,7 @@ test-torch: build
 # A second copy of the package, so the normal build stays as it is. Python itself is not sanitized,
 # so the sanitizer is preloaded, with the C++ library whose exceptions it has to intercept.
 ASAN := $(CURDIR)/build/asan
-ASAN_TESTS ?= $(addprefix tests/emulator/,test_compiled_core.py sim isa chip fabric) \
+ASAN_TESTS ?= $(addprefix tests/emulator/,test_compiled_core.py sim isa chip fabric fast_forward) \
 	$(addprefix tests/emulator/,checks/test_search.py checks/test_windows.py runtime/test_wire.py) \
 	tests/lang/test_ordering.py tests/replays/test_replay.py tests/serving/test_engine.py
 test-asan: build

@@ -8,10 +8,13 @@ from importlib import import_module
 
 from benchmarks.report import HEADING
 
-AGAINST_PEERS = ("instructions", "values", "packets", "ring", "requests", "startup", "growth")
+AGAINST_PEERS = (
+    *("skipping", "instructions", "values", "packets", "ring", "fabric"),
+    *("requests", "planning", "startup", "growth"),
+)
 NAMES = (
     *AGAINST_PEERS,
-    *("rounds", "commands", "models", "checks", "fabric", "pods", "replays", "scaling"),
+    *("rounds", "commands", "models", "checks", "pods", "replays", "scaling"),
     *("serving", "traces", "fidelity", "pytorch"),
 )
 

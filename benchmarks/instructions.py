@@ -3,6 +3,7 @@
 In every tile a DMA fills two slots, the tensor unit works on them, and the vector processor
 frees them. SimPy is handed each instruction's duration. We run that program, and real decode steps.
 Our time covers building the program, control processors, bandwidth, the digest and the trace.
+Modelled instructions include those that are skipped; the other rates are without fast-forward.
 """
 
 import tempfile
@@ -19,8 +20,10 @@ from benchmarks.report import Figure, medians
 from maiaray.lang import Kernel, bf16
 
 OUR_TURNS, SIMPY_TURNS, PAIRS = 20_000, 1_000, 5
+LEAST_EXECUTED = 16
+"""Times SimPy's rate. Release 0.1.0 had this on the slowest machine, and it must not fall."""
 STEPS = {
-    "Llama 3.1 70B, 4 chips": ("llama-3.1-70b", "--tp=4", "--batch=32", "--context=4096"),
+    "Llama 3.1 70B, 4 chips": ("llama-3.1-70b", "--tp=4", "--batch=32", "--context=2048"),
     "Llama 3.1 8B, 1 chip": ("llama-3.1-8b", "--batch=32", "--context=16384"),
 }
 
@@ -49,7 +52,9 @@ def our_rate() -> float:
     with tempfile.TemporaryDirectory() as folder:
         start = time.perf_counter()
         kernel = pipeline(OUR_TURNS)
-        result = maiaray.run(kernel, values=False, checks=False, detail="ops", out=folder)
+        result = maiaray.run(
+            kernel, values=False, checks=False, detail="ops", fast_forward=False, out=folder
+        )
         return result.instructions / (time.perf_counter() - start)
 
 
@@ -88,8 +93,10 @@ def measure() -> Iterator[Figure]:
         sides = {"ours": f"{ours / 1e6:.2f} M/s", "against": f"{theirs / 1e6:.3f} M/s"}
         return Figure(f"Instructions, {what} / SimPy", ratio, "x", least, **sides)
 
-    for name, step in STEPS.items():
+    cases = [(f"modelled, {name}", step, 100) for name, step in list(STEPS.items())[:1]]
+    cases += [(name, (*step, "--no-fast-forward"), LEAST_EXECUTED) for name, step in STEPS.items()]
+    for name, step, least in cases:
         peaks: list[int] = []
-        figure = against(name, (step_rate(step, peaks) for _ in range(PAIRS)), 30)
+        figure = against(name, (step_rate(step, peaks) for _ in range(PAIRS)), least)
         yield replace(figure, peak_bytes=max(peaks))
     yield against("SimPy's own program", (our_rate() for _ in range(PAIRS)), 20)

@@ -17,6 +17,8 @@ from benchmarks.commands import run_command
 from benchmarks.report import Figure
 
 MODEL = "llama-3.1-70b"
+RELEASE_FILLING_S = 17
+"""What release 0.1.0 took more from a cold cache than from a warm one, on another machine."""
 VIDUR_REQUESTS_PER_S = 530
 """Vidur 7d47513 on that log's first 1,000 requests and one replica, on another machine."""
 
@@ -41,8 +43,11 @@ def measure() -> Iterator[Figure]:
         log = hour_of_requests(Path(cache))
         serve = ("serve", MODEL, "--tp=4", "--cache", cache, "--requests", log)
         cold_s, peak_bytes, cold = run_command(*serve)
-        what, note = "Filling the cost cache, with a replay", f"{cold['emulations']} shapes"
-        yield Figure(what, cold_s, "s", at_most=60, note=note, peak_bytes=peak_bytes)
+        filling_s = cold_s - run_command(*serve)[0]
+        note = f"{cold['emulations']} shapes; the release's as recorded"
+        sides = {"ours": f"{filling_s:.1f} s", "against": f"{RELEASE_FILLING_S} s", "note": note}
+        ratio, what = RELEASE_FILLING_S / filling_s, "Filling the cost cache: quicker by"
+        yield Figure(what, ratio, "x", at_least=4, peak_bytes=peak_bytes, **sides)
         for what, limit in (("the whole log", ()), ("its first 1,000", ("--limit=1000",))):
             runs = [run_command(*serve, *limit) for _ in range(3)]
             rate = statistics.median(each["completed"] / each["wall_s"] for *_, each in runs)

@@ -18,7 +18,7 @@ PAIRS = 5
 def seconds_of(detail: str, command, *given, **options) -> float:
     with tempfile.TemporaryDirectory() as folder:
         start = time.process_time()
-        command(*given, **options, detail=detail, out=folder)
+        command(*given, **options, detail=detail, fast_forward=False, out=folder)
         return time.process_time() - start
 
 

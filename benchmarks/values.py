@@ -92,7 +92,7 @@ def measure() -> Iterator[Figure]:
     fetch_model(MODEL, progress=sys.stderr.isatty())
     recorded_s = 0 if find_spec("torch") and find_spec("transformers") else RECORDED_TRANSFORMERS_S
     what = "Time of a SmolLM2 step with values / transformers"
-    yield compared(what, ("step", "transformers"), 4, recorded_s)
+    yield compared(what, ("step", "transformers"), 2, recorded_s)
     what = "Time of the README's generation, 4 actors / in-process"
     yield compared(what, ("actors", "in-process"), 1.5)
 

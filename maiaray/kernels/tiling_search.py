@@ -20,6 +20,10 @@ _SIZES_TRIED = 5
 _MOST_HALVINGS = 16
 """Enough to bring the longest side that a tensor unit can have down to 1."""
 
+_TILINGS_KEPT = 1 << 12
+_chosen: dict[tuple[object, ...], Tiling] = {}
+"""Steps of different shapes have many multiplies in common."""
+
 
 def choose_tiling(space: Workspace, problem: Problem) -> Tiling:
     """The best of all if its blocks keep runs of scaled columns whole, or else of those that do."""
@@ -32,9 +36,13 @@ def choose_tiling(space: Workspace, problem: Problem) -> Tiling:
 
 def _best_fitting(space: Workspace, problem: Problem) -> Tiling:
     """In whole blocks of the tensor unit or of a library. Where none fits, in parts of one."""
+    if len(_chosen) > _TILINGS_KEPT:
+        _chosen.clear()
     for halvings in range(_MOST_HALVINGS + 1):
-        if tiling := _Search(space, problem, 1 << halvings).best():
-            return tiling
+        key = (space.kernel.system, space.slots_bytes, problem, halvings)
+        tiling = _chosen.get(key) or _Search(space, problem, 1 << halvings).best()
+        if tiling:
+            return _chosen.setdefault(key, tiling)
         space.cut_finer("one block of a multiply")
     raise space.too_small("one block of a multiply")
 

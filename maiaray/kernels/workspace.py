@@ -159,6 +159,13 @@ class Workspace:
         self.results = stream("results", RESULTS, 2)
         self.sums = ring("tile", "sums", in_tile[3], 2)
 
+    @cached_property
+    def slots_bytes(self) -> tuple[int, ...]:
+        """Of all its rings."""
+        streams = (self.activations, self.weights, self.results)
+        rings = [self.sums, *(ring for each in streams for ring in (each.staged, each.held))]
+        return tuple(ring.slot_bytes for ring in rings)
+
     def dealt(self, items: Int, first: Int = 0) -> Iterator[Int]:
         """A loop over one cluster's items, which go round the clusters from the `first`."""
         cluster = self.kernel.cluster

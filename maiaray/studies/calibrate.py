@@ -87,7 +87,7 @@ def calibrate(measurements: Files, **options: Unpack[CalibrateOptions]) -> Calib
     used: list[Measurement] = []
     with (
         status_line(options["progress"]) as show,
-        emulator_of(where, options["cache"], show) as emulate,
+        emulator_of(where, options["cache"], options["fast_forward"], show) as emulate,
     ):
         for kind, ranges in stages.items():
             rows = _chosen(given, kind, options["hold_out"], options["fit_rows"], options["seed"])

@@ -85,7 +85,14 @@ def tune(
     }
     timed = {name: given.pop(name, value) for name, value in timed.items()}
     trial = _TrialRunner(
-        path.absolute(), path.read_bytes(), given, timed, system, session.faults, seed
+        path.absolute(),
+        path.read_bytes(),
+        given,
+        timed,
+        system,
+        session.faults,
+        seed,
+        session.fast_forward,
     )
     climber, attempts = HillClimber(axes, start, trials, seed), list[TuningTrial]()
     settings = {"kernel": kernel, "arguments": given | timed, "over": axes}
@@ -127,6 +134,7 @@ class _TrialRunner:
     system: System
     faults: list[str]
     seed: int
+    fast_forward: bool
 
     def __call__(self, chosen: dict[str, object]) -> TuningTrial:
         """With arguments for timing, a second and smaller run shows whether it is right."""
@@ -158,6 +166,7 @@ class _TrialRunner:
                 system=self.system,
                 faults=self.faults,
                 seed=self.seed,
+                fast_forward=self.fast_forward,
                 detail="summary",
                 out=Path(scratch, "run"),
             )

@@ -67,7 +67,9 @@ def validate(measurements: Files = (), **options: Unpack[ValidateOptions]) -> Va
         status_line(options["progress"]) as show,
     ):
         if given:
-            with emulator_of(session.where, options["cache"], show) as emulate:
+            with emulator_of(
+                session.where, options["cache"], session.fast_forward, show
+            ) as emulate:
                 outcomes, marks = emulate([system], given)[0], set(system.fitted_to)
             rows = [
                 residual_of(a, b, a.mark in marks, limit)
@@ -76,7 +78,7 @@ def validate(measurements: Files = (), **options: Unpack[ValidateOptions]) -> Va
             if all(each.emulated is None for each in rows):
                 raise InputError(f"No row can run on {system.name}. The first is {rows[0].note}")
         else:
-            benchmarks = Benchmarks(system, show)
+            benchmarks = Benchmarks(system, show, session.fast_forward)
             rows = list(benchmarks.rows(published_figures(), quick))
             curves = benchmarks.curves(quick)
         session.trace.write_whole(

@@ -28,7 +28,7 @@ EAGER = controller.Costs(stop=0, field=0, proof=0, share=1)
 _MODELS = ("llama-tied", "qwen3", "mistral", "mixtral", "deepseek-lite", "gpt-oss")
 _LAYOUTS = ({}, {}, {"tp": 2}, {"tp": 4}, {"pp": 2}, {"tp": 2, "pp": 2}, {"replicas": 2})
 _CHIPS = ([0], [0], [0, 1], [0, 1], [0, 1, 2, 3], [1, 0, 2], [0, 4], [0, 1, 4, 5], [0, 96])
-_UNMODELLED = ("wall_s", "run_dir", "actors", "sync_rounds", "skipped_instructions")
+_UNMODELLED = ("wall_s", "run_dir", "actors", "sync_rounds", "executed_instructions")
 
 
 def outcome(command, **options):
@@ -47,7 +47,7 @@ def outcome(command, **options):
             plain = [c.cast(pa.string()) if pa.types.is_dictionary(c.type) else c for c in table]
             table = pa.table(plain, table.column_names)
             found[path.name] = table.sort_by([(name, "ascending") for name in table.column_names])
-        return result.skipped_instructions, found
+        return result.instructions - result.executed_instructions, found
 
 
 def skipped(command, costs=EAGER, **options):

@@ -94,7 +94,7 @@ class HostOptions(TypedDict, total=False):
         Option(
             True,
             "",
-            "Without values, skip what provably repeats. Results are the same.",
+            "Skip what provably repeats in a run without values. Results are the same.",
             recorded=False,
         ),
     ]

@@ -58,8 +58,8 @@ class LaunchResult(RunResult):
     """Of launches on one pod."""
 
     instructions: int
-    skipped_instructions: int
-    """Those of them that were fast-forwarded."""
+    executed_instructions: int
+    """Those of them that were not skipped."""
     network_bytes: int
     """Payload that crossed links."""
     background_bytes: int | None
@@ -81,10 +81,10 @@ R = TypeVar("R", bound=RunResult)
 
 
 @contextmanager
-def quietly() -> Iterator[dict[str, Any]]:
+def quietly(fast_forward: bool = True) -> Iterator[dict[str, Any]]:
     """The options of a run that leaves nothing behind."""
     with tempfile.TemporaryDirectory(prefix="maiaray-") as folder:
-        yield {"actors": "none", "detail": "summary", "out": folder}
+        yield {"actors": "none", "detail": "summary", "out": folder, "fast_forward": fast_forward}
 
 
 def digest_of(outcomes: object) -> str:
@@ -226,7 +226,7 @@ class Session:
             time_s=time_s,
             digest=pod.digest,
             instructions=pod.instructions,
-            skipped_instructions=pod.skipped_instructions,
+            executed_instructions=pod.executed_instructions,
             network_bytes=pod.network_bytes,
             background_bytes=None if self._background is None else pod.background_bytes,
             retransmits=pod.retransmits,

@@ -156,7 +156,10 @@ def _figures_at(
     overrides = [*listed(options.get("overrides", ())), *drawn]
     try:
         # A worker on this machine starts elsewhere, and the user's files may be named from here.
-        with chdir(folder if folder.is_dir() else "."), quietly() as quiet:
+        with (
+            chdir(folder if folder.is_dir() else "."),
+            quietly(options.get("fast_forward", True)) as quiet,
+        ):
             return _figures(command(*arguments, **{**options, **quiet, "overrides": overrides}))
     except (InputError, ProgramError) as error:
         return str(error)

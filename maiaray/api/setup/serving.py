@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from maiaray.api.files.user_code import classes_from_file, running_code_from, running_users_code
 from maiaray.api.options.conversions import require_time_ps
 from maiaray.api.options.option import values_of
-from maiaray.api.options.shared import File, PriceOptions, ServingOptions
+from maiaray.api.options.shared import File, HostOptions, PriceOptions, ServingOptions
 from maiaray.api.setup.model import ModelSetup
 from maiaray.errors import InputError, quote
 from maiaray.inputs.user_code import find_file
@@ -34,6 +34,7 @@ class ServingSetup:
     def __init__(self, options: Mapping[str, Any]) -> None:
         self.options: ServingOptions = values_of(ServingOptions, options)
         self.prices = Prices(**values_of(PriceOptions, options))
+        self._fast_forward = values_of(HostOptions, options)["fast_forward"]
         self.folder = cache_folder(self.options["cache"])
         self.targets = Targets(
             _target_s("--ttft", self.options["ttft"]), _target_s("--tpot", self.options["tpot"])
@@ -77,7 +78,8 @@ class ServingSetup:
             draft = replace(draft, max_context=config.max_context)
             for pool in job.pools:
                 Layout(pool.layout.tp).checked(draft, "For the draft model, {} {}")
-        return ServingDeployment.of(job, scheduling, routing, seed, draft)
+        whole = ServingDeployment.of(job, scheduling, routing, seed, draft)
+        return replace(whole, model=replace(whole.model, fast_forward=self._fast_forward))
 
     def policies(self) -> tuple[Scheduler, Router]:
         return (

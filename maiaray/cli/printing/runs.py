@@ -141,9 +141,12 @@ def print_summary(
     where = f"on Ray actors (pid {pids})" if pids else "in this process"
     if len(result.actors) > _MOST_PIDS:
         where = f"on {len(result.actors)} Ray actors"
+    count = f"{result.instructions:,} instructions"
+    if skipped := result.instructions - result.executed_instructions:
+        count += f" ({skipped:,} fast-forwarded)"
     print_facts(
         {
-            "Emulated": f"{result.instructions:,} instructions in {result.wall_s:.1f} s {where}",
+            "Emulated": f"{count} in {result.wall_s:.1f} s {where}",
             "Digest": result.digest,
             "Trace": result.run_dir,
         }

@@ -158,8 +158,8 @@ class Pod:
         return sum(ending.instructions for ending in self._endings)
 
     @property
-    def skipped_instructions(self) -> int:
-        return sum(ending.skipped for ending in self._endings)
+    def executed_instructions(self) -> int:
+        return sum(ending.instructions - ending.skipped for ending in self._endings)
 
     @property
     def rounds(self) -> int:

@@ -42,6 +42,8 @@ class CostKey:
     seed: int = 0
     routing_mark: str = ""
     """Of a recorded routing's content, since its folder's name may be used again."""
+    fast_forward: bool = True
+    """Costs are the same without, but whoever asks for that wants them found anew."""
 
     def __hash__(self) -> int:
         # A system has hundreds of numbers, and the keys of one run seldom differ in those alone.

@@ -220,6 +220,7 @@ class Profiler:
         key, job = self.key, runner.job
         setup = Setup(key.fabric, (0,) * len(job.chips), False, "summary", key.seed)
         setup = replace(setup, chips=job.chips, faults=key.faults, kinds=tuple(job.kinds))
+        setup = replace(setup, fast_forward=key.fast_forward)
         with open_backend(setup, Where()) as backend:
             runner.attach(Pod(backend, None, setup.plan()))
             yield runner

@@ -36,11 +36,14 @@ _WAVES = 10
 
 @contextmanager
 def emulator_of(
-    where: Where, cache: str | os.PathLike[str] | None, show: Callable[[str], None]
+    where: Where,
+    cache: str | os.PathLike[str] | None,
+    fast_forward: bool,
+    show: Callable[[str], None],
 ) -> Iterator[Emulate]:
     """Gives a function that has, for each system, the outcome of each measurement."""
     known: dict[tuple[System, Case], dict[str, float] | str] = {}
-    work = partial(_emulate_all, None if cache is None else cache_folder(cache))
+    work = partial(_emulate_all, None if cache is None else cache_folder(cache), fast_forward)
 
     def emulate(systems: Sequence[System], rows: Sequence[Measurement]) -> list[list[Outcome]]:
         cases = list(dict.fromkeys(each.case for each in rows))
@@ -75,12 +78,12 @@ def _deployment(replay: ServingCase) -> str:
 
 
 def _emulate_all(
-    cache: Path | None, item: tuple[System, Sequence[Case]]
+    cache: Path | None, fast_forward: bool, item: tuple[System, Sequence[Case]]
 ) -> list[dict[str, float] | str]:
     outcomes: list[dict[str, float] | str] = []
     for case in item[1]:
         try:
-            with quietly() as options:
+            with quietly(fast_forward) as options:
                 outcomes.append(_emulate(case, cache, options | {"system": item[0]}))
         except (InputError, ProgramError) as error:
             outcomes.append(str(error).partition("\n")[0])

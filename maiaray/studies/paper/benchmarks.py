@@ -60,7 +60,10 @@ class RooflinePoint(NamedTuple):
 
 
 class Benchmarks:
-    def __init__(self, system: System, show: Callable[[str], None]) -> None:
+    def __init__(
+        self, system: System, show: Callable[[str], None], fast_forward: bool = True
+    ) -> None:
+        self._fast_forward = fast_forward
         self._system, self._show = system, show
         self._peaks = peak_flops_per_s(system)
         self._link_bytes_per_s = system.nic.count * system.fabric.link_bandwidth_bytes_per_s
@@ -123,7 +126,7 @@ class Benchmarks:
         return {"peak_flops_per_s": peak, "hbm_bytes_per_s": rate, "points": points}
 
     def _run(self, command: Callable[..., Any], *given: Any, **named: Any) -> Any:
-        with quietly() as options:
+        with quietly(self._fast_forward) as options:
             return command(*given, **named, **options, system=self._system)
 
     def _multiply(self, dtype: str, shape: tuple[int, int, int]) -> RooflinePoint:
@@ -178,7 +181,7 @@ class Benchmarks:
             kernel.device.buffer((layout.clusters, _ATTENDED, _HEAD_WIDTH), fp8) for _ in range(2)
         )
         fp8_attention(kernel, queries, keys, values, out)
-        with quietly() as options:
+        with quietly(self._fast_forward) as options:
             result = run(kernel, values=False, checks=False, **options)
         if result.findings:
             raise InputError(f"FP8 attention cannot run on this system: {result.findings[0]}")
