@@ -89,8 +89,7 @@ def _scatter(source: SourceLine, running: BoundOperands) -> None:
 
 def _multiply(running: BoundOperands) -> None:
     accumulate, transposed = running.arguments
-    right = running.read(1)
-    total = running.read(0) @ (right.T if transposed else right)
+    total = running.product(bool(transposed))
     if accumulate:
         total += running.read(2)
     running.write(0, total)

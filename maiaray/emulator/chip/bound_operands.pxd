@@ -18,3 +18,4 @@ cdef class BoundOperands:
     cpdef object stored(self, i64 operand)
     cpdef object read(self, i64 operand)
     cpdef object read_exact(self, i64 operand)
+    cpdef object product(self, bint transposed)

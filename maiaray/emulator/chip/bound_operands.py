@@ -8,6 +8,7 @@ from maiaray.emulator.chip.windows import DataWindow
 from maiaray.numerics.formats import Array, Format, bf16, fp32
 
 _BF16, _FP32, _FLOAT32 = bf16, fp32, np.dtype(np.float32)
+_FEW_ROWS = 2
 
 
 class BoundOperands:
@@ -44,6 +45,15 @@ class BoundOperands:
         if dtype is _BF16 and window.is_plain():
             return window.widened()
         return dtype.exact(window.array(), window.length)
+
+    def product(self, transposed: bool) -> Array:
+        """Of its first two operands, in FP32."""
+        left, right = self.read(0), self.windows[1]
+        # In a decode, widening the weights would take longer than multiplying by them.
+        is_thin = transposed and len(left) <= _FEW_ROWS and self.formats[1] is _BF16
+        if is_thin and right.is_plain() and right.shape[1] % 2 == 0:
+            return right.projected(left)
+        return left @ (self.read(1).T if transposed else self.read(1))
 
     def write(self, output: int, values: Array, **rounding: Any) -> None:
         """Axes of length 1 stretch over the output."""

@@ -36,6 +36,8 @@ cdef class DataWindow:
     cdef bint is_plain(self) except -1
     @cython.locals(row=i64, rows=i64, length=i64, target=uint32_t[::1])
     cdef object widened(self)
+    @cython.locals(pairs=i64, count=i64, rows=i64, split=float[::1], target=float[:, ::1])
+    cdef object projected(self, const float[:, :] vectors)
     @cython.locals(run_bytes=i64, axis=i64)
     cdef bint _is_one_run(self) except -1
     @cython.locals(rows=i64, axis=i64)

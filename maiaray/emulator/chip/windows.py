@@ -5,7 +5,7 @@ from typing import Any
 import cython
 import numpy as np
 from cython.cimports.libc.string import memcpy
-from cython.cimports.maiaray.numerics.widen import widen_bf16_row
+from cython.cimports.maiaray.numerics.widen import dot_bf16, widen_bf16_row
 
 from maiaray.numerics.formats import Array
 
@@ -124,6 +124,19 @@ class DataWindow:
         for row in range(rows):
             widen_bf16_row(self._row(row), cython.address(target[row * length]), length)
         return wide
+
+    def projected(self, vectors: Any) -> Array:
+        """`vectors @ self.T`, for a plain BF16 matrix of even width, which is not widened first."""
+        pairs, count, rows = self.shape[1] // 2, len(vectors), self.shape[0]
+        split: Any = _empty(2 * pairs, _FLOAT32)
+        result: Array = _empty((count, rows), _FLOAT32)
+        target: Any = result
+        for vector in range(count):
+            for at in range(pairs):
+                split[at], split[pairs + at] = vectors[vector, 2 * at], vectors[vector, 2 * at + 1]
+            for row in range(rows):
+                target[vector, row] = dot_bf16(self._row(row), cython.address(split[0]), pairs)
+        return result
 
     def _is_one_run(self) -> bool:
         run_bytes = self.item_bytes
