@@ -15,6 +15,7 @@ from maiaray.runner.static_batch import static_step
 from maiaray.serving.costs.cost_cache import CostCache
 from maiaray.serving.costs.disk_cache import DiskCache
 from maiaray.serving.costs.step_shape import StepShape, shape_of_chunks
+from maiaray.serving.costs.tables import StepTables
 from maiaray.serving.engine.event_loop import EventLoop
 from maiaray.serving.engine.executor import DpRank
 from maiaray.serving.engine.transfer_flows import Flows
@@ -99,6 +100,17 @@ def test_steady_decodes_cost_exactly_what_listed_ones_do(model, layout, serving_
             work.add(stop + 4, stop + 5, True)
         listed = shape_of_chunks(Chunk(0, stop + 4, stop + 5) for stop in stops)
         assert costs.of([work]) == costs.of([listed])
+
+
+def test_hopeful_costs_err_low_and_take_fewer_emulations(tmp_path):
+    model, cache = deployment_of(tp=2).model, CostCache(tmp_path)
+    key = model.restricted(model.replicas, ())
+    works = [[shape_of_chunks([Chunk(0, 0, rows)])] for rows in range(70, 256, 9)]
+    hopeful = StepTables(cache.profiler, hopeful=True).steps(key)
+    low_ns, emulations = np.array([hopeful.of(each)[0] for each in works]), cache.emulations
+    ratios = low_ns / [cache.steps(key).of(each)[0] for each in works]
+    assert 0.6 < ratios.min() < ratios.max() <= 1
+    assert cache.emulations >= emulations + 6
 
 
 def test_each_layer_of_a_dense_model_takes_exactly_the_same():

@@ -65,6 +65,7 @@ def test_it_finds_what_trying_everything_finds(plan, serving_cache):
 def test_its_bounds_rule_out_nothing_that_would_have_won(plan, monkeypatch):
     pruned = plan(tpot="110us", tightenings=0)
     monkeypatch.setattr(search, "most_rate", lambda *_: 4 * pruned.best.rate)
+    monkeypatch.setattr(search, "_UNLIKELY_RUNGS", 1000)
     monkeypatch.setattr(search, "_kind", lambda *_: object())
     monkeypatch.setattr(search, "least_latencies", lambda *_: search.Targets(0, 0))
     whole = plan(tpot="110us", tightenings=0)

@@ -30,13 +30,16 @@ _LONG_CONTEXT = 32768
 MOST = 1 << 30
 
 _SIZES_AT_EACH_PADDING = 12
+_HOPEFUL_LEEWAY = 1.1
+"""A very short layer can take a few percent less with more rows."""
 
 
 class StepTables:
     """The step costs of any number of replicas. Equal replicas share theirs."""
 
-    def __init__(self, profiler_of: Callable[[CostKey], Profiler]) -> None:
-        self._profiler_of = profiler_of
+    def __init__(self, profiler_of: Callable[[CostKey], Profiler], hopeful: bool = False) -> None:
+        """`hopeful` costs err low, and only take layers emulated at powers of two of rows."""
+        self._profiler_of, self._hopeful = profiler_of, hopeful
         self.steps = cache(self._steps)
         self._rows, self._answers = cache(self._row_costs), cache(self._answer_costs)
         self._attention = cache(lambda key, layer: _attention_costs(profiler_of(key), layer))
@@ -87,6 +90,8 @@ class StepTables:
             return tuple(len(even_part(rows, groups, group)) for group in range(groups))
 
         even = Curve(knots, lambda rows: measure(key, lanes, spread(rows)))
+        if self._hopeful and fine and groups == 1:
+            even = Curve(knots, partial(_least_cost, even))
         lone = Curve(knots, lambda rows: measure(key, lanes, (rows,)))
         return RowCosts(even, lone, groups)
 
@@ -130,6 +135,13 @@ class StepTables:
         if config.vocabulary * config.width > _NOTABLE_SHARE * config.parameters:
             knots = list(padding_edges(key.replicas[0].system.tensor.rows))
         return Curve(knots, profiler.answers)
+
+
+def _least_cost(curve: Curve, rows: int) -> Cost:
+    """More rows take no less time, and no more for each than at the power of two above."""
+    below, above = 1 << (rows.bit_length() - 1), 1 << (rows - 1).bit_length()
+    least = max(curve.at(below), added((0, 0), curve.at(above), rows / above))
+    return least if below == above else added((0, 0), least, 1 / _HOPEFUL_LEEWAY)
 
 
 def _attention_key(key: CostKey) -> CostKey:

@@ -26,7 +26,14 @@ _Alone = Callable[[int], tuple[float, float, int, float]]
 class InterpolatedExecutor:
     reads_blocks = False
 
-    def __init__(self, deployment: ServingDeployment, costs: CostCache) -> None:
+    def __init__(
+        self,
+        deployment: ServingDeployment,
+        costs: CostCache,
+        steps: Callable[[CostKey], StepCosts] | None = None,
+    ) -> None:
+        """`steps` take the place of the cache's own."""
+        self._steps = steps or costs.steps
         self.deployment, self._costs = deployment, costs
         self._model, self._transfers = deployment.model.without_capacities(), cache(self._transfer)
         self.set_faults(())
@@ -52,10 +59,10 @@ class InterpolatedExecutor:
             return None
         key, deployment = self._key(replica), self.deployment
         if deployment.draft is None:
-            return self._costs.steps(key)
-        draft = self._costs.steps(deployment.draft_key(key))
+            return self._steps(key)
+        draft = self._steps(deployment.draft_key(key))
         work = StepShape(deployment.scheduling.max_batch)
-        return partial(_with_drafts, self._costs.steps(key), draft, groups, work)
+        return partial(_with_drafts, self._steps(key), draft, groups, work)
 
     def swap(self, rank: DpRank, here: list[int], there: list[int], outward: bool) -> Cost:
         return self._swaps(rank.replica, outward).at(len(here))

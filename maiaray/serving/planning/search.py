@@ -30,6 +30,8 @@ _RUNGS_UP = 28
 """One that holds at its bound may show that to be too low, by up to half."""
 _UNEVEN_RUNGS = 4
 """About what uneven arrivals take from a likely rate."""
+_UNLIKELY_RUNGS = 6
+"""A deployment seldom passes so far above its likely rate."""
 _FRONT_RUNGS = 3
 """For a point of the front, a smaller gain is not worth the search."""
 _TIGHTER = 0.65
@@ -88,7 +90,8 @@ class Search:
                     continue
                 if lowest <= (highest := min(top + _RUNGS_UP, self._ceiling(each, targets))):
                     guess = max(min(likely, top, highest), lowest)
-                    climbs.append(Climb(each, targets, lowest, guess, highest, False))
+                    unlikely = likely + _UNLIKELY_RUNGS <= lowest
+                    climbs.append(Climb(each, targets, lowest, guess, highest, False, (), unlikely))
             if not climbs:
                 return best
             self._stage = (
@@ -166,7 +169,9 @@ class Search:
         leaders = []
         for climb, trials in zip(wave, self._try(wave), strict=True):
             if confirms and (rungs := [t.rung for t in trials if t.passes(climb.targets)]):
-                leaders.append(climb._replace(guess=max(rungs), confirms=True, earlier=trials))
+                leaders.append(
+                    climb._replace(guess=max(rungs), confirms=True, earlier=trials, unlikely=False)
+                )
         for climb in sorted(leaders, key=lambda each: -each.guess):
             best = self.incumbent(climb.targets)
             # One that its screening has already confirmed may yet hold a higher rate.

@@ -15,6 +15,9 @@ import numpy as np
 from maiaray.emulator.runtime.garbage import collector_paused
 from maiaray.errors import InputError, UserCodeError
 from maiaray.serving.costs.cost_cache import CostCache
+from maiaray.serving.costs.cost_key import CostKey
+from maiaray.serving.costs.steps import StepCosts
+from maiaray.serving.costs.tables import StepTables
 from maiaray.serving.engine.deployment import ServingDeployment
 from maiaray.serving.engine.engine import Engine, EngineConfig
 from maiaray.serving.engine.feeder import Feeder
@@ -98,6 +101,8 @@ class Climb(NamedTuple):
     """With long replays, and not the shortest that settle."""
     earlier: tuple[Trial, ...] = ()
     """Its replays so far, none of which is made again."""
+    unlikely: bool = False
+    """To pass at all. It is first tried with hopeful costs, which take far fewer emulations."""
 
 
 class Look(NamedTuple):
@@ -122,6 +127,10 @@ class Trials:
     @cached_property
     def _cost_cache(self) -> CostCache:
         return CostCache(self.folder)
+
+    @cached_property
+    def _hopeful_steps(self) -> Callable[[CostKey], StepCosts]:
+        return StepTables(self._cost_cache.profiler, hopeful=True).steps
 
     def __call__(self, task: SizeUp | Climb | Look) -> Any:
         if isinstance(task, SizeUp):
@@ -149,6 +158,14 @@ class Trials:
     def _climb(self, climb: Climb, executor: InterpolatedExecutor) -> list[Trial]:
         """Gives the new trials."""
         trials, targets = list(climb.earlier), climb.targets
+        if climb.unlikely:
+            hopeful = InterpolatedExecutor(
+                executor.deployment, self._cost_cache, self._hopeful_steps
+            )
+            trial = self._settle(hopeful, climb.lowest, targets, False, ())
+            if not trial.passes(targets):
+                outline = trial.rung, trial.time_s, trial.arrivals, trial.warm_up, trial.short_pool
+                return [Trial(*outline, most_batch=trial.most_batch)]
 
         def passes(rung: int) -> bool:
             for each in (each for each in trials if each.rung == rung):
