@@ -48,7 +48,11 @@ class ModelSetup:
         return system_of(self.options)
 
     def changed(self, **changes: object) -> "ModelSetup":
-        return ModelSetup(self._as_read() | changes)
+        changed = ModelSetup(self._as_read() | changes)
+        if "system" in vars(self) and changes.keys().isdisjoint(("system", "overrides", "profile")):
+            # A plan changes a setup for each candidate, and a system is slow to load.
+            vars(changed)["system"] = self.system
+        return changed
 
     def _as_read(self) -> dict[str, object]:
         return {**self.options, "family": self.family_file, "replacements": self._replacing_files}

@@ -30,8 +30,8 @@ _LONG_CONTEXT = 32768
 MOST = 1 << 30
 
 _SIZES_AT_EACH_PADDING = 12
-_HOPEFUL_LEEWAY = 1.1
-"""A very short layer can take a few percent less with more rows."""
+_HOPEFUL_LEEWAY = 1.15
+"""In a very short layer, either rule of `_least_cost` can be out by a tenth."""
 
 
 class StepTables:

@@ -30,8 +30,8 @@ _RUNGS_UP = 28
 """One that holds at its bound may show that to be too low, by up to half."""
 _UNEVEN_RUNGS = 4
 """About what uneven arrivals take from a likely rate."""
-_UNLIKELY_RUNGS = 6
-"""A deployment seldom passes so far above its likely rate."""
+_UNLIKELY_RUNGS = 3
+"""So far above its likely rate, a deployment mostly fails."""
 _FRONT_RUNGS = 3
 """For a point of the front, a smaller gain is not worth the search."""
 _TIGHTER = 0.65
