@@ -24,6 +24,7 @@ cdef class PacketNetwork:
     cdef readonly dict owners, nodes, queue_indices
     cdef readonly dict[object, Port] ports
     cdef readonly i64 own, seed, link_latency_ps, header_bytes, payload_bytes, pending
+    cdef readonly i64 crossing_ps, onward_ps
     cdef readonly EventScheduler scheduler
     cdef Inboxes inboxes
     cdef readonly Recorder recorder

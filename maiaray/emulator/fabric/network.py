@@ -58,15 +58,13 @@ class PacketNetwork:
         self.routes = FailoverRoutes(plan) if any(fault.down for fault in plan.faults) else None
         self.owners = plan.owners(owners)
         self.own = own
-        own_nodes = sorted(node for node, owner in self.owners.items() if owner == own)
+        own_nodes, layout = plan.layout(node for node, owner in self.owners.items() if owner == own)
         self.queue_indices = {node: at * per_node_queues for at, node in enumerate(own_nodes)}
         """The index of each node's event queue in the scheduler."""
         self.inboxes: Inboxes | None = None
         self.scheduler = EventScheduler(Arena())
         if per_node_queues:
-            queues = NodeQueues(
-                Arena(), plan.tiers(own_nodes), plan.direct_ps, (plan.rack_ps, plan.pod_ps)
-            )
+            queues = NodeQueues(Arena(), layout)
             self.scheduler, self.inboxes = queues, queues.inboxes
         self._interconnects: dict[int, Interconnect] = {}
         self.recorder = recorder
@@ -74,6 +72,8 @@ class PacketNetwork:
         self.chips = array("q", plan.chips)
         self.lossy = plan.lossy
         self.link_latency_ps = plan.link_latency_ps
+        self.crossing_ps, self.onward_ps = plan.crossing_ps(owners)
+        """The least time in which a packet reaches another partition, and then one of its chips."""
         self.header_bytes = plan.system.fabric.header_bytes
         self.payload_bytes = plan.system.fabric.payload_bytes
         self.nodes: dict[int, FabricNode] = {}
@@ -143,8 +143,8 @@ class PacketNetwork:
         if outbox is None:
             outbox = self.outboxes[partition] = Outbox()
         outbox.add(packet)
-        if not self.awaits and packet.arrival_ps + self.link_latency_ps < self.scheduler.horizon_ps:
-            self.scheduler.stop_before(packet.arrival_ps + self.link_latency_ps)
+        if not self.awaits and packet.arrival_ps + self.crossing_ps < self.scheduler.horizon_ps:
+            self.scheduler.stop_before(packet.arrival_ps + self.crossing_ps)
         self.recycle(packet)
 
     def collect(self) -> dict[int, Outbox]:

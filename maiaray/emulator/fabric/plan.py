@@ -5,14 +5,15 @@ that its packets could take. Parallel links are then one wide port, a rack's tie
 node, and tier 1 another. Otherwise every packet, link and switch is by itself.
 """
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from itertools import combinations
 from typing import NamedTuple
 
 from maiaray.emulator.chip.slowdown import Slowdown
 from maiaray.emulator.fabric.faults import CERTAIN, Fault
 from maiaray.emulator.sim.events import NEVER_PS
+from maiaray.emulator.sim.node_queues import Layout
 from maiaray.systems.schema import System
 from maiaray.systems.units import PS_PER_S
 from maiaray.systems.wiring import Wiring
@@ -86,12 +87,32 @@ class FabricPlan:
             owners[switch] = by_rack[rack]
         return owners
 
-    def tiers(self, nodes: Sequence[int]) -> list[list[int]]:
-        """Sorted nodes as groups that links join: the chips of each tray, and each switch alone."""
-        wiring = self.wiring
-        trays = Counter(node // wiring.tray_chips for node in nodes if wiring.tier(node) < 0)
-        switches = Counter(map(wiring.tier, nodes))
-        return [list(trays.values()), [1] * switches[0], [1] * switches[1]]
+    def layout(self, nodes: Iterable[int]) -> tuple[list[int], Layout]:
+        """One partition's nodes in the order in which they run, and how they are grouped."""
+        wiring, spines = self.wiring, []
+        racks: dict[int, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
+        for node in sorted(nodes):
+            tier = wiring.tier(node)
+            (spines if tier == 1 else racks[wiring.rack_of(node)][tier + 1]).append(node)
+        sizes = [
+            (list(Counter(chip // wiring.tray_chips for chip in chips).values()), len(leaves))
+            for chips, leaves in racks.values()
+        ]
+        ordered = [node for chips, leaves in racks.values() for node in chips + leaves] + spines
+        return ordered, Layout(sizes, len(spines), self.direct_ps, self.rack_ps, self.pod_ps)
+
+    def crossing_ps(self, by_rank: Sequence[int]) -> tuple[int, int]:
+        """The least latency of a link between partitions, and from there on to a chip."""
+
+        def splits(size: int) -> bool:
+            shares = {(chip // size, owner) for chip, owner in zip(self.chips, by_rank, strict=True)}
+            return len(shares) > len({group for group, _ in shares})
+
+        if not splits(self.wiring.rack_chips):
+            return self.pod_ps, self.rack_ps
+        if not splits(self.wiring.tray_chips):
+            return min(self.rack_ps, self.pod_ps), 0
+        return self.link_latency_ps, 0
 
     def cables(self, node: int, others: Sequence[int]) -> list[int]:
         """The keys of a node's ports to each of `others`."""

@@ -18,6 +18,7 @@ from maiaray.emulator.runtime.channel import ZmqChannel
 from maiaray.emulator.runtime.rounds import MOST_IN_A_MESH, Rounds
 from maiaray.emulator.runtime.wire import Summary, SyncReport
 from maiaray.emulator.sim.events import NEVER_PS
+from maiaray.emulator.sim.node_queues import NodeQueues
 
 ALL_IDLE = -1
 
@@ -50,6 +51,8 @@ class Synchroniser:
     def begin(self, programs: Sequence[Program]) -> None:
         self._predicted.clear()
         self._scheduler.stop_before(self._scheduler.now_ps)
+        if isinstance(self._scheduler, NodeQueues):
+            self._scheduler.chips_lead_ps = self._network.onward_ps
         sends = [send for each in programs for send in each.sends]
         free = [send for send in sends if not same(send.arguments[1], DIRECT_PATH)]
         longest_bytes = max((high(send.inputs[0].size_bytes) for send in free), default=0)
@@ -87,7 +90,7 @@ class Synchroniser:
         if summary.next_ps == NEVER_PS:
             return ALL_IDLE
         send_ps = summary.other_send_ps if summary.sender == self._network.own else summary.send_ps
-        return send_ps + self._network.link_latency_ps
+        return send_ps + self._network.crossing_ps
 
     def _run_until(self, horizon_ps: int) -> bool:
         if horizon_ps != ALL_IDLE:

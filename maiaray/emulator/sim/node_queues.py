@@ -1,14 +1,15 @@
 """An event queue for each node. Nodes run one after another, each as far as it safely can.
 
 That keeps a node's state in the cache and its heap short, and changes no node's order of events.
-Nodes are in tiers (chips, then switches), and chips are in groups (trays). A packet takes at least
-`window_ps` within a group, and reaches other groups only through the next tier. So the tiers can
-advance alternately, by one round trip at a time.
+A packet takes at least `direct_ps` within a tray, and reaches other trays only through its rack's
+leaves, and other racks only through the spines. So a rack runs alone for a round trip to the spines,
+and within that its leaves and its trays advance alternately, by one round trip at a time.
 """
 
 from array import array
 from collections.abc import Sequence
 from itertools import accumulate, chain
+from typing import NamedTuple
 
 import cython
 
@@ -25,18 +26,31 @@ _NEVER_PS = NEVER_PS
 _MOST_IN_THE_CACHE, _FAR_WINDOWS = 32, 8
 
 
+class Layout(NamedTuple):
+    """Nodes are numbered rack by rack, each with its chips before its leaves. Spines come last."""
+
+    racks: Sequence[tuple[Sequence[int], int]]
+    """For each, how many chips each of its trays has, and how many leaves there are."""
+    spines: int
+    direct_ps: int
+    rack_ps: int
+    pod_ps: int
+    """The least latencies from chip to chip, to a leaf, and from that to a spine."""
+
+
 class NodeQueues(EventScheduler):
-    def __init__(
-        self, arena: Arena, tiers: Sequence[Sequence[int]], window_ps: int, hops_ps: Sequence[int]
-    ) -> None:
-        """Each tier lists its groups' sizes. `hops_ps` are the least latencies between tiers."""
-        self._firsts = array("q", accumulate(chain(*tiers), initial=0))
-        """The first node of each group."""
-        self._first_groups = array("q", accumulate(map(len, tiers), initial=0))
-        self._heights_ps = array("q", accumulate(hops_ps, initial=0))
-        self._tiers = len(tiers)
-        self._window_ps = window_ps
-        nodes = sum(chain(*tiers))
+    def __init__(self, arena: Arena, layout: Layout) -> None:
+        parts = [part for trays, leaves in layout.racks for part in (trays, [1] * leaves)]
+        parts.append([1] * layout.spines)
+        self._firsts = array("q", accumulate(chain(*parts), initial=0))
+        """The first node of each group: a tray, or one switch."""
+        self._first_groups = array("q", accumulate(map(len, parts), initial=0))
+        """Of each part: a rack's trays, its leaves, and at the end the spines."""
+        self._spines = len(parts) - 1
+        self._window_ps, self._rack_ps, self._pod_ps = layout[2:]
+        self.chips_lead_ps = 0
+        """How far chips may pass the horizon, if what it holds back comes through their leaves."""
+        nodes = sum(chain(*parts))
         EventScheduler.__init__(self, arena, nodes)
         self.inboxes = Inboxes(arena, nodes)
         self._own_ps = array("q", [0] * nodes)
@@ -66,13 +80,52 @@ class NodeQueues(EventScheduler):
             if self._unawaiting:
                 fired += self._run_ahead(most_events - fired)
                 continue
-            next_ps = self.next_ps()
-            if next_ps >= self.horizon_ps:
+            chips_ps, leaves_ps = self._all_due_ps(0), self._all_due_ps(1)
+            spines_ps = self._part_due_ps(self._spines)
+            switches_ps = min(leaves_ps, spines_ps)
+            if chips_ps >= self._chips_horizon_ps() and switches_ps >= self.horizon_ps:
                 return True
-            self.now_ps = next_ps
-            for tier in range(self._tiers):
-                fired += self._run_tier(tier, self._safe_ps(tier))
+            self.now_ps = min(chips_ps, switches_ps)
+            up_ps = min(chips_ps + self._rack_ps, leaves_ps) + self._pod_ps
+            for trays in range(0, self._spines, 2):
+                fired += self._run_rack(trays, min(up_ps, spines_ps) + self._pod_ps)
+            if (spines_ps := self._part_due_ps(self._spines)) < self.horizon_ps:
+                leaves_ps = min(self._all_due_ps(1), spines_ps + self._pod_ps)
+                up_ps = min(self._all_due_ps(0) + self._rack_ps, leaves_ps) + self._pod_ps
+                fired += self._run_part(self._spines, up_ps, 0)
         return False
+
+    def _run_rack(self, trays: int, down_ps: int) -> int:
+        """No further packet comes down from the spines before `down_ps`."""
+        leaves, rack_ps, fired = trays + 1, self._rack_ps, 0
+        chips_ps, leaves_ps = self._part_due_ps(trays), self._part_due_ps(leaves)
+        while not self._unawaiting or not fired:
+            end_ps = min(min(chips_ps, leaves_ps + rack_ps) + rack_ps, down_ps, self.horizon_ps)
+            leaves_run = leaves_ps < end_ps
+            if leaves_run:
+                fired += self._run_part(leaves, end_ps, 0)
+                chips_ps, leaves_ps = self._part_due_ps(trays), self._part_due_ps(leaves)
+            end_ps = min(leaves_ps, chips_ps + rack_ps, down_ps) + rack_ps
+            if chips_ps < min(end_ps, self._chips_horizon_ps()):
+                fired += self._run_part(trays, end_ps, self._window_ps)
+                chips_ps, leaves_ps = self._part_due_ps(trays), self._part_due_ps(leaves)
+            elif not leaves_run:
+                break
+        return fired
+
+    def _chips_horizon_ps(self) -> int:
+        return min(self.horizon_ps + self.chips_lead_ps, _NEVER_PS)
+
+    def _all_due_ps(self, first_part: int) -> int:
+        """Of every rack's trays, or from 1 its leaves."""
+        due_ps = _NEVER_PS
+        for part in range(first_part, self._spines, 2):
+            due_ps = min(due_ps, self._part_due_ps(part))
+        return due_ps
+
+    def _part_due_ps(self, part: int) -> int:
+        first, end = self._first_groups[part], self._first_groups[part + 1]
+        return self._due_ps(self._firsts[first], self._firsts[end])
 
     def _due_ps(self, first: int, end: int) -> int:
         due_ps = _NEVER_PS
@@ -80,23 +133,11 @@ class NodeQueues(EventScheduler):
             due_ps = min(due_ps, self._own_ps[node], self.inboxes.first_ps[node])
         return due_ps
 
-    def _safe_ps(self, tier: int) -> int:
-        """The time before which no further packet can arrive from another tier."""
-        heights_ps, groups = self._heights_ps, self._first_groups
-        end_ps = _NEVER_PS
-        for other in range(self._tiers):
-            due_ps = self._due_ps(self._firsts[groups[other]], self._firsts[groups[other + 1]])
-            for neighbour in range(tier - 1, tier + 2, 2):
-                if 0 <= neighbour < self._tiers:
-                    sends_ps = due_ps + abs(heights_ps[neighbour] - heights_ps[other])
-                    end_ps = min(end_ps, sends_ps + abs(heights_ps[neighbour] - heights_ps[tier]))
-        return end_ps
-
-    def _run_tier(self, tier: int, end_ps: int) -> int:
-        window_ps = 0 if tier else self._window_ps
+    def _run_part(self, part: int, end_ps: int, window_ps: int) -> int:
+        """`window_ps` is 0 for switches, which send each other nothing."""
         fired, waiting = 0, -1
         # Each group's inboxes are prefetched while the group before it runs.
-        for group in range(self._first_groups[tier], self._first_groups[tier + 1]):
+        for group in range(self._first_groups[part], self._first_groups[part + 1]):
             if self._due_ps(self._firsts[group], self._firsts[group + 1]) < end_ps:
                 for node in range(self._firsts[group], self._firsts[group + 1]):
                     prefetch(cython.cast(Address, self._footprints[node]), 512)
@@ -112,8 +153,11 @@ class NodeQueues(EventScheduler):
             self._warm(first, end, end_ps)
         far_ps = end_ps + _FAR_WINDOWS * self._window_ps
         # The horizon may come nearer meanwhile, but never into the window that is running.
-        while (next_ps := self._due_ps(first, end)) < min(end_ps, self.horizon_ps):
-            stop_ps = min(next_ps + window_ps if window_ps else end_ps, end_ps, self.horizon_ps)
+        while True:
+            end_ps = min(end_ps, self._chips_horizon_ps() if window_ps else self.horizon_ps)
+            if (next_ps := self._due_ps(first, end)) >= end_ps:
+                break
+            stop_ps = min(next_ps + window_ps, end_ps) if window_ps else end_ps
             for node in range(first, end):
                 if self._due_ps(node, node + 1) < stop_ps:
                     queue = self.queues[node]
