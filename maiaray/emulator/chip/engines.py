@@ -122,7 +122,9 @@ class Chip(Sequencer):
             prefetch(self.queues[at].unstarted, cython.sizeof(EntryFields))
             prefetch(self.queues[at].oldest, cython.sizeof(EntryFields))
             prefetch(self.queues[at].newest, 1)
-            if self.queues[at].unstarted and not self.defers:
+            if self.defers:
+                prefetch(cython.address(self.queues[at].upcoming[self.queues[at].appended]), 1)
+            elif self.queues[at].unstarted:
                 prefetch_entry(self.queues + at, 1)
         prefetch(self.spare, cython.sizeof(EntryFields))
 

@@ -24,30 +24,45 @@ cdef class Egress(FabricNode):
     cdef list[Flow] flows
     cdef PortGroup switched_group
 
+    @cython.final
     cdef PortGroup group(self, i64 peer, bint switched)
     @cython.locals(connection=Connection)
     cdef Connection connection(self, i64 peer, i64 priority, i64 path, i64 replay_channel)
+    @cython.final
     cdef bint is_open(self, i64 peer, PortGroup group, Port port) except -1
+    @cython.final
     cdef object send_control(self, Packet packet, bint switched, i64 ready_ps)
+    @cython.final
     cdef object send_ready(self, Connection connection)
     cdef object resume(self, Port port)
+    @cython.final
     cdef object wake(self, i64 index)
     @cython.locals(passed=i64)
+    @cython.final
     cdef object pump(self, PortGroup group)
     @cython.locals(took_ps=i64, start_ps=i64)
+    @cython.final
     cdef object write(self, Flow flow, i64 position, NicTransfer send, i64 first, i64 count)
     cdef object retry(self, Flow flow, i64 position)
     cdef object track(self, Flow flow, NicTransfer send, i64 first)
     cdef object all_written(self, NicTransfer send)
     @cython.locals(level=i64, flow=Flow)
+    @cython.final
     cdef bint _serve(self, PortGroup group, i64 position) except -1
     @cython.locals(best=Flow, before_best=Flow, before=Flow, flow=Flow, least=i64, tried=i64)
+    @cython.final
     cdef Flow _pick(self, PortGroup group, i64 position, i64 level)
+    @cython.final
     cdef object _take_turn(self, Flow flow, i64 position)
+    @cython.final
     cdef object _write_next(self, Flow flow, i64 position)
+    @cython.final
     cdef bint _enlist(self, Flow flow) except -1
+    @cython.final
     cdef bint _wants(self, Flow flow) except -1
+    @cython.final
     cdef bint _is_usable(self, Flow flow) except -1
+    @cython.final
     cdef object _wake_at(self, PortGroup group, i64 time_ps)
     cdef PortGroup _new_group(self, list cables, bint switched)
     @cython.locals(congestion=Congestion)

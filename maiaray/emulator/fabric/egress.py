@@ -113,6 +113,10 @@ class Egress(FabricNode):
         assert group is not None
         ports = group.ports
         group.control_turn += 1
+        if len(ports) == 1 and self.network.routes is None:
+            packet.entropy = group.control_turn & 0xFFFF
+            ports[0].send_control(packet, ready_ps)
+            return
         while not self.is_open(peer, group, ports[group.control_turn % len(ports)]):
             group.control_turn += 1
         packet.entropy = group.control_turn // len(ports) & 0xFFFF
@@ -334,6 +338,7 @@ class Egress(FabricNode):
         flow = Flow(connection, group, congestion, lossy)
         flow.index = len(self.flows)
         self.flows.append(flow)
+        self.network.pages.note(flow)
         self.events.footprint.add_object(flow)
         if flow.windowed:
             self.events.footprint.add(cython.cast(Address, congestion), 96)

@@ -7,6 +7,7 @@ from maiaray.emulator.sim.event_scheduler cimport EventScheduler
 from maiaray.emulator.sim.random_hash cimport scramble
 from maiaray.emulator.sim.clock cimport duration_ps, i64
 from maiaray.emulator.sim.events cimport EventQueue, Handler, event_order
+from maiaray.emulator.sim.huge_pages cimport HugePages
 from maiaray.emulator.sim.inboxes cimport Inboxes
 from maiaray.emulator.sim.pointers cimport Address, prefetch
 from maiaray.emulator.sim.resource_structs cimport Resource, ResourceFields, book
@@ -38,6 +39,7 @@ cdef class PacketNetwork:
     cdef readonly list timers_ps
     cdef readonly dict outboxes
     cdef dict _interconnects
+    cdef HugePages pages
 
     cpdef Port port(self, cable)
     @cython.locals(packet=Packet)

@@ -24,6 +24,7 @@ from maiaray.emulator.sim.events import (
     Handler,
     event_order,
 )
+from maiaray.emulator.sim.huge_pages import HugePages
 from maiaray.emulator.sim.inboxes import Inboxes
 from maiaray.emulator.sim.node_queues import NodeQueues
 from maiaray.emulator.sim.random_hash import scramble
@@ -67,6 +68,7 @@ class PacketNetwork:
             queues = NodeQueues(Arena(), layout)
             self.scheduler, self.inboxes = queues, queues.inboxes
         self._interconnects: dict[int, Interconnect] = {}
+        self.pages = HugePages()
         self.recorder = recorder
         self.seed = seed
         self.chips = array("q", plan.chips)
@@ -112,6 +114,7 @@ class PacketNetwork:
         else:
             packet = Packet()
             self.packets.append(packet)
+            self.pages.note(packet)
         return packet
 
     def recycle(self, packet: Packet) -> None:
@@ -124,6 +127,7 @@ class PacketNetwork:
             return self.spare_transfers.pop()
         transfer = NicTransfer(len(self.transfers))
         self.transfers.append(transfer)
+        self.pages.note(transfer)
         return transfer
 
     def release(self, transfer: NicTransfer) -> None:
@@ -196,6 +200,7 @@ class FabricNode(Handler):
         self.packet_order = event_order(ARRIVAL_PHASE, number, 0)
         self.order = event_order(TRANSMIT_PHASE, number, 0)
         network.nodes[number] = self
+        self.network.pages.note(self)
 
     def at(self, time_ps: int, number: int, kind: int) -> None:
         """Only a node's own events may call this, or its count would depend on the partition."""

@@ -31,10 +31,17 @@ cdef class Switch(FabricNode):
     cdef int handle(self, i64 kind, i64 number) except -1
     cdef object resume(self, Port port)
     @cython.locals(cables=list, position=i64)
+    @cython.final
     cdef PortQueue _route(self, Packet packet)
+    @cython.final
     cdef PortQueue _queue(self, Port port)
+    @cython.final
     cdef object _hold(self, PortQueue queue, Packet packet)
+    @cython.final
     cdef object _serve(self, PortQueue queue)
+    @cython.final
     cdef int _release(self, PortQueue queue, Packet packet) except -1
+    @cython.final
     cdef object _pause(self, PortQueue inlet, i64 priority, i64 kind)
+    @cython.final
     cdef object _drop(self, Packet packet)

@@ -50,12 +50,26 @@ class NicTransfer:
         """Each packet's state, if packets can be lost."""
         self.connection: Any = None
         self.later: NicTransfer | None = None
+        self.route: Address = cython.NULL
+        self.flow: Address = cython.NULL
+        self.congestion: Address = cython.NULL
+        """These three are only for prefetching."""
 
     def post(self, owner: Chip, entry: QueueEntry, packets: int) -> None:
         self.owner = owner
         """The chip itself, or a replay context on it."""
         self.entry = entry
         self.packets = packets
+        self.route = entry.route
+
+    def warm(self) -> None:
+        """Prefetch what its next packet will need."""
+        prefetch(self.entry, 128)
+        prefetch(self.route, 96)
+        if self.flow:
+            prefetch(cython.cast(Address, self.connection), 128)
+            prefetch(self.flow, 128)
+            prefetch(self.congestion, 64)
 
 
 class MessageStream:

@@ -25,10 +25,14 @@ if not cython.compiled:
 
 _DATA, _ACKNOWLEDGEMENT, _ADDRESS = packets.DATA, packets.ACKNOWLEDGEMENT, packets.ADDRESS
 _INCREMENT, _NEVER_PS = packets.INCREMENT, NEVER_PS
+_PEER_SLOTS = 127
 _ARRIVE, _WAKE, _READY, _FINISH, _DATA_TIMER = ARRIVE, WAKE, READY, FINISH, DATA_TIMER
 
 
 class Nic(Signals):
+    _by_peer: list["Address"]
+    """A cache of `streams`, in which a look-up takes four cache misses."""
+
     def __init__(
         self, network: PacketNetwork, rank: int, datapath: Datapath, bounds: ArrivalBounds
     ) -> None:
@@ -89,14 +93,21 @@ class Nic(Signals):
             Signals.deliver(self, packet)
 
     def preview(self, argument: int) -> None:
-        kind, handle = argument & 7, -1
+        prefetch_item(self.network.transfers, self._handle_in(argument), 224)
+
+    def preview_further(self, argument: int) -> None:
+        handle = self._handle_in(argument)
+        if 0 <= handle < len(self.network.transfers):
+            self.network.transfers[handle].warm()
+
+    def _handle_in(self, argument: int) -> int:
+        """Of an event's transfer, or -1."""
+        kind = argument & 7
         if kind == _ARRIVE:
             packet = cython.cast(Packet, cython.cast(Address, argument))
             if packet.kind <= _ACKNOWLEDGEMENT:
-                handle = packet.receiver if packet.kind == _DATA else packet.sender
-        elif _READY <= kind <= _FINISH:
-            handle = argument >> 3
-        prefetch_item(self.network.transfers, handle, 208)
+                return packet.receiver if packet.kind == _DATA else packet.sender
+        return argument >> 3 if _READY <= kind <= _FINISH else -1
 
     def warm(self) -> None:
         self.chip.warm()
@@ -155,10 +166,16 @@ class Nic(Signals):
         key = peer * self.channels + channel
         if likely.key == key:
             return likely
+        slot = cython.cast(cython.size_t, peer) % _PEER_SLOTS
+        if self._by_peer[slot]:
+            likely = cython.cast(MessageStream, self._by_peer[slot])
+            if likely.key == key:
+                return likely
         stream = self.streams.get(key)
         if stream is None:
             stream = self.streams[key] = MessageStream(key)
             self.events.footprint.add_object(stream)
+        self._by_peer[slot] = cython.cast(Address, stream)
         return stream
 
     def _post(self, transfer: NicTransfer, owner: Chip, entry: QueueEntry) -> None:
@@ -234,6 +251,9 @@ class Nic(Signals):
             send.content = send.owner.running(entry).outgoing()
         self._contend(send, 1)
         connection = send.connection
+        assert connection.first is not None
+        send.flow = cython.cast(Address, connection.first)
+        send.congestion = cython.cast(Address, connection.first.congestion)
         connection.append(send)
         self.send_ready(connection)
 

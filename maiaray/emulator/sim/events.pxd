@@ -13,6 +13,7 @@ cpdef i64 event_order(i64 phase, i64 source, i64 counter) except? -1
 cdef class Handler:
     cdef int fire(self, i64 argument) except -1
     cdef void preview(self, i64 argument) noexcept
+    cdef void preview_further(self, i64 argument) noexcept
     cdef void warm(self) noexcept
 
 @cython.final

@@ -45,6 +45,9 @@ class Handler:
     def preview(self, argument: int) -> None:
         """Prefetch what the event will need. This must change no state."""
 
+    def preview_further(self, argument: int) -> None:
+        """Prefetch what that in turn points to."""
+
     def warm(self) -> None:
         """Prefetch what this handler's next few events may need."""
 

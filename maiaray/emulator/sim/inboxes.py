@@ -83,6 +83,9 @@ class Inboxes:
             if 0 <= at + _AHEAD < count:
                 event = events + (at + _AHEAD)
                 cython.cast(Handler, event.handler).preview(event.argument)
+            if 0 <= at + _AHEAD // 2 < count:
+                event = events + (at + _AHEAD // 2)
+                cython.cast(Handler, event.handler).preview_further(event.argument)
             if at >= 0:
                 event = events + at
                 fired += queue.run_before(event.time_ps, event.order)

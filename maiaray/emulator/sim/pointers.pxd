@@ -1,4 +1,4 @@
-# Hints to the cache and to AddressSanitizer, which Python cannot spell.
+# Hints to the cache, to the kernel and to AddressSanitizer, which Python cannot spell.
 
 from cpython.list cimport PyList_GET_ITEM, PyList_GET_SIZE
 
@@ -13,6 +13,12 @@ cdef extern from *:
         __asm__ volatile("");  /* Or GCC finds that this does nothing, and drops it. */
     #endif
     }
+    #ifdef __linux__
+    #include <sys/mman.h>
+    #define use_huge_page(start, size_bytes) ((void)madvise(start, size_bytes, 25))  /* COLLAPSE */
+    #else
+    #define use_huge_page(start, size_bytes) ((void)0)
+    #endif
     #ifdef MAIARAY_ASAN
     #include <sanitizer/asan_interface.h>
     #define GUARD_BYTES 1024  /* Past NumPy's own cache of small blocks, which would stay poisoned. */
@@ -28,6 +34,7 @@ cdef extern from *:
     void poison(const void* start, size_t size_bytes)
     void unpoison(const void* start, size_t size_bytes)
     void prefetch(const void* start, Py_ssize_t size_bytes)
+    void use_huge_page(void* start, size_t size_bytes)
 
 ctypedef void* Address
 

@@ -24,5 +24,8 @@ def list_items(items: list[Any]) -> Address: ...
 def prefetch(start: Address, size_bytes: int) -> None:
     """Start loading these bytes into the CPU cache. An invalid address is harmless."""
 
+def use_huge_page(start: Address, size_bytes: int) -> None:
+    """The contents stay. It does nothing before Linux 6.1, or if the range is not all mapped."""
+
 def prefetch_item(items: list[Any], at: int, size_bytes: int) -> None:
     """Prefetch a list's item, if it exists. Taking a reference to it would stall on the miss."""
