@@ -22,7 +22,7 @@ cdef class NodeQueues(EventScheduler):
     cpdef i64 next_ps(self) except -1
     @cython.locals(fired=i64, trays=i64, up_ps=i64, leaves_ps=i64, spines_ps=i64, switches_ps=i64)
     cpdef bint run(self, i64 most_events) except -1
-    @cython.locals(fired=i64, leaves=i64, end_ps=i64, leaves_run=bint)
+    @cython.locals(fired=i64, leaves=i64, end_ps=i64, leaves_run=bint, cold=bint, many=bint)
     cdef i64 _run_rack(self, i64 trays, i64 down_ps) except -1
     @cython.final
     cdef inline i64 _chips_horizon_ps(self) except -1
@@ -32,9 +32,9 @@ cdef class NodeQueues(EventScheduler):
     @cython.final
     cdef inline i64 _due_ps(self, i64 first, i64 end) except -1
     @cython.locals(fired=i64, group=i64, waiting=i64)
-    cdef i64 _run_part(self, i64 part, i64 end_ps, i64 window_ps) except -1
+    cdef i64 _run_part(self, i64 part, i64 end_ps, i64 window_ps, bint cold) except -1
     @cython.locals(fired=i64, node=i64, next_ps=i64, stop_ps=i64)
-    cdef i64 _run_group(self, i64 group, i64 end_ps, i64 window_ps) except -1
+    cdef i64 _run_group(self, i64 group, i64 end_ps, i64 window_ps, bint cold) except -1
     @cython.locals(node=i64)
     cdef int _warm(self, i64 first, i64 end, i64 end_ps) except -1
     @cython.locals(node=i64)

@@ -92,22 +92,24 @@ class NodeQueues(EventScheduler):
             if (spines_ps := self._part_due_ps(self._spines)) < self.horizon_ps:
                 leaves_ps = min(self._all_due_ps(1), spines_ps + self._pod_ps)
                 up_ps = min(self._all_due_ps(0) + self._rack_ps, leaves_ps) + self._pod_ps
-                fired += self._run_part(self._spines, up_ps, 0)
+                fired += self._run_part(self._spines, up_ps, 0, True)
         return False
 
     def _run_rack(self, trays: int, down_ps: int) -> int:
         """No further packet comes down from the spines before `down_ps`."""
         leaves, rack_ps, fired = trays + 1, self._rack_ps, 0
         chips_ps, leaves_ps = self._part_due_ps(trays), self._part_due_ps(leaves)
+        cold = many = len(self.queues) > _MOST_IN_THE_CACHE
         while not self._unawaiting or not fired:
             end_ps = min(min(chips_ps, leaves_ps + rack_ps) + rack_ps, down_ps, self.horizon_ps)
             leaves_run = leaves_ps < end_ps
             if leaves_run:
-                fired += self._run_part(leaves, end_ps, 0)
+                fired += self._run_part(leaves, end_ps, 0, many)
                 chips_ps, leaves_ps = self._part_due_ps(trays), self._part_due_ps(leaves)
             end_ps = min(leaves_ps, chips_ps + rack_ps, down_ps) + rack_ps
             if chips_ps < min(end_ps, self._chips_horizon_ps()):
-                fired += self._run_part(trays, end_ps, self._window_ps)
+                fired += self._run_part(trays, end_ps, self._window_ps, cold)
+                cold = False
                 chips_ps, leaves_ps = self._part_due_ps(trays), self._part_due_ps(leaves)
             elif not leaves_run:
                 break
@@ -133,8 +135,8 @@ class NodeQueues(EventScheduler):
             due_ps = min(due_ps, self._own_ps[node], self.inboxes.first_ps[node])
         return due_ps
 
-    def _run_part(self, part: int, end_ps: int, window_ps: int) -> int:
-        """`window_ps` is 0 for switches, which send each other nothing."""
+    def _run_part(self, part: int, end_ps: int, window_ps: int, cold: bool) -> int:
+        """`window_ps` is 0 for switches, which send each other nothing. If `cold`, prefetch."""
         fired, waiting = 0, -1
         # Each group's inboxes are prefetched while the group before it runs.
         for group in range(self._first_groups[part], self._first_groups[part + 1]):
@@ -143,13 +145,13 @@ class NodeQueues(EventScheduler):
                     prefetch(cython.cast(Address, self._footprints[node]), 512)
                     self.inboxes.fetch(node)
                 if waiting >= 0:
-                    fired += self._run_group(waiting, end_ps, window_ps)
+                    fired += self._run_group(waiting, end_ps, window_ps, cold)
                 waiting = group
-        return fired + (self._run_group(waiting, end_ps, window_ps) if waiting >= 0 else 0)
+        return fired + (self._run_group(waiting, end_ps, window_ps, cold) if waiting >= 0 else 0)
 
-    def _run_group(self, group: int, end_ps: int, window_ps: int) -> int:
+    def _run_group(self, group: int, end_ps: int, window_ps: int, cold: bool) -> int:
         first, end, fired = self._firsts[group], self._firsts[group + 1], 0
-        if len(self.queues) > _MOST_IN_THE_CACHE:
+        if cold:
             self._warm(first, end, end_ps)
         far_ps = end_ps + _FAR_WINDOWS * self._window_ps
         # The horizon may come nearer meanwhile, but never into the window that is running.
