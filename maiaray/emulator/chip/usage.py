@@ -47,7 +47,24 @@ class Usage:
             self.busy_s[kind] = max(self.busy_s.get(kind, 0.0), busy_s)
 
 
-def measure_usage(chip: Chip, links_bytes: Iterable[int], system: System) -> Usage:
+class UsageMeter:
+    """Most chips of a large pod have counted alike, and are worked out once."""
+
+    def __init__(self) -> None:
+        self._insides: dict[object, Usage] = {}
+
+    def measure(self, chip: Chip, links_bytes: Iterable[int], system: System) -> Usage:
+        table = chip.route_table
+        carried = frozenset(table.carried_bytes().items())
+        key = id(system), bytes(chip.counters.meters()), table.stacks_apart, carried
+        inside = self._insides.get(key) or self._insides.setdefault(key, _inside(chip, system))
+        usage = Usage(dict(inside.energy_j), inside.busy_s, inside.multiply_adds)
+        for size_bytes in links_bytes:
+            usage.spend("network", size_bytes * system.energy.link_fj)
+        return usage
+
+
+def _inside(chip: Chip, system: System) -> Usage:
     usage, energy = Usage(), system.energy
     meters = np.asarray(chip.counters.meters()).reshape(-1, len(Meter))
     for place in np.flatnonzero(meters[:, Meter.ISSUES]).tolist():
@@ -73,8 +90,6 @@ def measure_usage(chip: Chip, links_bytes: Iterable[int], system: System) -> Usa
         if part := _PARTS_BY_RESOURCE.get(kind):
             scale = 1.0 if part == "global_network" else _voltage_squared(place, system)
             usage.spend(part, carried_bytes * getattr(energy, f"{part}_fj") * scale)
-    for size_bytes in links_bytes:
-        usage.spend("network", size_bytes * energy.link_fj)
     return usage
 
 

@@ -89,7 +89,8 @@ class FabricPlan:
 
     def layout(self, nodes: Iterable[int]) -> tuple[list[int], Layout]:
         """One partition's nodes in the order in which they run, and how they are grouped."""
-        wiring, spines = self.wiring, []
+        wiring = self.wiring
+        spines: list[int] = []
         racks: dict[int, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
         for node in sorted(nodes):
             tier = wiring.tier(node)
@@ -105,7 +106,9 @@ class FabricPlan:
         """The least latency of a link between partitions, and from there on to a chip."""
 
         def splits(size: int) -> bool:
-            shares = {(chip // size, owner) for chip, owner in zip(self.chips, by_rank, strict=True)}
+            shares = {
+                (chip // size, owner) for chip, owner in zip(self.chips, by_rank, strict=True)
+            }
             return len(shares) > len({group for group, _ in shares})
 
         if not splits(self.wiring.rack_chips):

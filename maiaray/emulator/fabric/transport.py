@@ -106,7 +106,8 @@ class Nic(Signals):
         if kind == _ARRIVE:
             packet = cython.cast(Packet, cython.cast(Address, argument))
             if packet.kind <= _ACKNOWLEDGEMENT:
-                return packet.receiver if packet.kind == _DATA else packet.sender
+                handle: int = packet.receiver if packet.kind == _DATA else packet.sender
+                return handle
         return argument >> 3 if _READY <= kind <= _FINISH else -1
 
     def warm(self) -> None:

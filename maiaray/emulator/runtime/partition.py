@@ -11,7 +11,7 @@ from maiaray.emulator.checks.stalls import stalls
 from maiaray.emulator.chip.datapath import Datapath
 from maiaray.emulator.chip.engines import Chip
 from maiaray.emulator.chip.executable import Executable
-from maiaray.emulator.chip.usage import measure_usage
+from maiaray.emulator.chip.usage import UsageMeter
 from maiaray.emulator.chip.value_probes import Probes
 from maiaray.emulator.fabric.arrival_bounds import ArrivalBounds
 from maiaray.emulator.fabric.link_counters import port_records
@@ -252,6 +252,7 @@ class Partition:
         chips, players = [nic.chip for nic in self._running.values()], self._replay.foreground
         workers: list[Chip | Player] = [*chips, *players.values()]
         unreached = tuple((nic.rank, peer) for nic in nics for peer in nic.unreached)
+        meter = UsageMeter()
         return Ending(
             end_ps=max((each.end_ps for each in workers), default=0),
             digest=self._recorder.digest.total + self._replay.digest,
@@ -270,7 +271,7 @@ class Partition:
             stalls=tuple(stall for chip in chips if not chip.stopped for stall in stalls(chip)),
             snapshots=tuple(each for nic in nics for each in nic.chip.datapath.probes.drain()),
             usages={
-                number: measure_usage(nic.chip, _links_bytes(nic), self._kinds[number])
+                number: meter.measure(nic.chip, _links_bytes(nic), self._kinds[number])
                 for number, nic in self._nics.items()
                 if number in self._running or number in players
             },

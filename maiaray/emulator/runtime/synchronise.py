@@ -2,8 +2,8 @@
 
 In a round the partitions trade packets and reports, from which each works out the same bounds on
 all the others. If every packet of a launch takes one lossless direct link, a partition then runs
-until the earliest arrival of a packet that it awaits. Otherwise it runs until one link latency
-after the earliest time at which any other could send.
+until the earliest arrival of a packet that it awaits. Otherwise it runs until a packet could have
+crossed from another partition, sent at the earliest time at which that could send.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -39,6 +39,9 @@ class Synchroniser:
         self._rounds: Rounds | None = None
         if channel is not None:
             self._rounds = Rounds(channel, network.own, self._partitions, network.admit)
+        self._tiers: NodeQueues | None = None
+        """Set if only the links to one node of spines join the partitions."""
+        self._has_spines = any(network.plan.wiring.tier(node) == 1 for node in network.nodes)
         self._lookaheads: dict[int, Lookahead] = {}
         self._predicted: set[int] = set()
         self.reached_ps = 0
@@ -53,6 +56,8 @@ class Synchroniser:
         self._scheduler.stop_before(self._scheduler.now_ps)
         if isinstance(self._scheduler, NodeQueues):
             self._scheduler.chips_lead_ps = self._network.onward_ps
+            if self._network.onward_ps and self._network.plan.grouped:
+                self._tiers, self._scheduler.spines_lead_ps = self._scheduler, 0
         sends = [send for each in programs for send in each.sends]
         free = [send for send in sends if not same(send.arguments[1], DIRECT_PATH)]
         longest_bytes = max((high(send.inputs[0].size_bytes) for send in free), default=0)
@@ -72,6 +77,12 @@ class Synchroniser:
         own = (
             self._report_awaited(arrivals_ps) if self._network.awaits else self._report(arrivals_ps)
         )
+        if self._tiers is not None:
+            leaves_ps, spines_ps = self._tiers.tiers_due_ps()
+            if self._has_spines:
+                own = own._replace(leaves_ps=min(leaves_ps, *arrivals_ps), spines_ps=spines_ps)
+            else:
+                own = own._replace(leaves_ps=leaves_ps, spines_ps=min(arrivals_ps))
         if self._partitions > MOST_IN_A_MESH:
             summary = self._rounds.over_tree(summarise({self._network.own: own}), outboxes)
             return self._run_until(self._horizon_ps(summary))
@@ -86,11 +97,20 @@ class Synchroniser:
         return min(due_ps) < NEVER_PS
 
     def _horizon_ps(self, summary: Summary) -> int:
-        """One link latency after the earliest send of any other partition."""
+        """When the earliest send of any other partition could arrive."""
         if summary.next_ps == NEVER_PS:
             return ALL_IDLE
         send_ps = summary.other_send_ps if summary.sender == self._network.own else summary.send_ps
-        return send_ps + self._network.crossing_ps
+        crossing_ps = self._network.crossing_ps
+        if self._tiers is not None:
+            self._tiers.spines_lead_ps = 0
+            if send_ps < min(summary.leaves_ps, summary.spines_ps) + 2 * crossing_ps:
+                # The others are busy. All racks and the spines then take turns, a round trip at a
+                # time, so that each chip comes into the cache half as often.
+                send_ps = min(summary.spines_ps, summary.leaves_ps + crossing_ps)
+                up_ps = min(summary.leaves_ps, summary.spines_ps + crossing_ps)
+                self._tiers.spines_lead_ps = up_ps - send_ps
+        return send_ps + crossing_ps
 
     def _run_until(self, horizon_ps: int) -> bool:
         if horizon_ps != ALL_IDLE:
@@ -163,7 +183,11 @@ def summarise(reports: Mapping[int, SyncReport]) -> Summary:
     sender = sends_ps.index(min(sends_ps))
     send_ps = sends_ps.pop(sender)
     horizon_ps = max(each.horizon_ps for each in reports.values())
-    return Summary(next_ps, horizon_ps, send_ps, sender, min(sends_ps, default=NEVER_PS))
+    return Summary(
+        *(next_ps, horizon_ps, send_ps, sender, min(sends_ps, default=NEVER_PS)),
+        min(each.leaves_ps for each in reports.values()),
+        min(each.spines_ps for each in reports.values()),
+    )
 
 
 def _first_arrivals_ps(reports: Iterable[SyncReport]) -> list[int]:

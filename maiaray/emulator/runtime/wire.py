@@ -29,6 +29,9 @@ class SyncReport(NamedTuple):
     arrivals_ps: list[int]
     """For each partition, the first arrival among this round's packets for it."""
     open_sends: list[tuple[int, int, int, int]]
+    leaves_ps: int = 0
+    spines_ps: int = 0
+    """The earliest that either could send, by its own events or by this round's packets from it."""
 
 
 class Summary(NamedTuple):
@@ -43,6 +46,8 @@ class Summary(NamedTuple):
     """The partition that could send first."""
     other_send_ps: int
     """The earliest that any other could."""
+    leaves_ps: int = 0
+    spines_ps: int = 0
 
     def merged(self, other: "Summary") -> "Summary":
         first, last = (self, other) if self.send_ps <= other.send_ps else (other, self)
@@ -53,6 +58,8 @@ class Summary(NamedTuple):
             first.send_ps,
             first.sender,
             min(first.other_send_ps, rival_ps),
+            min(self.leaves_ps, other.leaves_ps),
+            min(self.spines_ps, other.spines_ps),
         )
 
 
@@ -111,7 +118,7 @@ def _report(fields: Any, partitions: int) -> SyncReport:
     lists = [report.arrivals_ps, report.open_sends, *report.open_sends]
     if any(type(each) is not list for each in lists) or len(report.arrivals_ps) != partitions:
         raise ValueError("its report does not suit this run")
-    numbers = [*report[:4], *report.arrivals_ps]
+    numbers = [*report[:4], *report.arrivals_ps, report.leaves_ps, report.spines_ps]
     for source, target, message, time_ps in report.open_sends:
         numbers += (source, target, message, time_ps)
     _require_integers(numbers, "its report holds something other than times")

@@ -12,7 +12,7 @@ cdef i64 _NEVER_PS, _MOST_IN_THE_CACHE, _FAR_WINDOWS
 cdef class NodeQueues(EventScheduler):
     cdef readonly Inboxes inboxes
     cdef public bint runs_ahead
-    cdef public i64 chips_lead_ps
+    cdef public i64 chips_lead_ps, spines_lead_ps
     cdef i64 _window_ps, _rack_ps, _pod_ps, _spines
     cdef i64[::1] _own_ps, _firsts, _first_groups
     cdef list _unawaiting
@@ -20,7 +20,7 @@ cdef class NodeQueues(EventScheduler):
 
     cpdef object restart(self, i64 now_ps)
     cpdef i64 next_ps(self) except -1
-    @cython.locals(fired=i64, trays=i64, up_ps=i64, leaves_ps=i64, spines_ps=i64, switches_ps=i64)
+    @cython.locals(fired=i64, trays=i64, up_ps=i64, leaves_ps=i64, spines_ps=i64, spines_end_ps=i64)
     cpdef bint run(self, i64 most_events) except -1
     @cython.locals(fired=i64, leaves=i64, end_ps=i64, leaves_run=bint, cold=bint, many=bint)
     cdef i64 _run_rack(self, i64 trays, i64 down_ps) except -1

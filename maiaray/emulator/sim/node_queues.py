@@ -2,8 +2,8 @@
 
 That keeps a node's state in the cache and its heap short, and changes no node's order of events.
 A packet takes at least `direct_ps` within a tray, and reaches other trays only through its rack's
-leaves, and other racks only through the spines. So a rack runs alone for a round trip to the spines,
-and within that its leaves and its trays advance alternately, by one round trip at a time.
+leaves, and other racks only through the spines. So a rack runs alone for a round trip to the
+spines, and within that its leaves and its trays advance alternately, by one round trip at a time.
 """
 
 from array import array
@@ -50,6 +50,8 @@ class NodeQueues(EventScheduler):
         self._window_ps, self._rack_ps, self._pod_ps = layout[2:]
         self.chips_lead_ps = 0
         """How far chips may pass the horizon, if what it holds back comes through their leaves."""
+        self.spines_lead_ps = 0
+        """The same for the spines. It may be negative."""
         nodes = sum(chain(*parts))
         EventScheduler.__init__(self, arena, nodes)
         self.inboxes = Inboxes(arena, nodes)
@@ -74,6 +76,11 @@ class NodeQueues(EventScheduler):
     def next_ps(self) -> int:
         return self._due_ps(0, len(self.queues))
 
+    def tiers_due_ps(self) -> tuple[int, int]:
+        """The earliest that a leaf could send, and a spine, unless the other sends it something."""
+        leaves_ps = min(self._all_due_ps(0) + self._rack_ps, self._all_due_ps(1))
+        return leaves_ps, self._part_due_ps(self._spines)
+
     def run(self, most_events: int) -> bool:
         fired = 0
         while fired < most_events:
@@ -82,17 +89,18 @@ class NodeQueues(EventScheduler):
                 continue
             chips_ps, leaves_ps = self._all_due_ps(0), self._all_due_ps(1)
             spines_ps = self._part_due_ps(self._spines)
-            switches_ps = min(leaves_ps, spines_ps)
-            if chips_ps >= self._chips_horizon_ps() and switches_ps >= self.horizon_ps:
+            racks_wait = chips_ps >= self._chips_horizon_ps() and leaves_ps >= self.horizon_ps
+            if racks_wait and spines_ps >= self.horizon_ps + self.spines_lead_ps:
                 return True
-            self.now_ps = min(chips_ps, switches_ps)
+            self.now_ps = min(chips_ps, leaves_ps, spines_ps)
             up_ps = min(chips_ps + self._rack_ps, leaves_ps) + self._pod_ps
             for trays in range(0, self._spines, 2):
                 fired += self._run_rack(trays, min(up_ps, spines_ps) + self._pod_ps)
-            if (spines_ps := self._part_due_ps(self._spines)) < self.horizon_ps:
+            spines_end_ps = self.horizon_ps + self.spines_lead_ps
+            if (spines_ps := self._part_due_ps(self._spines)) < spines_end_ps:
                 leaves_ps = min(self._all_due_ps(1), spines_ps + self._pod_ps)
                 up_ps = min(self._all_due_ps(0) + self._rack_ps, leaves_ps) + self._pod_ps
-                fired += self._run_part(self._spines, up_ps, 0, True)
+                fired += self._run_part(self._spines, min(up_ps, spines_end_ps), 0, True)
         return False
 
     def _run_rack(self, trays: int, down_ps: int) -> int:
@@ -156,7 +164,8 @@ class NodeQueues(EventScheduler):
         far_ps = end_ps + _FAR_WINDOWS * self._window_ps
         # The horizon may come nearer meanwhile, but never into the window that is running.
         while True:
-            end_ps = min(end_ps, self._chips_horizon_ps() if window_ps else self.horizon_ps)
+            if window_ps:
+                end_ps = min(end_ps, self._chips_horizon_ps())
             if (next_ps := self._due_ps(first, end)) >= end_ps:
                 break
             stop_ps = min(next_ps + window_ps, end_ps) if window_ps else end_ps

@@ -174,7 +174,8 @@ class TraceWriter:
                 continue
             if program not in self._decoders:
                 self._decoders[program] = RowDecoder(program, self._kinds[int(ranks.argmax())].chip)
-            chosen = {name: column[theirs] for name, column in records.items()}
+            rows = slice(None) if theirs.all() else theirs
+            chosen = {name: column[rows] for name, column in records.items()}
             self.write_launch(table, getattr(self._decoders[program], table)(chosen))
 
     def write_launch(self, table: str, named: dict[str, Any]) -> None:

@@ -57,7 +57,7 @@ def play(count, targets):
             }
             time_ps = (own + turn) % count
             summary = rounds.over_tree(Summary(time_ps, own, time_ps, own, NEVER_PS), outboxes)
-            assert summary == (0, count - 1, 0, -turn % count, 1)
+            assert summary == Summary(0, count - 1, 0, -turn % count, 1)
             wanted = [label(turn, n, own) for n in range(count) if own in by_sender[n]]
             assert list(filter(None, got)) == wanted
 
@@ -123,6 +123,35 @@ def test_a_tree_of_several_levels_changes_no_result(chips, count, faults):
     assert (apart.digest, apart.time_s, apart.correct) == (together.digest, together.time_s, True)
     for table in ("links", "flows", "messages"):
         assert sorted_table(apart.run_dir, table) == sorted_table(together.run_dir, table)
+
+
+@pytest.mark.parametrize("faults", [(), ("loss=0.02",)])
+@pytest.mark.parametrize("more", [(), ("pod.cable_latency=1ns",), ("rack.cable_latency=3us",)])
+def test_no_way_of_cutting_racks_changes_a_result(faults, more):
+    """Between whole racks, rounds are longer and chips run on past the horizon."""
+
+    def run():
+        result = maiaray.collective(
+            "all-reduce", chips="43-49,95-97", size="300KB", faults=faults, overrides=more
+        )
+        return result.digest, result.time_s, sorted_table(result.run_dir, "links")
+
+    expected = run()
+    racks, trays = (0, 0, 0, 0, 0, 1, 1, 1, 2, 2), (0, 1, 1, 1, 1, 1, 1, 2, 2, 2)
+    for owners in (racks, trays, (0, 0, 0, 1, 1, 1, 1, 1, 1, 1)):
+        with on_threads(owners):
+            assert run() == expected, owners
+
+
+def test_racks_take_turns_with_the_spines_over_a_tree():
+    def run():
+        chips = ",".join(f"{48 * rack}-{48 * rack + 1}" for rack in range(10))
+        return maiaray.collective("all-to-all", chips=chips, size="4MB:8MB", fast_forward=False)
+
+    with on_threads(tuple(rank // 2 for rank in range(20))):
+        apart = run()
+    together = run()
+    assert (apart.digest, apart.rows) == (together.digest, together.rows)
 
 
 def test_a_replay_runs_over_a_tree_too(tmp_path):

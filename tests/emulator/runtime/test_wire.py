@@ -44,6 +44,8 @@ reports = st.builds(
     times,
     st.lists(times, min_size=2, max_size=2),
     st.lists(st.lists(times, min_size=4, max_size=4)),
+    times,
+    times,
 )
 anything = st.recursive(
     st.none()
@@ -79,7 +81,7 @@ def paths(node, path=()):
 
 
 def test_the_format_is_the_documented_one():
-    assert BATCH.hex().startswith("9702000101960506070892090a919400010203c470")
+    assert BATCH.hex().startswith("9702000101980506070892090a9194000102030000c470")
     assert decode(BATCH) == REPORT
 
 
@@ -99,7 +101,7 @@ def test_the_records_are_the_documented_ones():
     assert {each["cable"] for each in sent} == {cable_key(0, 1, 0)}
 
 
-@given(reports, st.builds(Summary, *[times] * 5), st.binary(), st.lists(st.binary()))
+@given(reports, st.builds(Summary, *[times] * 7), st.binary(), st.lists(st.binary()))
 def test_what_is_encoded_is_decoded(report, summary, records, payloads):
     for kind, bounds in ((MESH, report), (UP, summary)):
         batch = Batch(kind, 1, 7, bounds, records, payloads)
