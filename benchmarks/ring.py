@@ -69,4 +69,4 @@ def measure() -> Iterator[Figure]:
     sides = {"ours": f"{ours:.1f} s", "against": f"{theirs:.1f} s", "peak_bytes": peak_bytes}
     what = f"Time of a ring on {CHIPS:,} chips / ASTRA-sim"
     note = "" if binary else "ASTRA-sim's as recorded"
-    yield Figure(what, ratio, "x", at_most=1, note=note, **sides)
+    yield Figure(what, ratio, "x", at_most=1 / 3, note=note, **sides)

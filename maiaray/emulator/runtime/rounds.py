@@ -14,6 +14,7 @@ from typing import Any
 from maiaray.emulator.fabric.outbox import Outbox
 from maiaray.emulator.runtime.channel import ZmqChannel
 from maiaray.emulator.runtime.wire import (
+    DAMAGE,
     DOWN,
     FOLLOWING,
     MESH,
@@ -23,9 +24,9 @@ from maiaray.emulator.runtime.wire import (
     Batch,
     Summary,
     SyncReport,
+    damaged,
     decode,
     encode,
-    refusing_damage,
 )
 
 MOST_IN_A_MESH = 8
@@ -57,12 +58,17 @@ class Rounds:
         """Every partition's report."""
         everyone = range(self._partitions)
         self._begin(outboxes)
+        bare = encode(Batch(MESH, self._own, self.count, report, b"", []))
         for peer in everyone:
-            if peer != self._own:
+            if peer in outboxes:
                 self._send(peer, MESH, report)
-        with refusing_damage():
+            elif peer != self._own:
+                self._channel.send(peer, bare)
+        try:
             reports = [report if n == self._own else self._await(n, MESH) for n in everyone]
             self._end()
+        except DAMAGE as error:
+            raise damaged(error) from error
         return reports
 
     def over_tree(self, summary: Summary, outboxes: Mapping[int, Outbox]) -> Summary:
@@ -73,7 +79,7 @@ class Rounds:
             self._send(peer, OPENING)
         for peer in self._partners:
             self._send(peer, FOLLOWING)
-        with refusing_damage():
+        try:
             for peer in opened:
                 self._await(peer, RECEIPT)
             for child in self._children:
@@ -88,6 +94,8 @@ class Rounds:
             heard = {each.sender for each in self._received.values() if each.records}
             self._partners = (heard | outboxes.keys()) - self._in_tree
             self._end()
+        except DAMAGE as error:
+            raise damaged(error) from error
         return summary
 
     def _begin(self, outboxes: Mapping[int, Outbox]) -> None:
@@ -119,5 +127,6 @@ class Rounds:
     def _end(self) -> None:
         """Admit the packets, in an order that does not depend on the host's timing."""
         received, self._received, self._outboxes = self._received, {}, {}
-        for key in sorted(received):
-            self._admit(received[key].records, received[key].payloads)
+        for _, batch in sorted(received.items()):
+            if batch.records or batch.payloads:
+                self._admit(batch.records, batch.payloads)

@@ -1,7 +1,5 @@
 """The msgpack batches that partitions send each other. See docs/internals/wire.md."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import msgpack
@@ -14,8 +12,9 @@ MOST_BYTES = 2**31
 MESH, UP, DOWN, OPENING, RECEIPT, FOLLOWING = range(6)
 """The kinds of batch. The first has a `SyncReport`, and the next two a `Summary`."""
 
-_DAMAGE = (ValueError, TypeError, OverflowError, LookupError, msgpack.UnpackException)
-_INTEGER = {int}
+DAMAGE = (ValueError, TypeError, OverflowError, LookupError, msgpack.UnpackException)
+"""What decoding a batch or admitting its packets raises if they are wrong."""
+_INTEGER, _LIST = {int}, {list}
 
 
 class SyncReport(NamedTuple):
@@ -84,14 +83,15 @@ def encode(batch: Batch) -> bytes:
 
 
 def decode(packed: bytes, partitions: int) -> Batch:
-    """Call it within `refusing_damage`. The packets are checked as they are admitted."""
+    """The packets are checked as they are admitted."""
     if len(packed) > MOST_BYTES:
         raise ValueError(f"it has {len(packed):,} bytes, past the limit of {MOST_BYTES:,}")
     version, *fields = msgpack.unpackb(packed, max_map_len=0, max_ext_len=0)
     if type(version) is not int or version != WIRE_VERSION:
         raise ValueError(f"its version is {version!r:.40}, not {WIRE_VERSION}")
     kind, sender, number, bounds, records, payloads = fields
-    _require_integers([kind, sender, number], "its heading holds something other than numbers")
+    if not type(kind) is type(sender) is type(number) is int:
+        raise ValueError("its heading holds something other than numbers")
     if not (MESH <= kind <= FOLLOWING and 0 <= sender < partitions):
         raise ValueError("it names a kind or a partition that the run does not have")
     if type(records) is not bytes or type(payloads) is not list:
@@ -104,19 +104,15 @@ def decode(packed: bytes, partitions: int) -> Batch:
     return Batch(kind, sender, number, bounds, records, payloads)
 
 
-@contextmanager
-def refusing_damage() -> Iterator[None]:
-    try:
-        yield
-    except _DAMAGE as error:
-        cause = str(error)[:200] or type(error).__name__
-        raise HostError(f"A batch of packets from another actor is damaged: {cause}") from error
+def damaged(error: Exception) -> HostError:
+    cause = str(error)[:200] or type(error).__name__
+    return HostError(f"A batch of packets from another actor is damaged: {cause}")
 
 
 def _report(fields: Any, partitions: int) -> SyncReport:
     report = SyncReport(*fields)
-    lists = [report.arrivals_ps, report.open_sends, *report.open_sends]
-    if any(type(each) is not list for each in lists) or len(report.arrivals_ps) != partitions:
+    kinds = set(map(type, (report.arrivals_ps, report.open_sends, *report.open_sends)))
+    if kinds != _LIST or len(report.arrivals_ps) != partitions:
         raise ValueError("its report does not suit this run")
     numbers = [*report[:4], *report.arrivals_ps, report.leaves_ps, report.spines_ps]
     for source, target, message, time_ps in report.open_sends:
