@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import yaml
-
+from maiaray.inputs.yaml_tree import parse_yaml
 from maiaray.studies.measurements.residuals import Residual
 from maiaray.systems.files import shipped_folder
 
@@ -47,5 +46,10 @@ class Published:
 
 def published_figures() -> dict[str, Published]:
     path = shipped_folder() / "measured" / "maia200.yaml"
-    figures = yaml.load(path.read_text("utf-8"), yaml.BaseLoader)
-    return {key: Published(fields) for key, fields in figures.items()}
+    figures = parse_yaml(path.read_text("utf-8"), path.name, shipped=True).value
+    assert isinstance(figures, dict)
+    return {
+        key: Published({name: str(field.value) for name, field in figure.value.items()})
+        for key, figure in figures.items()
+        if isinstance(figure.value, dict)
+    }
