@@ -3,7 +3,8 @@ from maiaray.emulator.chip.operand_fifo cimport OperandFifo
 from maiaray.emulator.chip.microcode_structs cimport value_of
 from maiaray.emulator.chip.bound_operands cimport BoundOperands
 from maiaray.emulator.chip.state_structs cimport Processor, QueueEntry
-from maiaray.emulator.chip.windows cimport BufferBytes, DataWindow
+from maiaray.emulator.chip.buffer_bytes cimport BufferBytes
+from maiaray.emulator.chip.windows cimport DataWindow
 from maiaray.emulator.sim.clock cimport i64
 
 @cython.final
@@ -21,7 +22,8 @@ cdef class Datapath:
     cdef tuple _seed
     cdef object _program
     cdef list _plans
-    cdef dict _contents
+    cdef dict[object, BufferBytes] _contents
+    cdef set _written
     cdef list[OperandFifo] _fifos
     cdef BufferBytes _last
     cdef i64 _last_key

@@ -12,11 +12,13 @@ import numpy as np
 
 from maiaray.emulator.chip.arithmetic import Execute, executor
 from maiaray.emulator.chip.bound_operands import BoundOperands
+from maiaray.emulator.chip.buffer_bytes import BufferBytes
 from maiaray.emulator.chip.memory import Memory
 from maiaray.emulator.chip.operand_fifo import OperandFifo
 from maiaray.emulator.chip.value_probes import Probes
-from maiaray.emulator.chip.windows import BufferBytes, DataWindow
+from maiaray.emulator.chip.windows import DataWindow
 from maiaray.emulator.isa.expr import Int
+from maiaray.emulator.isa.levels import Level
 from maiaray.emulator.isa.program import Instruction, Opcode, Operand, Program
 from maiaray.numerics.formats import Array
 from maiaray.systems.schema import System
@@ -69,6 +71,8 @@ class Datapath:
         self._program: Program | None = None
         self._plans: list[InstructionPlan | None] = []
         self._contents: dict[int, BufferBytes] = {}
+        self._written: set[int] = set()
+        """The buffers that the program's instructions write, in a run with values."""
         self._last_key = -1
         self._fifos: list[OperandFifo] = []
         """By queue."""
@@ -79,13 +83,25 @@ class Datapath:
             self.memory.admit(program)
             self._program = program
             self._plans = [None] * len(program.instructions)
-        self._contents, self._last_key, self._fifos = {}, -1, []
+            self._contents, self._last_key = {}, -1
+            if self.values:
+                self._written = {
+                    out.buffer for each in program.instructions for out in each.outputs
+                }
+        self._fifos = []
         self._seed = (self._seed[0], self._seed[1], self._seed[2] + 1)
+
+    def content(self, name: str) -> Array:
+        """For the host to read or write, between launches."""
+        stored = self.memory.content(name)
+        for each in self._contents.values():
+            each.detach(stored)
+        return stored
 
     def write(self, name: str, offset_bytes: int, content: Array) -> None:
         """The host fills a buffer. Without values, only control buffers keep it."""
         if self.values or self.memory.buffer(name).control:
-            target = self.memory.content(name)[offset_bytes : offset_bytes + content.nbytes]
+            target = self.content(name)[offset_bytes : offset_bytes + content.nbytes]
             target.view(content.dtype).reshape(content.shape)[...] = content
 
     def hold(self, entry: QueueEntry, processor: Processor) -> None:
@@ -143,6 +159,8 @@ class Datapath:
             windows[operand].end_reading()
         for operand in range(plan.reads, plan.touches):
             windows[operand].prepare_writing()
+            if plan.execute is not None or running.message is not None:
+                windows[operand].materialise()
         loaded = 0
         if plan.execute is not None:
             loaded = plan.execute(running) or 0
@@ -156,6 +174,8 @@ class Datapath:
                 windows[operand].copy_from(windows[operand - 1])
         if self._stops_at_nan or len(windows) > plan.touches:
             assert self._program is not None
+            for operand in range(plan.touches, len(windows)):
+                windows[operand].resolve()
             self.probes.inspect(self._program, running, now_ps)
         return loaded
 
@@ -172,7 +192,11 @@ class Datapath:
         content = self._contents.get(key)
         if content is None:
             assert self._program is not None
-            content = BufferBytes(self.memory.content(self._program.buffers[buffer].name, unit))
+            own = self._program.buffers[buffer]
+            # Such a buffer is dropped with its program, and only instructions and the host read it.
+            may_alias = own.level != Level.DEVICE and not (own.persistent or own.control)
+            stored = self.memory.content(own.name, unit)
+            content = BufferBytes(stored, buffer not in self._written, may_alias)
             self._contents[key] = content
         self._last: BufferBytes = content
         self._last_key = key

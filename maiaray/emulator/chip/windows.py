@@ -7,26 +7,11 @@ import numpy as np
 from cython.cimports.libc.string import memcpy
 from cython.cimports.maiaray.numerics.widen import dot_bf16, widen_bf16_row
 
+from maiaray.emulator.chip.buffer_bytes import Alias, BufferBytes
 from maiaray.numerics.formats import Array
 
 _ndarray, _empty = np.ndarray, np.empty
 _FLOAT32, _UINT32 = np.dtype(np.float32), np.dtype(np.uint32)
-
-
-class BufferBytes:
-    """One unit's buffer."""
-
-    def __init__(self, stored: Array) -> None:
-        self.stored = stored
-        self.raw: Any = stored
-        self.readers: list[DataWindow] = []
-
-    def int32_at(self, offset_bytes: int) -> int:
-        if not 0 <= offset_bytes <= len(self.raw) - 4:
-            raise IndexError(f"byte {offset_bytes} is outside its buffer")
-        value = 0
-        memcpy(cython.address(value), cython.address(self.raw[offset_bytes]), 4)
-        return value
 
 
 class DataWindow:
@@ -65,7 +50,20 @@ class DataWindow:
         strides = [self.strides[axis] for axis in range(self.axes)]
         return _ndarray(shape, self.dtype, self.content.stored, self.first_byte, strides)
 
+    def resolve(self) -> None:
+        """Before a read: look at where the bytes really are."""
+        alias = self.content.alias_over(self.first_byte, self.last_byte + self.item_bytes)
+        if alias is None:
+            self.materialise()
+        else:
+            self._follow(alias)
+
+    def materialise(self) -> None:
+        if not self.empty:
+            self.content.materialise(self.first_byte, self.last_byte + self.item_bytes)
+
     def begin_reading(self) -> None:
+        self.resolve()
         self.content.readers.append(self)
 
     def end_reading(self) -> None:
@@ -87,10 +85,20 @@ class DataWindow:
         alike = self.axes == source.axes and self.item_bytes == source.item_bytes
         for axis in range(self.axes):
             alike &= self.shape[axis] == source.shape[axis]
-        if alike and self.content is not source.content and self.is_plain() and source.is_plain():
-            size_bytes = self.shape[self.axes - 1] * self.item_bytes
-            rows = self._rows()
-            if self._is_one_run() and source._is_one_run():
+        plain = (
+            alike and self.content is not source.content and self.is_plain() and source.is_plain()
+        )
+        one_run = plain and self._is_one_run() and source._is_one_run()
+        if one_run and source.content.read_only and self.content.may_alias:
+            stop, shift = self.last_byte + self.item_bytes, source.first_byte - self.first_byte
+            alias = Alias(self.first_byte, stop, source.content, shift)
+            self.content.add_alias(alias)
+            self._follow(alias)
+            return
+        self.materialise()
+        if plain:
+            rows, size_bytes = self._rows(), self.shape[self.axes - 1] * self.item_bytes
+            if one_run:
                 rows, size_bytes = 1, rows * size_bytes
             for row in range(rows):
                 memcpy(self._row(row), source._row(row), size_bytes)
@@ -137,6 +145,11 @@ class DataWindow:
             for row in range(rows):
                 target[vector, row] = dot_bf16(self._row(row), cython.address(split[0]), pairs)
         return result
+
+    def _follow(self, alias: Alias) -> None:
+        self.content = alias.source
+        self.first_byte += alias.shift
+        self.last_byte += alias.shift
 
     def _is_one_run(self) -> bool:
         run_bytes = self.item_bytes

@@ -134,7 +134,7 @@ class Partition:
                 raise
 
     def content(self, chip: int, buffer: str) -> Array:
-        return self._nics[chip].chip.datapath.memory.content(buffer)
+        return self._nics[chip].chip.datapath.content(buffer)
 
     def _run(self, launch: LaunchRequest) -> Iterator[Reply]:
         self._begin(launch)
@@ -279,7 +279,7 @@ class Partition:
             unplayed=sum(each.left for each in players.values()),
             reached_ps=self._synchroniser.reached_ps if self._plays and self._synchroniser else 0,
             contents={
-                (number, name): nic.chip.datapath.memory.content(name).tobytes()
+                (number, name): nic.chip.datapath.content(name).tobytes()
                 for number, nic in self._nics.items()
                 for name in launch.reads
                 if name in nic.chip.datapath.memory
