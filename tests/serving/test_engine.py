@@ -1,5 +1,6 @@
 """Batching, the KV cache and the two pools, against arithmetic and invariants."""
 
+import gc
 from collections import Counter
 from functools import partial
 from random import Random
@@ -350,6 +351,22 @@ def test_transfers_into_one_chip_share_its_link():
     shared_ns = ROW_NS * 10 + (100 - alone) * 3 * SEND_NS
     expected = [step_ns(100) + each for each in (shared_ns, shared_ns, 310 * SEND_NS)]
     assert table["first_token_ns"].tolist() == pytest.approx(expected, abs=1)
+
+
+@pytest.mark.parametrize("layout", [{}, TWO_POOLS])
+def test_a_finished_request_is_freed_without_the_cycle_collector(layout):
+    def alive():
+        return sum(isinstance(each, Request) for each in gc.get_objects())
+
+    gc.collect()
+    gc.disable()
+    try:
+        before = alive()
+        table = replayed(requests_of(*[(1000 * n, 8, 3) for n in range(200)]), layout=layout)
+        assert table.ended == 200
+        assert alive() - before <= 2
+    finally:
+        gc.enable()
 
 
 def test_one_request_on_two_replicas_ends():

@@ -86,6 +86,7 @@ class KvTransfer:
             self._outboxes[transfer.source].remove(transfer)
         if transfer.flow:
             self._flows.reroute(transfer.flow, None)
+            transfer.flow = None
 
     def _send(self, source: BatchScheduler) -> None:
         if (outbox := self._outboxes[source]) and outbox[0].flow is None:
@@ -112,4 +113,6 @@ class KvTransfer:
         request.transfer_ns += self._loop.now_ns - transfer.left_ns
         request.transfer_bytes += transfer.flow.cost.size_bytes
         self.energy_j += transfer.flow.cost.energy_j
+        # The two refer to each other, and a command seldom collects cycles.
+        transfer.flow = None
         self._on_landed(request, source, target)
