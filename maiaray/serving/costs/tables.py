@@ -83,7 +83,9 @@ class StepTables:
         replica = key.replicas[0]
         groups, unit = replica.layout.dp, replica.system.tensor.rows * lanes
         # Experts share out the rows of all ranks, which smooths out the steps that padding makes.
-        knots = list(padding_edges(unit) if fine and groups == 1 else powers(2 if fine else 4))
+        # The coarse knots include the usual sizes of a full step, 512 and 2,048.
+        coarse = [1, *powers(2 if fine else 4, 2)]
+        knots = list(padding_edges(unit)) if fine and groups == 1 else coarse
         knots += [*powers(2, end=unit), unit * 3 // 4] * fine + [2048] * (lanes > 1)
 
         def spread(rows: int) -> Rows:
