@@ -91,6 +91,16 @@ def test_the_front_is_every_replay_that_none_beats_and_each_can_be_repeated(plan
         assert served["tokens_per_s_per_chip"] == choice.tokens_per_s_per_chip
 
 
+@pytest.fixture
+def usual_signals():
+    """A run in a shell's background ignores SIGINT, and the shared Ray handles SIGTERM."""
+    usual = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
+    previous = {number: signal.signal(number, handler) for number, handler in usual.items()}
+    yield
+    for number, handler in previous.items():
+        signal.signal(number, handler)
+
+
 def interrupt_climb(monkeypatch, when, number=signal.SIGINT):
     """Once, by a real signal. Gives the climbs that are begun."""
     climbs, cut, climb = [], [], Trials._climb
@@ -106,6 +116,7 @@ def interrupt_climb(monkeypatch, when, number=signal.SIGINT):
     return climbs
 
 
+@pytest.mark.usefixtures("usual_signals")
 def test_it_resumes_after_an_interruption(plan, monkeypatch):
     climbs = interrupt_climb(monkeypatch, lambda climbs: len(climbs) == 4)
     with pytest.raises(KeyboardInterrupt) as caught:
@@ -124,6 +135,7 @@ def test_it_resumes_after_an_interruption(plan, monkeypatch):
     assert resumed.resumed_tasks >= 2 + 3
 
 
+@pytest.mark.usefixtures("usual_signals")
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
 @pytest.mark.parametrize(
     ("when", "confirmed", "words"),
