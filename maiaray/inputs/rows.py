@@ -82,6 +82,9 @@ def _without_last_sums(table: Table, needed: Sequence[str]) -> Table:
     """Such a row may have any label, or none. Of only two rows, a record may well be the sum."""
     is_last, is_sum = table.lines == table.lines[-1], False
     columns = [c for c in map(table.get, (*reversed(needed), *table.form.units)) if c]
+    # Times are seldom summed. But a record with a label, such as a parent, may need none.
+    if not any(c and c.text[-1].is_valid for c in map(table.get, table.form.labels)):
+        columns = [c for c in columns if c.meaning in needed or c.text[-1].is_valid]
     with suppress(InputError):
         # The last few rows are quick to read, and nearly always settle it.
         end = _thousandths(replace(columns[0], cells=columns[0].cells[-SAMPLE_ROWS:]))

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from maiaray.errors import InputError
@@ -38,7 +39,10 @@ def usage(**fields):
         (THREE + "Median,200,30", [100, 200, 600]),
         ("input_tokens,output_tokens,note\n100,10,\n120,10,\n220,20,Total", [100, 120]),
         (NAMED + "a,1,1\na,2,1\na Total,3,2\nb,5,5\nb Total,5,5\nGrand Total,8,7", [1, 2, 5]),
+        (timed("arrival_s", 0, 1, 5) + ",27,3", [9, 9, 9]),
+        (timed("timestamp", "2024-01-01 10:00", "2024-01-01 10:05") + ",18,2", [9, 9]),
         # These are all records.
+        ("arrival_s,input_tokens,output_tokens,parent\n0,9,1,\n1,9,1,\n,18,2,1", [9, 9, 18]),
         (NAMED + "a,100,10\nb,100,10\nc,200,20", [100, 100, 200]),
         ("input_tokens,output_tokens\n100,10\n100,10\n200,20", [100, 100, 200]),
         (THREE + "d,900,10", [100, 200, 600, 900]),
@@ -126,3 +130,14 @@ def test_the_usage_of_an_api_gives_the_whole_prompt(text, columns, length):
     assert requests.input_tokens.tolist() == [length] * 2
     assert requests.output_tokens.tolist() == [20, 20]
     assert requests.arrival_ns.tolist() == [0, 5 * 10**9]
+
+
+@pytest.mark.parametrize("count", [8, 50, 2000])
+def test_unknown_arrivals_in_the_order_of_completion_are_not_passed_over(count):
+    random = np.random.default_rng(count)
+    arrivals = random.exponential(size=count).cumsum().round(2)
+    ends = arrivals + random.uniform(0, count / 4, count)
+    assert (np.diff(ends) < 0).any()
+    with pytest.raises(InputError, match="--columns time=Eingang"):
+        read(timed("Eingang", *arrivals[ends.argsort()]))
+    assert not read(timed("Eingang", *random.permutation(arrivals))).arrival_ns.any()

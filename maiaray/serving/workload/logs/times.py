@@ -67,7 +67,7 @@ def arrivals_ns(column: Column, kind: Format, unit: str) -> tuple[Integers, str]
 def refuse_unknown(table: Table, pause: Column) -> None:
     """To pass over one would make all requests arrive at once."""
     for column in (c for c in table.columns() if c.meaning in ("", "" if pause else "delay")):
-        if may_be_time(column) or _is_sorted(column):
+        if may_be_time(column) or _has_trend(column):
             raise InputError(
                 f"{table.header}: no column gives the time of arrival, unless {quote(column.name)} "
                 f"does. Give --columns time={column.name}[:UNIT], or --columns time=none. "
@@ -89,13 +89,19 @@ def pauses_ns(column: Column, unit: str) -> Integers:
     return np.maximum(pauses, 0)
 
 
-def _is_sorted(column: Column) -> bool:
+def _has_trend(column: Column) -> bool:
+    """A log that is written as requests end has its arrivals only roughly in order."""
     try:
         values = read_numbers(column, UNITS_NS, "us")
     except InputError:
         return False
-    directions = np.setdiff1d(np.sign(np.diff(values[values != NONE])), [0])
-    return len(directions) == 1 and not re.fullmatch(_NO_TIME, plain(column.name))
+    ranks = np.unique(values[values != NONE], return_inverse=True)[1]
+    if not ranks.any() or re.fullmatch(_NO_TIME, plain(column.name)):
+        return False
+    is_sorted = len(np.setdiff1d(np.sign(np.diff(ranks)), [0])) == 1
+    # Four standard deviations of what chance gives.
+    least = np.clip(4 / np.sqrt(len(ranks)), 0.5, 0.85)
+    return is_sorted or bool(abs(np.corrcoef(ranks, np.arange(len(ranks)))[0, 1]) > least)
 
 
 def _typed(column: Column) -> Integers:
