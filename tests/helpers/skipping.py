@@ -86,7 +86,8 @@ def draw(seed, folder):
         return "model", partial(maiaray.estimate, *_model(rng, folder), **_step(rng), **shared)
     if seed % 10 == 1:
         name = rng.choice(("all-reduce", "all-gather", "reduce-scatter"))
-        count = rng.choice((4, 8, 12, 16, 24))
+        count = rng.choice((4, 8, 12, 16, 24, 32, 36))
+        overrides += ["rack.trays=1"] * (system == "maia200" and rng.random() < 0.7)
         size = count * rng.choice((64, 4096, 1 << 20, 1 << 23)) + rng.choice((0, 0, 0, 6))
         algorithm = rng.choice(("ring", "ring", "ring", "auto"))
         own = {"size": size, "chips": count, "algorithm": algorithm}
@@ -120,7 +121,10 @@ def walk(seeds):
             kind, command = draw(seed, folder)
             try:
                 # As in a large pod, or not.
-                with patch.object(partition, "LEAST_CHIPS_TO_DEFER", 16 * (seed % 3)):
+                with (
+                    patch.object(partition, "LEAST_CHIPS_TO_DEFER", 16 * (seed % 3)),
+                    patch.object(controller, "_MOST_COPIED_BYTES", 1 << (26 if seed % 13 else 0)),
+                ):
                     count = skipped(command, EAGER if seed % 7 else controller.COSTS)
             except Exception as error:
                 error.add_note(f"seed {seed}, {kind}")

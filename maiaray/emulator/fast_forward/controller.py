@@ -6,9 +6,10 @@ only how long a run takes.
 """
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from heapq import heappop, heappush
+from math import lcm
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +24,7 @@ from maiaray.emulator.fast_forward.proof import prove
 from maiaray.emulator.fast_forward.walk import Snapshot, StateDiffersError, StateWalk
 from maiaray.emulator.isa.levels import Level
 from maiaray.emulator.sim.events import NEVER_PS
+from maiaray.emulator.trace.words import RecordChunk
 
 
 class Costs(NamedTuple):
@@ -34,12 +36,15 @@ class Costs(NamedTuple):
     proof: float = 10_000
     share: float = 0.04
     """Of a loop's work, what may go on snapshots in vain, and as much on comparing."""
+    collective: int = 6
+    """An instruction of a program that never multiplies, since most of those are messages."""
 
 
 COSTS = Costs()
 
 _MASK, _LEAST = map(watching.WATCH_WORDS.index, ("mask", "least"))
 _SNAPSHOTS_KEPT, _MOST_SNAPSHOT_BYTES, _MOST_JOURNAL_BYTES = 6, 1 << 27, 1 << 26
+_MOST_COPIED_BYTES = 1 << 26
 _FIELDS_PER_QUEUE = 250
 
 
@@ -88,6 +93,11 @@ class FastForward:
         self._fields = _FIELDS_PER_QUEUE * sum(chip.queue_count for chip in self._listed)
         """Of the state. This is a guess until it has been recorded."""
         self._stop_cost = COSTS.stop * (2 + len(self._listed))
+        is_collective = plan.leaves_tray and all(each.only_moves for each in outlines.values())
+        self._weight = COSTS.collective if is_collective else 1
+        # The delays along a ring recur from rack to rack, and so do its steps.
+        rack = plan.wiring.rack_chips
+        self._stride = rack if is_collective and len(chips) > 2 * rack else 1
         self._stops: list[tuple[int, int, int, int]] = []
         """Each has a time, and a loop with its index and count."""
         self._searches: dict[int, _Search] = {}
@@ -95,6 +105,8 @@ class FastForward:
         self._journal_bytes = self._delivered = self._forgotten = 0
         self.held_words = self.skipped = 0
         """The second counts instructions."""
+        self.overflow: Iterator[RecordChunk] = iter(())
+        """Skipped rows that are too many to hold. They must be taken before the next `resume`."""
         self._retired = [chip.retired for chip in self._listed]
         self._watched = self._pauses = 0
         self._watch(0)
@@ -154,7 +166,7 @@ class FastForward:
         self._watches = np.zeros(shape, np.int64)
         self._watches[..., _LEAST] = NEVER_PS
         levels = [each.level for each in outline.executable.places]
-        self._units = [len(self._listed) * levels.count(level) for level in Level]
+        self._units = [self._weight * len(self._listed) * levels.count(level) for level in Level]
         worth = COSTS.proof + 10 * COSTS.field * self._fields
         for loop, level in outline.finest.items():
             self._watches[level, loop, _LEAST] = worth / max(self._units[level], 1)
@@ -165,15 +177,17 @@ class FastForward:
         level = self._outline.finest[loop]
         watch = self._watches[level, loop]
         work = weight * self._units[level]
-        if (watch[_MASK] + 1) * work * COSTS.share < self._stop_cost:
+        if lcm(watch[_MASK] + 1, self._stride) * work * COSTS.share < self._stop_cost:
             watch[_MASK] = 2 * watch[_MASK] + 1
+            return
+        if index % self._stride:
             return
         time_ps = self._listed[self._watched].events.now_ps + self._skew_ps
         heappush(self._stops, (time_ps, loop, index, count))
         self._scheduler.stop_before(time_ps)
 
     def _look(self, now_ps: int, loop: int, index: int, count: int) -> None:
-        work = watching.total_retired(self._listed) - self.skipped
+        work = self._weight * (watching.total_retired(self._listed) - self.skipped)
         search = self._search(loop, index, work)
         for mark in reversed(search.marks):
             if self._skip(now_ps, mark, search):
@@ -235,8 +249,10 @@ class FastForward:
         room = (min(edge_ps, walk.still_ps) - 1 - walk.latest_ps) // walk.period_ps
         self._note(watching.take_operations(self._listed))
         rows = Rows(*map(b"".join, zip(*self._journal[mark.journal_length :], strict=True)))
-        copies = max(_MOST_JOURNAL_BYTES // (len(rows.messages) + len(rows.flows) + 1), 1)
-        most = min(walk.most_periods, room, copies) if seen.chips.progress else 0
+        copies = max(_MOST_COPIED_BYTES // (len(rows.messages) + len(rows.flows) + 1), 1)
+        most = min(walk.most_periods, room) if seen.chips.progress else 0
+        # While chips share, all rows are held back.
+        most = min(most, copies) if self._leader_of else most
         if most < 1:
             return False
         search.spent += COSTS.proof
@@ -244,7 +260,13 @@ class FastForward:
             return False
         steps = seen.chips.operation_steps, seen.chips.identity_steps
         period = Period(rows, walk.period_ps, self._outlines, self._leader_of, *steps)
-        self._append(period.repeated(periods))
+        if periods > copies:
+            self._append(Rows(period.operations(periods), b"", b""))
+            self.overflow = period.chunks(periods)
+            # The journal now has a gap, so no period may span it.
+            self._searches.clear()
+        else:
+            self._append(period.repeated(periods))
         self._network.recorder.digest.repeat(mark.moments, periods, walk.period_ps)
         self.skipped -= watching.total_retired(self._listed)
         advancing = PodWalk(StateWalk(now_ps, mark.snapshot, periods), self._network)

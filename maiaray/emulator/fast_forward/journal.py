@@ -1,15 +1,24 @@
 """The trace rows of one period, and their copies for the periods that are skipped."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from maiaray.emulator.fast_forward.outline import Outline
-from maiaray.emulator.trace.words import FLOW_WORDS, MESSAGE_WORDS, OPERATION_WORDS, columns
+from maiaray.emulator.trace.words import (
+    FLOW_WORDS,
+    MESSAGE_WORDS,
+    OPERATION_WORDS,
+    RecordChunk,
+    columns,
+)
 
 Table = NDArray[np.int64]
+Copier = Callable[[range], bytes]
+"""Gives the rows of those periods. The one that was seen is 0."""
 
 OPERATION_ROW = ("chip", "operation", *OPERATION_WORDS)
 
@@ -38,9 +47,15 @@ class Period:
         self._leader_of, self._identity_steps = leader_of, identity_steps
 
     def repeated(self, periods: int) -> Rows:
-        return Rows(self._operations(periods), self._messages(periods), self._flows(periods))
+        numbers = range(1, periods + 1)
+        return Rows(self.operations(periods), self._messages(numbers), self._flows(numbers))
 
-    def _operations(self, periods: int) -> bytes:
+    def chunks(self, periods: int) -> Iterator[RecordChunk]:
+        """The same messages and flows, a period at a time."""
+        for numbers in (range(n, n + 1) for n in range(1, periods + 1)):
+            yield RecordChunk(messages=self._messages(numbers), flows=self._flows(numbers))
+
+    def operations(self, periods: int) -> bytes:
         own = columns(self._rows.operations, OPERATION_ROW)
         steps = self._time_steps(own) | {"operation": self._steps_of(own["chip"], own["operation"])}
         stays = steps["operation"] == 0
@@ -52,9 +67,11 @@ class Period:
             for name, column in own.items()
         }
         moving, steps = ({n: column[~stays] for n, column in each.items()} for each in (own, steps))
-        return np.stack(list(whole.values()), 1).tobytes() + _copies(moving, steps, periods)
+        copies = _copier(moving, steps)(range(1, periods + 1))
+        return np.stack(list(whole.values()), 1).tobytes() + copies
 
-    def _messages(self, periods: int) -> bytes:
+    @cached_property
+    def _messages(self) -> Copier:
         own = columns(self._rows.messages, MESSAGE_WORDS)
         streams = (own["chip"] << 40) + (own["target"] << 20) + own["channel"]
         _, stream, messages = np.unique(streams, return_inverse=True, return_counts=True)
@@ -66,11 +83,12 @@ class Period:
             "instruction": identities[chip],
             "operation": self._steps_of(np.array(leaders, np.int64)[chip], own["operation"]),
         }
-        return _copies(own, steps, periods)
+        return _copier(own, steps)
 
-    def _flows(self, periods: int) -> bytes:
+    @cached_property
+    def _flows(self) -> Copier:
         own = columns(self._rows.flows, FLOW_WORDS)
-        return _copies(own, {"time_ps": np.full_like(own["time_ps"], self._period_ps)}, periods)
+        return _copier(own, {"time_ps": np.full_like(own["time_ps"], self._period_ps)})
 
     def _time_steps(self, own: Mapping[str, Table]) -> dict[str, Table]:
         return {n: self._period_ps * (each > 0) for n, each in own.items() if n.endswith("_ps")}
@@ -85,9 +103,9 @@ class Period:
         return np.array(steps, np.int64)[place]
 
 
-def _copies(own: Mapping[str, Table], steps: Mapping[str, Any], periods: int) -> bytes:
+def _copier(own: Mapping[str, Table], steps: Mapping[str, Any]) -> Copier:
     first = np.stack(list(own.values()), 1)
     if not len(first):
-        return b""
+        return lambda _: b""
     step = np.stack([steps.get(name, 0 * column) for name, column in own.items()], 1)
-    return bytes((first + np.arange(1, periods + 1)[:, None, None] * step).data)
+    return lambda numbers: bytes((first + np.array(numbers)[:, None, None] * step).data)

@@ -10,8 +10,7 @@ from maiaray.emulator.chip.engines import Chip
 from maiaray.emulator.chip.executable import ENDLESS_CREDIT, Executable
 from maiaray.emulator.fast_forward.outline import Outline
 from maiaray.emulator.isa.expr import Expr, Int, evaluate, variable, variables
-from maiaray.emulator.isa.levels import RANK_REGISTER, Level
-from maiaray.emulator.isa.program import EngineKind
+from maiaray.emulator.isa.levels import RANK_REGISTER
 
 Peers = dict[tuple[int, int], int]
 """By an instruction and its peer on one chip, its peer on another."""
@@ -30,7 +29,7 @@ def alike_chips(
     for rank in ranks:
         executable, memory = executables[rank], chips[rank].datapath.memory
         tables = [each for each in executable.program.buffers if each.control]
-        if chips[rank].slowdown is None and _is_worth_sharing(executable):
+        if chips[rank].slowdown is None and _is_worth_sharing(executable, outlines[rank]):
             contents = tuple(memory.content(each.name).tobytes() for each in tables)
             by_inputs[executable, contents].append(rank)
     found: list[list[int]] = []
@@ -63,11 +62,10 @@ def peers_of(outline: Outline, leader: int, follower: int) -> Peers | None:
     return found
 
 
-def _is_worth_sharing(executable: Executable) -> bool:
+def _is_worth_sharing(executable: Executable, outline: Outline) -> bool:
     """Not if it is mostly messages, writes what it loads, or must be audited chip by chip."""
-    multiplies = any(each.engine == EngineKind.TENSOR for each in executable.queues[Level.TILE])
     is_plain = not executable.binding and min(executable.credits) == ENDLESS_CREDIT
-    return is_plain and bool(executable.places) and (multiplies or not executable.program.sends)
+    return is_plain and bool(executable.places) and not outline.only_moves
 
 
 def _at_rank(values: Sequence[Expr], rank: int) -> Sequence[Int]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from maiaray.emulator.chip.executable import Executable
 from maiaray.emulator.isa.expr import Expr, Int, high, low, variables
 from maiaray.emulator.isa.levels import RANK_REGISTER, Level
-from maiaray.emulator.isa.program import Instruction, Opcode, Signal, Wait
+from maiaray.emulator.isa.program import EngineKind, Instruction, Opcode, Signal, Wait
 
 _MESSAGES, _LOOP, _END = (Opcode.SEND, Opcode.RECEIVE), Opcode.LOOP, Opcode.END
 
@@ -63,6 +63,12 @@ class Outline:
 
     def label_of(self, operation: int) -> int:
         return bisect_right(self.program.first_operations, operation) - 1
+
+    @cached_property
+    def only_moves(self) -> bool:
+        """It sends messages and never multiplies, as a collective on its own does."""
+        engines = [each.engine for each in self.executable.queues[Level.TILE]]
+        return bool(self.program.sends) and EngineKind.TENSOR not in engines
 
     @cached_property
     def rows(self) -> list[dict[int, Row]]:

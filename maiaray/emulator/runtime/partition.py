@@ -153,6 +153,8 @@ class Partition:
                 sharing.require_alike(is_level)
             if forward:
                 more = forward.resume(is_level)
+                for chunk in forward.overflow:
+                    yield Reply(chunk, None, self._scheduler.now_ps, self._efforts())
             elif is_level or (prompt and self._network.outboxes):
                 more = synchroniser is not None and synchroniser.exchange()
             words = sum(each.size for each in tables) + (forward.held_words if forward else 0)

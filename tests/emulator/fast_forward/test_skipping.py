@@ -138,6 +138,13 @@ def test_the_steps_of_a_collective_are_skipped():
     assert skipped(partial(maiaray.collective, "all-gather", **ring)) > 0
 
 
+def test_a_ring_over_whole_racks_is_skipped_by_default(monkeypatch):
+    # As for a larger pod, whose skipped rows are too many to hold.
+    monkeypatch.setattr(controller, "_MOST_COPIED_BYTES", 0)
+    ring = {"chips": 480, "size": "30MiB", "algorithm": "ring"}
+    assert share_skipped(partial(maiaray.collective, "all-gather", **ring), controller.COSTS) > 0.35
+
+
 def test_actors_give_the_same(shared_ray):
     step = partial(maiaray.estimate, shortened("llama-3.2-1b", 12), tp=4, batch=8)
     (count, here), (_, there) = outcome(step), outcome(step, actors=2)
