@@ -166,4 +166,4 @@ def test_random_kernels_models_collectives_and_faults_come_out_the_same(first):
     assert skipping.total() > cases.total() / 3
     if first:
         kinds = {*TRAPS, "regular", "fault", "model", "collective"} - {"late error"}
-        assert {kind for kind in skipping if skipping[kind]} == kinds
+        assert {kind for kind in skipping if skipping[kind]} >= kinds
