@@ -45,6 +45,8 @@ COSTS = Costs()
 _MASK, _LEAST = map(watching.WATCH_WORDS.index, ("mask", "least"))
 _SNAPSHOTS_KEPT, _MOST_SNAPSHOT_BYTES, _MOST_JOURNAL_BYTES = 6, 1 << 27, 1 << 26
 _MOST_COPIED_BYTES = 1 << 26
+_LEAST_STRIDES = 4
+"""One before the first snapshot, one to compare, one to skip, and the last."""
 _FIELDS_PER_QUEUE = 250
 
 
@@ -95,9 +97,10 @@ class FastForward:
         self._stop_cost = COSTS.stop * (2 + len(self._listed))
         is_collective = plan.leaves_tray and all(each.only_moves for each in outlines.values())
         self._weight = COSTS.collective if is_collective else 1
-        # The delays along a ring recur from rack to rack, and so do its steps.
-        rack = plan.wiring.rack_chips
-        self._stride = rack if is_collective and len(chips) > 2 * rack else 1
+        self._stride = 1
+        if is_collective and len(chips) > 2 * (rack := plan.wiring.rack_chips):
+            # A ring's steps recur as its hops do: with each rack, unless one is not full.
+            self._stride = len(chips) if len(chips) % rack else rack
         self._stops: list[tuple[int, int, int, int]] = []
         """Each has a time, and a loop with its index and count."""
         self._searches: dict[int, _Search] = {}
@@ -180,7 +183,7 @@ class FastForward:
         if lcm(watch[_MASK] + 1, self._stride) * work * COSTS.share < self._stop_cost:
             watch[_MASK] = 2 * watch[_MASK] + 1
             return
-        if index % self._stride:
+        if index % self._stride or count < _LEAST_STRIDES * self._stride:
             return
         time_ps = self._listed[self._watched].events.now_ps + self._skew_ps
         heappush(self._stops, (time_ps, loop, index, count))
