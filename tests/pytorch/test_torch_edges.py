@@ -74,7 +74,7 @@ def test_mixed_types_give_what_pytorch_does(seed):
 )
 def test_an_integer_beyond_32_bits_is_refused_at_its_line(function, fits, overflows):
     compiled = check(function, tensor([fits] * 2))
-    with pytest.raises(maiaray.InputError, match=r"kit.py:\d+: aten\..*integers have 32 bits"):
+    with pytest.raises(maiaray.InputError, match=r"pytorch.py:\d+: aten\..*integers have 32 bits"):
         compiled(tensor([overflows] * 2))
 
 
