@@ -1,6 +1,6 @@
 """What a user's family, kernel or collective may import. docs/guides/extending.md is the manual."""
 
-from maiaray.kernels.calls import DecodeAttention, Multiply, RmsNorm, Swiglu
+from maiaray.kernels.calls import DecodeAttention, Multiply, PrefillAttention, RmsNorm, Swiglu
 from maiaray.models.families.builder import Attention, Experts, FeedForward, Parallel, decoder
 from maiaray.models.families.config import Config
 from maiaray.models.spec.model import ModelSpec as Model
@@ -18,6 +18,7 @@ __all__ = [
     "Multiply",
     "Norm",
     "Parallel",
+    "PrefillAttention",
     "RmsNorm",
     "Swiglu",
     "decoder",

@@ -17,9 +17,15 @@ from maiaray.api.session.uncertainty import uncertain
 from maiaray.api.setup.model import ModelSetup
 from maiaray.errors import InputError
 from maiaray.runner.deployment import HbmUse
-from maiaray.runner.expert_routing import ExpertLoad, choose_routing, count_choices, expert_load
+from maiaray.runner.expert_routing import (
+    ExpertLoad,
+    choose_routing,
+    count_choices,
+    expert_load,
+    logical_counts,
+)
 from maiaray.runner.model_runner import ModelRunner
-from maiaray.runner.static_batch import MOST_SEQUENCES, even_step, largest_batch
+from maiaray.runner.static_batch import MOST_SEQUENCES, EvenStep, largest_batch
 from maiaray.systems.units import PS_PER_S
 
 _USUAL_CONTEXT = 1024
@@ -53,7 +59,8 @@ class Estimate(LaunchResult, WithGain):
 def estimate(model: File, **options: Unpack[EstimateOptions]) -> Estimate:
     """Time a prefill of `context` tokens, or the decode of the last of `context` tokens.
 
-    By default that is 1,024, or the model's whole context if it is shorter.
+    By default that is 1,024, or the model's whole context if it is shorter. With `speculate`, the
+    decode also checks that many guesses, which count to the context but not to the tokens made.
     """
     session = Session("estimate", options)
     setup, phase, routing = ModelSetup(options), options["phase"], options["routing"]
@@ -64,8 +71,14 @@ def estimate(model: File, **options: Unpack[EstimateOptions]) -> Estimate:
     context = require_count("For this model, --context", context, 1, config.max_context)
     if not config.experts and routing != "uniform":
         raise InputError("--routing chooses among experts, and this model has none.")
-    job, fabric = setup.job(config), setup.system
-    inputs, count_experts = even_step(job, phase, batch, context), None
+    even = EvenStep(phase, context, options["speculate"])
+    if even.guesses and (phase == "prefill" or even.guesses >= context):
+        raise InputError(
+            "--speculate makes the last tokens of a decode guesses. Give --phase decode, and a "
+            "longer --context than that."
+        )
+    job, fabric = setup.job(config, routing, session.seed), setup.system
+    inputs, count_experts = even.of(job, batch), None
     if config.experts:
         chosen = choose_routing(routing, config.experts, session.seed)
         count_experts = partial(count_choices, config.experts, routing=chosen)
@@ -93,12 +106,12 @@ def estimate(model: File, **options: Unpack[EstimateOptions]) -> Estimate:
         kv_bytes=kv_bytes,
         pinned_bytes=sum(shape.pinned_bytes for shape in shapes),
         hbm_per_chip_bytes=use,
-        largest_batch=largest_batch(job, phase, batch, context, use),
+        largest_batch=largest_batch(job, even, batch, use),
         micro_batches=step.micro_batches,
         hbm_read_bytes=int(outcome.operations["hbm_read_bytes"].sum()),
         kv_transfer_bytes=steps.kv_transfer_bytes([outcome]),
         time_by_operation_s=times_s,
         exposed_communication_s=exposed_s,
         bound=steps.bound_of(session.utilisation(), exposed_s / time_s, pool.layout.pp),
-        experts=None if counts is None else expert_load(counts.sum((0, 1)), pool.layout.ep),
+        experts=None if counts is None else expert_load(logical_counts(counts, pool), pool),
     )

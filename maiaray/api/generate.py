@@ -1,7 +1,9 @@
 """Generation with real values."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
+from operator import add
 from pathlib import Path
 from typing import Unpack
 
@@ -17,16 +19,20 @@ from maiaray.api.session.hosts import emulating
 from maiaray.api.session.progress import progress_bar
 from maiaray.api.session.replacement_gain import WithGain, measures_gain
 from maiaray.api.session.session import LaunchResult, Session, quietly
+from maiaray.api.setup.draft import DraftSetup
 from maiaray.api.setup.model import ModelSetup, random_weights_for
 from maiaray.api.setup.prompts import PromptSetup, Texts
+from maiaray.emulator.runtime.pod import Outcome
 from maiaray.errors import InputError
 from maiaray.models.loading.checkpoint import Checkpoint
 from maiaray.models.loading.source import fetch_model, fetch_tokenizer
 from maiaray.models.loading.tokenizer import TextCodec
 from maiaray.numerics.formats import Array
 from maiaray.runner.expert_routing import ExpertLoad, expert_load
-from maiaray.runner.generator import Continuation, Generator
+from maiaray.runner.generator import Generator
 from maiaray.runner.job import Job
+from maiaray.runner.static_batch import Phase
+from maiaray.runner.static_runner import Continuation
 from maiaray.runner.step_input import SamplingParams
 from maiaray.runner.step_plan import require_sampling
 from maiaray.runner.weight_loading import Weights
@@ -59,6 +65,10 @@ class Generation(LaunchResult, Completion, WithGain):
     tpot_by_operation_s: dict[str, float]
     experts: ExpertLoad | None
     logit_drift: LogitDrift | None
+    guesses: int
+    accepted_guesses: int
+    acceptance: float | None
+    """The share that were right, of the guesses before which all were."""
 
 
 @measures_gain
@@ -76,15 +86,19 @@ def generate(
         prompt, options["prompt_tokens"], options["force_tokens"], options["chat"]
     )
     # All that the config alone can refuse is refused before the weights are downloaded.
-    config = setup.config(model)
+    config, routing = setup.config(model, options["draft"]), options["routing"]
+    drafting = DraftSetup(setup, options["draft"], options["speculate"], prompts.is_forced)
     max_new_tokens = options["max_new_tokens"]
     max_new_tokens = require_count("--max-new-tokens", max_new_tokens, 1, config.max_context)
     top_logits = require_count("--top-logits", options["top_logits"], 0, config.vocabulary)
     chunk_tokens, progress = options["chunk_tokens"], options["progress"]
-    job, fabric = setup.job(config), setup.system
+    job, fabric = setup.job(config, routing, seed), setup.system
+    if routing != "uniform" and not job.options.expert_loads:
+        raise InputError("Here the routers choose, so --routing only places --redundant-experts.")
     sampling = _sampling(options["temperature"], options["top_k"], options["top_p"], job)
     sampling = sampling._replace(seed=(seed,))
     least = partial(Generator, job, [Continuation([0], max_new_tokens)], 1, sampling)
+    draft = drafting.beside(job)
     checkpoint: Weights
     if options["random_weights"]:
         least()
@@ -95,15 +109,20 @@ def generate(
         family = setup.family_file
         folder = fetch_model(model, progress=progress, before_download=least, family=family)
         # Downloaded files can change the config, as weights do that untie the head.
-        if (stored := setup.config(folder)) != config:
-            config, job = stored, setup.job(stored)
+        if (stored := setup.config(folder, options["draft"])) != config:
+            config, job = stored, setup.job(stored, routing, seed)
         checkpoint = Checkpoint.open(folder, config, job.options.quantisation.kv)
     decodes_text = prompts.texts or (not options["random_weights"] and TextCodec.exists(folder))
     codec = TextCodec.open(folder) if decodes_text else None
     sequences = prompts.continuations(codec, folder, config, max_new_tokens)
-    generator = Generator(job, sequences, chunk_tokens, sampling)
+    weights, chip_bytes = [checkpoint], job.weight_bytes()
+    if draft:
+        longest = max(len(each.prompt) for each in sequences) + max_new_tokens
+        draft, own = drafting.loaded(job, checkpoint, folder, longest, progress)
+        weights, chip_bytes = [checkpoint, own], [*map(add, chip_bytes, draft.job.weight_bytes())]
+    generator = Generator(job, sequences, chunk_tokens, sampling, draft)
     if compare_bf16:
-        wide = setup.in_bf16().job(config)
+        wide = setup.in_bf16().job(config, routing, seed)
         Generator(wide, sequences, chunk_tokens, SamplingParams())
 
     settings = {
@@ -118,10 +137,10 @@ def generate(
     with (
         progress_bar("Generating", max_new_tokens * (1 + compare_bf16), progress) as advance,
         session.open(
-            fabric, job.chips, True, settings, kinds=job.kinds, chip_bytes=job.weight_bytes()
+            fabric, job.chips, True, settings, kinds=job.kinds, chip_bytes=chip_bytes
         ) as running,
     ):
-        generator.run(running, checkpoint, keep, advance)
+        generator.run(running, weights, keep, advance)
         drift = None
         if compare_bf16:
             again = [
@@ -132,27 +151,46 @@ def generate(
                 other = Session("generate", quiet | {"seed": seed})
                 with other.open(fabric, job.chips, True, {}, kinds=job.kinds) as second:
                     reference = Generator(wide, again, chunk_tokens, SamplingParams())
-                    reference.run(second, checkpoint, partial(_kept, 0, True), advance)
+                    reference.run(second, weights, partial(_kept, 0, True), advance)
             drift = logit_drift(
                 *(np.array([k[1] for s in run for k in s.logits]) for run in (sequences, again))
             )
     prefills, decodes = generator.outcomes["prefill"], generator.outcomes["decode"]
     completions = [_completion(each, codec, prefills[0].start_ps) for each in sequences]
-    first_s = time_by_operation(prefills, fabric, steps.reading_of(job))
-    decoding_ps = sum(each.end_ps - each.start_ps for each in decodes)
-    routed, ep = sorted(config.experts.layers) if config.experts else [], job.decode.layout.ep
+    first_s, later_s = (_times_s(generator, job, phase) for phase in ("prefill", "decode"))
+    later = max(len(each.tokens) for each in sequences) - 1
+    launches = [*decodes, *(generator.drafter.outcomes["decode"] if generator.drafter else ())]
+    routed = sorted(config.experts.layers) if config.experts else []
+    judged = generator.accepted + generator.rejected
     return session.conclude(
         Generation,
         **vars(completions[0]) | {"ttft_s": max(each.ttft_s for each in completions)},
         sequences=tuple(completions),
-        tpot_s=decoding_ps / len(decodes) / PS_PER_S if decodes else None,
+        tpot_s=_duration_ps(launches) / later / PS_PER_S if later else None,
         formats=job.decode.plan.quantisation.names(),
         kv_transfer_bytes=steps.kv_transfer_bytes(prefills),
-        ttft_by_operation_s={label: mean_s * len(prefills) for label, mean_s in first_s.items()},
-        tpot_by_operation_s=time_by_operation(decodes, fabric, steps.reading_of(job)),
-        experts=expert_load(generator.expert_tokens[routed], ep) if routed else None,
+        ttft_by_operation_s=first_s,
+        tpot_by_operation_s={label: time_s / later for label, time_s in later_s.items()},
+        experts=expert_load(generator.expert_tokens[routed], job.decode) if routed else None,
         logit_drift=drift,
+        guesses=generator.guessed,
+        accepted_guesses=generator.accepted,
+        acceptance=generator.accepted / judged if judged else None,
     )
+
+
+def _times_s(generator: Generator, job: Job, phase: Phase) -> dict[str, float]:
+    """By operation, over all of that phase's launches."""
+    outcomes = generator.outcomes[phase]
+    means_s = time_by_operation(outcomes, job.fabric, steps.reading_of(job))
+    times_s = {label: mean_s * len(outcomes) for label, mean_s in means_s.items()}
+    if generator.drafter and (drafts := generator.drafter.outcomes[phase]):
+        times_s["draft"] = _duration_ps(drafts) / PS_PER_S
+    return dict(sorted(times_s.items(), key=lambda item: -item[1]))
+
+
+def _duration_ps(outcomes: Iterable[Outcome]) -> int:
+    return sum(each.end_ps - each.start_ps for each in outcomes)
 
 
 def _sampling(temperature: float, top_k: int | None, top_p: float, job: Job) -> SamplingParams:

@@ -5,13 +5,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
-from maiaray.kernels.attention import Attention, HeadGroups, decode_attention
+from maiaray.kernels.attention import Attention, HeadGroups
 from maiaray.kernels.caches import Paged
+from maiaray.kernels.decode_attention import Decodes, decode_attention
 from maiaray.kernels.multiply import multiply
 from maiaray.kernels.pointwise import rms_norm, swiglu
+from maiaray.kernels.prefill_attention import prefill_attention
 from maiaray.kernels.rows import map_rows
 from maiaray.kernels.softmax import Scoring
-from maiaray.kernels.workspace import Workspace
+from maiaray.kernels.workspace import Workspace, nth
 from maiaray.lang import Int, Kernel, Ring, Tensor, high
 
 
@@ -140,16 +142,41 @@ class DecodeAttention(Call):
         return self.kernel.load(self._contexts[sequence, 0], 1, high(self.longest))
 
     def _write_shipped(self) -> None:
-        (heads, width), kv_heads = map(high, self.queries.shape[1:]), high(self.cache.shape[2])
-        groups = [HeadGroups(0, 0, kv_heads, heads // kv_heads)]
-        decode_attention(
-            self._space,
-            Attention(groups, Paged.entry_of(self.cache, width), Scoring(self.scale)),
-            self.queries,
-            lambda n: (Paged(self.cache, self.pages[n], 0, width), self.context(n)),
-            self.longest,
-            self.out,
-        )
+        def at(number: Int) -> tuple[slice, Paged, Int]:
+            return nth(number, 1), Paged(self.cache, self.pages[number], 0), self.context(number)
+
+        decodes = Decodes(self.queries.shape[0], at, self.longest)
+        decode_attention(self._space, _plain_attention(self), self.queries, decodes, [self.out])
 
 
-CALLS = {each._NAME: each for each in (Swiglu, RmsNorm, Multiply, DecodeAttention)}
+@dataclass(frozen=True)
+class PrefillAttention(Call):
+    """The last tokens of one sequence, each of which sees itself and those before it."""
+
+    queries: Tensor
+    """(tokens, heads, width), like `out`"""
+    cache: Tensor
+    """As for a decode"""
+    pages: Tensor
+    """Where in the cache the sequence's tokens lie"""
+    context: Int
+    """How many it has, these included."""
+    scale: float
+    out: Tensor
+
+    _NAME, _FIXED = "prefill_attention", ("cache", "pages")
+
+    def _write_shipped(self) -> None:
+        operands = self.queries, Paged(self.cache, self.pages, 0), self.context, [self.out]
+        prefill_attention(self._space, _plain_attention(self), *operands)
+
+
+def _plain_attention(call: DecodeAttention | PrefillAttention) -> Attention:
+    (heads, width), kv_heads = map(high, call.queries.shape[1:]), high(call.cache.shape[2])
+    groups = [HeadGroups(0, 0, kv_heads, heads // kv_heads)]
+    return Attention(groups, Paged.entry_of(call.cache, width), Scoring(call.scale))
+
+
+CALLS = {
+    each._NAME: each for each in (Swiglu, RmsNorm, Multiply, DecodeAttention, PrefillAttention)
+}

@@ -1,9 +1,10 @@
 """The right operand of a multiply, with its scales and bias, and its way into the tiles."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from maiaray.kernels.workspace import Workspace
+from maiaray.kernels.workspace import Workspace, nth
 from maiaray.lang import Format, Int, Tensor, Value, bf16, ceil_div, fp32, high, minimum
 
 
@@ -52,16 +53,20 @@ class Factor:
 
 
 class Columns:
-    """What the tiles hold of a factor while they work out one block of sums each."""
+    """What the tiles hold of some like factors while they work out one block of sums each.
+
+    A tile's sums have its columns of each factor, side by side.
+    """
 
     def __init__(
-        self, space: Workspace, factor: Factor, ours: slice, mine: slice, target: Tensor
+        self, space: Workspace, factors: Sequence[Factor], ours: slice, mine: slice, target: Tensor
     ) -> None:
         """`ours` are the cluster's columns, `mine` the tile's among them, `target` the results."""
-        self._space, self._factor, self._ours, self._mine = space, factor, ours, mine
-        self._target = target
-        extras = [(factor.bias, 1), (factor.scales, factor.block[0])]
-        given = [(each, size) for each, size in extras if each is not None]
+        self._space, self._factors, self._ours, self._mine = space, factors, ours, mine
+        self._factor, self._target = factors[0], target
+        self._own = [nth(number, target[:, mine].shape[1]) for number in range(len(factors))]
+        given = [(each.bias, 1) for each in factors if each.bias]
+        given += [(each.scales, each.block[0]) for each in factors if each.scales]
         held: list[Tensor] = []
         if given:
             staged = space.activations.stage(
@@ -72,47 +77,56 @@ class Columns:
             held = space.results.held.next_parts([(each.shape, each.dtype) for each in pieces])
             for piece, block in zip(pieces, held, strict=True):
                 space.activations.tile_copy(piece, block)
-        self._bias = held[:1] if factor.bias else []
-        self._scales = held[-1:] if factor.scales else []
+        self._biases = held[: len(factors)] if self._factor.bias else []
+        self._scales = held[len(self._biases) :]
 
     def fetch(self, inner: slice, sums: Tensor) -> Tensor:
         """A tile's block for one step along the summed axis."""
-        factor, stream = self._factor, self._space.weights
-        wanted = self._part(factor.tensor, self._ours, inner, self._target)
-        staged_rows = slice(wanted.shape[0] * (1 - factor.is_pinned))
-        (staged,) = stream.stage(wanted[staged_rows])
-        sources = [self._part(staged, self._mine, slice(None), sums)]
-        if factor.pinned:
-            resident = self._part(factor.pinned, self._ours, inner, self._target)
-            resident = self._part(resident, self._mine, slice(None), sums)
-            sources.append(resident[: resident.shape[0] * factor.is_pinned])
-        shape = self._part(wanted, self._mine, slice(None), sums).shape
-        held = stream.held.next(shape[:: -1 if factor.turning else 1], factor.held)
-        for source in sources:
-            target = held[: source.shape[0]] if factor.pinned else held
-            stream.tile_copy(source, target, transpose=factor.turning)
-        if factor.rescaled_depth:
-            self._rescale(held, inner)
+        factors, stream, turning = self._factors, self._space.weights, self._factor.turning
+        wanted = [self._part(each.tensor, self._ours, inner, self._target) for each in factors]
+        pairs = zip(wanted, factors, strict=True)
+        staged = stream.stage(*(own[: own.shape[0] * (1 - each.is_pinned)] for own, each in pairs))
+        shape = self._part(wanted[0], self._mine, slice(None), sums).shape[:: -1 if turning else 1]
+        held = stream.held.next((len(factors) * shape[0], shape[1]), self._factor.held)
+        for number, factor in enumerate(factors):
+            own = held[self._own[number]] if len(factors) > 1 else held
+            sources = [self._part(staged[number], self._mine, slice(None), sums)]
+            if factor.pinned:
+                resident = self._part(factor.pinned, self._ours, inner, self._target)
+                resident = self._part(resident, self._mine, slice(None), sums)
+                sources.append(resident[: resident.shape[0] * factor.is_pinned])
+            for source in sources:
+                target = own[: source.shape[0]] if factor.pinned else own
+                stream.tile_copy(source, target, transpose=turning)
+        for number in range(len(factors) * bool(self._factor.rescaled_depth)):
+            self._rescale(held[self._own[number]], self._scales[number], inner)
         return held
 
-    def finish(self, sums: Tensor, activation: Any, bias_share: Int | None = None) -> None:
-        """Scale the sums, add the bias and apply any activation."""
-        scales, rows = self._scales, self._factor.block[0]
+    def finish(self, sums: Tensor, activation: Any, bias_share: Int | None = None) -> Tensor:
+        """Scale the sums, add the bias and apply any activation, which joins the factors'."""
+        count, rows = len(self._factors), self._factor.block[0]
+        parts = [sums[:, each] for each in self._own] if count > 1 else [sums]
 
-        def program(total: Value, *others: Value) -> Any:
-            if scales:
+        def finished(total: Value, *others: Value) -> Value:
+            if self._scales:
                 blocks = total.reshape(total.shape[0], others[0].shape[0], rows)
                 total = (blocks * others[0].max()).reshape(*total.shape)
-            if self._bias:
+            if self._biases:
                 total = total + (others[-1] if bias_share is None else others[-1] * bias_share)
-            return activation(total) if activation else total
+            return total
 
-        if scales or self._bias or activation:
-            self._space.kernel.tile.vector.run(program, [sums, *scales, *self._bias], sums)
+        def program(*values: Value) -> Any:
+            totals = [finished(*values[number::count]) for number in range(count)]
+            return activation(*totals) if activation else totals
 
-    def _rescale(self, held: Tensor, inner: slice) -> None:
+        if self._scales or self._biases or activation:
+            inputs = [*parts, *self._scales, *self._biases]
+            self._space.kernel.tile.vector.run(program, inputs, parts[0])
+        return parts[0]
+
+    def _rescale(self, held: Tensor, scales: Tensor, inner: slice) -> None:
         """To the largest scale of each output, which then serves for its sums."""
-        (rows, depth), (scales,) = self._factor.block, self._scales
+        rows, depth = self._factor.block
         own = scales[:, _in_blocks(inner, depth)][:, : held.shape[1] // depth]
 
         def program(code: Value, scale: Value, every: Value) -> Value:

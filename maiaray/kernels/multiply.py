@@ -1,6 +1,6 @@
 """Matrix multiply from HBM to HBM, tiled over every tile and double-buffered at both levels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from maiaray.errors import ProgramError
@@ -12,7 +12,8 @@ from maiaray.kernels.tiling_search import choose_tiling
 from maiaray.kernels.workspace import Workspace, nth
 from maiaray.lang import Format, Int, Tensor, Value, ceil_div, fp32, high
 
-Activation = Callable[[Value], Any]
+Activation = Callable[..., Any]
+"""Of a value for each factor."""
 
 
 def multiply(
@@ -35,14 +36,16 @@ def multiply(
         raise ProgramError(f"Cannot multiply {left!r} by {turned}{right!r} into {out!r}.")
     left_format, right_format = formats or (left.dtype, right.dtype)
     factor = Factor(right, right_format, transposed, bias)
-    multiply_by(space, left, factor, out, describe(left, left_format, factor, out), activation)
+    problem = describe(left, left_format, [factor], out)
+    multiply_by(space, left, [factor], out, problem, activation)
 
 
-def describe(left: Tensor, held: Format, factor: Factor, out: Tensor) -> Problem:
+def describe(left: Tensor, held: Format, factors: Sequence[Factor], out: Tensor) -> Problem:
     """For the most that the shapes can be. The tensor unit reads `left` as `held`."""
+    factor = factors[0]
     return Problem(
         high(left.shape[0]),
-        high(out.shape[1]),
+        high(out.shape[1]) * len(factors),
         high(left.shape[1]),
         (left.dtype, factor.tensor.dtype, out.dtype),
         held,
@@ -51,17 +54,20 @@ def describe(left: Tensor, held: Format, factor: Factor, out: Tensor) -> Problem
         factor.column_bytes,
         factor.rescaled_depth,
         factor.block[0] if factor.scales else 1,
+        whole_depth=len(factors) > 1,
+        factors=len(factors),
     )
 
 
 def multiply_by(
     space: Workspace,
     left: Tensor,
-    factor: Factor,
+    factors: Sequence[Factor],
     out: Tensor,
     problem: Problem,
     activation: Activation | None = None,
 ) -> None:
+    """With several factors, such as a gate's and `up`, the activation joins their sums."""
     if not high(out.size):
         return
     narrows, row_scales = problem.left.element_bits < left.dtype.element_bits, None
@@ -72,13 +78,13 @@ def multiply_by(
     tiling = choose_tiling(space, problem)
     cluster = 0 if problem.alone else space.kernel.cluster.index
     if tiling.ranges == 1:
-        _multiply(space, tiling, problem, cluster, left, factor, out, row_scales, activation)
+        _multiply(space, tiling, problem, cluster, left, factors, out, row_scales, activation)
         return
     partials = space.kernel.device.buffer((tiling.ranges, *map(high, out.shape)), fp32)
     partials = partials[:, : out.shape[0], : out.shape[1]]
     part = cluster % tiling.ranges
     ours = nth(part, tiling.range_depth)
-    operands = (left[:, ours], factor.within(ours), partials[part], row_scales)
+    operands = (left[:, ours], [each.within(ours) for each in factors], partials[part], row_scales)
     _multiply(space, tiling, problem, cluster // tiling.ranges, *operands, bias_share=part == 0)
     terms = [partials[each] for each in range(tiling.ranges)]
     map_elements(space, finishing(activation), terms, [out])
@@ -100,14 +106,15 @@ def _multiply(
     problem: Problem,
     cluster: Int,
     left: Tensor,
-    factor: Factor,
+    factors: Sequence[Factor],
     out: Tensor,
     row_scales: Tensor | None,
     activation: Activation | None = None,
     bias_share: Int | None = None,
 ) -> None:
     kernel, tile = space.kernel, space.kernel.tile.index
-    (height, depth), across = left.shape, tiling.columns
+    (height, depth), factor = left.shape, factors[0]
+    across = tiling.columns.of_one(len(factors))
 
     def fetch_left(ours: Tensor, mine: slice, results: list[Tensor]) -> Tensor:
         (staged,) = space.activations.stage(if_used(ours, results[0], 1) if results else ours)
@@ -129,8 +136,9 @@ def _multiply(
                 factor.width, column_turn, cluster % across.clusters, tile % across.tiles
             )
             target = out[rows, columns]
-            sums = space.sums.next(target[my_rows, my_columns].shape, fp32)
-            right = Columns(space, factor, columns, my_columns, target)
+            own_rows, own_columns = target[my_rows, my_columns].shape
+            sums = space.sums.next((own_rows, own_columns * len(factors)), fp32)
+            right = Columns(space, factors, columns, my_columns, target)
             for step in kernel.loop(ceil_div(depth, tiling.step_depth)):
                 inner = nth(step, tiling.step_depth)
                 held_right = right.fetch(inner, sums)
@@ -147,8 +155,8 @@ def _multiply(
                 )
             if own_scales:
                 kernel.tile.vector.run(lambda total, scale: total * scale, [sums, own_scales], sums)
-            right.finish(sums, activation, bias_share)
-            space.results.store([sums], [target], my_rows, my_columns)
+            results = right.finish(sums, activation, bias_share)
+            space.results.store([results], [target], my_rows, my_columns)
 
 
 def _may_match(left: Tensor, right: Tensor, out: Tensor, transposed: bool) -> bool:

@@ -87,16 +87,15 @@ def _norm_in_pieces(
         map_rows(space, second, *operands, launches=False)
 
 
-def swiglu(
-    space: Workspace, gate: Tensor, up: Tensor, out: Tensor, clamp: Clamp | None = None
-) -> None:
-    def program(g: Value, u: Value) -> Value:
-        if clamp is None:
-            return g * u * g.sigmoid()
-        g, u = g.minimum(clamp.limit), u.clip(-clamp.limit, clamp.limit)
-        return g * (u + 1) * (g * clamp.steepness).sigmoid()
+def silu_gated(gate: Value, up: Value, clamp: Clamp | None = None) -> Value:
+    if clamp is None:
+        return gate * up * gate.sigmoid()
+    gate, up = gate.minimum(clamp.limit), up.clip(-clamp.limit, clamp.limit)
+    return gate * (up + 1) * (gate * clamp.steepness).sigmoid()
 
-    map_elements(space, program, [gate, up], [out])
+
+def swiglu(space: Workspace, gate: Tensor, up: Tensor, out: Tensor) -> None:
+    map_elements(space, silu_gated, [gate, up], [out])
 
 
 class Rotation:

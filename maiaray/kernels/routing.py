@@ -42,29 +42,53 @@ class Routes(NamedTuple):
     """Each expert's first slot, and then the end of the last one's."""
 
 
-def route(
-    space: Workspace, router: Router, scores: Tensor, bias: Tensor | None, routes: Routes
-) -> None:
-    """`bias` shifts which experts are chosen, but not their gates."""
-    shared = [bias] if bias else []
+class Copies(NamedTuple):
+    """Where a router's experts lie, if some have several copies. Tokens take those in turn."""
 
-    def at_once(score: Value, *shift: Value) -> tuple[Value, ...]:
-        choices, gates, marks = _choose(router, score, *shift)
+    table: Tensor
+    """Each expert's first place in a list, then how many it has, then that list of the copies."""
+    first_turn: Int
+    """Of the first row, so that chips with few rows do not all take the same copies."""
+
+    def chosen(self, table: Value, experts: int, choices: Value, row: Value) -> Value:
+        firsts, counts = (table.columns(n * experts, (n + 1) * experts) for n in range(2))
+        places = firsts.take(choices) + (row + self.first_turn) % counts.take(choices)
+        return table.columns(2 * experts, high(table.shape[-1])).take(places)
+
+
+def route(
+    space: Workspace,
+    router: Router,
+    scores: Tensor,
+    bias: Tensor | None,
+    routes: Routes,
+    copies: Copies | None = None,
+) -> None:
+    """`bias` shifts which experts are chosen, but not their gates. `routes` count the copies."""
+    shared, count = [*filter(None, [bias, copies and copies.table])], high(routes.counts.shape[0])
+
+    def choose(row: Value, score: Value, *extras: Value) -> tuple[Value, Value, Value]:
+        choices, gates = _choose(router, score, extras[0] if bias else None)
+        if copies:
+            choices = copies.chosen(extras[-1], high(score.shape[-1]), choices, row)
+        return choices, gates, _marks(choices, count)
+
+    def at_once(score: Value, *extras: Value) -> tuple[Value, ...]:
+        choices, gates, marks = choose(row := score.positions(-2), score, *extras)
         counts = marks.sum(-2)
         slots = _slots(choices, marks.cumsum(-2), counts)
-        counts = counts.reshape(*score.shape[::2])
-        return choices, gates, slots, score.positions(-2), counts, _starts(counts)
+        counts = counts.reshape(score.shape[0], count)
+        return choices, gates, slots, row, counts, _starts(counts)
 
     whole = [scores[None]], [each[None] for each in routes]
     if high(scores.size) <= _MOST_SCORES_ON_ONE_TILE and rows_per_tile(space, *whole, shared) > 0:
         map_rows(space, at_once, *whole, shared)
         return
     marks, running = (
-        space.kernel.device.buffer(list(map(high, scores.shape)), dtype)[: scores.shape[0]]
+        space.kernel.device.buffer((high(scores.shape[0]), count), dtype)[: scores.shape[0]]
         for dtype in (uint8, int32)
     )
-    chosen = [routes.choices, routes.gates, marks]
-    map_rows(space, lambda *values: _choose(router, *values), [scores], chosen, shared)
+    map_rows(space, choose, [scores], [routes.choices, routes.gates, marks], shared, numbered=True)
     columns = [each[:, :, None].permute(1, 0, 2) for each in (marks, running)]
     _count_marks(space, columns[0], columns[1], routes.counts[:, None, None])
     map_rows(space, _starts, [routes.counts[None]], [routes.starts[None]], precision=int32)
@@ -151,15 +175,15 @@ def _count_marks(space: Workspace, marks: Tensor, running: Tensor, counts: Tenso
     map_rows(space, lambda each: each.sum(-2), [subtotals[:, :pieces]], [counts], launches=False)
 
 
-def _choose(router: Router, scores: Value, bias: Value | None = None) -> tuple[Value, Value, Value]:
-    """The chosen experts, their gates, and a 1 or 0 for every expert."""
+def _choose(router: Router, scores: Value, bias: Value | None) -> tuple[Value, Value]:
+    """The chosen experts, and their gates."""
     leading, experts = scores.shape[:-1], high(scores.shape[-1])
     weights = scores.sigmoid() if router.scoring == "sigmoid" else scores
     ranked = weights if bias is None else weights + bias
     if router.chosen_groups < router.groups:
         grouped = ranked.reshape(*leading, router.groups, experts // router.groups)
         merits = grouped.top_k(2)[0].sum().reshape(*leading, router.groups)
-        kept = _marks(merits.top_k(router.chosen_groups)[1], merits)
+        kept = _marks(merits.top_k(router.chosen_groups)[1], router.groups)
         grouped = kept.reshape(*leading, router.groups, 1).choose(grouped, float("-inf"))
         ranked = grouped.reshape(*scores.shape)
     choices = ranked.top_k(router.chosen)[1]
@@ -168,12 +192,13 @@ def _choose(router: Router, scores: Value, bias: Value | None = None) -> tuple[V
     gates = weights.take(choices)
     if router.normalised or router.scoring == "softmax":
         gates = gates / ((gates if router.normalised else weights).sum() + 1e-20)
-    return choices, gates * router.gain, _marks(choices, scores)
+    return choices, gates * router.gain
 
 
-def _marks(choices: Value, like: Value) -> Value:
-    hits = choices.reshape(*choices.shape, 1) == like.positions()
-    return hits.sum(-2).reshape(*like.shape)
+def _marks(choices: Value, count: int) -> Value:
+    """A 1 or 0 for each of the `count` that can be chosen."""
+    hits = choices.reshape(*choices.shape, 1) == choices.positions(-1, count)
+    return hits.sum(-2).reshape(*choices.shape[:-1], count)
 
 
 def _slots(choices: Value, running: Value, counts: Value) -> Value:

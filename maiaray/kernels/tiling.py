@@ -1,6 +1,6 @@
 """A multiply, and how it is cut up."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from maiaray.lang import Format, Int, ceil_div, minimum, round_up
@@ -19,6 +19,10 @@ class Split:
     @property
     def pass_length(self) -> int:
         return self.clusters * self.tiles * self.block
+
+    def of_one(self, factors: int) -> "Split":
+        """Of that many, whose columns were counted together."""
+        return replace(self, block=self.block // factors, granule=self.granule // factors)
 
     def slices(self, length: Int, turn: Int, cluster: Int, tile: Int) -> tuple[slice, slice]:
         """A cluster's part of a pass, and a tile's part of that. The last pass is shared evenly."""
@@ -66,3 +70,5 @@ class Problem(NamedTuple):
     """The clusters may not divide the depth among them."""
     chained: bool = False
     """Its right operand starts to load while earlier operators run."""
+    factors: int = 1
+    """Right operands, whose sums give one result. `width` counts the columns of all."""

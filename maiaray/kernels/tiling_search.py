@@ -27,7 +27,8 @@ _chosen: dict[tuple[object, ...], Tiling] = {}
 
 def choose_tiling(space: Workspace, problem: Problem) -> Tiling:
     """The best of all if its blocks keep runs of scaled columns whole, or else of those that do."""
-    tiling, run = _best_fitting(space, problem._replace(scaled_columns=1)), problem.scaled_columns
+    tiling = _best_fitting(space, problem._replace(scaled_columns=1))
+    run = problem.scaled_columns * problem.factors
     if tiling.columns.block % run:
         return _best_fitting(space, problem)
     granule = math.lcm(tiling.columns.granule, run)
@@ -126,16 +127,16 @@ class _Search:
         space, system, problem = self._space, self._system, self._problem
         left, right, depth, result = self._left, self._right, guesser.depth, guesser.result
         staged_bytes = space.results.staged.slot_bytes // system.chip.tiles_per_cluster
-        staged_sums = staged_bytes // result.group_bytes * result.group
+        staged_sums = staged_bytes // result.group_bytes * result.group * problem.factors
         most_sums = min(space.sums.slot_bytes // fp32.group_bytes, staged_sums)
         left_bytes = space.activations.tile_bytes(tiles[0])
         right_bytes = space.weights.tile_bytes(tiles[1])
         right_group = 1 if problem.transposed else right.group
-        column_group = math.lcm(result.group, right_group, problem.scaled_columns)
+        column_group = math.lcm(result.group, right_group, problem.scaled_columns) * problem.factors
         down, across = self._library or (1, 1)
         down = _ceil_div(math.lcm(system.tensor.rows, down), self._divisor)
         across = _ceil_div(math.lcm(system.tensor.columns, across), self._divisor)
-        across = math.lcm(across, column_group)
+        across = math.lcm(across * problem.factors, column_group)
         whole = math.lcm(self._unit_depth, self._group)
         shallowest = _round_up(min(depth, _ceil_div(self._unit_depth, self._divisor)), self._group)
         tallest = min(
@@ -183,7 +184,7 @@ class _Guesser:
         self.result = problem.stored[2] if ranges == 1 else fp32
         self._left_bytes = _bytes(depth, problem.stored[0])
         self._right_bytes = _bytes(depth, problem.stored[1])
-        self._result_bytes = _bytes(1, self.result)
+        self._result_bytes = _bytes(1, self.result) / problem.factors
         unit, clock, noc, hbm = system.tensor, system.clock, system.noc, system.hbm
         self._unit_rows, self._unit_columns, self._unit_depth = unit.rows, unit.columns, unit_depth
         self._output_cycles = (

@@ -18,7 +18,14 @@ from maiaray.emulator.isa.expr import (
 from maiaray.emulator.isa.levels import Level
 from maiaray.emulator.isa.program import Operand, Requirement
 from maiaray.emulator.isa.vector import Shape
-from maiaray.lang.argument_checks import fixed, refuse, require, require_within, whole
+from maiaray.lang.argument_checks import (
+    fixed,
+    refuse,
+    require,
+    require_format,
+    require_within,
+    whole,
+)
 from maiaray.lang.draft import Draft
 from maiaray.lang.other_units import other_unit
 from maiaray.lang.statements import SlotBlock
@@ -164,6 +171,8 @@ class Tensor:
         possible = product(length >= 0 for length in new) if new else 0
         kept = 0
         while kept < min(len(new), len(self.shape)) - 1 and same(new[kept], self.shape[kept]):
+            if same(new[kept], 0):
+                break  # The axes after it need not hold equally many.
             kept += 1
         size, strides = packed_strides(self.shape[kept:], self.dtype)
         gaps = zip(self.shape[kept:], self._strides_bytes[kept:], strides, strict=True)
@@ -188,6 +197,20 @@ class Tensor:
         view = self._requiring(())
         view.shape = tuple(self.shape[axis] for axis in axes)
         view._strides_bytes = tuple(self._strides_bytes[axis] for axis in axes)
+        return view
+
+    def view(self, dtype: Format, length: int | None = None) -> "Tensor":
+        """The bytes of the last axis as `length` elements of a format, or as many as fill them."""
+        require_format(dtype)
+        own = self.dtype
+        size_bytes = ceil_div(fixed(self.shape[-1], "the last axis"), own.group) * own.group_bytes
+        most = size_bytes // dtype.group_bytes * dtype.group
+        length = most if length is None else fixed(length, "`length`")
+        if not (0 <= length <= most and same(self._strides_bytes[-1], own.group_bytes)):
+            refuse(f"the last axis of {self!r} has gaps, or cannot hold {length} of {dtype}.")
+        view = self._requiring(())
+        view.shape, view.dtype = (*self.shape[:-1], length), dtype
+        view._strides_bytes = (*self._strides_bytes[:-1], dtype.group_bytes)
         return view
 
     def at(self, *, cluster: Int | None = None, tile: Int | None = None) -> "Tensor":

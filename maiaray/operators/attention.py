@@ -1,10 +1,13 @@
 """Scaled dot-product attention."""
 
 from maiaray.errors import ProgramError
-from maiaray.kernels.attention import Attention, HeadGroups, decode_attention, prefill_attention
+from maiaray.kernels.attention import Attention, HeadGroups
 from maiaray.kernels.broadcast import copy_blocks, map_blocks, viewed
 from maiaray.kernels.caches import Contiguous
+from maiaray.kernels.decode_attention import Decodes, decode_attention
+from maiaray.kernels.prefill_attention import prefill_attention
 from maiaray.kernels.softmax import Scoring
+from maiaray.kernels.workspace import nth
 from maiaray.lang import Format, Int, Tensor, bf16, fp32, high
 from maiaray.operators.context import Context, float_format, joint_shape, shape_of
 from maiaray.operators.norms import softmax
@@ -56,22 +59,24 @@ def attention(
     )
     groups, length = [HeadGroups(0, 0, kv_heads, heads // kv_heads)], keys.shape[2]
 
-    def sequence_at(sequence: Int) -> tuple[Contiguous, Int]:
-        return Contiguous(keys[sequence], values[sequence]), length
+    def sequence_at(sequence: Int) -> tuple[slice, Contiguous, Int]:
+        return nth(sequence, 1), Contiguous(keys[sequence], values[sequence]), length
 
-    space, kind = context.space, Attention(groups, sequence_at(0)[0].entry, Scoring(scale))
+    space, kind = context.space, Attention(groups, sequence_at(0)[1].entry(), Scoring(scale))
     if tokens == 1:
         packed = viewed(out, batch * heads, shapes[2][3]) is not None
         target = out if packed else context.scratch(shape_of(out), out.dtype)
         result = target.reshape(batch, heads, shapes[2][3])
-        decode_attention(space, kind, queries[:, :, 0], sequence_at, length, result)
+        decode_attention(
+            space, kind, queries[:, :, 0], Decodes(batch, sequence_at, length), [result]
+        )
         if not packed:
             copy_blocks(space, target, out)
         return out
     for each in space.kernel.loop(batch):
         query, result = queries[each].permute(1, 0, 2), out[each].permute(1, 0, 2)
         prefill_attention(
-            space, kind, query, *sequence_at(each), result, causal=causal, sequence=each
+            space, kind, query, *sequence_at(each)[1:], [result], causal=causal, sequence=each
         )
     return out
 

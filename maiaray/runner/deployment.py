@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache, partial
 from typing import NamedTuple
 
@@ -14,13 +14,14 @@ from maiaray.lang import Kernel
 from maiaray.models.decoder.loop import write_step
 from maiaray.models.decoder.weight_layout import shape_of
 from maiaray.models.parallel.layout import Layout, Place
-from maiaray.models.parallel.placement import ExpertPlacement
+from maiaray.models.parallel.placement import ExpertLoads, place_experts
 from maiaray.models.parallel.sharding import Shard
 from maiaray.models.replacing.cases import Case
 from maiaray.models.replacing.files import REFUSED, Replacement
 from maiaray.models.spec.model import ModelSpec
 from maiaray.models.spec.quantisation import Quantisation
 from maiaray.models.stage.context import LayerContext
+from maiaray.models.stage.micro_batching import CutGuesser
 from maiaray.models.stage.paging import Paging
 from maiaray.models.stage.plan import PoolPlan, Shape
 from maiaray.models.stage.resident import Resident
@@ -63,6 +64,12 @@ class RunnerConfig:
     """The share of each cluster's SRAM that keeps weights."""
     micro_batches: int | None
     replacements: tuple[Replacement, ...] = ()
+    expert_loads: ExpertLoads = field(default=(), hash=False)
+    """By which copies of experts are placed."""
+
+    def formats_of(self, layout: Layout) -> Quantisation:
+        own = self.quantisation.chosen(layout.weights, layout.activations, None)
+        return replace(own, kv=self.quantisation.kv)
 
 
 class Worker(NamedTuple):
@@ -92,30 +99,49 @@ class Deployment:
         options: RunnerConfig,
         job: tuple[int, ...],
         first_rank: int,
+        prefix: str = "",
     ) -> None:
         """`job` has the numbers of all pools' chips, by rank."""
         self.system, self.layout, self._job = system, layout, job
-        regions, clusters = system.hbm.regions, system.chip.clusters
+        regions, clusters, software = system.hbm.regions, system.chip.clusters, system.software
         groups, readers = config.cache_groups, clusters if regions > 1 else 1
-        paging = Paging(options.page_tokens, groups, regions, readers, (0,) * len(groups))
-        formats = options.quantisation.chosen(layout.weights, layout.activations, None)
-        formats = replace(formats, kv=options.quantisation.kv)
-        placement = ExpertPlacement.even(config.experts.count if config.experts else 0, layout.ep)
+        # A latent has no heads to divide, so its tokens are divided over those chips too.
+        is_latent = all(each.expanded_width for each in groups)
+        shards = layout.rank_chips if layout.cp > 1 and is_latent else layout.cp
+        paging = Paging(
+            options.page_tokens, groups, regions, readers, (0,) * len(groups), 1, shards
+        )
+        formats = options.formats_of(layout)
+        placement = place_experts(config, layout, options.expert_loads)
+        fuses = not (software.kernel_launch_ps or software.quantising_rows)
         self.plan = PoolPlan(
-            config, layout, first_rank, formats, placement, paging, options.replacements
+            config,
+            layout,
+            first_rank,
+            formats,
+            placement,
+            paging,
+            options.replacements,
+            fuses,
+            prefix,
+        )
+        # Users' kernels take a gate and its multiply one at a time.
+        fuses_gates = fuses and {"swiglu", "multiply"}.isdisjoint(
+            r.name for r in options.replacements
         )
         parts = clusters if regions > 1 or options.pin else 1
         pinned_bytes = int(system.cluster.sram_capacity_bytes * options.pin)
 
         @cache
         def shard_at(place: Place[int]) -> tuple[Shard, Shape]:
-            own = Shard(config, layout, place, formats, placement)
+            own = Shard(config, layout, place, formats, placement, fuses_gates)
             return own, shape_of(own, parts, pinned_bytes)
 
         self.chips = [
-            Worker(rank, layout.group(place), place, *shard_at(replace(place, replica=0)))
+            Worker(rank, layout.group(place), place, *shard_at(replace(place, replica=0, cp=0)))
             for rank, place in enumerate(map(layout.place, range(layout.chips)), first_rank)
         ]
+        self.cut_guesser = CutGuesser(self.plan, self.chips[0].shape, system, options.micro_batches)
         self.host_blocks = 0
         self._program = lru_cache(_PROGRAMS_KEPT * len(self._fullest_first))(self._build)
 
@@ -155,6 +181,10 @@ class Deployment:
             return [self._program(name, shape, each) for each in tasks]
         programs = {shape: self._program(name, shape, task) for shape in self._fullest_first}
         return [programs[chip.shape] for chip in self.chips]
+
+    def spare_program(self, name: str) -> Program:
+        """For a chip of the job that holds nothing of this model."""
+        return Kernel(self.system, chips=self._job, name=name).build()
 
     def hbm_use(self, name: str, task: Task) -> HbmUse:
         """On the fullest chip."""
@@ -224,6 +254,7 @@ class Deployment:
     def _does_not_fit(self, shape: Shape, use: HbmUse) -> InputError:
         rank = next(chip.rank for chip in self.chips if chip.shape == shape)
         wider = "--tp, --pp or --ep" if self.plan.config.experts else "--tp or --pp"
+        wider = f"--cp, {wider}" if use.kv > use.weights else wider
         return InputError(
             f"The model does not fit, by {decimal_bytes(-use.free)} on chip {self._job[rank]}: "
             f"{decimal_bytes(use.weights)} of weights, {decimal_bytes(use.kv)} of KV cache and "

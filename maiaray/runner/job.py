@@ -18,12 +18,18 @@ class Job:
         fabric: System,
         pools: Sequence[tuple[Layout, System]],
         options: RunnerConfig,
+        beside: "Job | None" = None,
     ) -> None:
+        """A draft model lies `beside` a job, on the first chips of each of its pools."""
         self.config, self.fabric, self.options = config, fabric, options
-        self.chips = _choose_chips([layout for layout, _ in pools], fabric)
-        firsts = accumulate((layout.chips for layout, _ in pools), initial=0)
+        self.chips: tuple[int, ...]
+        if beside:
+            self.chips, firsts = beside.chips, [each.plan.first_rank for each in beside.pools]
+        else:
+            self.chips = _choose_chips([layout for layout, _ in pools], fabric)
+            firsts = [0, *accumulate(layout.chips for layout, _ in pools)]
         self.pools = [
-            Deployment(config, layout, system, options, self.chips, first)
+            Deployment(config, layout, system, options, self.chips, first, "draft " * bool(beside))
             for first, (layout, system) in zip(firsts, pools, strict=False)
         ]
         self.prefill, self.decode = self.pools[0], self.pools[-1]
@@ -31,13 +37,14 @@ class Job:
 
     def weight_bytes(self) -> list[int]:
         """By rank."""
-        return [chip.shape.weight_bytes for pool in self.pools for chip in pool.chips]
+        sizes = {chip.rank: chip.shape.weight_bytes for pool in self.pools for chip in pool.chips}
+        return [sizes.get(rank, 0) for rank in range(len(self.chips))]
 
     def lines(self) -> Mapping[int, Sequence[int]]:
         """For each rank, those that its rows pass through: one in each stage."""
         return {
             chip.rank: [
-                pool.plan.first_rank + pool.layout.chip(chip.dp_rank, stage, chip.place.tp)
+                chip.rank + (stage - chip.place.stage) * pool.layout.stride("stage")
                 for stage in range(pool.layout.pp)
             ]
             for pool in self.pools

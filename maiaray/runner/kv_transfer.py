@@ -15,6 +15,17 @@ from maiaray.runner.deployment import Deployment, Tables, Worker
 from maiaray.runner.step_input import SequenceInput
 
 
+class _Share(NamedTuple):
+    """What goes from a chip of one data-parallel rank to a chip of another."""
+
+    sender: int
+    receiver: int
+    heads: range
+    turn: int
+    turns: int
+    """The tokens whose positions are `turn` modulo this."""
+
+
 class _Send(NamedTuple):
     micro: int
     layer: int
@@ -22,11 +33,12 @@ class _Send(NamedTuple):
     source: Worker
     target: Worker
     heads: range
-    chunks: list[Chunk]
+    positions: list[tuple[int, range]]
+    """By sequence."""
 
     @property
     def tokens(self) -> int:
-        return sum(each.tokens for each in self.chunks)
+        return sum(len(each) for _, each in self.positions)
 
 
 class KvTransferPlan:
@@ -95,7 +107,7 @@ class KvTransferPlan:
     def _all_sends(self) -> Iterator[_Send]:
         prefill, decode, config = self.source, self.target, self.source.plan.config
         stages = [_stage_of_each_layer(pool) for pool in (prefill, decode)]
-        shares = {each: list(self._head_shares(each)) for each in config.cache_groups}
+        shares = {each: list(self._shares(each)) for each in config.cache_groups}
         caches = [(n, each.cache) for n, each in enumerate(config.layers) if each.cache]
         for dp_rank, runs in enumerate(self._batch.chunks):
             for micro, (layer, cache) in product(range(len(runs)), caches):
@@ -106,29 +118,40 @@ class KvTransferPlan:
                     if sequence.kv_target and oldest < chunk.stop:
                         needed = chunk._replace(start=max(chunk.start, oldest))
                         by_target[sequence.kv_target.dp_rank].append(needed)
-                for (other, chunks), (sender, receiver, heads) in product(
+                for (other, chunks), (sender, receiver, heads, turn, turns) in product(
                     sorted(by_target.items()), shares[cache]
                 ):
                     source = prefill.chips[prefill.layout.chip(dp_rank, stages[0][layer], sender)]
                     target = decode.chips[decode.layout.chip(other, stages[1][layer], receiver)]
-                    yield _Send(micro, layer, cache, source, target, heads, chunks)
+                    positions = [
+                        (c.sequence, range(c.start + (turn - c.start) % turns, c.stop, turns))
+                        for c in chunks
+                    ]
+                    if any(each for _, each in positions):
+                        yield _Send(micro, layer, cache, source, target, heads, positions)
 
-    def _head_shares(self, cache: CacheSpec) -> Iterator[tuple[int, int, range]]:
-        """Two tensor-parallel ranks, and the KV heads that go from the first to the second."""
+    def _shares(self, cache: CacheSpec) -> Iterator[_Share]:
         senders, receivers = (
-            [chip.shard.kv_heads(cache) for chip in pool.chips[: pool.layout.tp]]
+            [
+                (chip.shard.kv_heads(cache), pool.plan.kv_turn(chip.place))
+                for chip in pool.chips[: pool.layout.rank_chips]
+            ]
             for pool in (self.source, self.target)
         )
-        for receiver, wanted in enumerate(receivers):
-            holders = [[n for n, held in enumerate(senders) if head in held] for head in wanted]
-            # Where several chips hold a head, they share the sending.
-            chosen = [
-                (each[receiver % len(each)], head)
-                for each, head in zip(holders, wanted, strict=True)
-            ]
-            for sender, run in groupby(chosen, key=lambda pair: pair[0]):
-                heads = [head for _, head in run]
-                yield sender, receiver, range(heads[0], heads[-1] + 1)
+        sent, taken = (pool.plan.paging.shards for pool in (self.source, self.target))
+        turns = math.lcm(sent, taken)
+        for receiver, (wanted, first_turn) in enumerate(receivers):
+            for turn in range(first_turn, turns, taken):
+                able = [(n, held) for n, (held, own) in enumerate(senders) if own == turn % sent]
+                holders = [[n for n, held in able if head in held] for head in wanted]
+                # Where several chips hold a head, they share the sending.
+                chosen = [
+                    (each[receiver % len(each)], head)
+                    for each, head in zip(holders, wanted, strict=True)
+                ]
+                for sender, run in groupby(chosen, key=lambda pair: pair[0]):
+                    heads = [head for _, head in run]
+                    yield _Share(sender, receiver, range(heads[0], heads[-1] + 1), turn, turns)
 
     def _slots(self, pool: Deployment, chip: Worker) -> Iterator[np.ndarray]:
         paging, first_pages = pool.plan.paging, pool.plan.first_pages(chip.shape)
@@ -136,12 +159,12 @@ class KvTransferPlan:
             layer = chip.shard.layers.index(send.layer)
             group = paging.groups.index(send.cache)
             region_pages = pool.plan.region_pages(chip.shape, group)
-            for number, start, stop, _ in send.chunks:
+            for number, positions in send.positions:
                 sequence = self._sequences[number]
                 assert sequence.kv_target
                 blocks = (sequence if pool is self.source else sequence.kv_target).block_ids
                 table = paging.page_table(blocks[group], region_pages)
-                slots = paging.slots(table, range(start, stop))
+                slots = paging.slots(table, positions)
                 yield slots + first_pages[layer] * paging.page_tokens
 
 

@@ -14,25 +14,28 @@ from maiaray.emulator.runtime.messages import Loader
 from maiaray.emulator.runtime.pod import Outcome, Pod
 from maiaray.emulator.trace.words import Columns
 from maiaray.models.decoder.loop import write_step
+from maiaray.models.layers.lm_head import HIDDEN
 from maiaray.models.layers.moe import CHOICES
 from maiaray.models.stage.context import LayerContext
 from maiaray.models.stage.kv_transfer import write_receiver, write_sender
 from maiaray.models.stage.step import Batch, KvTraffic, Step
 from maiaray.models.stage.swap import SWAP_COUNT, SWAPPED, Swap, write_swap
 from maiaray.numerics.formats import Array
+from maiaray.runner.cut_trials import CutTrials
 from maiaray.runner.deployment import IDLE, PIN, Deployment, MoveTask, StepTask, Tables, Task
 from maiaray.runner.expert_routing import Integers, count_choices, expert_tables, recorded_choices
 from maiaray.runner.input_preparation import (
     TableLoader,
     buffers_to_read,
     control_tables,
+    hidden_states,
     sampled_tokens,
     sampling_tables,
     value_tables,
 )
 from maiaray.runner.job import Job
 from maiaray.runner.step_input import StepInput
-from maiaray.runner.step_plan import StepPlan, plan_step, plan_transfer, require_values
+from maiaray.runner.step_plan import CutChooser, StepPlan, plan_step, plan_transfer, require_values
 from maiaray.runner.weight_loading import WeightLoader, Weights
 
 
@@ -41,9 +44,10 @@ class StepOutput:
     outcome: Outcome
     energy_j: float
     """Without idle power."""
-    tokens: dict[int, int] = field(default_factory=dict)
-    logits: dict[int, Array] = field(default_factory=dict)
-    """Both by sequence id."""
+    tokens: dict[int, list[int]] = field(default_factory=dict)
+    logits: dict[int, list[Array]] = field(default_factory=dict)
+    hidden: dict[int, Array] = field(default_factory=dict)
+    """All by sequence id. One that is `checked` gets a token after each of its new ones."""
     routing: list[Columns] = field(default_factory=list)
     """With values: each token's experts, as rows of the trace's routing table."""
     expert_counts: Integers | None = None
@@ -66,9 +70,15 @@ class Excerpt(NamedTuple):
 
 
 class ModelRunner:
-    def __init__(self, job: Job, count_experts: Callable[[Batch], Integers] | None = None) -> None:
+    def __init__(
+        self,
+        job: Job,
+        count_experts: Callable[[Deployment, Batch], Integers] | None = None,
+        choose_cut: CutChooser | None = None,
+    ) -> None:
         """Without values no router computes, and `count_experts` gives each expert's tokens."""
         self.job, self._count_experts = job, count_experts
+        self._choose_cut = choose_cut or CutTrials(job, ModelRunner)
 
     def attach(self, pod: Pod, weights: Weights | None = None) -> None:
         """The steps have values if there are `weights`, which go in with the next launch."""
@@ -83,19 +93,20 @@ class ModelRunner:
 
     def compile(self, step: StepInput) -> StepPlan:
         """Build a step's programs early. It needs no pod, and refuses a model that does not fit."""
-        plan = plan_step(self.job, step)
+        plan = plan_step(self.job, step, self._choose_cut)
         self._programs(step.label, plan.tasks)
         return plan
 
     def execute(self, step: StepInput, excerpt: Excerpt = Excerpt()) -> StepOutput:  # noqa: B008
-        plan, experts, values = plan_step(self.job, step), self.job.config.experts, self._has_values
+        plan = plan_step(self.job, step, self._choose_cut)
+        experts, values = self.job.config.experts, self._has_values
         pool, batch, tasks = plan.pool, plan.batch, plan.tasks
         if values:
             require_values(self.job, step)
-        counts = self._count_experts(batch) if experts and self._count_experts else None
-        loads = count_choices(experts, batch, None) if experts and counts is None else counts
+        counts = self._count_experts(pool, batch) if experts and self._count_experts else None
+        loads = count_choices(experts, pool, batch, None) if experts and counts is None else counts
         tables = plan.transfers.tables(values) if plan.transfers else {}
-        control = [control_tables(batch.step, own, excerpt.longest_decode) for own in batch.chunks]
+        control = [control_tables(plan, own, excerpt.longest_decode) for own in batch.chunks]
         for chip in pool.chips:
             tables[chip.rank] = own = tables.get(chip.rank, {}) | control[chip.dp_rank]
             if values:
@@ -108,12 +119,13 @@ class ModelRunner:
         programs = self._programs(step.label, tasks)
         if not values:
             return replace(self._launch(programs, tables), expert_counts=counts)
-        output = self._launch(programs, tables, [*buffers_to_read(plan), CHOICES])
+        output = self._launch(programs, tables, [*buffers_to_read(plan), CHOICES, HIDDEN])
         contents = output.outcome.contents
         return StepOutput(
             replace(output.outcome, contents={}),
             output.energy_j,
             *sampled_tokens(plan, contents),
+            hidden_states(plan, contents),
             list(recorded_choices(pool, batch, contents)),
         )
 
@@ -146,9 +158,15 @@ class ModelRunner:
         return self._launch(self._programs(label, {own: task}), tables)
 
     def _programs(self, label: str, tasks: Mapping[Deployment, Task]) -> list[Program]:
-        """By rank. Pools without a task stand idle."""
-        pools = self.job.pools
-        return [each for pool in pools for each in pool.programs(label, tasks.get(pool, IDLE))]
+        """By rank. Pools without a task stand idle, as do chips that a draft model leaves."""
+        programs: list[Program] = []
+        ends = [*(each.plan.first_rank for each in self.job.pools[1:]), len(self.job.chips)]
+        for pool, end in zip(self.job.pools, ends, strict=True):
+            programs += pool.programs(label, tasks.get(pool, IDLE))
+            programs += (
+                [pool.spare_program(label)] * (end - len(programs)) if end > len(programs) else []
+            )
+        return programs
 
     def _launch(
         self, programs: list[Program], tables: dict[int, Tables], reads: Sequence[str] = ()

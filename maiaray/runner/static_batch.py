@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -19,11 +19,11 @@ MOST_SEQUENCES = 1 << 16
 
 
 def reserve(
-    job: Job, prompts: list[int], totals: list[int], chunk: int
+    job: Job, prompts: list[int], totals: list[int], chunk: int, decode_tokens: int = 1
 ) -> dict[Deployment, tuple[list[int], int]]:
     """Size the KV caches. Gives the lengths that sequences reach in each pool, and its chunk."""
     growth = {job.prefill: (prompts, chunk)}
-    growth[job.decode] = totals, chunk if job.decode is job.prefill else 1
+    growth[job.decode] = totals, max(chunk * (job.decode is job.prefill), decode_tokens)
     for pool, each in growth.items():
         pool.reserve(*each)
     return growth
@@ -55,22 +55,34 @@ def static_step(job: Job, phase: Phase, chunks: Iterable[Chunk]) -> StepInput:
             stop,
             sampling=greedy if answered else None,
             kv_target=KvTarget(number % targets) if sends else None,
+            checked=checked,
         )
-        for number, start, stop, answered in chunks
+        for number, start, stop, answered, checked, _ in chunks
     ]
     return StepInput(sequences, phase, pool)
 
 
-def even_step(job: Job, phase: Phase, batch: int, context: int, listed: int = 0) -> StepInput:
-    """Sizes the KV cache for it too. With `listed`, the step names only that many sequences."""
-    tokens = context if phase == "prefill" else 1
-    reserve(job, [context] * batch, [context] * batch, tokens)
-    numbers = range(min(batch, listed or batch))
-    return static_step(job, phase, (Chunk(n, context - tokens, context) for n in numbers))
+class EvenStep(NamedTuple):
+    """Of equal sequences."""
+
+    phase: Phase
+    context: int
+    guesses: int = 0
+    """Of a decode, among the `context`."""
+
+    def of(self, job: Job, batch: int, listed: int = 0) -> StepInput:
+        """Sizes the KV cache for it too. With `listed`, the step names only that many sequences."""
+        phase, context, guesses = self
+        tokens = context if phase == "prefill" else 1 + guesses
+        reserve(job, [context] * batch, [context] * batch, tokens, 1 + guesses)
+        numbers = range(min(batch, listed or batch))
+        chunks = (Chunk(n, context - tokens, context, checked=guesses > 0) for n in numbers)
+        return static_step(job, phase, chunks)
 
 
-def largest_batch(job: Job, phase: Phase, batch: int, context: int, use: HbmUse) -> int:
+def largest_batch(job: Job, step: EvenStep, batch: int, use: HbmUse) -> int:
     """`batch` fits, with that `use`. Each try writes programs, to add up their buffers."""
+    phase = step.phase
     ranks = job.pools[0 if phase == "prefill" else -1].layout.groups
     # Equal sequences differ only in their ranks, so a few stand for tens of thousands.
     period = math.lcm(job.prefill.layout.groups, job.decode.layout.groups)
@@ -78,7 +90,7 @@ def largest_batch(job: Job, phase: Phase, batch: int, context: int, use: HbmUse)
     def free_bytes(each: int) -> int:
         try:
             count = min(each * ranks, MOST_SEQUENCES)
-            tasks = plan_step(job, even_step(job, phase, count, context, period), count).tasks
+            tasks = plan_step(job, step.of(job, count, period), repeat_to=count).tasks
             return min(pool.free_bytes(tasks.get(pool, IDLE)) for pool in job.pools)
         except (InputError, ProgramError):
             return -1

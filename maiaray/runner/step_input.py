@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from maiaray.numerics.formats import Array
+
 BlockIds = Sequence[Sequence[int]]
 """For each cache group, the ids of a sequence's blocks, from that of its first token on.
 
@@ -48,6 +50,10 @@ class SequenceInput(NamedTuple):
     sampling: SamplingParams | None = SamplingParams()
     """None if no next token is wanted, as in the middle of a prompt."""
     kv_target: KvTarget | None = None
+    checked: bool = False
+    """A next token is wanted after each of the new ones, as for guesses. They share one reading."""
+    previous: Array | None = None
+    """For a multi-token head: the hidden state that gave each new token."""
 
     @property
     def stop(self) -> int:
@@ -61,3 +67,5 @@ class StepInput(NamedTuple):
     pool: int = 0
     target_pool: int = -1
     """The one that takes the KV of sequences with a `kv_target`."""
+    returns_hidden: bool = False
+    """The last hidden state of each new token leaves the chips."""

@@ -1,16 +1,25 @@
 """A `StepInput`, checked and cut into micro-batches."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import cycle, islice
 from typing import NamedTuple
 
 from maiaray.errors import InputError
+from maiaray.models.stage.attention_choice import with_attention
 from maiaray.models.stage.kv_transfer import write_receiver
-from maiaray.models.stage.step import Batch, Chunk, plan_batch
+from maiaray.models.stage.step import Batch, Chunk, Cut, cut_batch, rows_of
 from maiaray.runner.deployment import Deployment, MoveTask, StepTask, Task
 from maiaray.runner.job import Job
 from maiaray.runner.kv_transfer import KvTransferPlan
 from maiaray.runner.step_input import BlockIds, SamplingParams, SequenceInput, StepInput
+
+CutChooser = Callable[[Deployment, Sequence[Cut], Sequence[Chunk]], Cut]
+"""From the likely cuts, and the chunks of the fullest data-parallel rank."""
+
+
+def likeliest(_pool: Deployment, cuts: Sequence[Cut], _chunks: Sequence[Chunk]) -> Cut:
+    return cuts[0]
 
 
 class StepPlan(NamedTuple):
@@ -29,14 +38,17 @@ class StepPlan(NamedTuple):
         return tasks
 
 
-def plan_step(job: Job, step: StepInput, repeat_to: int = 0) -> StepPlan:
+def plan_step(
+    job: Job, step: StepInput, choose: CutChooser = likeliest, repeat_to: int = 0
+) -> StepPlan:
     """With `repeat_to`, as if its sequences came again and again until they were that many."""
     pool, sequences = job.pools[step.pool], {each.id: each for each in step.sequences}
-    batch = _micro_batches(pool, step, job.options.micro_batches, repeat_to)
+    batch = _micro_batches(pool, step, choose, repeat_to)
     samplings = {each.sampling for each in step.sequences if each.sampling}
     for each in samplings:
         require_sampling(job, each)
-    shape = replace(batch.step, top_k=max((each.candidates for each in samplings), default=1))
+    top_k = max((each.candidates for each in samplings), default=1)
+    shape = replace(batch.step, top_k=top_k, keeps_hidden=step.returns_hidden)
     transfers = None
     if any(each.kv_target for each in step.sequences):
         transfers = KvTransferPlan(pool, job.pools[step.target_pool], batch, sequences)
@@ -48,7 +60,9 @@ def plan_step(job: Job, step: StepInput, repeat_to: int = 0) -> StepPlan:
 def plan_transfer(job: Job, step: StepInput) -> KvTransferPlan:
     source, target = job.pools[step.pool], job.pools[step.target_pool]
     sequences = {each.id: each for each in step.sequences}
-    return KvTransferPlan(source, target, _micro_batches(source, step, 1), sequences)
+    return KvTransferPlan(
+        source, target, _micro_batches(source, step, lambda *_: Cut(1, 1)), sequences
+    )
 
 
 def require_sampling(job: Job, sampling: SamplingParams) -> None:
@@ -92,14 +106,14 @@ def _require_blocks(pool: Deployment, sequence: SequenceInput, block_ids: BlockI
 
 
 def _micro_batches(
-    pool: Deployment, step: StepInput, count: int | None, repeat_to: int = 0
+    pool: Deployment, step: StepInput, choose: CutChooser, repeat_to: int = 0
 ) -> Batch:
     ranks, longest = pool.layout.groups, pool.plan.paging.longest
     if not 0 < len(step.sequences) == len({each.id for each in step.sequences}):
         raise InputError("A step takes one or more sequences, each with an id of its own.")
     chunks: list[list[Chunk]] = [[] for _ in range(ranks)]
     for each in step.sequences:
-        chunk = Chunk(each.id, each.computed_tokens, each.stop, each.sampling is not None)
+        chunk = Chunk(each.id, each.computed_tokens, each.stop, bool(each.sampling), each.checked)
         if not (0 <= each.dp_rank < ranks and 0 <= chunk.start < chunk.stop <= longest):
             raise InputError(
                 f"Sequence {each.id} has tokens {chunk.start} to {chunk.stop} on data-parallel "
@@ -111,4 +125,10 @@ def _micro_batches(
             list(islice(cycle(own), len(range(rank, repeat_to, ranks))))
             for rank, own in enumerate(chunks)
         ]
-    return plan_batch(pool.plan.config, pool.layout, chunks, count)
+    config, cp = pool.plan.config, pool.layout.cp
+    fullest = max(chunks, key=lambda own: rows_of(own, cp))
+    keys = sum(each.stop for each in fullest if each.decodes)
+    scores = sum(c.rows(cp) * (c.start + c.stop) // 2 for c in fullest if not c.decodes)
+    cuts = pool.cut_guesser.cuts(rows_of(fullest, cp), keys, scores)
+    cut = choose(pool, cuts, fullest)
+    return with_attention(cut_batch(config, cp, chunks, cut), pool.plan, pool.system)

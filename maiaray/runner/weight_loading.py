@@ -25,8 +25,11 @@ class WeightLoader:
     def __init__(self, job: Job, checkpoint: Weights) -> None:
         self.checkpoint = checkpoint
         self.chips = {c.rank: (c.shard, c.shape) for pool in job.pools for c in pool.chips}
+        self._prefix = job.pools[0].plan.prefix
 
     def __call__(self, rank: int) -> Iterator[HostWrite]:
+        if rank not in self.chips:
+            return
         shard, shape = self.chips[rank]
         for (name, layout), stack in zip(shape.weights, stacks(shard).values(), strict=True):
             for index in range(stack.length):
@@ -35,12 +38,14 @@ class WeightLoader:
                 by_buffer = zip(*(self._encoded(each, scheme, layout) for each in own), strict=True)
                 for buffer, arrays in zip(layout.buffers(name), by_buffer, strict=True):
                     joined = np.concatenate(arrays, int(own[0].columns is None))
-                    yield from _in_parts(buffer, joined, layout, index)
+                    yield from _in_parts(self._prefix + buffer, joined, layout, index)
 
     def identity(self, rank: int) -> str:
+        if rank not in self.chips:
+            return ""
         shard, shape = self.chips[rank]
         share = (shard.layout.axes, shard.place, shard.placement, shard.quantisation, shape.weights)
-        sources = (self.checkpoint.stamp(), shard.config, share)
+        sources = (self.checkpoint.stamp(), shard.config, share, self._prefix)
         return hashlib.sha256(repr(sources).encode()).hexdigest()
 
     def _encoded(self, piece: Piece, scheme: QuantScheme, layout: WeightLayout) -> list[Array]:

@@ -61,7 +61,7 @@ class OwnScheduler:
         assert output.tokens.keys() == {each.id for each in sequences if each.sampling}
         for each, sequence in zip(list(self.running), sequences, strict=True):
             each.computed = sequence.stop
-            each.made += [output.tokens[each.id]] if sequence.sampling else []
+            each.made += output.tokens[each.id] if sequence.sampling else []
             if len(each.made) == each.sampling.max_tokens:
                 self.running.remove(each)
                 for free, held in zip(self._free[each.dp_rank], each.blocks, strict=True):

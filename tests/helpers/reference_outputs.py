@@ -23,6 +23,16 @@ LAYOUTS = {
         "page_tokens": 3,
     },
     "two pools": {"prefill": "pp=2", "decode": "tp=3,replicas=2", "chunk_tokens": 79},
+    "cp 3": {"cp": 3, "chunk_tokens": 29, "page_tokens": 4},
+    "cp 2 of tp 3 in pp 2, two lanes": {"cp": 2, "tp": 3, "pp": 2, "micro_batches": 4},
+    "cp 2, near memory, short chunks": {
+        "cp": 2,
+        "system": "maia300",
+        "overrides": ["chip.tiles_per_cluster=2"],
+        "page_tokens": 3,
+        "chunk_tokens": 9,
+    },
+    "cp to cp": {"prefill": "cp=2,tp=2", "decode": "cp=3", "chunk_tokens": 79},
 }
 EXPERT_LAYOUTS = {
     "ep 4": {"ep": 4},
@@ -32,6 +42,9 @@ EXPERT_LAYOUTS = {
     "ep 4 of tp 2, two lanes": {"ep": 4, "tp": 2, "micro_batches": 2},
     "ep 2 in pp 2 and two replicas": {"ep": 2, "pp": 2, "replicas": 2},
     "tp to ep": {"prefill": "tp=2", "decode": "ep=3,first-chip=48"},
+    "ep 2 in cp 2": {"ep": 2, "cp": 2},
+    "ep 3 with copies": {"ep": 3, "redundant_experts": 5, "routing": "skewed"},
+    "ep 2 in tp 2 with copies": {"ep": 2, "tp": 2, "redundant_experts": 2},
 }
 
 

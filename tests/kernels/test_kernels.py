@@ -1,62 +1,25 @@
 """The shipped kernels against NumPy, on awkward shapes and awkward chips."""
 
-from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import maiaray
-from maiaray.kernels.attention import Attention, HeadGroups, decode_attention, prefill_attention
-from maiaray.kernels.caches import Contiguous, Paged
+from maiaray.kernels.attention import Attention, HeadGroups
+from maiaray.kernels.caches import Contiguous
+from maiaray.kernels.decode_attention import Decodes, decode_attention
 from maiaray.kernels.multiply import multiply
 from maiaray.kernels.pointwise import rms_norm, swiglu
+from maiaray.kernels.prefill_attention import prefill_attention
 from maiaray.kernels.routing import Router, Routes, route
 from maiaray.kernels.rows import map_rows
 from maiaray.kernels.softmax import Scoring
 from maiaray.kernels.vocabulary import SamplingRow, best_of_logits, choose_token, copy_rows
 from maiaray.kernels.workspace import Picked, Workspace
 from maiaray.lang import Kernel, bf16, fp32, int32
-
-TINY = {"tile.sram_capacity": "24KiB", "cluster.sram_capacity": "256KiB"}
-CHIPS: dict[str, dict[str, Any]] = {
-    "maia200": {},
-    "tiny SRAM": TINY,
-    "tiny cluster SRAM": {"cluster.sram_capacity": "256KiB", "chip.clusters": 2},
-    "3 of 7": TINY | {"chip.clusters": 3, "chip.tiles_per_cluster": 7},
-    "1 of 1": TINY | {"chip.clusters": 1, "chip.tiles_per_cluster": 1},
-    "separate kernels": TINY
-    | {"chip.clusters": 2, "chip.tiles_per_cluster": 3, "software.kernel_launch": "1us"},
-    "one DMA engine": TINY
-    | {"chip.clusters": 2, "chip.tiles_per_cluster": 2}
-    | {"tile.dma_engines": 1, "cluster.dma_engines": 1, "control.queue_depth": 2},
-}
-
-
-@cache
-def system_of(chip: str) -> maiaray.System:
-    return maiaray.load_system("maia200", CHIPS[chip])
-
-
-@pytest.fixture(params=CHIPS)
-def space(request: pytest.FixtureRequest) -> Workspace:
-    return Workspace(Kernel(system_of(request.param)))
-
-
-@pytest.fixture
-def normal() -> Callable[..., np.ndarray]:
-    """Draws values that BF16 holds exactly."""
-    rng = np.random.default_rng(0)
-    return lambda *shape: rng.normal(size=shape).astype(ml_dtypes.bfloat16).astype(np.float64)
-
-
-def outputs(space: Workspace, **arguments: int) -> dict[str, np.ndarray]:
-    result = maiaray.run(space.kernel, arguments, detail="summary")
-    assert not [each for each in result.findings if each.kind == "race"]
-    return result.outputs
+from tests.helpers.awkward_chips import outputs, system_of
 
 
 @pytest.mark.parametrize(
@@ -173,111 +136,6 @@ def test_route_sorts_the_choices_by_expert(
     assert_array_equal(got["counts"], np.diff(got["starts"]))
 
 
-ONE_HEAD = [HeadGroups(0, 0, 1, 1)]
-EVEN = [HeadGroups(0, 0, 2, 3)]
-UNEVEN = [HeadGroups(0, 0, 1, 2), HeadGroups(2, 1, 2, 3), HeadGroups(8, 3, 1, 1)]
-CROWDED = [HeadGroups(0, 0, 2, 59)]
-"""More queries for a KV head than a tiny SRAM holds."""
-ATTENTION_TOLERANCE = 0.01
-"""The softmax's weights are rounded to BF16."""
-
-
-def kv_head_of_each_query(groups: Sequence[HeadGroups]) -> list[int]:
-    return [g.first_kv + head for g in groups for head in range(g.kv_heads) for _ in range(g.size)]
-
-
-def causal_attention(groups, queries, cache, context, window, sinks):
-    """The queries are the last tokens of the context. The cache is (tokens, heads, 2, width)."""
-    keys, values = cache[:context, kv_head_of_each_query(groups)].transpose(2, 0, 1, 3)
-    scores = np.einsum("thd,phd->htp", queries, keys) / np.sqrt(queries.shape[-1])
-    ages = np.arange(context - len(queries), context)[:, None] - np.arange(context)
-    weights = np.exp(scores) * (ages >= 0) * (ages < (window or context))
-    mass = weights.sum(-1, keepdims=True) + (np.exp(sinks)[:, None, None] if window else 0)
-    return np.einsum("htp,phd->thd", weights / mass, values)
-
-
-def caches(kernel, groups, cached, page, window, sinks):
-    """Each sequence's cache, in shuffled pages or else in one piece. A window comes with sinks."""
-    batch, tokens, *entry = cached.shape
-    scoring = Scoring(entry[-1] ** -0.5, window, window and kernel.input("sinks", sinks, bf16))
-    if not page:
-        keys, values = (
-            kernel.input(f"kv {n}", cached[..., n, :].swapaxes(1, 2), bf16) for n in range(2)
-        )
-        attention = Attention(groups, Contiguous(keys[0], values[0]).entry, scoring)
-        return attention, lambda number: Contiguous(keys[number], values[number])
-    pages = np.pad(cached, [(0, 0), (0, -tokens % page), *[(0, 0)] * 3]).reshape(-1, page, *entry)
-    order = np.random.default_rng(0).permutation(len(pages))
-    pool = kernel.input("pool", pages[np.argsort(order)], bf16)
-    tables = kernel.input("tables", order.reshape(batch, -1), int32)
-    attention = Attention(groups, Paged.entry_of(pool, entry[-1]), scoring)
-    return attention, lambda number: Paged(pool, tables[number], 0, entry[-1])
-
-
-@pytest.mark.parametrize(
-    ("groups", "tokens", "head_dim", "contexts", "page", "window"),
-    [
-        (ONE_HEAD, 1, 1, [1], 0, None),
-        (EVEN, 131, 16, [131, 198], 0, None),
-        (EVEN, 131, 16, [131, 298], 7, 40),
-        (UNEVEN, 11, 7, [11, 268], 16, None),
-        (CROWDED, 3, 16, [3, 258], 250, 70),
-    ],
-)
-def test_prefill_attention(space, normal, groups, tokens, head_dim, contexts, page, window):
-    kernel, served = space.kernel, kv_head_of_each_query(groups)
-    queries, sinks = normal(tokens, len(served), head_dim) * 2, normal(len(served))
-    cached = normal(1, contexts[-1] + 3, served[-1] + 1, 2, head_dim)
-    attention, cache_of = caches(kernel, groups, cached, page, window, sinks)
-    out, length = (
-        kernel.output("out", queries.shape, fp32),
-        kernel.parameter("context", tokens, contexts[-1]),
-    )
-    prefill_attention(space, attention, kernel.input("q", queries, bf16), cache_of(0), length, out)
-    for context in contexts:
-        expected = causal_attention(groups, queries, cached[0], context, window, sinks)
-        assert_allclose(outputs(space, context=context)["out"], expected, atol=ATTENTION_TOLERANCE)
-
-
-@pytest.mark.parametrize(
-    ("groups", "head_dim", "contexts", "page", "window"),
-    [
-        (ONE_HEAD, 1, [1], 0, None),
-        (ONE_HEAD, 8, [5147], 0, None),
-        (ONE_HEAD, 8, [5147], 16, None),
-        (ONE_HEAD, 8, [3000], 5, 1777),
-        (ONE_HEAD, 8, [1, 129, 1280, 1281], 16, None),
-        (EVEN, 16, [2, 1409], 3, 100),
-        (UNEVEN, 7, [33, 257, 1], 0, None),
-        ([HeadGroups(0, 0, 1, 40)], 4, [300], 8, None),
-        (CROWDED, 16, [2, 290], 250, 70),
-    ],
-)
-def test_decode_attention(space, normal, groups, head_dim, contexts, page, window):
-    kernel, served, batch = space.kernel, kv_head_of_each_query(groups), len(contexts)
-    queries, sinks = normal(batch, len(served), head_dim) * 2, normal(len(served))
-    cached = normal(batch, max(contexts) + 3, served[-1] + 1, 2, head_dim)
-    # One key among thousands would vanish in the tolerance, so those at the edges stand out.
-    for number, context in enumerate(contexts):
-        for edge in (context, max(context - (window or context), 1)):
-            cached[number, edge - 1 : edge + 1, :, 0] = queries[number, 0] / 2
-    attention, cache_of = caches(kernel, groups, cached, page, window, sinks)
-    lengths = kernel.input("contexts", contexts, int32, control=True)
-
-    def sequence_at(number):
-        return cache_of(number), kernel.load(lengths[number], 1, max(contexts))
-
-    out = kernel.output("out", queries.shape, fp32)
-    decode_attention(
-        space, attention, kernel.input("q", queries, bf16), sequence_at, max(contexts), out
-    )
-    for got, query, own, context in zip(
-        outputs(space)["out"], queries, cached, contexts, strict=True
-    ):
-        expected = causal_attention(groups, query[None], own, context, window, sinks)[0]
-        assert_allclose(got, expected, atol=ATTENTION_TOLERANCE)
-
-
 @pytest.mark.parametrize(("count", "width"), [(1, 1), (5, 33), (331, 257)])
 def test_copy_rows_gives_zeros_for_the_tokens_of_other_chips(
     space: Workspace, normal: Any, count: int, width: int
@@ -342,7 +200,7 @@ def too_large(what: str, space: Workspace) -> None:
         return space.kernel.device.buffer(shape, bf16)
 
     cache, head = Contiguous(zeros(1, 9, 512), zeros(1, 9, 512)), (1, 512)
-    attention = Attention(ONE_HEAD, cache.entry, Scoring(1))
+    attention = Attention([HeadGroups(0, 0, 1, 1)], cache.entry(), Scoring(1))
     match what:
         case "one block of a multiply":
             multiply(space, zeros(64, 64), zeros(64, 64), zeros(64, 64))
@@ -352,11 +210,10 @@ def too_large(what: str, space: Workspace) -> None:
             rows = Picked(zeros(2, 4096), space.kernel.device.buffer(1, int32))
             copy_rows(space, rows, zeros(1, 4096))
         case "one query (decode)":
-            decode_attention(
-                space, attention, zeros(1, *head), lambda _: (cache, 9), 9, zeros(1, *head)
-            )
+            decodes = Decodes(1, lambda _: (slice(0, 1), cache, 9), 9)
+            decode_attention(space, attention, zeros(1, *head), decodes, [zeros(1, *head)])
         case "one query (prefill)":
-            prefill_attention(space, attention, zeros(2, *head), cache, 9, zeros(2, *head))
+            prefill_attention(space, attention, zeros(2, *head), cache, 9, [zeros(2, *head)])
 
 
 @pytest.mark.parametrize(

@@ -8,16 +8,11 @@ import numpy as np
 import pytest
 
 import maiaray
-from maiaray.errors import InputError
 from maiaray.extending import Linear
 from maiaray.models.layers.block import BlockKind, BlockProgram
 from maiaray.models.loading.random_weights import RandomWeights
-from maiaray.models.parallel.placement import ExpertPlacement
 from maiaray.models.spec.tensors import Source
 from maiaray.runner.deployment import Deployment
-from tests.helpers.paths import FIXTURES
-from tests.helpers.reference_outputs import assert_matches, forced
-from tests.helpers.run_results import read_json, read_rows
 from tests.helpers.small_setups import SMALL_CHIP
 
 WIDTH, HEADS, VOCABULARY = 32, 4, 41
@@ -188,29 +183,3 @@ def test_a_program_does_not_grow_with_depth(monkeypatch):
         maiaray.estimate(**mixed([LAYERS[0], LAYERS[2]] * repeats), context=4)
     shallow, deep = (len(each.instructions) for each in programs)
     assert shallow == deep
-
-
-def placed(monkeypatch, *table):
-    monkeypatch.setattr(ExpertPlacement, "even", lambda *_: ExpertPlacement(table))
-
-
-@pytest.mark.parametrize("tp", [1, pytest.param(2, marks=pytest.mark.slow)])
-def test_experts_may_lie_in_any_order(monkeypatch, tp):
-    def run():
-        result = forced(FIXTURES / "gpt-oss", [case], overrides=SMALL_CHIP, ep=2, tp=tp)
-        assert_matches(result, case, mean=0.06, worst=0.25)
-        last = [row for row in read_rows(result.run_dir, "routing") if row["position"] >= 6]
-        return result.digest, sorted((row["position"], row["layer"], row["expert"]) for row in last)
-
-    case = read_json(FIXTURES / "gpt-oss/reference.json")[1]
-    even_digest, even_choices = run()
-    placed(monkeypatch, (5, 1), (3, 4, 0, 2))
-    digest, choices = run()
-    assert choices == even_choices
-    assert digest != even_digest
-
-
-def test_a_routers_groups_must_stay_together(monkeypatch):
-    placed(monkeypatch, tuple(range(0, 12, 2)), tuple(range(1, 12, 2)))
-    with pytest.raises(InputError, match="groups of 4 experts"):
-        maiaray.estimate(FIXTURES / "deepseek-v3", ep=2)

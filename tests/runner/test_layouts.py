@@ -12,10 +12,9 @@ import maiaray
 from maiaray import InputError
 from maiaray.models.families.presets import PRESETS
 from maiaray.models.loading.source import load_preset
-from maiaray.models.parallel.layout import Layout
 from maiaray.models.spec.cache import CacheSpec
 from maiaray.models.stage.paging import Paging
-from maiaray.models.stage.step import Chunk, plan_batch
+from maiaray.models.stage.step import Chunk, Cut, cut_batch
 from maiaray.runner.static_batch import deal_blocks
 from tests.helpers.paths import FIXTURES
 from tests.helpers.run_results import read_json, read_rows
@@ -349,7 +348,7 @@ class TestExperts:
 def test_micro_batches_hold_every_token_once_and_in_order(lengths, count, replicas):
     chunks = [Chunk(number, 5, 5 + length) for number, length in enumerate(lengths)]
     ranks = [chunks[rank::replicas] for rank in range(replicas)]
-    batch = plan_batch(load_preset("smollm2-135m"), Layout(replicas=replicas), ranks, count)
+    batch = cut_batch(load_preset("smollm2-135m"), 1, ranks, Cut(count, 1))
     for number, length in enumerate(lengths):
         runs = batch.chunks[number % replicas]
         own = [chunk for run in runs for chunk in run if chunk.sequence == number]

@@ -67,8 +67,8 @@ def test_one_step_samples_each_sequence_by_its_own_parameters():
         odds = np.exp((logits[ranked[:top_k]] - logits.max()) / (temperature or 1e-9))
         odds *= odds.cumsum() - odds < top_p * odds.sum()
         draw = np.random.default_rng([number, 1]).random(dtype=np.float32)
-        assert output.tokens[number] == ranked[np.searchsorted(odds.cumsum(), draw * odds.sum())]
-    assert len(set(output.tokens.values())) > 5
+        assert output.tokens[number] == [ranked[np.searchsorted(odds.cumsum(), draw * odds.sum())]]
+    assert len(set(map(tuple, output.tokens.values()))) > 5
 
 
 def test_blocks_that_were_swapped_out_come_back_elsewhere():

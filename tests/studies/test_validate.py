@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from maiaray.studies.paper.fp8_attention import KEYS, QUERIES, fp8_attention
 
 import maiaray
 from maiaray.lang import Kernel, bf16, fp8
-from maiaray.studies.paper.fp8_attention import KEYS, QUERIES, fp8_attention
 from maiaray.studies.paper.published import published_figures
 from tests.helpers.paths import ROOT
 from tests.helpers.run_results import read_rows, run_clean

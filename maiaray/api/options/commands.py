@@ -39,6 +39,13 @@ class GenerateOptions(shared.DeploymentOptions, shared.LaunchOptions, total=Fals
     chunk_tokens: Annotated[
         int, Option(8192, "N", "The most prefill tokens in a rank's step.", (1, 1 << 30))
     ]
+    speculate: shared.SpeculateOption
+    draft: Annotated[
+        File | None, Option(None, "MODEL|mtp", "Guesses by a model, or by the multi-token head.")
+    ]
+    routing: Annotated[
+        File, Option("uniform", "uniform|skewed[:S]|RUN", "The loads that place redundant experts.")
+    ]
     random_weights: shared.RandomWeightsOption
     compare_bf16: Annotated[
         bool, Option(False, "", "Run again in BF16, and report how far the logits moved.")
@@ -57,6 +64,7 @@ class EstimateOptions(
         int | None,
         Option(None, "N", "Tokens in each sequence; by default 1,024, or the model's limit."),
     ]
+    speculate: shared.SpeculateOption
     routing: shared.RoutingOption
 
 

@@ -50,6 +50,7 @@ CacheOption = Annotated[
 RoutingOption = Annotated[
     File, Option("uniform", "uniform|skewed[:S]|RUN", "Expert routing. S is at most 16.")
 ]
+SpeculateOption = Annotated[int, Option(0, "K", "Guesses that each decode checks.", (0, 16))]
 RandomWeightsOption = Annotated[
     bool, Option(False, "", "Draw the weights from --seed, so that a preset or config will do.")
 ]
@@ -159,6 +160,12 @@ class LayoutOptions(TypedDict, total=False):
     ep: Annotated[
         int, Option(1, "N", "Expert parallelism. Above --tp, attention is data-parallel.")
     ]
+    cp: Annotated[
+        int, Option(1, "N", "Context parallelism: chips that take a sequence's tokens in turn.")
+    ]
+    redundant_experts: Annotated[
+        int, Option(0, "N", "Further copies of experts in each layer, placed by --routing.")
+    ]
     replicas: Annotated[int, Option(1, "N", "Copies of the model, which divide the sequences.")]
     first_chip: Annotated[int, Option(0, "N", "Where in the pod the layout begins.")]
     prefill: Annotated[
@@ -189,6 +196,12 @@ class ModelOptions(TypedDict, total=False):
     kv: Annotated[
         str | None,
         Option(None, "bf16|fp8|mxfp8|mxfp6|mxfp4", "The KV cache; by default the config's format."),
+    ]
+    attention: Annotated[
+        str | None,
+        Option(
+            None, "bf16|fp8", "Its multiplies; by default fp8 if activations and KV are narrow."
+        ),
     ]
     page_tokens: Annotated[int, Option(16, "N", "Tokens in a page of the KV cache.", (1, 4096))]
     generation_config: Annotated[
@@ -246,13 +259,13 @@ class ServingOptions(TypedDict, total=False):
     ]
     prefix_cache: Annotated[bool, Option(True, "", "Keep KV for later requests.")]
     spill: Annotated[bool, Option(True, "", "Move what the prefix cache evicts to the host.")]
-    speculate: Annotated[int, Option(0, "K", "Draft tokens that each decode verifies.", (0, 16))]
+    speculate: SpeculateOption
     acceptance: Annotated[
         float | None,
         Option(None, "A", "The chance that a draft token is accepted, if all before were.", (0, 1)),
     ]
     draft: Annotated[
-        File | None, Option(None, "MODEL", "The draft model; without, drafts are free.")
+        File | None, Option(None, "MODEL|mtp", "What makes the guesses; without, they are free.")
     ]
     scheduler: Annotated[
         Union[File, "Scheduler"],

@@ -16,14 +16,17 @@ from maiaray.models.families.user import model_types
 from maiaray.models.loading.random_weights import RandomWeights
 from maiaray.models.loading.source import load_config
 from maiaray.models.parallel.layout import Layout, Pool, parse_pool
+from maiaray.models.parallel.placement import ExpertLoads
 from maiaray.models.replacing.files import replacements_in
 from maiaray.models.spec.generation_config import GenerationConfig
 from maiaray.models.spec.model import ModelSpec
 from maiaray.runner.deployment import RunnerConfig
+from maiaray.runner.expert_routing import choose_routing, sampled_loads
 from maiaray.runner.job import Job
 from maiaray.systems import System, load_system
 from maiaray.systems.units import format_bytes
 
+MULTI_TOKEN = "mtp"
 _FABRIC = ("nic", "fabric", "tray", "rack", "pod", "switch")
 
 
@@ -65,18 +68,25 @@ class ModelSetup:
             config = replace(config, generation=GenerationConfig())
         if family is None or config.family in (types := model_types(family)):
             return config
-        if draft is None or load_config(draft, family).family not in types:
+        if draft in (None, MULTI_TOKEN) or load_config(draft or "", family).family not in types:
             raise InputError(
                 f"{family} is for a `model_type` of {', '.join(types)}, but that of {model} is "
                 f"{config.family}. Add it to MODEL_TYPES, or leave out --family."
             )
         return config
 
-    def job(self, config: ModelSpec) -> Job:
-        """The model on its chips."""
+    def draft_config(self, config: ModelSpec, draft: File) -> ModelSpec:
+        if draft != MULTI_TOKEN:
+            return replace(load_config(draft, self.family_file), generation=GenerationConfig())
+        if (head := config.multi_token_head()) is None:
+            raise InputError("--draft mtp needs a multi-token head, and this model has none.")
+        return replace(head, generation=GenerationConfig())
+
+    def job(self, config: ModelSpec, routing: File = "uniform", seed: int = 0) -> Job:
+        """The model on its chips. Any redundant experts are placed for that `routing`."""
         fabric, given = self.system, self.options
         quantisation = config.quantisation.chosen(
-            given["weights"], given["activations"], given["kv"]
+            given["weights"], given["activations"], given["kv"], given["attention"]
         )
         pools = []
         for layout in self._layouts(config):
@@ -89,12 +99,16 @@ class ModelSetup:
         micro, software = given["micro_batches"], fabric.software
         if micro is None and software.kernel_launch_ps and all(each.pp == 1 for each, _ in pools):
             micro = 1  # Kernels that run one after another hide no messages.
+        loads: ExpertLoads = ()
+        if config.experts and any(each.redundant_experts for each, _ in pools):
+            loads = sampled_loads(config.experts, choose_routing(routing, config.experts, seed))
         options = RunnerConfig(
             quantisation,
             given["page_tokens"],
             float(given["pin"]),
             micro,
             replacements_in(self._replacing_files, bool(given["checks"])),
+            loads,
         )
         return Job(config, fabric, pools, options)
 
@@ -103,7 +117,9 @@ class ModelSetup:
             name: vars(replace(parse_pool(f"--{name}", pool), weights=None, activations=None))
             for name, pool in self._pools().items()
         }
-        return self.changed(weights="bf16", activations="bf16", kv="bf16", **pools)
+        return self.changed(
+            weights="bf16", activations="bf16", kv="bf16", attention="bf16", **pools
+        )
 
     def settings(self, job: Job) -> dict[str, object]:
         """For run.json: the options that the model or the system resolves further."""
@@ -130,6 +146,7 @@ class ModelSetup:
         single = Layout(
             given["tp"], given["pp"], given["ep"], given["replicas"], given["first_chip"]
         )
+        single = replace(single, cp=given["cp"], redundant_experts=given["redundant_experts"])
         if not pools:
             return [single.checked(config, "--{} {}")]
         if len(pools) == 1:

@@ -8,7 +8,7 @@ from maiaray.api.options.commands import Tokens
 from maiaray.errors import InputError
 from maiaray.models.loading.tokenizer import TextCodec
 from maiaray.models.spec.model import ModelSpec
-from maiaray.runner.generator import Continuation
+from maiaray.runner.static_runner import Continuation
 
 Texts = str | Sequence[str]
 
@@ -39,6 +39,7 @@ class PromptSetup:
         self._chat, self._forced = chat, _lists("--force-tokens", forced) or [[]] * len(given)
         if len(self._forced) != len(given):
             raise InputError(f"Give --force-tokens once for each of the {len(given)} prompts.")
+        self.is_forced = any(map(len, self._forced))
 
     def continuations(
         self, codec: TextCodec | None, folder: Path, config: ModelSpec, most_tokens: int

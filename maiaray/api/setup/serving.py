@@ -17,9 +17,8 @@ from maiaray.api.setup.model import ModelSetup
 from maiaray.errors import InputError, quote
 from maiaray.inputs.user_code import find_file
 from maiaray.inputs.user_errors import require_change
-from maiaray.models.loading.source import load_config
-from maiaray.models.parallel.layout import Layout
 from maiaray.models.spec.model import ModelSpec
+from maiaray.runner.drafter import draft_layout
 from maiaray.runner.expert_routing import choose_routing
 from maiaray.serving.engine.deployment import ServingDeployment
 from maiaray.serving.engine.policies import ROUTERS, SCHEDULERS, Router, Scheduler, SchedulerConfig
@@ -66,7 +65,10 @@ class ServingSetup:
     ) -> ServingDeployment:
         if setup.options["pin"]:
             raise InputError("Serving does not take --pin: its costs need all layers to be alike.")
-        job, routing = setup.job(config), str(self.options["routing"])
+        job, routing = (
+            setup.job(config, self.options["routing"], seed),
+            str(self.options["routing"]),
+        )
         if config.experts:
             choose_routing(self.options["routing"], config.experts, seed)
             routing = os.path.abspath(routing) if os.path.isdir(routing) else routing  # noqa: PTH100, PTH112
@@ -74,10 +76,10 @@ class ServingSetup:
             raise InputError("--routing chooses among experts, and this model has none.")
         draft = None
         if self.options["draft"] is not None:
-            draft = load_config(self.options["draft"], setup.family_file)
+            draft = setup.draft_config(config, self.options["draft"])
             draft = replace(draft, max_context=config.max_context)
             for pool in job.pools:
-                Layout(pool.layout.tp).checked(draft, "For the draft model, {} {}")
+                draft_layout(draft, pool.layout).checked(draft, "For the draft model, {} {}")
         whole = ServingDeployment.of(job, scheduling, routing, seed, draft)
         return replace(whole, model=replace(whole.model, fast_forward=self._fast_forward))
 

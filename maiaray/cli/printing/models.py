@@ -39,6 +39,11 @@ def print_generation(result: Generation) -> None:
         rate = f"{1 / result.tpot_s:,.0f} tokens/s" + " in each sequence" * several
         facts["Time per token"] = f"{format_seconds(result.tpot_s)}, {rate}"
         columns["Each later token"] = result.tpot_by_operation_s
+    if result.acceptance is not None:
+        facts["Speculation"] = (
+            f"{result.accepted_guesses:,} of {result.guesses:,} guesses accepted; acceptance "
+            f"{result.acceptance:.2f} among those before which all were"
+        )
     facts |= _shared_facts(result)
     if drift := result.logit_drift:
         facts["Logits against BF16"] = (

@@ -104,6 +104,8 @@ class FastForward:
         self._stops: list[tuple[int, int, int, int]] = []
         """Each has a time, and a loop with its index and count."""
         self._searches: dict[int, _Search] = {}
+        self._rests: dict[int, tuple[int, int]] = {}
+        """By loop: how many searches have failed in a row, and the work until which it is left."""
         self._journal: list[Rows] = []
         self._journal_bytes = self._delivered = self._forgotten = 0
         self.held_words = self.skipped = 0
@@ -135,7 +137,11 @@ class FastForward:
         self._pauses += 1
         if self._pauses % len(self._listed) == 0:
             retired = [chip.retired for chip in self._listed]
-            done, self._retired = np.subtract(retired, self._retired), retired
+            done = np.subtract(retired, self._retired)
+            # Its searches end with that, so a short wait for a message must not count.
+            if not done[self._watched] and done.max() <= COSTS.proof:
+                return
+            self._retired = retired
             if not done[self._watched]:
                 self._watch(int(done.argmax()))
 
@@ -162,6 +168,7 @@ class FastForward:
         watching.watch_loops(self._listed[self._watched], None)
         self._watched, chip = place, self._listed[place]
         self._searches.clear()
+        self._rests.clear()
         self._stops.clear()
         self._scheduler.lift_horizon()
         self._outline = outline = self._outlines[chip.chip]
@@ -185,12 +192,14 @@ class FastForward:
             return
         if index % self._stride or count < _LEAST_STRIDES * self._stride:
             return
+        if loop not in self._searches and self._work() < self._rests.get(loop, (0, 0))[1]:
+            return
         time_ps = self._listed[self._watched].events.now_ps + self._skew_ps
         heappush(self._stops, (time_ps, loop, index, count))
         self._scheduler.stop_before(time_ps)
 
     def _look(self, now_ps: int, loop: int, index: int, count: int) -> None:
-        work = self._weight * (watching.total_retired(self._listed) - self.skipped)
+        work = self._work()
         search = self._search(loop, index, work)
         for mark in reversed(search.marks):
             if self._skip(now_ps, mark, search):
@@ -209,6 +218,9 @@ class FastForward:
         elif search.spent > 2 * allowed:
             self._watches[self._outline.finest[loop], loop, _MASK] = -1
 
+    def _work(self) -> int:
+        return self._weight * (watching.total_retired(self._listed) - self.skipped)
+
     def _search(self, loop: int, index: int, work: int) -> _Search:
         """Ends those of the loops that have ended."""
         for other, search in list(self._searches.items()):
@@ -216,10 +228,11 @@ class FastForward:
                 other == loop and index > search.index
             ):
                 del self._searches[other]
-                watch = self._watches[self._outline.finest[other], other]
-                watch[_MASK] = 0
-                if not search.has_gained:
-                    watch[_LEAST] = min(2 * int(watch[_LEAST]), NEVER_PS)
+                self._watches[self._outline.finest[other], other, _MASK] = 0
+                # A loop may fail only for a while, such as until some messages have come.
+                streak = 0 if search.has_gained else self._rests.get(other, (0, 0))[0] + 1
+                rest = (work - search.first_work) * streak
+                self._rests[other] = streak, work + rest
         search = self._searches.setdefault(loop, _Search(index, work))
         search.index = index
         search.spent += self._stop_cost

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from maiaray.emulator.chip.engines import Chip
-from maiaray.emulator.chip.executable import ENDLESS_CREDIT, Executable
+from maiaray.emulator.chip.executable import Executable
 from maiaray.emulator.fast_forward.outline import Outline
 from maiaray.emulator.isa.expr import Expr, Int, evaluate, variable, variables
 from maiaray.emulator.isa.levels import RANK_REGISTER
@@ -63,9 +63,8 @@ def peers_of(outline: Outline, leader: int, follower: int) -> Peers | None:
 
 
 def _is_worth_sharing(executable: Executable, outline: Outline) -> bool:
-    """Not if it is mostly messages, writes what it loads, or must be audited chip by chip."""
-    is_plain = not executable.binding and min(executable.credits) == ENDLESS_CREDIT
-    return is_plain and bool(executable.places) and not outline.only_moves
+    """Not if it is mostly messages, or writes what it loads."""
+    return not executable.binding and bool(executable.places) and not outline.only_moves
 
 
 def _at_rank(values: Sequence[Expr], rank: int) -> Sequence[Int]:

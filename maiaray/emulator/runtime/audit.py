@@ -37,10 +37,11 @@ class Auditor:
 
     def __init__(self, plan: FabricPlan, memories: Mapping[int, Memory]) -> None:
         self._plan, self._memories = plan, memories
-        self.begin()
+        self.begin({})
 
-    def begin(self) -> None:
-        """Reset for a new launch."""
+    def begin(self, followers: Mapping[int, int]) -> None:
+        """Reset for a new launch, in which some chips are emulated for that many others too."""
+        self._followers = followers
         self.total = Effort()
         self._efforts: dict[tuple[int, int], Effort] = {}
         self._credits: dict[tuple[int, int], int] = {}
@@ -64,9 +65,9 @@ class Auditor:
         if self._cleared[position.chip]:
             return ENDLESS_CREDIT
         sure = _SureWork(program, level, position, memory, self._plan)
-        before = self._efforts.get(key, Effort())
+        before, chips = self._efforts.get(key, Effort()), 1 + self._followers.get(position.chip, 0)
         own = self._efforts[key] = greatest_of([before, sure.own()])
-        self.total = total_of([self.total, own, before.times(-1)])
+        self.total = total_of([self.total, own.times(chips), before.times(-chips)])
         require_within_limits(program.name, self.total, self._plan)
         # A loop that issues nothing would run to its end before the next unit had its audit.
         units = level.units(executable.system.chip)

@@ -1,6 +1,7 @@
 """A set of chips and switches. The calling process and Ray actors drive the same class."""
 
 import time
+from collections import Counter
 from collections.abc import Iterator
 from copy import copy
 from functools import lru_cache
@@ -205,7 +206,6 @@ class Partition:
                 )
                 self._executables[number], self._outlines[number] = copy(shared), outline
                 self._auditor.watch(self._executables[number])
-        self._auditor.begin()
         running_ps = launch.start_ps + system.control.launch_ps
         if not self._plays:
             self._scheduler.restart(running_ps)
@@ -224,6 +224,7 @@ class Partition:
         skips, alike, self._alike = self._may_skip and is_quiet, self._alike, ()
         outlines = {rank: self._outlines[launch.programs[rank]] for rank in self._running}
         sharing = Sharing(alike if skips else (), self._running, executables, outlines)
+        self._auditor.begin(Counter(sharing.leader_of.values()))
         self._sharing = sharing if sharing.leader_of else None
         chips = {n: nic.chip for n, nic in self._running.items() if n not in sharing.leader_of}
         for rank, chip in chips.items():

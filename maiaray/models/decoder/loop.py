@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from maiaray.lang import Int
+from maiaray.lang import Int, bf16
 from maiaray.models.decoder.side_by_side import SideBySide
-from maiaray.models.layers.attention import CachedAttention
 from maiaray.models.layers.block import BlockKind, BlockProgram, variant_key, variants_of
+from maiaray.models.layers.cached_attention import CachedAttention
 from maiaray.models.layers.embedding import Entrance
 from maiaray.models.layers.lm_head import Exit
 from maiaray.models.layers.residual import Residual
@@ -25,7 +25,9 @@ def write_attention(stage: LayerContext) -> None:
     block, variant = next(iter(variants_of(stage.shape.layers).items()))
     program = block.program(stage, variant)
     assert isinstance(program, CachedAttention)
-    program.attend(stage.micro_batch(0), 0)
+    batch = stage.micro_batch(0)
+    for part in (program.prepare, program.work, program.conclude):
+        part(batch, 0)
 
 
 def write_answers(stage: LayerContext) -> None:
@@ -74,14 +76,21 @@ class Decoder:
     def write(self) -> None:
         stage, kernel, step = self._stage, self._stage.kernel, self._stage.step
         entrance, way_out, layers = Entrance(stage), Exit(stage), len(stage.shape.layers)
+        narrow = [
+            self._is_narrow(programs[chosen[layer]][0])
+            for layer in range(layers)
+            for chosen, programs in self._halves
+        ]
         for turn in kernel.loop(step.turns):
             with kernel.operation("read counts", turn):
                 batches = [
                     stage.micro_batch(turn * step.lanes + each) for each in range(step.lanes)
                 ]
-            streams = [Residual(stage, batch) for batch in batches]
+            streams = [Residual(stage, batch, narrow) for batch in batches]
             for stream in streams:
                 entrance.enter(stream)
+            if step.turns > 1 and stage.layout.stage_chips == 1:
+                self._hold_device()
             for layer in kernel.loop(layers):
                 for half, (chosen, programs) in enumerate(self._halves):
                     for number, blocks in enumerate(programs):
@@ -93,12 +102,24 @@ class Decoder:
                 stream.end_sum(layers, 0)
                 way_out.leave(stream)
 
+    def _hold_device(self) -> None:
+        """With no messages to issue it would run turns ahead, and no layer's state would recur."""
+        kernel = self._stage.kernel
+        begun = kernel.device.semaphore("turn begun")
+        self._stage.space.results.cluster_dma.sync(signal=begun)
+        kernel.device.control.sync(wait=begun.take(kernel.cluster.count))
+
+    def _is_narrow(self, block: BlockProgram) -> bool:
+        """Whether the norm before it narrows its rows. A user's norm is promised BF16."""
+        stage = self._stage
+        return block.reads is not bf16 and stage.held_terms > 1 and "rms_norm" not in stage.replacer
+
     def _half(
         self, blocks: list[BlockProgram], streams: list[Residual], layer: Int, half: int
     ) -> None:
         """The first micro-batch comes normed and leaves normed. A second is one sum behind."""
         ahead, first = streams[0], blocks[0]
-        first.begin(ahead.batch, layer)
+        first.begin(ahead.narrowed() if self._is_narrow(first) else ahead.batch, layer)
         if len(streams) == 1:
             first.work(ahead.batch, layer)
             first.finish(ahead.batch, layer)
@@ -113,7 +134,7 @@ class Decoder:
             first.finish(ahead.batch, layer)
         with self._stage.when(summing):
             behind.end_sum(layer, half)
-        second.begin(behind.batch, layer)
+        second.begin(behind.narrowed() if self._is_narrow(second) else behind.batch, layer)
         if first.exchanges:
             first.work(ahead.batch, layer)
             second.work(behind.batch, layer)

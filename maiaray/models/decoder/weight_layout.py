@@ -55,4 +55,5 @@ def _layout(stack: Stack, quantisation: Quantisation, parts: int) -> WeightLayou
     if stack.plain:
         return WeightLayout(stack.length, rows, len(columns), QuantScheme())
     block = scheme.chip_block([piece.rows for piece in pieces], columns)
-    return WeightLayout(stack.length, rows, len(columns), scheme, parts, block, bool(source.bias))
+    layout = WeightLayout(stack.length, rows, len(columns), scheme, parts, block, bool(source.bias))
+    return layout._replace(granule=stack.granule) if parts > 1 else layout

@@ -16,6 +16,7 @@ from maiaray.models.families.config import (
 from maiaray.models.layers.mla import LatentAttention
 from maiaray.models.layers.mlp import Mlp
 from maiaray.models.layers.moe import MixtureOfExperts
+from maiaray.models.spec.layer import LayerSpec
 from maiaray.models.spec.model import ModelSpec
 from maiaray.models.spec.tensors import LAYER, Linear, spelt
 
@@ -32,11 +33,9 @@ def describe(config: Config) -> ModelSpec:
     # A checkpoint may hold layers for multi-token prediction after the others.
     key = "num_mtp_layers" if "num_mtp_layers" in fields.values else "num_nextn_predict_layers"
     drafts = range(count, count + fields.count(key, MOST_LAYERS, 1, least=0))
-    return decoder(
-        config,
-        layers=[(first, dense if n < routed_from else sparse) for n in range(count)],
-        unused=[spelt(f"{LAYER}.", each) for each in drafts],
-    )
+    *layers, further = [(first, dense if n < routed_from else sparse) for n in range(count + 1)]
+    model = decoder(config, layers=layers, unused=[spelt(f"{LAYER}.", each) for each in drafts])
+    return replace(model, multi_token_layer=LayerSpec(further) if drafts else None)
 
 
 def _attention(config: Config) -> LatentAttention:

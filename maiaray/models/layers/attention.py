@@ -1,33 +1,35 @@
 """Attention over the paged cache, with grouped queries."""
 
-from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Self
 
-from maiaray.kernels.attention import Attention, decode_attention, prefill_attention, prefill_share
-from maiaray.kernels.caches import Paged
-from maiaray.kernels.calls import DecodeAttention
+from maiaray.kernels.calls import Call, DecodeAttention, PrefillAttention
 from maiaray.kernels.pointwise import Rotation
+from maiaray.kernels.prefill_attention import prefill_attention
 from maiaray.kernels.rows import Operands, holds_a_row, map_pieces, map_rows
 from maiaray.kernels.softmax import Scoring
-from maiaray.kernels.workspace import Workspace
-from maiaray.lang import Int, Kernel, Tensor, Value, bf16, high
-from maiaray.models.layers.block import BlockKind, BlockProgram, Part, Piece, Stack, Variant
+from maiaray.lang import Int, Tensor, Value, bf16, high
+from maiaray.models.layers.block import BlockKind, BlockProgram, Part, Stack, Variant
+from maiaray.models.layers.cached_attention import (
+    KV_SCALES,
+    OUTPUT,
+    CachedAttention,
+    Prefill,
+    flat,
+    frequencies,
+    kv_scales,
+    rows_of,
+)
+from maiaray.models.layers.context_parallel import GATHER_QUERIES
 from maiaray.models.parallel.sharding import Shard
 from maiaray.models.spec.cache import CacheSpec
 from maiaray.models.spec.norms import Function, Norm
 from maiaray.models.spec.rope import Rope
 from maiaray.models.spec.tensors import Linear, Source, spelt
-from maiaray.models.stage.context import LayerContext, MicroBatch
-from maiaray.models.stage.plan import PoolPlan, Shape
-from maiaray.models.stage.resident import slots_of
-from maiaray.systems import System
+from maiaray.models.stage.context import LayerContext, MicroBatch, SequenceRow
 
-FREQUENCIES, OUTPUT = "rotary frequencies", "attention output"
 _HEAD_NORMS = ("q norm", "k norm", "v norm")
-_LONGEST_CHUNK = 1 << 24
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,140 +90,10 @@ class GroupedAttention(BlockKind):
         found = {
             name: self.stack(shard, layers, *parts) for name, parts in by_stack.items() if parts
         }
-        return found | frequencies(self.rope, self.head_dim)
+        return found | frequencies(self.rope, self.head_dim) | kv_scales(shard, layers, ("k", "v"))
 
     def program(self, stage: LayerContext, variant: Variant) -> BlockProgram:
         return GroupedProgram(self, stage, variant)
-
-
-def rows_of(heads: range, head_dim: int) -> range:
-    return range(heads.start * head_dim, heads.stop * head_dim)
-
-
-def frequencies(rope: Rope, head_dim: int) -> dict[str, Stack]:
-    """No stack if nothing is rotated."""
-    width = rope.width(head_dim)
-    source = Source("", (width // 2,), "constant", compute=partial(rope.inverse_frequencies, width))
-    return {FREQUENCIES: Stack.of(Piece.of(source))} if width else {}
-
-
-def prefill_span(system: System, plan: PoolPlan, shape: Shape, group: int) -> int:
-    """The most tokens of a chunk that a cluster takes at once; or 0 if all work on each chunk."""
-    cache, kernel = plan.paging.groups[group], Kernel(system)
-    if cache.compressed:
-        return 0
-    pages = kernel.device.buffer(plan.cache_shape(shape, group), plan.quantisation.kv)
-    queries = kernel.device.buffer((_LONGEST_CHUNK, shape.heads(group), cache.entry[1]), bf16)
-    entry = Paged.entry_of(pages, cache.entry[1])
-    size = max(each.size for each in shape.head_groups[group])
-    return kernel.tile.count * prefill_share(Workspace(kernel), entry, queries, size)
-
-
-class CachedAttention(BlockProgram):
-    """What all kinds of attention do with the cache."""
-
-    def __init__(
-        self, stage: LayerContext, variant: Variant, value_width: int, scoring: Scoring
-    ) -> None:
-        super().__init__(stage, variant)
-        self._value_width, self._scoring, shape = value_width, scoring, stage.shape
-        group = shape.cache_groups[variant.layers.index(True)] or 0
-        pairs = zip(shape.cache_groups, variant.layers, strict=True)
-        self._groups = [each or 0 if own else group for each, own in pairs]
-        """The cache group of each layer. They differ only in their windows."""
-        self._first_pages = stage.plan.first_pages(shape)
-        self._head_groups = shape.head_groups[group]
-        self.heads, self.kv_heads = shape.heads(group), shape.kv_heads(group)
-        self._cache = stage.resident.caches[stage.config.cache_buffers[group]]
-        entries = (stage.most.rows, *map(high, self._cache.shape[2:]))
-        self.entries = stage.buffer("new KV", *entries, dtype=self._cache.dtype)
-
-    @abstractmethod
-    def attend(self, batch: MicroBatch, layer: Int) -> Tensor:
-        """From the queries and the cache, to each head's result."""
-
-    def finish(self, batch: MicroBatch, layer: Int) -> None:
-        attended = flat(self.attend(batch, layer))
-        self.apply(OUTPUT, batch, layer, attended, batch.partial[: batch.rows])
-
-    def vectors(self, layer: Int, *names: str) -> list[Tensor]:
-        """The rotary frequencies, and those of the layer's vectors that the model has."""
-        found = [self.vector(FREQUENCIES, 0), *(self.vector(n, self.index(layer)) for n in names)]
-        return [each for each in found if each]
-
-    def store(self, batch: MicroBatch, layer: Int) -> None:
-        """Put the new entries into their pages."""
-        stage = self.stage
-        group, first_page = self._pages_of(layer)
-        with stage.operation("KV write", batch, layer):
-            stage.kernel.device.dma.scatter(
-                self.entries[: batch.rows],
-                stage.slots[batch.micro, group, : batch.rows],
-                slots_of(self._cache),
-                first_row=-first_page * stage.plan.paging.page_tokens,
-            )
-        stage.on_cached(batch, layer)
-
-    def attention(self, layer: Int) -> Attention:
-        stage, scoring = self.stage, self._scoring
-        windows = [stage.config.cache_groups[each].window for each in self._groups]
-        if any(windows):
-            lengths = [each or stage.config.max_context for each in windows]
-            scoring = scoring._replace(window=stage.lookup(lengths, layer))
-        scoring = scoring._replace(sinks=self.vector("sinks", self.index(layer)))
-        return Attention(self._head_groups, Paged.entry_of(self._cache, self._value_width), scoring)
-
-    def decode(self, batch: MicroBatch, layer: Int, queries: Tensor, out: Tensor) -> None:
-        stage = self.stage
-        longest = stage.load(stage.counts[batch.micro, -1], 1, stage.step.context)
-        if self._is_replaced(batch, layer, queries, longest, out):
-            return
-        crowded = stage.most.decodes * self.kv_heads >= stage.kernel.cluster.count
-        decode_attention(
-            stage.space,
-            self.attention(layer),
-            queries[: batch.decodes],
-            lambda sequence: self._sequence(batch, layer, sequence),
-            longest,
-            out[: batch.decodes],
-            by_cluster=stage.plan.paging.readers > 1 and not (stage.step.brief and crowded),
-        )
-
-    def _is_replaced(
-        self, batch: MicroBatch, layer: Int, queries: Tensor, longest: Int, out: Tensor
-    ) -> bool:
-        """A user's kernel is offered only plain attention."""
-        stage, rows = self.stage, slice(batch.decodes)
-        if "decode_attention" not in stage.replacer or stage.config.has_windows:
-            return False
-        (group, first_page), scoring = self._pages_of(layer), self.attention(layer).scoring
-        compressed = stage.config.cache_groups[self._groups[0]].compressed
-        if compressed or scoring.sinks or scoring.adjust or len(self._head_groups) > 1:
-            return False
-        pages = stage.pages[batch.micro, group, rows]
-        contexts = stage.sequences[batch.micro, rows, 2:]
-        cache = self._cache[first_page:]
-        operands = (queries[rows], cache, pages, contexts, longest, scoring.scale, out[rows])
-        return stage.replacer.takes(DecodeAttention(stage.space, *operands))
-
-    def prefills(self, batch: MicroBatch, layer: Int) -> Iterator[tuple[Int, slice, Paged, Int]]:
-        """A loop that gives each one's number, rows, cache and context."""
-        stage = self.stage
-        for number in stage.kernel.loop(batch.prefills):
-            described = stage.sequences[batch.micro, batch.decodes + number]
-            first = stage.load(described[0], 0, stage.most.rows - 2)
-            tokens = stage.load(described[1], 2, stage.step.longest_chunk)
-            cache, context = self._sequence(batch, layer, batch.decodes + number)
-            yield number, slice(first, first + tokens), cache, context
-
-    def _sequence(self, batch: MicroBatch, layer: Int, sequence: Int) -> tuple[Paged, Int]:
-        stage, (group, first_page) = self.stage, self._pages_of(layer)
-        context = stage.load(stage.sequences[batch.micro, sequence, 2], 1, stage.config.max_context)
-        pages, regions = stage.pages[batch.micro, group, sequence], stage.plan.paging.regions
-        return Paged(self._cache, pages, first_page, self._value_width, regions), context
-
-    def _pages_of(self, layer: Int) -> tuple[Int, Int]:
-        return self.stage.lookup(self._groups, layer), self.stage.lookup(self._first_pages, layer)
 
 
 class GroupedProgram(CachedAttention):
@@ -230,9 +102,18 @@ class GroupedProgram(CachedAttention):
         self._spec, rows, width = spec, stage.most.rows, spec.head_dim
         self._projected = stage.buffer("qkv", rows, self.layout("qkv").rows // width, width)
         self._queries = stage.buffer("queries", rows, self.heads, width)
-        self._attended = stage.buffer("attended", rows, self.heads, width)
+        is_plain = not (spec.sinks or spec.scores or stage.config.has_windows or self.exchanges)
+        self._offered = [
+            kind
+            for kind in (DecodeAttention, PrefillAttention)
+            if kind._NAME in stage.replacer and is_plain and len(self._head_groups) == 1
+        ]
+        """To a user's kernel."""
+        dtype = self.operand_format(OUTPUT)
+        dtype = bf16 if width % dtype.group or self._offered else dtype
+        self._attended = stage.buffer("attended", rows, self.heads, width, dtype=dtype)
 
-    def begin(self, batch: MicroBatch, layer: Int) -> None:
+    def project(self, batch: MicroBatch, layer: Int) -> None:
         stage, rows, heads, kv_heads = self.stage, batch.rows, self.heads, self.kv_heads
         projected = self._projected[:rows]
         self.apply("qkv", batch, layer, batch.normed, flat(projected))
@@ -240,7 +121,7 @@ class GroupedProgram(CachedAttention):
         parts = [projected[:, :heads], projected[:, heads:][:, :kv_heads], projected[:, -kv_heads:]]
         positions = stage.positions[batch.micro, :rows, None, None]
         outputs = [self._queries[:rows], self.entries[:rows]]
-        vectors = self.vectors(layer, *_HEAD_NORMS)
+        vectors = self.vectors(layer, *_HEAD_NORMS, KV_SCALES)
 
         def entries(key: Value, value: Value) -> Value:
             return key.join(value).reshape(*key.shape[:2], *self._spec.cache.entry)
@@ -271,12 +152,11 @@ class GroupedProgram(CachedAttention):
                 stage.space.launch(projected)
                 by_heads(of_queries, parts[:1], outputs[0])
                 by_heads(of_keys, parts[1:], outputs[1])
-        self.store(batch, layer)
 
     def _prepared(
         self, heads: dict[int, Value], position: Value, shared: Sequence[Value]
     ) -> list[Value]:
-        """Normed, and rotated but for values. `heads` has some of: queries 0, keys 1, values 2."""
+        """Normed, rotated but for values, and scaled. The keys are: queries 0, keys 1, values 2."""
         spec = self._spec
         rotates = spec.rope.width(spec.head_dim) > 0
         vectors = iter(shared[rotates:])
@@ -284,10 +164,13 @@ class GroupedProgram(CachedAttention):
             own = next(vectors) if norm.tensors else None
             if n in heads:
                 heads[n] = norm.apply(heads[n], own)
-        if not rotates:
-            return list(heads.values())
-        rotate = Rotation(position, shared[0], spec.rope.gain)
-        return [self._rotated(rotate, each) if n < 2 else each for n, each in heads.items()]
+        if rotates:
+            rotate = Rotation(position, shared[0], spec.rope.gain)
+            heads |= {n: self._rotated(rotate, each) for n, each in heads.items() if n < 2}
+        if (scales := next(vectors, None)) is not None:
+            factors = scales.columns(0, 1), *((1 / scales).columns(n, n + 1) for n in range(2))
+            heads = {n: each * factors[n] for n, each in heads.items()}
+        return list(heads.values())
 
     def _rotated(self, rotate: Rotation, heads: Value) -> Value:
         rope, head_dim = self._spec.rope, self._spec.head_dim
@@ -297,16 +180,61 @@ class GroupedProgram(CachedAttention):
             heads.columns(width, head_dim)
         )
 
-    def attend(self, batch: MicroBatch, layer: Int) -> Tensor:
-        stage, queries, out = self.stage, self._queries, self._attended
+    def prepare(self, batch: MicroBatch, layer: Int) -> None:
+        super().prepare(batch, layer)
+        stage = self.stage
+        if self.exchange and stage.most.prefills and not stage.step.gathered:
+            with stage.when(batch.prefills > 0), stage.operation(GATHER_QUERIES, batch, layer):
+                self.exchange.gather_queries(batch, self._queries)
+
+    def attend(self, batch: MicroBatch, layer: Int) -> None:
+        stage, gathered = self.stage, bool(self.stage.step.gathered)
         with stage.operation("attention", batch, layer):
-            if stage.most.decodes:
-                self.decode(batch, layer, queries, out)
-            for number, rows, cache, context in self.prefills(batch, layer):
-                operands = (queries[rows], cache, context, out[rows])
-                prefill_attention(stage.space, self.attention(layer), *operands, sequence=number)
-        return out[: batch.rows]
+            if stage.most.decodes and not self._takes_decodes(batch, layer):
+                self.decode(batch, layer, self.attention(layer), self._queries, self._attended)
+            for each in self.prefills(batch, layer):
+                queries, outs = self._queries[each.rows], [self._attended[each.rows]]
+                if self.exchange and not gathered:
+                    queries, outs = self.exchange.prefill(each.rows)
+                if not self._takes_prefill(each, layer):
+                    operands = (self.attention(layer, gathered), queries, each.cache, each.context)
+                    prefill_attention(stage.space, *operands, outs, sequence=each.number)
 
+    def conclude(self, batch: MicroBatch, layer: Int) -> Tensor:
+        self.merge(batch, layer, self._attended)
+        return self._attended
 
-def flat(by_head: Tensor) -> Tensor:
-    return by_head.reshape(by_head.shape[0], by_head.shape[1] * by_head.shape[2])
+    def _takes_decodes(self, batch: MicroBatch, layer: Int) -> bool:
+        stage, rows = self.stage, slice(batch.decodes)
+        if DecodeAttention not in self._offered or stage.step.decode_tokens > 1:
+            return False
+        (group, first_page), longest = self.pages_of(layer), self.longest_decode(batch)
+        pages = stage.pages[batch.micro, group, rows]
+        contexts = stage.sequences[batch.micro, rows, SequenceRow.CONTEXT :]
+        operands = (self._queries[rows], self.cache[first_page:], pages, contexts, longest)
+        return self._takes(DecodeAttention, operands, rows, layer)
+
+    def _takes_prefill(self, prefill: Prefill, layer: Int) -> bool:
+        if PrefillAttention not in self._offered:
+            return False
+        pool, pages = self.cache[prefill.cache.first_page :], prefill.cache.pages
+        operands = (self._queries[prefill.rows], pool, pages, prefill.context)
+        return self._takes(PrefillAttention, operands, prefill.rows, layer)
+
+    def _takes(
+        self, kind: Callable[..., Call], operands: Sequence[object], rows: slice, layer: Int
+    ) -> bool:
+        """Whether a user's kernel does. It knows nothing of the values' scale."""
+        stage, out = self.stage, self._attended[rows]
+        scale = self.attention(layer).scoring.value_scale
+        own = stage.buffer("unscaled", *map(high, self._attended.shape))[rows] if scale else out
+        taken = stage.replacer.takes(kind(stage.space, *operands, self._spec.scale, own))
+        if taken and scale:
+            map_pieces(
+                stage.space,
+                lambda values, factor: values * factor,
+                self.heads,
+                lambda some: ([own[:, some]], [out[:, some]]),
+                [scale],
+            )
+        return taken

@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from maiaray.kernels.multiply import Activation
-from maiaray.lang import Int, Tensor
+from maiaray.lang import Format, Int, Tensor, bf16
 from maiaray.models.parallel.sharding import Shard
 from maiaray.models.spec.layer import BlockSpec, LayerSpec
 from maiaray.models.spec.tensors import Source
@@ -42,6 +42,8 @@ class Stack(NamedTuple):
     """Rather than looked up in, so it may be pinned in SRAM."""
     plain: bool = False
     """In BF16 and in one part, for kernels that sum over either of its axes."""
+    granule: int = 1
+    """Its parts begin at multiples of this many rows."""
 
     @classmethod
     def of(cls, only: Piece, multiplied: bool = True) -> "Stack":
@@ -107,6 +109,8 @@ class BlockProgram(ABC):
 
     exchanges = False
     """Whether messages travel after `begin` and after `work`."""
+    reads: Format = bf16
+    """What `batch.normed` had best be stored as. It takes BF16 too."""
 
     def __init__(self, stage: LayerContext, variant: Variant) -> None:
         self.stage, self.variant = stage, variant
@@ -127,6 +131,10 @@ class BlockProgram(ABC):
 
     def layout(self, name: str) -> WeightLayout:
         return self.stage.resident.layouts[name + self.variant.suffix]
+
+    def operand_format(self, name: str) -> Format:
+        """What the rows that are multiplied by a stack had best be stored as."""
+        return self.stage.resident.operand_format(name + self.variant.suffix)
 
     def vector(self, name: str, index: Int) -> Tensor | None:
         return self.stage.resident.vector(name + self.variant.suffix, index)

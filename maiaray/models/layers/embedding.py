@@ -2,26 +2,32 @@
 
 from maiaray.kernels.rows import map_rows
 from maiaray.kernels.vocabulary import copy_rows
-from maiaray.kernels.workspace import Picked
-from maiaray.lang import Int, Tensor, high
+from maiaray.kernels.workspace import Picked, nth
+from maiaray.lang import Int, Tensor, Value, bf16, high
 from maiaray.models.layers.block import Piece, Stack
 from maiaray.models.layers.residual import Residual
 from maiaray.models.parallel.sharding import Shard
-from maiaray.models.spec.model import EMBEDDING, POSITION_TABLE
+from maiaray.models.spec.model import EMBEDDING, POSITION_TABLE, MultiToken
+from maiaray.models.spec.norms import Norm
 from maiaray.models.stage.context import STAGE_CHANNEL, LayerContext, MicroBatch
 
-TOKENS = "tokens"
-"""The host writes them for each micro-batch."""
+TOKENS, PREVIOUS = "tokens", "previous hidden states"
+"""The host writes them for each micro-batch. The second are for a multi-token head."""
+_JOINING_NORMS, _JOINING = "joining norms", "joining"
 STAGE_RECEIVE = "stage receive"
 
 
 def embedding_stacks(shard: Shard) -> dict[str, Stack]:
     """A chip has a share of each table's rows."""
-    return {
+    found = {
         name: Stack.of(Piece.of(source, shard.part(source.shape[0])), multiplied=False)
         for name, source in shard.config.end_sources().items()
         if name in (EMBEDDING, POSITION_TABLE)
     }
+    if head := shard.config.multi_token:
+        *norms, projection = map(Piece.of, head.sources(shard.config.width))
+        found |= {_JOINING_NORMS: Stack(1, lambda _: norms), _JOINING: Stack.of(projection)}
+    return found
 
 
 class Entrance:
@@ -38,6 +44,8 @@ class Entrance:
             with kernel.operation("embedding", batch.micro):
                 if stage.config.positions:
                     self._add_positions(rows, batch)
+                elif stage.config.multi_token:
+                    self._join_previous(rows, batch, stage.config.multi_token)
                 else:
                     copy_rows(stage.space, rows, batch.partial[: batch.rows])
             stream.start(None)
@@ -47,6 +55,26 @@ class Entrance:
             network = kernel.device.network[STAGE_CHANNEL]
             network.receive(arriving, kernel.rank - stage.layout.stride("stage"))
         stream.start(arriving)
+
+    def _join_previous(self, rows: Picked, batch: MicroBatch, head: MultiToken) -> None:
+        """A chip that lacks a token norms zeros. Only the first adds the hidden state's part."""
+        stage, width = self._stage, self._stage.config.width
+        previous = stage.table(PREVIOUS, stage.most.rows, width, dtype=bf16)
+        both = stage.buffer("token and hidden state", stage.most.rows, 2 * width)[: batch.rows]
+        gains = stage.resident.vector(_JOINING_NORMS, 0)
+        assert gains
+        halves = (
+            (rows, head.token_norm, 1),
+            (previous[batch.micro, : batch.rows], head.hidden_norm, stage.place.tp == 0),
+        )
+        for number, (source, norm, share) in enumerate(halves):
+
+            def program(values: Value, gain: Value, norm: Norm = norm, share: Int = share) -> Value:
+                return norm.apply(values, gain) * share
+
+            own = nth(number, width)
+            map_rows(stage.space, program, [source], [both[:, own]], [gains[own]])
+        stage.multiply(_JOINING, 0, both, batch.partial[: batch.rows])
 
     def _add_positions(self, rows: Picked, batch: MicroBatch) -> None:
         """The table is dealt out like the vocabulary. The embedding's gain is not for it."""

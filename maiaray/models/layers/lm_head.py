@@ -3,7 +3,7 @@
 from maiaray.kernels.rows import map_elements
 from maiaray.kernels.vocabulary import SamplingRow, best_of_logits, choose_token, copy_rows
 from maiaray.kernels.workspace import Picked
-from maiaray.lang import Value, fp32, uint8
+from maiaray.lang import Value, bf16, fp32, uint8
 from maiaray.models.layers.block import Piece, Stack
 from maiaray.models.layers.embedding import first_token, passing_rows
 from maiaray.models.layers.residual import Residual
@@ -13,6 +13,7 @@ from maiaray.models.stage.context import STAGE_CHANNEL, LayerContext, MicroBatch
 
 LAST_ROWS, SAMPLING, MARKS = "last rows", "sampling", "token marks"
 LOGITS, BEST_LOGITS, NEXT_TOKENS = "logits", "best logits", "next tokens"
+HIDDEN = "hidden states"
 """By micro-batch. The host writes the first three, and reads the others."""
 
 STAGE_SEND, CANDIDATES = "stage send", "gather candidates"
@@ -42,6 +43,10 @@ class Exit:
     def leave(self, stream: Residual) -> None:
         stage, kernel, batch = self._stage, self._stage.kernel, stream.batch
         if stage.shape.last:
+            if stage.step.keeps_hidden:
+                kept = stage.table(HIDDEN, stage.most.rows, stage.config.width, dtype=bf16)
+                with kernel.operation("logits", batch.micro):
+                    kernel.device.dma.copy(batch.normed, kept[batch.micro, : batch.rows])
             if stage.most.answers:
                 with stage.when(batch.answers > 0):
                     self.answer(batch)

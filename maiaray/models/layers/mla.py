@@ -1,28 +1,40 @@
 """Latent attention: the cache holds one short vector a token, from which all heads' KV follow.
 
-A prefill expands its context into keys and values. A decode would spend most of its time on that,
-so it turns its queries into the latent space instead, and its results back.
+A long prefill expands its context into keys and values. A decode, or a short chunk after a long
+prefix, would spend most of its time on that. So it absorbs the expansion instead: it turns its
+queries into the latent space, and its results back.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from maiaray.kernels.attention import Attention, HeadGroups, prefill_attention
+from maiaray.kernels.attention import HeadGroups
 from maiaray.kernels.batched import multiply_heads
 from maiaray.kernels.caches import Contiguous, Paged
 from maiaray.kernels.multiply import multiply
 from maiaray.kernels.pointwise import Rotation, rms_normed
+from maiaray.kernels.prefill_attention import prefill_attention
 from maiaray.kernels.rows import Operands, map_pieces, map_rows
 from maiaray.kernels.softmax import Scoring
 from maiaray.kernels.workspace import Picked
 from maiaray.lang import Int, Tensor, Value, ceil_div, high, minimum
-from maiaray.models.layers.attention import OUTPUT, CachedAttention, flat, frequencies, rows_of
 from maiaray.models.layers.block import BlockKind, BlockProgram, Part, Stack, Variant
+from maiaray.models.layers.cached_attention import (
+    KV_SCALES,
+    OUTPUT,
+    CachedAttention,
+    Prefill,
+    flat,
+    frequencies,
+    kv_scales,
+    rows_of,
+)
+from maiaray.models.layers.context_parallel import GATHER_QUERIES
 from maiaray.models.parallel.sharding import Shard
 from maiaray.models.spec.cache import CacheSpec
 from maiaray.models.spec.rope import Rope
 from maiaray.models.spec.tensors import LAYER, Linear, Source, spelt
-from maiaray.models.stage.context import LayerContext, MicroBatch
+from maiaray.models.stage.context import LayerContext, MicroBatch, SequenceRow
 
 _KV_UP = "kv up"
 _EPSILON = 1e-6
@@ -47,7 +59,8 @@ class LatentAttention(BlockKind):
 
     @property
     def cache(self) -> CacheSpec:
-        return CacheSpec(self.heads, 1, (1, self.kv_rank + self.rotary_dim), compressed=True)
+        head = self.plain_dim + self.rotary_dim + self.value_dim
+        return CacheSpec(self.heads, 1, (1, self.kv_rank + self.rotary_dim), expanded_width=head)
 
     def tensors(self, width: int, layer: int) -> dict[str, Source]:
         module, heads, rank = spelt(f"{LAYER}.self_attn", layer), self.heads, self.query_rank
@@ -87,7 +100,7 @@ class LatentAttention(BlockKind):
         found = {name: self.stack(shard, layers, *parts) for name, parts in by_stack.items()}
         # Decode sums over its rows and prefill over its columns. Scales could serve only one.
         found[_KV_UP] = found[_KV_UP]._replace(plain=True)
-        return found | frequencies(self.rope, self.rotary_dim)
+        return found | frequencies(self.rope, self.rotary_dim) | kv_scales(shard, layers, ("k",))
 
     def program(self, stage: LayerContext, variant: Variant) -> BlockProgram:
         return LatentProgram(self, stage, variant)
@@ -105,27 +118,38 @@ class LatentProgram(CachedAttention):
         )
         self._queries = stage.buffer("queries", *head)
         self._attended = stage.buffer("attended", rows, heads, latent.value_dim)
+        absorbing = rows if stage.step.absorbs else stage.most.decode_rows
+        self._absorbed = stage.buffer("absorbed queries", absorbing, self.most_heads, entry)
+        self._mixed = stage.buffer("attended latents", absorbing, heads, latent.kv_rank)
+        self._all_heads = self._absorbed[:, None]
+        if self.exchange and self.exchange.slices > 1:
+            shape = (stage.most.decode_rows, self.exchange.slices, self.most_heads, entry)
+            self._all_heads = stage.buffer("queries of all heads", *shape)
 
-    def begin(self, batch: MicroBatch, layer: Int) -> None:
+    def project(self, batch: MicroBatch, layer: Int) -> None:
         stage, latent, rows = self.stage, self._latent, batch.rows
         entry, rank, plain = self._entry, latent.kv_rank, latent.plain_dim
         positions = stage.positions[batch.micro, :rows, None]
         self.apply("qkv", batch, layer, batch.normed, self._projected[:rows])
 
-        def cached(position: Value, kv: Value, speeds: Value, gain: Value) -> Value:
+        scales = [*filter(None, [self.vector(KV_SCALES, self.index(layer))])]
+
+        def cached(position: Value, kv: Value, speeds: Value, gain: Value, *rest: Value) -> Value:
             rotate = Rotation(position, speeds, latent.rope.gain)
             rotated = rotate(kv.columns(rank, entry), latent.rope.interleaved)
-            return rms_normed(kv.columns(0, rank), gain, _EPSILON).join(rotated)
+            whole = rms_normed(kv.columns(0, rank), gain, _EPSILON).join(rotated)
+            return whole * (1 / rest[-1]) if scales else whole
 
-        def query(position: Value, heads: Value, speeds: Value) -> Value:
+        def query(position: Value, heads: Value, speeds: Value, *scale: Value) -> Value:
             rotate = Rotation(position, speeds, latent.rope.gain)
             rotated = rotate(
                 heads.columns(plain, plain + latent.rotary_dim), latent.rope.interleaved
             )
-            return heads.columns(0, plain).join(rotated)
+            whole = heads.columns(0, plain).join(rotated)
+            return whole * scale[0] if scales else whole
 
-        inputs = [positions, self._projected[:rows, -entry:]]
-        outputs, gains = [self.entries[:rows, 0, 0]], self.vectors(layer, "k norm", "q norm")
+        inputs, outputs = [positions, self._projected[:rows, -entry:]], [self.entries[:rows, 0, 0]]
+        gains = self.vectors(layer, "k norm", "q norm", KV_SCALES)
         if self._unrotated:
             unrotated = self._unrotated[:rows]
             with stage.operation("latent norm", batch, layer):
@@ -136,16 +160,15 @@ class LatentProgram(CachedAttention):
             with stage.operation("latent norm", batch, layer):
                 map_rows(
                     stage.space,
-                    lambda position, kv, q, speeds, gain, q_gain: (
-                        cached(position, kv, speeds, gain),
-                        rms_normed(q, q_gain, _EPSILON),
+                    lambda position, kv, q, *shared: (
+                        cached(position, kv, *shared),
+                        rms_normed(q, shared[2], _EPSILON),
                     ),
                     [*inputs, self._projected[:rows, :-entry]],
                     [*outputs, short],
                     gains,
                 )
             self.apply("q up", batch, layer, short, flat(unrotated))
-        self.store(batch, layer)
         with stage.operation("rotary", batch, layer):
             map_pieces(
                 stage.space,
@@ -155,41 +178,85 @@ class LatentProgram(CachedAttention):
                     [positions[..., None], unrotated[:, some]],
                     [self._queries[:rows, some]],
                 ),
-                gains[:1],
+                [gains[0], *scales],
             )
 
-    def attend(self, batch: MicroBatch, layer: Int) -> Tensor:
-        stage = self.stage
-        expansion = stage.resident.matrix(_KV_UP + self.variant.suffix, self.index(layer))
-        if stage.most.decodes:
-            with stage.when(batch.decodes > 0):
-                self._decode_absorbed(batch, layer, expansion)
-        with stage.operation("attention", batch, layer):
-            for number, rows, cache, context in self.prefills(batch, layer):
-                with stage.operation(_KV_UP, batch, layer):
-                    keys = self._expanded(cache, context, expansion)
-                groups = [HeadGroups(0, 0, self.heads, 1)]
-                attention = Attention(groups, keys.entry, Scoring(self._latent.scale))
-                operands = (self._queries[rows], keys, context, self._attended[rows])
-                prefill_attention(stage.space, attention, *operands, sequence=number)
-        return self._attended[: batch.rows]
+    def prepare(self, batch: MicroBatch, layer: Int) -> None:
+        super().prepare(batch, layer)
+        stage, rows = self.stage, slice(batch.decode_rows)
+        if not stage.most.decodes:
+            return
+        with stage.when(batch.decodes > 0):
+            self._absorb(batch, layer, rows)
+            if self.exchange and self.exchange.slices > 1:
+                with stage.operation(GATHER_QUERIES, batch, layer):
+                    self.exchange.gather_heads(self._absorbed[rows], self._all_heads[rows])
 
-    def _decode_absorbed(self, batch: MicroBatch, layer: Int, expansion: Tensor) -> None:
+    def attend(self, batch: MicroBatch, layer: Int) -> None:
+        stage, step = self.stage, self.stage.step
+        if stage.most.decodes:
+            rows, slices, heads, entry = map(high, self._all_heads.shape)
+            attention = self.attention(layer)._replace(groups=[HeadGroups(0, 0, 1, slices * heads)])
+            queries = self._all_heads.reshape(rows, slices * heads, entry)
+            with stage.when(batch.decodes > 0), stage.operation("attention", batch, layer):
+                self.decode(batch, layer, attention, queries, self._mixed)
+        with stage.operation("attention", batch, layer):
+            for each in self.prefills(batch, layer):
+                flag = each.described[SequenceRow.ABSORBED]
+                absorbs = stage.load(flag, int(not step.expanded), int(step.absorbs))
+                if step.absorbs:
+                    with stage.when(absorbs):
+                        self._prefill_absorbed(batch, layer, each)
+                if step.expanded:
+                    with stage.when(1 - absorbs):
+                        self._prefill_expanded(batch, layer, each)
+
+    def conclude(self, batch: MicroBatch, layer: Int) -> Tensor:
+        if self.stage.most.decodes:
+            with self.stage.when(batch.decodes > 0):
+                self.merge(batch, layer, self._mixed)
+                self._turn_back(batch, layer, slice(batch.decode_rows))
+        return self._attended
+
+    def _prefill_absorbed(self, batch: MicroBatch, layer: Int, prefill: Prefill) -> None:
+        number, rows, cache, context, _ = prefill
+        self._absorb(batch, layer, rows)
+        operands = self._absorbed[rows, : self.heads], cache, context, [self._mixed[rows]]
+        prefill_attention(self.stage.space, self.attention(layer, True), *operands, sequence=number)
+        self._turn_back(batch, layer, rows)
+
+    def _prefill_expanded(self, batch: MicroBatch, layer: Int, prefill: Prefill) -> None:
+        stage, (number, rows, cache, context, _) = self.stage, prefill
+        with stage.operation(_KV_UP, batch, layer):
+            keys = self._expanded(cache, context, self._expansion(layer))
+        attention = self.attention(layer, True)
+        attention = attention._replace(
+            groups=[HeadGroups(0, 0, self.heads, 1)], entry=keys.entry(attention.entry.narrow)
+        )
+        operands = self._queries[rows], keys, context, [self._attended[rows]]
+        prefill_attention(stage.space, attention, *operands, sequence=number)
+
+    def _absorb(self, batch: MicroBatch, layer: Int, rows: slice) -> None:
         stage, rank, plain = self.stage, self._latent.kv_rank, self._latent.plain_dim
-        most, heads, rows = stage.most.decodes, self.heads, slice(batch.decodes)
-        by_head = expansion.reshape(heads, plain + self._latent.value_dim, rank)
-        absorbed = stage.buffer("absorbed queries", most, heads, self._entry)[rows]
-        mixed = stage.buffer("attended latents", most, heads, rank)[rows]
-        queries = self._queries[rows]
+        queries, absorbed = self._queries[rows], self._absorbed[rows, : self.heads]
         with stage.operation("k up", batch, layer):
             stage.kernel.device.dma.copy(queries[..., plain:], absorbed[..., rank:])
-            operands = (queries[..., :plain], by_head[:, :plain], absorbed[..., :rank])
+            operands = queries[..., :plain], self._by_head(layer)[:, :plain], absorbed[..., :rank]
             multiply_heads(stage.space, *operands, transposed=False)
-        with stage.operation("attention", batch, layer):
-            self.decode(batch, layer, absorbed, mixed)
-        with stage.operation("v up", batch, layer):
-            operands = (mixed, by_head[:, plain:], self._attended[rows])
-            multiply_heads(stage.space, *operands, transposed=True)
+
+    def _turn_back(self, batch: MicroBatch, layer: Int, rows: slice) -> None:
+        expansion = self._by_head(layer)[:, self._latent.plain_dim :]
+        with self.stage.operation("v up", batch, layer):
+            operands = self._mixed[rows], expansion, self._attended[rows]
+            multiply_heads(self.stage.space, *operands, transposed=True)
+
+    def _expansion(self, layer: Int) -> Tensor:
+        return self.stage.resident.matrix(_KV_UP + self.variant.suffix, self.index(layer))
+
+    def _by_head(self, layer: Int) -> Tensor:
+        latent = self._latent
+        rows = latent.plain_dim + latent.value_dim
+        return self._expansion(layer).reshape(self.heads, rows, latent.kv_rank)
 
     def _expanded(self, cache: Paged, context: Int, expansion: Tensor) -> Contiguous:
         stage, rank, plain = self.stage, self._latent.kv_rank, self._latent.plain_dim

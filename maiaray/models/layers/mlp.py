@@ -1,13 +1,14 @@
 """The dense feed-forward block, which is also what an expert computes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from maiaray.kernels.calls import Swiglu
-from maiaray.kernels.pointwise import Clamp, swiglu
+from maiaray.kernels.pointwise import Clamp, silu_gated
 from maiaray.kernels.rows import map_elements
-from maiaray.lang import Int, Tensor
-from maiaray.models.layers.block import BlockKind, BlockProgram, Part, Stack, Variant
+from maiaray.lang import Int, Value, bf16
+from maiaray.models.layers.block import BlockKind, BlockProgram, Stack, Variant
 from maiaray.models.parallel.sharding import Shard
 from maiaray.models.spec.norms import Function
 from maiaray.models.spec.tensors import LAYER, Linear, Source
@@ -47,54 +48,84 @@ class Mlp(BlockKind):
             if linear
         }
 
-    def parts(self, inner: range) -> dict[str, list[Part]]:
-        """By stack, for a chip that has those of its columns."""
+    def widening(self, fused: bool) -> dict[str, list[str]]:
+        """The keys of the first multiply's tensors, by stack."""
         keys = ["gate", "up"] if self.gate else ["up"]
-        return {
-            self.prefix + " and ".join(keys): [(each, inner, None) for each in keys],
-            f"{self.prefix}down": [("down", None, inner)],
+        return {self.prefix + n: [n] for n in keys} if fused else {self.widening_label: keys}
+
+    def cut(self, shard: Shard, inner: range, stack: Callable[..., Stack]) -> dict[str, Stack]:
+        """For a chip that has those of its columns. `stack` makes one from its parts."""
+        granule = shard.quantisation.activations.group
+        found = {
+            name: stack(*((key, inner, None) for key in keys))._replace(granule=granule)
+            for name, keys in self.widening(shard.fuses_gates).items()
         }
+        return found | {f"{self.prefix}down": stack(("down", None, inner))}
 
     def stacks(self, shard: Shard, layers: Sequence[int]) -> dict[str, Stack]:
-        by_stack = self.parts(shard.columns(self.width))
-        return {name: self.stack(shard, layers, *parts) for name, parts in by_stack.items()}
+        return self.cut(shard, shard.columns(self.width), partial(self.stack, shard, layers))
 
     def program(self, stage: LayerContext, variant: Variant) -> "MlpProgram":
         return MlpProgram(self, stage, variant)
 
     @property
+    def widening_label(self) -> str:
+        return self.prefix + ("gate and up" if self.gate else "up")
+
+    @property
     def gate_label(self) -> str:
         return self.prefix + ("gate" if self.activation else "swiglu")
 
-    def write_gate(self, stage: LayerContext, both: Tensor, out: Tensor) -> None:
-        """`both` has the gate's columns, and then as many of `up`."""
-        gate, up = both[:, : out.shape[1]], both[:, out.shape[1] :]
-        if activation := self.activation:
-            map_elements(stage.space, lambda g, u: activation(g) * u, [gate, up], [out])
-        elif self.clamp:
-            swiglu(stage.space, gate, up, out, self.clamp)
-        else:
-            stage.replacer.write(Swiglu(stage.space, gate, up, out))
+    def gated(self, gate: Value, up: Value) -> Value:
+        return self.activation(gate) * up if self.activation else silu_gated(gate, up, self.clamp)
+
+
+class Widening:
+    """A feed-forward block's first multiply, with its gate or activation."""
+
+    def __init__(self, spec: Mlp, block: BlockProgram, rows: int) -> None:
+        stage, self._spec, self._stage = block.stage, spec, block.stage
+        self.fused = (
+            not spec.gate or f"{spec.prefix}up{block.variant.suffix}" in stage.resident.layouts
+        )
+        self.stacks = [name + block.variant.suffix for name in spec.widening(self.fused)]
+        self.activation = (spec.gated if spec.gate else spec.activation) if self.fused else None
+        down = f"{spec.prefix}down"
+        width, dtype = block.layout(down).columns, block.operand_format(down)
+        self.out = stage.buffer("gated", rows, width, dtype=dtype if self.fused else bf16)
+        self.product = self.out if self.fused else stage.buffer("gate and up", rows, 2 * width)
+        """What the multiply writes."""
+
+    def write_gate(self, batch: MicroBatch, layer: Int, rows: Callable[[], slice]) -> None:
+        """Unless the multiply has applied it."""
+        stage, spec = self._stage, self._spec
+        if self.fused:
+            return
+        with stage.operation(spec.gate_label, batch, layer):
+            both, out = self.product[own := rows()], self.out[own]
+            gate, up = both[:, : out.shape[1]], both[:, out.shape[1] :]
+            if spec.activation or spec.clamp:
+                map_elements(stage.space, spec.gated, [gate, up], [out])
+            else:
+                stage.replacer.write(Swiglu(stage.space, gate, up, out))
 
 
 class MlpProgram(BlockProgram):
     def __init__(self, spec: Mlp, stage: LayerContext, variant: Variant) -> None:
         super().__init__(stage, variant)
-        rows, width = stage.most.rows, self.layout(f"{spec.prefix}down").columns
-        self._spec = spec
-        self._both = stage.buffer("gate and up", rows, 2 * width) if spec.gate else None
-        self._gated = stage.buffer("gated", rows, width)
+        self._spec, self._widening = spec, Widening(spec, self, stage.most.rows)
+        self.reads = stage.resident.operand_format(self._widening.stacks[0])
 
     def begin(self, batch: MicroBatch, layer: Int) -> None:
-        spec, gated = self._spec, self._gated[: batch.rows]
-        if self._both is None:
-            self.apply(f"{spec.prefix}up", batch, layer, batch.normed, gated, spec.activation)
-            return
-        both = self._both[: batch.rows]
-        self.apply(f"{spec.prefix}gate and up", batch, layer, batch.normed, both)
-        with self.stage.operation(spec.gate_label, batch, layer):
-            spec.write_gate(self.stage, both, gated)
+        stage, own = self.stage, self._widening
+        operands = self.index(layer), batch.normed, own.product[: batch.rows]
+        with stage.operation(self._spec.widening_label, batch, layer):
+            if len(own.stacks) > 1:
+                stage.resident.apply(stage.space, own.stacks, *operands, activation=own.activation)
+            else:
+                stage.multiply(own.stacks[0], *operands, own.activation)
+        own.write_gate(batch, layer, lambda: slice(batch.rows))
 
     def finish(self, batch: MicroBatch, layer: Int) -> None:
-        gated, out = self._gated[: batch.rows], batch.partial[: batch.rows]
+        gated, out = self._widening.out[: batch.rows], batch.partial[: batch.rows]
         self.apply(f"{self._spec.prefix}down", batch, layer, gated, out)

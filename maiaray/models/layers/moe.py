@@ -9,11 +9,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
-from maiaray.errors import InputError
-from maiaray.kernels.routing import Router, Routes, combine, route
-from maiaray.lang import Int, Tensor, ceil_div, fp32, high, int32, round_up
+from maiaray.kernels.multiply import Activation
+from maiaray.kernels.routing import Copies, Router, Routes, combine, route
+from maiaray.kernels.rows import map_elements
+from maiaray.lang import Int, Tensor, bf16, ceil_div, fp32, high, int32, round_up
 from maiaray.models.layers.block import BlockKind, BlockProgram, Part, Piece, Stack, Variant
-from maiaray.models.layers.mlp import Mlp
+from maiaray.models.layers.mlp import Mlp, Widening
 from maiaray.models.layers.token_dispatcher import TokenDispatcher, first_expert
 from maiaray.models.parallel.sharding import Shard
 from maiaray.models.spec.layer import ExpertSpec
@@ -26,7 +27,9 @@ ARRIVALS, TAKEN_COUNTS, TAKEN_STARTS = "arrivals", "arrived counts", "arrived st
 """By micro-batch and routed layer. Without values, the host writes what the chips would have."""
 
 DISPATCH, RETURN = "dispatch", "return"
+_COPIES = "expert copies"
 
+_FIRST_STACKS = ("expert up", "expert gate and up")
 _HEADROOM = 1.5
 """An expert's multiply is tiled for this many times the mean rows. More take further passes."""
 
@@ -64,27 +67,28 @@ class MixtureOfExperts(BlockKind):
         return self.expert.tensors(width, layer, (expert, self.count))
 
     def stacks(self, shard: Shard, layers: Sequence[int]) -> dict[str, Stack]:
-        experts, size = shard.experts, self.count // self.routing.groups
-        groups = [each // size for each in shard.placement.logical]
-        if any(each != groups[n - n % size] for n, each in enumerate(groups)):
-            raise InputError(
-                f"The placement must keep the router's groups of {size} experts in runs."
-            )
+        width, own = shard.config.width, len(shard.physical)
 
-        def pieces(parts: list[Part], index: int) -> list[Piece]:
-            layer, expert = divmod(index, len(experts))
-            sources = self.expert_tensors(shard.config.width, layers[layer], experts[expert])
+        def pieces(parts: Sequence[Part], index: int) -> list[Piece]:
+            layer = layers[index // own]
+            sources = self.expert_tensors(width, layer, shard.experts(layer)[index % own])
             return [Piece.of(sources[key], rows, columns) for key, rows, columns in parts]
 
-        # With its rows in the order of the physical experts, a router chooses among those.
+        def copies(index: int) -> list[Piece]:
+            shape = (2 * self.count + shard.placement.physical,)
+            compute = partial(shard.placement.table, layers[index])
+            return [Piece.of(Source("", shape, "constant", compute=compute))]
+
         found = {
-            key: self.stack(shard, layers, *((key, rows, None) for rows in shard.placement.runs))
+            key: self.stack(shard, layers, (key, None, None))
             for key in ["router", *["router shift"] * bool(self.shift)]
         }
+        found |= {_COPIES: Stack(len(layers), copies)} if shard.placement.redundant else {}
         found |= self.shared.stacks(shard, layers) if self.shared else {}
-        for name, parts in self.expert.parts(shard.columns(self.expert.width, True)).items():
-            found[name] = Stack(len(layers) * len(experts), partial(pieces, parts))
-        return found
+        inner = shard.columns(self.expert.width, True)
+        return found | self.expert.cut(
+            shard, inner, lambda *parts: Stack(len(layers) * own, partial(pieces, parts))
+        )
 
     def program(self, stage: LayerContext, variant: Variant) -> BlockProgram:
         return ExpertsProgram(self, stage, variant)
@@ -104,8 +108,8 @@ class ExpertTables(NamedTuple):
         own, experts = stage.shape.experts, stage.config.experts
         layers = sum(bool(each.experts) for each in stage.shape.layers)
         shapes = {
-            SENT_COUNTS: (experts.count,),
-            SENT_STARTS: (experts.count + 1,),
+            SENT_COUNTS: (stage.plan.placement.physical,),
+            SENT_STARTS: (stage.plan.placement.physical + 1,),
             ARRIVALS: (stage.layout.dp, own + 1),
             TAKEN_COUNTS: (own,),
             TAKEN_STARTS: (own + 1,),
@@ -136,20 +140,35 @@ class ExpertsProgram(BlockProgram):
                 stage.buffer("shared sums", rows, width),
             )
         self.exchanges, self._has_rails = stage.layout.dp > 1, stage.layout.dp < stage.layout.ep
-        self._dispatcher = TokenDispatcher(stage, self._sorted) if self.exchanges else None
+        self._dispatcher = self._narrow = None
+        self._sent = self._sorted
+        if self.exchanges:
+            first = next(
+                name for name in _FIRST_STACKS if name + variant.suffix in stage.resident.layouts
+            )
+            dtype = self.operand_format(first)
+            if dtype is not bf16 and width >= dtype.group:
+                self._narrow = stage.buffer("narrow tokens", rows, width, dtype=dtype)
+                self._sent = self._sorted.view(dtype, width)
+            self._dispatcher = TokenDispatcher(stage, self._sorted, self._sent.dtype)
 
     def begin(self, batch: MicroBatch, layer: Int) -> None:
         stage, routes, dma = self.stage, self._routes(batch, layer), self.stage.kernel.device.dma
         scores = self._scores[: batch.rows]
         self.apply("router", batch, layer, batch.normed, scores)
+        tokens = self._narrow[: batch.rows] if self._narrow else batch.normed
+        if self._narrow:
+            with stage.operation("narrow tokens", batch, layer):
+                map_elements(stage.space, lambda row: row, [batch.normed], [tokens])
         # A group without rows keeps the counts that the host cleared, and still serves the others.
         with stage.when(batch.rows > 0), stage.operation("route", batch, layer):
-            shift = self.vector("router shift", self.index(layer))
-            route(stage.space, self._spec.routing, scores, shift, routes)
+            shift, table = (self.vector(n, self.index(layer)) for n in ("router shift", _COPIES))
+            copies = table and Copies(table, stage.place.dp)
+            route(stage.space, self._spec.routing, scores, shift, routes, copies)
         with stage.operation("sort", batch, layer):
             count, rail = routes.slots.size, slice(*self._rail(routes))
             dma.scatter(routes.tokens.reshape(count), routes.slots.reshape(count), self._order)
-            dma.gather(batch.normed, self._order[rail], self._sorted[rail])
+            dma.gather(tokens, self._order[rail], self._sent[rail])
         if self._dispatcher:
             with stage.operation(DISPATCH, batch, layer):
                 self._dispatcher.dispatch(routes.starts, self._own(batch, layer).arrivals)
@@ -181,11 +200,9 @@ class ExpertsProgram(BlockProgram):
     ) -> None:
         """Replace this chip's experts' rows with their answers."""
         stage, spec, capacity = self.stage, self._spec, high(rows.shape[0])
-        own, width = stage.shape.experts, self.layout("expert down").columns
-        both = stage.buffer("experts' gate and up", capacity, 2 * width)
-        gated = stage.buffer("experts' gated", capacity, width)
-        tokens = stage.most.rows * stage.layout.dp
-        mean = ceil_div(tokens * spec.routing.chosen, spec.count)
+        own, widening = stage.shape.experts, Widening(spec.expert, self, capacity)
+        most = stage.most.rows * stage.layout.dp
+        mean = ceil_div(most * spec.routing.chosen, spec.count)
         likely = round_up(int(mean * _HEADROOM), stage.kernel.system.tensor.rows)
 
         cluster, parts = stage.kernel.cluster, self.layout("expert down").parts
@@ -196,23 +213,29 @@ class ExpertsProgram(BlockProgram):
         def each_expert() -> Iterator[tuple[Int, slice]]:
             for turn in stage.kernel.loop(ceil_div(own - start, stride)):
                 expert = start + turn * stride
-                count = stage.kernel.load(counts[expert], 0, tokens)
+                count = stage.kernel.load(counts[expert], 0, most)
                 with stage.when(count > 0):
                     first = stage.kernel.load(starts[expert], 0, capacity)
                     index = self.index(layer) * own + expert
                     yield index, slice(first, first + count)
 
-        def apply(name: str, source: Tensor, target: Tensor) -> None:
-            with stage.operation(name, batch, layer):
+        def apply(
+            label: str, names: list[str], source: Tensor, out: Tensor, gate: Activation | None
+        ) -> None:
+            with stage.operation(label, batch, layer):
                 for index, theirs in each_expert():
-                    operands = (name + self.variant.suffix, index, source[theirs], target[theirs])
-                    stage.resident.apply(stage.space, *operands, likely_rows=likely, alone=alone)
+                    operands = (stage.space, names, index, source[theirs], out[theirs])
+                    stage.resident.apply(
+                        *operands, likely_rows=likely, alone=alone, activation=gate
+                    )
 
-        apply("expert gate and up", rows, both)
-        with stage.operation(spec.expert.gate_label, batch, layer):
-            used = slice(*(stage.kernel.load(starts[at], 0, capacity) for at in (0, own)))
-            spec.expert.write_gate(stage, both[used], gated[used])
-        apply("expert down", gated, rows)
+        def used() -> slice:
+            return slice(*(stage.kernel.load(starts[at], 0, capacity) for at in (0, own)))
+
+        tokens = rows.view(self._sent.dtype, stage.config.width)
+        apply("expert gate and up", widening.stacks, tokens, widening.product, widening.activation)
+        widening.write_gate(batch, layer, used)
+        apply("expert down", ["expert down" + self.variant.suffix], widening.out, rows, None)
 
     def _own(self, batch: MicroBatch, layer: Int) -> ExpertTables:
         index = self.stage.among(self._routed, layer)

@@ -23,6 +23,8 @@ class Junction(NamedTuple):
     before: tuple[Norm | None, ...]
     after: Norm | None = None
     scale: str | None = None
+    narrow: bool = False
+    """Its result is stored in the activations' format."""
 
     @property
     def counts(self) -> list[int]:
@@ -33,7 +35,7 @@ class Junction(NamedTuple):
     def form(self) -> object:
         """Junctions of one form share an instruction."""
         functions = [each and each.function for each in (*self.before, self.after)]
-        return (*functions, *self.counts, bool(self.scale))
+        return (*functions, *self.counts, bool(self.scale), self.narrow)
 
 
 class Addition(NamedTuple):
@@ -70,7 +72,7 @@ def norm_stacks(shard: Shard) -> dict[str, Stack]:
     sums = len(junctions[1:]) // len(layers)
 
     def vectors(number: int) -> list[Source]:
-        before, after, _ = junctions[number]
+        before, after, *_ = junctions[number]
         own = len(config.layers) if final and number == len(junctions) - 1 else None
         placed = [(each, own or layers[number // sums % len(layers)]) for each in before]
         placed.append((after, layers[(number - 1) // sums]))
@@ -98,7 +100,7 @@ def add_and_norm(
     stage: LayerContext, junction: Junction, number: Int, addition: Addition, outs: list[Tensor]
 ) -> None:
     """`number` counts the stage's junctions."""
-    (norms, after, scaled), (terms, share, residual, total) = junction, addition
+    (norms, after, scaled, _), (terms, share, residual, total) = junction, addition
     width, counts = stage.config.width, junction.counts
     vectors, scale = (stage.resident.vector(each, number) for each in (_GAINS, _SCALES))
     shared = [scale] if scale and scaled else []

@@ -1,14 +1,15 @@
 """A micro-batch's residual stream, to which each block's result is added, and which is then normed.
 
 Usually the sum is an all-reduce, and every chip of a group norms all rows. Its additions hold up
-the tiles until the terms have come. So where two micro-batches are to overlap within a tray, each
-chip has a share of the rows instead, and only plain messages go before and after its norm.
+the tiles until the terms have come. So where two micro-batches are to overlap, each chip
+has a share of the rows instead, and only plain messages go before and after its norm.
 """
 
 from collections.abc import Iterator, Sequence
 
-from maiaray.lang import Int, Tensor, fp32
-from maiaray.models.layers.norm import Addition, add_and_norm, junctions_of
+from maiaray.kernels.rows import map_elements
+from maiaray.lang import Int, Tensor, ceil_div, fp32, high, uint8
+from maiaray.models.layers.norm import Addition, Junction, add_and_norm, junctions_of
 from maiaray.models.stage.context import LayerContext, MicroBatch
 
 NORM = "norm"
@@ -21,7 +22,8 @@ class Residual:
     A layer whose blocks are side by side has only one half.
     """
 
-    def __init__(self, stage: LayerContext, batch: MicroBatch) -> None:
+    def __init__(self, stage: LayerContext, batch: MicroBatch, narrow: Sequence[bool]) -> None:
+        """`narrow` says for each sum whether its block reads the activations' format."""
         self._stage, self.batch, self._shards = stage, batch, stage.row_shards
         shape = (stage.padded_rows // self._shards, stage.config.width)
         first = stage.place.tp % self._shards * shape[0]
@@ -31,6 +33,12 @@ class Residual:
         self._halves = len(stage.shape.layers[0].sums)
         final = stage.config.final_norm if stage.shape.last else None
         self._junctions = junctions_of(stage.shape.layers, final)
+        if any(narrow):
+            pairs = zip(self._junctions, [*narrow, narrow[0] and not final], strict=True)
+            self._junctions = [each._replace(narrow=own) for each, own in pairs]
+            self._narrow = self._own_narrow = self._narrow_bytes("narrow rows", stage.padded_rows)
+            if self._shards > 1:
+                self._own_narrow = self._narrow_bytes("own narrow rows", shape[0])
         self._sums, self._normed = batch.partial[None], batch.all_normed
         if stage.group:
             self._sums = stage.buffer("reduced sums", self._shards, *shape)
@@ -42,12 +50,17 @@ class Residual:
         """After the stage's last layer."""
         return self._totals[(len(self._junctions) - 1) % 2]
 
+    def narrowed(self) -> MicroBatch:
+        return self.batch._replace(normed=self._as_rows(self._narrow)[: self.batch.rows])
+
     def start(self, rows: Tensor | None) -> None:
         """From the stage before; or else from the embedding's partial sums."""
         if rows is None:
             self._exchange(0, 0)
         gain = 1 if rows else self._stage.config.embedding_gain
-        self._norm(0, 0, Addition([rows] if rows else self._terms(), gain, None, self._totals[0]))
+        self._norm(
+            0, 0, Addition([rows] if rows else self._terms(0, 0), gain, None, self._totals[0])
+        )
         self._gather(0, 0)
 
     def begin_sum(self, layer: Int, half: int) -> None:
@@ -60,8 +73,27 @@ class Residual:
         if self._shards == 1:
             self._add(layer, half)
 
-    def _terms(self) -> list[Tensor]:
-        return [self._sums[each, : self.rows] for each in range(self._shards)]
+    def _narrow_bytes(self, name: str, rows: int) -> Tensor:
+        """Collectives take no format with groups."""
+        stage, dtype = self._stage, self._stage.plan.quantisation.activations
+        size_bytes = ceil_div(stage.config.width, dtype.group) * dtype.group_bytes
+        return stage.buffer(name, rows, size_bytes, dtype=uint8)
+
+    def _as_rows(self, narrow_bytes: Tensor) -> Tensor:
+        stage = self._stage
+        return narrow_bytes.view(stage.plan.quantisation.activations, stage.config.width)
+
+    def _terms(self, layer: Int, half: int) -> list[Tensor]:
+        """They are added where they are normed, unless a tile cannot hold them all."""
+        stage, terms = self._stage, [self._sums[each, : self.rows] for each in range(self._shards)]
+        if len(terms) <= max(stage.held_terms, 1):
+            return terms
+        total = stage.buffer("added sums", *map(high, self._sums.shape[1:]), dtype=fp32)[
+            : self.rows
+        ]
+        with stage.operation(NORM, self.batch, layer, half):
+            map_elements(stage.space, lambda first, *others: sum(others, first), terms, [total])
+        return [total]
 
     def _exchange(self, layer: Int, half: int) -> None:
         stage, batch = self._stage, self.batch
@@ -74,34 +106,44 @@ class Residual:
     def _add(self, layer: Int, half: int) -> None:
         """The two totals take turns, since no kernel may write what it reads."""
         turn = half % 2 if self._halves == 2 else (layer + half) % 2
+        terms = self._terms(layer, half)
         for own in self._each(range(2), turn):
             totals = self._totals[1 - own], self._totals[own]
-            self._norm(
-                layer, half, Addition(self._terms(), self._stage.config.residual_gain, *totals)
-            )
+            self._norm(layer, half, Addition(terms, self._stage.config.residual_gain, *totals))
         self._gather(layer, half)
 
-    def _norm(self, layer: Int, half: int, addition: Addition) -> None:
-        stage, number = self._stage, self._halves * layer + half
-        possible = self._junctions[half :: self._halves][: len(stage.shape.layers)]
-        if isinstance(number, int):
-            possible = [self._junctions[number]]
-        if addition.residual and not half and possible[0] is self._junctions[0]:
+    def _possible(self, layer: Int, half: int) -> list[Junction]:
+        """By layer; or the only one, if the layer is known."""
+        if isinstance(number := self._halves * layer + half, int):
+            return [self._junctions[number]]
+        possible = self._junctions[half :: self._halves][: len(self._stage.shape.layers)]
+        if not half:
             # No sum comes before the first layer, so this turn is skipped, and any form will do.
-            possible[0] = self._junctions[self._halves]._replace(before=possible[0].before)
+            first = possible[0]
+            possible[0] = self._junctions[self._halves]._replace(before=first.before)
+        return possible
+
+    def _norm(self, layer: Int, half: int, addition: Addition) -> None:
+        stage, possible = self._stage, self._possible(layer, half)
         forms = [each.form for each in possible]
         firsts = [forms.index(each) for each in forms]
-        outs = [each[: self.rows] for each in self._normed]
         choice = stage.lookup(firsts, layer) if any(firsts) else 0
         for first in self._each(sorted(set(firsts)), choice):
+            whole = [self._as_rows(self._own_narrow)] if possible[first].narrow else self._normed
+            outs, number = [each[: self.rows] for each in whole], self._halves * layer + half
             with stage.operation(NORM, self.batch, layer, half):
                 add_and_norm(stage, possible[first], number, addition, outs)
 
     def _gather(self, layer: Int, half: int) -> None:
         stage, batch = self._stage, self.batch
-        if self._shards > 1:
+        if self._shards == 1:
+            return
+        flags = [int(each.narrow) for each in self._possible(layer, half)]
+        choice = stage.lookup(flags, layer) if len(set(flags)) > 1 else flags[0]
+        for narrow in self._each(range(2), choice):
+            pairs = [*zip(self._normed, batch.all_normed, strict=True)]
             with stage.when(batch.rows > 0), stage.operation(GATHER, batch, layer, half):
-                for own, gathered in zip(self._normed, batch.all_normed, strict=True):
+                for own, gathered in [(self._own_narrow, self._narrow)] if narrow else pairs:
                     stage.collective("all_gather", own, gathered)
 
     def _each(self, values: Sequence[int], choice: Int) -> Iterator[int]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from maiaray.kernels.routing import count_arrivals, locate_arrivals
-from maiaray.lang import Int, Tensor, ceil_div, high, int32
+from maiaray.lang import Format, Int, Tensor, ceil_div, high, int32
 from maiaray.models.stage.context import FIRST_EXPERT_CHANNEL, LayerContext
 
 
@@ -13,9 +13,10 @@ class TokenDispatcher:
     The members are the chips along the layout's `dp` axis.
     """
 
-    def __init__(self, stage: LayerContext, by_expert: Tensor) -> None:
+    def __init__(self, stage: LayerContext, by_expert: Tensor, dtype: Format) -> None:
+        """Tokens travel as `dtype`, in the rows that their answers then take."""
         assert stage.config.experts
-        self._stage, self._sorted = stage, by_expert
+        self._stage, self._sorted, self._dtype = stage, by_expert, dtype
         members, width = stage.layout.dp, stage.config.width
         chosen = stage.config.experts.router.chosen
         # No token is dropped, so there is room for all of them to come here.
@@ -31,8 +32,8 @@ class TokenDispatcher:
             first, end = self._experts_of(ahead)
             network[channel].send(starts[first : end + 1], self._rank(ahead))
         for channel, behind, ahead in self._rounds():
-            self._move(network[channel].receive, behind, self._from(arrivals, behind))
-            self._move(network[channel].send, ahead, self._for(starts, ahead))
+            self._move(network[channel].receive, behind, self._tokens(self._from(arrivals, behind)))
+            self._move(network[channel].send, ahead, self._tokens(self._for(starts, ahead)))
 
     def regroup(self, arrivals: Tensor, counts: Tensor, starts: Tensor) -> Tensor:
         """The rows that came, by expert. `counts` and `starts` are written to say where."""
@@ -40,7 +41,8 @@ class TokenDispatcher:
         count_arrivals(stage.space, arrivals, counts, starts)
         used = self._used(starts)
         locate_arrivals(stage.space, arrivals, self._capacity, self._places[used])
-        stage.kernel.device.dma.gather(self._landed, self._places[used], self._grouped[used])
+        landed, grouped = map(self._tokens, (self._landed, self._grouped))
+        stage.kernel.device.dma.gather(landed, self._places[used], grouped[used])
         return self._grouped
 
     def give_back(self, starts: Tensor, arrivals: Tensor, taken_starts: Tensor) -> None:
@@ -49,6 +51,9 @@ class TokenDispatcher:
         for channel, behind, ahead in self._rounds():
             self._move(network[channel].receive, behind, self._for(starts, behind))
             self._move(network[channel].send, ahead, self._from(arrivals, ahead))
+
+    def _tokens(self, rows: Tensor) -> Tensor:
+        return rows.view(self._dtype, self._stage.config.width)
 
     def _rounds(self) -> Iterator[tuple[int, Int, Int]]:
         """Loops that give a channel, a member to receive from and one to send to."""

@@ -7,8 +7,9 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -18,17 +19,26 @@ from maiaray.inputs.json_fields import LFS_ADVICE, LFS_POINTER
 from maiaray.models.loading.weight_files import weight_files
 from maiaray.models.spec.model import EMBEDDING, OUTPUT_HEAD, ModelSpec
 from maiaray.models.spec.schemes import DTYPES, FLOATS, QuantScheme, Scales, stored_scheme
-from maiaray.models.spec.tensors import Source
+from maiaray.models.spec.tensors import LAYER, Source, kv_scale, spelt
 from maiaray.numerics.formats import Array, Format, bf16, fp8
 
 _LENGTH_BYTES = 8
 _COMPARED_ROWS = 1024
-_KV_SCALE = re.compile(r"\.(k|v|kv)_scale$")
+_KV_SCALES: dict[str, list[Literal["k", "v"]]] = {
+    r"k_proj\.output_scale": ["k"],
+    r"v_proj\.output_scale": ["v"],
+    "kv_scale": ["k", "v"],
+    "k_scale": ["k"],
+    "v_scale": ["v"],
+}
+"""A later one overrules an earlier one."""
 _IDLE = re.compile(
     # Tables and masks that old releases of transformers saved, and that follow from the config.
     r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$|position_ids$|\.(attn|attention)\.(masked_)?bias$"
     # Calibrated ranges of activations, which here stay in BF16 or find their own scales.
     r"|\.(input|output|q|prob)_scale$"
+    # Only a cache in FP8 has a use for these.
+    r"|\.(k|v|kv)_scale$"
 )
 _ADVICE = "Check that config.json and the weights belong to the same model."
 
@@ -58,6 +68,8 @@ class Checkpoint:
         if config.tied_embeddings and (head := stored.get(ends[OUTPUT_HEAD].name)):
             # Exporters keep either name of a tied pair, or both.
             stored.setdefault(ends[EMBEDDING].name, head)
+        if config.multi_token:
+            stored = _of_multi_token_head(stored, config.multi_token.stored_layer, ends, folder)
         checkpoint = cls(stored, config.quantisation.block)
         needed = {
             name: form
@@ -79,18 +91,24 @@ class Checkpoint:
                 f"The checkpoint in {folder} has the tensor {min(unused)}{others}, which its "
                 f"config leaves unused. {_ADVICE} To time a changed config, give --random-weights."
             )
-        if kv is fp8:
-            checkpoint._require_unscaled_kv()
+        for name in checkpoint._kv_scales.values() if kv is fp8 else ():
+            scale = checkpoint._floats(name).astype(np.float32)
+            if scale.size != 1 or not 0 < scale.item() < math.inf:
+                raise InputError(
+                    f"{stored[name].path}: {name} is not one number above 0, as a scale of FP8 KV "
+                    "must be. Give --kv mxfp8, which finds its own scales, or --kv bf16."
+                )
         return checkpoint
 
-    def _require_unscaled_kv(self) -> None:
-        """The cache's FP8 has no scale, so it would clamp or lose what a stored one keeps."""
-        for name in self._stored:
-            if _KV_SCALE.search(name) and (self._floats(name) != 1).any():
-                raise InputError(
-                    f"{self._stored[name].path}: {name} is not 1, but a KV cache in fp8 is not "
-                    "scaled. Give --kv mxfp8, which finds its own scales, or --kv bf16."
-                )
+    @cached_property
+    def _kv_scales(self) -> dict[str, str]:
+        """The tensors, by the names of their sources. Exporters differ in where they put them."""
+        found = {}
+        for pattern, halves in _KV_SCALES.items():
+            for name in self._stored:
+                if match := re.search(rf"\.(\d{{1,9}})\.(\w+\.)*{pattern}$", name):
+                    found |= {kv_scale(int(match[1]), half).name: name for half in halves}
+        return found
 
     def stamp(self) -> list[tuple[object, ...]]:
         """Changes when a file does."""
@@ -102,6 +120,9 @@ class Checkpoint:
 
     def read(self, source: Source) -> Array:
         """Its values, which may be a window on the file."""
+        if source.role == "KV scale":
+            name = self._kv_scales.get(source.name)
+            return np.asarray(self.array(name) if name else 1, np.float32).reshape(1)
         values = self._scheme(source).read(source, self)
         if (share := source.outputs) is None:
             return values
@@ -157,6 +178,23 @@ def with_stored_head(folder: Path, config: ModelSpec) -> ModelSpec:
     return config
 
 
+def _of_multi_token_head(
+    stored: dict[str, _Stored], layer: int, ends: dict[str, Source], folder: Path
+) -> dict[str, _Stored]:
+    """Its tensors, as those of layer 0. It shares the model's embedding and head, or has copies."""
+    old, new = (spelt(f"{LAYER}.", each) for each in (layer, 0))
+    own = {new + n.removeprefix(old): each for n, each in stored.items() if n.startswith(old)}
+    if not own:
+        raise InputError(
+            f"The checkpoint in {folder} has no multi-token head: no tensor's name begins with "
+            f"{old} Give --draft another model."
+        )
+    for end, copy in ((EMBEDDING, "embed_tokens"), (OUTPUT_HEAD, "shared_head.head")):
+        if found := own.pop(f"{new}{copy}.weight", stored.get(ends[end].name)):
+            own[ends[end].name] = found
+    return own
+
+
 def _idle(name: str, config: ModelSpec) -> bool:
     """Whether a checkpoint may hold a tensor that no step reads."""
     if name.startswith(config.unused):
@@ -164,7 +202,7 @@ def _idle(name: str, config: ModelSpec) -> bool:
     layer = re.search(r"\blayers\.(\d{1,9})\.", name)
     if layer and int(layer[1]) >= len(config.layers):
         return False
-    return bool(_IDLE.search(name) or _KV_SCALE.search(name))
+    return bool(_IDLE.search(name))
 
 
 def _read_headers(folder: Path) -> dict[str, _Stored]:

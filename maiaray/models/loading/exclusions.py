@@ -36,6 +36,6 @@ def with_exclusions(config: ModelSpec, origin: str) -> Quantisation:
 
 def _joined(config: ModelSpec) -> list[set[str]]:
     """The kinds that are one matrix on a chip."""
-    placement = ExpertPlacement.even(config.experts.count if config.experts else 0, 1)
+    placement = ExpertPlacement(config.experts.count if config.experts else 0, 1)
     whole = Shard(config, Layout(), Layout().place(0), config.quantisation, placement)
     return [{kind_of(p.source.name) for p in each.pieces(0)} for each in stacks(whole).values()]

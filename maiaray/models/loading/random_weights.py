@@ -21,6 +21,8 @@ class RandomWeights:
 
     def read(self, source: Source) -> Array:
         """Matrices keep the size of what they multiply. A gain is about 1, and a bias about 0."""
+        if source.role == "KV scale":
+            return np.ones(1, np.float32)
         identity = repr((self.seed, source.name, source.expert, source.outputs)).encode()
         random = np.random.default_rng(list(hashlib.sha256(identity).digest()))
         shape, mean, spread = source.shape, 0, _VECTOR_SPREAD

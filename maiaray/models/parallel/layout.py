@@ -1,7 +1,8 @@
 """How a model is dealt to a pool of chips.
 
-A pool has replicas, a replica has stages, and a stage has `max(tp, ep)` chips. Those form
-data-parallel ranks of `tp` chips, each with its own sequences. Experts are dealt over all of them.
+A pool has replicas, a replica has stages, and a stage has `cp * max(tp, ep)` chips. Those form
+data-parallel ranks, each with its own sequences, whose tokens go in turn to `cp` groups of `tp`
+chips. Experts are dealt over the chips that have the same of those turns.
 """
 
 import math
@@ -22,7 +23,7 @@ from maiaray.systems.keys import suggest
 Pool = str | Mapping[str, object]
 Number = TypeVar("Number", int, Int)
 
-_MOST_CHIPS = 1 << 20
+_MOST_CHIPS, _MOST_CONTEXT_CHIPS = 1 << 20, 256
 _MOST_LISTED = 9
 _NEXT_KEY = re.compile(r"(?<![,;\s])[,;\s]++(?=[\w-]++\s*+=)")
 
@@ -33,8 +34,10 @@ class Place(Generic[Number]):
     stage: Number
     dp: Number
     """Its data-parallel rank, within the stage."""
+    cp: Number
+    """Its group among that rank's chips."""
     tp: Number
-    """Its place among that rank's chips."""
+    """Its place in that group."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,8 @@ class Layout:
     ep: int = 1
     replicas: int = 1
     first_chip: int | None = None
+    cp: int = 1
+    redundant_experts: int = 0
     system: str | os.PathLike[str] | System | None = None
     profile: str | None = None
     weights: str | None = None
@@ -55,13 +60,19 @@ class Layout:
         return max(self.ep // self.tp, 1)
 
     @property
+    def rank_chips(self) -> int:
+        """Of a data-parallel rank, in a stage."""
+        return self.cp * self.tp
+
+    @property
     def stage_chips(self) -> int:
-        return self.dp * self.tp
+        return self.dp * self.rank_chips
 
     @property
     def axes(self) -> dict[str, int]:
         """The fields of a `Place` and their lengths. Neighbouring chips differ in the last."""
-        return {"replica": self.replicas, "stage": self.pp, "dp": self.dp, "tp": self.tp}
+        within = {"dp": self.dp, "cp": self.cp, "tp": self.tp}
+        return {"replica": self.replicas, "stage": self.pp, **within}
 
     @property
     def chips(self) -> int:
@@ -84,8 +95,9 @@ class Layout:
         return place.dp * self.replicas + place.replica
 
     def chip(self, group: int, stage: int, shard: int) -> int:
+        """`shard` counts the chips of a data-parallel rank."""
         member, replica = divmod(group, self.replicas)
-        return (replica * self.pp + stage) * self.stage_chips + member * self.tp + shard
+        return (replica * self.pp + stage) * self.stage_chips + member * self.rank_chips + shard
 
     def expert_rank(self, member: Number, shard: Number) -> Number:
         """A chip's row of the `ExpertPlacement`. Those of one shard are neighbours."""
@@ -104,6 +116,7 @@ class Layout:
             "pp": (layers, f"Each stage needs one of the model's {layers} layers."),
             "ep": (experts, f"The model has {experts if config.experts else 'no'} experts."),
             "replicas": (_MOST_CHIPS, "Each is a whole copy of the model."),
+            "cp": (_MOST_CONTEXT_CHIPS, "Each exchanges messages with every other."),
         }
         for key, (most, reason) in limits.items():
             value = getattr(self, key)
@@ -115,7 +128,7 @@ class Layout:
                     f"{spelt.format(key, value)} is not possible. {reason} "
                     f"Choose from {few if most <= _MOST_LISTED else f'1 to {most}'}."
                 )
-        tp, pp, ep, replicas = (int(getattr(self, key)) for key in limits)
+        tp, pp, ep, replicas, cp = (int(getattr(self, key)) for key in limits)
         if tp % ep and ep % tp:
             fitting = [str(n) for n in range(1, experts + 1) if tp % n == 0 or n % tp == 0]
             raise InputError(
@@ -128,7 +141,18 @@ class Layout:
                 f"{spelt.format('first-chip', reprlib.repr(first))} is not a chip's number."
             )
         first = None if first is None else int(first)
-        return replace(self, tp=tp, pp=pp, ep=ep, replicas=replicas, first_chip=first)
+        copies, most = self.redundant_experts, experts * (ep - 1)
+        if not (isinstance(copies, Integral) and 0 <= int(copies) <= most):
+            reason = f"Each of {ep} chips can have each of the {experts} experts: 0 to {most} more."
+            if ep == 1:
+                reason = (
+                    f"Copies spread an expert's tokens over the chips of {spelt.format('ep', 'N')}."
+                )
+            raise InputError(
+                f"{spelt.format('redundant-experts', reprlib.repr(copies))} is not possible. {reason}"
+            )
+        counts = {"tp": tp, "pp": pp, "ep": ep, "replicas": replicas, "cp": cp}
+        return replace(self, **counts, redundant_experts=int(copies), first_chip=first)  # type: ignore[arg-type]
 
 
 def parse_pool(flag: str, pool: Pool) -> Layout:

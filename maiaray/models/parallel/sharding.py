@@ -1,5 +1,6 @@
 """Which layers, heads, feed-forward columns, experts and tokens a chip holds."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -20,6 +21,8 @@ class Shard:
     place: Place[int]
     quantisation: Quantisation
     placement: ExpertPlacement
+    fuses_gates: bool = False
+    """A gate is applied within its multiply."""
 
     @property
     def layers(self) -> range:
@@ -39,10 +42,9 @@ class Shard:
         rank = self.layout.expert_rank(self.place.dp, self.place.tp)
         return range(*self.placement.edges[rank : rank + 2])
 
-    @property
-    def experts(self) -> list[int]:
+    def experts(self, layer: int) -> Sequence[int]:
         """The logical ones."""
-        return self.placement.logical[self.physical.start : self.physical.stop]
+        return self.placement.logical(layer)[self.physical.start : self.physical.stop]
 
     def part(self, length: int) -> range:
         """Its share of what the chips of a data-parallel rank divide, such as heads."""

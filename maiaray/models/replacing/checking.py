@@ -15,7 +15,7 @@ from maiaray.emulator.runtime.backends import Where, open_backend
 from maiaray.emulator.runtime.messages import Setup
 from maiaray.emulator.runtime.pod import Pod
 from maiaray.errors import ProgramError
-from maiaray.kernels.calls import Call
+from maiaray.kernels.calls import Call, PrefillAttention
 from maiaray.lang import Kernel
 from maiaray.models.replacing.cases import Case, CollectiveUse, KernelUse, TensorForm, algorithm_of
 from maiaray.models.replacing.samples import ROWS, CheckInput, Repeating
@@ -24,6 +24,8 @@ from maiaray.numerics.formats import Array
 _SMALL_ELEMENTS = 1 << 21
 _DISTINCT_ELEMENTS = 65_521
 _EXACT_IN_BF16 = 256
+_MOST_ATTENDING = 2053
+"""Tokens of a prefill, whose check takes the square of that."""
 _STAND_INS = f"\nLines of {Path(__file__).name} stand for the kernels before and after yours."
 
 
@@ -40,8 +42,10 @@ def _check_kernel(case: KernelUse) -> None:
     least, most = case.rows
     if not most:
         return
+    if case.kind is PrefillAttention:
+        most = min(most, _MOST_ATTENDING)
     counts = sorted({least, min(least + 1, most), (least + most) // 2, most})
-    arguments = [{ROWS: count} if least < most else {} for count in counts]
+    arguments = [{ROWS: count} if least < case.rows[1] else {} for count in counts]
     sample, program = _written(case, case.replacement)
     _require_inputs_kept(sample, program)
     reference = _written(case, case.kind._write_shipped)[0]

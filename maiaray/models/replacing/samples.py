@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from maiaray.emulator.runtime.messages import HostWrite
-from maiaray.kernels.calls import Call, DecodeAttention, RmsNorm
+from maiaray.kernels.calls import Call, DecodeAttention, PrefillAttention, RmsNorm
 from maiaray.kernels.workspace import Workspace
 from maiaray.lang import Format, Int, Kernel, Tensor, ceil_div, high, int32, uint8
 from maiaray.models.replacing.cases import KernelUse, TensorForm
@@ -19,6 +19,7 @@ ROWS = "rows"
 _DISTINCT_ROWS = 509
 """Then they repeat, which spares drawing billions. A prime, so that no tiling hides a mix-up."""
 _LONGEST_CONTEXT, _OTHER_TOKENS = 1 << 15, 1 << 15
+_PREFIX_TOKENS = 1031
 _FAINT = 2.0**-9
 
 
@@ -55,6 +56,7 @@ class CheckInput:
         self.inputs: set[str] = set()
         operands = dict(case.operands)
         own = self._paging(operands) if case.kind is DecodeAttention else {}
+        own = self._prefix(operands) if case.kind is PrefillAttention else own
         own |= {n: self._operand(n, each) for n, each in operands.items() if n not in own}
         self.call: Call = case.kind(self._space, **own)
 
@@ -92,6 +94,19 @@ class CheckInput:
     def _filled(self, name: str, values: Array, dtype: Format, rows: int) -> Tensor:
         self.loader.blocks[name] = np.asarray(dtype.encode(values)), rows
         return self.kernel.device.buffer((rows, *values.shape[1:]), dtype, name)
+
+    def _prefix(self, operands: dict[str, Any]) -> dict[str, Any]:
+        """The rows follow a prefix that ends within a page, if the tables have room for one."""
+        (count,), (_, size, *entry) = operands["pages"].shape, operands["cache"].shape
+        room = min(operands["context"], count * size) - self._case.rows[1]
+        self.inputs.add("pages")
+        form = TensorForm((_DISTINCT_ROWS, size, *entry), operands["cache"].dtype)
+        pages = self._random.integers(0, _DISTINCT_ROWS, count)
+        return {
+            "cache": self._operand("cache", form),
+            "pages": self.kernel.input("pages", pages, int32),
+            "context": self._rows + max(min(room, _PREFIX_TOKENS), 0),
+        }
 
     def _paging(self, operands: dict[str, Any]) -> dict[str, Any]:
         """The first context is the longest that the tables hold, and the others are ragged."""

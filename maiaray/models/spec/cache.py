@@ -14,8 +14,8 @@ class CacheSpec:
     """The shape of what it holds for one token of one KV head."""
     window: int = 0
     """How many tokens each one sees, itself included; or 0 for all."""
-    compressed: bool = False
-    """A prefill first expands its whole context into keys and values."""
+    expanded_width: int = 0
+    """Of a head's key and value together, if the entry is a latent from which those follow."""
 
     @property
     def storage(self) -> "CacheSpec":

@@ -10,9 +10,23 @@ from maiaray.models.spec.generation_config import GenerationConfig
 from maiaray.models.spec.layer import ExpertSpec, LayerSpec
 from maiaray.models.spec.norms import Function, Norm
 from maiaray.models.spec.quantisation import Quantisation
-from maiaray.models.spec.tensors import Linear, Source
+from maiaray.models.spec.tensors import LAYER, Linear, Source, spelt
 
 EMBEDDING, POSITION_TABLE, OUTPUT_HEAD = "embedding", "positions", "output head"
+
+
+@dataclass(frozen=True)
+class MultiToken:
+    """How a multi-token head begins: from a token and the hidden state that gave it, both normed."""
+
+    stored_layer: int
+    token_norm: Norm
+    hidden_norm: Norm
+    projection: Linear
+
+    def sources(self, width: int) -> list[Source]:
+        norms = (*self.token_norm.sources(width, 0), *self.hidden_norm.sources(width, 0))
+        return [*norms, self.projection.source(width, 2 * width, role="unquantised")]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +56,28 @@ class ModelSpec:
     quantisation: Quantisation = Quantisation()  # noqa: RUF009
     """The checkpoint's own."""
     generation: GenerationConfig = GenerationConfig()  # noqa: RUF009
+    multi_token_layer: LayerSpec | None = field(default=None, hash=False)
+    """That of a head which the checkpoint holds after the others, to guess further tokens."""
+    multi_token: MultiToken | None = None
+    """If this is such a head."""
+
+    def multi_token_head(self) -> "ModelSpec | None":
+        """As a model of one layer, with DeepSeek's names."""
+        if self.multi_token_layer is None:
+            return None
+        own, function = spelt(LAYER, 0), self.final_norm.function
+        token, hidden, final = (
+            Norm(function, f"{own}.{each}.weight")
+            for each in ("enorm", "hnorm", "shared_head.norm")
+        )
+        return replace(
+            self,
+            layers=(self.multi_token_layer,),
+            final_norm=final,
+            unused=(),
+            multi_token_layer=None,
+            multi_token=MultiToken(len(self.layers), token, hidden, Linear(f"{own}.eh_proj")),
+        )
 
     @cached_property
     def cache_groups(self) -> tuple[CacheSpec, ...]:
@@ -92,6 +128,7 @@ class ModelSpec:
     def sources(self, experts: int | None = None) -> Iterator[Source]:
         """Biases included. Only the first `experts` of each layer, if that is given."""
         yield from _with_biases(self.end_sources().values())
+        yield from self.multi_token.sources(self.width) if self.multi_token else ()
         yield from self.final_norm.sources(self.width, len(self.layers))
         for number, layer in enumerate(self.layers):
             yield from _with_biases(dict.fromkeys(layer.sources(self.width, number)))

@@ -37,6 +37,13 @@ class Quantisation:
     """Patterns of the modules that the config leaves out."""
     excluded: tuple[str, ...] = ()
     """The matrices that those leave in BF16, each by its `kind_of`."""
+    attention: Format | None = None
+    """Of its multiplies, if that is not to follow from the activations and the KV cache."""
+
+    @property
+    def attends_in_fp8(self) -> bool:
+        widest = max(self.activations.element_bits, self.kv.element_bits)
+        return self.attention is fp8 if self.attention else widest <= fp8.element_bits
 
     @property
     def scheme(self) -> QuantScheme:
@@ -48,12 +55,16 @@ class Quantisation:
         return source.role == "expert" or (source.role == "dense" and not self.experts_only)
 
     def scheme_of(self, source: Source) -> QuantScheme:
-        if source.role == "constant":
+        if source.role in ("constant", "KV scale"):
             return QuantScheme(fp32)
         return self.scheme if self.covers(source) else QuantScheme()
 
     def chosen(
-        self, weights: str | None, activations: str | None, kv: str | None
+        self,
+        weights: str | None,
+        activations: str | None,
+        kv: str | None,
+        attention: str | None = None,
     ) -> "Quantisation":
         """With these flags. Naming the config's own format changes nothing."""
         chosen = self
@@ -61,7 +72,10 @@ class Quantisation:
             blocked = str(weights).lower() == _BLOCK_FP8
             dtype = fp8 if blocked else _named("--weights", weights, [*_FORMATS, _BLOCK_FP8])
             if dtype is not self.weights or (blocked and not self.block):
-                chosen = Quantisation(dtype, _USUAL_BLOCK if blocked else None, kv=self.kv)
+                block = _USUAL_BLOCK if blocked else None
+                chosen = Quantisation(dtype, block, kv=self.kv, attention=self.attention)
+        if attention is not None:
+            chosen = replace(chosen, attention=_named("--attention", attention, ["bf16", "fp8"]))
         if activations is not None:
             names = [name for name in _FORMATS if name != "fp8"]
             chosen = replace(chosen, activations=_named("--activations", activations, names))
@@ -73,7 +87,9 @@ class Quantisation:
         """By flag, as it would be given."""
         spelt = {dtype: name for name, dtype in _FORMATS.items()}
         weights = _BLOCK_FP8 if self.block else spelt[self.weights]
-        return {"weights": weights, "activations": spelt[self.activations], "kv": spelt[self.kv]}
+        others = {"activations": self.activations, "kv": self.kv}
+        others["attention"] = fp8 if self.attends_in_fp8 else bf16
+        return {"weights": weights} | {name: spelt[each] for name, each in others.items()}
 
 
 def kind_of(tensor: str) -> str:

@@ -9,8 +9,9 @@ from maiaray.numerics.formats import Array
 LAYER = "model.layers.{layer}"
 """Where Llama has a layer's tensors."""
 
-Role = Literal["unquantised", "dense", "expert", "constant"]
-"""Dense and expert matrices can be quantised. A constant is FP32, and is no parameter."""
+Role = Literal["unquantised", "dense", "expert", "constant", "KV scale"]
+"""Dense and expert matrices can be quantised. A constant is FP32, and is no parameter. So is a
+scale of the KV cache, which is 1 unless the checkpoint has it."""
 
 
 class Source(NamedTuple):
@@ -84,6 +85,10 @@ class Linear:
             bias = Source(bias_name, shape, expert=index, outputs=share, groups=groups)
         shape = (*stacked, *(period * groups, inputs)[:: -1 if self.transposed else 1])
         return Source(weight_name, shape, role, bias, index, self.transposed, share, groups)
+
+
+def kv_scale(layer: int, half: Literal["k", "v"]) -> Source:
+    return Source(f"{layer}.{half}", (1,), "KV scale")
 
 
 def spelt(name: str, layer: int) -> str:

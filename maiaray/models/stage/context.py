@@ -17,11 +17,18 @@ from maiaray.models.stage.plan import PoolPlan, Shape
 from maiaray.models.stage.resident import Resident
 from maiaray.models.stage.step import Counts, Step
 
-KV_CHANNEL, STAGE_CHANNEL, FIRST_EXPERT_CHANNEL = range(3)
+KV_CHANNEL, STAGE_CHANNEL, CONTEXT_CHANNEL, FIRST_EXPERT_CHANNEL = range(4)
 
 COUNTS, SEQUENCES, PAGES = "counts", "sequences", "page tables"
 POSITIONS, SLOTS = "positions", "slots"
-"""The host writes these for each micro-batch. A sequence is its first row, tokens and context."""
+"""The host writes these for each micro-batch."""
+
+
+class SequenceRow:
+    """The columns of the table of sequences. The last two are only for a prefill."""
+
+    FIRST_ROW, ROWS, CONTEXT, FIRST_GATHERED, ABSORBED = range(5)
+    COLUMNS = 5
 
 
 class MicroBatch(NamedTuple):
@@ -30,6 +37,7 @@ class MicroBatch(NamedTuple):
     micro: Int
     rows: Int
     decodes: Int
+    decode_rows: Int
     prefills: Int
     answers: Int
     normed: Tensor
@@ -52,10 +60,11 @@ class LayerContext:
         self.group = Group(kernel, teams) if tp > 1 else None
         self.replacer = Replacer(kernel, plan.replacements, teams[0], few_rows)
         self.space = Workspace(kernel, few_rows=few_rows)
-        # Rows are added up where they are normed, which needs all terms in one tile at once.
-        row_bytes = self.config.width * ((tp + 1) * bf16.group_bytes + 2 * fp32.group_bytes)
-        fits = row_bytes <= self.space.activations.tile_bytes(kernel.tile.count)
-        self.row_shards = tp if step.lanes > 1 and tp <= kernel.system.tray.chips and fits else 1
+        room_bytes = self.space.activations.tile_bytes(kernel.tile.count)
+        spare_bytes = room_bytes // self.config.width - 2 * fp32.group_bytes
+        self.held_terms = spare_bytes // bf16.group_bytes - 1
+        """Of a sum, that a tile can hold while it norms their row."""
+        self.row_shards = tp if step.lanes > 1 and self.held_terms > 1 else 1
         """Among how many chips of its group the residual stream's rows are divided."""
         self.padded_rows = round_up(self.most.rows, self.row_shards)
         self._names: Counter[str] = Counter()
@@ -64,7 +73,7 @@ class LayerContext:
         groups = len(plan.paging.groups)
         self.counts = self.table(COUNTS, len(Counts._fields) + 1, control=True)
         """The `Counts`, and then the longest context among the decodes."""
-        self.sequences = self.table(SEQUENCES, sequences, 3, control=True)
+        self.sequences = self.table(SEQUENCES, sequences, SequenceRow.COLUMNS, control=True)
         self.pages = self.table(PAGES, groups, sequences, plan.paging.table_width)
         self.positions = self.table(POSITIONS, rows)
         self.slots = self.table(SLOTS, groups, rows)
@@ -84,18 +93,18 @@ class LayerContext:
         return self.kernel.device.buffer(shape, dtype, name)
 
     def micro_batch(self, micro: Int) -> MicroBatch:
-        rows, decodes, prefills, answers = (
-            self.load(self.counts[micro, column], *span)
-            for column, span in enumerate(self.step.spans)
-        )
+        counts: list[Int] = []
+        for column, (name, span) in enumerate(zip(Counts._fields, self.step.spans, strict=True)):
+            is_known = name == "decode_rows" and self.step.decode_tokens == 1
+            counts.append(counts[-1] if is_known else self.load(self.counts[micro, column], *span))
         inputs = max(each.inputs for each in dict.fromkeys(self.shape.layers))
         *normed, partial = (
             self.buffer(name, self.padded_rows, self.config.width)
             for name in (*["normed"] * inputs, "partial sums")
         )
-        return MicroBatch(
-            micro, rows, decodes, prefills, answers, normed[0][:rows], partial, (*normed,)
-        )
+        rows, decodes, decode_rows, prefills, answers = counts
+        tensors = normed[0][:rows], partial, (*normed,)
+        return MicroBatch(micro, rows, decodes, decode_rows, prefills, answers, *tensors)
 
     def load(self, element: Tensor, least: int, most: int) -> Int:
         return least if least == most else self.kernel.load(element, least, most)
@@ -133,7 +142,7 @@ class LayerContext:
             label = name.partition(" #")[0]
             if plain and self.replacer.takes(Multiply(self.space, label, left, *plain, out)):
                 return
-        self.resident.apply(self.space, name, index, left, out, activation=activation)
+        self.resident.apply(self.space, [name], index, left, out, activation=activation)
 
     def collective(self, name: str, source: Tensor, target: Tensor) -> None:
         """Within the tensor-parallel group."""

@@ -1,6 +1,8 @@
 """The pages of the KV cache: how many a chip has, and where a sequence's blocks lie among them.
 
 Every layer has a run of pages in each HBM region. The layers of a cache group share a block table.
+Under context parallelism a sequence's tokens go to several chips in turn, so a page of each holds a
+span of that many times its tokens.
 """
 
 from collections import Counter
@@ -8,9 +10,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from maiaray.lang import ceil_div
+from maiaray.models.parallel.layout import Number
 from maiaray.models.spec.cache import CacheSpec
 
 
@@ -25,15 +28,24 @@ class Paging:
     """For each cache group."""
     longest: int = 1
     """The most tokens in a sequence."""
+    shards: int = 1
+    """The chips that take turns."""
+
+    @property
+    def span(self) -> int:
+        return self.page_tokens * self.shards
+
+    def pages_of(self, tokens: Number) -> Number:
+        return ceil_div(tokens, self.span)
 
     @property
     def table_width(self) -> int:
-        return ceil_div(self.longest, self.page_tokens)
+        return self.pages_of(self.longest)
 
     @property
     def block_tokens(self) -> int:
         """A block is a page for each reader, so all regions fill alike."""
-        return self.page_tokens * self.readers
+        return self.span * self.readers
 
     @property
     def block_pages(self) -> int:
@@ -49,9 +61,9 @@ class Paging:
         """Enough for sequences that grow to those lengths, by at most `chunk` tokens a step."""
         totals = [0] * len(self.groups)
         for length, count in Counter(lengths).items():
-            whole = ceil_div(length, self.page_tokens)
+            whole = self.pages_of(length)
             for group, window in enumerate(each.window for each in self.groups):
-                seen = ceil_div(window + chunk - 2, self.page_tokens) + 1 if window else whole
+                seen = self.pages_of(window + chunk - 2) + 1 if window else whole
                 totals[group] += count * ceil_div(min(whole, seen), self.readers)
         return tuple(totals)
 
@@ -61,7 +73,8 @@ class Paging:
         firsts = np.array(blocks, np.int32)[:, None] * self.block_pages
         return np.ravel(firsts + regions * region_pages + places)[: self.table_width]
 
-    def slots(self, page_table: NDArray[np.int32], tokens: range) -> NDArray[np.int32]:
-        """The same for single tokens."""
-        pages, places = np.divmod(np.array(tokens, np.int32), self.page_tokens)
-        return page_table[pages] * self.page_tokens + places
+    def slots(self, page_table: NDArray[np.int32], positions: ArrayLike) -> NDArray[np.int32]:
+        """The same for single tokens, on the chip that holds each."""
+        pages, places = np.divmod(np.array(positions, np.int32) // self.shards, self.page_tokens)
+        slots: NDArray[np.int32] = page_table[pages] * self.page_tokens + places
+        return slots

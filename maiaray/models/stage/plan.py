@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from maiaray.kernels.attention import HeadGroups
 from maiaray.lang import Format, bf16, ceil_div, fp32, round_up
-from maiaray.models.parallel.layout import Layout
+from maiaray.models.parallel.layout import Layout, Number, Place
 from maiaray.models.parallel.placement import ExpertPlacement
 from maiaray.models.replacing.files import Replacement
 from maiaray.models.spec.layer import LayerSpec
@@ -32,6 +32,7 @@ class WeightLayout(NamedTuple):
     biased: bool = False
     pinned: int = 0
     """How many of the matrices also lie in cluster SRAM."""
+    granule: int = 1
 
     @property
     def dtype(self) -> Format:
@@ -39,7 +40,8 @@ class WeightLayout(NamedTuple):
 
     @property
     def part_rows(self) -> int:
-        return round_up(ceil_div(self.rows, self.parts), self.block[0] if self.block else 1)
+        granule = math.lcm(self.block[0] if self.block else 1, self.granule)
+        return round_up(ceil_div(self.rows, self.parts), granule)
 
     @property
     def part_bytes(self) -> int:
@@ -105,6 +107,15 @@ class PoolPlan:
     placement: ExpertPlacement
     paging: Paging
     replacements: tuple[Replacement, ...] = ()
+    fuses: bool = True
+    """Kernels store their results as the next one reads them. A GPU's stack does not."""
+    prefix: str = ""
+    """Of the names of what stays on the chips, which a draft model shares with the model."""
+
+    def kv_turn(self, place: Place[Number]) -> Number:
+        """The positions whose KV that chip holds, modulo the `shards`."""
+        cp = self.layout.cp
+        return place.tp % (self.paging.shards // cp) * cp + place.cp
 
     def first_pages(self, shape: Shape) -> list[int]:
         """Where each layer's run of pages begins, in each region of its buffer."""

@@ -1,5 +1,7 @@
 """The weights and the KV cache, which stay on a chip from launch to launch."""
 
+from collections.abc import Sequence
+
 from maiaray.kernels.factor import Factor
 from maiaray.kernels.multiply import Activation, describe, multiply_by
 from maiaray.kernels.workspace import Workspace
@@ -12,6 +14,7 @@ KV_CACHE = "KV cache"
 class Resident:
     def __init__(self, kernel: Kernel, plan: PoolPlan, shape: Shape) -> None:
         self._kernel, self._activations = kernel, plan.quantisation.activations
+        self._fuses, self._prefix = plan.fuses, plan.prefix
         self.layouts = dict(shape.weights)
         self._buffers: dict[str, Tensor] = {}
         self._pinned: dict[str, Tensor] = {}
@@ -53,10 +56,14 @@ class Resident:
             return None
         return self.matrix(name, index), biases and biases[0, index, 0]
 
+    def operand_format(self, name: str) -> Format:
+        """Narrowing a row where it is made saves that for every tile that reads it."""
+        return self._held_format(name) if self._fuses else bf16
+
     def apply(
         self,
         space: Workspace,
-        name: str,
+        names: Sequence[str],
         index: Int,
         left: Tensor,
         out: Tensor,
@@ -65,40 +72,45 @@ class Resident:
         alone: bool = False,
         activation: Activation | None = None,
     ) -> None:
-        """`out = left @ matrix.T + bias`. `likely_rows` is for when there are seldom the most.
+        """`out = activation(left @ matrix.T + bias)`, with an argument for each of those stacks.
 
-        If `alone`, each cluster has operands of its own, and the stack has one part.
+        `likely_rows` is for when there are seldom the most. If `alone`, each cluster has operands
+        of its own, and the stacks have one part.
         """
-        layout = self.layouts[name]
+        layout = self.layouts[names[0]]
         part = self._kernel.cluster.index % layout.parts
         out = out[:, part * layout.part_rows : (part + 1) * layout.part_rows]
-        rows, block = out.shape[1], layout.block or (1, 1)
-        weights, scales, biases = (
-            self._buffers.get(f"{name} {kind}") for kind in ("weights", "scales", "biases")
+        factors = [self._factor(name, part, index, out.shape[1]) for name in names]
+        problem = describe(left, self._held_format(names[0]), factors, out)
+        is_whole = likely_rows is not None or any(each.pinned for each in factors)
+        problem = problem._replace(
+            height=min(likely_rows or high(left.shape[0]), high(left.shape[0])),
+            alone=alone or layout.parts > 1,
+            whole_depth=problem.whole_depth or is_whole,
+            chained=True,
         )
-        assert weights is not None
-        activations = bf16 if layout.dtype is bf16 else self._activations
-        held = layout.scheme.operand(layout.columns // block[1], activations)
-        pinned = self._pinned.get(name)
-        factor = Factor(
-            weights[part, index, :rows],
-            held,
+        multiply_by(space, left, factors, out, problem, activation)
+
+    def _held_format(self, name: str) -> Format:
+        """What the tensor unit reads a stack's left operand as."""
+        return bf16 if self.layouts[name].dtype is bf16 else self._activations
+
+    def _factor(self, name: str, part: Int, index: Int, rows: Int) -> Factor:
+        layout, pinned = self.layouts[name], self._pinned.get(name)
+        block = layout.block or (1, 1)
+        scales, biases = (self._buffers.get(f"{name} {kind}") for kind in ("scales", "biases"))
+        return Factor(
+            self._buffers[f"{name} weights"][part, index, :rows],
+            layout.scheme.operand(layout.columns // block[1], self._held_format(name)),
             bias=biases and biases[part, index, 0, :rows],
             scales=scales and scales[part, index, : rows // block[0]],
             block=block,
             pinned=pinned and pinned[minimum(index, layout.pinned - 1), :rows],
             is_pinned=index < layout.pinned,
         )
-        problem = describe(left, activations, factor, out)._replace(
-            height=min(likely_rows or high(left.shape[0]), high(left.shape[0])),
-            alone=alone or layout.parts > 1,
-            whole_depth=likely_rows is not None or pinned is not None,
-            chained=True,
-        )
-        multiply_by(space, left, factor, out, problem, activation)
 
     def _in_hbm(self, name: str, shape: tuple[int, ...], dtype: Format, near: bool) -> Tensor:
-        device = self._kernel.device
+        device, name = self._kernel.device, self._prefix + name
         if near and self._kernel.system.hbm.regions > 1:
             return device.buffer(shape, dtype, name, persistent=True, region="split")
         return device.buffer(shape, dtype, name, persistent=True)

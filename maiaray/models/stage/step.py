@@ -1,21 +1,17 @@
 """A step: the tokens that one launch takes, cut into micro-batches, and what its program needs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from maiaray.errors import InputError
-from maiaray.lang import ceil_div
-from maiaray.models.parallel.layout import Layout
+from maiaray.lang import ceil_div, round_up
 from maiaray.models.spec.model import ModelSpec
 
-_MOST_ROWS = 1 << 14
-"""In a micro-batch. More would only take working space."""
-_LEAST_ROWS, _LEAST_EXPERT_ROWS = 512, 128
-"""With fewer, a micro-batch waits for the weights that it reads again."""
-_TURNS_PER_STAGE = 4
 SHORT_CONTEXTS = (1280, 2560)
-BRIEF_CONTEXT = 16384
 _MOST_OCCURRENCES = 100_000
 """Of one operation in a launch."""
 
@@ -28,10 +24,40 @@ class Chunk(NamedTuple):
     stop: int
     answered: bool = True
     """The token after it is wanted."""
+    checked: bool = False
+    """So is the token after each of its others, as for guesses."""
+    absorbed: bool = False
+    """Latent attention turns its queries into the latent space, and does not expand its context."""
 
     @property
     def tokens(self) -> int:
         return self.stop - self.start
+
+    @property
+    def decodes(self) -> bool:
+        return self.checked or self.stop - self.start == 1
+
+    def rows(self, cp: int) -> int:
+        """On each chip. All have a decode's tokens, and they take a prefill's in turn."""
+        return self.tokens if self.decodes else ceil_div(self.stop, cp) - self.start // cp
+
+    def context(self, cp: int) -> int:
+        return self.stop if self.decodes else round_up(self.stop, cp)
+
+    def positions(self, cp: int, rank: int) -> NDArray[np.int64]:
+        """Of a chip's rows. A prefill's first and last may lie outside it, and are then padding."""
+        if self.decodes:
+            return np.arange(self.start, self.stop)
+        return np.arange(self.start // cp * cp + rank, self.context(cp), cp)
+
+
+class Answer(NamedTuple):
+    """A row whose logits are computed."""
+
+    chunk: Chunk
+    stop: int
+    """The tokens that it has seen."""
+    row: int
 
 
 class Span(NamedTuple):
@@ -44,7 +70,8 @@ class Span(NamedTuple):
 class Counts(NamedTuple):
     rows: int
     decodes: int
-    """Chunks of one token, which come first."""
+    """Those chunks come first."""
+    decode_rows: int
     prefills: int
     answers: int
 
@@ -57,25 +84,38 @@ class KvTraffic(NamedTuple):
     entries: int = 0
 
 
+class Cut(NamedTuple):
+    turns: int
+    lanes: int
+    """Micro-batches in a turn. With two, one computes while the other communicates."""
+
+
 @dataclass(frozen=True)
 class Step:
     """All that a step's programs depend on. Tables tell them the rest."""
 
     turns: int
     lanes: int
-    """Micro-batches in a turn. With two, one computes while the other communicates."""
     spans: tuple[Span, ...]
     """Of each of the `Counts`."""
     longest_chunk: int
+    decode_tokens: int
+    """The most rows of a prefill, and of a decode."""
     context: int
     """No decode has more. A short one is read by fewer clusters."""
-    expanded: int
+    expanded: int = 0
     """The most context that latent attention expands for a prefill."""
-    brief: bool
+    absorbs: bool = False
+    """For some prefill, it does not."""
+    gathered: int = 0
+    """The most pages that a chip sends for a micro-batch's prefills; or 0 if their queries go."""
+    brief: bool = True
     """The decodes are mostly too short to be worth cutting up, only to read from near memory."""
     handed: KvTraffic = KvTraffic()  # noqa: RUF009
     top_k: int = 1
     """The most candidates that a sequence samples from. With 1, all are greedy."""
+    keeps_hidden: bool = False
+    """The last hidden states are kept for a multi-token head."""
 
     @property
     def micro_batches(self) -> int:
@@ -91,81 +131,74 @@ class Batch:
     step: Step
     chunks: list[list[list[Chunk]]]
     """By group and micro-batch, in the order of their rows."""
+    cp: int = 1
+
+    @property
+    def runs(self) -> list[list[Chunk]]:
+        return [run for group in self.chunks for run in group]
 
 
-def counts_of(chunks: Sequence[Chunk]) -> Counts:
-    tokens = [each.tokens for each in chunks]
-    rows, decodes = sum(tokens), tokens.count(1)
-    return Counts(rows, decodes, len(chunks) - decodes, len(answered(chunks)))
+def counts_of(chunks: Sequence[Chunk], cp: int) -> Counts:
+    decodes = [each.tokens for each in chunks if each.decodes]
+    prefills = chunks[len(decodes) :]
+    rows, answers = sum(each.rows(cp) for each in prefills), sum(e.answered for e in prefills)
+    decoded = sum(decodes)
+    return Counts(decoded + rows, len(decodes), decoded, len(prefills), decoded + answers)
 
 
-def answered(chunks: Sequence[Chunk]) -> list[int]:
-    """The places of those whose logits are computed. For a single token they always are."""
-    return [place for place, each in enumerate(chunks) if each.answered or each.tokens == 1]
+def answers_of(chunks: Sequence[Chunk], cp: int) -> Iterator[Answer]:
+    """A decode's rows always are."""
+    row = 0
+    for chunk in chunks:
+        row += chunk.rows(cp)
+        for back in range(chunk.tokens if chunk.decodes else chunk.answered)[::-1]:
+            yield Answer(chunk, chunk.stop - back, row - 1 - back)
 
 
-def plan_batch(
-    config: ModelSpec, layout: Layout, groups: list[list[Chunk]], micro_batches: int | None
-) -> Batch:
+def rows_of(chunks: Sequence[Chunk], cp: int) -> int:
+    return sum(each.rows(cp) for each in chunks)
+
+
+def cut_batch(config: ModelSpec, cp: int, groups: list[list[Chunk]], cut: Cut) -> Batch:
     """`groups` has the chunks of each data-parallel rank."""
-    rows = max(sum(each.tokens for each in group) for group in groups)
-    turns, lanes = turns_and_lanes(config, layout, rows, micro_batches)
-    if turns * lanes > (most := _MOST_OCCURRENCES // (2 * len(config.layers) + 1)):
+    count = cut.turns * cut.lanes
+    if count > (most := _MOST_OCCURRENCES // (2 * len(config.layers) + 1)):
         raise InputError(
-            f"The step would take {turns * lanes:,} micro-batches, and this model can have "
+            f"The step would take {count:,} micro-batches, and this model can have "
             f"{most:,}. Give it fewer tokens, or fewer --micro-batches."
         )
-    cut = [_cut(group, turns * lanes) for group in groups]
-    counts = [counts_of(micro) for group in cut for micro in group]
+    runs = [_cut(group, count, cp) for group in groups]
+    counts = [counts_of(micro, cp) for group in runs for micro in group]
     spans = tuple(Span(min(each), max(each)) for each in zip(*counts, strict=True))
-    prefills = [each for group in cut for micro in group for each in micro if each.tokens > 1]
-    longest = max((each.tokens for each in prefills), default=0)
-    expands = any(each.compressed for each in config.cache_groups)
-    context = max((each.stop for each in prefills), default=0) * expands
-    decoded = [c.stop for group in cut for run in group for c in run if c.tokens == 1]
-    bound = context_bound(config, max(decoded, default=0))
-    brief = sum(decoded) < BRIEF_CONTEXT * len(decoded)
-    # In powers of two, so that the chunks of a long prompt share programs.
-    expanded = context and 1 << (context - 1).bit_length()
-    return Batch(Step(turns, lanes, spans, longest, bound, expanded, brief), cut)
+    chunks = [each for group in runs for micro in group for each in micro]
+    decodes = [each for each in chunks if each.decodes]
+    longest = max((each.rows(cp) for each in chunks if not each.decodes), default=0)
+    tokens = max((each.tokens for each in decodes), default=1)
+    bound = context_bound(config, cp, max((each.stop for each in decodes), default=0))
+    return Batch(Step(*cut, spans, longest, tokens, bound), runs, cp)
 
 
-def context_bound(config: ModelSpec, longest_decode: int) -> int:
-    return next((each for each in SHORT_CONTEXTS if longest_decode <= each), config.max_context)
+def context_bound(config: ModelSpec, cp: int, longest_decode: int) -> int:
+    bounds = (each * cp for each in SHORT_CONTEXTS)
+    return next((each for each in bounds if longest_decode <= each), config.max_context)
 
 
-def turns_and_lanes(
-    config: ModelSpec, layout: Layout, rows: int, micro_batches: int | None
-) -> tuple[int, int]:
-    communicates = layout.stage_chips > 1
-    if micro_batches is not None:
-        count = min(micro_batches, rows)
-        lanes = 2 if communicates and count % 2 == 0 and count >= 2 * layout.pp else 1
-        return count // lanes, lanes
-    least = _LEAST_ROWS
-    if experts := config.experts:
-        choices = layout.dp * experts.router.chosen
-        least = max(least, _LEAST_EXPERT_ROWS * experts.count // choices)
-    turns = min(max(rows // least, 1), _TURNS_PER_STAGE * layout.pp) if layout.pp > 1 else 1
-    lanes = 2 if communicates and rows >= turns * 4 * least else 1
-    return max(turns, ceil_div(rows, lanes * _MOST_ROWS)), lanes
-
-
-def _cut(chunks: list[Chunk], count: int) -> list[list[Chunk]]:
-    """Into that many runs of equal numbers of tokens. A sequence's tokens keep their order."""
-    total, taken = sum(each.tokens for each in chunks), 0
+def _cut(chunks: list[Chunk], count: int, cp: int) -> list[list[Chunk]]:
+    """Into that many runs of equal numbers of rows. A sequence's tokens keep their order."""
+    total, taken = rows_of(chunks, cp), 0
     runs: list[list[Chunk]] = [[] for _ in range(count)]
     run = free = 0
     for chunk in chunks:
         rest = chunk
-        while tokens := rest.tokens:
+        while True:
             if not free:
                 run = taken * count // total
                 free = ceil_div((run + 1) * total, count) - taken
-            if tokens <= free:
+            if (rows := rest.rows(cp)) <= free:
                 runs[run].append(rest)
-                taken, free = taken + tokens, free - tokens
+                taken, free = taken + rows, free - rows
                 break
-            runs[run].append(rest._replace(stop=rest.start + free, answered=False))
-            rest, taken, free = rest._replace(start=rest.start + free), taken + free, 0
-    return [sorted(run, key=lambda each: each.tokens > 1) for run in runs]
+            stop = rest.start + free if rest.decodes else (rest.start // cp + free) * cp
+            runs[run].append(rest._replace(stop=stop, answered=rest.checked))
+            rest, taken, free = rest._replace(start=stop), taken + free, 0
+    return [sorted(run, key=lambda each: not each.decodes) for run in runs]

@@ -30,12 +30,15 @@ cdef class PrefillCosts:
     cdef Stairs _pieces
     cdef Curve _start
     cdef double[::1] _busy_ns
-    cdef i64 _heads, _span, count
+    cdef i64[::1] _counts
+    cdef object _count
+    cdef i64 _span, count
     cdef double _energy_j
 
     cdef object clear(self)
-    @cython.locals(span=i64, parts=i64, turn=i64, part=i64, own=i64, earlier=i64, piece=pair)
-    cdef object add(self, i64 before, i64 tokens, i64 longest, i64 window, double beside_ns)
+    @cython.locals(span=i64, turn=i64, own=i64, piece=pair)
+    cdef object add(self, i64 before, i64 tokens, i64 window, double beside_ns)
+    cdef i64 _pieces_of(self, i64 tokens) except -1
     @cython.locals(longest_ns=double)
     cdef pair total(self)
 
@@ -43,10 +46,10 @@ cdef class PrefillCosts:
 cdef class AttentionCosts:
     cdef DecodeCosts _brief, _long
     cdef PrefillCosts _prefills
-    cdef i64 _window
+    cdef object _decodes
+    cdef i64 _window, _prefill_window
     cdef readonly i64 answers
 
     @cython.locals(decodes=DecodeCosts, prefills=PrefillCosts, answers=i64, row=i64, place=i64,
-                   start=i64, stop=i64, ends_at=i64, total=pair)
-    cpdef pair of(self, StepShape work, i64 first_row, i64 end_row, i64 longest, bint brief,
-                  double beside_ns)
+                   start=i64, stop=i64, ends_at=i64, total=pair, most=i64)
+    cpdef pair of(self, StepShape work, i64 first_row, i64 end_row, bint brief, double beside_ns)

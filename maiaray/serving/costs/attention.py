@@ -7,6 +7,7 @@ Each piece was emulated. Here the pieces are only dealt to the clusters as the k
 """
 
 from array import array
+from collections.abc import Callable
 
 from maiaray.serving.costs.grid import Cost, Curve, Stairs, Surface, added, blend
 from maiaray.serving.costs.step_shape import StepShape
@@ -102,13 +103,17 @@ class DecodeCosts:
 
 
 class PrefillCosts:
-    def __init__(self, pieces: Stairs, start: Curve, clusters: int, heads: int, span: int) -> None:
-        """A piece is up to `span` tokens of one of the `heads`, on one cluster.
+    def __init__(
+        self, pieces: Stairs, start: Curve, clusters: int, span: int, count: Callable[[int], int]
+    ) -> None:
+        """A chunk goes in passes of up to `span` tokens, each a `count` of pieces for the clusters.
 
-        `pieces` is by its tokens and those before them, and `start` is paid once. With no `span`, a
-        piece is a whole chunk on all clusters.
+        `pieces` is by a pass's tokens and those before them, and `start` is paid once. With no
+        `span`, a piece is a whole chunk on all clusters.
         """
-        self._pieces, self._start, self._heads, self._span = pieces, start, heads, span
+        self._pieces, self._start, self._span, self._count = pieces, start, span, count
+        self._counts = array("q", bytes(8 * (span + 1)))
+        """By the tokens, once known."""
         self._busy_ns = array("d", bytes(8 * clusters))
         self.count, self._energy_j = 0, 0.0
 
@@ -117,19 +122,17 @@ class PrefillCosts:
         for place in range(len(self._busy_ns)):
             self._busy_ns[place] = 0
 
-    def add(self, before: int, tokens: int, longest: int, window: int, beside_ns: float) -> None:
-        """The tiles' shares suit the step's `longest` chunk, so a shorter piece takes as long."""
-        span = min(longest, self._span) if self._span else tokens
-        parts = (tokens + span - 1) // span
-        turn = self.count * parts * self._heads % len(self._busy_ns)
-        for part in range(parts):
-            own = min(span, tokens - part * span)
-            earlier = min(max(before + part * span + own - span, 0), window)
-            piece = self._pieces.at(span, earlier, _BRACKET, beside_ns)
-            self._energy_j += piece[1] * self._heads * own / span
-            for _ in range(self._heads):
+    def add(self, before: int, tokens: int, window: int, beside_ns: float) -> None:
+        span = self._span or tokens
+        own = (tokens - 1) % span + 1
+        turn = self.count * self._pieces_of(own) % len(self._busy_ns)
+        while tokens:
+            piece = self._pieces.at(max(own, 2), min(before, window), _BRACKET, beside_ns)
+            for _ in range(self._pieces_of(own)):
                 self._busy_ns[turn] += piece[0]
+                self._energy_j += piece[1]
                 turn = turn + 1 if turn + 1 < len(self._busy_ns) else 0
+            before, tokens, own = before + own, tokens - own, span
         self.count += 1
 
     def total(self) -> Cost:
@@ -138,44 +141,59 @@ class PrefillCosts:
             longest_ns = max(longest_ns, self._busy_ns[place])
         return self._start.at(0)[0] + longest_ns, self._energy_j
 
+    def _pieces_of(self, tokens: int) -> int:
+        if not self._span:
+            return 1
+        if not self._counts[tokens]:
+            self._counts[tokens] = self._count(tokens)
+        return self._counts[tokens]
+
 
 class AttentionCosts:
     def __init__(
-        self, brief: DecodeCosts, long: DecodeCosts, prefills: PrefillCosts, window: int
+        self,
+        decodes: Callable[[int, bool], DecodeCosts],
+        prefills: PrefillCosts,
+        window: int,
+        prefill_window: int,
     ) -> None:
-        self._brief, self._long, self._prefills, self._window = brief, long, prefills, window
+        """`decodes` are by the most tokens of each, and by whether they are brief."""
+        self._decodes, self._prefills = decodes, prefills
+        self._brief, self._long = decodes(1, True), decodes(1, False)
+        self._window, self._prefill_window = window, prefill_window
         self.answers = 0
         """Among the rows that were last timed."""
 
     def of(
-        self,
-        work: StepShape,
-        first_row: int,
-        end_row: int,
-        longest: int,
-        brief: bool,
-        beside_ns: float,
+        self, work: StepShape, first_row: int, end_row: int, brief: bool, beside_ns: float
     ) -> Cost:
-        """For those rows, in a step with that `longest` chunk, whose decodes may be `brief`.
+        """For those rows, in a step whose decodes may be `brief`.
 
         `beside_ns` is the rest of the layer, against which errors count.
         """
         decodes, prefills, total = self._brief if brief else self._long, self._prefills, (0.0, 0.0)
+        most = 1
+        for place in range(work.count):
+            most = max(most, (work.stops[place] - work.starts[place]) * work.decoded[place])
+        if most > 1:
+            decodes = self._decodes(most, brief)
         decodes.clear()
         prefills.clear()
-        answers, row = 0, work.steady
+        row = work.steady
         decodes.add_steady(work, min(first_row, row), min(end_row, row), self._window)
+        answers = decodes.count
         for place in range(work.count):
             start, stop = work.starts[place], work.stops[place]
             ends_at = row + stop - start
             start, stop = start + max(first_row - row, 0), stop - max(ends_at - end_row, 0)
             row = ends_at
-            if stop - start == 1:
+            if stop > start and work.decoded[place]:
                 decodes.add(min(stop, self._window))
+                answers += stop - start
             elif stop > start:
-                prefills.add(start, stop - start, longest, self._window, beside_ns)
+                prefills.add(start, stop - start, self._prefill_window, beside_ns)
                 answers += work.answered[place] * (ends_at <= end_row)
-        self.answers = answers + decodes.count
+        self.answers = answers
         if prefills.count:
             total = prefills.total()
         return added(total, decodes.total(), 1) if decodes.count else total

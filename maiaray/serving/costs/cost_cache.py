@@ -54,7 +54,7 @@ class CostCache:
         total, first = elements.total(), target.plan.first_rank
         plan, chips = target.plan, [each for each in target.chips if not each.dp_rank]
         token_bytes = [
-            (cache, sum(plan.page_bytes(c.shape, group) for c in chips) // plan.paging.page_tokens)
+            (cache, sum(plan.page_bytes(c.shape, group) for c in chips) // plan.paging.span)
             for group, cache in enumerate(config.cache_groups)
         ]
         knots = [*_TOKENS, *(max(n * each, 1) for each in bends for n in (1, 2)), longest]

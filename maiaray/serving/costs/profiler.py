@@ -1,8 +1,8 @@
 """The emulations that costs come from. Each runs the programs of a real step, without values."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cache, cached_property, partial, wraps
 from itertools import chain, cycle
@@ -11,17 +11,20 @@ from typing import Concatenate, ParamSpec, TypeVar, cast
 
 import numpy as np
 
-from maiaray.emulator.runtime.backends import Where, open_backend
-from maiaray.emulator.runtime.messages import Setup
-from maiaray.emulator.runtime.pod import Pod
 from maiaray.emulator.runtime.release import emulator_version
 from maiaray.errors import ProgramError
+from maiaray.kernels.attention import Attention
+from maiaray.kernels.caches import Paged
+from maiaray.kernels.prefill_attention import PrefillSchedule
+from maiaray.kernels.softmax import Scoring
+from maiaray.kernels.workspace import Workspace
+from maiaray.lang import Kernel, bf16
 from maiaray.models.decoder.loop import write_answers, write_attention
-from maiaray.models.layers.attention import prefill_span
 from maiaray.models.layers.residual import NORM
 from maiaray.models.replacing.files import REFUSED
 from maiaray.models.spec.layer import LayerSpec
 from maiaray.models.stage.step import Batch, Chunk, Span, Step, context_bound
+from maiaray.runner.cut_trials import running_alone
 from maiaray.runner.deployment import Deployment, Worker
 from maiaray.runner.expert_routing import Integers, choose_routing, count_choices, sums_by_chip
 from maiaray.runner.job import Job
@@ -75,12 +78,13 @@ class Profiler:
 
         Gives its cost, and the time from the middle of the first layer to that of the last.
         """
-        cut = self.key.config.cut(layer, count, max(*rows, _USUAL_CONTEXT))
+        layout = self.key.replicas[0].layout
+        cut = self.key.config.cut(layer, count, max(max(rows) * layout.cp, _USUAL_CONTEXT))
         job = self.key.job(cut, lanes)
-        step = _reserved_step(job, [*chain(*usual_chunks(rows, job.pools[0].layout.groups))])
+        step = _reserved_step(job, [*chain(*usual_chunks(rows, layout.groups, layout.cp))])
 
-        def count_experts(batch: Batch) -> Integers:
-            counts = _typical_choices(self.key, batch, max(count - 1, 1))
+        def count_experts(_: Deployment, batch: Batch) -> Integers:
+            counts = _typical_choices(self.key, self.deployment, batch, max(count - 1, 1))
             # The last layer's experts lie outside what is timed.
             return counts[:, :, [*range(count - 1), 0]]
 
@@ -111,21 +115,32 @@ class Profiler:
     ) -> Cost:
         """In one layer, for `count` chunks that end at `stops` in turn, beside a `longest` decode.
 
-        One chip stands for all tensor-parallel ranks.
+        Without one, they are prefills. One chip stands for all, unless they exchange anything.
         """
         job, chip = self._attending(layer)
-        chunks = [Chunk(n, stop - tokens, stop) for n, stop in zip(range(count), cycle(stops))]
-        context = context_bound(job.config, longest)
-        excerpt = Excerpt(
-            write_attention, partial(replace, context=context, brief=brief), chip.rank, longest
-        )
+        cp, checked = job.pools[0].layout.cp, bool(longest) and tokens > 1
+        numbered = zip(range(count), cycle(stops))
+        chunks = [Chunk(n, stop - tokens, stop, checked=checked) for n, stop in numbered]
+        adjust = partial(replace, context=context_bound(job.config, cp, longest), brief=brief)
+        excerpt = Excerpt(write_attention, adjust, None if cp > 1 else chip.rank, longest)
         time_ns, energy_j = self._excerpt_cost(job, static_step(job, "decode", chunks), excerpt)
-        return time_ns, energy_j * len(job.chips)
+        return time_ns, energy_j * (1 if cp > 1 else len(job.chips))
 
-    def prefill_span(self, group: int) -> int:
-        pool = self.deployment
-        shape = max((each.shape for each in pool.chips), key=lambda each: each.heads(group))
-        return prefill_span(pool.system, pool.plan, shape, group)
+    def prefill_schedule(self, group: int) -> PrefillSchedule | None:
+        """None if a chunk also has work that all clusters share, such as expanding or gathering."""
+        plan, kernel = self.deployment.plan, Kernel(self.deployment.system)
+        cache = plan.paging.groups[group]
+        if cache.expanded_width or plan.layout.cp > 1:
+            return None
+        shape = max((each.shape for each in self.deployment.chips), key=lambda s: s.heads(group))
+        pages = kernel.device.buffer(plan.cache_shape(shape, group), plan.quantisation.kv)
+        queries = kernel.device.buffer((1, shape.heads(group), cache.entry[1]), bf16)
+        entry = Paged.entry_of(pages, cache.entry[1], plan.quantisation.attends_in_fp8)
+        heads = max(shape.head_groups[group], key=lambda each: each.size)
+        schedule = PrefillSchedule.of(
+            Workspace(kernel), Attention([heads], entry, Scoring(1)), queries, heads
+        )
+        return schedule if len(shape.head_groups[group]) == 1 else None
 
     @_cached_on_disk
     def answers(self, count: int) -> Cost:
@@ -214,16 +229,11 @@ class Profiler:
             time_ns, energy_j = cost_of(runner.execute(step, excerpt))
         return time_ns - self.launch_ns, energy_j
 
-    @contextmanager
-    def _running(self, runner: ModelRunner) -> Iterator[ModelRunner]:
-        """On chips of its own."""
-        key, job = self.key, runner.job
-        setup = Setup(key.fabric, (0,) * len(job.chips), False, "summary", key.seed)
-        setup = replace(setup, chips=job.chips, faults=key.faults, kinds=tuple(job.kinds))
-        setup = replace(setup, fast_forward=key.fast_forward)
-        with open_backend(setup, Where()) as backend:
-            runner.attach(Pod(backend, None, setup.plan()))
-            yield runner
+    def _running(self, runner: ModelRunner) -> AbstractContextManager[ModelRunner]:
+        key = self.key
+        return running_alone(
+            runner, seed=key.seed, faults=key.faults, fast_forward=key.fast_forward
+        )
 
 
 def cost_of(output: StepOutput) -> Cost:
@@ -239,24 +249,24 @@ def _without_logits(step: Step) -> Step:
     return replace(step, spans=(*step.spans[:-1], Span(0, 0)))
 
 
-def usual_chunks(rows: Sequence[int], groups: int) -> list[list[Chunk]]:
+def usual_chunks(rows: Sequence[int], groups: int, cp: int = 1) -> list[list[Chunk]]:
     """For each data-parallel rank. A step of few rows mostly decodes."""
     if max(rows) > _MOST_DECODES:
-        return [[Chunk(group, 0, count)] * bool(count) for group, count in enumerate(rows)]
+        return [[Chunk(group, 0, count * cp)] * bool(count) for group, count in enumerate(rows)]
     return [
         [Chunk(n * groups + group, _USUAL_CONTEXT - 1, _USUAL_CONTEXT) for n in range(count)]
         for group, count in enumerate(rows)
     ]
 
 
-def _typical_choices(key: CostKey, batch: Batch, count: int) -> Integers:
+def _typical_choices(key: CostKey, pool: Deployment, batch: Batch, count: int) -> Integers:
     """The expert counts of `count` layers, each typical of one quantile of all layers' loads."""
     experts = key.config.experts
     assert experts is not None
     rows = sum(each.tokens for group in batch.chunks for run in group for each in run)
     drawn = experts.layers[: max(_MOST_DRAWS // (rows * experts.count), _LEAST_DRAWN_LAYERS)]
     routing = choose_routing(key.routing, experts, key.seed)
-    counts = count_choices(replace(experts, layers=drawn), batch, routing)
+    counts = count_choices(replace(experts, layers=drawn), pool, batch, routing)
     ep, unit = key.replicas[0].layout.ep, key.replicas[0].system.tensor.rows
     # The blocks of rows that the busiest chip multiplies.
     loads = sums_by_chip(-(-counts.sum(0) // unit), ep).max(-1).sum(0)

@@ -16,6 +16,7 @@ class StepShape:
         self.starts = array("q", bytes(8 * most_chunks))
         self.stops = array("q", bytes(8 * most_chunks))
         self.answered = array("b", bytes(most_chunks))
+        self.decoded = array("b", bytes(most_chunks))
         self.steady_stops = array("q", bytes(8 * most_chunks))
         """Less `ahead`."""
         self.steady = self.ahead = self._steady_tokens = 0
@@ -24,7 +25,6 @@ class StepShape:
     def clear(self) -> None:
         """Of all but the steady decodes."""
         self.count, self.rows, self.decodes = 0, self.steady, self.steady
-        self.longest = min(self.steady, 1)
         self.decoded_tokens = self._steady_tokens + self.steady * self.ahead
 
     def add_steady(self, stop: int) -> None:
@@ -42,18 +42,51 @@ class StepShape:
             self.steady_stops[later] = self.steady_stops[later + 1]
 
     def add(self, start: int, stop: int, answered: bool) -> None:
+        if stop - start == 1:
+            self.add_decode(start, stop)
+        else:
+            self._add(start, stop, answered, False)
+
+    def add_decode(self, start: int, stop: int) -> None:
+        """Any tokens after its first are guesses."""
+        self._add(start, stop, True, True)
+        self.decodes, self.decoded_tokens = self.decodes + 1, self.decoded_tokens + stop
+
+    def scores(self) -> int:
+        """The pairs of its prefills' tokens with those that they see."""
+        total = 0
+        for place in range(self.count):
+            start, stop = self.starts[place], self.stops[place]
+            total += 0 if self.decoded[place] else (stop - start) * (start + stop) // 2
+        return total
+
+    def dealt(self, cp: int) -> "StepShape":
+        """As each of `cp` chips has it, with a prefill's positions counted in its own rows."""
+        own = StepShape(self.count + 1)
+        own.steady_stops, own.steady, own.ahead = self.steady_stops, self.steady, self.ahead
+        own._steady_tokens = self._steady_tokens
+        own.clear()
+        for place in range(self.count):
+            start, stop = self.starts[place], self.stops[place]
+            if self.decoded[place]:
+                own.add_decode(start, stop)
+            else:
+                own._add(start // cp, (stop + cp - 1) // cp, self.answered[place] > 0, False)
+        return own
+
+    def _add(self, start: int, stop: int, answered: bool, decoded: bool) -> None:
         self.starts[self.count], self.stops[self.count] = start, stop
-        self.answered[self.count] = answered
+        self.answered[self.count], self.decoded[self.count] = answered, decoded
         self.count += 1
         self.rows += stop - start
-        if stop - start == 1:
-            self.decodes, self.decoded_tokens = self.decodes + 1, self.decoded_tokens + stop
-        self.longest = max(self.longest, stop - start)
 
 
 def shape_of_chunks(chunks: Iterable[Chunk]) -> StepShape:
     listed = list(chunks)
     work = StepShape(max(len(listed), 1))
     for each in listed:
-        work.add(each.start, each.stop, each.answered)
+        if each.decodes:
+            work.add_decode(each.start, each.stop)
+        else:
+            work.add(each.start, each.stop, each.answered)
     return work

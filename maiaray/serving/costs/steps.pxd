@@ -4,8 +4,6 @@ from maiaray.serving.costs.grid cimport Curve, added, pair
 from maiaray.serving.costs.step_shape cimport StepShape
 from maiaray.emulator.sim.clock cimport i64
 
-cdef i64 _BRIEF_CONTEXT
-
 @cython.final
 cdef class RowCosts:
     cdef Curve _even, _lone
@@ -21,27 +19,28 @@ cdef class StageCosts:
     cdef list[RowCosts] _layers, _entrance
     cdef list[AttentionCosts] _attention
     cdef Curve _answers
-    cdef i64 _depth
+    cdef i64 _depth, _brief_context
     cdef double entrance_ns
 
     @cython.locals(rows=i64, most=i64, own=i64, work=StepShape, kind=i64, micro=i64, first=i64, end=i64,
                    total=pair, layer=pair, group=pair, beside_ns=double, slowest_ns=double,
-                   energy_j=double, longest=i64, excess=i64, entrance=pair)
+                   energy_j=double, excess=i64, entrance=pair)
     cdef pair of(self, list works, i64 turn, i64 turns, i64 lanes)
     @cython.locals(total=pair, layer=pair, answers=i64, kind=i64, attention=AttentionCosts)
-    cdef pair _of_group(self, StepShape work, i64 first_row, i64 end_row, i64 longest, bint brief,
-                        double beside_ns)
+    cdef pair _of_group(self, StepShape work, i64 first_row, i64 end_row, bint brief, double beside_ns)
 
 @cython.final
 cdef class StepCosts:
     cdef list[StageCosts] _stages
-    cdef object _cut
+    cdef object _cuts_for
+    cdef i64 _cp
     cdef dict _cuts
     cdef double _launch_ns
     cdef double[::1] _free_ns
 
-    @cython.locals(most=i64, work=StepShape, turns=i64, lanes=i64, turn=i64, place=i64, cost=pair,
-                   now_ns=double, early_ns=double, energy_j=double)
+    @cython.locals(most=i64, work=StepShape, fullest=StepShape, turns=i64, lanes=i64, cost=pair, best=pair)
     cpdef pair of(self, list works)
+    @cython.locals(turn=i64, place=i64, cost=pair, now_ns=double, early_ns=double, energy_j=double)
+    cdef pair _of_cut(self, list works, i64 turns, i64 lanes)
 
 cpdef i64 edge(StepShape work, i64 part, i64 parts) except -1

@@ -1,15 +1,14 @@
 """What a whole step costs, from the costs of its layers, its attention and its ends."""
 
 from array import array
-from collections.abc import Callable
-from math import nan
+from collections.abc import Callable, Sequence
+from math import inf, nan
 
-from maiaray.models.stage.step import BRIEF_CONTEXT
+from maiaray.models.stage.micro_batching import rounded
 from maiaray.serving.costs.attention import AttentionCosts
 from maiaray.serving.costs.grid import Cost, Curve, added
 from maiaray.serving.costs.step_shape import StepShape
 
-_BRIEF_CONTEXT = BRIEF_CONTEXT
 _REMEMBERED_ROWS = 2049
 
 
@@ -41,24 +40,24 @@ class StageCosts:
         attention: list[tuple[int, AttentionCosts]],
         entrance: list[RowCosts],
         answers: Curve | None,
+        brief_context: int,
     ) -> None:
         """Each kind of layer comes with its count. `RowCosts` are for one lane, and for two."""
         self._layer_counts = array("q", [count for count, _ in layers])
         self._layers = [each[lane] for _, each in layers for lane in range(2)]
         self._attention_counts = array("q", [count for count, _ in attention])
         self._attention = [each for _, each in attention]
-        self._entrance, self._answers = entrance, answers
+        self._entrance, self._answers, self._brief_context = entrance, answers, brief_context
         self._depth = sum(self._layer_counts)
         self.entrance_ns = 0.0
         """Of the turn that was last timed: the part in which its rows came in."""
 
     def of(self, works: list[StepShape], turn: int, turns: int, lanes: int) -> Cost:
-        rows = most = longest = excess = 0
+        rows = most = excess = 0
         for work in works:
             own = edge(work, turn + 1, turns) - edge(work, turn, turns)
             rows, most = rows + own, max(most, own)
-            excess += work.decoded_tokens - _BRIEF_CONTEXT * work.decodes
-            longest = max(longest, min(work.longest, edge(work, 1, turns * lanes)))
+            excess += work.decoded_tokens - self._brief_context * work.decodes
         total = (0.0, 0.0)
         for kind in range(len(self._layer_counts)):
             layer = self._layers[2 * kind + lanes - 1].of(rows, most)
@@ -70,7 +69,7 @@ class StageCosts:
             slowest_ns = energy_j = 0.0
             for work in works:
                 first, end = edge(work, micro, turns * lanes), edge(work, micro + 1, turns * lanes)
-                group = self._of_group(work, first, end, longest, excess < 0, beside_ns / lanes)
+                group = self._of_group(work, first, end, excess < 0, beside_ns / lanes)
                 slowest_ns, energy_j = max(slowest_ns, group[0]), energy_j + group[1]
             total = added(total, (slowest_ns, energy_j), 1)
         return total
@@ -80,14 +79,13 @@ class StageCosts:
         work: StepShape,
         first_row: int,
         end_row: int,
-        longest: int,
         brief: bool,
         beside_ns: float,
     ) -> Cost:
         total, answers = (0.0, 0.0), 0
         for kind in range(len(self._attention)):
             attention = self._attention[kind]
-            layer = attention.of(work, first_row, end_row, longest, brief, beside_ns)
+            layer = attention.of(work, first_row, end_row, brief, beside_ns)
             total, answers = added(total, layer, self._attention_counts[kind]), attention.answers
         if self._answers is not None and answers:
             total = added(total, self._answers.at(answers), 1)
@@ -96,22 +94,43 @@ class StageCosts:
 
 class StepCosts:
     def __init__(
-        self, stages: list[StageCosts], cut: Callable[[int], tuple[int, int]], launch_ns: float
+        self,
+        stages: list[StageCosts],
+        cuts: Callable[[int, int, int], Sequence[tuple[int, int]]],
+        launch_ns: float,
+        cp: int,
     ) -> None:
-        """`cut` gives the turns and lanes for the rows of the fullest group."""
-        self._stages, self._cut, self._launch_ns = stages, cut, launch_ns
-        self._cuts: dict[int, tuple[int, int]] = {}
+        """`cuts` gives the turns and lanes that are worth trying, as a `CutGuesser` does."""
+        self._stages, self._cuts_for, self._launch_ns, self._cp = stages, cuts, launch_ns, cp
+        self._cuts: dict[object, Sequence[tuple[int, int]]] = {}
         self._free_ns = array("d", bytes(8 * len(stages)))
 
     def of(self, works: list[StepShape]) -> Cost:
-        """A stage takes a turn's rows when it is free, and the stage before has done with them."""
-        most = 0
+        if self._cp > 1:
+            works = [work.dealt(self._cp) for work in works]
+        most = keys = scores = 0
         for work in works:
-            most = max(most, work.rows)
-        cut = self._cuts.get(most)
-        if cut is None:
-            cut = self._cuts[most] = self._cut(most)
-        turns, lanes = cut
+            if work.rows > most:
+                most, fullest = work.rows, work
+        # Attention matters only for filling a pipeline. Like steps share their cuts.
+        if len(self._stages) > 1:
+            keys, scores = (
+                rounded(fullest.decoded_tokens, 2),
+                rounded(fullest.scores() * self._cp, 2),
+            )
+        like = (most, keys, scores) if keys or scores else most
+        cuts = self._cuts.get(like)
+        if cuts is None:
+            cuts = self._cuts[like] = self._cuts_for(most, keys, scores)
+        best = (inf, 0.0)
+        for turns, lanes in cuts:
+            cost = self._of_cut(works, turns, lanes)
+            if cost[0] < best[0]:
+                best = cost
+        return best
+
+    def _of_cut(self, works: list[StepShape], turns: int, lanes: int) -> Cost:
+        """A stage takes a turn's rows when it is free, and the stage before has done with them."""
         now_ns = energy_j = 0.0
         for turn in range(turns):
             now_ns = 0.0

@@ -1,16 +1,17 @@
 """Which shapes are emulated for a step's costs, and what is read from each."""
 
-import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache, partial
 
-from maiaray.kernels.attention import LEAST_KEYS
+from maiaray.kernels.decode_attention import LEAST_KEYS
+from maiaray.lang import bf16, ceil_div, fp8, high
 from maiaray.models.parallel.sharding import even_part
 from maiaray.models.spec.layer import LayerSpec
 from maiaray.models.spec.quantisation import Quantisation
-from maiaray.models.stage.step import SHORT_CONTEXTS, turns_and_lanes
+from maiaray.models.stage.attention_choice import brief_context
+from maiaray.models.stage.step import SHORT_CONTEXTS
 from maiaray.serving.costs.attention import AttentionCosts, DecodeCosts, PrefillCosts
 from maiaray.serving.costs.cost_key import CostKey
 from maiaray.serving.costs.grid import Cost, Curve, Stairs, Surface, added
@@ -47,11 +48,12 @@ class StepTables:
         self._layer_measure = cache(lambda layer: partial(self._layer, layer))
 
     def _steps(self, key: CostKey) -> StepCosts:
-        layout = key.replicas[0].layout
+        layout, profiler = key.replicas[0].layout, self._profiler_of(key)
         return StepCosts(
             [self._stage(key, number) for number in range(layout.pp)],
-            partial(turns_and_lanes, key.config, layout, micro_batches=key.options.micro_batches),
-            self._profiler_of(key).launch_ns,
+            profiler.deployment.cut_guesser.cuts,
+            profiler.launch_ns,
+            layout.cp,
         )
 
     def _stage(self, key: CostKey, number: int) -> StageCosts:
@@ -74,7 +76,8 @@ class StepTables:
                 for kind, count in Counter(map(config.without_experts, layers)).items()
             ],
             [self._rows(entered, entrance, lanes, False) for lanes in (1, 2)],
-            self._answers(stage.narrowed(ep=1)) if number == layout.pp - 1 else None,
+            self._answers(stage.narrowed(ep=1, cp=1)) if number == layout.pp - 1 else None,
+            brief_context(self._profiler_of(key).deployment.plan, replica.system),
         )
 
     def _row_costs(
@@ -124,10 +127,9 @@ class StepTables:
         layer = time_ns / count, (energy_j - ends[1]) / (count + 1)
         attention, beside_ns = self._attending(key, attended), layer[0] / lanes
         works = [shape_of_chunks(own) for own in usual_chunks(rows, len(rows))]
-        longest = max(min(work.longest, edge(work, 1, lanes)) for work in works)
         for lane in range(lanes):
             spans = [(w, edge(w, lane, lanes), edge(w, lane + 1, lanes)) for w in works]
-            groups = [attention.of(*each, longest, True, beside_ns) for each in spans]
+            groups = [attention.of(*each, True, beside_ns) for each in spans]
             layer = added(layer, (max(ns for ns, _ in groups), sum(j for _, j in groups)), -1)
         return layer
 
@@ -150,70 +152,95 @@ def _attention_key(key: CostKey) -> CostKey:
     """Attention sends nothing and reads no weights. A slow chip counts wherever it is."""
     replica = key.replicas[0]
     slow = [
-        replace(each, chip=(each.chip - replica.chips[0]) % replica.layout.tp)
+        replace(each, chip=(each.chip - replica.chips[0]) % replica.layout.rank_chips)
         for each in key.faults
         if each.chip is not None
     ]
-    options = replace(key.options, quantisation=Quantisation(kv=key.options.quantisation.kv))
+    formats = key.options.formats_of(replica.layout)
+    formats = Quantisation(kv=formats.kv, attention=fp8 if formats.attends_in_fp8 else bf16)
+    options = replace(key.options, quantisation=formats, expert_loads=())
     return replace(key, options=options, seed=0).restricted(
-        [replica.at(0, ep=1, weights=None, activations=None)], slow
+        [replica.at(0, ep=1, redundant_experts=0, weights=None, activations=None)], slow
     )
 
 
 def _attention_costs(profiler: Profiler, layer: LayerSpec) -> AttentionCosts:
     assert layer.cache
-    window = min(layer.cache.kept(MOST) + 1, MOST)
+    window, pool = min(layer.cache.kept(MOST) + 1, MOST), profiler.deployment
     group = [each.storage for each in profiler.key.config.cache_groups].index(layer.cache.storage)
-    heads = max(each.shape.kv_heads(group) for each in profiler.deployment.chips)
-    brief, long = (partial(profiler.attention, layer, each) for each in (True, False))
-    whole = _decodes(profiler, brief, heads, window, 1)
-    readers = profiler.deployment.plan.paging.readers
-    near = _decodes(profiler, long, heads, window, readers) if readers > 1 else whole
-    prefills = _prefills(profiler, long, heads, window, profiler.prefill_span(group))
-    return AttentionCosts(whole, near, prefills, window)
+    heads, readers = (
+        max(each.shape.kv_heads(group) for each in pool.chips),
+        pool.plan.paging.readers,
+    )
+
+    @cache
+    def decodes(tokens: int, brief: bool) -> DecodeCosts:
+        def measure(count: int, stops: tuple[int, ...], longest: int) -> Cost:
+            stops = tuple(max(each, tokens) for each in stops)
+            return profiler.attention(layer, brief, count, tokens, stops, max(longest, tokens))
+
+        if readers == 1 and not brief:
+            return decodes(tokens, True)
+        return _decodes(profiler, measure, heads, window, 1 if brief else readers)
+
+    own_window = ceil_div(window, pool.layout.cp) if window < MOST else MOST
+    return AttentionCosts(
+        decodes, _prefills(profiler, layer, group, own_window), window, own_window
+    )
 
 
 def _decodes(
     profiler: Profiler, measure: Callable[..., Cost], heads: int, window: int, readers: int
 ) -> DecodeCosts:
     """`readers` clusters share each decode."""
-    chip = profiler.key.replicas[0].system.chip
+    chip, pool = profiler.key.replicas[0].system.chip, profiler.deployment
     queues = chip.clusters // heads if readers == 1 and chip.clusters % heads == 0 else 1
-    ample = min(LEAST_KEYS * chip.tiles_per_cluster * readers, window)
-    edges = [edge for each in SHORT_CONTEXTS for edge in (each, each + 1)]
+    ample = min(LEAST_KEYS * chip.tiles_per_cluster * readers * pool.plan.paging.shards, window)
+    cp = pool.layout.cp
+    edges = [edge for each in SHORT_CONTEXTS for edge in (each * cp, each * cp + 1)]
     long = powers(2, 3 * _LONG_CONTEXT // 8, 3 * _LONG_CONTEXT)
     contexts = [1, 2, *(min(n, window) for n in (*powers(2, LEAST_KEYS), *long, *edges, ample))]
     counts = [*range(1, chip.clusters), *powers(2, chip.clusters)]
 
     def by_context(longest: int, count: int) -> Curve:
-        return Curve(contexts, lambda context: measure(count, 1, (context,), max(longest, context)))
+        return Curve(contexts, lambda context: measure(count, (context,), max(longest, context)))
 
     def pace(busy: int) -> Cost:
-        return measure(queues, 1, (_LONG_CONTEXT,) * busy + (1,) * (queues - busy), _LONG_CONTEXT)
+        return measure(queues, (_LONG_CONTEXT,) * busy + (1,) * (queues - busy), _LONG_CONTEXT)
 
     even, spread = (Surface(counts, partial(by_context, longest)) for longest in (0, ample))
     return DecodeCosts(even, spread, Curve(range(queues + 1), pace), queues, ample)
 
 
-def _prefills(
-    profiler: Profiler, measure: Callable[..., Cost], heads: int, window: int, span: int
-) -> PrefillCosts:
-    # Without a span, all clusters work on each chunk.
-    clusters, heads = (profiler.key.replicas[0].system.chip.clusters, heads) if span else (1, 1)
-    # So many chunks give each cluster the same number of pieces.
-    count = clusters // math.gcd(clusters, heads)
+def _prefills(profiler: Profiler, layer: LayerSpec, group: int, window: int) -> PrefillCosts:
+    """Tokens are counted in the rows of one chip."""
+    cp, schedule = profiler.deployment.layout.cp, profiler.prefill_schedule(group)
+    clusters, span, count = 1, 0, 1
+    if schedule:
+        # So many chunks give each cluster the same number of pieces.
+        clusters, count = profiler.key.replicas[0].system.chip.clusters, schedule.pieces
+        span = schedule.pass_tokens
     preceding = [min(each, window) for each in (*_PRECEDING_TOKENS, *[window] * (window < MOST))]
 
+    def measure(chunks: int, tokens: int, before: int) -> Cost:
+        return profiler.attention(layer, False, chunks, tokens * cp, ((before + tokens) * cp,), 0)
+
+    def pieces_of(tokens: int) -> int:
+        return high(schedule.pieces_of(tokens)) * schedule.kv_heads if schedule else 1
+
     def start(_: int) -> Cost:
-        once, twice = (measure(n * count, span or 2, (span or 2,), 1) for n in (1, 2))
+        once, twice = (measure(n * count, span or 2, 0) for n in (1, 2))
         return 2 * once[0] - twice[0], 0
 
     def piece(tokens: int, before: int) -> Cost:
-        time_ns, energy_j = added(measure(count, tokens, (before + tokens,), 1), start(0), -1)
-        return time_ns * clusters / (count * heads), energy_j / (count * heads)
+        time_ns, energy_j = added(measure(count, tokens, before), start(0), -1)
+        pieces = count * pieces_of(tokens)
+        return time_ns * clusters / pieces, energy_j / pieces
 
-    pieces = Stairs(lambda tokens: Curve(preceding, partial(piece, tokens)), span or MOST)
-    return PrefillCosts(pieces, Curve((0, 1), start), clusters, heads, span)
+    pieces = Stairs(
+        lambda tokens: Curve(preceding, partial(piece, tokens)), max(span, 2) if span else MOST
+    )
+    return PrefillCosts(pieces, Curve((0, 1), start), clusters, span, pieces_of)
 
 
 def powers(factor: int, start: int = 1, end: int = MOST) -> Iterator[int]:

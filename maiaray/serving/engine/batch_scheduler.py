@@ -138,8 +138,7 @@ class BatchScheduler:
             request.chunk = 1
             if place != self.work.steady or not self._make_steady(request):
                 self.others.append(request)
-                for position in range(computed, computed + 1 + request.drafts):
-                    self.work.add(position, position + 1, True)
+                self.work.add_decode(computed, computed + 1 + request.drafts)
         self.decodes = self.work.steady + len(self.others)
         if self._prefills and (prefilling or self.queue):
             self._add_prefills(now_ns, roomy or not self.batch)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from maiaray.errors import InputError
 from maiaray.models.spec.model import ModelSpec
+from maiaray.runner.drafter import draft_layout, draft_options
 from maiaray.runner.expert_routing import mark_of_routing
 from maiaray.runner.job import Job
 from maiaray.serving.costs.cost_key import CostKey, ReplicaSpec
@@ -73,11 +74,12 @@ class ServingDeployment:
         )
 
     def draft_key(self, key: CostKey) -> CostKey:
-        """The draft model is sharded like attention, over a replica's first chips."""
+        """On a replica's first chips. Data-parallel ranks that each have a copy are timed as one."""
         assert self.draft is not None
-        options = replace(key.options, quantisation=self.draft.quantisation, micro_batches=None)
+        options, replica = draft_options(self.draft, key.options), key.replicas[0]
+        layout = replace(draft_layout(self.draft, replica.layout), replicas=1)
         own = replace(key, config=self.draft, options=options, routing="uniform")
-        return own.narrowed(pp=1, ep=1, weights=None, activations=None)
+        return own.restricted([replace(replica, layout=layout)], key.faults)
 
     def kv_capacity(self, role: Role, profiler_of: Callable[[CostKey], Profiler]) -> KvCapacity:
         """Raises InputError if the model does not fit."""

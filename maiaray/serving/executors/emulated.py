@@ -108,7 +108,7 @@ class EmulatedExecutor(InterpolatedExecutor):
         self._record("step", replica, start_ns, carried)
         for request, _, _ in carried:
             if request.number in output.tokens:
-                request.tokens.append(output.tokens[request.number])
+                request.tokens += output.tokens[request.number]
         return cost_of(output)
 
     def _record(

@@ -60,9 +60,12 @@ class InterpolatedExecutor:
         key, deployment = self._key(replica), self.deployment
         if deployment.draft is None:
             return self._steps(key)
-        draft = self._steps(deployment.draft_key(key))
-        work = StepShape(deployment.scheduling.max_batch)
-        return partial(_with_drafts, self._steps(key), draft, groups, work)
+        draft_key = deployment.draft_key(key)
+        works = [StepShape(deployment.scheduling.max_batch) for _ in groups]
+        together = draft_key.replicas[0].layout.dp > 1
+        return partial(
+            _with_drafts, self._steps(key), self._steps(draft_key), groups, works, together
+        )
 
     def swap(self, rank: DpRank, here: list[int], there: list[int], outward: bool) -> Cost:
         return self._swaps(rank.replica, outward).at(len(here))
@@ -87,7 +90,7 @@ class InterpolatedExecutor:
         transfer, alone = self._transfers(self._key(source.replica, target.replica))
         replicas = self.deployment.model.replicas
         sender, receiver = (
-            replicas[each.replica].chips[each.member * replicas[each.replica].layout.tp]
+            replicas[each.replica].chips[each.member * replicas[each.replica].layout.rank_chips]
             for each in (source, target)
         )
         shares = {(sender + a, receiver + b): share for (a, b), share in transfer.shares.items()}
@@ -113,18 +116,22 @@ def _with_drafts(
     model: StepCosts,
     draft: StepCosts,
     groups: Sequence[BatchScheduler],
-    work: StepShape,
+    drafts: list[StepShape],
+    together: bool,
     works: list[StepShape],
 ) -> Cost:
-    """The draft model follows the prefills, and takes a step for each guess."""
-    slowest_ns = energy_j = 0.0
-    for group in groups:
-        cost = (0.0, 0.0)
-        for guess in range(max((each.drafts or 1 for each in group.stepping), default=0)):
+    """The draft follows the prefills, and takes a step for each guess.
+
+    With experts, its data-parallel ranks step `together`.
+    """
+    total = model.of(works)
+    steps = max((each.drafts or 1 for group in groups for each in group.stepping), default=0)
+    for guess in range(steps):
+        for group, work in zip(groups, drafts, strict=True):
             work.clear()
             for each in group.stepping:
                 if not guess or guess < each.drafts:
                     work.add(each.computed + guess, each.computed + guess + each.chunk, False)
-            cost = added(cost, draft.of([work]), 1)
-        slowest_ns, energy_j = max(slowest_ns, cost[0]), energy_j + cost[1]
-    return added(model.of(works), (slowest_ns, energy_j), 1)
+        costs = [draft.of(drafts)] if together else [draft.of([w]) for w in drafts if w.rows]
+        total = added(total, (max(ns for ns, _ in costs), sum(j for _, j in costs)), 1)
+    return total

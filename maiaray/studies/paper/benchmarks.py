@@ -13,10 +13,14 @@ from maiaray.api.gemm import gemm
 from maiaray.api.run import run
 from maiaray.api.session.session import quietly
 from maiaray.api.system import peak_flops_per_s
-from maiaray.errors import InputError
-from maiaray.lang import Kernel, bf16, format_named, fp8
+from maiaray.errors import InputError, ProgramError
+from maiaray.kernels.attention import Attention, HeadGroups
+from maiaray.kernels.caches import Paged
+from maiaray.kernels.prefill_attention import prefill_attention
+from maiaray.kernels.softmax import Scoring
+from maiaray.kernels.workspace import Workspace
+from maiaray.lang import Kernel, bf16, format_named, fp8, int32
 from maiaray.studies.measurements.residuals import Residual
-from maiaray.studies.paper.fp8_attention import QUERIES, fp8_attention
 from maiaray.studies.paper.published import Published
 from maiaray.systems import System
 
@@ -40,7 +44,8 @@ _ROOFLINE_WEIGHTS = (
 _CHIPS, _LATENCY_BOUND_S = 8, 4e-6
 _LEAST_BYTES, _MOST_BYTES = 1024, 500 * _MIB
 _DIRECT, _RINGS = "direct", "stepped-rings"
-_HEAD_WIDTH, _ATTENDED = 128, 131_072
+_HEADS, _HEAD_WIDTH, _PAGE_TOKENS = HeadGroups(0, 0, 8, 4), 128, 16
+_CHUNK, _ATTENDED = 8192, 131_072
 _QWEN: dict[str, Any] = {"model": "qwen2.5-7b", "context": 16_384}
 _MOST_BATCH = 64
 
@@ -174,19 +179,26 @@ class Benchmarks:
         return float(self._run(collective, operation, chips=chips, size="1GiB").busbw_bytes_per_s)
 
     def _attention_flops_per_s(self) -> float:
-        kernel, layout = Kernel(self._system, name="FP8 attention"), self._system.chip
-        rows = (layout.clusters, layout.tiles_per_cluster, 2 * QUERIES, _HEAD_WIDTH)
-        queries, out = kernel.device.buffer(rows, fp8), kernel.device.buffer(rows, bf16)
-        keys, values = (
-            kernel.device.buffer((layout.clusters, _ATTENDED, _HEAD_WIDTH), fp8) for _ in range(2)
+        """The models' kernel, for a chunk of an 8B model's heads that ends a long context."""
+        kernel, heads = Kernel(self._system, name="FP8 attention"), _HEADS.kv_heads * _HEADS.size
+        queries, out = (kernel.device.buffer((_CHUNK, heads, _HEAD_WIDTH), bf16) for _ in range(2))
+        pages = kernel.device.buffer(_ATTENDED // _PAGE_TOKENS, int32)
+        pool = kernel.device.buffer(
+            (*pages.shape, _PAGE_TOKENS, _HEADS.kv_heads, 2, _HEAD_WIDTH), fp8
         )
-        fp8_attention(kernel, queries, keys, values, out)
+        attention = Attention([_HEADS], Paged.entry_of(pool, _HEAD_WIDTH, True), Scoring(1))
+        try:
+            prefill_attention(
+                Workspace(kernel), attention, queries, Paged(pool, pages, 0), _ATTENDED, [out]
+            )
+        except ProgramError as error:
+            raise InputError(f"FP8 attention cannot run on this system: {error}") from None
         with quietly(self._fast_forward) as options:
             result = run(kernel, values=False, checks=False, **options)
         if result.findings:
             raise InputError(f"FP8 attention cannot run on this system: {result.findings[0]}")
-        # Only the two products count, and not the sums that the tensor unit also takes.
-        return 4 * math.prod(rows) * _ATTENDED / result.time_s
+        # Only the two products count, and only for the keys that the mask leaves.
+        return 4 * heads * _HEAD_WIDTH * _CHUNK * (_ATTENDED - _CHUNK / 2) / result.time_s
 
     def _decode(self, batch: int) -> float:
         return float(self._run(estimate, **_QWEN, batch=batch).time_s)

@@ -107,7 +107,7 @@ class ChipActor:
     ) -> Iterator[HostWrite]:
         shard, buffers = (rank, identities[rank]), set()
         if loader is None or shard in self._held:
-            held = self._held.pop(shard)
+            held = self._held.pop(shard, [])
             # One by one, so that memory never holds a shard twice.
             writes: Iterator[HostWrite] = (held.pop() for _ in range(len(held)))
         else:

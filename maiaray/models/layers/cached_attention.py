@@ -1,0 +1,221 @@
+"""What all kinds of attention do with the paged cache."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Literal, NamedTuple
+
+from maiaray.kernels.attention import Attention, Stride
+from maiaray.kernels.caches import Paged
+from maiaray.kernels.decode_attention import Decodes, decode_attention
+from maiaray.kernels.softmax import Scoring
+from maiaray.kernels.workspace import nth
+from maiaray.lang import Int, Tensor, ceil_div, fp8, high
+from maiaray.models.layers import context_parallel
+from maiaray.models.layers.block import BlockProgram, Piece, Stack, Variant
+from maiaray.models.parallel.sharding import Shard
+from maiaray.models.spec.rope import Rope
+from maiaray.models.spec.tensors import Source, kv_scale
+from maiaray.models.stage.context import LayerContext, MicroBatch, SequenceRow
+from maiaray.models.stage.resident import slots_of
+
+FREQUENCIES, KV_SCALES, OUTPUT = "rotary frequencies", "KV scales", "attention output"
+
+
+class Prefill(NamedTuple):
+    number: Int
+    rows: slice
+    cache: Paged
+    context: Int
+    described: Tensor
+    """Its `SequenceRow`."""
+
+
+def rows_of(heads: range, head_dim: int) -> range:
+    return range(heads.start * head_dim, heads.stop * head_dim)
+
+
+def frequencies(rope: Rope, head_dim: int) -> dict[str, Stack]:
+    """No stack if nothing is rotated."""
+    width = rope.width(head_dim)
+    source = Source("", (width // 2,), "constant", compute=partial(rope.inverse_frequencies, width))
+    return {FREQUENCIES: Stack.of(Piece.of(source))} if width else {}
+
+
+def kv_scales(
+    shard: Shard, layers: Sequence[int], halves: Sequence[Literal["k", "v"]]
+) -> dict[str, Stack]:
+    """By which FP8 entries are divided. Queries take the keys' back, and results the values'."""
+    stack = Stack(len(layers), lambda n: [Piece.of(kv_scale(layers[n], each)) for each in halves])
+    return {KV_SCALES: stack} if shard.quantisation.kv is fp8 else {}
+
+
+def flat(by_head: Tensor) -> Tensor:
+    return by_head.reshape(by_head.shape[0], by_head.shape[1] * by_head.shape[2])
+
+
+class CachedAttention(BlockProgram):
+    def __init__(
+        self, stage: LayerContext, variant: Variant, value_width: int, scoring: Scoring
+    ) -> None:
+        super().__init__(stage, variant)
+        self._value_width, self._scoring, shape = value_width, scoring, stage.shape
+        group = shape.cache_groups[variant.layers.index(True)] or 0
+        pairs = zip(shape.cache_groups, variant.layers, strict=True)
+        self._groups = [each or 0 if own else group for each, own in pairs]
+        """The cache group of each layer. They differ only in their windows."""
+        self._first_pages = stage.plan.first_pages(shape)
+        self._head_groups = shape.head_groups[group]
+        self.heads, self.kv_heads = shape.heads(group), shape.kv_heads(group)
+        self.cache = stage.resident.caches[stage.config.cache_buffers[group]]
+        entries = (stage.most.rows, *map(high, self.cache.shape[2:]))
+        self.entries = stage.buffer("new KV", *entries, dtype=self.cache.dtype)
+        self.reads = self.operand_format("qkv")
+        self.exchanges, self.exchange = stage.layout.cp > 1, None
+        self.most_heads = self.heads
+        """Among the chips that share its cache."""
+        if stage.plan.paging.shards > stage.layout.cp:
+            self.most_heads = ceil_div(stage.config.cache_groups[group].heads, stage.layout.tp)
+        if self.exchanges:
+            self.exchange = context_parallel.ContextExchange(
+                stage, self.cache, self.most_heads, value_width
+            )
+
+    @abstractmethod
+    def project(self, batch: MicroBatch, layer: Int) -> None:
+        """From the normed rows, to the queries and the new `entries`."""
+
+    def prepare(self, batch: MicroBatch, layer: Int) -> None:
+        """What comes between that and attention."""
+        stage = self.stage
+        if self.exchange and stage.step.gathered:
+            with stage.operation(context_parallel.GATHER_KV, batch, layer):
+                for each in self._prefills(batch, layer):
+                    pages = stage.plan.paging.pages_of(each.context)
+                    self.exchange.gather_kv(each.cache, self._first_gathered(each), pages)
+
+    @abstractmethod
+    def attend(self, batch: MicroBatch, layer: Int) -> None: ...
+
+    @abstractmethod
+    def conclude(self, batch: MicroBatch, layer: Int) -> Tensor:
+        """Gives each head's result."""
+
+    def begin(self, batch: MicroBatch, layer: Int) -> None:
+        self.project(batch, layer)
+        self._store(batch, layer)
+        self.prepare(batch, layer)
+
+    def work(self, batch: MicroBatch, layer: Int) -> None:
+        self.attend(batch, layer)
+        if self.exchange:
+            with self.stage.operation(context_parallel.SEND_RESULTS, batch, layer):
+                self.exchange.send_results(batch)
+
+    def finish(self, batch: MicroBatch, layer: Int) -> None:
+        attended = flat(self.conclude(batch, layer)[: batch.rows])
+        self.apply(OUTPUT, batch, layer, attended, batch.partial[: batch.rows])
+
+    def merge(self, batch: MicroBatch, layer: Int, out: Tensor) -> None:
+        if self.exchange:
+            with self.stage.operation(context_parallel.MERGE, batch, layer):
+                self.exchange.merge(batch, out)
+
+    def vectors(self, layer: Int, *names: str) -> list[Tensor]:
+        """The rotary frequencies, and those of the layer's vectors that the model has."""
+        found = [self.vector(FREQUENCIES, 0), *(self.vector(n, self.index(layer)) for n in names)]
+        return [each for each in found if each]
+
+    def attention(self, layer: Int, gathered: bool = False) -> Attention:
+        """Over this chip's keys; or for its queries, over the `gathered` ones."""
+        stage, scoring, index = self.stage, self._scoring, self.index(layer)
+        windows = [stage.config.cache_groups[each].window for each in self._groups]
+        if any(windows):
+            # The padding of a prefill may reach past the longest context.
+            lengths = [each or stage.config.max_context + stage.layout.cp for each in windows]
+            scoring = scoring._replace(window=stage.lookup(lengths, layer))
+        scales = self.vector(KV_SCALES, index)
+        scoring = scoring._replace(
+            sinks=self.vector("sinks", index), value_scale=scales and scales[-1:]
+        )
+        narrow = stage.plan.quantisation.attends_in_fp8
+        whole = Attention(
+            self._head_groups, Paged.entry_of(self.cache, self._value_width, narrow), scoring
+        )
+        if gathered:
+            return whole._replace(queries=Stride(stage.layout.cp, stage.place.cp))
+        return whole._replace(
+            keys=Stride(stage.plan.paging.shards, stage.plan.kv_turn(stage.place))
+        )
+
+    def longest_decode(self, batch: MicroBatch) -> Int:
+        return self.stage.load(self.stage.counts[batch.micro, -1], 1, self.stage.step.context)
+
+    def decode(
+        self, batch: MicroBatch, layer: Int, attention: Attention, queries: Tensor, out: Tensor
+    ) -> None:
+        """Under context parallelism, `out` is written only by the merge."""
+        stage, tokens = self.stage, self.stage.step.decode_tokens
+
+        def at(number: Int) -> tuple[slice, Paged, Int]:
+            rows = self._rows(batch, number, tokens) if tokens > 1 else nth(number, 1)
+            return rows, *self._sequence(batch, layer, number)
+
+        crowded = stage.most.decodes * self.kv_heads >= stage.kernel.cluster.count
+        decode_attention(
+            stage.space,
+            attention,
+            queries[: batch.decode_rows],
+            Decodes(batch.decodes, at, self.longest_decode(batch), tokens),
+            self.exchange.decodes(batch) if self.exchange else [out[: batch.decode_rows]],
+            by_cluster=stage.plan.paging.readers > 1 and not (stage.step.brief and crowded),
+        )
+
+    def prefills(self, batch: MicroBatch, layer: Int) -> Iterator[Prefill]:
+        """A loop over them, each with the keys that it attends to."""
+        for each in self._prefills(batch, layer):
+            if self.exchange and self.stage.step.gathered:
+                each = each._replace(cache=self.exchange.gathered(self._first_gathered(each)))  # noqa: PLW2901
+            yield each
+
+    def pages_of(self, layer: Int) -> tuple[Int, Int]:
+        """Its cache group, and its first page."""
+        return self.stage.lookup(self._groups, layer), self.stage.lookup(self._first_pages, layer)
+
+    def _store(self, batch: MicroBatch, layer: Int) -> None:
+        """Put the new entries into their pages. Other chips' have no slot here."""
+        stage = self.stage
+        group, first_page = self.pages_of(layer)
+        with stage.operation("KV write", batch, layer):
+            stage.kernel.device.dma.scatter(
+                self.entries[: batch.rows],
+                stage.slots[batch.micro, group, : batch.rows],
+                slots_of(self.cache),
+                first_row=-first_page * stage.plan.paging.page_tokens,
+                skip=self.exchanges,
+            )
+        stage.on_cached(batch, layer)
+
+    def _prefills(self, batch: MicroBatch, layer: Int) -> Iterator[Prefill]:
+        stage = self.stage
+        for number in stage.kernel.loop(batch.prefills):
+            place = batch.decodes + number
+            rows = self._rows(batch, place, stage.step.longest_chunk, 1 if self.exchanges else 2)
+            described = stage.sequences[batch.micro, place]
+            yield Prefill(number, rows, *self._sequence(batch, layer, place), described)
+
+    def _first_gathered(self, prefill: Prefill) -> Int:
+        element = prefill.described[SequenceRow.FIRST_GATHERED]
+        return self.stage.load(element, 0, self.stage.step.gathered - 1)
+
+    def _rows(self, batch: MicroBatch, place: Int, most: int, least: int = 1) -> slice:
+        stage, described = self.stage, self.stage.sequences[batch.micro, place]
+        first = stage.load(described[SequenceRow.FIRST_ROW], 0, stage.most.rows - least)
+        return slice(first, first + stage.load(described[SequenceRow.ROWS], least, most))
+
+    def _sequence(self, batch: MicroBatch, layer: Int, place: Int) -> tuple[Paged, Int]:
+        stage, (group, first_page) = self.stage, self.pages_of(layer)
+        most = stage.config.max_context + stage.layout.cp - 1
+        context = stage.load(stage.sequences[batch.micro, place, SequenceRow.CONTEXT], 1, most)
+        pages, regions = stage.pages[batch.micro, group, place], stage.plan.paging.regions
+        return Paged(self.cache, pages, first_page, regions), context
