@@ -9,14 +9,14 @@ from maiaray.emulator.sim.pointers cimport Address
 from maiaray.emulator.sim.resource_structs cimport carry_ps
 
 cdef i64 _DATA, _WAKE, _NEVER_PS, _TRAINS_PER_WINDOW, _TRAINS_PER_REST, _ANY_PATH, _SWITCHED_PATH
-cdef i64 _TRAINS_PER_MESSAGE, _MOST_PASSED
+cdef i64 _TRAINS_PER_MESSAGE, _MOST_PASSED, _CROWD
 
 cdef class Egress(FabricNode):
     cdef readonly i64 rank, sent_bytes, data_packets, background_bytes
     cdef public i64 background_channel
     cdef readonly object slowdown
     cdef public object scheme
-    cdef i64 payload_bytes, train_packets, tray_chips, first_in_tray
+    cdef i64 payload_bytes, train_packets, tray_chips, first_in_tray, links_per_plane
     cdef readonly list[PortGroup] port_groups
     cdef list[PortGroup] direct_groups
     cdef dict[object, Connection] connections
@@ -40,12 +40,18 @@ cdef class Egress(FabricNode):
     @cython.locals(passed=i64)
     @cython.final
     cdef object pump(self, PortGroup group)
-    @cython.locals(took_ps=i64, start_ps=i64)
+    @cython.locals(took_ps=i64, start_ps=i64, is_last=bint)
     @cython.final
     cdef object write(self, Flow flow, i64 position, NicTransfer send, i64 first, i64 count)
     cdef object retry(self, Flow flow, i64 position)
     cdef object track(self, Flow flow, NicTransfer send, i64 first)
     cdef object all_written(self, NicTransfer send)
+    @cython.locals(now_ps=i64, link=i64)
+    @cython.final
+    cdef i64 _first_plane(self, PortGroup group, Port port, i64 count) except? -1
+    @cython.locals(other=Flow, send=NicTransfer, ahead=i64, left=i64, start_ps=i64)
+    @cython.final
+    cdef i64 _last_turn_ps(self, Flow flow, Port port, i64 count, i64 read_ps) except -1
     @cython.locals(level=i64, flow=Flow)
     @cython.final
     cdef bint _serve(self, PortGroup group, i64 position) except -1
@@ -56,6 +62,9 @@ cdef class Egress(FabricNode):
     cdef object _take_turn(self, Flow flow, i64 position)
     @cython.final
     cdef object _write_next(self, Flow flow, i64 position)
+    @cython.locals(other=Flow, count=i64)
+    @cython.final
+    cdef bint _is_crowded(self, Flow flow) except -1
     @cython.final
     cdef bint _enlist(self, Flow flow) except -1
     @cython.final

@@ -26,6 +26,8 @@ _DATA, _WAKE, _NEVER_PS = packets.DATA, WAKE, NEVER_PS
 _ANY_PATH, _SWITCHED_PATH = ANY_PATH, SWITCHED_PATH
 _TRAINS_PER_WINDOW, _TRAINS_PER_REST, _TRAINS_PER_MESSAGE = 4, 16, 64
 _MOST_PASSED = 8
+_CROWD = 8
+"""Among fewer flows, collisions within a round cost less than a packet or two."""
 
 
 class Egress(FabricNode):
@@ -38,6 +40,7 @@ class Egress(FabricNode):
         self.tray_chips = plan.wiring.tray_chips
         self.payload_bytes = network.payload_bytes
         self.train_packets = plan.train_packets
+        self.links_per_plane = plan.system.rack.links_per_plane
         self.port_groups: list[PortGroup] = []
         self.first_in_tray = self.number - self.number % self.tray_chips
         self.direct_groups: list[PortGroup | None] = [None] * self.tray_chips
@@ -172,6 +175,8 @@ class Egress(FabricNode):
         packet.priority = flow.connection.priority
         packet.switched = flow.group.switched
         packet.entropy = flow.congestion.entropy(position // flow.group.ports_per_plane)
+        if port.width > 1 and flow.group.switched:
+            packet.entropy = self._first_plane(flow.group, port, count) + 1
         flow.entropy = packet.entropy
         packet.sent_ps = now_ps
         packet.tail_ps = 0
@@ -184,6 +189,9 @@ class Egress(FabricNode):
             took_ps = carry_ps(port.line, self.network.wire_bytes(packet))
             start_ps = max(port.line.free_ps, now_ps)
             port.line.free_ps = self.slowdown.end_ps(start_ps, took_ps) - took_ps
+        is_last = count > 1 and first + count == send.packets
+        if is_last and flow.group.switched and flow.group.waiting:
+            packet.tail_ps = self._last_turn_ps(flow, port, count, read_ps) + route.latency_ps
         arrives_ps = port.send_data(packet, read_ps, route.latency_ps)
         # Reads run ahead of the link by their latency at most, so a slow memory holds it up.
         port.line.free_ps = max(port.line.free_ps, read_ps - route.latency_ps)
@@ -198,6 +206,31 @@ class Egress(FabricNode):
 
     def all_written(self, send: NicTransfer) -> None:
         """Each of a send's packets has left once."""
+
+    def _first_plane(self, group: PortGroup, port: Port, count: int) -> int:
+        """Of a train's first packet. An idle port fills its links in order; after that it is -1."""
+        now_ps = self.events.now_ps
+        link = group.links_used if now_ps < group.idle_ps else 0
+        group.idle_ps = max(port.line.free_ps, now_ps) + (count // port.width + 1) * port.packet_ps
+        group.links_used = min(link + count, port.width)
+        return link // self.links_per_plane if link < port.width else -1
+
+    def _last_turn_ps(self, flow: Flow, port: Port, count: int, read_ps: int) -> int:
+        """When a message's last packet would leave if the waiting flows took turns by the packet.
+
+        A train goes ahead of them whole. Messages that end together would then end one by one, and
+        make room in their queue too soon.
+        """
+        other = flow.group.first(2 * flow.connection.priority + 1)
+        ahead = count - 1
+        while other is not None:
+            send = other.connection.oldest
+            if send is not None:
+                left = count if send.later is not None else send.packets - send.written
+                ahead += min(left, count - 1)
+            other = other.later
+        start_ps = max(port.line.free_ps, self.events.now_ps, read_ps)
+        return start_ps + ahead // port.width * port.packet_ps
 
     def _serve(self, group: PortGroup, position: int) -> bool:
         """Give a port to the next flow that may use it. False if there is none."""
@@ -260,6 +293,9 @@ class Egress(FabricNode):
             # Packets of different flows would alternate, so trains must be short beside messages.
             width = flow.group.ports[position].width
             count = min(count, max(send.packets // (_TRAINS_PER_MESSAGE * width), 1) * width)
+            if count > 1 and not send.written and self._is_crowded(flow):
+                # Halfway through their rounds of the links, flows collide the most.
+                count = min(count, (min(send.packets, width) + 1) // 2)
         self.write(flow, position, send, send.written, count)
         if send.bitmap is not None:
             self.track(flow, send, send.written)
@@ -274,6 +310,12 @@ class Egress(FabricNode):
         if send.written == send.packets:
             flow.connection.remove_oldest(send)
             self.all_written(send)
+
+    def _is_crowded(self, flow: Flow) -> bool:
+        other, count = flow.group.first(2 * flow.connection.priority + 1), 1
+        while other is not None and count < _CROWD:
+            other, count = other.later, count + 1
+        return count == _CROWD
 
     def _enlist(self, flow: Flow | None) -> bool:
         if flow is None or flow.listed or not self._wants(flow):

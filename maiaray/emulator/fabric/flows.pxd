@@ -36,7 +36,7 @@ cdef class Flow:
 cdef class PortGroup:
     cdef readonly list[Port] ports
     cdef readonly bint switched
-    cdef i64 index, ports_per_plane, turn, control_turn, wake_ps, waiting
+    cdef i64 index, ports_per_plane, turn, control_turn, wake_ps, waiting, links_used, idle_ps
     cdef Address[32] _ends
 
     cdef Flow first(self, i64 level)

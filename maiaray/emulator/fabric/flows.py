@@ -97,6 +97,10 @@ class PortGroup:
         self.ports_per_plane = len(ports) // planes
         self.turn = 0
         self.control_turn = 0
+        self.links_used = 0
+        """How many of a wide port's links have had a packet since it was idle."""
+        self.idle_ps = 0
+        """When all those links are free."""
         self.wake_ps = _NEVER_PS
         self.waiting = 0
         """A bit for each level that has flows. A priority has two, the lower for spilling."""

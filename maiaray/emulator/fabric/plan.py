@@ -20,6 +20,7 @@ from maiaray.systems.wiring import Wiring
 
 _LINK_BITS, _NODE_BITS = 10, 17
 _MOST_LINKS_THERE_AND_BACK = 8
+_MOST_CHIPS_ALIKE = 16
 
 
 class Line(NamedTuple):
@@ -155,6 +156,17 @@ class FabricPlan:
             wiring.switched_link_bytes_per_s,
             self.pod_ps if tier else self.rack_ps,
         )
+
+    def collision_stream(self, cable: int) -> int:
+        """What a wide port draws its flows' links from.
+
+        In a small job, chips that are wired alike draw alike, so fast-forward can still share them.
+        """
+        chip, wiring = cable_ends(cable)[1], self.wiring
+        if len(self.chips) > _MOST_CHIPS_ALIKE or wiring.tier(chip) >= 0:
+            return cable
+        first = chip - chip % wiring.tray_chips
+        return sum(wiring.links(chip, other) > 0 for other in range(first, chip))
 
     def spill_bytes(self, a: int, b: int) -> int:
         """What the direct links carry in the extra time of a round trip through a switch.

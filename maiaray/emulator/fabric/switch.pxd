@@ -2,6 +2,7 @@ cimport cython
 from maiaray.emulator.fabric.switch_structs cimport PriorityLane, LaneFields
 from maiaray.emulator.fabric.network cimport PacketNetwork, FabricNode, Port
 from maiaray.emulator.fabric.packets cimport Packet
+from maiaray.emulator.fabric.parallel_links cimport ParallelLinks
 from maiaray.emulator.sim.random_hash cimport scramble
 from maiaray.emulator.sim.clock cimport i64
 from maiaray.emulator.sim.pointers cimport Address, prefetch
@@ -11,6 +12,7 @@ cdef i64 _DATA, _PAUSE, _RESUME, _WAKE, _KIB_NS
 @cython.final
 cdef class PortQueue:
     cdef Port port
+    cdef ParallelLinks links
     cdef readonly i64 waiting, index, pausing, total_bytes, most_bytes, marks, drops
     cdef readonly i64 waited_kib_ns, waited_byte_ps
     cdef bint waking
@@ -35,6 +37,8 @@ cdef class Switch(FabricNode):
     cdef PortQueue _route(self, Packet packet)
     @cython.final
     cdef PortQueue _queue(self, Port port)
+    @cython.final
+    cdef int _forward(self, PortQueue queue, Packet packet) except -1
     @cython.final
     cdef object _hold(self, PortQueue queue, Packet packet)
     @cython.final

@@ -5,6 +5,7 @@ import cython
 from maiaray.emulator.fabric import packets
 from maiaray.emulator.fabric.network import WAKE, FabricNode, PacketNetwork, Port
 from maiaray.emulator.fabric.packets import Packet
+from maiaray.emulator.fabric.parallel_links import ParallelLinks
 from maiaray.emulator.sim.random_hash import scramble
 
 if not cython.compiled:
@@ -22,9 +23,10 @@ class PortQueue:
 
     _lanes: list["PriorityLane"]
 
-    def __init__(self, port: Port, index: int) -> None:
+    def __init__(self, port: Port, index: int, links: ParallelLinks | None) -> None:
         self.port = port
         self.index = index
+        self.links = links
         self.waiting = 0
         """A bit for each priority that has packets here."""
         self.waking = False
@@ -103,7 +105,7 @@ class Switch(FabricNode):
         elif packet.kind != _DATA:
             queue.port.send_control(packet, now_ps)
         elif not (queue.waiting or queue.port.paused) and queue.port.has_room(now_ps):
-            queue.port.send_data(packet, now_ps, 0)
+            self._forward(queue, packet)
         else:
             self._hold(queue, packet)
 
@@ -136,11 +138,27 @@ class Switch(FabricNode):
 
     def _queue(self, port: Port) -> PortQueue:
         if port.queue is None:
-            port.queue = PortQueue(port, len(self.queues))
+            plan = self.network.plan
+            # Between two racks, a spine's link carries just what one uplink already has.
+            collides = port.width > 1 and (self.chips_each == 1 or len(plan.racks) > 2)
+            links = ParallelLinks(port, plan) if collides else None
+            port.queue = PortQueue(port, len(self.queues), links)
             self.queues.append(port.queue)
             self.events.footprint.add(cython.cast(Address, port.queue), 128)
         queue: PortQueue = port.queue
         return queue
+
+    def _forward(self, queue: PortQueue, packet: Packet) -> None:
+        port, ready_ps = queue.port, self.events.now_ps
+        if queue.links is not None:
+            start_ps = packet.arrival_ps + queue.links.book(packet, self.network.wire_bytes(packet))
+            collided_ps = start_ps - max(port.line.free_ps, ready_ps)
+            if packet.count == 1:
+                ready_ps = max(ready_ps, start_ps)
+            elif collided_ps > 0:
+                last_ps = start_ps + (packet.count - 1) // port.width * port.packet_ps
+                packet.tail_ps = max(packet.tail_ps + collided_ps, last_ps)
+        port.send_data(packet, ready_ps, 0)
 
     def _hold(self, queue: PortQueue, packet: Packet) -> None:
         inlet, priority = self._queue(cython.cast(Port, packet.inlet)), packet.priority
@@ -164,7 +182,7 @@ class Switch(FabricNode):
             if packet is None:
                 return
             self._release(queue, packet)
-            port.send_data(packet, now_ps, 0)
+            self._forward(queue, packet)
         if queue.waiting & ~port.paused and not queue.waking:
             queue.waking = True
             self.at(port.line.free_ps, queue.index, _WAKE)

@@ -3,6 +3,7 @@ from maiaray.emulator.chip.engines cimport Chip
 from maiaray.emulator.fabric.flows cimport Connection, Flow, PortGroup
 from maiaray.emulator.fabric.network cimport FabricNode, PacketNetwork, Port
 from maiaray.emulator.fabric.packets cimport Packet
+from maiaray.emulator.fabric.parallel_links cimport ParallelLinks
 from maiaray.emulator.fabric.switch cimport PortQueue, Switch
 from maiaray.emulator.fabric.transfers cimport MessageStream, NicTransfer
 from maiaray.emulator.fabric.transport cimport Nic
@@ -49,3 +50,6 @@ cdef class PodWalk:
     cdef object _visit_port(self, Port port)
     @cython.locals(packet=Packet)
     cdef object _visit_port_queue(self, PortQueue queue)
+    @cython.locals(link=i64)
+    cdef object _visit_links(self, ParallelLinks links, bint is_queued)
+    cdef i64 _visit_free(self, i64 free_ps, bint is_queued) except -1

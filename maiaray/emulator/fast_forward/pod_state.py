@@ -15,6 +15,7 @@ from maiaray.emulator.fabric import packets
 from maiaray.emulator.fabric.flows import Connection, Flow, PortGroup
 from maiaray.emulator.fabric.network import FabricNode, PacketNetwork, Port
 from maiaray.emulator.fabric.packets import Packet
+from maiaray.emulator.fabric.parallel_links import ParallelLinks
 from maiaray.emulator.fabric.switch import PortQueue, Switch
 from maiaray.emulator.fabric.transfers import NicTransfer
 from maiaray.emulator.fabric.transport import Nic
@@ -132,6 +133,8 @@ class PodWalk:
     def _visit_group(self, group: PortGroup) -> None:
         walk = self.walk
         walk.same(group.turn)
+        walk.same(group.links_used if group.idle_ps > walk.now_ps else 0)
+        group.idle_ps = walk.free(group.idle_ps)
         walk.same(group.control_turn % len(group.ports))
         group.control_turn = walk.count(group.control_turn)
         group.wake_ps = walk.time(group.wake_ps, group.wake_ps < _NEVER_PS)
@@ -229,6 +232,7 @@ class PodWalk:
         walk.same(packet.count)
         walk.same(packet.size_bytes)
         if packet.kind == _DATA:
+            walk.same(packet.entropy if self._is_grouped else 0)
             step = self._message_step(packet.source, packet.target, packet.message)
         else:
             step = self._message_step(packet.target, packet.source, packet.message)
@@ -271,3 +275,30 @@ class PodWalk:
                 packet.queued_ps = walk.time(packet.queued_ps, True)
                 address = packet.later
             walk.same(-1)
+        if queue.links is not None:
+            self._visit_links(queue.links, queue.waiting != 0)
+
+    def _visit_links(self, links: ParallelLinks, is_queued: bool) -> None:
+        walk = self.walk
+        is_over = not is_queued and links.busy_until_ps <= walk.now_ps
+        walk.same(is_over)
+        if is_over:
+            return
+        links.busy_until_ps = self._visit_free(links.busy_until_ps, is_queued)
+        walk.same(links.only_flow)
+        if links.only_flow >= 0:
+            links.even_ps = walk.time(links.even_ps, True)
+            walk.same(links.spare)
+            walk.same(links.spare_each_ps)
+            walk.same(links.spare_entropy)
+            return
+        for link in range(links.port.width):
+            links.free_ps[link] = self._visit_free(links.free_ps[link], is_queued)
+        walk.same(len(links.turns))
+        for flow, turn in links.turns.items():
+            walk.same(flow)
+            walk.same(turn)
+
+    def _visit_free(self, free_ps: int, is_queued: bool) -> int:
+        """A queued train is booked from its arrival, so past times then count too."""
+        return self.walk.time(free_ps, True) if is_queued else self.walk.free(free_ps)
