@@ -9,14 +9,16 @@ from maiaray.emulator.sim.pointers cimport Address
 from maiaray.emulator.sim.resource_structs cimport carry_ps
 
 cdef i64 _DATA, _WAKE, _NEVER_PS, _TRAINS_PER_WINDOW, _TRAINS_PER_REST, _ANY_PATH, _SWITCHED_PATH
-cdef i64 _TRAINS_PER_MESSAGE, _MOST_PASSED, _CROWD
+cdef i64 _TRAINS_PER_MESSAGE, _MOST_PASSED, _CROWD, _FEW_ROUNDS, _FEW_CHIPS, _SHORT_TRAIN
+cdef i64 _EVEN, _ANY_LINK, _FIRST_LINK
 
 cdef class Egress(FabricNode):
     cdef readonly i64 rank, sent_bytes, data_packets, background_bytes
     cdef public i64 background_channel
+    cdef bint straddles_racks
     cdef readonly object slowdown
     cdef public object scheme
-    cdef i64 payload_bytes, train_packets, tray_chips, first_in_tray, links_per_plane
+    cdef i64 payload_bytes, train_packets, tray_chips, first_in_tray
     cdef readonly list[PortGroup] port_groups
     cdef list[PortGroup] direct_groups
     cdef dict[object, Connection] connections
@@ -46,9 +48,9 @@ cdef class Egress(FabricNode):
     cdef object retry(self, Flow flow, i64 position)
     cdef object track(self, Flow flow, NicTransfer send, i64 first)
     cdef object all_written(self, NicTransfer send)
-    @cython.locals(now_ps=i64, link=i64)
+    @cython.locals(now_ps=i64, full=i64, link=i64)
     @cython.final
-    cdef i64 _first_plane(self, PortGroup group, Port port, i64 count) except? -1
+    cdef i64 _spread(self, PortGroup group, Port port, NicTransfer send, i64 count) except -1
     @cython.locals(other=Flow, send=NicTransfer, ahead=i64, left=i64, start_ps=i64)
     @cython.final
     cdef i64 _last_turn_ps(self, Flow flow, Port port, i64 count, i64 read_ps) except -1
@@ -62,6 +64,9 @@ cdef class Egress(FabricNode):
     cdef object _take_turn(self, Flow flow, i64 position)
     @cython.final
     cdef object _write_next(self, Flow flow, i64 position)
+    @cython.locals(most=i64)
+    @cython.final
+    cdef i64 _shortened(self, Flow flow, NicTransfer send, i64 count, i64 width) except -1
     @cython.locals(other=Flow, count=i64)
     @cython.final
     cdef bint _is_crowded(self, Flow flow) except -1

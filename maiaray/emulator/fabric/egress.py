@@ -23,9 +23,13 @@ if not cython.compiled:
     from maiaray.emulator.sim.resource_structs import carry_ps
 
 _DATA, _WAKE, _NEVER_PS = packets.DATA, WAKE, NEVER_PS
+_EVEN, _ANY_LINK, _FIRST_LINK = packets.EVEN, packets.ANY_LINK, packets.FIRST_LINK
 _ANY_PATH, _SWITCHED_PATH = ANY_PATH, SWITCHED_PATH
 _TRAINS_PER_WINDOW, _TRAINS_PER_REST, _TRAINS_PER_MESSAGE = 4, 16, 64
 _MOST_PASSED = 8
+_FEW_ROUNDS = 20
+"""A message of more rounds of the links is taken to load them evenly, which is 2% too quick."""
+_FEW_CHIPS, _SHORT_TRAIN = 64, 4
 _CROWD = 8
 """Among fewer flows, collisions within a round cost less than a packet or two."""
 
@@ -38,9 +42,9 @@ class Egress(FabricNode):
         self.slowdown = plan.slowdown(rank, stops=False)
         """While its chip is down, a NIC loses packets instead of waiting."""
         self.tray_chips = plan.wiring.tray_chips
+        self.straddles_racks = len(plan.racks) > 1 and len(plan.chips) <= _FEW_CHIPS
         self.payload_bytes = network.payload_bytes
         self.train_packets = plan.train_packets
-        self.links_per_plane = plan.system.rack.links_per_plane
         self.port_groups: list[PortGroup] = []
         self.first_in_tray = self.number - self.number % self.tray_chips
         self.direct_groups: list[PortGroup | None] = [None] * self.tray_chips
@@ -176,7 +180,7 @@ class Egress(FabricNode):
         packet.switched = flow.group.switched
         packet.entropy = flow.congestion.entropy(position // flow.group.ports_per_plane)
         if port.width > 1 and flow.group.switched:
-            packet.entropy = self._first_plane(flow.group, port, count) + 1
+            packet.entropy = self._spread(flow.group, port, send, count)
         flow.entropy = packet.entropy
         packet.sent_ps = now_ps
         packet.tail_ps = 0
@@ -207,13 +211,21 @@ class Egress(FabricNode):
     def all_written(self, send: NicTransfer) -> None:
         """Each of a send's packets has left once."""
 
-    def _first_plane(self, group: PortGroup, port: Port, count: int) -> int:
-        """Of a train's first packet. An idle port fills its links in order; after that it is -1."""
-        now_ps = self.events.now_ps
+    def _spread(self, group: PortGroup, port: Port, send: NicTransfer, count: int) -> int:
+        """A train's entropy, which says how it lies on the links.
+
+        NICs that start together fill their links in the same order. They fall out of step for good
+        once their links have been full, with two packets each.
+        """
+        now_ps, full = self.events.now_ps, 2 * port.width
+        if send.packets >= full:
+            group.links_used = full
+        if group.links_used == full:
+            return _EVEN if send.packets > _FEW_ROUNDS * port.width else _ANY_LINK
         link = group.links_used if now_ps < group.idle_ps else 0
         group.idle_ps = max(port.line.free_ps, now_ps) + (count // port.width + 1) * port.packet_ps
-        group.links_used = min(link + count, port.width)
-        return link // self.links_per_plane if link < port.width else -1
+        group.links_used = min(link + count, full)
+        return _FIRST_LINK + link % port.width if group.links_used < full else _ANY_LINK
 
     def _last_turn_ps(self, flow: Flow, port: Port, count: int, read_ps: int) -> int:
         """When a message's last packet would leave if the waiting flows took turns by the packet.
@@ -293,9 +305,8 @@ class Egress(FabricNode):
             # Packets of different flows would alternate, so trains must be short beside messages.
             width = flow.group.ports[position].width
             count = min(count, max(send.packets // (_TRAINS_PER_MESSAGE * width), 1) * width)
-            if count > 1 and not send.written and self._is_crowded(flow):
-                # Halfway through their rounds of the links, flows collide the most.
-                count = min(count, (min(send.packets, width) + 1) // 2)
+            if count > 1 and send.packets <= _FEW_ROUNDS * width:
+                count = self._shortened(flow, send, count, width)
         self.write(flow, position, send, send.written, count)
         if send.bitmap is not None:
             self.track(flow, send, send.written)
@@ -310,6 +321,17 @@ class Egress(FabricNode):
         if send.written == send.packets:
             flow.connection.remove_oldest(send)
             self.all_written(send)
+
+    def _shortened(self, flow: Flow, send: NicTransfer, count: int, width: int) -> int:
+        """A train's length, where whole rounds of the links would hide how a crowd collides."""
+        most = count
+        if self.straddles_racks:
+            # The uplinks are barely overloaded, so a long train's burst would be marked or paused.
+            most = min(most, max(width // 4, _SHORT_TRAIN))
+        if not send.written:
+            # Halfway through a round, flows have loaded the links the least evenly.
+            most = min(most, (min(send.packets, width) + 1) // 2)
+        return most if most < count and self._is_crowded(flow) else count
 
     def _is_crowded(self, flow: Flow) -> bool:
         other, count = flow.group.first(2 * flow.connection.priority + 1), 1

@@ -98,7 +98,7 @@ class PortGroup:
         self.turn = 0
         self.control_turn = 0
         self.links_used = 0
-        """How many of a wide port's links have had a packet since it was idle."""
+        """The packets that a wide port's links have had since they were idle, up to two each."""
         self.idle_ps = 0
         """When all those links are free."""
         self.wake_ps = _NEVER_PS

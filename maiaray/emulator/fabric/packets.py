@@ -7,6 +7,9 @@ if not cython.compiled:
 
 DATA, ACKNOWLEDGEMENT, ADDRESS, INCREMENT, RECEIPT, PAUSE, RESUME = range(7)
 """As in trace/words.py. A receipt answers an address or an increment."""
+EVEN, ANY_LINK, FIRST_LINK = range(3)
+"""A train's entropy: it loads all links alike, begins on any, or begins on its NIC's link n, for
+`FIRST_LINK + n`."""
 
 
 class Packet:

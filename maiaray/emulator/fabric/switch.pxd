@@ -4,10 +4,10 @@ from maiaray.emulator.fabric.network cimport PacketNetwork, FabricNode, Port
 from maiaray.emulator.fabric.packets cimport Packet
 from maiaray.emulator.fabric.parallel_links cimport ParallelLinks
 from maiaray.emulator.sim.random_hash cimport scramble
-from maiaray.emulator.sim.clock cimport i64
+from maiaray.emulator.sim.clock cimport duration_ps, i64
 from maiaray.emulator.sim.pointers cimport Address, prefetch
 
-cdef i64 _DATA, _PAUSE, _RESUME, _WAKE, _KIB_NS
+cdef i64 _DATA, _PAUSE, _RESUME, _WAKE, _KIB_NS, _EVEN
 
 @cython.final
 cdef class PortQueue:
@@ -37,6 +37,7 @@ cdef class Switch(FabricNode):
     cdef PortQueue _route(self, Packet packet)
     @cython.final
     cdef PortQueue _queue(self, Port port)
+    @cython.locals(last_bytes=i64, last_ps=i64, ready_ps=i64, even_ps=i64, backlog_ps=i64)
     @cython.final
     cdef int _forward(self, PortQueue queue, Packet packet) except -1
     @cython.final

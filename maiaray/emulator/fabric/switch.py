@@ -6,6 +6,7 @@ from maiaray.emulator.fabric import packets
 from maiaray.emulator.fabric.network import WAKE, FabricNode, PacketNetwork, Port
 from maiaray.emulator.fabric.packets import Packet
 from maiaray.emulator.fabric.parallel_links import ParallelLinks
+from maiaray.emulator.sim.clock import duration_ps
 from maiaray.emulator.sim.random_hash import scramble
 
 if not cython.compiled:
@@ -15,7 +16,7 @@ if not cython.compiled:
 _DATA, _PAUSE, _RESUME, _WAKE = packets.DATA, packets.PAUSE, packets.RESUME, WAKE
 KIB_NS = 1024 * 1000
 """In byte-picoseconds."""
-_KIB_NS = KIB_NS
+_KIB_NS, _EVEN = KIB_NS, packets.EVEN
 
 
 class PortQueue:
@@ -150,14 +151,19 @@ class Switch(FabricNode):
 
     def _forward(self, queue: PortQueue, packet: Packet) -> None:
         port, ready_ps = queue.port, self.events.now_ps
-        if queue.links is not None:
-            start_ps = packet.arrival_ps + queue.links.book(packet, self.network.wire_bytes(packet))
-            collided_ps = start_ps - max(port.line.free_ps, ready_ps)
+        if packet.entropy != _EVEN and queue.links is not None:
+            last_bytes = self.network.wire_bytes(packet) - (packet.count - 1) * port.packet_bytes
+            last_ps = port.packet_ps
+            if last_bytes < port.packet_bytes:
+                last_ps = duration_ps(last_bytes, port.link_bytes_per_s)
+            end_ps = queue.links.book(packet, last_ps)
             if packet.count == 1:
-                ready_ps = max(ready_ps, start_ps)
-            elif collided_ps > 0:
-                last_ps = start_ps + (packet.count - 1) // port.width * port.packet_ps
-                packet.tail_ps = max(packet.tail_ps + collided_ps, last_ps)
+                ready_ps = max(ready_ps, end_ps - last_ps)
+            elif end_ps:
+                # A tail that is still on its way will find the same backlog on its link.
+                even_ps = ((packet.count - 1) // port.width + 1) * port.packet_ps
+                backlog_ps = max(end_ps - max(port.line.free_ps, ready_ps) - even_ps, 0)
+                packet.tail_ps = max(packet.tail_ps + backlog_ps, end_ps - last_ps)
         port.send_data(packet, ready_ps, 0)
 
     def _hold(self, queue: PortQueue, packet: Packet) -> None:

@@ -133,7 +133,7 @@ class PodWalk:
     def _visit_group(self, group: PortGroup) -> None:
         walk = self.walk
         walk.same(group.turn)
-        walk.same(group.links_used if group.idle_ps > walk.now_ps else 0)
+        walk.same(group.links_used)
         group.idle_ps = walk.free(group.idle_ps)
         walk.same(group.control_turn % len(group.ports))
         group.control_turn = walk.count(group.control_turn)
@@ -289,7 +289,7 @@ class PodWalk:
         if links.only_flow >= 0:
             links.even_ps = walk.time(links.even_ps, True)
             walk.same(links.spare)
-            walk.same(links.spare_each_ps)
+            walk.same(links.spare_last_ps)
             walk.same(links.spare_entropy)
             return
         for link in range(links.port.width):
