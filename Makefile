@@ -26,7 +26,7 @@ help:
 	@echo 'make demo       generate text with a real model on four emulated chips'
 	@echo 'make test       run the tests'
 	@echo 'make test-slow  run the tests that take minutes'
-	@echo 'make test-sweeps try many more systems, formats, layouts and fast-forwarded runs'
+	@echo 'make test-sweeps try many more systems, formats, layouts, collectives and fast-forwarded runs'
 	@echo 'make test-torch install PyTorch and transformers, and test maiaray.torch'
 	@echo 'make test-wheel build a wheel, and use it from a new environment'
 	@echo 'make test-asan  test the compiled core under AddressSanitizer (Linux and GCC)'
@@ -53,6 +53,7 @@ test-sweeps: build
 	$(BIN)/python -m tests.helpers.random_configurations $(SEEDS)
 	$(BIN)/python -m tests.helpers.varied_steps 10000
 	$(BIN)/python -m tests.helpers.skipping 0 10000
+	$(BIN)/python -m tests.helpers.algorithm_sweep $(SEEDS)
 
 # The wheel is made from the source archive, so a file that either lacks shows.
 test-wheel: build

@@ -1,5 +1,9 @@
 # Tags and cycles are explained in maia200.yaml. Little is known of this chip's insides.
 # It does not extend maia200, since what is published for that chip is only assumed for this one.
+#
+# Reported, but with no number to enter here: MXFP4 for weights and the KV cache; storage formats
+# below 3 bits, converted in hardware, whose encodings are unknown; and the intended mapping, with
+# tensor parallelism within a rack, and experts and pipelines across racks.
 
 format: 1
 name: maia300
@@ -124,7 +128,9 @@ vector:
     value: 4 slots
     range: [2 slots, 8 slots]
     tag: A
-    source: As assumed for Maia 200.
+    source: >-
+      As assumed for Maia 200. Instructions for softmax and for narrow casts are reported, but not
+      their rates.
   startup:
     value: 24 cycles
     range: [12 cycles, 48 cycles]
@@ -291,10 +297,9 @@ hbm:
 
 host:
   bandwidth:
-    value: 64 GB/s
-    range: [64 GB/s, 128 GB/s]
-    tag: A
-    source: Taken over from Maia 200, for which it is published.
+    value: 128 GB/s
+    tag: R
+    source: Reported by one source as PCIe Gen6 x16, which is about this much each way.
   latency:
     value: 1 us
     range: [0.5 us, 2 us]
@@ -464,7 +469,7 @@ rack:
   trays:
     value: 24 trays
     tag: R
-    source: Reported as 24 trays of 4; the 96 chips are published.
+    source: Reported as 24 trays of 4, joined by copper; the 96 chips are published.
   planes:
     value: 6 planes
     range: [6 planes, 6 planes]
@@ -495,7 +500,7 @@ pod:
   racks:
     value: 128 racks
     tag: R
-    source: Reported as 12,288 chips in one fabric.
+    source: Reported as 12,288 chips in one fabric, with an optical second tier.
   spines:
     value: 32 switches
     range: [32 switches, 32 switches]

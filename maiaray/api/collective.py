@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple, Unpack
 
@@ -17,10 +18,13 @@ from maiaray.api.session.hosts import emulating
 from maiaray.api.session.session import LaunchResult, Session
 from maiaray.api.session.uncertainty import uncertain
 from maiaray.api.setup import network
+from maiaray.api.setup.algorithm_trials import quickest
 from maiaray.api.setup.network import INPUT, OUTPUT, RandomInput
 from maiaray.collectives import Group
+from maiaray.collectives.algorithm_choice import estimates_s
 from maiaray.collectives.meanings import MEANINGS
 from maiaray.collectives.recording import Algorithm, UnsuitedError
+from maiaray.collectives.topology import Topology
 from maiaray.emulator.isa.program import Program
 from maiaray.emulator.runtime.pod import Pod
 from maiaray.emulator.runtime.replay_graph import Invocation
@@ -90,7 +94,7 @@ def collective(operation: str, **options: Unpack[CollectiveOptions]) -> Collecti
     if algorithm == "auto" and system.software.staged_rings and operation in MEANINGS:
         algorithm = "staged-rings"
     sizes = _sizes(options["size"], options["factor"])
-    cases = [_write(operation, system, numbers, n, element, algorithm, root) for n in sizes]
+    cases = [_case(operation, system, numbers, n, element, algorithm, root) for n in sizes]
     if values:
         most = max(case.inputs + case.outputs for case in cases)
         network.require_room_for_values(most * element.group_bytes * len(numbers))
@@ -124,6 +128,28 @@ def _sizes(size: int | str | Sequence[int | str], factor: int) -> list[int]:
             f"--size takes 1 to {_MOST_SIZES} sizes, the least first; not {quote(str(size))}."
         )
     return sizes
+
+
+def _case(
+    operation: str,
+    system: System,
+    chips: Sequence[int],
+    size_bytes: int,
+    dtype: Format,
+    algorithm: File | Algorithm,
+    root: int,
+) -> _Case:
+    if algorithm != "auto" or operation not in MEANINGS:
+        return _write(operation, system, chips, size_bytes, dtype, algorithm, root)
+
+    @cache
+    def written(name: str) -> _Case:
+        return _write(operation, system, chips, size_bytes, dtype, name, root)
+
+    topology = Topology(system, chips)
+    part_bytes = ceil_div(size_bytes, len(chips) * dtype.group_bytes) * dtype.group_bytes
+    estimates = estimates_s(MEANINGS[operation], topology, part_bytes)
+    return written(quickest(system, chips, estimates, lambda name: written(name).program))
 
 
 def _write(

@@ -17,6 +17,8 @@ Fold = Callable[[Value, int], Value]
 _SLOTS = 2
 _TILE_CYCLES = 256
 """Cycles of loading per tile. With fewer, another tile saves too little; with more, it stalls."""
+_FEW_TILES = 8
+"""These join at half that load, since each shortens a small sum by a noticeable step."""
 _TILE_TO_NETWORK_RATE = 6
 """Each byte that arrives is moved about three times, and a tile's DMA is busy half of the time."""
 
@@ -49,7 +51,8 @@ class Adder:
         self._sums = 0
 
     def workers(self, term_bytes: int) -> Workers:
-        tiles = min(max(ceil_div(term_bytes, self._tile_bytes), 1), self._most_tiles)
+        few = min(ceil_div(2 * term_bytes, self._tile_bytes), _FEW_TILES)
+        tiles = min(max(ceil_div(term_bytes, self._tile_bytes), few, 1), self._most_tiles)
         clusters = min(tiles, self._kernel.cluster.count)
         most = self._most_tiles // clusters
         return Workers(clusters, min(ceil_div(tiles, clusters), most, self._kernel.tile.count))

@@ -1,22 +1,17 @@
-"""Which algorithm a collective takes, and into how many slices its data is cut."""
+"""Which algorithm a collective takes."""
 
-import math
 import sys
 from collections.abc import Callable
 
 from maiaray.collectives.algorithms import ALGORITHMS
-from maiaray.collectives.algorithms.ring import MOST_SLICES
-from maiaray.collectives.meanings import BROADCAST, Meaning
+from maiaray.collectives.meanings import Meaning
 from maiaray.collectives.recording import Algorithm, Collective, UnsuitedError
 from maiaray.collectives.topology import Topology
 from maiaray.collectives.verification import MOST_MEMBERS, verify
 from maiaray.errors import InputError, ProgramError
 from maiaray.inputs.user_errors import origin_of
-from maiaray.lang import high
 from maiaray.systems.wiring import Wiring
 
-_SLICE_COST_BYTES = 384 * 1024
-"""About what the links carry in the time that one more slice costs."""
 _MOST_PROVED_WHOLE = 1024
 
 
@@ -67,20 +62,14 @@ def _prove(algorithm: Algorithm, collective: Collective) -> None:
             raise ProgramError(f"{method}, and there: {error}") from None
 
 
-def count_slices(collective: Collective) -> int:
-    """More slices hide more of a step's sums and handshakes, but each adds some of its own."""
-    program = collective._program
-    adds = any(each.kind == "add" for each in program.actions())
-    if len(program.body) == 1 and not adds:
-        return 1
-    sends = (each.parts for each in program.actions() if each.kind == "send")
-    parts = [high(each.count) * (each._share[1] - each._share[0]) for each in sends]
-    # In a chain, the time to fill it is what slices save.
-    stages = collective.size if collective._meaning is BROADCAST else 1
-    best = math.sqrt(
-        sum(parts) / max(len(parts), 1) * collective.part_bytes * stages / _SLICE_COST_BYTES
-    )
-    return min(max(round(best), 1), MOST_SLICES)
+def estimates_s(meaning: Meaning, topology: Topology, part_bytes: int) -> dict[str, float]:
+    """Of the algorithms that `auto` considers, the quickest first."""
+    estimates = {
+        name: each.estimate_s(topology, meaning, part_bytes) if topology.size > 1 else 0.0
+        for name, each in ALGORITHMS.items()
+        if hasattr(each, "estimate_s")
+    }
+    return dict(sorted(estimates.items(), key=lambda each: each[1]))
 
 
 def _find(
@@ -89,12 +78,7 @@ def _find(
     if callable(algorithm):
         return getattr(algorithm, "__name__", "custom"), algorithm
     if algorithm == "auto":
-        estimates = {
-            name: each.estimate_s(topology, meaning, part_bytes) if topology.size > 1 else 0
-            for name, each in ALGORITHMS.items()
-            if hasattr(each, "estimate_s")
-        }
-        algorithm = min(estimates, key=estimates.__getitem__)
+        algorithm = next(iter(estimates_s(meaning, topology, part_bytes)))
     if not isinstance(algorithm, str) or algorithm not in ALGORITHMS:
         raise UnsuitedError(
             f"there is no algorithm {algorithm!r}. There are auto, {', '.join(ALGORITHMS)}."

@@ -7,10 +7,11 @@ from numbers import Integral
 from typing import Any, Literal, TypedDict, Unpack
 
 from maiaray.collectives import meanings
-from maiaray.collectives.algorithm_choice import count_slices, record
+from maiaray.collectives.algorithm_choice import record
 from maiaray.collectives.meanings import Meaning
 from maiaray.collectives.recording import Algorithm, lookup
 from maiaray.collectives.schedule import CallSite, Schedule, SharedQueues
+from maiaray.collectives.slicing import count_slices
 from maiaray.collectives.topology import Topology
 from maiaray.errors import ProgramError
 from maiaray.lang import Int, Kernel, Semaphore, Tensor, Value, ceil_div, high, uint8

@@ -1,6 +1,6 @@
 """How a group's chips are wired, and rough estimates of what an exchange takes there.
 
-The estimates only pick an algorithm; the emulator times it.
+The estimates only pick or shortlist an algorithm; the emulator times it.
 """
 
 import math
@@ -24,6 +24,10 @@ class Topology:
         self._uplink_bytes_per_s = lanes * max(system.rack.uplinks, 1)
         self.adding_s = 3 * system.hbm.latency_ps * S_PER_PS
         """The time of the smallest sum, from HBM to HBM."""
+        packet_s = system.fabric.payload_bytes / system.fabric.link_bandwidth_bytes_per_s
+        self._starting_s = (system.nic.startup_ps + 2 * system.hbm.latency_ps) * S_PER_PS
+        self._starting_s += 2 * packet_s
+        """What a message takes beyond its bytes and its links' latency."""
 
     def direct_bytes_per_s(self, a: int, b: int) -> int:
         links = self._wiring.links(self.chips[a], self.chips[b])
@@ -60,6 +64,31 @@ class Topology:
             self._sending_s(last, [last - each for each in ahead], size_bytes, crowd),
         )
 
+    def leg_s(self, distances: Iterable[int]) -> float:
+        """The longest way of an address or an acknowledgement, over those distances."""
+        rack_of, last = self._wiring.rack_of, self.size - 1
+        pairs = [pair for each in distances for pair in ((0, each), (last, last - each))]
+        is_far = any(rack_of(self.chips[a]) != rack_of(self.chips[b]) for a, b in pairs)
+        return self._leg_s(is_far or not all(self.direct_bytes_per_s(*p) for p in pairs), is_far)
+
+    @cached_property
+    def ring_bytes_per_s(self) -> int:
+        """Of the slowest hop, if each member sends to the next. Two trays' hops stand for all."""
+        hops = range(min(self.size, 2 * self._wiring.tray_chips))
+        direct = min(self.direct_bytes_per_s(n, (n + 1) % self.size) for n in [*hops, -1])
+        return direct + self.switched_bytes_per_s
+
+    @cached_property
+    def ring_leg_s(self) -> float:
+        """The mean latency of those hops."""
+        hops = range(min(self.size, 2 * self._wiring.tray_chips))
+        rates = [self.direct_bytes_per_s(n, (n + 1) % self.size) for n in hops]
+        return sum(self._leg_s(not rate, False) for rate in rates) / len(rates)
+
+    def hop_s(self, size_bytes: float) -> float:
+        """The slowest of a ring's hops sets its rate, and all of them its latency."""
+        return self._starting_s + self.ring_leg_s + size_bytes / self.ring_bytes_per_s
+
     def _sending_s(self, own: int, peers: list[int], size_bytes: float, crowd: int) -> float:
         system, wiring = self.system, self._wiring
         direct = [self.direct_bytes_per_s(own, member) for member in peers]
@@ -71,14 +100,18 @@ class Topology:
             switched / self.switched_bytes_per_s,
             far * (crowd or min(self.size, wiring.rack_chips)) / self._uplink_bytes_per_s,
         )
-        leg_ps = 2 * system.nic.latency_ps + system.tray.cable_latency_ps
-        if switched:
-            leg_ps = 2 * (system.nic.latency_ps + system.rack.cable_latency_ps)
-            leg_ps += system.switch.latency_ps
-        leg_ps += bool(far) * 2 * (system.pod.cable_latency_ps + system.switch.latency_ps)
         # After the first, a step's addresses are there in time, unless its queue is full.
         legs = 1 + 3 * (messages // system.control.queue_depth)
-        return carrying_s + (legs * leg_ps + 2 * system.hbm.latency_ps) * S_PER_PS
+        return carrying_s + legs * self._leg_s(switched > 0, far > 0) + self._starting_s
+
+    def _leg_s(self, is_switched: bool, is_far: bool) -> float:
+        system = self.system
+        leg_ps = 2 * system.nic.latency_ps + system.tray.cable_latency_ps
+        if is_switched:
+            leg_ps = 2 * (system.nic.latency_ps + system.rack.cable_latency_ps)
+            leg_ps += system.switch.latency_ps
+        leg_ps += is_far * 2 * (system.pod.cable_latency_ps + system.switch.latency_ps)
+        return leg_ps * S_PER_PS
 
     def sum_s(self, size_bytes: float, terms: int) -> float:
         return self.adding_s + size_bytes * (terms + 1) / self.system.hbm.bandwidth_bytes_per_s

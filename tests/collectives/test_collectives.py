@@ -242,4 +242,4 @@ def test_no_algorithm_beats_its_bounds_and_the_default_is_near_the_best(operatio
         for row in rows:
             assert row.time_s >= least_s
             assert row.busbw_bytes_per_s <= NIC_BYTES_PER_S
-        assert rows[0].time_s <= 1.35 * min(row.time_s for row in rows), rows
+        assert rows[0].time_s <= 1.05 * min(row.time_s for row in rows), rows

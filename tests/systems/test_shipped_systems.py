@@ -70,6 +70,13 @@ def test_the_other_generations_add_up_to_their_reported_totals():
         assert (new.nic.count - sum(row)) * new.fabric.link_bandwidth_bytes_per_s == 750 * 10**9
 
 
+def test_maia_300_has_its_reported_host_link():
+    new = load_system("maia300")
+    # PCIe Gen6 carries 64 Gb/s on each of 16 lanes.
+    assert new.host.bandwidth_bytes_per_s == 16 * 64e9 / 8
+    assert [each.tag for each in new.parameters if each.key == "host.bandwidth"] == ["R"]
+
+
 @pytest.mark.parametrize("name", ["maia100", "maia300"])
 def test_no_generation_borrows_the_authority_of_another(name):
     maia200_sources = {found.source for found in load_system().parameters}

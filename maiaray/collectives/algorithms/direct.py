@@ -46,11 +46,15 @@ def broadcast(c: Collective) -> None:
 
 def estimate_s(topology: Topology, meaning: Meaning, part_bytes: int) -> float:
     if meaning is BROADCAST:
-        return topology.exchange_s(range(1, topology.size), part_bytes * topology.size, crowd=1)
+        size_bytes, ends_s = part_bytes * topology.size, 2 * topology.leg_s([1, topology.size - 1])
+        return ends_s + topology.exchange_s(range(1, topology.size), size_bytes, crowd=1)
     time_s = levels.estimate_s(topology, meaning, part_bytes, [topology.size])
     return min(_in_one_step_s(topology, part_bytes), time_s) if meaning is ALL_REDUCE else time_s
 
 
 def _in_one_step_s(topology: Topology, part_bytes: int) -> float:
     size, size_bytes = topology.size, part_bytes * topology.size
-    return topology.exchange_s(range(1, size), size_bytes) + topology.sum_s(size_bytes, size)
+    leg_s = topology.leg_s([1, size - 1])
+    # The sum is taken while the acknowledgements travel.
+    ending_s = max(topology.sum_s(size_bytes, size), leg_s)
+    return leg_s + topology.exchange_s(range(1, size), size_bytes) + ending_s

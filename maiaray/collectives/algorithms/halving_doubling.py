@@ -59,10 +59,12 @@ def broadcast(c: Collective) -> None:
 def estimate_s(topology: Topology, meaning: Meaning, part_bytes: int) -> float:
     twos, size_bytes = _twos(topology.size), part_bytes * topology.size
     if meaning is BROADCAST:
-        bits = range((topology.size - 1).bit_length())
-        return topology.adding_s + sum(
-            topology.exchange_s([1 << bit], size_bytes, 1) for bit in bits
-        )
+        distances = [1 << bit for bit in range((topology.size - 1).bit_length())]
+        latency_s = sum(topology.exchange_s([each], 0, 1) for each in distances)
+        # Slices go down the tree together, so the root's links set the rate.
+        root_s = topology.exchange_s(distances, size_bytes, 1) - topology.exchange_s(distances, 0)
+        ends_s = topology.leg_s(distances[:1]) + topology.leg_s(distances[-1:])
+        return ends_s + latency_s + root_s
     core = math.prod(twos)
     if meaning is ALL_TO_ALL or (core < topology.size and meaning is not ALL_REDUCE):
         return math.inf

@@ -103,12 +103,15 @@ def all_reduce(c: Collective, radices: Sequence[int], held: Parts) -> None:
 def estimate_s(
     topology: Topology, meaning: Meaning, part_bytes: int, radices: Sequence[int]
 ) -> float:
-    total_s, stride = 0.0, 1
+    total_s, stride, legs_s = 0.0, 1, []
     for radix in radices:
         size_bytes = part_bytes * topology.size / (stride * radix)
-        moving_s = topology.exchange_s(range(stride, stride * radix, stride), size_bytes)
+        distances = range(stride, stride * radix, stride)
+        moving_s = topology.exchange_s(distances, size_bytes)
         total_s += (
             moving_s * (1 + meaning.flat) + topology.sum_s(size_bytes, radix) * meaning.reduces
         )
+        legs_s.append(topology.leg_s([distances[0], distances[-1]]))
         stride *= radix
-    return total_s
+    # The first step's addresses, and the last step's acknowledgements.
+    return total_s + legs_s[0] + legs_s[0 if meaning.flat else -1]

@@ -5,11 +5,9 @@ from typing import NamedTuple
 
 from maiaray.collectives.meanings import ALL_TO_ALL, BROADCAST, Meaning
 from maiaray.collectives.recording import Collective, Parts
+from maiaray.collectives.slicing import slices_for
 from maiaray.collectives.topology import Topology
 from maiaray.lang import Int
-
-MOST_SLICES = 16
-"""The most slices that data is cut into. A chain works on that many at once."""
 
 
 class RingRoute(NamedTuple):
@@ -96,21 +94,17 @@ def broadcast(c: Collective) -> None:
 
 
 def estimate_s(topology: Topology, meaning: Meaning, part_bytes: int) -> float:
-    size = topology.size
+    size, ends_s = topology.size, 2 * topology.leg_s([1, topology.size - 1])
     if meaning is ALL_TO_ALL:
-        return sum(topology.exchange_s([member], part_bytes) for member in range(1, size))
+        return ends_s + sum(topology.exchange_s([member], part_bytes) for member in range(1, size))
     if meaning is BROADCAST:
-        return (size + MOST_SLICES) * hop_s(topology, part_bytes * size / MOST_SLICES)
-    step_s = hop_s(topology, part_bytes) * (1 + meaning.flat)
-    return (size - 1) * (step_s + topology.sum_s(part_bytes, 2) * meaning.reduces)
-
-
-def hop_s(topology: Topology, size_bytes: float) -> float:
-    """The slowest of a ring's hops sets its rate, and all of them its latency."""
-    near, far = 1, topology.size - 1 if topology.block == topology.size else topology.block
-    latencies_s = [topology.exchange_s([member], 0, 1) for member in (near, far)]
-    latency_s = (latencies_s[0] * (topology.block - 1) + latencies_s[1]) / topology.block
-    return latency_s + topology.exchange_s([far], size_bytes, 1) - latencies_s[1]
+        slices = slices_for(part_bytes * size * size)
+        slice_bytes = part_bytes * size / slices
+        filling_s = (size - 1) * topology.hop_s(slice_bytes)
+        return ends_s + filling_s + (slices - 1) * slice_bytes / topology.ring_bytes_per_s
+    step_s = topology.hop_s(part_bytes) * (1 + meaning.flat)
+    summing_s = topology.sum_s(part_bytes, 2) / slices_for(part_bytes)
+    return ends_s + (size - 1) * (step_s + summing_s * meaning.reduces)
 
 
 def _in_order(c: Collective) -> list[RingRoute]:

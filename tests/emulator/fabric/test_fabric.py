@@ -142,3 +142,31 @@ def test_trains_stay_within_a_twentieth_of_single_packets(name, chips, size):
         return np.mean([command(name, seed=seed, **options).time_s for seed in range(10)])
 
     assert mean_s(()) == pytest.approx(mean_s(SINGLE), rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("system", "chips", "count", "packets"),
+    [
+        # Flows collide on the links down to a chip.
+        ("maia200", 24, 24, 1),
+        ("maia300", 16, 16, 10),
+        ("maia300", 32, 32, 10),
+        # They do so halfway through a round, though each takes every link once.
+        ("maia300", 32, 32, 30),
+        # Messages end together, and those that did not fit in the queue wait.
+        ("maia200", 48, 48, 30),
+        ("maia300", 48, 48, 30),
+        # They collide on the uplinks.
+        ("maia200", 96, 96, 10),
+        ("maia300", "72-119", 48, 10),
+    ],
+)
+def test_trains_are_no_shortcut_in_an_all_to_all(system, chips, count, packets):
+    options = {"system": system, "chips": chips, "size": count * packets * 4096, "actors": "none"}
+    trains_s, single_s = (
+        maiaray.collective(
+            "all-to-all", algorithm="direct", detail="summary", overrides=overrides, **options
+        ).time_s
+        for overrides in ((), SINGLE)
+    )
+    assert trains_s == pytest.approx(single_s, rel=0.05)
