@@ -23,5 +23,6 @@ cdef class ParallelLinks:
     @cython.locals(
         turn=i64, flows=i64, draw=i64, place=i64, end_ps=i64, first=i64, number=i64, plane=i64,
         link=i64, at=i64, free_ps=i64, run=i64, start=i64, end=i64, each=i64, took_ps=i64,
+        taken=i64,
     )
     cdef i64 _book_rest(self, i64 flow, i64 entropy, i64 count, i64 arrival_ps, i64 last_ps) except -1

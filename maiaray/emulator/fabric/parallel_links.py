@@ -98,8 +98,11 @@ class ParallelLinks:
         end, end_ps = start + count, 0
         for number in range(start // run, min((end - 1) // run + 1, start // run + planes)):
             plane = number % planes
-            link = ((place + planes - 1 - plane) // planes + scramble(draw, plane)) % links
             first = number * run
+            taken = (place + planes - 1 - plane) // planes
+            if entropy >= _FIRST_LINK:
+                taken = max(start - first, 0)
+            link = (taken + scramble(draw, plane)) % links
             while first < end:
                 for each in range(max(first, start), min(first + run, end)):
                     at = plane * links + link
