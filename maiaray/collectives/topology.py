@@ -24,6 +24,9 @@ class Topology:
         self._uplink_bytes_per_s = lanes * max(system.rack.uplinks, 1)
         self.adding_s = 3 * system.hbm.latency_ps * S_PER_PS
         """The time of the smallest sum, from HBM to HBM."""
+        nic_bytes_per_s = system.nic.count * system.fabric.link_bandwidth_bytes_per_s
+        self.adding_bytes_per_s = min(system.hbm.bandwidth_bytes_per_s, 1.5 * nic_bytes_per_s)
+        """At which a sum on its own reads and writes. Its tiles are enough for the network only."""
         packet_s = system.fabric.payload_bytes / system.fabric.link_bandwidth_bytes_per_s
         self._starting_s = (system.nic.startup_ps + 2 * system.hbm.latency_ps) * S_PER_PS
         self._starting_s += 2 * packet_s

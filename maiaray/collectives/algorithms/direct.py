@@ -55,6 +55,7 @@ def estimate_s(topology: Topology, meaning: Meaning, part_bytes: int) -> float:
 def _in_one_step_s(topology: Topology, part_bytes: int) -> float:
     size, size_bytes = topology.size, part_bytes * topology.size
     leg_s = topology.leg_s([1, size - 1])
-    # The sum is taken while the acknowledgements travel.
-    ending_s = max(topology.sum_s(size_bytes, size), leg_s)
+    # The sum is taken while the acknowledgements travel. It takes few tiles, and no bytes hide it.
+    summing_s = topology.adding_s + size_bytes * (size + 1) / topology.adding_bytes_per_s
+    ending_s = max(summing_s, leg_s)
     return leg_s + topology.exchange_s(range(1, size), size_bytes) + ending_s

@@ -12,9 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from maiaray.collectives.algorithms import levels, ring
-from maiaray.collectives.meanings import ALL_TO_ALL, BROADCAST, REDUCE_SCATTER, Meaning
+from maiaray.collectives.meanings import ALL_TO_ALL, BROADCAST, Meaning
 from maiaray.collectives.recording import Collective
-from maiaray.collectives.slicing import slices_for
 from maiaray.collectives.topology import Topology
 from maiaray.lang import Int
 
@@ -63,11 +62,8 @@ def estimate_s(topology: Topology, meaning: Meaning, part_bytes: int) -> float:
         return ends_s + (size - 1) * step_s + topology.exchange_s(range(1, size), part_bytes, 1)
     # There are about as many rings as linked pairs in a tray, and each has its own sum.
     rings = max(sum(topology.direct_bytes_per_s(*p) > 0 for p in combinations(range(block), 2)), 1)
-    slices = slices_for(part_bytes / rings)
-    summing_s = topology.sum_s(part_bytes / slices, 2) + (rings - 1) * topology.adding_s
-    # A slice's sums hide behind the other slices' bytes, unless they take longer.
-    reducing_s = max(step_s + summing_s / slices, slices * summing_s) * meaning.reduces
-    return ends_s + (size - 1) * (reducing_s + step_s * (meaning is not REDUCE_SCATTER))
+    summing_s = topology.sum_s(part_bytes, 2) + (rings - 1) * topology.adding_s
+    return ends_s + (size - 1) * (step_s * (1 + meaning.flat) + summing_s * meaning.reduces)
 
 
 def weighted_ways(topology: Topology) -> dict[RingOrder, float]:
