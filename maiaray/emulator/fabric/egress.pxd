@@ -15,7 +15,7 @@ cdef i64 _EVEN, _ANY_LINK, _FIRST_LINK
 cdef class Egress(FabricNode):
     cdef readonly i64 rank, sent_bytes, data_packets, background_bytes
     cdef public i64 background_channel
-    cdef bint straddles_racks
+    cdef bint trains_collide, straddles_racks
     cdef readonly object slowdown
     cdef public object scheme
     cdef i64 payload_bytes, train_packets, tray_chips, first_in_tray

@@ -42,6 +42,7 @@ class Egress(FabricNode):
         self.slowdown = plan.slowdown(rank, stops=False)
         """While its chip is down, a NIC loses packets instead of waiting."""
         self.tray_chips = plan.wiring.tray_chips
+        self.trains_collide = plan.trains_collide
         self.straddles_racks = len(plan.racks) > 1 and len(plan.chips) <= _FEW_CHIPS
         self.payload_bytes = network.payload_bytes
         self.train_packets = plan.train_packets
@@ -179,7 +180,7 @@ class Egress(FabricNode):
         packet.priority = flow.connection.priority
         packet.switched = flow.group.switched
         packet.entropy = flow.congestion.entropy(position // flow.group.ports_per_plane)
-        if port.width > 1 and flow.group.switched:
+        if self.trains_collide and flow.group.switched:
             packet.entropy = self._spread(flow.group, port, send, count)
         flow.entropy = packet.entropy
         packet.sent_ps = now_ps
@@ -193,7 +194,7 @@ class Egress(FabricNode):
             took_ps = carry_ps(port.line, self.network.wire_bytes(packet))
             start_ps = max(port.line.free_ps, now_ps)
             port.line.free_ps = self.slowdown.end_ps(start_ps, took_ps) - took_ps
-        is_last = count > 1 and first + count == send.packets
+        is_last = self.trains_collide and count > 1 and first + count == send.packets
         if is_last and flow.group.switched and flow.group.waiting:
             packet.tail_ps = self._last_turn_ps(flow, port, count, read_ps) + route.latency_ps
         arrives_ps = port.send_data(packet, read_ps, route.latency_ps)
@@ -305,7 +306,7 @@ class Egress(FabricNode):
             # Packets of different flows would alternate, so trains must be short beside messages.
             width = flow.group.ports[position].width
             count = min(count, max(send.packets // (_TRAINS_PER_MESSAGE * width), 1) * width)
-            if count > 1 and send.packets <= _FEW_ROUNDS * width:
+            if self.trains_collide and count > 1 and send.packets <= _FEW_ROUNDS * width:
                 count = self._shortened(flow, send, count, width)
         self.write(flow, position, send, send.written, count)
         if send.bitmap is not None:

@@ -1,7 +1,7 @@
 """The part of the pod that a job uses, and how finely it is emulated.
 
-Where nothing can be lost, packets travel in trains, and a train spreads evenly over all the paths
-that its packets could take. Parallel links are then one wide port, a rack's tier-0 switches one
+Where nothing can be lost, packets travel in trains, and a train spreads over all the paths that
+its packets could take. Parallel links are then one wide port, a rack's tier-0 switches one
 node, and tier 1 another. Otherwise every packet, link and switch is by itself.
 """
 
@@ -20,7 +20,7 @@ from maiaray.systems.wiring import Wiring
 
 _LINK_BITS, _NODE_BITS = 10, 17
 _MOST_LINKS_THERE_AND_BACK = 8
-_MOST_CHIPS_ALIKE = 16
+_MOST_CHIPS_ALIKE, _FEW_LINKS = 16, 8
 
 
 class Line(NamedTuple):
@@ -69,6 +69,11 @@ class FabricPlan:
         self.grouped = self.train_packets > 1
         self.leaves_tray = len({chip // wiring.tray_chips for chip in chips}) > 1
         self.planes = 1 if self.grouped else wiring.planes
+        is_narrow = wiring.planes * system.rack.links_per_plane <= _FEW_LINKS
+        is_small = len(self.racks) == 1 and len(chips) <= _MOST_CHIPS_ALIKE
+        self.trains_collide = self.grouped and not (is_narrow and is_small)
+        """Few flows on few links lose at most 7% to collisions, which would keep a tensor-parallel
+        group's layers from repeating exactly, and so from being skipped."""
 
     def switches(self) -> list[int]:
         leaves = [
