@@ -6,7 +6,7 @@ within a tray go through the switches too. A linear program finds the weights.
 
 import math
 from functools import cache
-from itertools import accumulate, pairwise, permutations, product
+from itertools import accumulate, combinations, pairwise, permutations, product
 from typing import NamedTuple
 
 import numpy as np
@@ -57,11 +57,13 @@ def estimate_s(topology: Topology, meaning: Meaning, part_bytes: int) -> float:
     )
     rate = min(rate, block * topology.switched_bytes_per_s) if block < size else rate
     step_s = topology.exchange_s([min(block, size - 1)], 0, 1) + part_bytes / rate
+    ends_s = 2 * topology.leg_s([1, size - 1])
     if meaning is BROADCAST:
-        return (size - 1) * step_s + topology.exchange_s(range(1, size), part_bytes, 1)
-    # There are about as many rings as links in a tray, and each has its own sum.
-    summing_s = topology.sum_s(part_bytes, 2) + block * (block - 1) * topology.adding_s
-    return (size - 1) * (step_s * (1 + meaning.flat) + summing_s * meaning.reduces)
+        return ends_s + (size - 1) * step_s + topology.exchange_s(range(1, size), part_bytes, 1)
+    # There are about as many rings as linked pairs in a tray, and each has its own sum.
+    rings = max(sum(topology.direct_bytes_per_s(*p) > 0 for p in combinations(range(block), 2)), 1)
+    summing_s = topology.sum_s(part_bytes, 2) + (rings - 1) * topology.adding_s
+    return ends_s + (size - 1) * (step_s * (1 + meaning.flat) + summing_s * meaning.reduces)
 
 
 def weighted_ways(topology: Topology) -> dict[RingOrder, float]:

@@ -23,9 +23,15 @@ if not cython.compiled:
     from maiaray.emulator.sim.resource_structs import carry_ps
 
 _DATA, _WAKE, _NEVER_PS = packets.DATA, WAKE, NEVER_PS
+_EVEN, _ANY_LINK, _FIRST_LINK = packets.EVEN, packets.ANY_LINK, packets.FIRST_LINK
 _ANY_PATH, _SWITCHED_PATH = ANY_PATH, SWITCHED_PATH
 _TRAINS_PER_WINDOW, _TRAINS_PER_REST, _TRAINS_PER_MESSAGE = 4, 16, 64
 _MOST_PASSED = 8
+_FEW_ROUNDS = 20
+"""A message of more rounds of the links is taken to load them evenly, which is 2% too quick."""
+_FEW_CHIPS, _SHORT_TRAIN = 64, 4
+_CROWD = 8
+"""Among fewer flows, collisions within a round cost less than a packet or two."""
 
 
 class Egress(FabricNode):
@@ -36,6 +42,8 @@ class Egress(FabricNode):
         self.slowdown = plan.slowdown(rank, stops=False)
         """While its chip is down, a NIC loses packets instead of waiting."""
         self.tray_chips = plan.wiring.tray_chips
+        self.trains_collide = plan.trains_collide
+        self.straddles_racks = len(plan.racks) > 1 and len(plan.chips) <= _FEW_CHIPS
         self.payload_bytes = network.payload_bytes
         self.train_packets = plan.train_packets
         self.port_groups: list[PortGroup] = []
@@ -172,6 +180,8 @@ class Egress(FabricNode):
         packet.priority = flow.connection.priority
         packet.switched = flow.group.switched
         packet.entropy = flow.congestion.entropy(position // flow.group.ports_per_plane)
+        if self.trains_collide and flow.group.switched:
+            packet.entropy = self._spread(flow.group, port, send, count)
         flow.entropy = packet.entropy
         packet.sent_ps = now_ps
         packet.tail_ps = 0
@@ -184,6 +194,9 @@ class Egress(FabricNode):
             took_ps = carry_ps(port.line, self.network.wire_bytes(packet))
             start_ps = max(port.line.free_ps, now_ps)
             port.line.free_ps = self.slowdown.end_ps(start_ps, took_ps) - took_ps
+        is_last = self.trains_collide and count > 1 and first + count == send.packets
+        if is_last and flow.group.switched and flow.group.waiting:
+            packet.tail_ps = self._last_turn_ps(flow, port, count, read_ps) + route.latency_ps
         arrives_ps = port.send_data(packet, read_ps, route.latency_ps)
         # Reads run ahead of the link by their latency at most, so a slow memory holds it up.
         port.line.free_ps = max(port.line.free_ps, read_ps - route.latency_ps)
@@ -198,6 +211,39 @@ class Egress(FabricNode):
 
     def all_written(self, send: NicTransfer) -> None:
         """Each of a send's packets has left once."""
+
+    def _spread(self, group: PortGroup, port: Port, send: NicTransfer, count: int) -> int:
+        """A train's entropy, which says how it lies on the links.
+
+        NICs that start together fill their links in the same order. They fall out of step for good
+        once their links have been full, with two packets each.
+        """
+        now_ps, full = self.events.now_ps, 2 * port.width
+        if send.packets >= full:
+            group.links_used = full
+        if group.links_used == full:
+            return _EVEN if send.packets > _FEW_ROUNDS * port.width else _ANY_LINK
+        link = group.links_used if now_ps < group.idle_ps else 0
+        group.idle_ps = max(port.line.free_ps, now_ps) + (count // port.width + 1) * port.packet_ps
+        group.links_used = min(link + count, full)
+        return _FIRST_LINK + link % port.width if group.links_used < full else _ANY_LINK
+
+    def _last_turn_ps(self, flow: Flow, port: Port, count: int, read_ps: int) -> int:
+        """When a message's last packet would leave if the waiting flows took turns by the packet.
+
+        A train goes ahead of them whole. Messages that end together would then end one by one, and
+        make room in their queue too soon.
+        """
+        other = flow.group.first(2 * flow.connection.priority + 1)
+        ahead = count - 1
+        while other is not None:
+            send = other.connection.oldest
+            if send is not None:
+                left = count if send.later is not None else send.packets - send.written
+                ahead += min(left, count - 1)
+            other = other.later
+        start_ps = max(port.line.free_ps, self.events.now_ps, read_ps)
+        return start_ps + ahead // port.width * port.packet_ps
 
     def _serve(self, group: PortGroup, position: int) -> bool:
         """Give a port to the next flow that may use it. False if there is none."""
@@ -260,6 +306,8 @@ class Egress(FabricNode):
             # Packets of different flows would alternate, so trains must be short beside messages.
             width = flow.group.ports[position].width
             count = min(count, max(send.packets // (_TRAINS_PER_MESSAGE * width), 1) * width)
+            if self.trains_collide and count > 1 and send.packets <= _FEW_ROUNDS * width:
+                count = self._shortened(flow, send, count, width)
         self.write(flow, position, send, send.written, count)
         if send.bitmap is not None:
             self.track(flow, send, send.written)
@@ -274,6 +322,23 @@ class Egress(FabricNode):
         if send.written == send.packets:
             flow.connection.remove_oldest(send)
             self.all_written(send)
+
+    def _shortened(self, flow: Flow, send: NicTransfer, count: int, width: int) -> int:
+        """A train's length, where whole rounds of the links would hide how a crowd collides."""
+        most = count
+        if self.straddles_racks:
+            # The uplinks are barely overloaded, so a long train's burst would be marked or paused.
+            most = min(most, max(width // 4, _SHORT_TRAIN))
+        if not send.written:
+            # Halfway through a round, flows have loaded the links the least evenly.
+            most = min(most, (min(send.packets, width) + 1) // 2)
+        return most if most < count and self._is_crowded(flow) else count
+
+    def _is_crowded(self, flow: Flow) -> bool:
+        other, count = flow.group.first(2 * flow.connection.priority + 1), 1
+        while other is not None and count < _CROWD:
+            other, count = other.later, count + 1
+        return count == _CROWD
 
     def _enlist(self, flow: Flow | None) -> bool:
         if flow is None or flow.listed or not self._wants(flow):

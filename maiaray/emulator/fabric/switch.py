@@ -5,6 +5,8 @@ import cython
 from maiaray.emulator.fabric import packets
 from maiaray.emulator.fabric.network import WAKE, FabricNode, PacketNetwork, Port
 from maiaray.emulator.fabric.packets import Packet
+from maiaray.emulator.fabric.parallel_links import ParallelLinks
+from maiaray.emulator.sim.clock import duration_ps
 from maiaray.emulator.sim.random_hash import scramble
 
 if not cython.compiled:
@@ -14,7 +16,7 @@ if not cython.compiled:
 _DATA, _PAUSE, _RESUME, _WAKE = packets.DATA, packets.PAUSE, packets.RESUME, WAKE
 KIB_NS = 1024 * 1000
 """In byte-picoseconds."""
-_KIB_NS = KIB_NS
+_KIB_NS, _EVEN = KIB_NS, packets.EVEN
 
 
 class PortQueue:
@@ -22,9 +24,10 @@ class PortQueue:
 
     _lanes: list["PriorityLane"]
 
-    def __init__(self, port: Port, index: int) -> None:
+    def __init__(self, port: Port, index: int, links: ParallelLinks | None) -> None:
         self.port = port
         self.index = index
+        self.links = links
         self.waiting = 0
         """A bit for each priority that has packets here."""
         self.waking = False
@@ -103,7 +106,7 @@ class Switch(FabricNode):
         elif packet.kind != _DATA:
             queue.port.send_control(packet, now_ps)
         elif not (queue.waiting or queue.port.paused) and queue.port.has_room(now_ps):
-            queue.port.send_data(packet, now_ps, 0)
+            self._forward(queue, packet)
         else:
             self._hold(queue, packet)
 
@@ -136,11 +139,32 @@ class Switch(FabricNode):
 
     def _queue(self, port: Port) -> PortQueue:
         if port.queue is None:
-            port.queue = PortQueue(port, len(self.queues))
+            plan = self.network.plan
+            # Between two racks, a spine's link carries just what one uplink already has.
+            collides = port.width > 1 and (self.chips_each == 1 or len(plan.racks) > 2)
+            links = ParallelLinks(port, plan) if collides else None
+            port.queue = PortQueue(port, len(self.queues), links)
             self.queues.append(port.queue)
             self.events.footprint.add(cython.cast(Address, port.queue), 128)
         queue: PortQueue = port.queue
         return queue
+
+    def _forward(self, queue: PortQueue, packet: Packet) -> None:
+        port, ready_ps = queue.port, self.events.now_ps
+        if packet.entropy != _EVEN and queue.links is not None:
+            last_bytes = self.network.wire_bytes(packet) - (packet.count - 1) * port.packet_bytes
+            last_ps = port.packet_ps
+            if last_bytes < port.packet_bytes:
+                last_ps = duration_ps(last_bytes, port.link_bytes_per_s)
+            end_ps = queue.links.book(packet, last_ps)
+            if packet.count == 1:
+                ready_ps = max(ready_ps, end_ps - last_ps)
+            elif end_ps:
+                # A tail that is still on its way will find the same backlog on its link.
+                even_ps = ((packet.count - 1) // port.width + 1) * port.packet_ps
+                backlog_ps = max(end_ps - max(port.line.free_ps, ready_ps) - even_ps, 0)
+                packet.tail_ps = max(packet.tail_ps + backlog_ps, end_ps - last_ps)
+        port.send_data(packet, ready_ps, 0)
 
     def _hold(self, queue: PortQueue, packet: Packet) -> None:
         inlet, priority = self._queue(cython.cast(Port, packet.inlet)), packet.priority
@@ -164,7 +188,7 @@ class Switch(FabricNode):
             if packet is None:
                 return
             self._release(queue, packet)
-            port.send_data(packet, now_ps, 0)
+            self._forward(queue, packet)
         if queue.waiting & ~port.paused and not queue.waking:
             queue.waking = True
             self.at(port.line.free_ps, queue.index, _WAKE)
