@@ -125,16 +125,12 @@ class Deployment:
             fuses,
             prefix,
         )
-        # Users' kernels take a gate and its multiply one at a time.
-        fuses_gates = fuses and {"swiglu", "multiply"}.isdisjoint(
-            r.name for r in options.replacements
-        )
         parts = clusters if regions > 1 or options.pin else 1
         pinned_bytes = int(system.cluster.sram_capacity_bytes * options.pin)
 
         @cache
         def shard_at(place: Place[int]) -> tuple[Shard, Shape]:
-            own = Shard(config, layout, place, formats, placement, fuses_gates)
+            own = Shard(config, layout, place, formats, placement)
             return own, shape_of(own, parts, pinned_bytes)
 
         self.chips = [
@@ -216,13 +212,20 @@ class Deployment:
             task.write(kernel := new_kernel(), Resident(kernel, self.plan, shape), *task.arguments)
             return kernel, []
         step, write, _ = task
+
+        def written(few_rows: bool) -> tuple[Kernel, list[Case]]:
+            # Gates stay fused unless a user's kernel takes one, or its multiply.
+            offered = any(each.name in ("swiglu", "multiply") for each in self.plan.replacements)
+            write(stage := LayerContext(new_kernel(), self.plan, shape, step, few_rows, offered))
+            if offered and not stage.replacer.took_gate:
+                write(stage := LayerContext(new_kernel(), self.plan, shape, step, few_rows, False))
+            return stage.kernel, stage.replacer.cases
+
         # A row may be too long for what the larger blocks of weights leave.
         with suppress(ProgramError):
             if step.most.rows <= _FEW_ROWS:
-                write(stage := LayerContext(new_kernel(), self.plan, shape, step, True))
-                return stage.kernel, stage.replacer.cases
-        write(stage := LayerContext(new_kernel(), self.plan, shape, step, False))
-        return stage.kernel, stage.replacer.cases
+                return written(True)
+        return written(False)
 
     def _build(self, name: str, shape: Shape, task: Task) -> Program:
         try:

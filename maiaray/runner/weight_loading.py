@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
+from itertools import product
 
 import numpy as np
 
@@ -73,7 +74,8 @@ class WeightLoader:
 
 
 def _in_parts(buffer: str, rows: Array, layout: WeightLayout, index: int) -> Iterator[HostWrite]:
-    share = layout.part_rows * len(rows) // layout.rows
-    for part in range(layout.parts):
-        if len(own := rows[part * share : (part + 1) * share]):
-            yield HostWrite(buffer, (part * layout.length + index) * share * rows[:1].nbytes, own)
+    share, factors = layout.part_rows * len(rows) // layout.rows // layout.factors, layout.factors
+    for part, (factor, matrix) in product(range(layout.parts), enumerate(np.split(rows, factors))):
+        if len(own := matrix[part * share : (part + 1) * share]):
+            place = (part * layout.length + index) * factors + factor
+            yield HostWrite(buffer, place * share * rows[:1].nbytes, own)

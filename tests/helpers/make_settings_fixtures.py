@@ -23,7 +23,7 @@ GENERATIONS = [
     (PROMPT, {"min_length": 5, "eos_token_id": 6}),
     (PROMPT, {"no_repeat_ngram_size": 2}),
     ([6, 6, 43, 6], {"encoder_no_repeat_ngram_size": 1}),
-    ([5], {"forced_bos_token_id": 9, "forced_eos_token_id": 3, "begin_suppress_tokens": [9]}),
+    ([8], {"forced_bos_token_id": 9, "forced_eos_token_id": 3, "begin_suppress_tokens": [9]}),
 ]
 TEXT = "<b>hi <think> <x><y> <e>"
 TOKENIZERS = [

@@ -22,6 +22,7 @@ from maiaray.runner.expert_routing import choose_routing, count_choices
 from maiaray.runner.model_runner import ModelRunner
 from maiaray.runner.static_batch import reserve, static_step
 from maiaray.runner.step_input import SamplingParams
+from maiaray.runner.step_plan import likeliest
 from maiaray.systems import shipped_names
 
 CHANGES = {
@@ -63,6 +64,7 @@ class Case:
     prefills: tuple[int, int, int]
     """How many, and the new tokens and the context of each."""
     top_k: int = 1
+    guesses: int = 0
 
     def config(self):
         """A layer for each stage, of each kind that the preset has."""
@@ -76,11 +78,12 @@ class Case:
     def is_small(self):
         (decodes, context), (prefills, tokens, before) = self.decodes, self.prefills
         config, layout = self.config(), self.options
-        rows = decodes + prefills * tokens
+        rows = decodes * (1 + self.guesses) + prefills * tokens
         experts = (
             min(rows * config.experts.router.chosen, config.experts.count) if config.experts else 0
         )
         chips = max(layout.get("tp", 1), layout.get("ep", 1)) * layout.get("pp", 1)
+        chips *= layout.get("cp", 1)
         keys = decodes * context + prefills * before
         return (rows + keys // 256 + experts + 4 * chips) * config.width <= _MOST_EMULATED
 
@@ -124,9 +127,12 @@ def draw(seed):
         pick((512, 2048, 8192, 16_384, 65_536) if large else (2, 17, 70)), config.max_context
     )
     prefills = pick((1, 1, 3)) * (phase != "decode"), tokens, max(context, tokens)
-    return Case(
-        preset, system, overrides, options, (decodes, context), prefills, pick((1, 1, 50, 1024))
-    )
+    top_k, cp = pick((1, 1, 50, 1024)), pick((1, 1, 1, 2, 3))
+    options |= {"cp": cp if max(tp, ep) * options["pp"] * cp <= 8 or system != "h100" else 1}
+    options |= {"attention": pick((None, None, "bf16", "fp8"))}
+    options |= {"redundant_experts": pick((0, 0, 1, ep)) * (ep > 1)}
+    guesses = min(pick((0, 0, 0, 1, 3, 16)), context - 1)
+    return Case(preset, system, overrides, options, (decodes, context), prefills, top_k, guesses)
 
 
 def build(case):
@@ -134,15 +140,18 @@ def build(case):
     setup = ModelSetup(case.options | {"system": case.system, "overrides": case.overrides})
     job, fabric = setup.job(case.config()), setup.system
     (decodes, context), (prefills, tokens, before) = case.decodes, case.prefills
-    spans = [(context - 1, context)] * decodes + [(before - tokens, before)] * prefills
-    lengths, phase = [end for _, end in spans], "prefill" if prefills else "decode"
-    reserve(job, lengths, lengths, tokens if prefills else 1)
+    spans = [(context - 1 - case.guesses, context, True, case.guesses > 0)] * decodes
+    spans += [(before - tokens, before)] * prefills
+    lengths, phase = [each[1] for each in spans], "prefill" if prefills else "decode"
+    reserve(job, lengths, lengths, tokens if prefills else 1, 1 + case.guesses)
     step = static_step(job, phase, [Chunk(number, *span) for number, span in enumerate(spans)])
     sampling = SamplingParams(1, case.top_k)
     step = step._replace(sequences=[each._replace(sampling=sampling) for each in step.sequences])
     experts = job.config.experts
     routing = experts and choose_routing("skewed", experts, 0)
-    runner = ModelRunner(job, experts and partial(count_choices, experts, routing=routing))
+    runner = ModelRunner(
+        job, experts and partial(count_choices, experts, routing=routing), likeliest
+    )
     runner.compile(step)
     return runner, fabric, step
 

@@ -22,7 +22,7 @@ FOLDER = FIXTURES / "checkpoints"
 SMALL = {"overrides": SMALL_CHIP, "actors": "none"}
 PLAIN, PENALISED = (43, 6, 6, 6), (43, 6, 6, 58)
 KV = "kv_cache_quant_algo"
-FP8 = {"weights": "fp8", "activations": "mxfp8", "kv": "fp8"}
+FP8 = {"weights": "fp8", "activations": "mxfp8", "kv": "fp8", "attention": "fp8"}
 
 
 def generate(model, **options):
@@ -177,13 +177,13 @@ class TestModelOptimizer:
 
     def test_other_weights_leave_the_stored_kv_format(self):
         quantisation = load_config(FOLDER / "modelopt_fp8").quantisation.chosen("bf16", None, None)
-        assert quantisation.names() == {"weights": "bf16", "activations": "bf16", "kv": "fp8"}
+        assert quantisation.names() == dict.fromkeys(FP8, "bf16") | {"kv": "fp8"}
 
     def test_excluded_modules_stay_wide(self, tmp_path):
         section = {"quant_algo": "FP8", "exclude_modules": ["lm_head", "model.layers.*.self_attn*"]}
         folder = copy("modelopt_fp8", tmp_path, hf_quant_config={"quantization": section})
         whole, partly = (
-            maiaray.estimate(each, context=8, **SMALL).weight_bytes
+            maiaray.estimate(each, context=8, kv="bf16", **SMALL).weight_bytes
             for each in (FOLDER / "modelopt_fp8", folder)
         )
         # A byte more for each weight of attention, and no scale for each 32 of its rows.
@@ -232,8 +232,8 @@ class TestModelOptimizer:
             generate(wide, kv="fp8", **asked),
         )
         assert list(stored.top_logits) == [pytest.approx(s, abs=0.02) for s in expected.top_logits]
-        tensors["model.layers.0.self_attn.k_proj.k_scale"] = np.array(3, np.float32)
+        tensors["model.layers.0.self_attn.k_proj.k_scale"] = np.array([3, 4], np.float32)
         save_file(tensors, narrow / "model.safetensors")
-        with pytest.raises(InputError, match=r"k_scale is not 1.*--kv mxfp8"):
+        with pytest.raises(InputError, match=r"k_scale is not one number.*--kv mxfp8"):
             generate(narrow)
         assert generate(narrow, kv="mxfp8").formats == FP8 | {"kv": "mxfp8"}

@@ -134,6 +134,7 @@ class TestConfig:
             "weights": "fp8",
             "activations": "mxfp8",
             "kv": "bf16",
+            "attention": "bf16",
         }
 
     @pytest.mark.parametrize(

@@ -148,8 +148,36 @@ def test_every_smollm2_case(layout, heads_delivered):
 
 
 @pytest.mark.slow
-def test_every_granite_case():
-    result = forced(GRANITE, GRANITE_CASES, ep=4)
+@pytest.mark.parametrize(
+    "layout", [{"cp": 2}, {"cp": 3}, {"prefill": "cp=2", "decode": "cp=3"}], ids=str
+)
+def test_smollm2_under_context_parallelism_on_chip_actors(layout, shared_ray):
+    cases = SMOLLM2_CASES[:3]
+    result = forced(SMOLLM2, cases, actors="per-chip", **layout)
+    for sequence, case in zip(result.sequences, cases, strict=True):
+        assert_matches(sequence, case, mean=0.2, worst=1.0)
+
+
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        ("qwen3", {}),
+        ("qwen3", {"kv": "mxfp8", "cp": 2}),
+        ("gpt-oss", {"kv": "fp8"}),
+        ("deepseek-v3", {"kv": "fp8", "chunk_tokens": 70}),
+    ],
+)
+def test_fp8_attention_moves_the_logits_a_little(model, options):
+    wide, narrow = (tiny(model, attention=each, **options) for each in ("bf16", "fp8"))
+    before, after = (np.mean(errors_of(r.sequences[-1], cases[-1])) for r, cases in (wide, narrow))
+    assert before != after < 0.3
+    assert narrow[0].formats["attention"] == "fp8"
+
+
+@pytest.mark.slow
+def test_every_granite_case_with_copied_experts(shared_ray):
+    layout = {"ep": 4, "redundant_experts": 12, "routing": "skewed"}
+    result = forced(GRANITE, GRANITE_CASES, actors="per-chip", **layout)
     pairs = list(zip(result.sequences, GRANITE_CASES, strict=True))
     # A router's near tie can go either way with the CPU's last bits, and move one step's logits
     # by nearly 3. One case may therefore run again by itself, which sums in another order.
@@ -157,6 +185,6 @@ def test_every_granite_case():
     sequence, case = pairs[at]
     if max(errors_of(sequence, case)) > 2.0:
         assert_matches(sequence, case, mean=0.3, worst=3.0)
-        pairs[at] = forced(GRANITE, [case], ep=4).sequences[0], case
+        pairs[at] = forced(GRANITE, [case], **layout).sequences[0], case
     for sequence, case in pairs:
         assert_matches(sequence, case, mean=0.3, worst=2.0)

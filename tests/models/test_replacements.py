@@ -65,6 +65,14 @@ def test_the_example_attention_matches_transformers(layout):
     assert matched("qwen2-bias", ATTENTION, copies=2, **layout).gain.same_tokens
 
 
+def test_a_prefill_attention_matches_transformers_in_chunks_or_is_refused():
+    prefill = KERNELS.with_name("prefill.py")
+    matched("qwen2-bias", prefill, chunk_tokens=79)
+    Path("wrong.py").write_text(prefill.read_text().replace(" + (call.context - tokens)", ""))
+    with pytest.raises(ProgramError, match=r"prefill_attention is refused(.|\n)*`out` differ"):
+        matched("qwen2-bias", "wrong.py", chunk_tokens=79)
+
+
 @pytest.mark.slow
 def test_replaced_collectives_match_transformers_on_actors(shared_ray):
     ring = ROOT / "workloads/algorithms/two_way_ring.py"

@@ -61,7 +61,7 @@ def test_one_step_samples_each_sequence_by_its_own_parameters():
         step = [sequence(n, sampling=each) for n, each in enumerate(samplings)]
         output = runner.execute(StepInput(step))
     assert output.logits.keys() == {0, 1}
-    logits = output.logits[0].astype(float)
+    logits = output.logits[0][0].astype(float)
     ranked = np.argsort(-logits, kind="stable")
     for number, (temperature, top_k, top_p) in enumerate(kinds):
         odds = np.exp((logits[ranked[:top_k]] - logits.max()) / (temperature or 1e-9))
@@ -76,12 +76,12 @@ def test_blocks_that_were_swapped_out_come_back_elsewhere():
     first, second = generated(TINY, prompt, 2).tokens
     with open_runner(TINY, 2, 16) as runner:
         prefill = SequenceInput(0, 0, 0, len(prompt), len(prompt), prompt, [[0]])
-        assert runner.execute(StepInput([prefill])).tokens == {0: first}
+        assert runner.execute(StepInput([prefill])).tokens == {0: [first]}
         runner.swap_blocks(0, 0, [(0, 1)], outward=True)
         runner.execute(StepInput([prefill._replace(token_ids=prompt[::-1])]))
         runner.swap_blocks(0, 0, [(1, 1)], outward=False)
         decode = SequenceInput(0, 0, len(prompt), 1, len(prompt), [*prompt, first], [[1]])
-        assert runner.execute(StepInput([decode])).tokens == {0: second}
+        assert runner.execute(StepInput([decode])).tokens == {0: [second]}
 
 
 @pytest.mark.parametrize(

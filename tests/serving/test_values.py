@@ -42,6 +42,7 @@ def serve(serving_cache):
         ("llama-tied", {"prefill": "tp=2", "decode": "replicas=2,first-chip=48"}),
         ("gpt-oss", {"system": "maia300", "overrides": ["chip.tiles_per_cluster=2"], "kv": "bf16"}),
         pytest.param("deepseek-v3", {"prefill": "pp=2", "decode": "ep=2"}, marks=pytest.mark.slow),
+        pytest.param("qwen3", {"prefill": "cp=2", "decode": "cp=4"}, marks=pytest.mark.slow),
         pytest.param("mixtral", {"prefill": "ep=2", "decode": "ep=3"}, marks=pytest.mark.slow),
         pytest.param("mistral", {"prefill": "tp=1", "decode": "tp=2"}, marks=pytest.mark.slow),
     ],

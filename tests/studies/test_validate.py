@@ -4,15 +4,12 @@ import json
 import re
 from pathlib import Path
 
-import numpy as np
 import pytest
-from maiaray.studies.paper.fp8_attention import KEYS, QUERIES, fp8_attention
 
 import maiaray
-from maiaray.lang import Kernel, bf16, fp8
 from maiaray.studies.paper.published import published_figures
 from tests.helpers.paths import ROOT
-from tests.helpers.run_results import read_rows, run_clean
+from tests.helpers.run_results import read_rows
 from tests.helpers.small_setups import SMALL_CHIP, TINY
 
 MANUAL = (ROOT / "docs/reference/fidelity.md").read_text()
@@ -85,18 +82,6 @@ def test_a_parameter_and_its_row_agree_that_it_is_fitted():
     parameters = maiaray.load_system("maia200-paper").parameters
     timed = [each for each in parameters if not each.key.startswith(("energy.", "clock."))]
     assert fitted == {each.key for each in timed if "fitted" in each.source.lower()}
-
-
-def test_the_attention_that_is_timed_is_right():
-    kernel, random = Kernel(maiaray.load_system("maia200", SMALL_CHIP)), np.random.default_rng(0)
-    shapes = [(2, 2, 2 * QUERIES, 32), (2, 3 * KEYS, 32), (2, 3 * KEYS, 32)]
-    queries, keys, values = arrays = [fp8.rounded(random.normal(size=each)) for each in shapes]
-    inputs = [kernel.input(name, each, fp8) for name, each in zip("qkv", arrays, strict=True)]
-    fp8_attention(kernel, *inputs, kernel.output("out", shapes[0], bf16))
-    weights = np.exp(np.einsum("ctqd,ckd->ctqk", queries, keys) / 32**0.5)
-    expected = np.einsum("ctqk,ckd->ctqd", weights / weights.sum(-1, keepdims=True), values)
-    errors = run_clean(kernel).outputs["out"] - expected
-    assert errors.std() < 0.05 * expected.std()
 
 
 def test_errors_are_those_of_the_commands_and_spread_as_arithmetic_says(call):

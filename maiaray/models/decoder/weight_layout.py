@@ -56,4 +56,5 @@ def _layout(stack: Stack, quantisation: Quantisation, parts: int) -> WeightLayou
         return WeightLayout(stack.length, rows, len(columns), QuantScheme())
     block = scheme.chip_block([piece.rows for piece in pieces], columns)
     layout = WeightLayout(stack.length, rows, len(columns), scheme, parts, block, bool(source.bias))
-    return layout._replace(granule=stack.granule) if parts > 1 else layout
+    granule = quantisation.activations.group if stack.narrows and parts > 1 else 1
+    return layout._replace(factors=stack.factors, granule=granule)

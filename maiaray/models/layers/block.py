@@ -42,8 +42,10 @@ class Stack(NamedTuple):
     """Rather than looked up in, so it may be pinned in SRAM."""
     plain: bool = False
     """In BF16 and in one part, for kernels that sum over either of its axes."""
-    granule: int = 1
-    """Its parts begin at multiples of this many rows."""
+    factors: int = 1
+    """Its pieces are that many equal matrices, whose results one activation joins."""
+    narrows: bool = False
+    """Its results may be stored in the activations' format."""
 
     @classmethod
     def of(cls, only: Piece, multiplied: bool = True) -> "Stack":

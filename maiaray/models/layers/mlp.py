@@ -48,28 +48,24 @@ class Mlp(BlockKind):
             if linear
         }
 
-    def widening(self, fused: bool) -> dict[str, list[str]]:
-        """The keys of the first multiply's tensors, by stack."""
-        keys = ["gate", "up"] if self.gate else ["up"]
-        return {self.prefix + n: [n] for n in keys} if fused else {self.widening_label: keys}
-
-    def cut(self, shard: Shard, inner: range, stack: Callable[..., Stack]) -> dict[str, Stack]:
+    def cut(self, inner: range, stack: Callable[..., Stack]) -> dict[str, Stack]:
         """For a chip that has those of its columns. `stack` makes one from its parts."""
-        granule = shard.quantisation.activations.group
-        found = {
-            name: stack(*((key, inner, None) for key in keys))._replace(granule=granule)
-            for name, keys in self.widening(shard.fuses_gates).items()
+        keys = ["gate", "up"] if self.gate else ["up"]
+        first = stack(*((key, inner, None) for key in keys))
+        return {
+            self.widening: first._replace(factors=len(keys), narrows=True),
+            f"{self.prefix}down": stack(("down", None, inner)),
         }
-        return found | {f"{self.prefix}down": stack(("down", None, inner))}
 
     def stacks(self, shard: Shard, layers: Sequence[int]) -> dict[str, Stack]:
-        return self.cut(shard, shard.columns(self.width), partial(self.stack, shard, layers))
+        return self.cut(shard.columns(self.width), partial(self.stack, shard, layers))
 
     def program(self, stage: LayerContext, variant: Variant) -> "MlpProgram":
         return MlpProgram(self, stage, variant)
 
     @property
-    def widening_label(self) -> str:
+    def widening(self) -> str:
+        """The first multiply's stack."""
         return self.prefix + ("gate and up" if self.gate else "up")
 
     @property
@@ -85,10 +81,7 @@ class Widening:
 
     def __init__(self, spec: Mlp, block: BlockProgram, rows: int) -> None:
         stage, self._spec, self._stage = block.stage, spec, block.stage
-        self.fused = (
-            not spec.gate or f"{spec.prefix}up{block.variant.suffix}" in stage.resident.layouts
-        )
-        self.stacks = [name + block.variant.suffix for name in spec.widening(self.fused)]
+        self.fused = not spec.gate or stage.fuses_gates
         self.activation = (spec.gated if spec.gate else spec.activation) if self.fused else None
         down = f"{spec.prefix}down"
         width, dtype = block.layout(down).columns, block.operand_format(down)
@@ -114,16 +107,11 @@ class MlpProgram(BlockProgram):
     def __init__(self, spec: Mlp, stage: LayerContext, variant: Variant) -> None:
         super().__init__(stage, variant)
         self._spec, self._widening = spec, Widening(spec, self, stage.most.rows)
-        self.reads = stage.resident.operand_format(self._widening.stacks[0])
+        self.reads = self.operand_format(spec.widening)
 
     def begin(self, batch: MicroBatch, layer: Int) -> None:
-        stage, own = self.stage, self._widening
-        operands = self.index(layer), batch.normed, own.product[: batch.rows]
-        with stage.operation(self._spec.widening_label, batch, layer):
-            if len(own.stacks) > 1:
-                stage.resident.apply(stage.space, own.stacks, *operands, activation=own.activation)
-            else:
-                stage.multiply(own.stacks[0], *operands, own.activation)
+        own, name = self._widening, self._spec.widening
+        self.apply(name, batch, layer, batch.normed, own.product[: batch.rows], own.activation)
         own.write_gate(batch, layer, lambda: slice(batch.rows))
 
     def finish(self, batch: MicroBatch, layer: Int) -> None:

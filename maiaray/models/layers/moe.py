@@ -29,7 +29,6 @@ ARRIVALS, TAKEN_COUNTS, TAKEN_STARTS = "arrivals", "arrived counts", "arrived st
 DISPATCH, RETURN = "dispatch", "return"
 _COPIES = "expert copies"
 
-_FIRST_STACKS = ("expert up", "expert gate and up")
 _HEADROOM = 1.5
 """An expert's multiply is tiled for this many times the mean rows. More take further passes."""
 
@@ -87,7 +86,7 @@ class MixtureOfExperts(BlockKind):
         found |= self.shared.stacks(shard, layers) if self.shared else {}
         inner = shard.columns(self.expert.width, True)
         return found | self.expert.cut(
-            shard, inner, lambda *parts: Stack(len(layers) * own, partial(pieces, parts))
+            inner, lambda *parts: Stack(len(layers) * own, partial(pieces, parts))
         )
 
     def program(self, stage: LayerContext, variant: Variant) -> BlockProgram:
@@ -143,10 +142,7 @@ class ExpertsProgram(BlockProgram):
         self._dispatcher = self._narrow = None
         self._sent = self._sorted
         if self.exchanges:
-            first = next(
-                name for name in _FIRST_STACKS if name + variant.suffix in stage.resident.layouts
-            )
-            dtype = self.operand_format(first)
+            dtype = self.operand_format(spec.expert.widening)
             if dtype is not bf16 and width >= dtype.group:
                 self._narrow = stage.buffer("narrow tokens", rows, width, dtype=dtype)
                 self._sent = self._sorted.view(dtype, width)
@@ -219,12 +215,16 @@ class ExpertsProgram(BlockProgram):
                     index = self.index(layer) * own + expert
                     yield index, slice(first, first + count)
 
-        def apply(
-            label: str, names: list[str], source: Tensor, out: Tensor, gate: Activation | None
-        ) -> None:
-            with stage.operation(label, batch, layer):
+        def apply(name: str, source: Tensor, out: Tensor, gate: Activation | None) -> None:
+            with stage.operation(name, batch, layer):
                 for index, theirs in each_expert():
-                    operands = (stage.space, names, index, source[theirs], out[theirs])
+                    operands = (
+                        stage.space,
+                        name + self.variant.suffix,
+                        index,
+                        source[theirs],
+                        out[theirs],
+                    )
                     stage.resident.apply(
                         *operands, likely_rows=likely, alone=alone, activation=gate
                     )
@@ -233,9 +233,9 @@ class ExpertsProgram(BlockProgram):
             return slice(*(stage.kernel.load(starts[at], 0, capacity) for at in (0, own)))
 
         tokens = rows.view(self._sent.dtype, stage.config.width)
-        apply("expert gate and up", widening.stacks, tokens, widening.product, widening.activation)
+        apply(spec.expert.widening, tokens, widening.product, widening.activation)
         widening.write_gate(batch, layer, used)
-        apply("expert down", ["expert down" + self.variant.suffix], widening.out, rows, None)
+        apply("expert down", widening.out, rows, None)
 
     def _own(self, batch: MicroBatch, layer: Int) -> ExpertTables:
         index = self.stage.among(self._routed, layer)

@@ -21,8 +21,6 @@ class Shard:
     place: Place[int]
     quantisation: Quantisation
     placement: ExpertPlacement
-    fuses_gates: bool = False
-    """A gate is applied within its multiply."""
 
     @property
     def layers(self) -> range:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from maiaray.collectives import Group
 from maiaray.collectives.recording import UnsuitedError
 from maiaray.errors import ProgramError, UserCodeError
-from maiaray.kernels.calls import Call
+from maiaray.kernels.calls import Call, Multiply, Swiglu
 from maiaray.lang import Kernel, Tensor, high
 from maiaray.models.replacing.cases import Case, CollectiveUse, KernelUse, SramBudget, algorithm_of
 from maiaray.models.replacing.files import Replacement
@@ -22,6 +22,7 @@ class Replacer:
         )
         self._chips = tuple(kernel.chip_numbers[rank] for rank in ranks)
         self.cases: list[Case] = []
+        self.took_gate = False
 
     def __contains__(self, name: str) -> bool:
         return name in self._own
@@ -46,6 +47,8 @@ class Replacer:
         if call._space.launches == launches:
             # It pays for its launch at its end, since only now is it known to have written any.
             call._space.launch(*(getattr(call, name) for name in call._OUTPUTS))
+        is_widening = isinstance(call, Multiply) and call.name.endswith("gate and up")
+        self.took_gate |= is_widening or isinstance(call, Swiglu)
         if own.checked:
             self.cases.append(KernelUse.of(own, self._budget, call))
         return True

@@ -17,7 +17,9 @@ from maiaray.models.stage.plan import PoolPlan, Shape
 from maiaray.models.stage.resident import Resident
 from maiaray.models.stage.step import Counts, Step
 
-KV_CHANNEL, STAGE_CHANNEL, CONTEXT_CHANNEL, FIRST_EXPERT_CHANNEL = range(4)
+KV_CHANNEL, STAGE_CHANNEL, FIRST_EXPERT_CHANNEL = range(3)
+CONTEXT_CHANNEL = FIRST_EXPERT_CHANNEL
+"""Attention and experts take turns, in the same order on all chips."""
 
 COUNTS, SEQUENCES, PAGES = "counts", "sequences", "page tables"
 POSITIONS, SLOTS = "positions", "slots"
@@ -49,8 +51,16 @@ class MicroBatch(NamedTuple):
 
 class LayerContext:
     def __init__(
-        self, kernel: Kernel, plan: PoolPlan, shape: Shape, step: Step, few_rows: bool
+        self,
+        kernel: Kernel,
+        plan: PoolPlan,
+        shape: Shape,
+        step: Step,
+        few_rows: bool,
+        gates_apart: bool,
     ) -> None:
+        """With `gates_apart`, a gate and its multiply are separate kernels, which users can replace."""
+        self.fuses_gates = plan.fuses and not gates_apart
         self.kernel, self.plan, self.shape, self.step = kernel, plan, shape, step
         self.config, self.layout, self.most = plan.config, plan.layout, step.most
         self.place = plan.layout.place(kernel.rank - plan.first_rank)
@@ -142,7 +152,7 @@ class LayerContext:
             label = name.partition(" #")[0]
             if plain and self.replacer.takes(Multiply(self.space, label, left, *plain, out)):
                 return
-        self.resident.apply(self.space, [name], index, left, out, activation=activation)
+        self.resident.apply(self.space, name, index, left, out, activation=activation)
 
     def collective(self, name: str, source: Tensor, target: Tensor) -> None:
         """Within the tensor-parallel group."""

@@ -32,7 +32,10 @@ class WeightLayout(NamedTuple):
     biased: bool = False
     pinned: int = 0
     """How many of the matrices also lie in cluster SRAM."""
+    factors: int = 1
+    """Matrices in each, such as a gate and `up`. A part has the same rows of all, one after another."""
     granule: int = 1
+    """Parts begin at multiples of this many rows."""
 
     @property
     def dtype(self) -> Format:
@@ -40,8 +43,9 @@ class WeightLayout(NamedTuple):
 
     @property
     def part_rows(self) -> int:
+        """Of all factors."""
         granule = math.lcm(self.block[0] if self.block else 1, self.granule)
-        return round_up(ceil_div(self.rows, self.parts), granule)
+        return self.factors * round_up(ceil_div(self.rows, self.parts * self.factors), granule)
 
     @property
     def part_bytes(self) -> int:

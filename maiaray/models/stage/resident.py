@@ -1,10 +1,8 @@
 """The weights and the KV cache, which stay on a chip from launch to launch."""
 
-from collections.abc import Sequence
-
 from maiaray.kernels.factor import Factor
 from maiaray.kernels.multiply import Activation, describe, multiply_by
-from maiaray.kernels.workspace import Workspace
+from maiaray.kernels.workspace import Workspace, nth
 from maiaray.lang import Format, Int, Kernel, Tensor, bf16, high, minimum
 from maiaray.models.stage.plan import PoolPlan, Shape
 
@@ -63,7 +61,7 @@ class Resident:
     def apply(
         self,
         space: Workspace,
-        names: Sequence[str],
+        name: str,
         index: Int,
         left: Tensor,
         out: Tensor,
@@ -72,40 +70,44 @@ class Resident:
         alone: bool = False,
         activation: Activation | None = None,
     ) -> None:
-        """`out = activation(left @ matrix.T + bias)`, with an argument for each of those stacks.
+        """`out = activation(left @ matrix.T + bias)`, with an argument for each of its factors.
 
-        `likely_rows` is for when there are seldom the most. If `alone`, each cluster has operands
-        of its own, and the stacks have one part.
+        Without an activation, their results lie side by side. `likely_rows` is for when there are
+        seldom the most. If `alone`, each cluster has operands of its own, and the stack has one part.
         """
-        layout = self.layouts[names[0]]
-        part = self._kernel.cluster.index % layout.parts
-        out = out[:, part * layout.part_rows : (part + 1) * layout.part_rows]
-        factors = [self._factor(name, part, index, out.shape[1]) for name in names]
-        problem = describe(left, self._held_format(names[0]), factors, out)
-        is_whole = likely_rows is not None or any(each.pinned for each in factors)
-        problem = problem._replace(
-            height=min(likely_rows or high(left.shape[0]), high(left.shape[0])),
-            alone=alone or layout.parts > 1,
-            whole_depth=problem.whole_depth or is_whole,
-            chained=True,
-        )
-        multiply_by(space, left, factors, out, problem, activation)
+        layout = self.layouts[name]
+        count = layout.factors if activation or layout.parts > 1 else 1
+        part, length = self._kernel.cluster.index % layout.parts, layout.part_rows // count
+        products = [(range(count), out)]
+        if count > 1 and not activation:
+            products = [([n], out[:, nth(n, layout.rows // count)]) for n in range(count)]
+        for numbers, whole in products:
+            own = whole[:, nth(part, length)]
+            factors = [self._factor(name, part, index, n * length, own.shape[1]) for n in numbers]
+            problem = describe(left, self._held_format(name), factors, own)
+            problem = problem._replace(
+                height=min(likely_rows or high(left.shape[0]), high(left.shape[0])),
+                alone=alone or layout.parts > 1,
+                whole_depth=problem.whole_depth or likely_rows is not None or layout.pinned > 0,
+                chained=True,
+            )
+            multiply_by(space, left, factors, own, problem, activation)
 
     def _held_format(self, name: str) -> Format:
         """What the tensor unit reads a stack's left operand as."""
         return bf16 if self.layouts[name].dtype is bf16 else self._activations
 
-    def _factor(self, name: str, part: Int, index: Int, rows: Int) -> Factor:
+    def _factor(self, name: str, part: Int, index: Int, first: int, count: Int) -> Factor:
         layout, pinned = self.layouts[name], self._pinned.get(name)
-        block = layout.block or (1, 1)
+        block, rows = layout.block or (1, 1), slice(first, first + count)
         scales, biases = (self._buffers.get(f"{name} {kind}") for kind in ("scales", "biases"))
         return Factor(
-            self._buffers[f"{name} weights"][part, index, :rows],
+            self._buffers[f"{name} weights"][part, index, rows],
             layout.scheme.operand(layout.columns // block[1], self._held_format(name)),
-            bias=biases and biases[part, index, 0, :rows],
-            scales=scales and scales[part, index, : rows // block[0]],
+            bias=biases and biases[part, index, 0, rows],
+            scales=scales and scales[part, index, first // block[0] :][: count // block[0]],
             block=block,
-            pinned=pinned and pinned[minimum(index, layout.pinned - 1), :rows],
+            pinned=pinned and pinned[minimum(index, layout.pinned - 1), rows],
             is_pinned=index < layout.pinned,
         )
 

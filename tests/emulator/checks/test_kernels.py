@@ -4,6 +4,7 @@ test_workloads.py runs every example with the checks on.
 """
 
 import re
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -15,11 +16,13 @@ import maiaray
 from maiaray.emulator.checks.checker import Checker
 from maiaray.emulator.runtime.pod import Pod
 from maiaray.lang import Kernel
+from tests.helpers.model_files import edit_json
 from tests.helpers.paths import FIXTURES, ROOT
 from tests.helpers.run_results import run_clean
 from tests.helpers.small_setups import SMALL_CHIP
 
 BROKEN, EXAMPLES = ROOT / "workloads" / "broken", ROOT / "workloads" / "kernels"
+NARROW = {"weights": "fp8", "activations": "mxfp8", "kv": "fp8"}
 FAULTS = {
     "deadlock": ("deadlock", "tile.dma.copy", "initial=0", "initial=1"),
     "race": ("race", "tile.dma.copy(staged, held", "initial=2", "initial=1"),
@@ -99,7 +102,18 @@ def test_an_example_races_without_its_inferred_waits_on_any_one_buffer(name, imp
         ("llama-tied", {}),
         ("llama-biased", {"tp": 2, "micro_batches": 2}),
         ("gpt-oss", {"ep": 2, "micro_batches": 2}),
-        ("deepseek-v3", {"ep": 2}),
+        ("deepseek-v3", {"ep": 2, "redundant_experts": 2}),
+        ("llama-biased", {"tp": 2, "micro_batches": 2, **NARROW}),
+        ("gpt-oss", {"ep": 2, **NARROW, "kv": "mxfp4"}),
+        ("gpt-oss", {"cp": 2, "chunk_tokens": 37, "micro_batches": 2}),
+        (
+            "deepseek-v3",
+            {"cp": 2, "tp": 2, "chunk_tokens": 37, "kv": "fp8", "random_weights": True},
+        ),
+        (
+            "deepseek-v3",
+            {"speculate": 2, "draft": "mtp", "random_weights": True, "max_new_tokens": 4},
+        ),
     ],
 )
 def test_nothing_races_in_a_models_steps(model, layout, monkeypatch):
@@ -117,7 +131,10 @@ def test_nothing_races_in_a_models_steps(model, layout, monkeypatch):
     monkeypatch.setattr(Pod, "launch", checked)
     system = maiaray.load_system("maia200", SMALL_CHIP)
     options = {"system": system, "actors": "none", "detail": "instructions", "max_new_tokens": 2}
-    maiaray.generate(
-        FIXTURES / model, prompt_tokens=[[1] * 40, [2], [3, 4, 5]], **options, **layout
-    )
-    assert found == [[], []]
+    source = FIXTURES / model
+    if layout.keys() >= {"cp", "tp"}:
+        # Equal shards, so that all chips run one program.
+        source = edit_json(Path(shutil.copy(source / "config.json", "even.json")), vocab_size=150)
+    maiaray.generate(source, prompt_tokens=[[1] * 40, [2], [3, 4, 5]], **options | layout)
+    assert len(found) >= 2
+    assert not any(found)
