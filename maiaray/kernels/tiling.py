@@ -72,3 +72,5 @@ class Problem(NamedTuple):
     """Its right operand starts to load while earlier operators run."""
     factors: int = 1
     """Right operands, whose sums give one result. `width` counts the columns of all."""
+    low_height: int = 0
+    """Another that is as likely, if the rows vary widely. The tiling has to suit both."""

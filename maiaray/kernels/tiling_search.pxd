@@ -37,7 +37,7 @@ cdef class _Guesser:
 cdef class _Search:
     cdef object _space, _system, _problem, _library
     cdef _Packing _left, _right
-    cdef i64 _group, _unit_depth, _divisor
+    cdef i64 _group, _unit_depth, _divisor, _fewest
     cdef double _slack, _enough_s
     cdef list _contenders
 
@@ -46,6 +46,7 @@ cdef class _Search:
         column_group=i64, whole=i64, broadest=i64, keeps=bint,
     )
     cdef object _try_blocks(self, _Guesser guesser, tuple clusters, tuple tiles)
+    @cython.locals(few=_Axis, steps=double, guess_s=double)
     cdef object _try(self, _Guesser guesser, _Axis rows, _Axis columns, i64 step_depth, bint keeps)
 
 cdef list _axes(i64 length, i64 clusters, i64 tiles, i64 granule, i64 most)

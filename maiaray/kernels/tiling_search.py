@@ -85,7 +85,7 @@ class _Search:
     def __init__(self, space: Workspace, problem: Problem, divisor: int) -> None:
         """The sides of the least block are divided by `divisor`."""
         self._space, self._system, self._problem = space, space.kernel.system, problem
-        self._divisor = divisor
+        self._divisor, self._fewest = divisor, problem.low_height
         self._left = _Packing(problem.stored[0], problem.left)
         self._right = _Packing(problem.stored[1], problem.right)
         self._group = math.lcm(self._left.group, self._right.group, problem.rescaled_depth or 1)
@@ -168,6 +168,9 @@ class _Search:
     ) -> None:
         steps = float(rows.passes) * columns.passes * _ceil_div(guesser.depth, step_depth)
         guess_s = guesser.guess_s(rows, columns, step_depth, steps)
+        if self._fewest:
+            few = _Axis(self._fewest, rows.clusters, rows.tiles, rows.block, rows.granule)
+            guess_s += guesser.guess_s(few, columns, step_depth, steps * few.passes / rows.passes)
         if guess_s <= self._enough_s:
             self._enough_s = min(self._enough_s, guess_s * self._slack)
             tiling = (rows, columns, guesser.ranges, guesser.depth, step_depth, keeps)

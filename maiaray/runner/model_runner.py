@@ -91,14 +91,17 @@ class ModelRunner:
         """In a launch of their own."""
         self._launch(self._programs("load", {}), {})
 
+    def plan(self, step: StepInput) -> StepPlan:
+        return plan_step(self.job, step, self._choose_cut)
+
     def compile(self, step: StepInput) -> StepPlan:
         """Build a step's programs early. It needs no pod, and refuses a model that does not fit."""
-        plan = plan_step(self.job, step, self._choose_cut)
+        plan = self.plan(step)
         self._programs(step.label, plan.tasks)
         return plan
 
     def execute(self, step: StepInput, excerpt: Excerpt = Excerpt()) -> StepOutput:  # noqa: B008
-        plan = plan_step(self.job, step, self._choose_cut)
+        plan = self.plan(step)
         experts, values = self.job.config.experts, self._has_values
         pool, batch, tasks = plan.pool, plan.batch, plan.tasks
         if values:

@@ -131,4 +131,4 @@ def _micro_batches(
     scores = sum(c.rows(cp) * (c.start + c.stop) // 2 for c in fullest if not c.decodes)
     cuts = pool.cut_guesser.cuts(rows_of(fullest, cp), keys, scores)
     cut = choose(pool, cuts, fullest)
-    return with_attention(cut_batch(config, cp, chunks, cut), pool.plan, pool.system)
+    return with_attention(cut_batch(config, pool.layout, chunks, cut), pool.plan, pool.system)

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import maiaray
 from maiaray import InputError
 from maiaray.models.loading.source import load_preset
+from maiaray.models.parallel.layout import Layout
 from maiaray.models.stage.step import Chunk, Cut, cut_batch
 from tests.helpers.paths import FIXTURES
 from tests.helpers.small_setups import SMALL_CHIP, TINY
@@ -26,7 +27,7 @@ def estimate(model=TINY, **options):
 )
 def test_each_token_is_a_row_of_the_chip_that_holds_its_kv(spans, cp, count):
     chunks = [Chunk(n, start, start + tokens) for n, (start, tokens) in enumerate(spans)]
-    (runs,) = cut_batch(load_preset("smollm2-135m"), cp, [chunks], Cut(count, 1)).chunks
+    (runs,) = cut_batch(load_preset("smollm2-135m"), Layout(cp=cp), [chunks], Cut(count, 1)).chunks
     assert np.ptp([sum(each.rows(cp) for each in run) for run in runs]) <= 1
     for chunk in chunks:
         pieces = [each for run in runs for each in run if each.sequence == chunk.sequence]

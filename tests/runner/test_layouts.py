@@ -14,6 +14,7 @@ from maiaray.models.families.presets import PRESETS
 from maiaray.models.loading.source import load_preset
 from maiaray.models.spec.cache import CacheSpec
 from maiaray.models.stage.paging import Paging
+from maiaray.models.parallel.layout import Layout
 from maiaray.models.stage.step import Chunk, Cut, cut_batch
 from maiaray.runner.static_batch import deal_blocks
 from tests.helpers.paths import FIXTURES
@@ -348,7 +349,7 @@ class TestExperts:
 def test_micro_batches_hold_every_token_once_and_in_order(lengths, count, replicas):
     chunks = [Chunk(number, 5, 5 + length) for number, length in enumerate(lengths)]
     ranks = [chunks[rank::replicas] for rank in range(replicas)]
-    batch = cut_batch(load_preset("smollm2-135m"), 1, ranks, Cut(count, 1))
+    batch = cut_batch(load_preset("smollm2-135m"), Layout(replicas=replicas), ranks, Cut(count, 1))
     for number, length in enumerate(lengths):
         runs = batch.chunks[number % replicas]
         own = [chunk for run in runs for chunk in run if chunk.sequence == number]

@@ -198,7 +198,7 @@ class ExpertsProgram(BlockProgram):
         stage, spec, capacity = self.stage, self._spec, high(rows.shape[0])
         own, widening = stage.shape.experts, Widening(spec.expert, self, capacity)
         most = stage.most.rows * stage.layout.dp
-        mean = ceil_div(most * spec.routing.chosen, spec.count)
+        mean = ceil_div(stage.step.pooled_rows * spec.routing.chosen, spec.count)
         likely = round_up(int(mean * _HEADROOM), stage.kernel.system.tensor.rows)
 
         cluster, parts = stage.kernel.cluster, self.layout("expert down").parts

@@ -7,7 +7,6 @@ has a share of the rows instead, and only plain messages go before and after its
 
 from collections.abc import Iterator, Sequence
 
-from maiaray.kernels.rows import map_elements
 from maiaray.lang import Int, Tensor, ceil_div, fp32, high, uint8
 from maiaray.models.layers.norm import Addition, Junction, add_and_norm, junctions_of
 from maiaray.models.stage.context import LayerContext, MicroBatch
@@ -41,7 +40,10 @@ class Residual:
                 self._own_narrow = self._narrow_bytes("own narrow rows", shape[0])
         self._sums, self._normed = batch.partial[None], batch.all_normed
         if stage.group:
-            self._sums = stage.buffer("reduced sums", self._shards, *shape)
+            # Terms are added where they are normed, unless they would crowd a tile or the switches.
+            most = min(stage.held_terms, 2 * stage.kernel.system.tray.chips)
+            terms = self._shards if self._shards <= most else 1
+            self._sums = stage.buffer("reduced sums", terms, *shape)
         if self._shards > 1:
             self._normed = tuple(stage.buffer("own normed rows", *shape) for _ in batch.all_normed)
 
@@ -59,7 +61,7 @@ class Residual:
             self._exchange(0, 0)
         gain = 1 if rows else self._stage.config.embedding_gain
         self._norm(
-            0, 0, Addition([rows] if rows else self._terms(0, 0), gain, None, self._totals[0])
+            0, 0, Addition([rows] if rows else self._terms(), gain, None, self._totals[0])
         )
         self._gather(0, 0)
 
@@ -83,30 +85,22 @@ class Residual:
         stage = self._stage
         return narrow_bytes.view(stage.plan.quantisation.activations, stage.config.width)
 
-    def _terms(self, layer: Int, half: int) -> list[Tensor]:
-        """They are added where they are normed, unless a tile cannot hold them all."""
-        stage, terms = self._stage, [self._sums[each, : self.rows] for each in range(self._shards)]
-        if len(terms) <= max(stage.held_terms, 1):
-            return terms
-        total = stage.buffer("added sums", *map(high, self._sums.shape[1:]), dtype=fp32)[
-            : self.rows
-        ]
-        with stage.operation(NORM, self.batch, layer, half):
-            map_elements(stage.space, lambda first, *others: sum(others, first), terms, [total])
-        return [total]
+    def _terms(self) -> list[Tensor]:
+        return [self._sums[each, : self.rows] for each in range(high(self._sums.shape[0]))]
 
     def _exchange(self, layer: Int, half: int) -> None:
         stage, batch = self._stage, self.batch
         if stage.group:
             label = SCATTER if self._shards > 1 else ALL_REDUCE
-            collective = "all_to_all" if self._shards > 1 else "all_reduce"
+            scatter = "all_to_all" if high(self._sums.shape[0]) > 1 else "reduce_scatter"
+            collective = scatter if self._shards > 1 else "all_reduce"
             with stage.when(batch.rows > 0), stage.operation(label, batch, layer, half):
                 stage.collective(collective, batch.partial, self._sums)
 
     def _add(self, layer: Int, half: int) -> None:
         """The two totals take turns, since no kernel may write what it reads."""
         turn = half % 2 if self._halves == 2 else (layer + half) % 2
-        terms = self._terms(layer, half)
+        terms = self._terms()
         for own in self._each(range(2), turn):
             totals = self._totals[1 - own], self._totals[own]
             self._norm(layer, half, Addition(terms, self._stage.config.residual_gain, *totals))
@@ -138,13 +132,15 @@ class Residual:
         stage, batch = self._stage, self.batch
         if self._shards == 1:
             return
+        # It travels beside other work, so it may as well spare the switches.
+        algorithm = "hierarchical" if self._shards > stage.kernel.system.tray.chips else "auto"
         flags = [int(each.narrow) for each in self._possible(layer, half)]
         choice = stage.lookup(flags, layer) if len(set(flags)) > 1 else flags[0]
         for narrow in self._each(range(2), choice):
             pairs = [*zip(self._normed, batch.all_normed, strict=True)]
             with stage.when(batch.rows > 0), stage.operation(GATHER, batch, layer, half):
                 for own, gathered in [(self._own_narrow, self._narrow)] if narrow else pairs:
-                    stage.collective("all_gather", own, gathered)
+                    stage.collective("all_gather", own, gathered, algorithm)
 
     def _each(self, values: Sequence[int], choice: Int) -> Iterator[int]:
         """Each of the `values` that it can be, with the condition that it is."""

@@ -1,6 +1,7 @@
 """Offers a stage's calls to users' functions, and notes the shapes that those take."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from maiaray.collectives import Group
 from maiaray.collectives.recording import UnsuitedError
@@ -53,8 +54,11 @@ class Replacer:
             self.cases.append(KernelUse.of(own, self._budget, call))
         return True
 
-    def collective(self, group: Group, name: str, source: Tensor, target: Tensor) -> None:
-        write = getattr(group, name)
+    def collective(
+        self, group: Group, name: str, source: Tensor, target: Tensor, algorithm: str
+    ) -> None:
+        """`algorithm` is the shipped one."""
+        write = partial(getattr(group, name), algorithm=algorithm)
         if (own := self._own.get(name)) is None:
             write(source, target)
             return

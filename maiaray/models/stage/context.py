@@ -74,7 +74,7 @@ class LayerContext:
         spare_bytes = room_bytes // self.config.width - 2 * fp32.group_bytes
         self.held_terms = spare_bytes // bf16.group_bytes - 1
         """Of a sum, that a tile can hold while it norms their row."""
-        self.row_shards = tp if step.lanes > 1 and self.held_terms > 1 else 1
+        self.row_shards = tp if step.lanes > 1 else 1
         """Among how many chips of its group the residual stream's rows are divided."""
         self.padded_rows = round_up(self.most.rows, self.row_shards)
         self._names: Counter[str] = Counter()
@@ -154,10 +154,12 @@ class LayerContext:
                 return
         self.resident.apply(self.space, name, index, left, out, activation=activation)
 
-    def collective(self, name: str, source: Tensor, target: Tensor) -> None:
+    def collective(
+        self, name: str, source: Tensor, target: Tensor, algorithm: str = "auto"
+    ) -> None:
         """Within the tensor-parallel group."""
         assert self.group
-        self.replacer.collective(self.group, name, source, target)
+        self.replacer.collective(self.group, name, source, target, algorithm)
 
 
 def when(kernel: Kernel, condition: Int) -> AbstractContextManager[None]:

@@ -3,10 +3,12 @@
 from maiaray.kernels.factor import Factor
 from maiaray.kernels.multiply import Activation, describe, multiply_by
 from maiaray.kernels.workspace import Workspace, nth
-from maiaray.lang import Format, Int, Kernel, Tensor, bf16, high, minimum
+from maiaray.lang import Format, Int, Kernel, Tensor, bf16, ceil_div, high, minimum
 from maiaray.models.stage.plan import PoolPlan, Shape
 
 KV_CACHE = "KV cache"
+_SPREAD = 4
+"""From the rows that an expert may well have, down to those of a quiet one."""
 
 
 class Resident:
@@ -87,6 +89,7 @@ class Resident:
             problem = describe(left, self._held_format(name), factors, own)
             problem = problem._replace(
                 height=min(likely_rows or high(left.shape[0]), high(left.shape[0])),
+                low_height=ceil_div(likely_rows or 0, _SPREAD),
                 alone=alone or layout.parts > 1,
                 whole_depth=problem.whole_depth or likely_rows is not None or layout.pinned > 0,
                 chained=True,

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from maiaray.errors import InputError
 from maiaray.lang import ceil_div, round_up
+from maiaray.models.parallel.layout import Layout
 from maiaray.models.spec.model import ModelSpec
 
 SHORT_CONTEXTS = (1280, 2560)
@@ -103,6 +104,8 @@ class Step:
     """The most rows of a prefill, and of a decode."""
     context: int
     """No decode has more. A short one is read by fewer clusters."""
+    pooled_rows: int = 0
+    """About the most that the ranks which share experts have together, in a micro-batch."""
     expanded: int = 0
     """The most context that latent attention expands for a prefill."""
     absorbs: bool = False
@@ -159,9 +162,9 @@ def rows_of(chunks: Sequence[Chunk], cp: int) -> int:
     return sum(each.rows(cp) for each in chunks)
 
 
-def cut_batch(config: ModelSpec, cp: int, groups: list[list[Chunk]], cut: Cut) -> Batch:
+def cut_batch(config: ModelSpec, layout: Layout, groups: list[list[Chunk]], cut: Cut) -> Batch:
     """`groups` has the chunks of each data-parallel rank."""
-    count = cut.turns * cut.lanes
+    count, cp = cut.turns * cut.lanes, layout.cp
     if count > (most := _MOST_OCCURRENCES // (2 * len(config.layers) + 1)):
         raise InputError(
             f"The step would take {count:,} micro-batches, and this model can have "
@@ -175,7 +178,10 @@ def cut_batch(config: ModelSpec, cp: int, groups: list[list[Chunk]], cut: Cut) -
     longest = max((each.rows(cp) for each in chunks if not each.decodes), default=0)
     tokens = max((each.tokens for each in decodes), default=1)
     bound = context_bound(config, cp, max((each.stop for each in decodes), default=0))
-    return Batch(Step(*cut, spans, longest, tokens, bound), runs, cp)
+    rows = np.reshape([each.rows for each in counts], (layout.dp, -1))
+    # In steps of the fullest rank's rows, so that like steps share programs.
+    pooled = round_up(int(rows.sum(0).max()), spans[0].most) * bool(config.experts)
+    return Batch(Step(*cut, spans, longest, tokens, bound, pooled), runs, cp)
 
 
 def context_bound(config: ModelSpec, cp: int, longest_decode: int) -> int:
