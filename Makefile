@@ -51,6 +51,7 @@ test-slow: build
 SEEDS ?= 0 1000
 test-sweeps: build
 	$(BIN)/python -m tests.helpers.random_configurations $(SEEDS)
+	$(BIN)/python -m tests.helpers.cliffs 0 200
 	$(BIN)/python -m tests.helpers.varied_steps 10000
 	$(BIN)/python -m tests.helpers.skipping 0 10000
 	$(BIN)/python -m tests.helpers.algorithm_sweep $(SEEDS)

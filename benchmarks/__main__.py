@@ -14,7 +14,7 @@ AGAINST_PEERS = (
 )
 NAMES = (
     *AGAINST_PEERS,
-    *("rounds", "commands", "models", "checks", "pods", "replays", "scaling"),
+    *("rounds", "commands", "models", "kernels", "checks", "pods", "replays", "scaling"),
     *("serving", "traces", "fidelity", "pytorch"),
 )
 

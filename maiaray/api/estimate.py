@@ -16,6 +16,7 @@ from maiaray.api.session.session import LaunchResult, Session
 from maiaray.api.session.uncertainty import uncertain
 from maiaray.api.setup.model import ModelSetup
 from maiaray.errors import InputError
+from maiaray.runner.cut_trials import CutTrials
 from maiaray.runner.deployment import HbmUse
 from maiaray.runner.expert_routing import (
     ExpertLoad,
@@ -82,7 +83,7 @@ def estimate(model: File, **options: Unpack[EstimateOptions]) -> Estimate:
     if config.experts:
         chosen = choose_routing(routing, config.experts, session.seed)
         count_experts = partial(count_choices, config.experts, routing=chosen)
-    runner = ModelRunner(job, count_experts)
+    runner = ModelRunner(job, count_experts, CutTrials(job))
     plan = runner.compile(inputs)
     pool, step = plan.pool, plan.batch.step
     settings = {"model": str(model), "context": context} | setup.settings(job)

@@ -164,7 +164,7 @@ def decode_attention(
 
     def merge(row: Value, partial: Value, *extras: Value) -> Sequence[Value]:
         sinks = [extras[0].take(row % heads)] if scoring.sinks else []
-        return attention.ending(*merged(partial, width), *sinks, *extras[len(sinks) :])
+        return attention.ending.results(*merged(partial, width), *sinks, *extras[len(sinks) :])
 
     by_query = states.reshape(high(rows) * heads, *states.shape[2:])[: rows * heads]
     results = [each.reshape(rows * heads, 1, each.shape[2]) for each in outs]

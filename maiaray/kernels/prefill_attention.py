@@ -152,7 +152,7 @@ def _block(start: Int, end: Int, step: int) -> slice:
 
 
 class _Piece:
-    """A cluster's tokens. Each tile has an early and a late half of them, so all see equally much."""
+    """A cluster's tokens. Each tile has an early and a late half, so all see equally much."""
 
     def __init__(
         self,
@@ -223,7 +223,7 @@ class _Piece:
         staged = stream.staged.next_parts([(each.shape, each.dtype) for each in outs])
         for half, softmax in zip(self._halves, self._softmaxes, strict=True):
             held = stream.held.next_parts([(each[half].shape, each.dtype) for each in staged])
-            vector.run(self._attention.ending, [*softmax.parts, *self._extras], held)
+            vector.run(self._attention.ending.results, [*softmax.parts, *self._extras], held)
             for piece, block in zip(held, staged, strict=True):
                 stream.tile_copy(piece, block[half])
         for block, target in zip(staged, outs, strict=True):

@@ -125,7 +125,7 @@ class Ending(NamedTuple):
     chips: int
     """That each have some of the keys. If several, the log of the weights' sum is given too."""
 
-    def __call__(self, total: Value, top: Value, mass: Value, *extras: Value) -> Sequence[Value]:
+    def results(self, total: Value, top: Value, mass: Value, *extras: Value) -> Sequence[Value]:
         """`extras` are the sinks and the value scale, where there are any."""
         gain: Value | float = extras[-1] if self.scoring.value_scale else 1.0
         if self.scoring.sinks:

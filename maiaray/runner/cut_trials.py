@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache, partial
 from math import inf
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from maiaray.emulator.runtime.backends import Where, open_backend
 from maiaray.emulator.runtime.messages import Setup
@@ -17,10 +17,8 @@ from maiaray.models.stage.step import Chunk, Cut
 from maiaray.runner.deployment import Deployment
 from maiaray.runner.expert_routing import choose_routing, count_choices
 from maiaray.runner.job import Job
+from maiaray.runner.model_runner import ModelRunner
 from maiaray.runner.static_batch import static_step
-
-if TYPE_CHECKING:
-    from maiaray.runner.model_runner import ModelRunner
 
 _CONTEXT_BITS, _TRIALS_KEPT = 4, 1024
 
@@ -42,8 +40,10 @@ class _Alike(NamedTuple):
 
 
 class CutTrials:
-    def __init__(self, job: Job, runner_type: type["ModelRunner"]) -> None:
-        self._job, self._runner_type = job, runner_type
+    """A `CutChooser` for a model runner."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
         self._time_ps = lru_cache(_TRIALS_KEPT)(self._whole_ps)
 
     def __call__(self, pool: Deployment, cuts: Sequence[Cut], fullest: Sequence[Chunk]) -> Cut:
@@ -80,12 +80,12 @@ class CutTrials:
         if experts := config.experts:
             routing = choose_routing("uniform", experts, 0)
             count_experts = partial(count_choices, experts, routing=routing)
-        with running_alone(self._runner_type(trial, count_experts, lambda *_: cut)) as runner:
+        with running_alone(ModelRunner(trial, count_experts, lambda *_: cut)) as runner:
             return runner.execute(static_step(trial, "decode", chunks)).time_ps
 
 
 @contextmanager
-def running_alone(runner: "ModelRunner", **changes: object) -> Iterator["ModelRunner"]:
+def running_alone(runner: ModelRunner, **changes: object) -> Iterator[ModelRunner]:
     """On chips of its own in this process, without values. `changes` are to their `Setup`."""
     job = runner.job
     setup = Setup(job.fabric, (0,) * len(job.chips), False, "summary")

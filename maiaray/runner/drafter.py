@@ -31,8 +31,9 @@ def draft_layout(draft: ModelSpec, layout: Layout) -> Layout:
     layout = replace(layout, pp=1, redundant_experts=0)
     if draft.multi_token and draft.experts:
         return layout
-    formats = {} if draft.multi_token else {"weights": None, "activations": None}
-    return replace(layout, ep=1, replicas=layout.groups, **formats)
+    if not draft.multi_token:
+        layout = replace(layout, weights=None, activations=None)
+    return replace(layout, ep=1, replicas=layout.groups)
 
 
 def draft_options(draft: ModelSpec, options: RunnerConfig) -> RunnerConfig:

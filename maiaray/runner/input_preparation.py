@@ -49,7 +49,7 @@ def control_tables(plan: StepPlan, runs: list[list[Chunk]], longest_decode: int)
         own[:, column.ABSORBED] = [each.absorbed for each in chunks]
         if step.gathered:
             prefills = own[counts[-1][1] :]
-            pages = plan.pool.plan.paging.pages_of(prefills[:, column.CONTEXT])
+            pages = -(-prefills[:, column.CONTEXT] // plan.pool.plan.paging.span)
             prefills[:, column.FIRST_GATHERED] = np.cumsum(pages) - pages
     return {context.COUNTS: np.array(counts, np.int32), context.SEQUENCES: sequences}
 

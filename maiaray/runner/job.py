@@ -28,7 +28,7 @@ class Job:
         else:
             self.chips = _choose_chips([layout for layout, _ in pools], fabric)
             firsts = [0, *accumulate(layout.chips for layout, _ in pools)]
-        self.pools = [
+        self.pools: list[Deployment] = [
             Deployment(config, layout, system, options, self.chips, first, "draft " * bool(beside))
             for first, (layout, system) in zip(firsts, pools, strict=False)
         ]

@@ -21,7 +21,6 @@ from maiaray.models.stage.kv_transfer import write_receiver, write_sender
 from maiaray.models.stage.step import Batch, KvTraffic, Step
 from maiaray.models.stage.swap import SWAP_COUNT, SWAPPED, Swap, write_swap
 from maiaray.numerics.formats import Array
-from maiaray.runner.cut_trials import CutTrials
 from maiaray.runner.deployment import IDLE, PIN, Deployment, MoveTask, StepTask, Tables, Task
 from maiaray.runner.expert_routing import Integers, count_choices, expert_tables, recorded_choices
 from maiaray.runner.input_preparation import (
@@ -35,7 +34,14 @@ from maiaray.runner.input_preparation import (
 )
 from maiaray.runner.job import Job
 from maiaray.runner.step_input import StepInput
-from maiaray.runner.step_plan import CutChooser, StepPlan, plan_step, plan_transfer, require_values
+from maiaray.runner.step_plan import (
+    CutChooser,
+    StepPlan,
+    likeliest,
+    plan_step,
+    plan_transfer,
+    require_values,
+)
 from maiaray.runner.weight_loading import WeightLoader, Weights
 
 
@@ -74,11 +80,11 @@ class ModelRunner:
         self,
         job: Job,
         count_experts: Callable[[Deployment, Batch], Integers] | None = None,
-        choose_cut: CutChooser | None = None,
+        choose_cut: CutChooser = likeliest,
     ) -> None:
         """Without values no router computes, and `count_experts` gives each expert's tokens."""
         self.job, self._count_experts = job, count_experts
-        self._choose_cut = choose_cut or CutTrials(job, ModelRunner)
+        self._choose_cut = choose_cut
 
     def attach(self, pod: Pod, weights: Weights | None = None) -> None:
         """The steps have values if there are `weights`, which go in with the next launch."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from maiaray.models.stage.step import Chunk
 from maiaray.numerics.formats import Array
+from maiaray.runner.cut_trials import CutTrials
 from maiaray.runner.job import Job
 from maiaray.runner.model_runner import ModelRunner
 from maiaray.runner.static_batch import Phase, deal_blocks, reserve, static_step
@@ -38,7 +39,7 @@ class StaticRunner(ModelRunner):
         decode_tokens: int,
     ) -> None:
         """Those two are the most tokens by which a sequence grows at once, or is rolled back."""
-        super().__init__(job)
+        super().__init__(job, choose_cut=CutTrials(job))
         self._sequences, self.sampling = sequences, sampling
         prompts = [len(each.prompt) for each in sequences]
         totals = [len(each.prompt) + each.most_tokens - 1 for each in sequences]

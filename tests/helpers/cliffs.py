@@ -13,7 +13,7 @@ from maiaray.inputs.json_fields import Fields
 from maiaray.models.families.presets import PRESETS
 from maiaray.models.loading.config import config_from
 from maiaray.models.stage.step import Cut
-from maiaray.runner.cut_trials import running_alone
+from maiaray.runner.cut_trials import CutTrials, running_alone
 from maiaray.runner.expert_routing import choose_routing, count_choices
 from maiaray.runner.model_runner import ModelRunner
 from maiaray.runner.static_batch import EvenStep
@@ -43,6 +43,7 @@ def draw(seed):
             *(middle + 1 + rng.randrange(middle // 2) for _ in range(3)),
         }
     )
+    sizes = [each // 8 + 1 for each in sizes] if preset == "deepseek-v3" and middle > 999 else sizes
     batch, context = rng.choice((1, 3, 16, 48)), rng.choice((200, 1000, 6000))
     steps = {
         "tokens": [("prefill", 1, each) for each in sizes],
@@ -63,7 +64,7 @@ def time_s(preset, options, phase, batch, context):
     setup = ModelSetup(options | {"overrides": ["hbm.capacity=4TB"]})
     whole = setup.job(config_from(Fields(values, preset)))
     step = EvenStep(phase, context).of(whole, batch)
-    plan = ModelRunner(whole).plan(step).batch.step
+    plan = ModelRunner(whole, choose_cut=CutTrials(whole)).plan(step).batch.step
     cut = plan.turns, plan.lanes
     for layers in (period * pp, 2 * period * pp):
         job = setup.job(config_from(Fields(values | {"num_hidden_layers": layers}, preset)))

@@ -22,7 +22,6 @@ from maiaray.runner.expert_routing import choose_routing, count_choices
 from maiaray.runner.model_runner import ModelRunner
 from maiaray.runner.static_batch import reserve, static_step
 from maiaray.runner.step_input import SamplingParams
-from maiaray.runner.step_plan import likeliest
 from maiaray.systems import shipped_names
 
 CHANGES = {
@@ -149,9 +148,7 @@ def build(case):
     step = step._replace(sequences=[each._replace(sampling=sampling) for each in step.sequences])
     experts = job.config.experts
     routing = experts and choose_routing("skewed", experts, 0)
-    runner = ModelRunner(
-        job, experts and partial(count_choices, experts, routing=routing), likeliest
-    )
+    runner = ModelRunner(job, experts and partial(count_choices, experts, routing=routing))
     runner.compile(step)
     return runner, fabric, step
 

@@ -207,7 +207,7 @@ def check_decode(space, normal, case, contexts, tokens):
 
 
 def test_one_high_score_does_not_flush_the_fp8_weights_of_a_long_context():
-    """Each of the others has a millionth of its weight, and together 2%. Only its own block's are lost."""
+    """Each of the others has a millionth of its weight, and all 2%. Only its block's are lost."""
     space, case, context = Workspace(Kernel(system_of("maia200"))), Case(ONE_HEAD, 1), 30_000
     case.kv, case.narrow, cached = fp8, True, np.zeros((1, context, 1, 2, 1))
     cached[0, -1, 0, 0], cached[0, :-1, 0, 1] = 14, 1

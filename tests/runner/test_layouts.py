@@ -12,9 +12,9 @@ import maiaray
 from maiaray import InputError
 from maiaray.models.families.presets import PRESETS
 from maiaray.models.loading.source import load_preset
+from maiaray.models.parallel.layout import Layout
 from maiaray.models.spec.cache import CacheSpec
 from maiaray.models.stage.paging import Paging
-from maiaray.models.parallel.layout import Layout
 from maiaray.models.stage.step import Chunk, Cut, cut_batch
 from maiaray.runner.static_batch import deal_blocks
 from tests.helpers.paths import FIXTURES

@@ -67,11 +67,20 @@ def errors_of(deployment, folder, steps, exact):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("model", "tp", "count"), [("llama-3.1-70b", 4, 80), ("qwen2.5-7b", 1, 40)]
+    ("model", "options", "count", "guesses"),
+    [
+        ("llama-3.1-70b", {"tp": 4}, 80, 0),
+        ("qwen2.5-7b", {}, 40, 0),
+        ("llama-3.1-8b", {"cp": 2}, 32, 0),
+        ("llama-3.1-8b", {"weights": "fp8", "activations": "mxfp8", "kv": "fp8"}, 40, 3),
+    ],
 )
-def test_steps_off_the_grid_are_within_3_percent(model, tp, count, tmp_path):
-    deployment = deployment_of(model=model, system=MAIA200, tp=tp)
-    steps = drawn_steps(count, deployment.model.config.max_context)
+def test_steps_off_the_grid_are_within_3_percent(model, options, count, guesses, tmp_path):
+    deployment = deployment_of(model=model, system=MAIA200, **options)
+    steps = (
+        [c._replace(stop=c.stop + guesses, checked=guesses > 0) if c.decodes else c for c in chunks]
+        for chunks in drawn_steps(count, deployment.model.config.max_context - guesses)
+    )
     time_error, energy_error = errors_of(deployment, tmp_path, steps, by_layers)
     assert time_error <= 0.03
     assert energy_error <= 0.1

@@ -33,9 +33,10 @@ def describe(config: Config) -> ModelSpec:
     # A checkpoint may hold layers for multi-token prediction after the others.
     key = "num_mtp_layers" if "num_mtp_layers" in fields.values else "num_nextn_predict_layers"
     drafts = range(count, count + fields.count(key, MOST_LAYERS, 1, least=0))
-    *layers, further = [(first, dense if n < routed_from else sparse) for n in range(count + 1)]
+    layers = [(first, dense if n < routed_from else sparse) for n in range(count)]
     model = decoder(config, layers=layers, unused=[spelt(f"{LAYER}.", each) for each in drafts])
-    return replace(model, multi_token_layer=LayerSpec(further) if drafts else None)
+    head = LayerSpec((first, sparse)) if count >= routed_from else model.layers[-1]
+    return replace(model, multi_token_layer=head if drafts else None)
 
 
 def _attention(config: Config) -> LatentAttention:

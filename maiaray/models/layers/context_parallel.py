@@ -51,7 +51,7 @@ class ContextExchange:
             self._prefilled = results("prefills over own keys", most.rows, self._cp)
 
     def gather_kv(self, own: Paged, first: Int, count: Int) -> None:
-        """A prefill's `count` pages of each chip. Those of the micro-batch's earlier ones are `first`."""
+        """A prefill's `count` pages of each chip, after the `first` of the earlier prefills."""
         pages, tokens, heads, halves, width = map(high, own.pool.shape)
         box = self._box[first : first + count]
         self._stage.kernel.device.dma.gather(
@@ -107,6 +107,7 @@ class ContextExchange:
 
     def send_results(self, batch: MicroBatch) -> None:
         stage = self._stage
+        parts: list[tuple[list[Tensor], slice]]
         parts = [(self._decoded, slice(0, batch.decode_rows))] * bool(stage.most.decodes)
         if stage.most.prefills and not stage.step.gathered:
             parts.append((self._prefilled, slice(batch.decode_rows, batch.rows)))

@@ -1,5 +1,7 @@
 """How rows enter a pipeline stage: as embedded tokens in the first, and else as activations."""
 
+from collections.abc import Sequence
+
 from maiaray.kernels.rows import map_rows
 from maiaray.kernels.vocabulary import copy_rows
 from maiaray.kernels.workspace import Picked, nth
@@ -63,7 +65,7 @@ class Entrance:
         both = stage.buffer("token and hidden state", stage.most.rows, 2 * width)[: batch.rows]
         gains = stage.resident.vector(_JOINING_NORMS, 0)
         assert gains
-        halves = (
+        halves: Sequence[tuple[Tensor | Picked, Norm, Int]] = (
             (rows, head.token_norm, 1),
             (previous[batch.micro, : batch.rows], head.hidden_norm, stage.place.tp == 0),
         )

@@ -159,7 +159,7 @@ class ExpertsProgram(BlockProgram):
         # A group without rows keeps the counts that the host cleared, and still serves the others.
         with stage.when(batch.rows > 0), stage.operation("route", batch, layer):
             shift, table = (self.vector(n, self.index(layer)) for n in ("router shift", _COPIES))
-            copies = table and Copies(table, stage.place.dp)
+            copies = Copies(table, stage.place.dp) if table else None
             route(stage.space, self._spec.routing, scores, shift, routes, copies)
         with stage.operation("sort", batch, layer):
             count, rail = routes.slots.size, slice(*self._rail(routes))

@@ -60,9 +60,7 @@ class Residual:
         if rows is None:
             self._exchange(0, 0)
         gain = 1 if rows else self._stage.config.embedding_gain
-        self._norm(
-            0, 0, Addition([rows] if rows else self._terms(), gain, None, self._totals[0])
-        )
+        self._norm(0, 0, Addition([rows] if rows else self._terms(), gain, None, self._totals[0]))
         self._gather(0, 0)
 
     def begin_sum(self, layer: Int, half: int) -> None:

@@ -103,7 +103,7 @@ class Checkpoint:
     @cached_property
     def _kv_scales(self) -> dict[str, str]:
         """The tensors, by the names of their sources. Exporters differ in where they put them."""
-        found = {}
+        found: dict[str, str] = {}
         for pattern, halves in _KV_SCALES.items():
             for name in self._stored:
                 if match := re.search(rf"\.(\d{{1,9}})\.(\w+\.)*{pattern}$", name):

@@ -145,14 +145,11 @@ class Layout:
         if not (isinstance(copies, Integral) and 0 <= int(copies) <= most):
             reason = f"Each of {ep} chips can have each of the {experts} experts: 0 to {most} more."
             if ep == 1:
-                reason = (
-                    f"Copies spread an expert's tokens over the chips of {spelt.format('ep', 'N')}."
-                )
-            raise InputError(
-                f"{spelt.format('redundant-experts', reprlib.repr(copies))} is not possible. {reason}"
-            )
-        counts = {"tp": tp, "pp": pp, "ep": ep, "replicas": replicas, "cp": cp}
-        return replace(self, **counts, redundant_experts=int(copies), first_chip=first)  # type: ignore[arg-type]
+                reason = f"Copies spread tokens over the chips of {spelt.format('ep', 'N')}."
+            given = spelt.format("redundant-experts", reprlib.repr(copies))
+            raise InputError(f"{given} is not possible. {reason}")
+        counted = replace(self, tp=tp, pp=pp, ep=ep, replicas=replicas, cp=cp)
+        return replace(counted, redundant_experts=int(copies), first_chip=first)
 
 
 def parse_pool(flag: str, pool: Pool) -> Layout:

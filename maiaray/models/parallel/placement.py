@@ -58,7 +58,7 @@ class ExpertPlacement:
     def balanced(self, loads: Sequence[float]) -> tuple[int, ...]:
         """A layer's table for those loads, by the two greedy steps of DeepSeek's EPLB.
 
-        The expert whose copies have most gets one more. Then the heaviest goes to the lightest rank.
+        The expert whose copies have most gets another. Then the heaviest go to the lightest ranks.
         """
         counts = [1] * self.experts
         busiest = [(-load, expert) for expert, load in enumerate(loads)]

@@ -17,7 +17,7 @@ EMBEDDING, POSITION_TABLE, OUTPUT_HEAD = "embedding", "positions", "output head"
 
 @dataclass(frozen=True)
 class MultiToken:
-    """How a multi-token head begins: from a token and the hidden state that gave it, both normed."""
+    """A multi-token head begins from a token and the hidden state that gave it, both normed."""
 
     stored_layer: int
     token_norm: Norm

@@ -59,7 +59,7 @@ class LayerContext:
         few_rows: bool,
         gates_apart: bool,
     ) -> None:
-        """With `gates_apart`, a gate and its multiply are separate kernels, which users can replace."""
+        """With `gates_apart`, a gate and its multiply are two kernels, which users can replace."""
         self.fuses_gates = plan.fuses and not gates_apart
         self.kernel, self.plan, self.shape, self.step = kernel, plan, shape, step
         self.config, self.layout, self.most = plan.config, plan.layout, step.most

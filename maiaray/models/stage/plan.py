@@ -33,7 +33,7 @@ class WeightLayout(NamedTuple):
     pinned: int = 0
     """How many of the matrices also lie in cluster SRAM."""
     factors: int = 1
-    """Matrices in each, such as a gate and `up`. A part has the same rows of all, one after another."""
+    """Matrices in each, such as a gate and `up`. A part has the same rows of each in turn."""
     granule: int = 1
     """Parts begin at multiples of this many rows."""
 

@@ -75,14 +75,16 @@ class Resident:
         """`out = activation(left @ matrix.T + bias)`, with an argument for each of its factors.
 
         Without an activation, their results lie side by side. `likely_rows` is for when there are
-        seldom the most. If `alone`, each cluster has operands of its own, and the stack has one part.
+        seldom the most. If `alone`, each cluster has operands of its own.
         """
         layout = self.layouts[name]
         count = layout.factors if activation or layout.parts > 1 else 1
         part, length = self._kernel.cluster.index % layout.parts, layout.part_rows // count
         products = [(range(count), out)]
         if count > 1 and not activation:
-            products = [([n], out[:, nth(n, layout.rows // count)]) for n in range(count)]
+            products = [
+                (range(n, n + 1), out[:, nth(n, layout.rows // count)]) for n in range(count)
+            ]
         for numbers, whole in products:
             own = whole[:, nth(part, length)]
             factors = [self._factor(name, part, index, n * length, own.shape[1]) for n in numbers]

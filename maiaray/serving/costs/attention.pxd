@@ -36,7 +36,7 @@ cdef class PrefillCosts:
     cdef double _energy_j
 
     cdef object clear(self)
-    @cython.locals(span=i64, turn=i64, own=i64, piece=pair)
+    @cython.locals(span=i64, turn=i64, own=i64, rounds=i64, piece=pair)
     cdef object add(self, i64 before, i64 tokens, i64 window, double beside_ns)
     cdef i64 _pieces_of(self, i64 tokens) except -1
     @cython.locals(longest_ns=double)

@@ -127,7 +127,8 @@ class PrefillCosts:
         own = (tokens - 1) % span + 1
         turn = self.count * self._pieces_of(own) % len(self._busy_ns)
         while tokens:
-            piece = self._pieces.at(max(own, 2), min(before, window), _BRACKET, beside_ns)
+            rounds = (self._pieces_of(own) - 1) // len(self._busy_ns) + 1
+            piece = self._pieces.at(max(own, 2), min(before, window), _BRACKET, beside_ns / rounds)
             for _ in range(self._pieces_of(own)):
                 self._busy_ns[turn] += piece[0]
                 self._energy_j += piece[1]

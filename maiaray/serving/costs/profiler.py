@@ -39,7 +39,7 @@ from maiaray.serving.costs.grid import Cost
 P = ParamSpec("P")
 T = TypeVar("T", bound=tuple[float, ...])
 
-_MOST_DECODES, _USUAL_CONTEXT = 128, 1024
+_MOST_DECODES, _SOME_DECODES, _USUAL_CONTEXT = 128, 16, 1024
 _LONGEST = 1 << 24
 _LOSSY_TRANSFERS = 4
 _MOST_DRAWS = 20_000_000
@@ -72,7 +72,12 @@ class Profiler:
 
     @_cached_on_disk
     def layers(
-        self, count: int, layer: LayerSpec, lanes: int, rows: tuple[int, ...]
+        self,
+        count: int,
+        layer: LayerSpec,
+        lanes: int,
+        rows: tuple[int, ...],
+        decodes: bool | None = None,
     ) -> tuple[float, float, float]:
         """A step of that many layers, with no logits. `rows` are by DP rank.
 
@@ -81,7 +86,7 @@ class Profiler:
         layout = self.key.replicas[0].layout
         cut = self.key.config.cut(layer, count, max(max(rows) * layout.cp, _USUAL_CONTEXT))
         job = self.key.job(cut, lanes)
-        step = _reserved_step(job, [*chain(*usual_chunks(rows, layout.groups, layout.cp))])
+        step = _reserved_step(job, [*chain(*usual_chunks(rows, layout.groups, layout.cp, decodes))])
 
         def count_experts(_: Deployment, batch: Batch) -> Integers:
             counts = _typical_choices(self.key, self.deployment, batch, max(count - 1, 1))
@@ -93,7 +98,7 @@ class Profiler:
         time_ns, energy_j = cost_of(output)
         if len(layer.sums) == 1:
             # Parallel blocks have no middle, and the last layer's end meets no loads of a next one.
-            first_ns = self.layers(1, layer, lanes, rows)[0] if count > 1 else time_ns
+            first_ns = self.layers(1, layer, lanes, rows, decodes)[0] if count > 1 else time_ns
             return time_ns, energy_j, time_ns - first_ns
         program, operations = output.outcome.programs[0], output.outcome.operations
         middle = program.first_operations[program.labels.index(NORM)] + 1
@@ -249,14 +254,18 @@ def _without_logits(step: Step) -> Step:
     return replace(step, spans=(*step.spans[:-1], Span(0, 0)))
 
 
-def usual_chunks(rows: Sequence[int], groups: int, cp: int = 1) -> list[list[Chunk]]:
-    """For each data-parallel rank. A step of few rows mostly decodes."""
-    if max(rows) > _MOST_DECODES:
-        return [[Chunk(group, 0, count * cp)] * bool(count) for group, count in enumerate(rows)]
-    return [
-        [Chunk(n * groups + group, _USUAL_CONTEXT - 1, _USUAL_CONTEXT) for n in range(count)]
-        for group, count in enumerate(rows)
-    ]
+def usual_chunks(
+    rows: Sequence[int], groups: int, cp: int = 1, decodes: bool | None = None
+) -> list[list[Chunk]]:
+    """For each data-parallel rank. A step of few rows mostly decodes, unless that is given."""
+    found, is_few = [], max(rows) <= _MOST_DECODES
+    for group, count in enumerate(rows):
+        own = count * is_few if decodes is None else decodes * (count if is_few else _SOME_DECODES)
+        own = min(own, count)
+        spans = [(_USUAL_CONTEXT - 1, _USUAL_CONTEXT)] * own
+        spans += [(0, (count - own) * cp)] * (count > own)
+        found.append([Chunk(n * groups + group, *span) for n, span in enumerate(spans)])
+    return found
 
 
 def _typical_choices(key: CostKey, pool: Deployment, batch: Batch, count: int) -> Integers:

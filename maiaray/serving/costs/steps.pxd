@@ -24,7 +24,7 @@ cdef class StageCosts:
 
     @cython.locals(rows=i64, most=i64, own=i64, work=StepShape, kind=i64, micro=i64, first=i64, end=i64,
                    total=pair, layer=pair, group=pair, beside_ns=double, slowest_ns=double,
-                   energy_j=double, excess=i64, entrance=pair)
+                   energy_j=double, excess=i64, decodes=i64, entrance=pair)
     cdef pair of(self, list works, i64 turn, i64 turns, i64 lanes)
     @cython.locals(total=pair, layer=pair, answers=i64, kind=i64, attention=AttentionCosts)
     cdef pair _of_group(self, StepShape work, i64 first_row, i64 end_row, bint brief, double beside_ns)

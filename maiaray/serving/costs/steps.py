@@ -42,9 +42,12 @@ class StageCosts:
         answers: Curve | None,
         brief_context: int,
     ) -> None:
-        """Each kind of layer comes with its count. `RowCosts` are for one lane, and for two."""
+        """Each kind of layer comes with its count. `RowCosts` are for one lane, and for two.
+
+        A layer's come twice: for steps without decodes, and with.
+        """
         self._layer_counts = array("q", [count for count, _ in layers])
-        self._layers = [each[lane] for _, each in layers for lane in range(2)]
+        self._layers = [each[lane] for _, each in layers for lane in range(4)]
         self._attention_counts = array("q", [count for count, _ in attention])
         self._attention = [each for _, each in attention]
         self._entrance, self._answers, self._brief_context = entrance, answers, brief_context
@@ -53,14 +56,15 @@ class StageCosts:
         """Of the turn that was last timed: the part in which its rows came in."""
 
     def of(self, works: list[StepShape], turn: int, turns: int, lanes: int) -> Cost:
-        rows = most = excess = 0
+        rows = most = excess = decodes = 0
         for work in works:
             own = edge(work, turn + 1, turns) - edge(work, turn, turns)
             rows, most = rows + own, max(most, own)
+            decodes += work.decodes
             excess += work.decoded_tokens - self._brief_context * work.decodes
         total = (0.0, 0.0)
         for kind in range(len(self._layer_counts)):
-            layer = self._layers[2 * kind + lanes - 1].of(rows, most)
+            layer = self._layers[4 * kind + 2 * (decodes > 0) + lanes - 1].of(rows, most)
             total = added(total, layer, self._layer_counts[kind])
         beside_ns = total[0] / self._depth
         entrance = self._entrance[lanes - 1].of(rows, most)

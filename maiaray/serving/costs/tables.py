@@ -45,7 +45,7 @@ class StepTables:
         self._rows, self._answers = cache(self._row_costs), cache(self._answer_costs)
         self._attention = cache(lambda key, layer: _attention_costs(profiler_of(key), layer))
         self._attending = cache(lambda key, layer: self._attention(_attention_key(key), layer))
-        self._layer_measure = cache(lambda layer: partial(self._layer, layer))
+        self._layer_measure = cache(lambda *kind: partial(self._layer, *kind))
 
     def _steps(self, key: CostKey) -> StepCosts:
         layout, profiler = key.replicas[0].layout, self._profiler_of(key)
@@ -66,9 +66,18 @@ class StepTables:
         if number:
             entered = key.restricted([replica.at(first - layout.stage_chips, pp=2)], key.faults)
             entrance = self._handoff
+        # While chips exchange their decodes' results, the next weights load.
+        mixes = (False, True) if layout.cp > 1 else (None, None)
         return StageCosts(
             [
-                (count, [self._rows(stage, self._layer_measure(kind), n, True) for n in (1, 2)])
+                (
+                    count,
+                    [
+                        self._rows(stage, self._layer_measure(kind, mix), n, True)
+                        for mix in mixes
+                        for n in (1, 2)
+                    ],
+                )
                 for kind, count in Counter(each.cost_key for each in layers).items()
             ],
             [
@@ -116,17 +125,22 @@ class StepTables:
         apart, together = (each.layers(2, each.dense_layer, 1, rows)[:2] for each in both)
         return added(apart, together, -1)
 
-    def _layer(self, spec: LayerSpec, key: CostKey, lanes: int, rows: Rows) -> Cost:
+    def _layer(
+        self, spec: LayerSpec, decodes: bool | None, key: CostKey, lanes: int, rows: Rows
+    ) -> Cost:
         """The mean of a few such layers, without attention. They overlap, so one more is run."""
         profiler, attended = self._profiler_of(key), key.config.without_experts(spec)
         count = _NOISY_LAYERS if spec.time_varies(sum(rows)) else 1
         if key.loses_packets:
             count = max(count, min(_LOSSY_ROWS // sum(rows), _LOSSY_LAYERS))
-        _, energy_j, time_ns = profiler.layers(count + 1, spec, lanes, rows)
+        _, energy_j, time_ns = profiler.layers(count + 1, spec, lanes, rows, decodes)
         ends = self._rows(key, self._ends, lanes, False).of(sum(rows), max(rows))
         layer = time_ns / count, (energy_j - ends[1]) / (count + 1)
         attention, beside_ns = self._attending(key, attended), layer[0] / lanes
-        works = [shape_of_chunks(own) for own in usual_chunks(rows, len(rows))]
+        cp = key.replicas[0].layout.cp
+        works = [
+            shape_of_chunks(own).dealt(cp) for own in usual_chunks(rows, len(rows), cp, decodes)
+        ]
         for lane in range(lanes):
             spans = [(w, edge(w, lane, lanes), edge(w, lane + 1, lanes)) for w in works]
             groups = [attention.of(*each, True, beside_ns) for each in spans]

@@ -74,7 +74,7 @@ class ServingDeployment:
         )
 
     def draft_key(self, key: CostKey) -> CostKey:
-        """On a replica's first chips. Data-parallel ranks that each have a copy are timed as one."""
+        """On a replica's first chips. Data-parallel ranks with a copy each are timed as one."""
         assert self.draft is not None
         options, replica = draft_options(self.draft, key.options), key.replicas[0]
         layout = replace(draft_layout(self.draft, replica.layout), replicas=1)

@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 
 from maiaray.emulator.runtime.pod import Pod
+from maiaray.runner.cut_trials import CutTrials
 from maiaray.runner.model_runner import ModelRunner
 from maiaray.runner.step_input import BlockIds, KvTarget, SamplingParams, SequenceInput, StepInput
 from maiaray.runner.weight_loading import Weights
@@ -36,7 +37,7 @@ class EmulatedExecutor(InterpolatedExecutor):
         """`lengths` are those of the requests that may come, in and out."""
         super().__init__(deployment, costs)
         self.job, capacities = deployment.model.job(), self.kv_capacities()
-        self._runner = ModelRunner(self.job)
+        self._runner = ModelRunner(self.job, choose_cut=CutTrials(self.job))
         self.now_ns: Callable[[], int] = lambda: 0
         """The engine's clock, once there is an engine."""
         totals = lengths.clip(1, deployment.model.config.max_context)

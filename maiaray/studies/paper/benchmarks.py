@@ -19,7 +19,7 @@ from maiaray.kernels.caches import Paged
 from maiaray.kernels.prefill_attention import prefill_attention
 from maiaray.kernels.softmax import Scoring
 from maiaray.kernels.workspace import Workspace
-from maiaray.lang import Kernel, bf16, format_named, fp8, int32
+from maiaray.lang import Kernel, bf16, format_named, fp8, high, int32
 from maiaray.studies.measurements.residuals import Residual
 from maiaray.studies.paper.published import Published
 from maiaray.systems import System
@@ -184,7 +184,7 @@ class Benchmarks:
         queries, out = (kernel.device.buffer((_CHUNK, heads, _HEAD_WIDTH), bf16) for _ in range(2))
         pages = kernel.device.buffer(_ATTENDED // _PAGE_TOKENS, int32)
         pool = kernel.device.buffer(
-            (*pages.shape, _PAGE_TOKENS, _HEADS.kv_heads, 2, _HEAD_WIDTH), fp8
+            (high(pages.shape[0]), _PAGE_TOKENS, _HEADS.kv_heads, 2, _HEAD_WIDTH), fp8
         )
         attention = Attention([_HEADS], Paged.entry_of(pool, _HEAD_WIDTH, True), Scoring(1))
         try:
