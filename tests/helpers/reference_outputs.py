@@ -32,6 +32,7 @@ LAYOUTS = {
         "page_tokens": 3,
         "chunk_tokens": 9,
     },
+    "cp 6 over two trays": {"cp": 6},
     "cp to cp": {"prefill": "cp=2,tp=2", "decode": "cp=3", "chunk_tokens": 79},
 }
 EXPERT_LAYOUTS = {

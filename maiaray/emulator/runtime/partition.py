@@ -47,7 +47,7 @@ _PROGRESS_S = 0.5
 _EVENTS_BETWEEN_PAUSES, _EVENTS_BEFORE_DELIVERY = 10_000, 20
 _CHUNK_WORDS = 1 << 17
 """Small enough to stay in the cache, and in memory that is already mapped."""
-_MOST_HELD_WORDS = 1 << 23
+_MOST_HELD_WORDS = 1 << 25
 """While chips share, their rows are held back, since the launch may start again."""
 _DECODED_KEPT = 32
 

@@ -18,6 +18,8 @@ MERGE = "merge attention"
 GATHERED_PAGES = "gathered pages"
 """The host numbers them in order."""
 _MOST_PAIRED = 1 << 4
+_LONG_BYTES = 16 << 20
+"""Beyond a tray, such messages go one at a time. None is then congested, and chips stay alike."""
 
 
 class ContextExchange:
@@ -30,6 +32,9 @@ class ContextExchange:
         self.slices = self._chips // self._cp
         self._own = stage.place.cp * self.slices + stage.place.tp % self.slices
         self._network = stage.kernel.device.network[CONTEXT_CHANNEL]
+        in_tray = max(stage.kernel.system.tray.chips * self.slices // stage.layout.tp, 1)
+        self._near = math.gcd(self._chips, in_tray, _MOST_PAIRED)
+        """How many of them share a tray."""
         most, gathered = stage.most, stage.step.gathered
 
         def results(name: str, *shape: int) -> list[Tensor]:
@@ -40,11 +45,18 @@ class ContextExchange:
         self._terms = results(
             "attention terms", most.decode_rows if gathered else most.rows, self._chips
         )
+        self._relay, self._turn = (
+            None,
+            stage.kernel.device.semaphore(f"{self._decoded[0].name}: turn", initial=1),
+        )
         if gathered:
             _, tokens, *entry = map(high, cache.shape)
             self._box = stage.buffer("own pages", gathered, tokens, *entry, dtype=cache.dtype)
             shape = (gathered * tokens, self._chips, *entry)
             self._context = stage.buffer("gathered KV", *shape, dtype=cache.dtype)
+            if 1 < self._near < self._chips:
+                shape = (self._chips // self._near, gathered * tokens, *entry)
+                self._relay = stage.buffer("relayed KV", *shape, dtype=cache.dtype)
             self._order = stage.table(GATHERED_PAGES, gathered * self._chips)[0]
         elif most.prefills:
             self._queries = stage.buffer("gathered queries", most.rows, self._cp, heads, width)
@@ -62,11 +74,30 @@ class ContextExchange:
             fill=True,
         )
         sent = box.reshape(box.shape[0] * tokens, heads, halves, width)
-        for behind, ahead in self._rounds():
-            turn = behind % self.slices * self._cp + behind // self.slices
-            landing = self._context[first * tokens :][: sent.shape[0], turn]
-            self._network.receive(landing, self._rank(behind))
-            self._network.send(sent, self._rank(ahead))
+        rows, near, far = sent.shape[0], self._near, self._chips // self._near
+        tray, place = self._own // near, self._own % near
+
+        def landing(member: Int) -> Tensor:
+            turn = member % self.slices * self._cp + member // self.slices
+            return self._context[first * tokens :][:rows, turn]
+
+        if not self._relay:
+            for behind, ahead in self._rounds():
+                self._receive(landing(behind), behind)
+                self._network.send(sent, self._rank(ahead))
+            return
+        # Only one chip of a tray takes each piece through the switches, and passes it on.
+        own_rows = slice(first * tokens, first * tokens + rows)
+        for distance in self._stage.kernel.loop(far):
+            behind, ahead = ((tray + way * distance) % far for way in (-1, 1))
+            self._receive(self._relay[behind, own_rows], behind * near + place)
+            self._network.send(sent, self._rank(ahead * near + place))
+        for turn in self._stage.kernel.loop(self._chips):
+            piece, other = turn // near, self._paired(turn)
+            self._receive(landing(piece * near + other), tray * near + other)
+            self._network.send(
+                self._relay[piece, own_rows], self._rank(tray * near + other), switched=False
+            )
 
     def gathered(self, first: Int) -> Paged:
         pool = self._context.reshape(high(self._order.shape[0]), *self._cache.shape[1:])
@@ -75,7 +106,7 @@ class ContextExchange:
     def gather_queries(self, batch: MicroBatch, queries: Tensor) -> None:
         rows = slice(batch.decode_rows, batch.rows)
         for behind, ahead in self._rounds():
-            self._network.receive(self._queries[rows, behind], self._rank(behind))
+            self._receive(self._queries[rows, behind], behind)
             self._network.send(queries[rows], self._rank(ahead))
 
     def prefill(self, rows: slice) -> tuple[Tensor, list[Tensor]]:
@@ -115,7 +146,7 @@ class ContextExchange:
             with stage.when(rows.stop > rows.start):
                 for behind, ahead in self._rounds():
                     for own, terms in zip(results, self._terms, strict=True):
-                        self._network.receive(terms[rows, behind], self._rank(behind))
+                        self._receive(terms[rows, behind], behind)
                         self._network.send(own[rows, ahead % own.shape[1]], self._rank(ahead))
 
     def merge(self, batch: MicroBatch, out: Tensor) -> None:
@@ -133,20 +164,24 @@ class ContextExchange:
         if high(self._terms[0].shape[0]):
             map_pieces(self._stage.space, program, high(out.shape[1]), operands)
 
-    def _rounds(self) -> Iterator[tuple[Int, Int]]:
-        """A loop that gives a chip to receive from and one to send to.
+    def _receive(self, target: Tensor, member: Int) -> None:
+        is_long = self._near < self._chips and high(target.size_bytes) >= _LONG_BYTES
+        turn = [self._turn] * is_long
+        self._network.receive(target, self._rank(member), wait=turn, signal=turn)
 
-        Within a tray they pair off, so that in each round all chips have the same links.
-        """
-        kernel, own = self._stage.kernel, self._own
-        near = math.gcd(self._chips, kernel.system.tray.chips, _MOST_PAIRED)
-        for distance in kernel.loop(self._chips):
-            bits = [1 << power for power in range(near.bit_length() - 1)]
-            place = sum((own // bit + distance // bit) % 2 * bit for bit in bits)
+    def _rounds(self) -> Iterator[tuple[Int, Int]]:
+        """A loop that gives a chip to receive from and one to send to."""
+        near, far = self._near, self._chips // self._near
+        for distance in self._stage.kernel.loop(self._chips):
             behind, ahead = (
-                (own // near + way * (distance // near)) % (self._chips // near) for way in (-1, 1)
+                (self._own // near + way * (distance // near)) % far for way in (-1, 1)
             )
-            yield behind * near + place, ahead * near + place
+            yield behind * near + self._paired(distance), ahead * near + self._paired(distance)
+
+    def _paired(self, number: Int) -> Int:
+        """A place in a tray. Its chips pair off, so that in each round all have the same links."""
+        bits = [1 << power for power in range(self._near.bit_length() - 1)]
+        return sum((self._own // bit + number // bit) % 2 * bit for bit in bits)
 
     def _rank(self, member: Int) -> Int:
         stage = self._stage

@@ -57,12 +57,12 @@ def brief_context(plan: PoolPlan, system: System) -> int:
 
 
 def _gathers_kv(plan: PoolPlan, prefills: list[Chunk]) -> bool:
-    """Whether their contexts' KV is fewer bytes than their queries and results."""
+    """Whether their contexts' KV is less to move than their queries and results, and to merge."""
     contexts, tokens = sum(each.stop for each in prefills), sum(each.tokens for each in prefills)
     groups, tp = plan.paging.groups, plan.layout.tp
     kv = sum(ceil_div(each.kv_heads, tp) * _entry_bytes(plan, each) for each in groups)
     queries = sum(ceil_div(each.heads, tp) * each.entry[1] * bf16.group_bytes for each in groups)
-    return contexts * kv < 2 * tokens * queries
+    return contexts * kv < 3 * tokens * queries
 
 
 def _absorbs(cache: CacheSpec, plan: PoolPlan, system: System, chunk: Chunk) -> bool:
