@@ -34,6 +34,19 @@ class Decodes(NamedTuple):
     tokens: int = 1
     """The most rows that one has."""
 
+    def cut(self, most: int) -> "Decodes":
+        """Into parts of at most so many rows, each of which reads the keys again."""
+        parts = ceil_div(self.tokens, most)
+
+        def at(index: Int) -> tuple[slice, Cache, Int]:
+            rows, cache, context = self.at(index // parts)
+            whole = rows.stop - rows.start
+            before = minimum(index % parts * most, whole)
+            start, count = rows.start + before, minimum(whole - before, most)
+            return slice(start, start + count), cache, context - (whole - before - count)
+
+        return Decodes(self.sequences * parts, at, self.longest, most)
+
 
 class _Dealing(NamedTuple):
     """Of a KV head's work to a cluster's tiles."""
@@ -88,6 +101,9 @@ def decode_attention(
     With `by_cluster`, cluster n always reads share n of each cache, which may lie near it.
     """
     kernel, (groups, entry, scoring, stride, _) = space.kernel, attention
+    if 0 < (at_once := fitting_rows(space, attention, queries, 1)) < decodes.tokens:
+        space.cut_finer("the queries of one decode")
+        decodes = decodes.cut(at_once)
     cluster, tile, tokens = kernel.cluster, kernel.tile, decodes.tokens
     rows, heads, width = queries.shape[0], high(queries.shape[1]), entry.value_width
     fitting = [fitting_rows(space, attention, queries, n) // tokens for n in (1, 2)]

@@ -166,6 +166,7 @@ def check_prefill(space, normal, case, tokens, contexts):
         (Case(EVEN, 16, 3, 100, fp8, True), [4, 709, 9], [4, 3, 1]),
         (Case([HeadGroups(0, 0, 1, 20)], 4, 8, keys=Stride(3, 2)), [1, 301], [1, 4]),
         (Case(EVEN, 8, 4, 9, keys=Stride(2, 1)), [1, 300, 77], [1] * 3),
+        (Case(ONE_HEAD, 64, 4, 30), [17, 120, 9], [17, 16, 1]),  # More than a tiny SRAM holds.
     ],
 )
 def test_decode_attention(space, normal, case, contexts, tokens):

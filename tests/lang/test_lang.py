@@ -114,6 +114,13 @@ def test_reshape_and_permute(view: Callable[..., Any]) -> None:
     assert_array_equal(outputs(kernel)["out"], expected)
 
 
+@pytest.mark.parametrize("length", [None, 5])
+def test_a_view_reads_the_same_bytes_in_another_format(length):
+    kernel, values = round_kernel(), np.linspace(-3, 9, 21, dtype=np.float32).reshape(3, 7)
+    viewed = into_tile(kernel, values)[1:].view(int32, length)
+    assert_array_equal(from_tile(kernel, viewed), values.view(np.int32)[1:, :length])
+
+
 def test_a_tiles_dma_rounds_to_nearest_even() -> None:
     kernel = round_kernel()
     held = into_tile(kernel, [257, 259, 257.5, -259])
