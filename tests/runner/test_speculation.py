@@ -12,7 +12,8 @@ from tests.helpers.run_results import read_json, read_rows
 from tests.helpers.small_setups import SMALL_CHIP, TINY
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPTS = [[5], [*range(3, 40)], [9, 8, 7]]
+PROMPTS = [[11], [*range(11, 48)], [9, 8, 7]]
+"""They lead to no near tie, which a draft's steps of other shapes could round the other way."""
 
 
 def generate(model=TINY, **options):

@@ -3,7 +3,7 @@
 Each tray works out the whole sum for itself: every chip adds up one share, and hands that to its
 neighbours over the direct links. More bytes cross the switches, so it pays only at middling sizes.
 
-    maiaray estimate llama-3.1-8b --tp 8 --batch 32 \
+    maiaray estimate llama-3.1-8b --tp 8 --batch 48 \
         --replace workloads/replacements/tray_all_reduce.py
 """
 

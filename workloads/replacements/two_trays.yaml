@@ -1,7 +1,7 @@
 format: 1
-description: A decode on two trays, where the all-reduces take half of the step.
+description: A decode on two trays, where the all-reduces take nearly half of the step.
 command: estimate
 model: llama-3.1-8b
 tp: 8
-batch: 32
+batch: 48
 replace: [tray_all_reduce.py]
