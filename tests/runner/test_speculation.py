@@ -12,8 +12,9 @@ from tests.helpers.run_results import read_json, read_rows
 from tests.helpers.small_setups import SMALL_CHIP, TINY
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPTS = [[11], [*range(11, 48)], [9, 8, 7]]
-"""They lead to no near tie, which a draft's steps of other shapes could round the other way."""
+PROMPTS = [[5], [*range(3, 40)], [9, 8, 7]]
+UNTIED = {"prompt_tokens": [[6], [*range(2, 39)], [9, 8, 7]]}
+"""For a draft that is laid out unlike its model, and so could round a near tie the other way."""
 
 
 def generate(model=TINY, **options):
@@ -31,8 +32,14 @@ def tokens_of(result):
         ("llama-tied", {"temperature": 0.9, "seed": 3}),
         ("gpt-oss", {"page_tokens": 2, "chunk_tokens": 5, "prompt_tokens": PROMPTS[1:2]}),
         ("mistral", {"cp": 2, "page_tokens": 2}),
-        pytest.param("llama-tied", {"prefill": "pp=2", "decode": "tp=2"}, marks=pytest.mark.slow),
-        pytest.param("deepseek-v3", {"tp": 2, "micro_batches": 2}, marks=pytest.mark.slow),
+        *(
+            pytest.param(*each, marks=pytest.mark.slow)
+            for each in [
+                ("llama-tied", UNTIED | {"prefill": "pp=2", "decode": "tp=2"}),
+                ("deepseek-v3", {"tp": 2}),
+                ("deepseek-v3", UNTIED | {"tp": 2, "micro_batches": 2}),
+            ]
+        ),
     ],
 )
 def test_a_model_accepts_its_own_guesses(model, options):
