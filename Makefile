@@ -51,10 +51,10 @@ test-slow: build
 SEEDS ?= 0 1000
 test-sweeps: build
 	$(BIN)/python -m tests.helpers.random_configurations $(SEEDS)
-	$(BIN)/python -m tests.helpers.cliffs 0 200
 	$(BIN)/python -m tests.helpers.varied_steps 10000
 	$(BIN)/python -m tests.helpers.skipping 0 10000
 	$(BIN)/python -m tests.helpers.algorithm_sweep $(SEEDS)
+	$(BIN)/python -m tests.helpers.cliffs 0 200
 
 # The wheel is made from the source archive, so a file that either lacks shows.
 test-wheel: build

@@ -66,8 +66,8 @@ class StepTables:
         if number:
             entered = key.restricted([replica.at(first - layout.stage_chips, pp=2)], key.faults)
             entrance = self._handoff
-        # While chips exchange their decodes' results, the next weights load.
-        mixes = (False, True) if layout.cp > 1 else (None, None)
+        # The next weights load during attention: more in a decode's, and most if chips exchange it.
+        mixes = (False, True if layout.cp > 1 else None)
         return StageCosts(
             [
                 (
@@ -133,14 +133,15 @@ class StepTables:
         count = _NOISY_LAYERS if spec.time_varies(sum(rows)) else 1
         if key.loses_packets:
             count = max(count, min(_LOSSY_ROWS // sum(rows), _LOSSY_LAYERS))
+        cp = key.replicas[0].layout.cp
+        chunks = usual_chunks(rows, len(rows), cp, decodes)
+        if chunks == usual_chunks(rows, len(rows), cp):
+            decodes = None  # So that the step is emulated only once.
         _, energy_j, time_ns = profiler.layers(count + 1, spec, lanes, rows, decodes)
         ends = self._rows(key, self._ends, lanes, False).of(sum(rows), max(rows))
         layer = time_ns / count, (energy_j - ends[1]) / (count + 1)
         attention, beside_ns = self._attending(key, attended), layer[0] / lanes
-        cp = key.replicas[0].layout.cp
-        works = [
-            shape_of_chunks(own).dealt(cp) for own in usual_chunks(rows, len(rows), cp, decodes)
-        ]
+        works = [shape_of_chunks(own).dealt(cp) for own in chunks]
         for lane in range(lanes):
             spans = [(w, edge(w, lane, lanes), edge(w, lane + 1, lanes)) for w in works]
             groups = [attention.of(*each, True, beside_ns) for each in spans]
