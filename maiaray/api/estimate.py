@@ -73,10 +73,12 @@ def estimate(model: File, **options: Unpack[EstimateOptions]) -> Estimate:
     if not config.experts and routing != "uniform":
         raise InputError("--routing chooses among experts, and this model has none.")
     even = EvenStep(phase, context, options["speculate"])
-    if even.guesses and (phase == "prefill" or even.guesses >= context):
+    if even.guesses and phase == "prefill":
+        raise InputError("Only a decode checks guesses. Give --speculate with --phase decode.")
+    if even.guesses >= context:
         raise InputError(
-            "--speculate makes the last tokens of a decode guesses. Give --phase decode, and a "
-            "longer --context than that."
+            f"--context counts the {even.guesses} guesses of --speculate, and a token before them. "
+            f"Give at least {even.guesses + 1}."
         )
     job, fabric = setup.job(config, routing, session.seed), setup.system
     inputs, count_experts = even.of(job, batch), None
@@ -99,7 +101,7 @@ def estimate(model: File, **options: Unpack[EstimateOptions]) -> Estimate:
     exposed_s = steps.exposed_communication_s(times_s)
     return session.conclude(
         Estimate,
-        tokens_per_s=batch * (context if phase == "prefill" else 1) / time_s,
+        tokens_per_s=batch * (context if phase == "prefill" else 1 + even.guesses) / time_s,
         parameters=config.parameters,
         chips=len(job.chips),
         formats=pool.plan.quantisation.names(),

@@ -68,7 +68,7 @@ class Generation(LaunchResult, Completion, WithGain):
     guesses: int
     accepted_guesses: int
     acceptance: float | None
-    """The share that were right, of the guesses before which all were."""
+    """How often a guess was accepted, given that the earlier ones of its step were."""
 
 
 @measures_gain

@@ -75,7 +75,7 @@ def test_tokens_travel_in_their_narrow_format_and_answers_in_bf16():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"redundant_experts": 1}, "over the chips of --ep"),
+        ({"redundant_experts": 1}, "Give --ep 2 or more"),
         ({"redundant_experts": 13, "ep": 2}, "0 to 12 more"),
         ({"prefill": "tp=1", "decode": "ep=2,redundant-experts=x"}, "is not possible"),
     ],

@@ -141,3 +141,10 @@ def test_checking_guesses_reads_the_kv_once():
 def test_what_cannot_be_guessed_is_refused(options, message):
     with pytest.raises(InputError, match=message):
         generate(**options)
+
+
+def test_an_estimates_rate_counts_the_guesses():
+    result = maiaray.estimate(TINY, batch=5, context=4, speculate=3)
+    assert result.tokens_per_s == pytest.approx(5 * 4 / result.time_s)
+    with pytest.raises(InputError, match="Give at least 4"):
+        maiaray.estimate(TINY, context=3, speculate=3)

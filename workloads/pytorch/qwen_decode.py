@@ -17,7 +17,7 @@ PARTS = {
     "Attention": "attention$",
     "Rotary embedding and KV write": "self_attn|^rotary|^KV write",
     "Norms and residual sums": r"norm|layers\.\d+/add",
-    "SwiGLU": "mlp|^swiglu",
+    "SwiGLU": "mlp",
     "Logits": "lm_head|^logits",
     "Launch and the rest": "",
 }

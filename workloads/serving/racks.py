@@ -1,4 +1,4 @@
-"""A Maia 300 rack against a Maia 200 rack. docs/guides/rack-study.md has what this prints.
+"""A Maia 300 rack against a Maia 200 rack. docs/guides/rack-study.md explains the tables.
 
 python workloads/serving/racks.py [chat] [agents]
 """

@@ -160,11 +160,9 @@ class LayoutOptions(TypedDict, total=False):
     ep: Annotated[
         int, Option(1, "N", "Expert parallelism. Above --tp, attention is data-parallel.")
     ]
-    cp: Annotated[
-        int, Option(1, "N", "Context parallelism: chips that take a sequence's tokens in turn.")
-    ]
+    cp: Annotated[int, Option(1, "N", "Context parallelism: --tp groups that share each sequence.")]
     redundant_experts: Annotated[
-        int, Option(0, "N", "Further copies of experts in each layer, placed by --routing.")
+        int, Option(0, "N", "Extra expert slots in each layer, filled by --routing.")
     ]
     replicas: Annotated[int, Option(1, "N", "Copies of the model, which divide the sequences.")]
     first_chip: Annotated[int, Option(0, "N", "Where in the pod the layout begins.")]
@@ -200,7 +198,9 @@ class ModelOptions(TypedDict, total=False):
     attention: Annotated[
         str | None,
         Option(
-            None, "bf16|fp8", "Its multiplies; by default fp8 if activations and KV are narrow."
+            None,
+            "bf16|fp8",
+            "Attention's format. Default: fp8 if activations and KV are quantised.",
         ),
     ]
     page_tokens: Annotated[int, Option(16, "N", "Tokens in a page of the KV cache.", (1, 4096))]

@@ -41,8 +41,8 @@ def print_generation(result: Generation) -> None:
         columns["Each later token"] = result.tpot_by_operation_s
     if result.acceptance is not None:
         facts["Speculation"] = (
-            f"{result.accepted_guesses:,} of {result.guesses:,} guesses accepted; acceptance "
-            f"{result.acceptance:.2f} among those before which all were"
+            f"{result.accepted_guesses:,} of {result.guesses:,} guesses accepted; "
+            f"acceptance {result.acceptance:.2f}, up to each step's first miss"
         )
     facts |= _shared_facts(result)
     if drift := result.logit_drift:

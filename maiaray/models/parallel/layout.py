@@ -116,7 +116,7 @@ class Layout:
             "pp": (layers, f"Each stage needs one of the model's {layers} layers."),
             "ep": (experts, f"The model has {experts if config.experts else 'no'} experts."),
             "replicas": (_MOST_CHIPS, "Each is a whole copy of the model."),
-            "cp": (_MOST_CONTEXT_CHIPS, "Each exchanges messages with every other."),
+            "cp": (_MOST_CONTEXT_CHIPS, "Every chip exchanges messages with all the others."),
         }
         for key, (most, reason) in limits.items():
             value = getattr(self, key)
@@ -145,7 +145,7 @@ class Layout:
         if not (isinstance(copies, Integral) and 0 <= int(copies) <= most):
             reason = f"Each of {ep} chips can have each of the {experts} experts: 0 to {most} more."
             if ep == 1:
-                reason = f"Copies spread tokens over the chips of {spelt.format('ep', 'N')}."
+                reason = f"Copies need other chips to lie on. Give {spelt.format('ep', 2)} or more."
             given = spelt.format("redundant-experts", reprlib.repr(copies))
             raise InputError(f"{given} is not possible. {reason}")
         counted = replace(self, tp=tp, pp=pp, ep=ep, replicas=replicas, cp=cp)
