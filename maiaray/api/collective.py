@@ -18,7 +18,6 @@ from maiaray.api.session.hosts import emulating
 from maiaray.api.session.session import LaunchResult, Session
 from maiaray.api.session.uncertainty import uncertain
 from maiaray.api.setup import network
-from maiaray.api.setup.algorithm_trials import quickest
 from maiaray.api.setup.network import INPUT, OUTPUT, RandomInput
 from maiaray.collectives import Group
 from maiaray.collectives.algorithm_choice import estimates_s
@@ -26,6 +25,7 @@ from maiaray.collectives.meanings import MEANINGS
 from maiaray.collectives.recording import Algorithm, UnsuitedError
 from maiaray.collectives.topology import Topology
 from maiaray.emulator.isa.program import Program
+from maiaray.emulator.runtime.algorithm_trials import quickest
 from maiaray.emulator.runtime.pod import Pod
 from maiaray.emulator.runtime.replay_graph import Invocation
 from maiaray.errors import CapacityError, InputError, quote

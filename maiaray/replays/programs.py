@@ -1,10 +1,15 @@
 """The programs that a trace's compute, memory and collective nodes run."""
 
 from collections.abc import Sequence
+from functools import cache, partial
 
 from maiaray.collectives import Group
+from maiaray.collectives.algorithm_choice import estimates_s
+from maiaray.collectives.meanings import MEANINGS
 from maiaray.collectives.recording import lookup
+from maiaray.collectives.topology import Topology
 from maiaray.emulator.isa.program import Program
+from maiaray.emulator.runtime.algorithm_trials import quickest
 from maiaray.lang import Int, Kernel, Tensor, bf16, ceil_div, fp32, uint8
 from maiaray.replays.workload import CollectiveSpec
 from maiaray.systems import System
@@ -55,6 +60,19 @@ def collective(
     system: System, chips: Sequence[int], meeting: CollectiveSpec, algorithm: str
 ) -> Program:
     """In BF16, on channel 0."""
+    written = cache(partial(_collective, system, chips, meeting))
+    operation, size_bytes, _, _, parts_bytes = meeting
+    if algorithm != "auto" or operation not in MEANINGS or parts_bytes:
+        return written(algorithm)
+    parts = 1 if operation == "all-gather" else len(chips)
+    part_bytes = ceil_div(max(size_bytes, 1), parts * bf16.group_bytes) * bf16.group_bytes
+    estimates = estimates_s(MEANINGS[operation], Topology(system, chips), part_bytes)
+    return written(quickest(system, chips, estimates, written))
+
+
+def _collective(
+    system: System, chips: Sequence[int], meeting: CollectiveSpec, algorithm: str
+) -> Program:
     operation, size_bytes, _, root, parts_bytes = meeting
     kernel = Kernel(system, chips=chips, name=operation)
     group, members = Group(kernel, sram=SRAM_FOR_SUMS, channel=0), len(chips)

@@ -3,8 +3,8 @@
 import pytest
 
 import maiaray
-from maiaray.api.setup import algorithm_trials
 from maiaray.collectives import Group
+from maiaray.emulator.runtime import algorithm_trials
 from maiaray.lang import Kernel, fp32
 from tests.helpers.algorithm_sweep import (
     MOST_OVER_BEST,

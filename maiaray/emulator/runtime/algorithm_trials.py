@@ -1,4 +1,4 @@
-"""The `collective` command's `auto`, which emulates the algorithms whose estimates are close."""
+"""`auto` for a collective that runs on its own: those with close estimates are emulated."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
