@@ -178,6 +178,9 @@ def test_a_replica_that_is_lost_or_cut_off_takes_no_more(fault, column, serve):
     result = serve(**LOAD, **POOLS, rate=50_000, faults=fault)
     assert result.completed == 60
     rows = read_rows(result.run_dir, "requests")
+    # One that is restarted before its last token makes that in the prefill pool.
+    assert all(r["restarts"] for r in rows if r["decode_replica"] == r["prefill_replica"])
+    rows = [r for r in rows if r["decode_replica"] != r["prefill_replica"]]
     early, late = ({r[column] for r in rows if (r["arrival_ns"] > 300_000) == k} for k in (0, 1))
     assert (len(early), len(late)) == (2, 1)
 
